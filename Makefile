@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. ARGS goes to the program that it runs.
 BIN := .venv/bin
 
-.PHONY: help demo test example bench lint bundle image lock base tools dev
+.PHONY: help demo test example bench fuzz soak lint bundle image lock base tools dev
 .NOTPARALLEL:
 
 help:
@@ -18,6 +18,12 @@ example: dev ## build, serve and query a pipeline: NAME=resnet50, bert or ocr
 
 bench: dev ## measure the server beside its peers and the bare engine
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: dev ## fuzz each of our parsers for ten minutes
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+soak: dev ## twenty minutes of mixed load and faults, on emulated cards
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: dev ## check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,9 +1,8 @@
-"""From settings to a server's own options: its ports, its limits and its log."""
+"""From settings to a server's own options: its ports and its limits."""
 
 import logging
 
 from npu_serving.core.errors import bad_setup
-from npu_serving.core.logs import change_log_settings, log_to_file
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
 from npu_serving.wire.connection import Limits
@@ -40,16 +39,6 @@ def server_options(settings: Settings) -> ServerOptions:
             each.lower().removesuffix("=true") for each in settings.metrics_config
         ),
     )
-
-
-def apply_log_settings(settings: Settings) -> None:
-    if settings.log_file:
-        log_to_file(settings.log_file)
-    changes = {name: getattr(settings, name) for name in ("log_info", "log_warning", "log_error")}
-    changes["log_format"] = settings.log_format.replace("iso", "ISO")
-    if settings.log_verbose:
-        changes["log_verbose_level"] = settings.log_verbose
-    change_log_settings(changes)
 
 
 def _ports(settings: Settings) -> tuple[dict[str, int], dict[str, str]]:

@@ -18,7 +18,7 @@ from npu_serving.generation.opening import read_tensor_model
 from npu_serving.repository.plan import ModelPlan, Placement
 from npu_serving.settings.flags import FLAGS, Settings
 from npu_serving.settings.idle import without_effect
-from npu_serving.settings.listening import apply_log_settings
+from npu_serving.settings.logs import apply_log_settings
 
 if TYPE_CHECKING:
     from npu_serving.sealing.vault import Vault

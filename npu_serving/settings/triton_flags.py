@@ -6,12 +6,13 @@ from pathlib import Path
 from npu_serving.core import values
 from npu_serving.core.values import one_of, truth, whole
 from npu_serving.settings.flag import repeated, setting
+from npu_serving.settings.log_flags import LogSettings
 
 MODES = ("none", "explicit", "poll", "on_demand")
 
 
 @dataclass(frozen=True)
-class TritonSettings:
+class TritonSettings(LogSettings):
     model_repository: tuple[Path, ...] = repeated(values.path, "a folder of models, as Triton's")
     model_control_mode: str = setting(
         "none", one_of(*MODES), f"when models load: {', '.join(MODES)}"
@@ -61,12 +62,3 @@ class TritonSettings:
     cuda_memory_pool_byte_size: tuple[tuple[int, int], ...] = repeated(
         values.device_bytes, "DEVICE:BYTES: the most memory for tensors on that card or GPU"
     )
-
-    log_verbose: int = setting(0, values.verbosity, "1 or more logs details")
-    log_info: bool = setting(True, truth, "log what happens")
-    log_warning: bool = setting(True, truth, "log warnings")
-    log_error: bool = setting(True, truth, "log errors")
-    log_format: str = setting(
-        "default", one_of("default", "iso8601"), "of times: default or ISO8601"
-    )
-    log_file: Path | None = setting(None, values.path, "in place of standard error")

@@ -1,0 +1,20 @@
+"""The log's settings. Triton has most of them too."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from npu_serving.core import values
+from npu_serving.core.values import one_of, truth
+from npu_serving.settings.flag import setting
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_verbose: int = setting(0, values.verbosity, "1 or more logs details")
+    log_info: bool = setting(True, truth, "log what happens")
+    log_warning: bool = setting(True, truth, "log warnings")
+    log_error: bool = setting(True, truth, "log errors")
+    log_format: str = setting(
+        "default", one_of("default", "iso8601"), "of times: default or ISO8601"
+    )
+    log_file: Path | None = setting(None, values.path, "in place of standard error")
