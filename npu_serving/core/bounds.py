@@ -1,6 +1,10 @@
 """How much one request may describe. Every codec asks here before it allocates."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from npu_serving.core.errors import Cause, ServingError, quoted
 
 
 @dataclass(slots=True)
@@ -8,12 +12,45 @@ class Bounds:
     """Each field is the flag of the same name."""
 
     max_tensors: int = 1024
-    """In one request."""
+    """In one request: its inputs, and apart from them the outputs that it asks for."""
     max_tensor_elements: int = 2**31
     """In one tensor."""
     max_nesting: int = 64
     """Levels of brackets, in JSON and in arrays written as text."""
+    max_listed_values: int = 2**23
+    """In one request, outside raw bytes. Two bytes of such a list can take fifty once read."""
 
 
 BOUNDS = Bounds()
 """The process's own, set once from the flags before it listens."""
+
+OBJECT_WEIGHT = 4
+"""A string, a list or a message costs as much as so many numbers."""
+
+
+def check_tensor_count(count: int, what: str = "tensors") -> None:
+    if count > BOUNDS.max_tensors:
+        raise _past("max_tensors", f"the request lists {count} {what}")
+
+
+def check_elements(name: str, shape: Sequence[int]) -> None:
+    """An empty or open axis hides nothing: NumPy and the engines still multiply the others."""
+    if abs(math.prod(filter(None, shape))) > BOUNDS.max_tensor_elements:
+        problem = f"input {quoted(name)}: shape {quoted(list(shape))} has too many elements"
+        raise _past("max_tensor_elements", problem)
+
+
+def check_nesting(depth: int, what: str) -> None:
+    if depth > BOUNDS.max_nesting:
+        raise _past("max_nesting", f"{what} is nested too deep")
+
+
+def check_listed(weight: int) -> None:
+    if weight > BOUNDS.max_listed_values:
+        problem = f"the request lists too many values, counting a string or list as {OBJECT_WEIGHT}"
+        raise _past("max_listed_values", problem, "; send numbers as raw bytes, or fewer at once")
+
+
+def _past(flag: str, problem: str, advice: str = "") -> ServingError:
+    limit = getattr(BOUNDS, flag)
+    return ServingError(Cause.TOO_LARGE, f"{problem}, past the limit of {limit} (--{flag}){advice}")

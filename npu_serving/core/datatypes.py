@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from npu_serving.core.bounds import OBJECT_WEIGHT, check_listed
 from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.tensors import STRING, Array, Shape
 
@@ -83,6 +84,7 @@ def _split_text(name: str, count: int, data: bytes | memoryview) -> list[bytes]:
     texts: list[bytes] = []
     at, end = 0, len(data)
     if count * _LENGTH.size <= end:
+        check_listed(count * OBJECT_WEIGHT)
         while len(texts) < count and at + _LENGTH.size <= end:
             start = at + _LENGTH.size
             at = start + _LENGTH.unpack_from(data, at)[0]

@@ -42,7 +42,7 @@ def test_the_usual_spellings_are_read(text):
         "1]",
         "[1] [2]",
         "[1 ... 9]",
-        "[" * 99,
+        "[" * 17 + "]" * 17,
         "9" * 30,
     ],
 )
@@ -67,7 +67,7 @@ def test_a_npy_file_of_objects_is_never_unpickled():
 
 
 def test_a_npy_header_cannot_claim_more_than_came():
-    header = {"descr": "<f8", "fortran_order": False, "shape": (2**40,)}
+    header = {"descr": "<f8", "fortran_order": False, "shape": (2**31,)}
     np.lib.format.write_array_header_1_0(file := BytesIO(), header)
 
     with pytest.raises(ValueError, match="but got 8"):

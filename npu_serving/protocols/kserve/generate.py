@@ -6,6 +6,7 @@ import numpy as np
 import orjson
 
 from npu_serving.catalog.served import Served
+from npu_serving.core.bounds import check_elements
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
 from npu_serving.protocols.kserve.http_codec import head_of
@@ -48,6 +49,7 @@ def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:
     shape = [abs(size) for size in declared]
     if open_axes := [at for at in range(has_rows, len(shape)) if declared[at] == OPEN]:
         shape[open_axes[-1]] = len(data) // int(np.prod(shape))
+    check_elements(spec.name, shape)
     return from_json(spec.name, spec.dtype, tuple(shape), data)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.catalog.served import Served
+from npu_serving.core.bounds import check_tensor_count
 from npu_serving.core.datatypes import from_raw, name_of, text_array, to_raw
 from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.tensors import Array, Shape, Tensors
@@ -34,9 +35,12 @@ _PARAMETER_FIELDS = {
 
 
 def decode(request: Any, regions: Regions) -> Ask:
+    sent, asked = request.inputs, request.outputs
+    check_tensor_count(len(sent))
+    check_tensor_count(len(asked), "outputs")
     inputs: dict[str, Array] = {}
     raws, has_raw = iter(request.raw_input_contents), bool(request.raw_input_contents)
-    for tensor in request.inputs:
+    for tensor in sent:
         name = tensor.name
         dtype, shape = checked_tensor(name, tensor.datatype, tensor.shape[:])
         if span := tensor.parameters and regions.span(name, values_of(tensor.parameters)):
@@ -55,10 +59,7 @@ def decode(request: Any, regions: Regions) -> Ask:
         add_input(inputs, name, values)
     if next(raws, None) is not None:
         raise invalid("raw_input_contents has more entries than there are inputs for them")
-    wanted = [
-        wanted_output(each.name, values_of(each.parameters), True, regions)
-        for each in request.outputs
-    ]
+    wanted = [wanted_output(each.name, values_of(each.parameters), True, regions) for each in asked]
     return make_ask(inputs, request.id, values_of(request.parameters), wanted)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from npu_serving.catalog.contract import Contract
 from npu_serving.catalog.served import Served
+from npu_serving.core.bounds import check_elements, check_tensor_count
 from npu_serving.core.datatypes import from_raw, name_of, text_array, to_raw
 from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.request import PLAIN
@@ -45,6 +46,9 @@ def _read(header: bytes, binary: memoryview, regions: Regions) -> Ask:
         raise invalid(
             f'expected a JSON object with an "inputs" list, but got {quoted(header[:200])}'
         )
+    asked = member(document, "outputs", list)
+    check_tensor_count(len(document["inputs"]))
+    check_tensor_count(len(asked), "outputs")
     inputs = _inputs(document["inputs"], binary, regions)
     parameters = member(document, "parameters", dict)
     is_binary = flag(parameters, "binary_data_output")
@@ -52,7 +56,7 @@ def _read(header: bytes, binary: memoryview, regions: Regions) -> Ask:
         wanted_output(
             member(each, "name", str), member(each, "parameters", dict), is_binary, regions
         )
-        for each in member(document, "outputs", list)
+        for each in asked
     ]
     return make_ask(inputs, member(document, "id", str), parameters, wanted)
 
@@ -110,11 +114,9 @@ def _one_raw_tensor(body: bytes | memoryview, contract: Contract) -> dict[str, A
     if dtype == STRING:
         return {name: text_array([bytes(body)], (1,) * len(shape))}
     rest = abs(math.prod(shape)) * dtype.itemsize
-    return {
-        name: from_raw(
-            name, dtype, tuple(len(body) // rest if s == OPEN else s for s in shape), body
-        )
-    }
+    filled = tuple(len(body) // rest if size == OPEN else size for size in shape)
+    check_elements(name, filled)
+    return {name: from_raw(name, dtype, filled, body)}
 
 
 def encode(served: Served, ask: Ask, outputs: Tensors) -> tuple[bytes, int | None]:

@@ -1,6 +1,5 @@
 """An inference call, whichever transport brought it: what it asks, and what it is given."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_serving.catalog.served import Served
+from npu_serving.core.bounds import OBJECT_WEIGHT, check_elements, check_listed
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.datatypes import dtype_named, to_raw
 from npu_serving.core.errors import invalid, quoted
@@ -16,7 +16,6 @@ from npu_serving.core.tensors import Array, Shape, Tensors
 from npu_serving.protocols.kserve.classification import classify
 from npu_serving.protocols.kserve.shared_memory import Regions, Span
 
-_MOST_ELEMENTS = 1 << 48
 _NUMBERS = frozenset({int})
 _SCALARS = (bool, int, float, str)
 
@@ -76,8 +75,7 @@ def checked_tensor(name: Any, datatype: Any, shape: Any) -> tuple[np.dtype[Any],
             f"input {quoted(name)}: expected a shape of up to {MAX_RANK} whole numbers, none "
             f"negative, but got {quoted(shape)}"
         )
-    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
-        raise invalid(f"input {quoted(name)}: the size of shape {quoted(shape)} overflows")
+    check_elements(name, shape)
     return dtype, tuple(shape)
 
 
@@ -85,6 +83,8 @@ def add_input(inputs: dict[str, Array], name: str, values: Array) -> None:
     if name in inputs:
         raise invalid(f"input {quoted(name)} already exists in the request")
     inputs[name] = values
+    if values.dtype.hasobject:
+        check_listed(OBJECT_WEIGHT * sum(v.size for v in inputs.values() if v.dtype.hasobject))
 
 
 def wanted_output(

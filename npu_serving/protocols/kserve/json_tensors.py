@@ -20,7 +20,7 @@ _LISTS = frozenset({list})
 
 def read_object(body: bytes) -> dict[str, Any]:
     if type(document := read_json(body)) is not dict:
-        raise invalid(f"expected a JSON object, but got {quoted(body)}")
+        raise invalid(f"expected a JSON object, but got {quoted(body[:200])}")
     return document
 
 

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from npu_serving.core.errors import invalid
 from npu_serving.core.protobuf import Schema, message_classes
+from npu_serving.core.protobuf_census import read_message
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -159,7 +160,7 @@ def _classes() -> dict[str, Any]:
 
 def parse(kind: str, body: bytes) -> Any:
     try:
-        return message(kind).FromString(body)
+        return read_message(message(kind), body)
     except DecodeError:
         raise invalid(
             f"expected a protobuf request, but these {len(body)} bytes are cut off or damaged"

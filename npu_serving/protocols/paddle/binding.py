@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from npu_serving.core.bounds import check_elements
 from npu_serving.core.checks import MAX_RANK, check_lod, fitted_shape
 from npu_serving.core.errors import ServingError, invalid, quoted
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
@@ -67,6 +68,8 @@ class Binding:
 
     def _work_out_shape(self, index: int, claimed: Shape, count: int) -> Shape:
         spec = self._inputs[index]
+        check_elements(spec.public_name, claimed)
+        check_elements(spec.public_name, [count])
         if min(claimed, default=0) >= 0 and (math.prod(claimed) == count or 0 in claimed):
             is_bare_config_shape = _sends_config_shape(spec, claimed)
             return fitted_shape(spec, (1, *claimed) if is_bare_config_shape else claimed)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from npu_serving.core.bounds import check_tensor_count
 from npu_serving.core.errors import ServingError, invalid, quoted
 from npu_serving.core.json_text import read_json
 from npu_serving.core.tensors import STRING, Array
@@ -34,10 +35,12 @@ _NO_ITEMS: list[Any] = []
 def decode_request(body: bytes) -> Envelope:
     document = read_json(body)
     if type(document) is not dict or type(items := document.get("tensor")) is not list:
-        raise invalid(f'expected a JSON object with a "tensor" list, but got {quoted(body)}')
+        raise invalid(f'expected a JSON object with a "tensor" list, but got {quoted(body[:200])}')
     fetch = document.get("fetch_var_names") or _NO_ITEMS
     if type(fetch) is not list or not _TEXT.issuperset(map(type, fetch)):
         raise invalid(f"fetch_var_names: expected a list of names, but got {quoted(fetch)}")
+    check_tensor_count(len(items))
+    check_tensor_count(len(fetch), "outputs")
     log_id = document.get("log_id") or 0
     if type(log_id) is not int or not 0 <= log_id < 1 << 64:
         log_id = _log_id(log_id)
@@ -66,7 +69,7 @@ def read_tensor(item: Any) -> SentTensor:
             if values is not None:
                 raise _wrong(item, field, "values in one field only")
             values = _values(item, field)
-    shape = tuple(_numbers(item, "shape", "i")) if "shape" in item else ()
+    shape = tuple(_numbers(item, "shape", "q")) if "shape" in item else ()
     lod = _numbers(item, "lod", "i").tolist() if "lod" in item else _NO_ITEMS
     return SentTensor(name, alias, number, shape, lod, values)
 

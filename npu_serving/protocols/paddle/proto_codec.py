@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from npu_serving.core.bounds import check_tensor_count
 from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.protobuf_census import read_message
 from npu_serving.core.tensors import Array
 from npu_serving.protocols.paddle.envelope import Envelope, Reply, SentTensor
 from npu_serving.protocols.paddle.messages import (
@@ -22,8 +24,11 @@ _Response = PACKED["Response"]
 
 def decode_request(body: bytes) -> Envelope:
     try:
-        message = _Request.FromString(body)
-        tensors = [read_tensor(tensor) for tensor in message.tensor]
+        message = read_message(_Request, body)
+        sent, fetch = message.tensor, message.fetch_var_names
+        check_tensor_count(len(sent))
+        check_tensor_count(len(fetch), "outputs")
+        tensors = [read_tensor(tensor) for tensor in sent]
         if any(tensor.values is None for tensor in tensors):
             # A proto2 client sends floats one by one. Writing them out again packs them.
             repacked = EXACT["Request"].FromString(body).SerializeToString()
@@ -32,7 +37,7 @@ def decode_request(body: bytes) -> Envelope:
         raise invalid(
             f"expected a protobuf Request, but these {len(body)} bytes are cut off or damaged"
         ) from None
-    return Envelope(tensors, tuple(message.fetch_var_names), message.profile_server, message.log_id)
+    return Envelope(tensors, tuple(fetch), message.profile_server, message.log_id)
 
 
 def read_tensor(tensor: Any) -> SentTensor:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from npu_serving.core.errors import one_line, quoted
+from npu_serving.core.bounds import check_elements
+from npu_serving.core.errors import ServingError, one_line, quoted
 from npu_serving.core.tensors import Array
 
 _TEXT = 12
@@ -33,9 +34,9 @@ def read_tensor(tensor: Any) -> Array | str:
         if tensor.elem_type == _TEXT:
             return "".join(tensor.str_data)
         if tensor.elem_type == _NPY_FILE:
-            return read_npy(tensor.byte_data)
+            return read_npy(tensor.byte_data, tensor.name)
         return _from_field(tensor)
-    except ValueError as error:
+    except (ValueError, ServingError) as error:
         raise ValueError(f"tensor {quoted(tensor.name)}: {one_line(error)}") from None
 
 
@@ -43,6 +44,7 @@ def _from_field(tensor: Any) -> Array:
     if tensor.elem_type not in _FORMS:
         raise ValueError(f"expected an elem_type of 0 to 9, 12 or 13, but got {tensor.elem_type}")
     dtype, field = _FORMS[tensor.elem_type]
+    check_elements(tensor.name, [len(getattr(tensor, field))])
     values = getattr(tensor, field)[:]
     try:
         return np.array(values).astype(dtype).reshape(tensor.shape[:])
@@ -51,7 +53,7 @@ def _from_field(tensor: Any) -> Array:
         raise ValueError(f"its {len(values)} values in {field} do not fill {shape}") from None
 
 
-def read_npy(data: bytes) -> Array:
+def read_npy(data: bytes, name: str = "") -> Array:
     """NumPy's own loader would allocate whatever size the header claims."""
     file = BytesIO(data)
     try:
@@ -62,6 +64,7 @@ def read_npy(data: bytes) -> Array:
         raise ValueError(f"expected a .npy file: {error}") from None
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded")
+    check_elements(name, shape)
     held, needed = len(data) - file.tell(), math.prod(shape) * dtype.itemsize
     if held != needed or not dtype.itemsize or min(shape, default=0) < 0:
         raise ValueError(f"expected {needed} bytes for shape {quoted(shape)}, but got {held}")

@@ -2,11 +2,19 @@
 
 import re
 import sys
+from itertools import islice
 
 import numpy as np
 
+from npu_serving.core.bounds import (
+    BOUNDS,
+    OBJECT_WEIGHT,
+    check_elements,
+    check_listed,
+    check_nesting,
+)
 from npu_serving.core.checks import MAX_RANK
-from npu_serving.core.errors import quoted
+from npu_serving.core.errors import ServingError, quoted
 from npu_serving.core.tensors import Array
 
 _DTYPE = re.compile(r"dtype=(bool|u?int(?:8|16|32|64)|float(?:16|32|64))\)\Z")
@@ -34,19 +42,32 @@ def parse_array(text: str) -> Array:
     elif not body.startswith("["):
         body = f"[{body}]"
     try:
-        shape, items = _read_nesting(_TOKEN.findall(body))
+        shape, items = _read_nesting(_tokens(body))
+        check_elements("text", shape)
         if items and all(item in _TRUTH for item in items):
             return np.array([_TRUTH[item] for item in items], dtype or bool).reshape(shape)
         if items and _WHOLE_NUMBERS.fullmatch(body):
             return np.array(list(map(int, items)), dtype or np.int64).reshape(shape)
         return np.array(list(map(float, items))).astype(dtype or np.float64).reshape(shape)
+    except ServingError as error:
+        raise ValueError(error.message) from None
     except (ValueError, OverflowError):
         hint = "; it is abridged with '...'" if "..." in text else ""
-        raise ValueError(f"expected an array of numbers, but got {quoted(text)}{hint}") from None
+        raise ValueError(
+            f"expected an array of numbers, but got {quoted(text[:200])}{hint}"
+        ) from None
+
+
+def _tokens(body: str) -> list[str]:
+    most = BOUNDS.max_listed_values // OBJECT_WEIGHT
+    if len(body) > most:
+        check_listed(OBJECT_WEIGHT * sum(1 for _ in islice(_TOKEN.finditer(body), most + 1)))
+    return _TOKEN.findall(body)
 
 
 def _read_nesting(tokens: list[str]) -> tuple[list[int], list[str]]:
-    rank = next((at for at, token in enumerate(tokens) if token != "["), 0)
+    rank = next((at for at, token in enumerate(tokens) if token != "["), len(tokens))
+    check_nesting(rank, "the array")
     if rank > MAX_RANK:
         raise ValueError
     sizes: dict[int, int] = {}
