@@ -53,7 +53,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 def path(text: str) -> Path:
     if not text or "\0" in text:
         raise _expected("a path", text)
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise _expected("a path whose ~ names a user with a home", text) from None
 
 
 def device_ids(text: str) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Reading a YAML file of settings."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -8,16 +10,24 @@ from typing import Any
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.text import read_text
 
+# What a web page or a Chinese keyboard puts where YAML needs a plain space or colon.
+_LOOK_ALIKE = re.compile(r"^ *(?:- +)?(?:[\xa0\u3000]|[\w-]+(?::[\xa0\u3000]|\uff1a))", re.M | re.A)
+
 
 def read_mapping(path: Path) -> dict[Any, Any]:
     import yaml
 
+    from npu_serving.core.yaml_loader import load
+
+    if found := _LOOK_ALIKE.search(text := read_text(path)):
+        number, mark = text.count("\n", 0, found.end()) + 1, unicodedata.name(found[0][-1]).lower()
+        raise ServingError(Cause.BAD_SETUP, f"{path}, line {number}: retype the {mark} in ASCII")
     try:
-        document = yaml.safe_load(read_text(path))
+        document = load(text, str(path))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ServingError(Cause.BAD_SETUP, f"{path}{line}: not YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise ServingError(Cause.BAD_SETUP, f"{path}: not YAML: {one_line(error)}") from None
     if document is not None and not isinstance(document, dict):
         raise ServingError(Cause.BAD_SETUP, f"{path}: expected lines of the form `name: value`")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from types import UnionType
@@ -29,6 +30,7 @@ _BOUNDS = {
     **dict.fromkeys(["worker_num", "retry"], (1, 65535)),
     "device_type": (-1, 6),
 }
+_LONGEST_TIME = 10**12
 _NOT_FLAGS_HERE = {"model", "port", "dry_run", "enable_prometheus", "prometheus_port"}
 
 
@@ -121,9 +123,16 @@ class ConfigReader:
             return ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if kind is list and isinstance(value, str | tuple):
             return [value] if isinstance(value, str) else list(value)
+        if kind in (int, float) and isinstance(value, str):
+            with suppress(
+                ValueError
+            ):  # A template quotes its numbers, and YAML takes 1e3 for text.
+                value = kind(value)
         is_kind = isinstance(value, Real if kind is float else kind)
         if not is_kind or (kind is not bool and isinstance(value, bool)):
             raise self.wrong(path, f"expected {_KINDS[kind]}, but got {quoted(value)}")
+        if kind is float and not abs(value) < _LONGEST_TIME:
+            raise self.wrong(path, f"expected a number under {_LONGEST_TIME}, but got {value}")
         if key in _BOUNDS and not _BOUNDS[key][0] <= value <= _BOUNDS[key][1]:
             lowest, highest = _BOUNDS[key]
             raise self.wrong(path, f"expected a number from {lowest} to {highest}, but got {value}")

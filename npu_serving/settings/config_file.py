@@ -20,7 +20,8 @@ _ID_LISTS = ("npu_ids", "gpu_ids")
 def read_settings(path: Path) -> dict[str, Any]:
     """The value of `pipeline` is passed on as it is."""
     document = read_mapping(path)
-    if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = document.pop("format_version", FORMAT_VERSION)
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ServingError(
             Cause.BAD_SETUP,
             f"{path} has format_version {quoted(version)}, but this release reads "

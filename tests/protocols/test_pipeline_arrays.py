@@ -44,6 +44,9 @@ def test_the_usual_spellings_are_read(text):
         "[1 ... 9]",
         "[" * 17 + "]" * 17,
         "9" * 30,
+        "array([-inf], dtype=int32)",
+        "array([1.5, 300.], dtype=uint8)",
+        "array([2e256], dtype=float32)",
     ],
 )
 def test_anything_else_is_refused(text):

@@ -66,7 +66,8 @@ def config_from_json(text: str, name: str) -> tuple[Config, Source]:
     try:
         return json_format.Parse(text, new_config()), Source(name)
     except (json_format.ParseError, RecursionError) as error:
-        raise bad_setup(f"{name} cannot be read: {one_line(error, 200)}") from None
+        why = one_line(error, 200).encode(errors="replace").decode()  # Half a surrogate pair.
+        raise bad_setup(f"{name} cannot be read: {why}") from None
 
 
 def spelt(place: Place) -> str:

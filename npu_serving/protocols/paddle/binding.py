@@ -131,7 +131,8 @@ def _converted(spec: TensorSpec, sent: SentTensor) -> Array:
             f"input {spec.public_name!r}: the model's config declares {type_name(declared)}, "
             f"but its graph takes {type_name(spec.dtype)}"
         )
-    converted = values.astype(spec.dtype, copy=False)
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = values.astype(spec.dtype, copy=False)
     if converted is not values and spec.dtype.kind in "iu" and (converted != values).any():
         raise _wrong_type(spec, f"values that {spec.dtype.name} cannot hold")
     return converted

@@ -57,6 +57,8 @@ def _log_id(value: object) -> int:
 def read_tensor(item: Any) -> SentTensor:
     if type(item) is not dict:
         raise invalid(f"expected each tensor to be a JSON object, but got {quoted(item)}")
+    if None in item.values():  # In protobuf's JSON, null is a field left out.
+        item = {key: value for key, value in item.items() if value is not None}
     name, alias = item.get("name", ""), item.get("alias_name", "")
     number = item.get("elem_type", 0)
     if type(name) is not str or type(alias) is not str:

@@ -64,6 +64,8 @@ def read_npy(data: bytes, name: str = "") -> Array:
         raise ValueError(f"expected a .npy file: {error}") from None
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded")
+    if dtype.shape or bool in map(type, shape):
+        raise ValueError("expected a .npy file, but NumPy writes no such header")
     check_elements(name, shape)
     held, needed = len(data) - file.tell(), math.prod(shape) * dtype.itemsize
     if held != needed or not dtype.itemsize or min(shape, default=0) < 0:

@@ -46,12 +46,13 @@ def parse_array(text: str) -> Array:
         check_elements("text", shape)
         if items and all(item in _TRUTH for item in items):
             return np.array([_TRUTH[item] for item in items], dtype or bool).reshape(shape)
-        if items and _WHOLE_NUMBERS.fullmatch(body):
+        if "int" in (dtype or "") or (items and _WHOLE_NUMBERS.fullmatch(body)):
             return np.array(list(map(int, items)), dtype or np.int64).reshape(shape)
-        return np.array(list(map(float, items))).astype(dtype or np.float64).reshape(shape)
+        with np.errstate(over="raise"):
+            return np.array(list(map(float, items))).astype(dtype or np.float64).reshape(shape)
     except ServingError as error:
         raise ValueError(error.message) from None
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         hint = "; it is abridged with '...'" if "..." in text else ""
         raise ValueError(
             f"expected an array of numbers, but got {quoted(text[:200])}{hint}"

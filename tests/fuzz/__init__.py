@@ -1,0 +1,1 @@
+"""Fuzzing our own parsers, in process. See docs/fuzzing.md."""
