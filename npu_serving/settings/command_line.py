@@ -12,6 +12,7 @@ from npu_serving.settings.idle import IDLE_FLAGS
 from npu_serving.settings.triton_flags import TritonSettings
 
 ALL_FLAGS = FLAGS | IDLE_FLAGS
+_WHAT_TO_SERVE = {"model", "model_repository"}
 _SYNONYMS = {
     "lora_modules": "lora",
     "max_model_len": "max_context",
@@ -58,11 +59,14 @@ def _options(flag: Flag, one_value_each: bool) -> dict[str, Any]:
 def given_in(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, over the settings of the `--config` file."""
     given = {name: value for name, value in vars(args).items() if name in ALL_FLAGS}
-    if args.config:
-        from npu_serving.settings.config_file import read_settings
+    if not args.config:
+        return given
+    from npu_serving.settings.config_file import read_settings
 
-        return read_settings(args.config) | given
-    return given
+    # An image's file names a model, which a repository on the command line must replace.
+    replaced = _WHAT_TO_SERVE if _WHAT_TO_SERVE & given.keys() else set()
+    from_file = read_settings(args.config)
+    return {name: value for name, value in from_file.items() if name not in replaced} | given
 
 
 def spell_out(arguments: Sequence[str]) -> list[str]:

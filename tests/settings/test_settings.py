@@ -4,7 +4,7 @@ import pytest
 
 from npu_serving.cli.main import main
 from npu_serving.core.errors import ServingError
-from npu_serving.settings.command_line import add_flags, spell_out
+from npu_serving.settings.command_line import add_flags, given_in, spell_out
 from npu_serving.settings.config_file import read_settings
 from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import model_plans, settle
@@ -159,3 +159,14 @@ def test_a_flag_wins_over_the_file(affine_model, tmp_path):
         [model] = server.status()["models"]
 
     assert (model["name"], model["max_batch_size"]) == ("from_flag", 5)
+
+
+def test_a_repository_on_the_command_line_replaces_the_files_model(tmp_path):
+    config = tmp_path / "c.yml"
+    config.write_text("model: /models/model\nport: 9292")
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+
+    settings = given_in(parser.parse_args([f"--config={config}", f"--model-repository={tmp_path}"]))
+
+    assert settings == {"port": 9292, "model_repository": [tmp_path]}
