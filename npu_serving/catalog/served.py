@@ -13,6 +13,7 @@ from npu_serving.core.request import Joinable, Outcome, Request
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.scheduling.reply_cache import Replies
+from npu_serving.scheduling.traffic import traffic_of
 
 _Send = Callable[[Outcome], None]
 
@@ -22,6 +23,8 @@ class _Visit:
     finish: _Send
     outputs: tuple[str, ...]
     arrived: float
+    callers: int
+    """What it adds to the traffic in flight."""
     convoy: int = 0
     has_replied: bool = False
     failure: Cause | None = None
@@ -41,6 +44,8 @@ class Served(Joinable):
         self.version = str(version)
         self.engine = engine
         self.statistics = engine.statistics
+        self.traffic = traffic_of(self.name, self.version)
+        engine.count_batches_in(self.traffic)
         self.labels = labels or {}
         shapeless = [spec.name for spec in engine.graph.inputs if spec.shape is None]
         self.contract = Contract(self.config, engine.limits_rows, shapeless)
@@ -68,7 +73,8 @@ class Served(Joinable):
         self.used_at = self.statistics.last_at = request.queued_at = time.monotonic()
         self.in_flight += 1
         request.wanted = terms.outputs or request.wanted
-        visit = _Visit(request.finish, request.wanted, self.used_at, request.convoy)
+        callers = self.traffic.enter(request, self.used_at)
+        visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.convoy)
         request.finish = partial(self._finish, visit)
         try:
             if contract.is_decoupled and (request.on_reply or not self.engine.answers_plain_calls):
@@ -109,8 +115,9 @@ class Served(Joinable):
     def visited(self) -> Iterator[None]:
         """Counts as a request, for a caller that reaches the engine without tensors."""
         self.statistics.last_at = time.monotonic()
-        visit = _Visit(lambda outcome: None, (), self.statistics.last_at)
+        visit = _Visit(lambda outcome: None, (), self.statistics.last_at, callers=1)
         self.in_flight += 1
+        self.traffic.in_flight += 1
         try:
             yield
         except ServingError as error:
@@ -165,11 +172,14 @@ class Served(Joinable):
 
     def _count(self, visit: _Visit) -> None:
         self.in_flight -= 1
+        self.traffic.in_flight -= visit.callers
         self.used_at = time.monotonic()
+        seconds = self.used_at - visit.arrived
         if not visit.failure:
-            self.statistics.phases["success"].add(self.used_at - visit.arrived, visit.convoy or 1)
+            self.statistics.phases["success"].add(seconds, visit.convoy or 1)
+            self.traffic.request_seconds.add(seconds, visit.convoy or 1)
         elif not visit.convoy:
-            self.statistics.failed(visit.failure, self.used_at - visit.arrived)
+            self.statistics.failed(visit.failure, seconds)
 
 
 def _for_paddle(

@@ -9,6 +9,7 @@ from typing import Any
 
 from npu_serving.core.errors import Cause
 from npu_serving.core.request import Request
+from npu_serving.scheduling.traffic import Traffic
 
 COMPUTE = ("compute_input", "compute_infer", "compute_output")
 FIRST_REPLY_BOUNDS_MS = (100, 500, 2000, 5000)
@@ -48,6 +49,8 @@ class Statistics:
         self.first_replies: Counter[int] = Counter()
         """Of a decoupled model, by their place among FIRST_REPLY_BOUNDS_MS."""
         self.first_reply_seconds = 0.0
+        self.traffic: Traffic | None = None
+        """Told of each batch, unless the engine counts its own."""
         self._by_size: defaultdict[int, list[Duration]] = defaultdict(
             lambda: [Duration() for _ in COMPUTE]
         )
@@ -60,6 +63,8 @@ class Statistics:
         rows = sum([request.layout.rows for request in real])
         self.rows += rows
         self.batches += 1
+        if self.traffic:
+            self.traffic.ran(real[0], rows, started)
         for request in real:
             self.phases["queue"].add(started - request.queued_at, request.convoy or 1)
         requests = sum([request.convoy or 1 for request in real])

@@ -111,10 +111,15 @@ class Request:
     convoy: int = 0
     """How many callers' requests it carries, joined; 0 for one caller's own. A convoy starts at
     once. If it fails, each is sent again alone, so it does not count as a failure."""
+    counted_by: object = None
+    """The `Traffic` that last took in this request, or the one that it is a step of."""
+    counted_at: float = 0.0
 
     def derive(self, inputs: Tensors, finish: Callable[[Outcome], None]) -> "Request":
         """One step of this request's work, with the same caller, deadline and terms."""
-        return Request(inputs, self.caller, finish, self.deadline, self.terms)
+        step = Request(inputs, self.caller, finish, self.deadline, self.terms)
+        step.counted_by, step.counted_at = self.counted_by, self.counted_at
+        return step
 
 
 def wanted_by(batch: Iterable[Request]) -> tuple[str, ...]:

@@ -79,13 +79,12 @@ class Trip:
         self._model.submit(request)
 
     def _convoy_ran(self, members: range, rows: int, outcome: Outcome) -> None:
+        if not isinstance(outcome, ServingError) and not has_rows(outcome, rows):
+            # The queue that ran it checks too, unless it was a fallback that does not batch.
+            outcome = ServingError(Cause.ENGINE, "the rows do not match")
         if isinstance(outcome, ServingError):
             for index in reversed(members):  # Each goes to the head of the queue.
                 self._send_alone(index, after=outcome)
-            return
-        if not has_rows(outcome, rows):
-            for index in members:  # The queue joins them again, and so learns not to.
-                self._send_alone(index)
             return
         count, wanted = len(members), self._guide.wanted or outcome
         stacked = {

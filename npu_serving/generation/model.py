@@ -21,6 +21,7 @@ from npu_serving.generation.text.stream import Piece, TextStream
 from npu_serving.generation.text.templates import template_for
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Event, Job
+from npu_serving.scheduling.traffic import SECONDS, Histogram, Traffic
 
 Listener = Callable[[Piece | ServingError], None]
 """Called until a piece has a finish_reason, or with an error."""
@@ -55,10 +56,16 @@ class LanguageModel:
         self.counts: Counter[str] = Counter()
         self._open: dict[int, _Open] = {}
         self._keys = itertools.count()
+        self._traffic: Traffic | None = None
 
     @property
     def open_requests(self) -> int:
         return len(self._open)
+
+    def count_in(self, traffic: Traffic) -> None:
+        """A batch is a step of the decoder, and its rows are the streams that get a token."""
+        traffic.first_token_seconds = traffic.first_token_seconds or Histogram(SECONDS)
+        self._traffic = traffic
 
     async def load(self) -> None:
         lander = await in_background(self._read)
@@ -143,6 +150,8 @@ class LanguageModel:
     def _take(self, events: list[Event]) -> None:
         now = time.monotonic()
         self.counts["steps"] += 1
+        if events and self._traffic:
+            self._traffic.batch_rows.add(len(events))
         for event in events:
             if each := self._open.get(event.key):
                 self._pass_on(each, event, now)
@@ -167,6 +176,8 @@ class LanguageModel:
                 prompts=1, prompt_tokens=len(each.job.prompt), cached_tokens=event.reused
             )
             self.counts["first_token_microseconds"] += round((now - each.arrived) * 1e6)
+            if self._traffic and self._traffic.first_token_seconds:
+                self._traffic.first_token_seconds.add(now - each.arrived)
         self.counts["generated_tokens"] += 1
         text = "" if event.ending == "stop" else each.text.add(event.token)
         ending = "stop" if each.text.has_stopped else event.ending

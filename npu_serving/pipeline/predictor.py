@@ -150,7 +150,8 @@ def _run(link: _Link, inputs: Tensors) -> Tensors:
     started = time.monotonic()
     outputs = link.own_copy.run(inputs)
     if job:
-        job.own_runs.append((link.number, time.monotonic() - started))
+        rows = next((len(each) for each in inputs.values() if each.ndim), 1)
+        job.own_runs.append((link.number, rows, time.monotonic() - started))
     return outputs
 
 

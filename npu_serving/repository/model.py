@@ -20,6 +20,7 @@ from npu_serving.repository.routes import Route, routes_for, wanted_kind
 from npu_serving.repository.standby import Standby
 from npu_serving.scheduling.rows import Pieces
 from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.traffic import traffic_of
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Model:
         self.name = plan.spec.name
         self.plan = plan
         self.stats = stats or RunStats()
+        if plan.joins_requests:
+            self.stats.traffic = traffic_of(self.name, plan.spec.version)
         self.on_change: Callable[[], None] = lambda: None
         """Called when a device comes or goes."""
         self.misfits: Counter[str] = Counter()
@@ -108,6 +111,8 @@ class Model:
             await self.main.stop()
 
     def submit(self, request: Request) -> None:
+        if self.stats.traffic:
+            self.stats.traffic.follow(request)
         main = self.main
         if main is None:
             request.finish(self._still_loading())

@@ -8,6 +8,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import STRING, Tensors, lod_key
+from npu_serving.scheduling.traffic import traffic_of
 
 _Links = list[tuple[TensorSpec, TensorSpec]]
 
@@ -16,6 +17,7 @@ class Chain:
     def __init__(self, models: Sequence[Servable]) -> None:
         self.name = "+".join(model.name for model in models)
         self._models = models
+        self._traffic = traffic_of(self.name)
         self._signature: Signature | None = None
         self._links: list[_Links] = []
 
@@ -29,6 +31,7 @@ class Chain:
         return self._signature
 
     def submit(self, request: Request) -> None:
+        self._traffic.follow(request)
         self._models[0].submit(request.derive(request.inputs, partial(self._next, request, 1)))
 
     def _next(self, request: Request, step: int, outcome: Outcome) -> None:

@@ -130,13 +130,17 @@ class Dispatcher:
         if isinstance(outcome, ServingError):
             self._retry_or_fail(batch, outcome)
             return
-        if len(batch) > 1 and not has_rows(outcome, sum([each.layout.rows for each in batch])):
+        rows = sum([each.layout.rows for each in batch])
+        is_joined = len(batch) > 1 or (batch[0].convoy > 1 and batch[0].layout.kind is not None)
+        if is_joined and not has_rows(outcome, rows):
             self.on_rows_mismatch()
             self._retry_or_fail(batch, ServingError(Cause.ENGINE, "the rows do not match"))
             return
         self._stats.batches[runner.label] += 1
         self._stats.requests += sum([each.convoy or 1 for each in batch])
         self._stats.seconds += (now := self._clock.now()) - started
+        if self._stats.traffic:
+            self._stats.traffic.ran(batch[0], rows, started)
         if self._stats.observe:
             self._stats.observe(batch, started, now)
         if len(batch) == 1:

@@ -8,6 +8,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Outcome, Request, Servable, with_parameters_of
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Tensors
+from npu_serving.scheduling.traffic import traffic_of
 
 _BOOKKEEPING_BYTES = 256
 
@@ -52,12 +53,14 @@ class ReplyCache:
         self.name = model.name
         self._model = model
         self._replies = replies
+        self._traffic = traffic_of(self.name)
 
     @property
     def signature(self) -> Signature:
         return self._model.signature
 
     def submit(self, request: Request) -> None:
+        self._traffic.follow(request)
         key = self._replies.key_of(request.inputs)
         if (known := self._replies.get(key)) is not None:
             request.finish(known)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from npu_serving.core.errors import Cause
 from npu_serving.core.request import Request
+from npu_serving.scheduling.traffic import Traffic
 
 
 @dataclass(slots=True)
@@ -19,6 +20,8 @@ class RunStats:
     retried: int = 0
     observe: Callable[[Sequence[Request], float, float], None] | None = None
     """Told of each batch that succeeds, with its start and its end."""
+    traffic: Traffic | None = None
+    """None where the batches are formed, and so counted, further up."""
 
 
 @dataclass(slots=True)

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 
+from npu_serving.catalog.custom_metrics import histogram
+from npu_serving.core.errors import Cause
 from npu_serving.scheduling.stats import CallStats
+from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document
 from npu_serving.server.workload import Samples, Workload
 
@@ -18,6 +21,7 @@ def render(workload: Workload, devices: Sequence[Document], calls: CallStats) ->
         *_stock_metrics(workload, calls),
         *_call_metrics(calls),
         *_model_metrics(workload.model_statuses()),
+        *_traffic_metrics(workload.traffic()),
         *_token_metrics(workload.model_statuses()),
         *(family(*each) for each in workload.metrics()),
         *_device_metrics(devices),
@@ -59,7 +63,8 @@ def _stock_metrics(workload: Workload, calls: CallStats) -> Iterator[Metric]:
 
 
 def _call_metrics(calls: CallStats) -> Iterator[Metric]:
-    failures = [({"cause": cause.name.lower()}, count) for cause, count in calls.failed.items()]
+    counts = {cause: calls.failed[cause] for cause in Cause}  # A rate misses a series' first step.
+    failures = [({"cause": cause.name.lower()}, count) for cause, count in counts.items()]
     yield family("npu_serving_failures_total", "Requests failed, by cause", failures)
 
 
@@ -82,6 +87,24 @@ def _model_metrics(models: Sequence[Document]) -> Iterator[Metric]:
         for device, count in model["batches"].items()
     ]
     yield family("npu_serving_batches_total", "Batches run, by device", batches)
+
+
+def _traffic_metrics(traffic: Sequence[Traffic]) -> Iterator[Metric]:
+    in_flight = [(each.labels, each.in_flight) for each in traffic]
+    yield family("npu_serving_requests_in_flight", "Callers' requests, not yet answered", in_flight)
+    for name, meaning, attribute in [
+        ("request_seconds", "Time to a successful answer", "request_seconds"),
+        ("batch_rows", "Rows in a batch", "batch_rows"),
+        ("queue_seconds", "How long a batch's first request waited", "queue_seconds"),
+        ("time_to_first_token_seconds", "Time to a first token", "first_token_seconds"),
+    ]:
+        metric = Metric(f"npu_serving_{name}", meaning, "histogram")
+        for each in traffic:
+            if seen := getattr(each, attribute):
+                samples = histogram((*each.labels.items(),), seen.bounds, seen.counts, seen.total)
+                for suffix, labels, value in samples:
+                    metric.add_sample(metric.name + suffix, dict(labels), value)
+        yield metric
 
 
 def _token_metrics(models: Sequence[Document]) -> Iterator[Metric]:

@@ -8,6 +8,7 @@ from typing import Any
 from npu_serving.catalog.interface import Catalog
 from npu_serving.repository.model import Model
 from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document, model_status
 from npu_serving.wire.routes import Routes
 
@@ -41,6 +42,12 @@ class Workload(ABC):
 
     def model_statuses(self) -> list[Document]:
         return list(map(model_status, self.models))
+
+    def traffic(self) -> list[Traffic]:
+        """Of all that it serves."""
+        served = [each.traffic for each in self.catalog.served()]
+        own = [model.stats.traffic for model in self.models if model.stats.traffic]
+        return list(dict.fromkeys([*own, *served]))
 
     def status(self) -> dict[str, Any]:
         """Further keys for `/status`."""

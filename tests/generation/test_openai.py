@@ -237,3 +237,15 @@ def test_tokens_are_counted_in_the_metrics(server, client):
     complete(client, "12345", max_tokens=7)
 
     assert np.subtract([server.metric(n, model="llama") for n in names], before).tolist() == [5, 7]
+
+
+def test_a_completion_is_one_request_and_a_row_in_each_of_its_steps(server, client):
+    names = ["request_seconds_count", "time_to_first_token_seconds_count", "batch_rows_sum"]
+    server.wait_for(lambda: server.metric("npu_serving_requests_in_flight") == 0)
+    before = [server.metric(f"npu_serving_{name}", model="llama") for name in names]
+
+    complete(client, "12345", max_tokens=7)
+
+    after = [server.metric(f"npu_serving_{name}", model="llama") for name in names]
+    assert np.subtract(after, before).tolist() == [1, 1, 7]
+    assert server.metric("npu_serving_requests_in_flight") == 0

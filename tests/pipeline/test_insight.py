@@ -47,6 +47,11 @@ def test_status_has_the_graph_and_metrics_each_ops_times(tmp_path):
         work = "npu_serving_op_work_seconds_total"
         assert server.metric(work, op="slow", phase="postprocess") >= 9 * 0.02
         assert server.metric("npu_serving_op_queue_seconds_total", op="slow") > 0
+        answered = "npu_serving_request_seconds_count"
+        assert server.metric(answered, model="test", version="pipeline") == 8
+        assert server.metric(answered, model=linear_model().name) == 8
+        assert server.metric("npu_serving_batch_rows_sum", model=linear_model().name) == 8
+        assert server.metric("npu_serving_requests_in_flight") == 0
         metrics = server.request("GET", "/metrics")[1].decode()
     assert "\npd_query_request_success_total 8.0\n" in metrics
     assert "\npd_query_request_failure_total 1.0\n" in metrics

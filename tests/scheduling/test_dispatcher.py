@@ -99,6 +99,18 @@ def test_every_batch_has_its_row_count_checked():
     assert len(outcome_of(first)["y"]) == 5
 
 
+def test_a_convoy_has_its_row_count_checked_before_it_counts_as_a_success():
+    convoy, mismatches = request(1, 2, 3), []
+    convoy.convoy, convoy.may_retry = 3, False
+    dispatcher, _, runner = dispatching(convoy)
+    dispatcher.on_rows_mismatch = lambda: mismatches.append(True)
+
+    runner.finish(lambda x: {"y": x[:1]})
+
+    assert mismatches == [True]
+    assert outcome_of(convoy).cause is Cause.ENGINE
+
+
 def test_a_suspect_of_a_crash_gets_a_worker_to_itself():
     suspects = request(1), request(2)
     _, clock, runner = dispatching(*suspects, runners=[HandRunner(slots=2)])

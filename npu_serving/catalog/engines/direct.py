@@ -13,6 +13,7 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.formats.triton.schema import new_config
 from npu_serving.repository.model import Model
 from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.traffic import Traffic
 
 _NAMES = {
     Format.ONNX: {"platform": "onnxruntime_onnx", "backend": "onnxruntime"},
@@ -61,6 +62,9 @@ class DirectEngine(Engine):
         run.is_resent = request.is_resent
         run.wanted = self._wiring.graphs_outputs(request.wanted)
         self._model.submit(run)
+
+    def count_batches_in(self, traffic: Traffic) -> None:
+        """The model's own queue does, for Paddle Serving's callers too."""
 
     def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
         if not self.models:

@@ -10,6 +10,7 @@ from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.formats.triton.schema import Config
 from npu_serving.repository.model import Model
+from npu_serving.scheduling.traffic import Traffic
 
 if TYPE_CHECKING:
     from npu_serving.generation.model import LanguageModel
@@ -32,6 +33,9 @@ class Engine(ABC):
     @abstractmethod
     def submit(self, request: Request) -> None:
         """The request has passed the contract, and has its layout."""
+
+    def count_batches_in(self, traffic: Traffic) -> None:
+        self.statistics.traffic = traffic
 
     def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
         """As `Joinable.room_for`."""

@@ -45,7 +45,8 @@ class Joining:
         return joined
 
     def split(self, batch: Sequence[Request], outputs: Tensors) -> list[Tensors]:
-        """A request that ran alone gets every row, however many there are."""
+        """One caller's request that ran alone gets every row, however many there are."""
+        is_joined = len(batch) > 1 or batch[0].convoy
         shares: list[dict[str, Array]] = [{} for _ in batch]
         rows = [request.layout.rows for request in batch]
         for name, values in outputs.items():
@@ -54,7 +55,7 @@ class Joining:
                 flat = self._cut(name, values.reshape(-1), list(map(math.prod, shapes)))
                 parts = list(map(np.reshape, flat, shapes))
             else:
-                parts = self._cut(name, values, rows) if len(batch) > 1 else [values]
+                parts = self._cut(name, values, rows) if is_joined else [values]
             for share, part in zip(shares, parts, strict=True):
                 share[name] = part
         return list(shares)

@@ -16,6 +16,7 @@ from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.parameters import checked
 from npu_serving.generation.text.stream import Piece
 from npu_serving.runtime.runner import as_serving_error
+from npu_serving.scheduling.traffic import Traffic
 
 _OPTIONAL = {
     "stream": "TYPE_BOOL",
@@ -76,6 +77,9 @@ class LanguageEngine(Engine):
                 **{name: model.counts[name] for name in _COUNTS},
             },
         }
+
+    def count_batches_in(self, traffic: Traffic) -> None:
+        self.language.count_in(traffic)
 
     async def load(self) -> None:
         await self.language.load()

@@ -12,6 +12,7 @@ from npu_serving.core.request import Caller, Request, Terms
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
+from npu_serving.scheduling.traffic import ITS_MAKER
 
 log = logging.getLogger("npu_serving.models")
 
@@ -52,6 +53,7 @@ class PythonServices:
     ) -> None:
         deadline = time.monotonic() + self._request_timeout
         request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, terms)
+        request.counted_by = ITS_MAKER
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
         self._catalog.submit(name, version, request)

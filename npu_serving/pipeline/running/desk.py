@@ -11,6 +11,7 @@ from npu_serving.core.request import Request
 from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import ModelOrder
 from npu_serving.repository.model import Model
+from npu_serving.scheduling.traffic import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.wire.connection import for_caller
 
@@ -41,11 +42,14 @@ class Desk:
         for model in self.models:
             await model.unload()
 
-    def count_own_run(self, number: int, seconds: float) -> None:
+    def count_own_run(self, number: int, rows: int, seconds: float) -> None:
         stats = self.models[number].stats
         stats.batches["cpu"] += 1
         stats.requests += 1
         stats.seconds += seconds
+        if stats.traffic:
+            stats.traffic.request_seconds.add(seconds)
+            stats.traffic.batch_rows.add(rows)
 
     async def _load(self, key: str, order: ModelOrder) -> Model:
         try:
@@ -64,7 +68,8 @@ class Desk:
     def _asked(self, line: Line, question: Any) -> None:
         if question[0] == "run":
             # The worker hangs up when its time is over, and the request is then dropped.
-            self.models[question[1]].submit(Request(question[2], line, line.send, math.inf))
+            request = Request(question[2], line, line.send, math.inf, counted_by=ITS_MAKER)
+            self.models[question[1]].submit(request)
             return
         self._tasks.start(self._answer_load(line, question[1]))
 

@@ -37,7 +37,7 @@ class Visit:
     lane: str = ""
     marks: Sequence[float] = ()
     """When the work began, and when each of its phases ended."""
-    own_runs: Sequence[tuple[int, float]] = ()
+    own_runs: Sequence[tuple[int, int, float]] = ()
     is_suspect: bool = False
     """It was running when its worker crashed, and so runs again with a worker to itself."""
 

@@ -72,8 +72,8 @@ class Stage:
             stats.queue_seconds += visit.marks[0] - visit.queued
             for phase, (start, end) in zip(PHASES, pairwise(visit.marks), strict=False):
                 stats.work_seconds[phase] += end - start
-            for number, seconds in visit.own_runs:
-                self._desk.count_own_run(number, seconds)
+            for run in visit.own_runs:
+                self._desk.count_own_run(*run)
             if visit.journey.visits is not None:
                 visit.journey.visits.append(visit)
         finish(outcome)

@@ -18,8 +18,8 @@ class Job:
     """Takes the reason. The worker ends once its other jobs have."""
     marks: list[float] = field(default_factory=list)
     """When it began, and when each phase ended."""
-    own_runs: list[tuple[int, float]] = field(default_factory=list)
-    """Of a model that the worker holds a copy of: its number, and the seconds."""
+    own_runs: list[tuple[int, int, float]] = field(default_factory=list)
+    """Of a model that the worker holds a copy of: its number, the rows and the seconds."""
     give_up_at: float | None = None
     """For a call to a model."""
 
