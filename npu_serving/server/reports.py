@@ -1,17 +1,18 @@
-"""The routes that report on the server: health, `/status` and `/metrics`."""
+"""The routes that report on the server: health, `/status`, `/metrics`, its page and its API."""
 
 from collections.abc import Awaitable, Callable, Collection
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import orjson
 
 from npu_serving import __version__
-from npu_serving.core.background import Tasks
+from npu_serving.core.background import Tasks, in_background
 from npu_serving.repository.routes import wanted_kind
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.card_watch import CardWatch
-from npu_serving.server.status import Document, device_statuses
+from npu_serving.server.status import Document, device_statuses, index_of
+from npu_serving.server.status_page import add_page_to
 from npu_serving.server.workload import Workload
 from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import HttpCall
@@ -37,10 +38,18 @@ class Reports:
         is_serving = self.has_loaded and self._admission.is_open
         return is_serving and self._workload.is_ready
 
+    @property
+    def _phase(self) -> str:
+        if not self._admission.is_open:
+            return "stopping"
+        return "serving" if self.has_loaded else "loading"
+
     def add_to(self, routes: Routes) -> None:
         routes.http[b"/v2/health/live"] = {b"GET": lambda call: call.respond(b'{"live":true}')}
         routes.http[b"/v2/health/ready"] = {b"GET": self._ready}
-        routes.http[b"/status"] = {b"GET": self._in_task(self._status)}
+        routes.http[b"/status"] = {b"GET": self._in_task(partial(self._status, routes))}
+        routes.http[b"/openapi.json"] = {b"GET": self._in_task(_describe_api)}
+        add_page_to(routes)
         self.add_metrics_to(routes)
 
     def add_metrics_to(self, routes: Routes) -> None:
@@ -50,11 +59,18 @@ class Reports:
         ready = self.is_ready
         call.respond(orjson.dumps({"ready": ready}), status=200 if ready else 400)
 
-    async def _status(self, call: HttpCall) -> None:
+    async def _status(self, routes: Routes, call: HttpCall) -> None:
         devices = await self._devices()
-        models = self._workload.model_statuses()
-        status = {"version": __version__, "ready": self.is_ready, "models": models}
-        status |= {"devices": devices, **self._workload.status()}
+        status = {
+            "version": __version__,
+            "ready": self.is_ready,
+            "phase": self._phase,
+            "services": sorted({method.split("/")[1] for method in routes.rpc}),
+            "models": self._workload.model_statuses(),
+            "index": index_of(self._workload.catalog),
+            "devices": devices,
+            **self._workload.status(),
+        }
         call.respond(orjson.dumps(status, option=orjson.OPT_INDENT_2))
 
     async def _metrics(self, call: HttpCall) -> None:
@@ -88,3 +104,9 @@ class Reports:
             self._answering.start(answer_or_fail(call))
 
         return start
+
+
+async def _describe_api(call: HttpCall) -> None:
+    from npu_serving.server.openapi.document import openapi_json
+
+    call.respond(await in_background(openapi_json))

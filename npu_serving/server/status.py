@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from npu_serving.catalog.interface import Catalog
 from npu_serving.catalog.served import Served
+from npu_serving.core.errors import ServingError
 from npu_serving.devices.card import Card
+from npu_serving.formats.triton.schema import Config
 from npu_serving.repository.model import Model
 from npu_serving.runtime.runner import Runner, State
 
@@ -57,7 +60,28 @@ def served_status(served: Served) -> Document:
         "queued": served.engine.queued,
         "misfits": [misfit for part in parts for misfit in part["misfits"]],
     }
+    if steps := served.config.ensemble_scheduling.step:
+        whole["wiring"] = list(map(_wiring_of, steps))
     return whole | {"requests": stats.phases["success"].count} | served.engine.status()
+
+
+def _wiring_of(step: Config) -> Document:
+    takes, gives = sorted(step.input_map.values()), sorted(step.output_map.values())
+    return {"model": step.model_name, "inputs": takes, "outputs": gives}
+
+
+def index_of(catalog: Catalog) -> list[Document]:
+    """Whatever has become of a repository's folder, `/status` still answers."""
+    try:
+        rows = catalog.index()
+    except ServingError:
+        names = dict.fromkeys(each.name for each in catalog.served())
+        rows = [row for name in names for row in catalog.rows_of(name)]
+    # A folder's name need not be UTF-8.
+    return [
+        {key: text.encode(errors="replace").decode() for key, text in row._asdict().items() if text}
+        for row in rows
+    ]
 
 
 def model_outline(status: Document) -> str:

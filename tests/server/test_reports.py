@@ -1,8 +1,10 @@
 import http.client
+import os
 import re
 
 from tests.support import onnx_models
 from tests.support.server import failed_start, serving
+from tests.support.triton import Repository
 
 STOCK = {"model": "general", "version": "0"}
 
@@ -17,6 +19,17 @@ def test_status_says_where_each_model_runs(affine_server):
 
     expected = {"name": "affine", "version": "1", "backend": "onnxruntime", "devices": ["cpu"]}
     assert model.items() >= {**expected, "fallback": None}.items()
+
+
+def test_status_answers_whatever_becomes_of_a_repositorys_folder(tmp_path):
+    (repository := Repository(tmp_path)).scale("twice")
+    loaded = {"name": "twice", "version": "1", "state": "READY"}
+    with repository.serving() as server:
+        (repository.root / os.fsdecode(b"not utf-8 \xff")).mkdir()
+        assert server.status()["index"] == [{"name": "not utf-8 ?"}, loaded]
+
+        repository.root.rename(tmp_path / "gone")
+        assert server.status().items() >= {"phase": "serving", "index": [loaded]}.items()
 
 
 def test_the_stock_counters_count_on_both_ports(affine_model):

@@ -1,0 +1,74 @@
+"""The document behind `/openapi.json`.
+
+`common.yaml` is its frame. Each other file has a `tag`, the schema of its `errors`, its `paths` and
+its `schemas`, all as OpenAPI writes them but for two shorthands:
+
+- An operation's `refusals` are the statuses of its errors, which `common.yaml` explains.
+- A path under `/v2/models/{model}` stands for its twin under `/versions/{version}` too.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from npu_serving import __version__
+from npu_serving.core.yaml_file import read_mapping
+
+_PARTS = ("reports", "kserve", "kserve_management", "openai", "paddle", "pipeline")
+_MODEL = "/v2/models/{model}"
+_VERSION = {"$ref": "#/components/parameters/version"}
+
+_Node = dict[str, Any]
+
+
+@cache
+def openapi_json() -> bytes:
+    """It reads files, and so runs beside the loop."""
+    document = _read("common")
+    document["info"]["version"] = __version__
+    meanings, components = document.pop("refusals"), document["components"]
+    for part in map(_read, _PARTS):
+        document["tags"].append(part["tag"])
+        components["schemas"] |= part["schemas"]
+        for path, item in _with_versions(part["paths"]):
+            document["paths"].setdefault(path, {}).update(item)
+            for operation in _operations_of(item).values():
+                operation["tags"] = [part["tag"]["name"]]
+                for status in operation.pop("refusals", ()):
+                    name = f"{part['errors']}{status}"
+                    components["responses"][name] = _refusal(meanings[status], part["errors"])
+                    operation["responses"][str(status)] = {"$ref": f"#/components/responses/{name}"}
+    return orjson.dumps(document)
+
+
+def _read(name: str) -> _Node:
+    return read_mapping(Path(__file__).with_name(f"{name}.yaml"))
+
+
+def _operations_of(item: _Node) -> _Node:
+    return {method: item[method] for method in ("get", "post") if method in item}
+
+
+def _with_versions(paths: _Node) -> Iterator[tuple[str, _Node]]:
+    for path, item in paths.items():
+        yield path, _copy_of(item)
+        if path.startswith(_MODEL):
+            twin = _copy_of(item)
+            twin["parameters"].append(_VERSION)
+            for operation in _operations_of(twin).values():
+                operation["operationId"] += "OfVersion"
+            yield path.replace(_MODEL, _MODEL + "/versions/{version}"), twin
+
+
+def _copy_of(item: _Node) -> _Node:
+    """Unlike `deepcopy`, it parts what YAML's aliases share."""
+    copy: _Node = orjson.loads(orjson.dumps(item))
+    return copy
+
+
+def _refusal(meaning: str, schema: str) -> _Node:
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}}}
+    return {"description": meaning, "content": content}

@@ -1,0 +1,49 @@
+// Calls to the server. Paths are relative, so that the page works under a proxy's prefix.
+
+let key = "";
+
+export function useKey(text) {
+  key = text;
+}
+
+export class Refusal extends Error {
+  constructor(status, body) {
+    super(`${status}: ${reasonIn(body)}`);
+    this.status = status;
+  }
+}
+
+/** Each protocol has its own shape of error, and a proxy's may not be JSON. */
+function reasonIn(body) {
+  try {
+    const { error } = JSON.parse(body);
+    return error.message ?? error;
+  } catch {
+    return body.slice(0, 300);
+  }
+}
+
+async function call(path, { headers = {}, ...options }) {
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const response = await fetch(path, { ...options, headers, cache: "no-store", redirect: "error" });
+  if (!response.ok) throw new Refusal(response.status, await response.text());
+  return response;
+}
+
+const PATIENCE_MS = 10_000;
+
+export const get = (path) => call(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+
+export const post = (path, body, signal, headers = { "Content-Type": "application/json" }) =>
+  call(path, { method: "POST", body, signal, headers });
+
+/** The data of each server-sent event, as it comes. */
+export async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece; !(piece = await reader.read()).done; ) {
+    const events = (unfinished + piece.value).split("\n\n");
+    unfinished = events.pop();
+    for (const event of events) yield event.replace(/^data: /, "");
+  }
+}
