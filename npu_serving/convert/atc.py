@@ -1,15 +1,19 @@
 """One run of `atc`, Huawei's compiler, and what its failures mean."""
 
+import os
 import re
 import shlex
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
+from npu_serving.convert.stand_ins import is_private
 from npu_serving.core.children import Finished, run_child
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
+from npu_serving.core.shortages import check_room
 
 _ONNX = 5
 _STEM = "compiled"
@@ -22,6 +26,7 @@ _PYTHON_TROUBLE = frozenset({"EC0010", "E40002"})
 # These arise before atc looks at a shape, so another way of giving shapes would fare no better.
 _FINAL = _PYTHON_TROUBLE | {"E10041", "E10501", "E16002", "E16005", "E19010"}
 _CANNOT_RUN = (126, 127)
+_LEAST_SHM = 1 << 20
 
 
 class AtcError(ServingError):
@@ -33,10 +38,19 @@ class AtcError(ServingError):
 @contextmanager
 def scratch_folder(preferred: Path) -> Iterator[Path]:
     """A folder whose path `atc` can take. It garbles one with `.om` or an odd character in it."""
-    places = [place.resolve() for place in (preferred, Path(tempfile.gettempdir()))]
-    plain = (p for p in places if _PLAIN_PATH.fullmatch(str(p)) and ".om" not in str(p))
-    with tempfile.TemporaryDirectory(prefix="atc-", dir=next(plain, "/tmp")) as folder:
+    place = preferred.resolve()
+    if not _is_plain(place):
+        if is_private(place):
+            raise bad_setup(f"atc cannot take the path {place}; give --private_dir a plainer one")
+        place = Path(tempfile.gettempdir()).resolve()
+    with tempfile.TemporaryDirectory(
+        prefix="atc-", dir=place if _is_plain(place) else "/tmp"
+    ) as folder:
         yield Path(folder)
+
+
+def _is_plain(path: Path) -> bool:
+    return bool(_PLAIN_PATH.fullmatch(str(path))) and ".om" not in str(path)
 
 
 def run_atc(toolkit: Toolkit, model: Path, chip: str, flags: Sequence[str], log: Path) -> Path:
@@ -55,23 +69,37 @@ def run_atc(toolkit: Toolkit, model: Path, chip: str, flags: Sequence[str], log:
     made = sorted(folder.glob(f"{_STEM}*.om"))
     if finished.status == 0 and made:
         return made[0]
-    raise _failure(finished, _keep(log, command, finished))
+    shortage = _shared_memory_shortage()
+    # With no room there, atc says the same as for a full disk.
+    check_room(folder, "" if shortage else finished.stdout + finished.stderr)
+    raise _failure(finished, [shortage, _keep(log, command, finished)])
 
 
-def _keep(log: Path, command: Sequence[str], finished: Finished) -> Path:
+def _shared_memory_shortage() -> str:
+    with suppress(OSError):
+        if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free >= _LEAST_SHM:
+            return ""
+    return "/dev/shm is full or read-only, and atc needs it (in a container, give --shm-size 1g)"
+
+
+def _keep(log: Path, command: Sequence[str], finished: Finished) -> str:
+    """Says where the log is, if there is anywhere to put it."""
     text = f"$ {shlex.join(command)}\n{finished.stdout}{finished.stderr}atc {finished.ending}\n\n"
-    try:
+    with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a", encoding="utf-8") as file:
             file.write(text)
-    except OSError:
+        return f"the log is {log}"
+    if is_private(log):
+        return ""
+    with suppress(OSError):
         with tempfile.NamedTemporaryFile("wb", prefix="atc-", suffix=".log", delete=False) as spare:
             spare.write(text.encode(errors="replace"))
-        return Path(spare.name)
-    return log
+        return f"the log is {spare.name}"
+    return ""
 
 
-def _failure(finished: Finished, log: Path) -> AtcError:
+def _failure(finished: Finished, remarks: Sequence[str]) -> AtcError:
     output = f"{finished.stdout}\n{finished.stderr}"
     # A code that ends in 9999 says only "inner error"; a telling one may follow it.
     errors = sorted(_ERROR.findall(output), key=lambda error: error[0].endswith("9999"))
@@ -87,4 +115,4 @@ def _failure(finished: Finished, log: Path) -> AtcError:
     if code in _PYTHON_TROUBLE:
         reason += "; npu-serving doctor checks the python3 that atc needs"
     is_final = code in _FINAL or finished.status in _CANNOT_RUN
-    return AtcError(Cause.UNSUPPORTED, f"{reason}; the log is {log}", is_final)
+    return AtcError(Cause.UNSUPPORTED, "; ".join(filter(None, [reason, *remarks])), is_final)

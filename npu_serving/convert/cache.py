@@ -4,22 +4,23 @@ An entry is made in a folder of its own under a lock, and renamed into place. It
 the key and a checksum of each file, so a damaged entry counts as absent.
 """
 
-import atexit
 import hashlib
 import json
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from npu_serving.convert import stand_ins
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.shortages import NO_ROOM, cannot, is_shortage
 from npu_serving.core.spec import ModelFiles
 from npu_serving.core.tensors import Array
 
@@ -32,26 +33,58 @@ _VERSION = 1
 _MANIFEST = "manifest.json"
 _PARTIAL = "-partial"
 
-_stand_ins: dict[Path, Path] = {}
-"""For each cache that cannot be written, the temporary one that this process uses."""
+_warned_of: set[Path] = set()
+
+
+class _Unwritable(Exception):
+    """This place is full or read-only, and another may do."""
 
 
 def cached(cache_dir: Path, kind: str, key: Key, make: Callable[[Path], None]) -> Path:
-    """The entry's folder. If there is none, `make` fills an empty one, which is then renamed."""
+    """The entry's folder. If there is none, `make` fills an empty one, which is then renamed.
+
+    Where the cache is full or read-only, the entry is made in a temporary one.
+    """
     _sweep(cache_dir / kind)
     if found := find(cache_dir, kind, key):
         return found
-    folder = _writable(cache_dir, kind) / _name(key)
-    try:
-        with _lock(folder):
-            if not _is_whole(folder):
-                _make_entry(folder, key, make)
-    except OSError as error:
-        raise ServingError(
-            Cause.BAD_SETUP,
-            f"cannot write the cache entry {folder}: {error}; make room or give --cache_dir",
-        ) from error
-    return folder
+    reasons = []
+    for root in chain([cache_dir], stand_ins.candidates(cache_dir)):
+        try:
+            folder = _make_in(root.absolute() / kind, key, make)
+        except _Unwritable as reason:
+            reasons.append(reason)
+            continue
+        except OSError as error:
+            raise cannot(f"make an entry in the cache {root}", error) from None
+        if reasons and cache_dir not in _warned_of:
+            _warned_of.add(cache_dir)
+            log.warning(
+                "cannot write to the cache %s (%s), so %s stands in, and this work is repeated at "
+                "every start; give --cache_dir a writable folder with room",
+                *(cache_dir, reasons[0], root),
+            )
+        return folder
+    message = (
+        f"cannot write to the cache {cache_dir} ({reasons[0]}) or to a temporary folder; "
+        "give --cache_dir a writable folder with room"
+    )
+    if stand_ins.is_private(cache_dir):
+        message = (
+            f"cannot convert or compile an encrypted model in {cache_dir.parents[1]} "
+            f"({reasons[0]}); enlarge it, or give --private_dir"
+        )
+    raise ServingError(Cause.UNAVAILABLE, message)
+
+
+def note(cache_dir: Path, kind: str, key: Key, name: str, value: object) -> None:
+    """An entry of one JSON file, which only saves time, and so is not worth an error."""
+
+    def write(folder: Path) -> None:
+        (folder / name).write_text(json.dumps(value))
+
+    with suppress(ServingError):
+        cached(cache_dir, kind, key, write)
 
 
 def find(cache_dir: Path, kind: str, key: Key) -> Path | None:
@@ -84,6 +117,8 @@ def digest(files: ModelFiles) -> str:
     try:
         checksums = [_remembered(path, _stamp(path)) for path in (files.graph, *files.weights)]
     except OSError as error:
+        if is_shortage(error):
+            raise cannot(f"read {files.graph}", error) from None
         raise ServingError(
             Cause.BAD_SETUP, f"cannot read {error.filename}: {error.strerror}"
         ) from None
@@ -118,6 +153,23 @@ def checksum(path: Path) -> str:
 def _name(key: Key) -> str:
     text = json.dumps([_VERSION, dict(key)], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _make_in(shelf: Path, key: Key, make: Callable[[Path], None]) -> Path:
+    folder, can_write = shelf / _name(key), False
+    try:
+        for each in (shelf, shelf.with_name("locks")):
+            each.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=each).close()
+        can_write = True
+        with _lock(folder):
+            if not _is_whole(folder):
+                _make_entry(folder, key, make)
+    except OSError as error:
+        if error.errno in NO_ROOM or not (can_write or is_shortage(error)):
+            raise _Unwritable(error.strerror) from None
+        raise
+    return folder
 
 
 def _make_entry(folder: Path, key: Key, make: Callable[[Path], None]) -> None:
@@ -193,34 +245,4 @@ def _listing(shelf: Path) -> list[Path]:
 
 
 def _shelves(cache_dir: Path, kind: str) -> list[Path]:
-    return [root.absolute() / kind for root in (cache_dir, _stand_ins.get(cache_dir)) if root]
-
-
-def _writable(cache_dir: Path, kind: str) -> Path:
-    if cache_dir not in _stand_ins:
-        try:
-            for folder in (cache_dir / kind, cache_dir / "locks"):
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            log.warning(
-                "cannot write to the cache %s (%s), so this work is repeated at every start; "
-                "give --cache_dir a writable folder",
-                cache_dir,
-                error.strerror,
-            )
-            _stand_ins.setdefault(cache_dir, _temporary_folder())
-    shelf = _stand_ins.get(cache_dir, cache_dir).absolute() / kind
-    shelf.mkdir(exist_ok=True)
-    return shelf
-
-
-def _temporary_folder() -> Path:
-    folder, owner = Path(tempfile.mkdtemp(prefix="npu_serving-")), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    return folder
+    return [root.absolute() / kind for root in (cache_dir, *stand_ins.existing(cache_dir))]

@@ -21,6 +21,7 @@ from npu_serving.convert.half_range import shrink_masks, shrink_variances
 from npu_serving.convert.halving import check_nodes, name_nodes
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
+from npu_serving.core.shortages import check_room
 from npu_serving.core.tensors import OPEN, Shapes, Tensors
 
 MODEL_FILE = "model.onnx"
@@ -51,6 +52,7 @@ def prepare_source(
         env={"ORT_DISABLE_TELEMETRY": "1"},
     )
     if finished.status:
+        check_room(scratch, finished.stderr)
         reason = one_line((finished.stderr.strip().splitlines() or [finished.ending])[-1])
         if finished.status == _USERS_MISTAKE:
             raise bad_setup(reason)

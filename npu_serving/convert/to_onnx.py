@@ -13,6 +13,7 @@ from npu_serving.convert import cache, converters
 from npu_serving.core.children import Finished, python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.progress import working
+from npu_serving.core.shortages import check_room
 from npu_serving.core.spec import Format, ModelSpec, Signature
 
 log = logging.getLogger(__name__)
@@ -78,11 +79,7 @@ def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
         return cache.cached(cache_dir, "onnx", key, lambda to: _convert(spec, extension, key, to))
     except _Refused as refusal:
         reason = str(refusal)
-
-    def remember(folder: Path) -> None:
-        (folder / _REASON_FILE).write_text(json.dumps(reason))
-
-    cache.cached(cache_dir, "refusals", attempt, remember)
+    cache.note(cache_dir, "refusals", attempt, _REASON_FILE, reason)
     raise _unsupported(spec, reason)
 
 
@@ -99,6 +96,8 @@ def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Pa
                 **converters.NO_PLUGINS,
             },
         )
+    if child.status or _is_refusal(folder):  # A full disk must not be remembered as a refusal.
+        check_room(folder, child.stdout + child.stderr)
     shutil.rmtree(folder / SCRATCH_FOLDER)
     if cache.digest(spec.files) != key["model"]:
         raise ServingError(Cause.BAD_SETUP, f"{spec.files.graph} changed as it was read; try again")
@@ -107,6 +106,11 @@ def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Pa
         raise _Refused(report["refusal"])
     if report["unchecked"]:
         log.info("the ONNX form of %s was not compared: %s", spec.name, report["unchecked"])
+
+
+def _is_refusal(folder: Path) -> bool:
+    report = folder / REPORT_FILE
+    return not report.exists() or "refusal" in json.loads(report.read_bytes())
 
 
 def _read_report(spec: ModelSpec, folder: Path, child: Finished) -> Any:

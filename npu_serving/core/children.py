@@ -5,13 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.shortages import cannot
 
 _PR_SET_PDEATHSIG = 1
 _TETHER = Path(__file__).with_name("tether.py")
@@ -71,9 +71,22 @@ def run_child(
     cwd: Path | None = None,
 ) -> Finished:
     """Run to the end, with `env` added to ours. Nothing that it started outlives the call."""
+    try:
+        return _run(command, timeout, env, cwd)
+    except OSError as error:
+        raise cannot("start a child process", error) from None
+
+
+def _run(
+    command: Sequence[str | Path],
+    timeout: float | None,
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+) -> Finished:
     with (
-        tempfile.TemporaryFile() as stdout,
-        tempfile.TemporaryFile() as stderr,
+        # In memory, so that a child can still say that the disk is full.
+        os.fdopen(os.memfd_create("stdout"), "w+b") as stdout,
+        os.fdopen(os.memfd_create("stderr"), "w+b") as stderr,
         subprocess.Popen(
             [sys.executable, "-I", "-S", _TETHER, *command],
             stdin=subprocess.PIPE,

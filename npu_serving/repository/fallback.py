@@ -14,6 +14,7 @@ from npu_serving.repository.guard import Check, Inaccurate, stricter
 from npu_serving.repository.plan import ModelPlan
 from npu_serving.repository.routes import Route
 from npu_serving.repository.spread import spread
+from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.stats import RunStats
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ async def land(
 ) -> Landing:
     landing = Landing()
 
-    def note(kind: str, error: ServingError) -> None:
+    def note(kind: str, failure: ServingError | OSError) -> None:
+        error = as_serving_error(failure, Cause.UNSUPPORTED)
         if error.cause is Cause.BAD_SETUP or isinstance(error, Interrupted):
             raise error
         landing.refusals.append((kind, error))
@@ -74,13 +76,13 @@ async def land(
     for kind, routes_of_kind in groupby(routes, lambda route: route.kind):
         try:
             devices = await in_background(spread, kind, plan.placement)
-        except ServingError as error:
+        except (ServingError, OSError) as error:
             note(kind, error)
             continue
         for route in routes_of_kind:
             try:
                 landing.deployment = await deploy_accurately(route, devices)
-            except ServingError as error:
+            except (ServingError, OSError) as error:
                 note(kind, error)
             else:
                 return landing

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from npu_serving.backends.interface import Build
@@ -123,11 +122,7 @@ class Guard:
         reason = accuracy.objection(departures, self._tolerance)
         verdict = "failed" if reason else "passed"
         check = Check(self._precision, verdict, reason, list(map(asdict, departures)))
-
-        def remember(folder: Path) -> None:
-            (folder / _FILE).write_text(json.dumps(asdict(check)))
-
-        cache.cached(self._spec.options.cache_dir, _KIND, self._key, remember)
+        cache.note(self._spec.options.cache_dir, _KIND, self._key, _FILE, asdict(check))
         return check
 
     def _act_on(self, check: Check) -> None:

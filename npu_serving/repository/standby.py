@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 
+from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.repository.deployment import Deployment, LoopClock
 from npu_serving.repository.fallback import Landing
 from npu_serving.repository.plan import ModelPlan
+from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats
 
@@ -24,7 +28,8 @@ class Standby:
     ) -> None:
         """`land` is None where the model has nowhere else to go."""
         self.deployment: Deployment | None = None
-        self.is_possible = land is not None
+        self._not_before = -math.inf
+        self._delays = growing_delays(2, 60)
         self._name = plan.spec.name
         self._land = land
         self._on_settled = on_settled
@@ -32,28 +37,41 @@ class Standby:
         # With no runners, this only holds requests, to the usual bound and deadlines.
         self.waiting = Dispatcher(self._name, plan.max_queue_size, LoopClock(), RunStats())
 
+    @property
+    def is_possible(self) -> bool:
+        return self._land is not None and time.monotonic() >= self._not_before
+
+    @is_possible.setter
+    def is_possible(self, value: bool) -> None:
+        self._not_before = -math.inf if value else math.inf
+
     def hold(self, request: Request) -> None:
         self.start_loading()
         self.waiting.submit(request)
 
     def start_loading(self) -> None:
-        if self._land and not self._loading and not self.deployment:
+        if self._land and self.is_possible and not (self._loading or self.deployment):
             self._loading = asyncio.create_task(self._load(self._land))
 
     async def _load(self, land: Callable[[], Awaitable[Landing]]) -> None:
         try:
             landing = await land()
             if landing.deployment is None:
-                raise ServingError(Cause.UNSUPPORTED, landing.reasons)
+                may_pass = landing.may_improve("cpu") or landing.may_improve("gpu")
+                cause = Cause.UNAVAILABLE if may_pass else Cause.UNSUPPORTED
+                raise ServingError(cause, landing.reasons)
             self.deployment = landing.deployment
-        except ServingError as error:
+        except Exception as failure:
+            error = as_serving_error(failure, Cause.INTERNAL)
             log.warning("model %r has no device to fall back to: %s", self._name, error)
-            self.is_possible = False
+            wait = math.inf if error.cause is Cause.UNSUPPORTED else next(self._delays)
+            self._not_before = time.monotonic() + wait
+        self._loading = None
         self._on_settled()
 
     async def stop(self) -> None:
-        if self._loading:
-            self._loading.cancel()
-            await asyncio.wait([self._loading])
+        if loading := self._loading:
+            loading.cancel()
+            await asyncio.wait([loading])
         if self.deployment:
             await self.deployment.stop()

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any, cast
 
 from npu_serving.runtime.arena import Arena
@@ -13,9 +14,11 @@ class Channel(asyncio.Protocol):
     """One question at a time, and its answer."""
 
     def __init__(self, on_close: Callable[[], None]) -> None:
-        self.inputs = Arena()
-        self.outputs = Arena()
-        self._near, self._far = socket.socketpair()
+        with ExitStack() as half_made:
+            self.inputs = half_made.enter_context(closing(Arena()))
+            self.outputs = half_made.enter_context(closing(Arena()))
+            self._near, self._far = socket.socketpair()
+            half_made.pop_all()
         self._on_close = on_close
         self._on_answer: Callable[[Any], None] | None = None
         self._transport: asyncio.Transport | None = None

@@ -11,12 +11,15 @@ from contextlib import suppress
 from npu_serving.core.children import describe_exit, python_module
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.janitor import ProcessGroups
 from npu_serving.devices.numa import pin_beside
 
 CLEAN_EXIT_SECONDS = 15
 # A process stuck in a driver call can outlast SIGKILL; nobody should wait on it for ever.
 _KILL_SECONDS = 2
 _POLL_SECONDS = 0.005
+
+_groups = ProcessGroups()
 
 
 class Child(ABC):
@@ -31,6 +34,10 @@ class Child(ABC):
     @property
     def is_alive(self) -> bool:
         return self._ending is None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid if self._process else 0
 
     def kill(self, reason: ServingError) -> None:
         self._end(reason, patience=0)
@@ -63,6 +70,7 @@ class Child(ABC):
             env={**os.environ, **environment},
             start_new_session=True,
         )
+        _groups.add(self._process.pid)
         pin_beside(self._process.pid, devices)
 
     def _watch(self, seconds: float, work: str) -> asyncio.TimerHandle:
@@ -82,6 +90,7 @@ class Child(ABC):
         if reason is None:
             ending = "stopped answering" if status is None else describe_exit(status)
             reason = ServingError(Cause.CRASH, f"{self._subject} {ending}")
+        self._end_what_it_started()
         self.ended.set_result(reason)
         self._fail_open_runs(reason)
 
@@ -95,3 +104,4 @@ class Child(ABC):
         if self._process:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            _groups.discard(self._process.pid)

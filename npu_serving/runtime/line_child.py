@@ -4,10 +4,11 @@ import asyncio
 import socket
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, cast
 
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.shortages import cannot
 from npu_serving.runtime.child import Child
 from npu_serving.runtime.framing import framed, take_messages
 
@@ -35,13 +36,14 @@ class LineChild(Child, asyncio.Protocol):
     async def _open_line(
         self, module: str, environment: Mapping[str, str], devices: Sequence[Device] = ()
     ) -> None:
-        near, far = socket.socketpair()
-        with far:
-            try:
+        try:
+            near, far = socket.socketpair()
+            with far, ExitStack() as half_made:
+                half_made.enter_context(near)
                 self._spawn(module, [[far.fileno()]], environment, devices)
-            except OSError as error:
-                near.close()
-                raise ServingError(Cause.UNAVAILABLE, f"cannot start a worker: {error}") from None
+                half_made.pop_all()
+        except OSError as error:
+            raise cannot("start a worker", error) from None
         await self._loop.create_unix_connection(lambda: self, sock=near)
 
     def _send(self, message: tuple[object, ...]) -> None:

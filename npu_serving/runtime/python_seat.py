@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from npu_serving.core.backoff import growing_delays
-from npu_serving.core.errors import ServingError
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.runtime.python_worker import PythonWorker
+from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import State
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,10 @@ class PythonSeat:
         self._arguments: dict[str, str] = {}
         self._supervising: asyncio.Task[None] | None = None
         self._has_run = False
+        self._quarantine = Quarantine()
+        self._suspects: deque[Request] = deque()
+        """Of a batch that ended the process. Each runs again alone, before any other batch."""
+        self._release: Callable[[], None] | None = None
 
     @property
     def is_up(self) -> bool:
@@ -53,14 +60,60 @@ class PythonSeat:
         self._supervising = asyncio.create_task(self._supervise())
 
     def run(self, batch: list[Request], release: Callable[[], None]) -> None:
-        self._has_run = True
-        self._worker.execute(batch, release)
+        self._release = release
+        self._execute(batch)
 
     async def stop(self) -> None:
         if self._supervising:
             self._supervising.cancel()
             await asyncio.wait([self._supervising])
         await self._worker.finalize()
+        self._fail_suspects(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
+
+    def _execute(self, batch: list[Request]) -> None:
+        if self._quarantine.culprits:
+            batch = [each for each in batch if self._admits(each)]
+        if batch:
+            self._has_run = True
+            self._worker.execute(batch, partial(self._executed, batch))
+        else:
+            self._go_on()
+
+    def _admits(self, request: Request) -> bool:
+        refusal = self._quarantine.refusal([request.inputs], _terms_of(request))
+        if refusal and request.may_retry:
+            request.finish(refusal)
+            return False
+        return True
+
+    def _executed(self, batch: list[Request], lost: list[Request]) -> None:
+        """A model's code runs twice only where it cannot be told which request was to blame."""
+        for request in lost:
+            if len(batch) > 1 and request.may_retry:
+                self._suspects.append(request)
+                continue
+            fault = self._worker.ended.result()
+            if request.may_retry:
+                self._quarantine.blame(request.inputs, self._worker.pid, fault, _terms_of(request))
+            request.finish(fault)
+        if self._quarantine.culprits and self._worker.is_alive:
+            for request in batch:
+                self._quarantine.pardon([request.inputs], _terms_of(request))
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if not self._suspects:
+            release, self._release = self._release, None
+            if release:
+                release()
+        elif self.is_up:
+            self._execute([self._suspects.popleft()])
+
+    def _fail_suspects(self, error: ServingError) -> None:
+        if self._suspects:
+            while self._suspects:
+                self._suspects.popleft().finish(error)
+            self._go_on()
 
     async def _supervise(self) -> None:
         while True:
@@ -81,11 +134,22 @@ class PythonSeat:
             await self._worker.order("initialize", self._arguments)
         except ServingError as error:
             await self._worker.stop()
+            if self.state is not State.DOWN:
+                log.warning(
+                    "%s does not start, and will be tried again: %s", self._script[0], error
+                )
+            self._fail_suspects(ServingError(Cause.UNAVAILABLE, error.message))
             self._mark(State.DOWN, error)
             return False
         self._mark(State.UP, None)
+        if self._suspects:
+            self._go_on()
         return True
 
     def _mark(self, state: State, fault: ServingError | None) -> None:
         self.state, self.fault = state, fault
         self.on_change()
+
+
+def _terms_of(request: Request) -> str:
+    return repr((request.terms.outputs, request.terms.parameters))

@@ -16,6 +16,8 @@ Answer: TypeAlias = Callable[[Any, bool], None]
 """Takes a value, and whether it is the last."""
 Services: TypeAlias = Callable[[str, tuple[Any, ...], Caller, Answer], None]
 """Does what a model asks of the server: a verb and its arguments."""
+Executed: TypeAlias = Callable[[list[Request]], None]
+"""Takes the requests that a crash left with no reply at all, which it must finish."""
 
 
 @dataclass
@@ -32,6 +34,8 @@ class PythonWorker(LineChild):
         self._on_done: Callable[[Any], None] | None = None
         self._keys = itertools.count()
         self._open: dict[int, Request] = {}
+        self._begun: set[int] = set()
+        """Open requests that have had a reply."""
         self._questions: dict[int, _Question] = {}
 
     async def start(self) -> None:
@@ -44,13 +48,13 @@ class PythonWorker(LineChild):
             raise result
         return result
 
-    def execute(self, batch: list[Request], release: Callable[[], None]) -> None:
+    def execute(self, batch: list[Request], executed: Executed) -> None:
         keys = [next(self._keys) for _ in batch]
         self._open.update(zip(keys, batch, strict=True))
         sent = [(key, dict(each.inputs), each.terms) for key, each in zip(keys, batch, strict=True)]
         limit = self._run_timeout
         watchdog = self._watch(limit, "execute (--run_timeout)") if limit else None
-        self._order(("execute", sent), partial(self._executed, keys, watchdog, release))
+        self._order(("execute", sent), partial(self._executed, keys, watchdog, executed))
 
     async def finalize(self) -> None:
         """While the line is still open, so that the model can log."""
@@ -88,19 +92,26 @@ class PythonWorker(LineChild):
         self,
         keys: list[int],
         watchdog: asyncio.TimerHandle | None,
-        release: Callable[[], None],
+        executed: Executed,
         outcomes: list[Outcome | None] | ServingError | None,
     ) -> None:
         if watchdog:
             watchdog.cancel()
+        lost = []
+        if isinstance(outcomes, ServingError) and outcomes.cause is Cause.CRASH:
+            lost = [self._open.pop(k) for k in keys if k in self._open and k not in self._begun]
         for index, key in enumerate(keys):
             outcome = outcomes[index] if isinstance(outcomes, list) else outcomes
             if outcome is not None:
                 self._reply(key, outcome, True)
-        release()
+        executed(lost)
 
     def _reply(self, key: int, outcome: Outcome, is_last: bool) -> None:
         request = self._open.pop(key, None) if is_last else self._open.get(key)
+        if is_last:
+            self._begun.discard(key)
+        elif request:
+            self._begun.add(key)
         if request and (send := request.finish if is_last else request.on_reply):
             send(outcome)
 
@@ -124,7 +135,6 @@ class PythonWorker(LineChild):
             self._send(("answer", number, value, is_last))
 
     def _fail_open_runs(self, reason: ServingError) -> None:
-        self._end_what_it_started()
         for question in self._questions.values():
             question.gone = True
         self._done(reason)

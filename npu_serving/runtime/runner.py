@@ -12,6 +12,7 @@ from npu_serving.backends.interface import Coverage, Instance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.request import Outcome
+from npu_serving.core.shortages import cannot, is_shortage
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 
@@ -85,5 +86,7 @@ def as_serving_error(error: Exception, cause: Cause) -> ServingError:
     """Engines raise ServingError. Anything else is a surprise, worth its traceback in the log."""
     if isinstance(error, ServingError):
         return error
+    if isinstance(error, OSError) and is_shortage(error):
+        return cannot("go on", error)
     log.error("unexpected error in an engine", exc_info=error)
     return ServingError(cause, f"{type(error).__name__}: {one_line(error)}")

@@ -11,8 +11,10 @@ from npu_serving.core.backoff import growing_delays
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome
+from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import Done, FilesAtHand, Loaded, State, run_once
 from npu_serving.runtime.worker import Worker
 
@@ -40,7 +42,10 @@ class SupervisedRunner:
         self._known_good: Tensors | None = None
         self._notify: Callable[[], None] = lambda: None
         self._supervising: asyncio.Task[None] | None = None
-        self._has_served = True
+        self._is_trusted = True
+        """Its next restart need not wait."""
+        self._is_on_cpu = device.kind == "cpu"
+        self._quarantine = Quarantine()
 
     @property
     def free(self) -> int:
@@ -73,32 +78,59 @@ class SupervisedRunner:
             await self._worker.stop()
 
     def start(self, parts: Sequence[Tensors], done: Done, wanted: Collection[str] = ()) -> None:
+        if self._quarantine.culprits and (refusal := self._quarantine.refusal(parts)):
+            done(refusal)
+            return
         worker = self._worker
         assert worker is not None
         channel = worker.idle.pop(0)
         self.busy += 1
-        worker.run(channel, parts, partial(self._ran, worker, channel, done), wanted)
+        worker.run(channel, parts, partial(self._ran, worker, channel, parts, done), wanted)
 
-    def _ran(self, worker: Worker, channel: Channel, done: Done, outcome: Outcome) -> None:
+    def _ran(
+        self,
+        worker: Worker,
+        channel: Channel,
+        parts: Sequence[Tensors],
+        done: Done,
+        outcome: Outcome,
+    ) -> None:
         if not isinstance(outcome, ServingError):
-            self._has_served = True
+            self._is_trusted = True
+            if self._quarantine.culprits:
+                self._quarantine.pardon(parts)
         elif outcome.cause is Cause.CRASH and worker.is_alive and self._known_good:
             # A bad token id faults a kernel just as a bad card does. A good input tells which.
             self.errors += 1
             log.warning("a run on %s failed: %s", self.label, outcome)
-            judge = partial(self._judge, worker, channel, done, outcome)
+            judge = partial(self._judge, worker, channel, parts, done, outcome)
             worker.run(channel, [self._known_good], judge)
             return
         elif outcome.cause in (Cause.CRASH, Cause.DEVICE):
-            worker.kill(outcome)
+            self._lose(worker, parts, outcome)
         self._release(worker, channel, done, outcome)
 
     def _judge(
-        self, worker: Worker, channel: Channel, done: Done, fault: ServingError, check: Outcome
+        self,
+        worker: Worker,
+        channel: Channel,
+        parts: Sequence[Tensors],
+        done: Done,
+        fault: ServingError,
+        check: Outcome,
     ) -> None:
         if isinstance(check, ServingError):
-            worker.kill(fault)
+            self._lose(worker, parts, fault)
         self._release(worker, channel, done, fault)
+
+    def _lose(self, worker: Worker, parts: Sequence[Tensors], fault: ServingError) -> None:
+        worker.kill(fault)
+        if fault.cause is Cause.CRASH and self._supervising:
+            # On a device that was seen to work, an input is the likelier culprit, and other
+            # callers must not be made to wait for that.
+            self._is_trusted |= self._is_on_cpu or self._known_good is not None
+            if len(parts) == 1:
+                self._quarantine.blame(parts[0], worker.pid, fault)
 
     def _release(self, worker: Worker, channel: Channel, done: Done, outcome: Outcome) -> None:
         self.busy -= 1
@@ -112,14 +144,14 @@ class SupervisedRunner:
                 fault = await asyncio.shield(self._worker.ended)
                 log.warning("%s is out of service, and its worker restarts: %s", self.label, fault)
                 self._mark(State.STARTING, fault)
-                if self._has_served:
+                if self._is_trusted:
                     delays = growing_delays(0.25, 30)
-            if self.state is State.DOWN or not self._has_served:
+            if self.state is State.DOWN or not self._is_trusted:
                 await asyncio.sleep(next(delays))
             await self._try_to_return()
 
     async def _try_to_return(self) -> None:
-        self._has_served = False
+        self._is_trusted = False
         try:
             await self._replace_worker()
             await self._prove_well()
@@ -143,7 +175,7 @@ class SupervisedRunner:
                 await self._worker.stop()
             if isinstance(error, ServingError):
                 raise
-            raise ServingError(Cause.UNAVAILABLE, f"cannot start a worker: {error}") from None
+            raise cannot("start a worker", error) from None
 
     async def _prove_well(self) -> None:
         worker = self._worker

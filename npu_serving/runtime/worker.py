@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 from npu_serving.backends.interface import Build
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents
 from npu_serving.runtime.channel import Channel
@@ -24,7 +26,11 @@ class Worker(Child):
         self._build = build
         self._device = device
         self._run_timeout = run_timeout
-        self._channels = [Channel(self._end) for _ in range(instances)]
+        with ExitStack() as half_made:
+            self._channels = [
+                half_made.enter_context(closing(Channel(self._end))) for _ in range(instances)
+            ]
+            half_made.pop_all()
         self.idle: list[Channel] = []
 
     async def load(self) -> Loaded:
@@ -61,7 +67,7 @@ class Worker(Child):
         try:
             contents = channel.inputs.write(parts)
         except OSError as error:
-            done(ServingError(Cause.ENGINE, f"no shared memory for the inputs: {error.strerror}"))
+            done(cannot("share the inputs with the worker", error))
             return
         watchdog = self._watch(self._run_timeout, "a run (--run_timeout)")
         order = contents, wanted, channel.outputs.first_free
@@ -81,7 +87,8 @@ def _deliver(
     channel: Channel, watchdog: asyncio.TimerHandle, done: Done, answer: Contents | ServingError
 ) -> None:
     watchdog.cancel()
-    if isinstance(answer, ServingError):
-        done(answer)
-    else:
-        done(channel.outputs.keep(answer))
+    try:
+        outcome = answer if isinstance(answer, ServingError) else channel.outputs.keep(answer)
+    except OSError as error:
+        outcome = cannot("take the outputs from the worker", error)
+    done(outcome)

@@ -2,39 +2,29 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
-import weakref
 from pathlib import Path
 
+from npu_serving.convert.stand_ins import PRIVATE_PREFIX
 from npu_serving.core.errors import bad_setup
+from npu_serving.core.janitor import remove_after
+from npu_serving.core.shortages import cannot
 
 _IN_MEMORY = ("tmpfs", "ramfs")
-# Its input closes when the server ends, even by SIGKILL. A compiler may take a moment longer.
-_JANITOR = 'trap "" TERM INT HUP; read -r _; rm -rf -- "$1"; sleep 1; rm -rf -- "$1"'
 
 
 class PrivateFolder:
     def __init__(self, parent: Path | None) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="npu_serving-private-", dir=_checked(parent)))
-        janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "npu_serving-janitor", self.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self.remove = weakref.finalize(self, _remove, self.path, janitor)
+        parent = _checked(parent)
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix=PRIVATE_PREFIX, dir=parent))
+            self.remove = remove_after(self, self.path)
+        except OSError as error:
+            raise cannot(f"make a folder to decrypt into, in {parent}", error) from None
 
     def empty(self) -> None:
         for inner in self.path.iterdir():
             shutil.rmtree(inner, ignore_errors=True)
-
-
-def _remove(path: Path, janitor: "subprocess.Popen[bytes]") -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    janitor.kill()
-    janitor.communicate()
 
 
 def _checked(parent: Path | None) -> Path:

@@ -1,0 +1,36 @@
+"""The host running out of something. That says nothing about a model, and it can pass."""
+
+import errno
+import os
+import resource
+import shutil
+from pathlib import Path
+
+from npu_serving.core.errors import Cause, ServingError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_SHORTAGES = (*NO_ROOM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_NEARLY_FULL_BYTES = 64 * 1024
+
+
+def is_shortage(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+def cannot(work: str, error: OSError) -> ServingError:
+    reason = error.strerror or str(error)
+    if error.errno == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        reason += f" (the limit is {limit}; raise it with ulimit -n)"
+    elif error.filename:
+        reason += f" ({error.filename})"
+    return ServingError(Cause.UNAVAILABLE, f"cannot {work}: {reason}")
+
+
+def check_room(folder: Path, output: str) -> None:
+    """Raises OSError if a child that wrote to `folder`, and printed `output`, failed for room."""
+    is_told = any(os.strerror(number) in output for number in NO_ROOM)
+    usage = shutil.disk_usage(folder)
+    # Some file systems give no size at all.
+    if is_told or (usage.total and usage.free < _NEARLY_FULL_BYTES):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,0 +1,105 @@
+"""Inputs that end their worker, so that a caller who sends one again and again costs no more."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.tensors import Array, Tensors
+
+SECONDS = 60
+_MOST_CULPRITS = 16
+_GLIMPSED_VALUES = 32
+_MOST_ROWS_SEARCHED = 128
+
+
+@dataclass
+class _Culprit:
+    rows: int | None
+    """None if its tensors have no first axis in common."""
+    glimpse: object
+    """A few of its values, which rule out most inputs for less than a checksum."""
+    worker: int
+    fault: ServingError
+    until: float
+    is_proven: bool
+
+
+class Quarantine:
+    """An input is barred once it has ended two workers, with no good run of it between.
+
+    `terms` is whatever else of a request the engine can see.
+    """
+
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self.culprits: dict[bytes, _Culprit] = {}
+        self._now = now
+
+    def blame(self, inputs: Tensors, worker: int, fault: ServingError, terms: str = "") -> None:
+        self._forget_old()
+        digest = _digest(inputs, terms)
+        earlier = self.culprits.pop(digest, None)
+        is_proven = earlier is not None and (earlier.is_proven or earlier.worker != worker)
+        self.culprits[digest] = _Culprit(
+            _rows(inputs), _glimpse(inputs), worker, fault, self._now() + SECONDS, is_proven
+        )
+        if len(self.culprits) > _MOST_CULPRITS:
+            del self.culprits[next(iter(self.culprits))]
+
+    def pardon(self, parts: Sequence[Tensors], terms: str = "") -> None:
+        for digest in set(self._found_in(parts, terms)):
+            del self.culprits[digest]
+
+    def refusal(self, parts: Sequence[Tensors], terms: str = "") -> ServingError | None:
+        """Its cause is that of a crash, so a queue runs a batch apart to find whose input it is."""
+        for digest in self._found_in(parts, terms):
+            if (culprit := self.culprits[digest]).is_proven:
+                message = f"this input has ended two workers, so it is not run for {SECONDS} s"
+                return ServingError(Cause.CRASH, f"{message}: {culprit.fault}")
+        return None
+
+    def _found_in(self, parts: Sequence[Tensors], terms: str) -> Iterator[bytes]:
+        self._forget_old()
+        glimpses = [each.glimpse for each in self.culprits.values()]
+        for rows in {each.rows for each in self.culprits.values()}:
+            for piece in (piece for part in parts for piece in _pieces(part, rows)):
+                if _glimpse(piece) in glimpses and (key := _digest(piece, terms)) in self.culprits:
+                    yield key
+
+    def _forget_old(self) -> None:
+        now = self._now()
+        self.culprits = {key: each for key, each in self.culprits.items() if now < each.until}
+
+
+def _pieces(inputs: Tensors, rows: int | None) -> Iterator[Tensors]:
+    """Each run of so many rows, since requests may have been joined before they came here."""
+    total = _rows(inputs)
+    if not (rows and total) or total > _MOST_ROWS_SEARCHED:
+        yield inputs
+        return
+    for start in range(total - rows + 1):
+        yield {name: array[start : start + rows] for name, array in inputs.items()}
+
+
+def _rows(inputs: Tensors) -> int | None:
+    lengths = {len(array) if array.ndim else None for array in inputs.values()}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _glimpse(inputs: Tensors) -> object:
+    return {
+        name: (array.shape, _as_bytes(array.flat[:: array.size // _GLIMPSED_VALUES + 1])[:256])
+        for name, array in inputs.items()
+    }
+
+
+def _digest(inputs: Tensors, terms: str) -> bytes:
+    running = hashlib.sha256(terms.encode(errors="backslashreplace"))
+    for name, array in sorted(inputs.items()):
+        running.update(repr((name, array.dtype, array.shape)).encode() + _as_bytes(array))
+    return running.digest()
+
+
+def _as_bytes(array: Array) -> bytes:
+    return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
