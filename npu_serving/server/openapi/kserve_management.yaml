@@ -11,7 +11,7 @@ paths:
           application/json:
             schema:
               type: object
-              properties: {ready: {type: boolean, description: Only those that are ready.}}
+              properties: {ready: {type: [boolean, "null"], description: Only those that are ready.}}
       responses:
         "200":
           description: A row for each version.
@@ -79,7 +79,7 @@ paths:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/Region"}}}
       responses: *done
-      refusals: [400, 401, 403, 413, 501]
+      refusals: [400, 401, 403, 404, 413, 501]
   /v2/{memory}/register:
     parameters: [*memory]
     post:
@@ -94,7 +94,7 @@ paths:
       summary: Unregister a region
       security: *admin
       responses: *done
-      refusals: [401, 403]
+      refusals: [401, 403, 404]
   /v2/{memory}/unregister:
     parameters: [*memory]
     post: {<<: *unregister, operationId: unregisterRegions, summary: Unregister every region}
@@ -142,7 +142,7 @@ schemas:
     type: object
     properties:
       parameters:
-        type: object
+        type: [object, "null"]
         additionalProperties: false
         properties:
           config: {type: string, description: A config as JSON that replaces the folder's.}
@@ -151,7 +151,7 @@ schemas:
   UnloadRequest:
     type: object
     properties:
-      parameters: {type: object, properties: {unload_dependents: &switch {type: boolean}}}
+      parameters: {type: [object, "null"], properties: {unload_dependents: &switch {type: boolean}}}
   Region:
     type: object
     required: [key, byte_size]

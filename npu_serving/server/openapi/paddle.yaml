@@ -70,7 +70,7 @@ schemas:
       tensor: &tensors {type: array, items: {$ref: "#/components/schemas/PaddleTensor"}}
       fetch_var_names: {$ref: "#/components/schemas/Texts", description: With none all are given.}
       profile_server: {type: boolean}
-      log_id: {type: [integer, string], minimum: 0, pattern: "^[0-9]{1,20}$"}
+      log_id: {type: [integer, string], minimum: 0, pattern: "^[0-9]{0,20}$"}
   PaddleReply:
     type: object
     required: [outputs, profile_time]

@@ -18,7 +18,6 @@ paths:
       operationId: pipelinePrediction
       summary: Run the pipeline
       requestBody:
-        required: true
         content:
           application/json:
             schema:

@@ -53,7 +53,7 @@ export function linePlot(look, lines) {
       return [
         filled && svg("path", { class: `area ${ink}`, d: area }),
         // The empty last stroke makes a lone point show.
-        svg("path", { class: `line ${ink}`, d: `M${path.join("L")}h0` }),
+        svg("path", { class: `line ${ink}${run.length > 1 ? "" : " lone"}`, d: `M${path.join("L")}h0` }),
       ];
     }),
   );

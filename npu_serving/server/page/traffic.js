@@ -96,7 +96,7 @@ function showBatches(history, labels) {
     title: "Batch size",
     headline: amount(span.total(METRICS.rows, labels) / batches),
     unit: "rows on average",
-    legend: `Share of ${whole(batches)} batches in ${Math.round(span.seconds)} s`,
+    legend: `Batches in the last ${Math.round(span.seconds)} s: ${whole(batches)}`,
     spell: (share) => `${amount(share * 100)}%`,
     draw: (look) => barPlot(look, bars),
   });
