@@ -174,7 +174,8 @@ def _make_in(shelf: Path, key: Key, make: Callable[[Path], None]) -> Path:
 
 def _make_entry(folder: Path, key: Key, make: Callable[[Path], None]) -> None:
     partial = folder.with_name(folder.name + _PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
+    if partial.exists():
+        shutil.rmtree(partial)
     partial.mkdir()
     try:
         make(partial)

@@ -1,8 +1,11 @@
 """Paddle Inference on one model. It can crash and holds the GIL, so only children use it."""
 
+import os
 import re
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +83,7 @@ class Predictor:
 
 def import_paddle() -> Any:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _writable_home():
             warnings.simplefilter("ignore")  # About compilers that inference never uses.
             import paddle
             import paddle.inference
@@ -89,6 +92,19 @@ def import_paddle() -> Any:
             Cause.UNSUPPORTED, f"Paddle is installed but does not import: {one_line(error)}"
         ) from None
     return paddle
+
+
+@contextmanager
+def _writable_home() -> Iterator[None]:
+    """Paddle does not import unless it can make a folder for data sets, which we never use."""
+    with ExitStack() as borrowed:
+        try:
+            (Path.home() / ".cache/paddle/dataset").mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):
+            home = os.environ.get("HOME", "/")
+            os.environ["HOME"] = borrowed.enter_context(tempfile.TemporaryDirectory())
+            borrowed.callback(os.environ.update, HOME=home)
+        yield
 
 
 def _configure(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from npu_serving.core.errors import bad_setup, invalid, quoted
+from npu_serving.core.shortages import cannot, is_shortage
 from npu_serving.formats.triton.schema import Config
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,12 @@ def chosen_versions(folder: Path, config: Config) -> dict[int, Path]:
 def stamp_of(folder: Path) -> Stamp:
     stamp: Stamp = {}
     seen = set()
-    for at, inner, files in os.walk(folder, followlinks=True):
+
+    def on_error(error: OSError) -> None:
+        if is_shortage(error):  # Or the model would seem to have been deleted.
+            raise cannot(f"read {folder}", error)
+
+    for at, inner, files in os.walk(folder, onerror=on_error, followlinks=True):
         if (real := os.path.realpath(at)) in seen:  # A link has led back up.
             inner.clear()
             continue

@@ -200,7 +200,11 @@ class Store(Catalog):
             raise
         finally:
             entry.loading.remove(str(number))
-        after = folders.stamp_of(files)
+        try:
+            after = folders.stamp_of(files)
+        except ServingError:
+            await copy.unload()
+            raise
         # A Python model may write files of its own as it starts.
         is_python = isinstance(copy.served.engine, PythonEngine)
         read = [path for path in before if not is_python or path.endswith((".py", ".sealed"))]

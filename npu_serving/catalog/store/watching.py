@@ -46,8 +46,11 @@ def _changed(store: Store, known: list[str]) -> dict[str, folders.Stamp]:
 
 async def _follow(store: Store, name: str, stamp: folders.Stamp) -> None:
     await asyncio.sleep(_QUIET_SECONDS)
-    if stamp != await in_background(store.stamp_of, name):
-        return  # It is still being copied.
+    try:
+        if stamp != await in_background(store.stamp_of, name):
+            return  # It is still being copied.
+    except ServingError:
+        return  # The next poll tries again.
     if not stamp or (store.versions(name) and not await in_background(_has_versions, store, name)):
         await store.remove(name)
         if name in store.entries:
