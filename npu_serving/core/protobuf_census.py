@@ -32,7 +32,7 @@ def read_message(kind: Any, body: bytes) -> Any:
 
 def weigh(descriptor: Any, data: memoryview, weight: int = 0) -> int:
     """`weight`, plus that of the values that the message lists."""
-    fields, tensors, at = descriptor.fields_by_number, Counter[int](), 0
+    fields, tensors, at = _fields_that_list(descriptor), Counter[int](), 0
     while at < len(data):
         tag, start = _varint(data, at)
         if tag & 7 != _DELIMITED:
@@ -48,10 +48,15 @@ def weigh(descriptor: Any, data: memoryview, weight: int = 0) -> int:
                 tensors[field.number] += 1
                 check_tensor_count(tensors[field.number], f"or more {field.name}")
             weight = weigh(field.message_type, data[start:at], weight)
-        elif field and field.type not in _TEXTS:
+        elif field:
             weight += _packed_count(field.type, data[start:at])
         check_listed(weight)
     return weight
+
+
+@cache
+def _fields_that_list(descriptor: Any) -> dict[int, Any]:
+    return {field.number: field for field in descriptor.fields if field.type not in _TEXTS}
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:
