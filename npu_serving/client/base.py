@@ -2,14 +2,16 @@
 
 import math
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from npu_serving.client.address import Address, parse_address
 from npu_serving.client.dialects.causes import too_large
+from npu_serving.client.dialects.interface import PATH, Call, Dialect, Trust
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.spec import Signature
 from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
@@ -31,6 +33,8 @@ class BaseClient(ABC):
         self._max_body_size = 512 << 20
         self._compresses_requests = False
         self._key: bytes | None = None
+        self._credentials: dict[str, str] = {}
+        self._trust = Trust()
 
     def load_client_config(self, model_config_path_list: FilePath | Sequence[FilePath]) -> None:
         """A client folder or its prototxt; for a chain of models, a list of them in order."""
@@ -64,6 +68,29 @@ class BaseClient(ABC):
     def set_request_compress(self, try_request_gzip: bool) -> None:
         self._compresses_requests = try_request_gzip
 
+    def set_api_key(self, api_key: str) -> None:
+        """Sent with every call. The admin token will do too."""
+        if not re.fullmatch(r"[!-~]+", key := str(api_key).strip()):
+            raise bad_setup("an API key is one word of ASCII characters")
+        self._credentials = {"authorization": f"Bearer {key}"}
+
+    def set_tls(
+        self,
+        authority: FilePath | None = None,
+        certificate: FilePath | None = None,
+        key: FilePath | None = None,
+    ) -> None:
+        """For `https://` endpoints: who signed the server's certificate, and the client's own."""
+        trust = Trust(
+            *(os.fspath(each) if each else None for each in (authority, certificate, key))
+        )
+        try:
+            trust.context()
+        except OSError as error:
+            raise bad_setup(f"cannot use {list(filter(None, trust))} for TLS: {error}") from None
+        self._trust = trust
+        self.release()
+
     def use_key(self, key_filename: FilePath) -> None:
         """The key that `connect(..., encryption=True)` sends."""
         try:
@@ -90,15 +117,17 @@ class BaseClient(ABC):
             return addresses
         from npu_serving.client.encryption import unlock
 
-        return [unlock(address, self._key, self._timeout_ms / 1000) for address in addresses]
+        terms = (self._timeout_ms / 1000, self._credentials, self._trust)
+        return [unlock(address, self._key, *terms) for address in addresses]
 
-    def _packed(self, body: bytes) -> tuple[bytes, bool]:
-        """The body as it will be sent, and whether it is gzipped."""
+    def _call(
+        self, dialect: type[Dialect], body: bytes, path: str = PATH, headers: Mapping[str, str] = {}
+    ) -> Call:
         if len(body) > self._max_body_size:
             raise too_large("request", self._max_body_size)
-        if self._compresses_requests and len(body) > _SMALLEST_COMPRESSED_REQUEST:
-            return gzip(body), True
-        return body, False
+        is_gzipped = self._compresses_requests and len(body) > _SMALLEST_COMPRESSED_REQUEST
+        body, headers = gzip(body) if is_gzipped else body, {**self._credentials, **headers}
+        return Call(dialect, body, is_gzipped, self._max_body_size, path, headers, self._trust)
 
 
 class AsyncContext(BaseClient):

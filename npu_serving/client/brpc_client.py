@@ -7,7 +7,6 @@ from npu_serving.client import replies, requests
 from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, at_least, bad_setup
 from npu_serving.client.cluster import Cluster
 from npu_serving.client.dialects.brpc import Brpc
-from npu_serving.client.dialects.interface import Call
 from npu_serving.client.feeds import Feed, FetchNames, fed_tensors, fetch_names
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
 
@@ -60,8 +59,7 @@ class _BrpcClient(BaseClient):
     ) -> Any:
         variant = self._draw_variant()
         tensors, names = fed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
-        body, is_gzipped = self._packed(requests.as_protobuf(tensors, names, log_id))
-        call = Call(Brpc, body, is_gzipped, self._max_body_size)
+        call = self._call(Brpc, requests.as_protobuf(tensors, names, log_id))
         reply = await variant.cluster.call(call, self._timeout_ms, self._retries, waiter)
         outputs = replies.read_arrays(reply)
         return [outputs, variant.tag] if need_variant_tag else outputs

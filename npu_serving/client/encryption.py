@@ -2,20 +2,24 @@
 
 import base64
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 import orjson
 
 from npu_serving.client.address import Address
+from npu_serving.client.dialects.interface import Trust
 from npu_serving.core.errors import Cause, ServingError, quoted
 
 
-def unlock(address: Address, key: bytes | None, seconds: float) -> Address:
+def unlock(
+    address: Address, key: bytes | None, seconds: float, headers: dict[str, str], trust: Trust
+) -> Address:
     request = orjson.dumps({"key": base64.b64encode(key).decode()} if key else {})
-    connect = HTTPSConnection if address.tls else HTTPConnection
+    connect = partial(HTTPSConnection, context=trust.context()) if address.tls else HTTPConnection
     try:
         with closing(connect(address.host, address.port, timeout=seconds)) as connection:
-            connection.request("POST", "/", request)
+            connection.request("POST", "/", request, headers)
             reply = connection.getresponse().read()
     except (OSError, HTTPException) as error:
         raise ServingError(Cause.UNAVAILABLE, f"cannot reach {address} ({error})") from None

@@ -10,7 +10,6 @@ from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, bad_set
 from npu_serving.client.cluster import Cluster
 from npu_serving.client.dialects.grpc import Grpc
 from npu_serving.client.dialects.http import Http
-from npu_serving.client.dialects.interface import Call
 from npu_serving.client.feeds import Feed, FetchNames, fed_tensors, fetch_names
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
 from npu_serving.core.errors import quoted
@@ -75,12 +74,11 @@ class _HttpClient(BaseClient):
         is_json = not (over_grpc or self._uses_protobuf)
         encode = requests.as_json if is_json else requests.as_protobuf
         tensors, names = fed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
-        body, is_gzipped = self._packed(encode(tensors, names, log_id))
+        body = encode(tensors, names, log_id)
         if over_grpc:
-            call = Call(Grpc, body, is_gzipped, self._max_body_size, headers=self._grpc_headers())
+            call = self._call(Grpc, body, headers=self._grpc_headers())
         else:
-            headers = self._http_headers(is_json)
-            call = Call(Http, body, is_gzipped, self._max_body_size, self._path, headers)
+            call = self._call(Http, body, self._path, self._http_headers(is_json))
         reply = await self._cluster.call(call, self._timeout_ms, self._retries, waiter)
         return replies.read_json(reply) if is_json else replies.read_protobuf(reply)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from npu_serving.client.address import Address
 from npu_serving.client.connection import Connection, open_socket
 from npu_serving.client.dialects.grpc import Grpc
-from npu_serving.client.dialects.interface import Answer, Call, Dialect
+from npu_serving.client.dialects.interface import Answer, Call, Dialect, Trust
 from npu_serving.client.waiting import Waiter
 
 _MOST_IDLE = 100
@@ -22,7 +22,7 @@ class Pool:
         self.in_flight: set[object] = set()
         # By process too: a forked child must not talk over its parent's sockets.
         self._idle: defaultdict[tuple[int, type[Dialect]], deque[Connection]] = defaultdict(deque)
-        self._tls: dict[type[Dialect], ssl.SSLContext] = {}
+        self._tls: dict[tuple[type[Dialect], Trust], ssl.SSLContext] = {}
 
     async def call(self, call: Call, deadline: float, waiter: Waiter) -> Answer:
         """Raises OSError if the server cannot be reached, or goes away."""
@@ -34,7 +34,7 @@ class Pool:
                     return await _exchange(connection, idle, call, deadline, waiter)
                 except (ConnectionError, ssl.SSLEOFError):
                     _close_all(idle)  # The server has probably restarted since they were opened.
-            sock = await open_socket(self.address, self._tls_for(call.dialect), deadline, waiter)
+            sock = await open_socket(self.address, self._tls_for(call), deadline, waiter)
             connection = Connection(sock, call.dialect(self.address))
             return await _exchange(connection, idle, call, deadline, waiter)
         finally:
@@ -46,13 +46,14 @@ class Pool:
         for idle in list(pools.values()):
             _close_all(idle)
 
-    def _tls_for(self, dialect: type[Dialect]) -> ssl.SSLContext | None:
-        if self.address.tls and dialect not in self._tls:
-            context = ssl.create_default_context()
-            if dialect is Grpc:
+    def _tls_for(self, call: Call) -> ssl.SSLContext | None:
+        kind = (call.dialect, call.trust)
+        if self.address.tls and kind not in self._tls:
+            context = call.trust.context()
+            if call.dialect is Grpc:
                 context.set_alpn_protocols(["h2"])
-            self._tls[dialect] = context
-        return self._tls.get(dialect)
+            self._tls[kind] = context
+        return self._tls.get(kind)
 
 
 async def _exchange(

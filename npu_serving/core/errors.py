@@ -23,6 +23,9 @@ class Cause(Enum):
     """The card failed, whatever the input."""
     INTERNAL = auto()
     FORBIDDEN = auto()
+    UNAUTHENTICATED = auto()
+    TOO_SLOW = auto()
+    """The client is, to send or to read."""
     ALREADY_EXISTS = auto()
     CANCELLED = auto()
     UNKNOWN = auto()

@@ -41,6 +41,11 @@ def seconds(text: str) -> float:
     raise _expected("a number of seconds above 0", text)
 
 
+def pause(text: str) -> float:
+    """Seconds, which may be none."""
+    return 0.0 if re.fullmatch(r"0+(\.0*)?", text.strip()) else seconds(text)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text.lower() not in choices:

@@ -9,7 +9,6 @@ import numpy as np
 from npu_serving.client.base import BaseClient, Endpoints, bad_setup
 from npu_serving.client.cluster import Cluster
 from npu_serving.client.dialects.grpc import Grpc
-from npu_serving.client.dialects.interface import Call
 from npu_serving.client.waiting import Blocking, run_blocking
 from npu_serving.core.tensors import lod_key
 from npu_serving.protocols.pipeline.messages import PROFILE_KEY, RPC_PATH, Request, Response
@@ -67,7 +66,7 @@ class PipelineClient(BaseClient):
     def _send(self, request: Any) -> Any:
         if self._cluster is None:
             raise bad_setup("call connect(['host:port']) before predict()")
-        call = Call(Grpc, *self._packed(request.SerializeToString()), self._max_body_size, RPC_PATH)
+        call = self._call(Grpc, request.SerializeToString(), RPC_PATH)
         sending = self._cluster.call(call, self._timeout_ms, self._retries, Blocking())
         return Response.FromString(run_blocking(sending))
 

@@ -12,6 +12,8 @@ class Admission:
     now: Callable[[], float]
     request_timeout: float
     is_open: bool = True
+    is_leaving: bool = False
+    """The server has been asked to stop, and says that it is not ready. It may still be open."""
     stats: CallStats = field(default_factory=CallStats)
 
     def deadline(self, callers_timeout: float | None) -> float:

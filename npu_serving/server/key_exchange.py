@@ -11,7 +11,8 @@ import orjson
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError, invalid
 from npu_serving.core.json_text import read_json
-from npu_serving.wire.connection import check_is_local, for_caller
+from npu_serving.wire.call import check_may_manage
+from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.statuses import STATUS_OF
@@ -33,11 +34,13 @@ class KeyExchange:
         self._tasks = Tasks()
 
     def add_to(self, routes: Routes) -> None:
-        routes.http[b"/"] = {b"POST": self._start}
+        routes.http.setdefault(b"/", {})[b"POST"] = self._start
 
     async def wait_for_key(self) -> None:
         if self.key is None:
-            log.info("waiting for a client on this host to send the model's key")
+            log.info(
+                "waiting for a client on this host, or an admin, to send the model's key"
+            )
             await self._has_key.wait()
 
     def _start(self, call: HttpCall) -> None:
@@ -57,7 +60,7 @@ class KeyExchange:
     async def _take(self, call: HttpCall, key: bytes) -> None:
         async with self._trying:
             if self.key is None:
-                check_is_local(call)
+                check_may_manage(call)
                 await self._try_key(key)
                 self.key = key
                 self._has_key.set()

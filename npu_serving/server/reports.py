@@ -35,7 +35,7 @@ class Reports:
 
     @property
     def is_ready(self) -> bool:
-        is_serving = self.has_loaded and self._admission.is_open
+        is_serving = self.has_loaded and not self._admission.is_leaving
         return is_serving and self._workload.is_ready
 
     @property

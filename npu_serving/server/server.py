@@ -22,14 +22,16 @@ from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.fronts.pool import Fronts
-from npu_serving.server.listeners import describe, open_port
+from npu_serving.server.listeners import Acceptor, describe, is_loopback, open_port
 from npu_serving.server.registry import registered
 from npu_serving.server.reports import Reports
 from npu_serving.server.status import model_outline
 from npu_serving.server.workload import Workload
-from npu_serving.wire.connection import LINGER_SECONDS, SLOW_READER_SECONDS, Limits, Site
+from npu_serving.wire.certificates import TlsFiles
+from npu_serving.wire.connection import LINGER_SECONDS, SLOW_READER_SECONDS
+from npu_serving.wire.porch import Porch
 from npu_serving.wire.routes import Routes
-from npu_serving.wire.sniffer import Sniffer
+from npu_serving.wire.site import HouseRules, Site
 
 if TYPE_CHECKING:
     from npu_serving.protocols.openai.service import OpenAiService
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _CLEAN_UP_SECONDS = 3
+_PROBE_PATHS = (b"/metrics", b"/v2/health/live", b"/v2/health/ready")
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,19 @@ class ServerOptions:
     """By the setting that names each. Every one answers every protocol."""
     host: str = "0.0.0.0"
     metrics_port: int | None = None
-    """A further port, for `/metrics` alone."""
+    """A further port, for `/metrics` and health alone. It never takes TLS."""
     metrics_host: str = "127.0.0.1"
-    limits: Limits = field(default_factory=Limits)
+    rules: HouseRules = field(default_factory=HouseRules)
+    tls: TlsFiles | None = None
+    plain_ports: frozenset[str] = frozenset()
+    """Those that `tls` leaves out."""
     request_timeout: float = 200.0
     dry_run: bool = False
     hosts: Mapping[str, str] = field(default_factory=dict)
     """For the ports that do not listen on `host`."""
     exit_timeout: float | None = None
     """None is `request_timeout`."""
+    drain_delay: float = 0.0
     server_id: str = "triton"
     allows_shared_memory: bool = False
     extra_metrics: frozenset[str] = frozenset()
@@ -91,17 +98,18 @@ class _Server:
         self._workload = workload
         self._admission = Admission(time.monotonic, options.request_timeout)
         self._reports = Reports(workload, self._admission, options.extra_metrics)
-        self._site = Site(Routes(), options.limits)
+        self._site = Site(Routes(), options.rules)
+        self._porch = Porch(self._site, options.tls)
         self._reports.add_to(self._site.routes)
         workload.add_to(self._site.routes, self._admission)
         self._add_common_doors(self._site.routes)
-        self._fronts = Fronts(self._site)
+        self._fronts = Fronts(self._site.routes, options.rules, options.tls)
         self._asked_to_stop = asyncio.Event()
         self._asked_twice = False
 
     def _add_common_doors(self, routes: Routes) -> None:
         options, reports = self._options, self._reports
-        regions = Regions(options.allows_shared_memory, options.limits.max_body_size)
+        regions = Regions(options.allows_shared_memory, options.rules.limits.max_body_size)
         plane = Plane(
             self._workload.catalog,
             self._admission,
@@ -146,20 +154,30 @@ class _Server:
             for flag, port in options.ports.items()
         ]
         if options.metrics_port is not None:
-            metrics_only = Site(Routes(), options.limits, self._site.connections)
-            self._reports.add_metrics_to(metrics_only.routes)
             listener = open_port(options.metrics_host, options.metrics_port, "--metrics-port")
-            await _accept(opened, listener, metrics_only)
+            opened.enter_context(listener)
+            porch = Porch(self._site.annex(self._probe_routes()))
+            opened.callback(Acceptor(listener, partial(porch.adopt, is_secure=False)).close)
             log.info("metrics are also on %s", describe(listener))
         opened.enter_context(registered(each.getsockname()[1] for each in listeners))
         if options.workers > 1:
             await self._fronts.start(options.workers)
-        for listener in listeners:
-            if options.workers > 1:
-                self._fronts.accept_on(listener)
-            else:
-                await _accept(opened, listener, self._site)
-            log.info("listening on %s", describe(listener))
+        for flag, listener in zip(options.ports, listeners, strict=True):
+            is_secure = options.tls is not None and flag not in options.plain_ports
+            opened.callback(Acceptor(listener, partial(self._adopt, is_secure)).close)
+            log.info("listening on %s%s", describe(listener), ", with TLS" * is_secure)
+        if not (options.rules.access.api_keys or all(map(is_loopback, listeners))):
+            is_mutual = options.tls and options.tls.client_authority and not options.plain_ports
+            if not is_mutual:
+                log.info("anyone who can reach it may run the models; --api_keys_file limits that")
+
+    def _probe_routes(self) -> Routes:
+        served = self._site.routes.http
+        return Routes({path: served[path] for path in _PROBE_PATHS})
+
+    def _adopt(self, is_secure: bool, client: socket.socket) -> None:
+        if not self._fronts.adopt(client, is_secure):
+            self._porch.adopt(client, is_secure)
 
     async def _load_and_serve(self) -> None:
         stopping = asyncio.create_task(self._asked_to_stop.wait())
@@ -173,14 +191,26 @@ class _Server:
         self._reports.has_loaded = True
         log.info("ready")
         await stopping
+        await self._give_notice()
+
+    async def _give_notice(self) -> None:
+        """A proxy goes on sending until it has seen readiness fail."""
+        if delay := self._options.drain_delay:
+            log.info("no longer ready, but serving for another %g s", delay)
+            self._site.wind_down()
+            self._fronts.wind_down()
+            await self._until(lambda: False, delay)
 
     def _on_signal(self) -> None:
         self._asked_twice = self._asked_to_stop.is_set()
-        self._admission.is_open = False
+        self._admission.is_leaving = True
+        if self._asked_twice or not self._options.drain_delay:
+            self._admission.is_open = False
         self._asked_to_stop.set()
 
     async def _drain(self) -> None:
         """The ports stay open, so that a late caller gets a refusal and not a reset."""
+        self._admission.is_open = False
         log.info("stopping once the accepted requests are answered; signal again to stop at once")
         connections = self._site.connections
         limit = self._options.exit_timeout
@@ -206,10 +236,3 @@ class _Server:
         for connection in list(self._site.connections):
             connection.close()
         await self._until(lambda: not self._site.connections, LINGER_SECONDS)
-
-
-async def _accept(opened: ExitStack, listener: socket.socket, site: Site) -> None:
-    acceptor = await asyncio.get_running_loop().create_server(
-        partial(Sniffer, site), sock=listener, backlog=socket.SOMAXCONN
-    )
-    opened.callback(acceptor.close)

@@ -7,6 +7,7 @@ from npu_serving.core import values
 from npu_serving.core.tensors import Shapes
 from npu_serving.core.values import one_of, whole
 from npu_serving.settings.flag import Flag, setting, stock
+from npu_serving.settings.guard_flags import GuardSettings
 from npu_serving.settings.language_flags import LanguageSettings
 from npu_serving.settings.triton_flags import TritonSettings
 
@@ -15,7 +16,7 @@ BACKENDS = ("ascend", "onnxruntime", "paddle")
 
 
 @dataclass(frozen=True)
-class Settings(TritonSettings, LanguageSettings):
+class Settings(TritonSettings, LanguageSettings, GuardSettings):
     """A setting whose default is `()` takes several values. Most of those take one a model."""
 
     model: tuple[Path, ...] = stock((), values.path, "model folders or files; several chain")
@@ -59,10 +60,6 @@ class Settings(TritonSettings, LanguageSettings):
     max_queue_size: int = setting(1024, whole(1), "requests that may wait for one model")
     request_timeout: float = setting(200.0, values.seconds, "seconds that a request may wait")
     run_timeout: float = setting(60.0, values.seconds, "seconds before a worker counts as hung")
-    max_body_size: int = stock(512 << 20, whole(0), "bytes in a request; never under 64 MiB")
-    max_inflated_size: int = setting(
-        64 << 20, whole(1), "bytes that a compressed one may inflate to"
-    )
     request_cache_size: int = stock(0, whole(0), "bytes of replies to remember; 0 is none")
 
     cache_dir: Path | None = setting(

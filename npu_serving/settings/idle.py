@@ -142,6 +142,11 @@ def _unmet(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "repository_poll_secs", "it needs --model-control-mode=poll"
     if any(not _LATENCIES.fullmatch(each.lower()) for each in settings.metrics_config):
         yield "metrics_config", "beyond summary_latencies and histogram_latencies"
+    if not (settings.grpc_use_ssl or settings.grpc_use_ssl_mutual):
+        yield "grpc_server_cert", "it needs --grpc-use-ssl"
+        yield "grpc_server_key", "it needs --grpc-use-ssl"
+    if not settings.grpc_use_ssl_mutual:
+        yield "grpc_root_cert", "it needs --grpc-use-ssl-mutual"
     yield "trace_file", "it applies to a pipeline"
     if not settings.enable_prometheus:
         yield "prometheus_port", "it needs --enable_prometheus; /metrics is always on --port"

@@ -1,15 +1,10 @@
-"""From settings to a server's own options: its ports and its limits."""
-
-import logging
+"""From settings to a server's own options."""
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
-from npu_serving.wire.connection import Limits
+from npu_serving.settings.guards import house_rules, is_tls_for_grpc_alone, tls_files
 
-log = logging.getLogger(__name__)
-
-_SMALLEST_BODY_LIMIT = 64 << 20
 _TRITONS_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _TRITONS_EXIT_SECONDS = 30
 
@@ -27,7 +22,10 @@ def server_options(settings: Settings) -> ServerOptions:
         settings.host,
         metrics_port,
         metrics_host,
-        limits=_limits(settings),
+        rules=house_rules(settings),
+        tls=tls_files(settings),
+        plain_ports=_plain_ports(settings, ports),
+        drain_delay=settings.drain_delay,
         request_timeout=settings.request_timeout,
         dry_run=settings.dry_run,
         hosts=hosts,
@@ -62,10 +60,9 @@ def _ports(settings: Settings) -> tuple[dict[str, int], dict[str, str]]:
     return ports, hosts
 
 
-def _limits(settings: Settings) -> Limits:
-    if size := settings.http_max_input_size:
-        return Limits(size, size)
-    body_limit = max(settings.max_body_size, _SMALLEST_BODY_LIMIT)
-    if body_limit != settings.max_body_size:
-        log.warning("--max_body_size is raised to 64 MiB, as in Paddle Serving")
-    return Limits(body_limit, settings.max_inflated_size)
+def _plain_ports(settings: Settings, ports: dict[str, int]) -> frozenset[str]:
+    if not is_tls_for_grpc_alone(settings):
+        return frozenset()
+    if "--grpc-port" not in ports:
+        raise bad_setup("--grpc-use-ssl needs --grpc-port; for every port, use --tls_cert")
+    return frozenset(ports.keys() - {"--grpc-port"})

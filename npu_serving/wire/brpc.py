@@ -4,48 +4,71 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.wire.access import Headers
 from npu_serving.wire.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
+from npu_serving.wire.call import Call
 from npu_serving.wire.compression import decompress
-from npu_serving.wire.connection import Connection, RpcCall, Site, for_caller
+from npu_serving.wire.connection import Connection, RpcCall, for_caller
+from npu_serving.wire.site import Site
 from npu_serving.wire.statuses import STATUS_OF, Statuses
 
+_NO_KEY = (
+    "this server needs an API key, which Paddle Serving's brpc client cannot send; use "
+    "npu_serving.client.Client with set_api_key(), or HTTP or gRPC"
+)
 
-class BrpcCall:
-    __slots__ = ("_connection", "_id", "body", "timeout")
 
-    def __init__(self, connection: "BrpcConnection", correlation_id: int) -> None:
+class BrpcCall(Call):
+    _connection: "BrpcConnection"
+    body = b""
+    timeout: float | None = None
+
+    def __init__(self, connection: "BrpcConnection", meta: Any) -> None:
         self._connection = connection
-        self._id = correlation_id
-        self.body = b""
-        self.timeout: float | None = None
+        self._meta = meta
+        self.headers = connection.credentials
         connection.open_calls += 1
 
     @property
-    def gone(self) -> bool:
-        return self._connection.closed
+    def route(self) -> str:
+        request = self._meta.request
+        return f"brpc {request.service_name}/{request.method_name}"
 
-    @property
-    def is_local(self) -> bool:
-        return self._connection.is_local
+    def given_id(self) -> bytes | None:
+        return bytes(self._meta.request.request_id)
 
     def reply(self, message: bytes) -> None:
-        self._connection.send(success(self._id, message))
+        if self.tab:
+            self.close_tab()
+        self._connection.send(success(self._meta.correlation_id, message))
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
+        self.close_tab(error.message)
         response = {"error_code": statuses[error.cause].brpc, "error_text": error.message}
-        self._connection.send(frame(RpcMeta(correlation_id=self._id, response=response)))
+        meta = RpcMeta(correlation_id=self._meta.correlation_id, response=response)
+        self._connection.send(frame(meta))
 
 
 class BrpcConnection(Connection):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.open_calls = 0
+        self.credentials: Headers = {}
+        """brpc sends them with a connection's first call only."""
         self._reader = FrameReader(site.limits)
         self._unsent: list[bytes] = []
 
     @property
     def is_idle(self) -> bool:
         return not (self.open_calls or self._unsent)
+
+    @property
+    def is_midway(self) -> bool:
+        return not self._reader.is_between_frames
+
+    @property
+    def arriving_bytes(self) -> int:
+        return self._reader.held_bytes
 
     def send(self, answer: bytes) -> None:
         self.open_calls -= 1
@@ -55,29 +78,58 @@ class BrpcConnection(Connection):
 
     def _flush(self) -> None:
         data, self._unsent = b"".join(self._unsent), []
-        if not self.closed:
-            self.transport.write(data)
+        if data:
+            self.write(data)
 
     def data_received(self, data: bytes) -> None:
         if self.closed:
             return
+        self.traffic += len(data)
         try:
             for meta, message in self._reader.feed(data):
                 self._dispatch(meta, message)
-        except ServingError as error:
-            BrpcCall(self, self._reader.last_correlation_id).fail(error)
-            self._flush()
+            if unfinished := self._reader.unfinished:
+                self._check_meta(unfinished[0])
+                self.check_room(unfinished[1])
+        except (ServingError, MemoryError) as error:
+            self.refuse_arrivals(for_caller(error))
+
+    def refuse_arrivals(self, reason: ServingError) -> None:
+        BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).fail(reason)
+        self._flush()
+        self._reader = FrameReader(self.site.limits)
+        self.count_buffers()
+        if not self.closed:
             self.close_once_heard()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._reader = FrameReader(self.site.limits)  # Its calls may keep this object for long.
+
+    def _check_meta(self, meta: Any) -> None:
+        if not self.is_gated:
+            return
+        if key := meta.authentication_data:
+            self.credentials = {b"authorization": b"Bearer " + key}
+        if not (self.credentials or self.refusal):
+            raise ServingError(Cause.UNAUTHENTICATED, _NO_KEY)
+        self.check_entry(self.credentials, is_open=False)
+
     def _dispatch(self, meta: Any, message: bytes) -> None:
-        call = BrpcCall(self, meta.correlation_id)
+        call, site, self.lull = BrpcCall(self, meta), self.site, None
         request = meta.request
         if (milliseconds := request.timeout_ms) > 0:
             call.timeout = milliseconds / 1000
         try:
+            if self.is_gated:
+                self._check_meta(meta)
+            if self.open_calls > site.limits.max_calls_per_connection:
+                raise site.limits.too_many_calls()
             if kind := meta.compress_type:
                 encoding = COMPRESSIONS.get(kind, f"type {kind}")
-                message = decompress(message, encoding, self.site.limits.max_inflated_size)
+                message = decompress(message, encoding, site.limits.max_inflated_size)
+            if len(message) >= site.smallest_tab:
+                call.open_tab(len(message))
             call.body = message
             self._handler(request.service_name, request.method_name)(call)
         except Exception as error:

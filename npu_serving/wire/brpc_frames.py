@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from npu_serving.core.errors import invalid
 from npu_serving.core.protobuf import message_classes
-from npu_serving.wire.connection import Limits
+from npu_serving.wire.limits import Limits
 
 _HEADER = struct.Struct("!4sII")
 _MAGIC = b"PRPC"
@@ -21,6 +21,7 @@ RpcMeta = message_classes(
         "RpcRequestMeta": [
             (1, "string", "service_name"),
             (2, "string", "method_name"),
+            (7, "bytes", "request_id"),
             (8, "int32", "timeout_ms"),
         ],
         "RpcResponseMeta": [(1, "int32", "error_code"), (2, "string", "error_text")],
@@ -30,6 +31,7 @@ RpcMeta = message_classes(
             (3, "int32", "compress_type"),
             (4, "int64", "correlation_id"),
             (5, "int32", "attachment_size"),
+            (7, "bytes", "authentication_data"),
         ],
     },
     "proto2",
@@ -54,8 +56,10 @@ class FrameReader:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._chunks: list[bytes] = []
-        self._held = 0
+        self._smallest_limit = min(limits.max_header_size, limits.max_body_size)
+        self._held = bytearray()
+        self.unfinished: tuple[Any, int] | None = None
+        """The meta and size of a frame whose message is still to come."""
         self._needed = _HEADER.size
         self.last_correlation_id = 0
         """For addressing a refusal, once `feed` has raised."""
@@ -64,34 +68,39 @@ class FrameReader:
     def is_between_frames(self) -> bool:
         return not self._held
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._held)
+
     def feed(self, data: bytes) -> Iterator[tuple[Any, bytes]]:
         """Raises ServingError if the stream can no longer be followed."""
         if self._held:
-            self._chunks.append(data)
-            self._held += len(data)
-            if self._held < self._needed:
+            self._held += data
+            if len(self._held) < self._needed:
                 return
-            data = b"".join(self._chunks)
+            data, self._held, self.unfinished = bytes(self._held), bytearray(), None
         start, needed = 0, _HEADER.size
         while len(data) - start >= _HEADER.size:
             magic, body_size, meta_size = _HEADER.unpack_from(data, start)
             meta_end, end = start + _HEADER.size + meta_size, start + _HEADER.size + body_size
-            if magic != _MAGIC or meta_size > body_size or meta_size > self._limits.max_header_size:
+            if magic != _MAGIC or meta_size > body_size:
                 raise invalid("this is not a brpc frame")
-            if body_size > self._limits.max_body_size:
-                if len(data) >= meta_end:
-                    self._meta(data[start + _HEADER.size : meta_end])
-                raise self._limits.body_too_large(body_size)
-            if end > len(data):
-                needed = end - start
-                break
+            if end > len(data) or body_size > self._smallest_limit:
+                self._limits.check_headers(meta_size)
+                has_meta = len(data) >= meta_end
+                meta = self._meta(data[start + _HEADER.size : meta_end]) if has_meta else None
+                self._limits.check_body(body_size)
+                if end > len(data):
+                    needed = (end if has_meta else meta_end) - start
+                    self.unfinished = (meta, body_size) if has_meta else None
+                    break
             meta = self._meta(data[start + _HEADER.size : meta_end])
             if (attached := meta.attachment_size) > body_size - meta_size:
                 raise invalid("a brpc frame's attachment is larger than the frame")
             start = end
             yield meta, data[meta_end : end - attached if attached > 0 else end]
-        self._held, self._needed = len(data) - start, needed
-        self._chunks = [data[start:]] if self._held else []
+        if start < len(data):
+            self._held, self._needed = bytearray(memoryview(data)[start:]), needed
 
     def _meta(self, data: bytes) -> Any:
         try:

@@ -1,19 +1,17 @@
-"""What the three transports share: their limits, and the life of a connection."""
+"""What the three transports share: the life of a connection."""
 
 import asyncio
 import ipaddress
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.wire.routes import Routes
+from npu_serving.wire.access import Headers
+from npu_serving.wire.budget import Share
+from npu_serving.wire.site import Site
 from npu_serving.wire.statuses import STATUS_OF, Statuses
-
-if TYPE_CHECKING:
-    from npu_serving.wire.http_call import HttpCall
+from npu_serving.wire.watchdog import Lull
 
 log = logging.getLogger(__name__)
 
@@ -32,46 +30,12 @@ class RpcCall(Protocol):
     @property
     def gone(self) -> bool: ...
     @property
-    def is_local(self) -> bool:
-        """Whether a program on this host sent it."""
+    def may_manage(self) -> bool: ...
+    @property
+    def request_id(self) -> str: ...
 
     def reply(self, message: bytes) -> None: ...
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None: ...
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_body_size: int = 512 << 20
-    max_inflated_size: int = 64 << 20
-    max_header_size: int = 64 << 10
-    max_calls_a_connection: int = 1024
-
-    def body_too_large(self, size: int) -> ServingError:
-        return ServingError(
-            Cause.TOO_LARGE,
-            f"a body of {size} bytes is past the limit of {self.max_body_size} (--max_body_size)",
-        )
-
-
-@dataclass
-class Site:
-    """What one or more listeners serve, and who is connected to them."""
-
-    routes: Routes
-    limits: Limits
-    connections: set["Connection"] = field(default_factory=set)
-    _due: list[Callable[[], None]] = field(default_factory=list)
-
-    def write_soon(self, write: Callable[[], None]) -> None:
-        """A batch's answers leave back to back. Spaced out, each would have to wake its reader."""
-        if not self._due:
-            asyncio.get_running_loop().call_soon(self._write_all)
-        self._due.append(write)
-
-    def _write_all(self) -> None:
-        due, self._due = self._due, []
-        for write in due:
-            write()
 
 
 class Connection(asyncio.Protocol):
@@ -80,30 +44,108 @@ class Connection(asyncio.Protocol):
     def __init__(self, site: Site) -> None:
         self.site = site
         self.closed = False
+        self.is_gated = site.access.needs_key
+        """Whether `check_entry` could refuse a call."""
+        self.refusal: ServingError | None = None
+        self.is_last_round = site.is_winding_down
+        """The client should take its next calls elsewhere."""
+        self.buffers = Share(site.budget)
+        self.traffic = 0
+        """Bytes received and written."""
+        self.lull: Lull | None = None
+        self._is_backed_up = False
 
     @property
     def is_idle(self) -> bool:
         """No call that has arrived whole is unanswered."""
         return True
 
+    @property
+    def is_midway(self) -> bool:
+        """A call has begun to arrive."""
+        return False
+
+    @property
+    def arriving_bytes(self) -> int:
+        return 0
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self.transport.get_write_buffer_size()
+
+    @property
+    def is_waited_for(self) -> bool:
+        return self.closed or self.unsent_bytes > 0 or (self.is_midway and self.is_idle)
+
+    @property
+    def moved(self) -> int:
+        return self.traffic - self.transport.get_write_buffer_size()
+
     @cached_property
-    def is_local(self) -> bool:
-        address = ipaddress.ip_address((self.transport.get_extra_info("peername") or ["::"])[0])
+    def client(self) -> str:
+        return str((self.transport.get_extra_info("peername") or ["::"])[0])
+
+    @cached_property
+    def is_loopback(self) -> bool:
+        address = ipaddress.ip_address(self.client)
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    def turn_away(self, refusal: ServingError) -> None:
+        """Its calls are all refused, so that the client hears why in its own protocol."""
+        self.is_gated, self.is_last_round, self.refusal = True, True, refusal
+        asyncio.get_running_loop().call_later(LINGER_SECONDS, self._abort)
+
+    def check_entry(self, headers: Headers, is_open: bool) -> None:
+        if self.refusal:
+            raise ServingError(self.refusal.cause, self.refusal.message)
+        if not is_open:
+            self.site.access.check_key(headers)
+
+    def count_buffers(self) -> None:
+        self.buffers.resize(self.arriving_bytes + self.unsent_bytes)
+
+    def check_room(self, whole_size: int = 0) -> None:
+        """For what has come so far of a body."""
+        self.count_buffers()
+        if whole_size > self.site.limits.max_queued_bytes or not self.site.budget.has_room():
+            raise self.site.limits.no_room_for(whole_size)
+
+    def write(self, data: bytes | bytearray) -> None:
+        if self._is_backed_up:
+            self.drop_if_far_behind(0)
+        if not self.closed:
+            self.traffic += len(data)
+            self.transport.write(data)
+
+    def drop_if_far_behind(self, more: int) -> None:
+        """Replies keep coming, whether or not their client reads them."""
+        if self.closed:
+            return
+        self.count_buffers()
+        limits, unread = self.site.limits, more + self.transport.get_write_buffer_size()
+        if unread > min(limits.max_body_size, limits.max_queued_bytes):
+            flag = "max_body_size" if unread > limits.max_body_size else "max_queued_bytes"
+            log.warning("dropping a client that leaves more than --%s unread", flag)
+            self._abort()
+
+    def drop(self, reason: ServingError) -> None:
+        """Hangs up now, and says why if the client is at a point where it could be told."""
+        if not self.closed:
+            self.site.journal.note_drop(self.client, reason)
+            if self.is_midway and not self.unsent_bytes:
+                self.refuse_arrivals(reason)
+        self._abort()
+
+    def refuse_arrivals(self, reason: ServingError) -> None:
+        """Writes at once."""
+
+    def ask_to_leave(self) -> None:
+        self.is_last_round = True
 
     def close(self) -> None:
         """Sends what is already written first."""
         self.closed = True
         self.transport.close()
-
-    def drop_if_far_behind(self, unsent: int) -> None:
-        """A stream's replies keep coming, whether or not its client reads them."""
-        if self.closed:
-            return
-        if unsent + self.transport.get_write_buffer_size() > self.site.limits.max_body_size:
-            log.warning("dropping a client that leaves more than --max_body_size unread")
-            self.closed = True
-            self.transport.abort()
 
     def close_once_heard(self) -> None:
         """Closing on a client that is still sending would reset the line and lose our answer."""
@@ -111,34 +153,40 @@ class Connection(asyncio.Protocol):
         self.transport.write_eof()
         asyncio.get_running_loop().call_later(LINGER_SECONDS, self.transport.close)
 
+    def _abort(self) -> None:
+        self._leave_site()
+        self.transport.abort()
+
+    def _leave_site(self) -> None:
+        self.closed, self.lull = True, None
+        self.buffers.resize(0)
+        self.site.connections.discard(self)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.site.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closed = True
-        self.site.connections.discard(self)
+        self._leave_site()
 
     # A client that does not read its answers may not send more requests.
     def pause_writing(self) -> None:
+        self._is_backed_up = True
         self.transport.pause_reading()
+        self.count_buffers()
 
     def resume_writing(self) -> None:
+        self._is_backed_up = False
         self.transport.resume_reading()
-
-
-def check_is_local(call: "RpcCall | HttpCall") -> None:
-    if not call.is_local:
-        raise ServingError(
-            Cause.FORBIDDEN,
-            "a call that changes the server is taken only from a program on its own host, "
-            "through 127.0.0.1 or ::1",
-        )
+        self.count_buffers()
 
 
 def for_caller(error: Exception) -> ServingError:
     """A bug's traceback belongs in the log, not in a reply."""
     if isinstance(error, ServingError):
         return error
+    if isinstance(error, MemoryError):
+        log.warning("out of memory for a request; a lower --max_queued_bytes would refuse sooner")
+        return ServingError(Cause.OVERLOADED, "the server has no memory for this request now")
     log.error("a request hit a bug in the server", exc_info=error)
     return ServingError(Cause.INTERNAL, "internal error; the server's log has the details")

@@ -1,8 +1,10 @@
 """gRPC in the event loop. grpcio could not share our port."""
 
-from npu_serving.wire.connection import Connection, Site, for_caller
+import struct
+
+from npu_serving.core.errors import ServingError
+from npu_serving.wire.connection import Connection, for_caller
 from npu_serving.wire.grpc_calls import GrpcCall, GrpcStream, PiecemealCall
-from npu_serving.wire.grpc_messages import no_method, timeout_seconds
 from npu_serving.wire.http2.choice import session_type
 from npu_serving.wire.http2.session import (
     CALL,
@@ -16,7 +18,13 @@ from npu_serving.wire.http2.session import (
     Event,
     Settings,
     Trailers,
+    header_size,
 )
+from npu_serving.wire.site import Site
+
+# A GOAWAY that names the highest stream there can be: calls under way go on, and no more begin.
+_FAREWELL = struct.pack("!xHBBIII", 8, 7, 0, 0, 2**31 - 1, 0)
+_UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no room.
 
 
 class GrpcConnection(Connection):
@@ -24,12 +32,17 @@ class GrpcConnection(Connection):
         super().__init__(site)
         self.calls: dict[int, GrpcCall] = {}
         """Those that are neither ended by us nor reset by the caller."""
-        self._rpc = site.routes.rpc
+        self._piecemeal: dict[int, PiecemealCall] = {}
+        """Those of them that may hold part of a message."""
         self._is_write_due = False
         limits = site.limits
         self._session = session_type()(
             site.routes.streams,
-            Settings(limits.max_body_size, limits.max_header_size, limits.max_calls_a_connection),
+            Settings(
+                min(limits.max_body_size, limits.max_queued_bytes),
+                limits.max_header_size,
+                limits.max_calls_per_connection,
+            ),
         )
 
     @property
@@ -37,6 +50,33 @@ class GrpcConnection(Connection):
         if self._is_write_due or self._session.unsent(CONNECTION):
             return False
         return all(call.is_idle for call in self.calls.values())
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._session.arriving()) or any(
+            call.is_midway for call in self._piecemeal.values()
+        )
+
+    @property
+    def arriving_bytes(self) -> int:
+        held_back = sum(size for *_, size in self._session.arriving())
+        return held_back + sum(call.arriving_bytes for call in self._piecemeal.values())
+
+    @property
+    def unsent_bytes(self) -> int:
+        return super().unsent_bytes + (
+            0 if self._is_write_due else self._session.unsent(CONNECTION)
+        )
+
+    def refuse_arrivals(self, reason: ServingError) -> None:
+        for call in self._unfinished():
+            self._refuse(call, reason)
+        self._write()
+        self.count_buffers()
+
+    def ask_to_leave(self) -> None:
+        self._write()
+        self.write(_FAREWELL)
 
     def close(self) -> None:
         """A client sends window updates for as long as it reads a large reply."""
@@ -48,25 +88,28 @@ class GrpcConnection(Connection):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.calls.clear()  # They point back here, so their bodies would wait for the collector.
+        self._piecemeal.clear()
+        self._session.forget()
 
     def data_received(self, data: bytes) -> None:
         if self.closed:
             return
+        self.traffic += len(data)
         for event in self._session.receive(data):
             try:
                 if event[0] == CALL:
-                    _, stream, path, timeout, body = event
-                    seconds = timeout_seconds(timeout) if timeout else None
-                    call = self.calls[stream] = GrpcCall(self, stream, seconds, body)
-                    if (handler := self._rpc.get(path)) is None:
-                        raise no_method(path)
-                    handler(call)
+                    _, stream, path, headers, body = event
+                    self.lull = None
+                    call = self.calls[stream] = GrpcCall(self, stream, path, headers, body)
+                    call.start()
                 else:
                     self._handle(event)
             except Exception as error:
                 refusal = for_caller(error)
                 if failed := self.calls.get(event[1]):
                     failed.fail(refusal)
+        if self._piecemeal or self._session.arriving():
+            self._check_arrivals()
 
     def send(self, stream: int, message: bytes | None, trailers: Trailers | None) -> None:
         if self.closed or stream not in self.calls:
@@ -74,6 +117,8 @@ class GrpcConnection(Connection):
         self._session.send(stream, message, trailers)
         if trailers:
             del self.calls[stream]
+            if self._piecemeal:
+                self._piecemeal.pop(stream, None)
         if not self._is_write_due:
             self._is_write_due = True
             self.site.write_soon(self._write)
@@ -83,6 +128,26 @@ class GrpcConnection(Connection):
         if self._session.unsent(stream) > self.site.limits.max_body_size // 2:
             self._write()
         self.drop_if_far_behind(self._session.unsent(stream))
+
+    def _check_arrivals(self) -> None:
+        for call in self._unfinished() if self.is_gated else ():
+            try:
+                call.check_entry()
+            except ServingError as error:
+                self._refuse(call, error)
+        try:
+            if self.arriving_bytes >= _UNCOUNTED_BYTES:
+                self.check_room()
+        except ServingError as error:
+            self.refuse_arrivals(error)
+
+    def _unfinished(self) -> list[GrpcCall]:
+        held_back = [GrpcCall(self, *each[:3], b"") for each in self._session.arriving()]
+        return [*held_back, *(call for call in self._piecemeal.values() if call.is_midway)]
+
+    def _refuse(self, call: GrpcCall, reason: ServingError) -> None:
+        self.calls[call.stream] = call
+        call.fail(reason)
 
     def _handle(self, event: Event) -> None:
         if event[0] == OPENED:
@@ -96,21 +161,29 @@ class GrpcConnection(Connection):
                 self.close_once_heard()
         elif event[0] == RESET:
             self.calls.pop(event[1], None)
-        elif isinstance(call := self.calls.get(event[1]), PiecemealCall):
+            self._piecemeal.pop(event[1], None)
+        elif call := self._piecemeal.get(event[1]):
             if event[0] == DATA:
                 call.collect(event[2])
             elif event[0] == ENDED:
-                call.has_arrived = True
+                call.has_arrived, self.lull = True, None
+                if not isinstance(call, GrpcStream):
+                    del self._piecemeal[event[1]]
                 call.complete()
 
     def _open(self, number: int, path: str, headers: dict[bytes, bytes]) -> None:
-        if open_stream := self.site.routes.streams.get(path):
-            self.calls[number] = stream = GrpcStream(self, number, path, headers)
-            stream.on_message = open_stream(stream)
-        else:
-            self.calls[number] = PiecemealCall(self, number, path, headers)
+        open_stream = self.site.routes.streams.get(path)
+        call = (GrpcStream if open_stream else PiecemealCall)(self, number, path, headers)
+        self.calls[number] = self._piecemeal[number] = call
+        self.site.limits.check_headers(header_size(headers))
+        if self.is_gated:
+            call.check_entry()
+        if open_stream and isinstance(call, GrpcStream):
+            call.on_message = open_stream(call)
 
     def _write(self) -> None:
         self._is_write_due = False
         if not self.closed and (data := self._session.output()):
-            self.transport.write(data)
+            self.write(data)
+        if self.buffers.size or self._session.unsent(CONNECTION):
+            self.drop_if_far_behind(0)

@@ -1,10 +1,13 @@
 """The two kinds of gRPC call: one message each way, or a stream each way."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError, invalid
+from npu_serving.wire.access import OPEN_METHODS, Headers
+from npu_serving.wire.call import Call
 from npu_serving.wire.connection import for_caller
 from npu_serving.wire.grpc_messages import (
     PREFIX,
@@ -13,6 +16,8 @@ from npu_serving.wire.grpc_messages import (
     timeout_seconds,
     unwrap,
 )
+from npu_serving.wire.http2.session import Trailers
+from npu_serving.wire.journal import ID_HEADER
 from npu_serving.wire.statuses import STATUS_OF, Statuses
 
 if TYPE_CHECKING:
@@ -23,66 +28,94 @@ _OK = ((b"grpc-status", b"0"),)
 _MOST_OPEN_MESSAGES = 512
 
 
-class GrpcCall:
+class GrpcCall(Call):
     """One that came whole."""
 
+    _connection: "GrpcConnection"
     has_arrived = True
 
     def __init__(
-        self, connection: "GrpcConnection", stream: int, timeout: float | None, body: bytes
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers, body: bytes
     ) -> None:
         self._connection = connection
         self.stream = stream
-        self.timeout = timeout
+        self.path = path
+        self.headers = headers
+        self.timeout = timeout_seconds(headers.get(b"grpc-timeout", b"")) if headers else None
         self.body = body
+
+    @property
+    def route(self) -> str:
+        return f"gRPC {self.path}"
 
     @property
     def gone(self) -> bool:
         return self._connection.closed or self.stream not in self._connection.calls
 
     @property
-    def is_local(self) -> bool:
-        return self._connection.is_local
-
-    @property
     def is_idle(self) -> bool:
         return not self.has_arrived
 
-    def reply(self, message: bytes) -> None:
-        self._connection.send(self.stream, message, _OK)
+    def check_entry(self) -> None:
+        self._connection.check_entry(self.headers, self.path in OPEN_METHODS)
+
+    def start(self) -> None:
+        connection = self._connection
+        if connection.is_gated:
+            self.check_entry()
+        if (handler := connection.site.routes.rpc.get(self.path)) is None:
+            raise no_method(self.path)
+        if len(self.body) >= connection.site.smallest_tab:
+            self.open_tab(len(self.body))
+        handler(self)
+
+    def reply(self, message: bytes | None) -> None:
+        if self.tab:
+            self.close_tab()
+        is_named = ID_HEADER in self.headers
+        self._connection.send(self.stream, message, _OK + self._id_trailer() if is_named else _OK)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self._connection.send(self.stream, None, error_trailers(error, statuses))
+        self.close_tab(error.message)
+        trailers = error_trailers(error, statuses) + self._id_trailer()
+        self._connection.send(self.stream, None, trailers)
+
+    def _id_trailer(self) -> Trailers:
+        return ((ID_HEADER, self.request_id.encode()),)
 
 
 class PiecemealCall(GrpcCall):
     """One whose bytes are still to come, and to be checked."""
 
     def __init__(
-        self, connection: "GrpcConnection", stream: int, path: str, headers: dict[bytes, bytes]
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers
     ) -> None:
-        timeout = timeout_seconds(headers.get(b"grpc-timeout", b""))
-        super().__init__(connection, stream, timeout, b"")
+        super().__init__(connection, stream, path, headers, b"")
         self._limits = connection.site.limits
         self._received = bytearray()
-        self._path = path
-        self.headers = headers
         self.has_arrived = False
+
+    @property
+    def arriving_bytes(self) -> int:
+        return len(self._received)
+
+    @property
+    def is_midway(self) -> bool:
+        return not self.has_arrived
 
     def collect(self, data: bytes) -> None:
         self._received += data
-        if (size := max(self._next_size(), len(self._received) - PREFIX.size)) > (
-            self._limits.max_body_size
-        ):
-            raise self._limits.body_too_large(size)
+        size = max(self._next_size(), len(self._received) - PREFIX.size)
+        self._limits.check_body(size)
+        if size > self._limits.max_queued_bytes:
+            raise self._limits.no_room_for(size)
 
     def complete(self) -> None:
         """The caller has sent all that it will."""
-        handler = self._connection.site.routes.rpc.get(self._path)
-        if handler is None:
-            raise no_method(self._path)
+        if self.path not in self._connection.site.routes.rpc:
+            raise no_method(self.path)
         self.body = self._take_message(len(self._received))
-        handler(self)
+        self.start()
 
     def _next_size(self) -> int:
         return PREFIX.unpack_from(self._received)[1] if len(self._received) >= PREFIX.size else 0
@@ -100,18 +133,29 @@ class GrpcStream(PiecemealCall):
 
     on_message: Callable[[bytes], None]
     """For each message, its handler calls `send` any number of times, and then `answered`."""
-    _open_messages = 0
+
+    def __init__(
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers
+    ) -> None:
+        super().__init__(connection, stream, path, headers)
+        self._open_sizes: deque[int] = deque()
+        """Of the messages that are unanswered."""
 
     @property
     def is_idle(self) -> bool:
-        return not self._open_messages
+        return not self._open_sizes
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._received)
 
     def send(self, message: bytes) -> None:
         self._connection.send(self.stream, message, None)
         self._connection.check_backlog(self.stream)
 
     def answered(self) -> None:
-        self._open_messages -= 1
+        if self.tab:
+            self.tab.resize(max(self.tab.size - self._open_sizes.popleft(), 0))
         if self._received or self.has_arrived:
             asyncio.get_running_loop().call_soon(self._go_on)
 
@@ -126,13 +170,20 @@ class GrpcStream(PiecemealCall):
         try:
             while not self.gone:
                 end = PREFIX.size + self._next_size()
-                if len(self._received) < end or self._open_messages >= _MOST_OPEN_MESSAGES:
+                if len(self._received) < end or len(self._open_sizes) >= _MOST_OPEN_MESSAGES:
                     break
-                self._open_messages += 1
-                self.on_message(self._take_message(end))
-            if self.has_arrived and not self._open_messages:
+                self._start_message(self._take_message(end))
+            if self.has_arrived and self.is_idle and not self.gone:
                 if self._received:
                     raise invalid("the stream ended inside a message")
-                self._connection.send(self.stream, None, _OK)
+                self.reply(None)
         except Exception as error:
             self.fail(for_caller(error))
+
+    def _start_message(self, message: bytes) -> None:
+        self._connection.lull = None
+        if self._connection.is_gated:
+            self.check_entry()  # A stream may outlast its key.
+        self.open_tab(len(message))
+        self._open_sizes.append(len(message))
+        self.on_message(message)

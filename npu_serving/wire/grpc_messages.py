@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.wire.compression import decompress
-from npu_serving.wire.connection import Limits
 from npu_serving.wire.http2.session import Trailers
+from npu_serving.wire.limits import Limits
 from npu_serving.wire.statuses import Statuses
 
 PREFIX = struct.Struct("!?I")

@@ -1,6 +1,5 @@
 """One HTTP request, and writing its answer: whole, or as it comes."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 from http import HTTPStatus
 from typing import TYPE_CHECKING
@@ -8,8 +7,10 @@ from typing import TYPE_CHECKING
 import orjson
 
 from npu_serving.core.errors import ServingError
+from npu_serving.wire.call import Call
 from npu_serving.wire.compression import deflate, gzip, preferred_encoding
 from npu_serving.wire.http_head import Head
+from npu_serving.wire.journal import ID_HEADER
 from npu_serving.wire.statuses import STATUS_OF, Statuses
 
 if TYPE_CHECKING:
@@ -21,12 +22,12 @@ JSON = b"application/json"
 _SMALLEST_COMPRESSED_REPLY = 512
 _EVENTS_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream; charset=utf-8\r\n"
-    b"Cache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n\r\n"
+    b"Cache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n"
 )
 
 
-class HttpCall:
-    __slots__ = ("_connection", "body", "bulk", "head", "response", "streamed")
+class HttpCall(Call):
+    _connection: "HttpConnection"
     timeout: float | None = None
 
     def __init__(
@@ -34,6 +35,7 @@ class HttpCall:
     ) -> None:
         self._connection = connection
         self.head = head
+        self.headers = head.headers
         self.body = body
         self.bulk = bulk
         """A large body in place of `body`, for a handler that is a `ReadsBulk`."""
@@ -42,22 +44,19 @@ class HttpCall:
         """Events that have not left yet; None until the first."""
 
     @property
-    def headers(self) -> Mapping[bytes, bytes]:
-        return self.head.headers
-
-    @property
-    def gone(self) -> bool:
-        return self._connection.closed
-
-    @property
-    def is_local(self) -> bool:
-        """A page in a local browser is not a program of this host's: it names its origin."""
-        return self._connection.is_local and b"origin" not in self.headers
+    def route(self) -> str:
+        """Without the query, which may hold a secret."""
+        line = b"%b %b" % (self.head.method, self.head.url.partition(b"?")[0])
+        return line.decode(errors="replace").strip() or "a request"
 
     def respond(
         self, body: bytes, content_type: bytes = JSON, status: int = 200, extra: bytes = b""
     ) -> None:
         """`extra` is whole header lines."""
+        if status >= 400:
+            extra += self._note_failure(status, body)
+        elif self.tab:
+            self.close_tab()
         if len(body) >= _SMALLEST_COMPRESSED_REPLY and self._wants_gzip():
             body = gzip(body)
             extra += b"Content-Encoding: gzip\r\n"
@@ -65,6 +64,8 @@ class HttpCall:
 
     def respond_as_accepted(self, body: bytes, content_type: bytes, extra: bytes) -> None:
         """Compressed whenever Accept-Encoding allows it."""
+        if self.tab:
+            self.close_tab()
         accepted = self.head.headers.get(b"accept-encoding")
         if accepted and (encoding := preferred_encoding(accepted[:200])):
             body = gzip(body) if encoding == b"gzip" else deflate(body)
@@ -78,7 +79,7 @@ class HttpCall:
         """A server-sent event. A client that lets too many pile up is dropped."""
         connection = self._connection
         if self.streamed is None:
-            self.streamed = bytearray(_EVENTS_HEAD)
+            self.streamed = bytearray(self._events_head())
         if connection.closed:
             return
         event = b"data: %b\n\n" % line
@@ -87,9 +88,10 @@ class HttpCall:
         connection.drop_if_far_behind(len(self.streamed))
 
     def end_events(self) -> None:
-        self.response = (_EVENTS_HEAD if self.streamed is None else self.take_streamed()) + (
-            b"0\r\n\r\n"
-        )
+        if self.tab:
+            self.close_tab()
+        unsent = self._events_head() if self.streamed is None else self.take_streamed()
+        self.response = unsent + b"0\r\n\r\n"
         self._connection.site.write_soon(self._connection.send_finished)
 
     def take_streamed(self) -> bytes:
@@ -98,7 +100,9 @@ class HttpCall:
 
     def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:
         head, connection = self.head, self._connection
-        if not head.keeps_alive:
+        if self._id or ID_HEADER in head.headers:
+            extra += self._id_line()
+        if not head.keeps_alive or (connection.is_last_round and connection.ends_with(self)):
             extra += b"Connection: close\r\n"
         elif b"connection" in head.headers:
             extra += b"Connection: keep-alive\r\n"  # HTTP/1.0 clients need to be told.
@@ -107,9 +111,32 @@ class HttpCall:
         )
         connection.site.write_soon(connection.send_finished)
 
+    def _note_failure(self, status: int, body: bytes) -> bytes:
+        """Gives the header lines that go with it."""
+        if not (reason := _reason_in(body)):  # A probe's "not ready" is an answer.
+            self.close_tab()
+            return b""
+        self._id = self.request_id  # The reply has one, whether or not the log does.
+        self.close_tab(f"{status} {reason}")
+        return b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
+
+    def _events_head(self) -> bytes:
+        return b"%b%b\r\n" % (_EVENTS_HEAD, self._id_line() if ID_HEADER in self.headers else b"")
+
+    def _id_line(self) -> bytes:
+        return b"X-Request-Id: %b\r\n" % self.request_id.encode()
+
     def _wants_gzip(self) -> bool:
         headers = self.headers
         return b"content-encoding" in headers and b"gzip" in headers.get(b"accept-encoding", b"")
+
+
+def _reason_in(body: bytes) -> str | None:
+    try:
+        error = orjson.loads(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 @lru_cache(maxsize=64)

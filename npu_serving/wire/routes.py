@@ -54,7 +54,7 @@ class Routes:
         handler(call)
 
     def _find(self, url: bytes) -> Methods:
-        if methods := self.http.get(path := _path_of(url)):
+        if methods := self.http.get(path := path_of(url)):
             return methods
         for find in self.finders:
             if methods := find(path):
@@ -63,11 +63,11 @@ class Routes:
                 if len(url) < LONGEST_REMEMBERED:
                     self._found[url] = methods
                 return methods
-        shown = quoted(url.decode(errors="replace"))
+        shown = quoted(url.partition(b"?")[0].decode(errors="replace"))  # A query may hold a key.
         raise ServingError(Cause.NOT_FOUND, f"nothing is served at {shown}")
 
 
-def _path_of(url: bytes) -> bytes:
+def path_of(url: bytes) -> bytes:
     try:
         return (httptools.parse_url(url).path or b"").rstrip(b"/")
     except httptools.HttpParserInvalidURLError:

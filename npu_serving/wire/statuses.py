@@ -27,6 +27,8 @@ STATUS_OF = {
     Cause.DEVICE: Status(500, 13, 2001),
     Cause.INTERNAL: Status(500, 13, 2001),
     Cause.FORBIDDEN: Status(403, 7, 1004),
+    Cause.UNAUTHENTICATED: Status(401, 16, 1004),
+    Cause.TOO_SLOW: Status(408, 4, 1008),
     Cause.ALREADY_EXISTS: Status(400, 6, 1003),
     Cause.CANCELLED: Status(400, 1, 2001),
     Cause.UNKNOWN: Status(400, 2, 2001),

@@ -6,8 +6,10 @@ from collections import namedtuple
 
 import hpack
 
-from npu_serving.wire.connection import Limits, Routes, Site
 from npu_serving.wire.grpc import GrpcConnection
+from npu_serving.wire.limits import Limits
+from npu_serving.wire.routes import Routes
+from npu_serving.wire.site import HouseRules, Site
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, _, RST_STREAM, SETTINGS, _, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)
@@ -44,7 +46,7 @@ class Peer:
             rpc={"/echo": lambda call: call.reply(call.body), "/hold": self.held.append},
             streams={"/stream": lambda stream: self.held.append(stream) or self.messages.append},
         )
-        self.connection = GrpcConnection(Site(routes, Limits(**limits)))
+        self.connection = GrpcConnection(Site(routes, HouseRules(Limits(**limits))))
         self.connection.connection_made(self)
         self.send(opening or PREFACE + frame(SETTINGS, 0, 0) + frame(SETTINGS, ACK, 0))
 
@@ -98,6 +100,9 @@ class Peer:
             payload, data = bytes(data[9:end]), data[end:]
             content = dict(self._decode(payload)) if kind == HEADERS else payload
             self.frames.append(Frame(kind, flags, stream, content))
+
+    def get_extra_info(self, name):
+        return None
 
     def get_write_buffer_size(self):
         return 0

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.wire.brpc_frames import FrameReader
-from npu_serving.wire.connection import Limits
+from npu_serving.wire.limits import Limits
 from tests.support.server import RefusedError
 from tests.support.wire import (
     brpc_frame,

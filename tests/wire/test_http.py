@@ -94,7 +94,7 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(affine_server):
 def test_endless_headers_are_refused(affine_server):
     answer = exchange(affine_server, b"GET / HTTP/1.1\r\nA: " + b"a" * 100_000)
 
-    assert "the headers are past 65536 bytes" in answer
+    assert "past the limit of 65536 (--max_header_size)" in answer
 
 
 def test_another_protocol_is_told_which_ones_we_speak(affine_server):

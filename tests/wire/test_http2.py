@@ -196,7 +196,7 @@ def test_only_a_client_that_does_not_read_its_stream_is_dropped(connect, window,
 
 
 def test_calls_past_the_limit_are_not_started(connect):
-    peer = connect(max_calls_a_connection=2)
+    peer = connect(max_calls_per_connection=2)
 
     for stream in (1, 3, 5):
         peer.send(peer.call(stream, "/hold", HELLO))

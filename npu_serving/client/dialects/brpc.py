@@ -8,7 +8,7 @@ from npu_serving.client.dialects.inflating import inflated
 from npu_serving.client.dialects.interface import FULL_SERVICE, METHOD, Answer, Call
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.wire.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame
-from npu_serving.wire.connection import Limits
+from npu_serving.wire.limits import Limits
 
 _GZIP = 2
 _LONGEST_TIMEOUT_MS = 2**31 - 1
@@ -27,6 +27,8 @@ class Brpc:
         meta = RpcMeta(correlation_id=self._id, compress_type=_GZIP if call.is_gzipped else 0)
         meta.request.service_name, meta.request.method_name = FULL_SERVICE, METHOD
         meta.request.timeout_ms = min(math.ceil(seconds * 1000), _LONGEST_TIMEOUT_MS)
+        if authorization := call.headers.get("authorization"):
+            meta.authentication_data = authorization.partition(" ")[2].encode()
         self._outgoing = frame(meta, call.body)
 
     def outgoing(self) -> bytes:

@@ -29,6 +29,7 @@ CAUSE_OF_GRPC = {status.grpc: cause for cause, status in _NARROWEST_FIRST} | {
 }
 CAUSE_OF_BRPC = {status.brpc: cause for cause, status in _NARROWEST_FIRST} | {
     1001: Cause.NOT_FOUND,
+    1004: Cause.BAD_SETUP,
     1011: Cause.OVERLOADED,
     2004: Cause.OVERLOADED,
 }

@@ -1,8 +1,9 @@
 """What the three dialects have in common."""
 
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from npu_serving.client.address import Address
 from npu_serving.core.errors import ServingError
@@ -10,9 +11,24 @@ from npu_serving.protocols.paddle.messages import PACKAGE, SERVICE
 
 FULL_SERVICE = f"{PACKAGE}.{SERVICE}"
 METHOD = "inference"
+PATH = f"/{FULL_SERVICE}/{METHOD}"
 
 Answer: TypeAlias = bytes | ServingError
 """The reply's message, inflated, or the server's refusal."""
+
+
+class Trust(NamedTuple):
+    """PEM files, for an `https://` endpoint."""
+
+    authority: str | None = None
+    certificate: str | None = None
+    key: str | None = None
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=self.authority)
+        if self.certificate:
+            context.load_cert_chain(self.certificate, self.key)
+        return context
 
 
 @dataclass(frozen=True)
@@ -21,9 +37,10 @@ class Call:
     body: bytes
     is_gzipped: bool
     max_reply_size: int
-    path: str = f"/{FULL_SERVICE}/{METHOD}"
+    path: str = PATH
     headers: Mapping[str, str] = field(default_factory=dict)
     """Names are in lower case."""
+    trust: Trust = field(default_factory=Trust)
 
 
 class Dialect(Protocol):

@@ -18,7 +18,8 @@ from npu_serving.protocols.kserve.plane import (
     unsupported,
 )
 from npu_serving.scheduling.ordering import InOrder
-from npu_serving.wire.connection import RpcCall, check_is_local
+from npu_serving.wire.call import check_may_manage
+from npu_serving.wire.connection import RpcCall
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
@@ -117,7 +118,7 @@ class GrpcService:
         return {"models": self._plane.index(request.ready)}
 
     def _control(self, act: Callable[..., Any], call: RpcCall, request: Any) -> None:
-        check_is_local(call)
+        check_may_manage(call)
         work = act(request.model_name, values_of(request.parameters))
         self._plane.when_done(work, partial(call.reply, b""), partial(_fail, call))
 
@@ -127,19 +128,19 @@ class GrpcService:
         }
 
     def _register(self, call: RpcCall, request: Any) -> None:
-        check_is_local(call)
+        check_may_manage(call)
         self._plane.regions.register(request.name, request.key, request.offset, request.byte_size)
         call.reply(b"")
 
     def _unregister(self, call: RpcCall, request: Any) -> None:
-        check_is_local(call)
+        check_may_manage(call)
         self._plane.regions.unregister(request.name)
         call.reply(b"")
 
 
 def _log_settings(call: RpcCall, request: Any) -> None:
     if changes := values_of(request.settings):
-        check_is_local(call)
+        check_may_manage(call)
     now = change_log_settings(changes)
     settings = {name: {_SETTING_FIELDS[type(value)]: value} for name, value in now.items()}
     _reply(call, "LogSettings", {"settings": settings})

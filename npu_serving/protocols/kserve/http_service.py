@@ -18,7 +18,7 @@ from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream
 from npu_serving.protocols.kserve.http_route import InferRoute
 from npu_serving.protocols.kserve.json_tensors import member, read_object
 from npu_serving.protocols.kserve.plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
-from npu_serving.wire.connection import check_is_local
+from npu_serving.wire.call import check_may_manage
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.routes import Methods, Routes
 from npu_serving.wire.statuses import TRITON_STATUS_OF
@@ -95,7 +95,7 @@ class HttpService:
 
     def _control(self, name: str, action: str) -> Methods:
         def start(call: HttpCall) -> None:
-            check_is_local(call)
+            check_may_manage(call)
             parameters = _with_files_decoded(member(_body(call), "parameters", dict))
             work = (self._plane.load if action == "load" else self._plane.unload)(name, parameters)
             self._plane.when_done(work, partial(call.respond, b""), partial(_fail, call))
@@ -106,7 +106,7 @@ class HttpService:
         regions, is_cuda = self._plane.regions, kind == "cuda"
 
         def change(call: HttpCall) -> None:
-            check_is_local(call)
+            check_may_manage(call)
             if action == "register" and is_cuda:
                 raise unsupported(NO_CUDA_MEMORY)
             if action == "register":
@@ -126,7 +126,7 @@ class HttpService:
 
 def _set_logging(call: HttpCall) -> object:
     if changes := _body(call):
-        check_is_local(call)
+        check_may_manage(call)
     return change_log_settings(changes)
 
 

@@ -39,7 +39,7 @@ class Plane:
         return {"name": self.server_id, "version": __version__, "extensions": _EXTENSIONS}
 
     def is_model_ready(self, name: str, version: str) -> bool:
-        return self.admission.is_open and self.catalog.is_model_ready(name, version)
+        return not self.admission.is_leaving and self.catalog.is_model_ready(name, version)
 
     def model_metadata(self, served: Served, version: str) -> Document:
         versions = (

@@ -16,15 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.runtime.worker_main import live_and_die_with
-from npu_serving.server.fronts.link import Link, Note
-from npu_serving.wire.connection import SLOW_READER_SECONDS, Limits, RpcCall, Site, for_caller
+from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
+from npu_serving.wire.call import Call
+from npu_serving.wire.certificates import TlsFiles
+from npu_serving.wire.connection import SLOW_READER_SECONDS, RpcCall, for_caller
 from npu_serving.wire.http_call import HttpCall
+from npu_serving.wire.porch import Porch
 from npu_serving.wire.routes import Routes
-from npu_serving.wire.sniffer import Sniffer
+from npu_serving.wire.site import HouseRules, Site
 
 if TYPE_CHECKING:
     from npu_serving.wire.grpc_calls import GrpcStream
@@ -42,14 +44,14 @@ class _FrontEnd(Link, Routes):
         Routes.__init__(self)
         self._outlet = outlet
         outlet.settimeout(_FOR_EVER)
-        self.site: asyncio.Future[Site] = asyncio.get_running_loop().create_future()
+        self.porch: asyncio.Future[Porch] = asyncio.get_running_loop().create_future()
         self.has_closed = asyncio.Event()
         self._calls: dict[int, Any] = {}
         self._numbers = count()
         self._sweep_is_due = False
 
     def on_notes(self, notes: list[Note]) -> None:
-        if not self.site.done():
+        if not self.porch.done():
             self._set_up(*notes.pop(0))
         calls = self._calls
         for number, method, arguments, is_last in notes:
@@ -71,20 +73,22 @@ class _FrontEnd(Link, Routes):
 
     def serve_http(self, call: HttpCall) -> None:
         body, call.body, call.bulk = bytes(call.bulk or call.body), b"", None
-        self.send(("http", self._keep(call), call.is_local, call.head, body), len(body))
+        self.send(("http", self._keep(call), _who(call), call.head, body), len(body))
 
-    def _set_up(self, limits: Limits, methods: list[str], streams: list[str]) -> None:
+    def _set_up(
+        self, rules: HouseRules, tls: TlsFiles | None, methods: list[str], streams: list[str]
+    ) -> None:
         self.rpc = {path: partial(self._serve_rpc, path) for path in methods}
         self.streams = {path: partial(self._open_stream, path) for path in streams}
-        self.site.set_result(Site(self, limits))
+        self.porch.set_result(Porch(Site(self, rules), tls))
 
     def _serve_rpc(self, path: str, call: RpcCall) -> None:
         body, call.body = call.body, b""
-        self.send(("rpc", self._keep(call), call.is_local, path, call.timeout, body), len(body))
+        self.send(("rpc", self._keep(call), _who(call), path, call.timeout, body), len(body))
 
     def _open_stream(self, path: str, stream: "GrpcStream") -> Callable[[bytes], None]:
         number = self._keep(stream)
-        self.send(("open", number, stream.is_local, path, stream.timeout, stream.headers))
+        self.send(("open", number, _who(stream), path, stream.timeout, stream.headers))
         return lambda body: self.send(("message", number, body), len(body))
 
     def _keep(self, call: object) -> int:
@@ -105,23 +109,28 @@ class _FrontEnd(Link, Routes):
             asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
 
+def _who(call: "RpcCall | Call") -> Who:
+    return call.may_manage, call.request_id
+
+
 async def _serve(link: socket.socket, sockets: socket.socket) -> None:
-    loop, adopting = asyncio.get_running_loop(), Tasks()
+    loop = asyncio.get_running_loop()
     _, front = await loop.create_unix_connection(partial(_FrontEnd, link.dup()), sock=link)
-    site = await front.site
+    porch = await front.porch
 
     def adopt() -> None:
         word, descriptors, _, _ = socket.recv_fds(sockets, 1, 1)
         if not word:
             loop.remove_reader(sockets)
         for descriptor in descriptors:
-            client = socket.socket(fileno=descriptor)
-            adopting.start(loop.connect_accepted_socket(partial(Sniffer, site), client))
+            porch.adopt(socket.socket(fileno=descriptor), word == SECURE)
+        if word == WIND_DOWN:
+            porch.site.wind_down()
 
     loop.add_reader(sockets, adopt)
     gc.freeze()
     await front.has_closed.wait()
-    await _hang_up(site)
+    await _hang_up(porch.site)
 
 
 async def _hang_up(site: Site) -> None:

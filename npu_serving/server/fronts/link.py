@@ -6,6 +6,12 @@ from typing import Any, cast
 from npu_serving.runtime.framing import framed, take_messages
 
 Note = tuple[Any, ...]
+Who = tuple[bool, str]
+"""Whether a caller may manage the server, and its request's id."""
+PLAIN, SECURE = b"+", b"S"
+"""What goes with a client's socket: whether its port takes TLS."""
+WIND_DOWN = b"-"
+"""Sent the same way, with no socket."""
 
 _LARGE_BYTES = 1 << 20
 

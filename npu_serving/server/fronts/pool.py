@@ -6,29 +6,30 @@ import socket
 import time
 from collections import deque
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import ServingError
 from npu_serving.runtime.child import Child
+from npu_serving.server.fronts.link import PLAIN, SECURE, WIND_DOWN
 from npu_serving.server.fronts.relayed import MainEnd
-from npu_serving.wire.connection import Site
-from npu_serving.wire.sniffer import Sniffer
+from npu_serving.wire.certificates import TlsFiles
+from npu_serving.wire.routes import Routes
+from npu_serving.wire.site import HouseRules
 
 log = logging.getLogger(__name__)
 
 _STEADY_SECONDS = 30
-_OUT_OF_DESCRIPTORS_SECONDS = 0.1
 
 
 class _Front(Child):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, routes: Routes) -> None:
         super().__init__("a front end")
-        self.link = MainEnd(site.routes, self._end)
-        self._site = site
+        self.link = MainEnd(routes, self._end)
+        self._routes = routes
 
-    async def start(self) -> None:
+    async def start(self, rules: HouseRules, tls: TlsFiles | None) -> None:
         self._near, far = socket.socketpair()
         self._sockets, far_sockets = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._sockets.setblocking(False)
@@ -36,12 +37,11 @@ class _Front(Child):
             descriptors = (far.fileno(), far_sockets.fileno())
             self._spawn("npu_serving.server.fronts.front_main", [descriptors], {}, ())
         await self._loop.create_unix_connection(lambda: self.link, sock=self._near)
-        routes = self._site.routes
-        self.link.send((self._site.limits, list(routes.rpc), list(routes.streams)))
+        self.link.send((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
 
-    def adopts(self, client: socket.socket) -> bool:
+    def takes(self, word: bytes, *descriptors: int) -> bool:
         with suppress(OSError):
-            return self.is_alive and socket.send_fds(self._sockets, [b"+"], [client.fileno()]) > 0
+            return self.is_alive and socket.send_fds(self._sockets, [word], descriptors) > 0
         return False
 
     def _hang_up(self) -> None:
@@ -56,11 +56,9 @@ class _Front(Child):
 
 
 class Fronts:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, routes: Routes, rules: HouseRules, tls: TlsFiles | None) -> None:
+        self._routes, self._rules, self._tls = routes, rules, tls
         self._fronts: deque[_Front] = deque()
-        self._listeners: list[socket.socket] = []
         self._tasks = Tasks()
 
     @property
@@ -68,23 +66,28 @@ class Fronts:
         return all(front.link.is_idle for front in self._fronts)
 
     async def start(self, count: int) -> None:
+        self._rules = replace(self._rules, limits=self._rules.limits.shared_by(count))
         for _ in range(count):
             self._tasks.start(self._keep_one_running(await self._add()))
 
-    def accept_on(self, listener: socket.socket) -> None:
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-        self._listeners.append(listener)
-        self._watch(listener)
+    def adopt(self, client: socket.socket, is_secure: bool) -> bool:
+        """In turn: the kernel would leave most lasting connections with whichever woke first."""
+        self._fronts.rotate()
+        word = SECURE if is_secure else PLAIN
+        if is_taken := any(front.takes(word, client.fileno()) for front in self._fronts):
+            client.close()
+        return is_taken
+
+    def wind_down(self) -> None:
+        for front in self._fronts:
+            front.takes(WIND_DOWN)
 
     async def stop(self) -> None:
-        while self._listeners:
-            self._loop.remove_reader(self._listeners.pop())
         await self._tasks.cancel()
         await asyncio.gather(*(front.stop() for front in self._fronts))
 
     async def _add(self) -> _Front:
-        await (front := _Front(self._site)).start()
+        await (front := _Front(self._routes)).start(self._rules, self._tls)
         self._fronts.append(front)
         return front
 
@@ -99,24 +102,3 @@ class Fronts:
             with suppress(OSError):
                 dead, front = front, await self._add()
                 self._fronts.remove(dead)
-
-    def _watch(self, listener: socket.socket) -> None:
-        if listener in self._listeners:
-            self._loop.add_reader(listener, self._accept, listener)
-
-    def _accept(self, listener: socket.socket) -> None:
-        try:
-            client, _ = listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:
-            self._loop.remove_reader(listener)
-            self._loop.call_later(_OUT_OF_DESCRIPTORS_SECONDS, self._watch, listener)
-            return
-        # In turn: the kernel would leave most long-lived connections with whichever woke first.
-        self._fronts.rotate()
-        if any(front.adopts(client) for front in self._fronts):
-            client.close()
-        else:
-            serve = partial(Sniffer, self._site)
-            self._tasks.start(self._loop.connect_accepted_socket(serve, client))

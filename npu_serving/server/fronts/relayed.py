@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.server.fronts.link import Link, Note
+from npu_serving.server.fronts.link import Link, Note, Who
+from npu_serving.wire.access import Headers
 from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import JSON, HttpCall
 from npu_serving.wire.http_head import Head
@@ -46,20 +47,18 @@ class MainEnd(Link):
         self.calls.clear()
         self._on_close()
 
-    def _http(self, number: int, is_local: bool, head: Head, body: bytes) -> None:
-        self.calls[number] = call = _Http(self, number, is_local, body)
-        call.head = head
+    def _http(self, number: int, who: Who, head: Head, body: bytes) -> None:
+        self.calls[number] = call = _Http(self, number, who, body)
+        call.head, call.headers = head, head.headers
         self._routes.serve_http(call)
 
-    def _rpc(self, number: int, is_local: bool, path: str, timeout: float, body: bytes) -> None:
-        self.calls[number] = call = _Rpc(self, number, is_local, body)
+    def _rpc(self, number: int, who: Who, path: str, timeout: float, body: bytes) -> None:
+        self.calls[number] = call = _Rpc(self, number, who, body)
         call.timeout = timeout
         self._routes.rpc[path](call)
 
-    def _open(
-        self, number: int, is_local: bool, path: str, timeout: float, headers: dict[bytes, bytes]
-    ) -> None:
-        self.calls[number] = stream = _Stream(self, number, is_local, b"")
+    def _open(self, number: int, who: Who, path: str, timeout: float, headers: Headers) -> None:
+        self.calls[number] = stream = _Stream(self, number, who, b"")
         stream.timeout, stream.headers = timeout, headers
         stream.on_message = self._routes.streams[path](cast("GrpcStream", stream))
 
@@ -84,10 +83,10 @@ _TAKE: dict[str, Callable[..., None]] = {
 class _StandIn:
     timeout: float | None = None
 
-    def __init__(self, link: MainEnd, number: int, is_local: bool, body: bytes) -> None:
+    def __init__(self, link: MainEnd, number: int, who: Who, body: bytes) -> None:
         self._link = link
         self._number = number
-        self._is_local = is_local
+        self._who = who
         self.body = body
 
     @property
@@ -95,8 +94,12 @@ class _StandIn:
         return self._number not in self._link.calls
 
     @property
-    def is_local(self) -> bool:
-        return self._is_local
+    def may_manage(self) -> bool:
+        return self._who[0]
+
+    @property
+    def request_id(self) -> str:
+        return self._who[1]
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self._end("fail", (error, statuses))
@@ -139,7 +142,7 @@ class _Rpc(_StandIn):
 
 
 class _Stream(_StandIn):
-    headers: dict[bytes, bytes]
+    headers: Headers
     on_message: Callable[[bytes], None]
     unanswered = 0
 

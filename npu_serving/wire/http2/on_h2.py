@@ -14,6 +14,7 @@ from npu_serving.wire.http2.session import (
     CONNECTION,
     DATA,
     ENDED,
+    HEADER_LEEWAY,
     OPENED,
     OUTPUT,
     OVER,
@@ -59,7 +60,7 @@ class H2Session:
             },
         )
         h2.max_inbound_frame_size = given.frame_size
-        h2.decoder.max_header_list_size = given.max_header_size
+        h2.decoder.max_header_list_size = given.max_header_size * HEADER_LEEWAY
         h2.initiate_connection()
         h2.increment_flow_control_window(given.window)
 
@@ -90,6 +91,13 @@ class H2Session:
         if stream == CONNECTION:
             return sum(state.unsent_size for state in self._streams.values())
         return self._streams[stream].unsent_size if stream in self._streams else 0
+
+    def arriving(self) -> list[tuple[int, str, dict[bytes, bytes], int]]:
+        return []
+
+    def forget(self) -> None:
+        self._is_over = True
+        self._streams.clear()
 
     def close(self) -> None:
         if not self._is_over:

@@ -5,10 +5,10 @@ from typing import Final, Literal, NamedTuple, Protocol, TypeAlias
 
 # native/session.h has the same numbers.
 CALL: Final = 0
-"""A whole request of one uncompressed message: its path, its grpc-timeout, and the message.
+"""A whole request of one uncompressed message: its path, its headers, and the message.
 A session may always give OPENED, DATA and ENDED instead."""
 OPENED: Final = 1
-"""A path and headers. Unless the path streams, only grpc-timeout and grpc-encoding are sure."""
+"""A path and headers. Unless the path streams, only those that native/receive.c notes are sure."""
 DATA: Final = 2
 ENDED: Final = 3
 RESET: Final = 4
@@ -18,7 +18,7 @@ OVER: Final = 6
 """Write the output, which names the fault if there was one, and hang up."""
 
 Event: TypeAlias = (
-    tuple[Literal[0], int, str, bytes, bytes]
+    tuple[Literal[0], int, str, dict[bytes, bytes], bytes]
     | tuple[Literal[1], int, str, dict[bytes, bytes]]
     | tuple[Literal[2], int, bytes]
     | tuple[Literal[3, 4, 5, 6], int]
@@ -27,6 +27,13 @@ Event: TypeAlias = (
 Trailers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 CONNECTION: Final = 0
 """The stream number that stands for the whole connection."""
+HEADER_LEEWAY: Final = 4
+"""Headers up to so many times the limit are read, so that their call can be refused by name."""
+
+
+def header_size(headers: dict[bytes, bytes]) -> int:
+    """As HTTP/2 counts it."""
+    return sum(len(name) + len(value) + 32 for name, value in headers.items())
 
 
 class Settings(NamedTuple):
@@ -49,6 +56,12 @@ class Session(Protocol):
 
     def unsent(self, stream: int, /) -> int:
         """The bytes of messages that are not yet in the output."""
+
+    def arriving(self) -> list[tuple[int, str, dict[bytes, bytes], int]]:
+        """The requests that are held back for a CALL: each stream, path, headers and size."""
+
+    def forget(self) -> None:
+        """Frees every request and reply, once the connection is lost."""
 
     def close(self) -> None:
         """Puts a GOAWAY at the end of the output."""

@@ -89,6 +89,20 @@ static PyObject *session_unsent(Session *self, PyObject *number) {
     return PyLong_FromSize_t(stream ? stream->unsent : 0);
 }
 
+static PyObject *session_arriving(Session *self, PyObject *unused) {
+    return enter(self) ? NULL : leave(self, arriving(self));
+}
+
+static PyObject *session_forget(Session *self, PyObject *unused) {
+    if (enter(self)) return NULL;
+    self->is_over = true;
+    while (self->streams) {
+        ng.session_set_stream_user_data(self->ng, self->streams->id, NULL);
+        free_stream(self, self->streams);
+    }
+    return leave(self, Py_NewRef(Py_None));
+}
+
 static PyObject *session_close(Session *self, PyObject *unused) {
     if (enter(self)) return NULL;
     self->is_over = true;
@@ -102,6 +116,8 @@ static PyMethodDef methods[] = {
     {"send", (PyCFunction)(void (*)(void))session_send, METH_FASTCALL, NULL},
     {"output", (PyCFunction)session_output, METH_NOARGS, NULL},
     {"unsent", (PyCFunction)session_unsent, METH_O, NULL},
+    {"arriving", (PyCFunction)session_arriving, METH_NOARGS, NULL},
+    {"forget", (PyCFunction)session_forget, METH_NOARGS, NULL},
     {"close", (PyCFunction)session_close, METH_NOARGS, NULL},
     {0},
 };

@@ -2,9 +2,15 @@
  * piece by piece from the moment that shows, so that Python alone judges and refuses. */
 #include "session.h"
 
-enum { HEADER_OVERHEAD = 32, GROWTH = 8 };
+enum { HEADER_OVERHEAD = 32, HEADER_LEEWAY = 4, GROWTH = 8 };
 
-#define IS(literal) (name_size == sizeof(literal) - 1 && !memcmp(name, literal, name_size))
+/* All that Python reads of a unary call's headers. ../../access.py names the last four. */
+static const char *const NOTED[] = {
+    "grpc-timeout", "grpc-encoding", "authorization",   "x-request-id",
+    "origin",       "forwarded",     "x-forwarded-for", "x-real-ip",
+};
+
+#define IS(text) (name_size == strlen(text) && !memcmp(name, text, name_size))
 
 static int keep(PyObject **place, PyObject *value) {
     Py_XDECREF(*place);
@@ -38,11 +44,7 @@ static int pass_on(Session *self, Stream *stream, const void *data, Py_ssize_t s
 }
 
 static int stop_holding(Session *self, Stream *stream) {
-    PyObject *encoding = stream->encoding ? Py_NewRef(stream->encoding)
-                                          : PyBytes_FromString("identity");
-    PyObject *headers =
-        Py_BuildValue("{yOyN}", "grpc-timeout", stream->timeout, "grpc-encoding", encoding);
-    int failed = announce(self, stream, headers) ||
+    int failed = announce(self, stream, Py_NewRef(stream->noted)) ||
                  pass_on(self, stream, stream->prefix, stream->prefix_size) ||
                  (stream->body &&
                   pass_on(self, stream, PyBytes_AsString(stream->body), stream->body_size));
@@ -75,22 +77,34 @@ static int hold(Stream *stream, const uint8_t *data, size_t size) {
 
 static int end_headers(Session *self, Stream *stream) {
     if (!stream->path && keep(&stream->path, PyUnicode_FromString(""))) return -1;
-    if (!stream->timeout && keep(&stream->timeout, PyBytes_FromString(""))) return -1;
+    if (!stream->noted && keep(&stream->noted, PyDict_New())) return -1;
+    if (self->header_cost > (size_t)self->max_header_size)
+        return announce(self, stream, all_headers(self));
     int is_a_stream = PySequence_Contains(self->stream_paths, stream->path);
     return is_a_stream > 0 ? announce(self, stream, all_headers(self)) : is_a_stream;
 }
 
 static int end_request(Session *self, Stream *stream) {
     stream->has_arrived = true;
+    if (stream->is_finished && !stream->is_announced) return 0; /* Refused while held back. */
     if (!stream->is_announced && stream->body && stream->body_size == stated_size(stream)) {
         stream->is_announced = true;
         PyObject *body = stream->body;
         stream->body = NULL;
         return emit(self,
-                    Py_BuildValue("iiOON", CALL, stream->id, stream->path, stream->timeout, body));
+                    Py_BuildValue("iiOON", CALL, stream->id, stream->path, stream->noted, body));
     }
     if (!stream->is_announced && stop_holding(self, stream)) return -1;
     return emit(self, Py_BuildValue("ii", ENDED, stream->id));
+}
+
+static int note(Stream *stream, const char *name, const char *value, size_t size) {
+    if (!stream->noted && keep(&stream->noted, PyDict_New())) return -1;
+    PyObject *key = PyBytes_FromString(name), *bytes = PyBytes_FromStringAndSize(value, size);
+    int failed = key && bytes ? PyDict_SetItem(stream->noted, key, bytes) : -1;
+    Py_XDECREF(key);
+    Py_XDECREF(bytes);
+    return failed;
 }
 
 static int on_begin_headers(ng_session *session, const ng_frame *frame, void *user) {
@@ -106,7 +120,8 @@ static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *
     Session *self = user;
     const char *value = (const char *)bytes;
     self->header_cost += name_size + size + HEADER_OVERHEAD;
-    if (self->header_cost > (size_t)self->max_header_size) return NG_ERR_CALLBACK_FAILURE;
+    if (self->header_cost / HEADER_LEEWAY > (size_t)self->max_header_size)
+        return NG_ERR_CALLBACK_FAILURE;
     Stream *stream = find_stream(self, frame->hd.stream_id);
     if (!stream || stream->has_headers) return 0; /* A caller's trailers mean nothing. */
 
@@ -116,10 +131,8 @@ static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *
         return NG_ERR_CALLBACK_FAILURE;
     if (IS(":path"))
         return outcome(keep(&stream->path, PyUnicode_DecodeUTF8(value, size, "replace")));
-    if (IS("grpc-timeout"))
-        return outcome(keep(&stream->timeout, PyBytes_FromStringAndSize(value, size)));
-    if (IS("grpc-encoding"))
-        return outcome(keep(&stream->encoding, PyBytes_FromStringAndSize(value, size)));
+    for (size_t i = 0; i < sizeof NOTED / sizeof *NOTED; i++)
+        if (IS(NOTED[i])) return outcome(note(stream, NOTED[i], value, size));
     return 0;
 }
 
@@ -127,7 +140,7 @@ static int on_data(ng_session *session, uint8_t flags, int32_t id, const uint8_t
                    void *user) {
     Session *self = user;
     Stream *stream = find_stream(self, id);
-    if (!stream || !stream->has_headers) return 0;
+    if (!stream || !stream->has_headers || stream->is_finished) return 0;
     if (!stream->is_announced) {
         for (; size && stream->prefix_size < PREFIX_SIZE; size--)
             stream->prefix[stream->prefix_size++] = *data++;
@@ -186,4 +199,16 @@ int receive(Session *self, const char *data, size_t size) {
     self->is_over |= !ng.session_want_read(self->ng);
     if (!self->is_over && !self->output.size) return 0;
     return emit(self, Py_BuildValue("ii", self->is_over ? OVER : OUTPUT, 0));
+}
+
+PyObject *arriving(Session *self) {
+    PyObject *found = PyList_New(0);
+    for (Stream *stream = self->streams; found && stream; stream = stream->next) {
+        if (!stream->has_headers || stream->is_announced || stream->is_finished) continue;
+        Py_ssize_t room = stream->body ? PyBytes_Size(stream->body) : 0;
+        PyObject *entry = Py_BuildValue("iOOn", stream->id, stream->path, stream->noted, room);
+        if (!entry || PyList_Append(found, entry)) Py_CLEAR(found);
+        Py_XDECREF(entry);
+    }
+    return found;
 }

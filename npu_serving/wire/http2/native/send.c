@@ -111,6 +111,7 @@ int queue_reply(Session *self, Stream *stream, PyObject *message, PyObject *trai
     if (message != Py_None && queue_message(self, stream, message)) return -1;
     if (trailers == Py_None) return 0;
     stream->is_finished = true;
+    Py_CLEAR(stream->body); /* It may be refused while it is still held back. */
     if (!stream->unsent) return submit_trailers(self, stream, trailers);
     stream->trailers = Py_NewRef(trailers);
     return 0;

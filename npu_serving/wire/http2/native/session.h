@@ -33,7 +33,7 @@ typedef struct Stream {
     bool has_headers, has_arrived, has_replied, is_finished;
 
     /* The request, held back for as long as it may prove to be one plain message. */
-    PyObject *path, *timeout, *encoding, *body;
+    PyObject *path, *noted, *body; /* `noted` is a dict of the headers that Python reads. */
     uint8_t prefix[PREFIX_SIZE];
     size_t prefix_size, body_size;
 
@@ -72,6 +72,7 @@ void free_stream(Session *self, Stream *stream);
 /* receive.c */
 void set_receiving_callbacks(ng_session_callbacks *callbacks);
 int receive(Session *self, const char *data, size_t size);
+PyObject *arriving(Session *self);
 
 /* send.c */
 void set_sending_callbacks(ng_session_callbacks *callbacks);

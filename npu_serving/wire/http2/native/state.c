@@ -62,8 +62,7 @@ void free_stream(Session *self, Stream *stream) {
     self->unsent -= stream->unsent;
     while (stream->first) drop_first_message(stream);
     Py_XDECREF(stream->path);
-    Py_XDECREF(stream->timeout);
-    Py_XDECREF(stream->encoding);
+    Py_XDECREF(stream->noted);
     Py_XDECREF(stream->body);
     Py_XDECREF(stream->trailers);
     PyMem_Free(stream);

@@ -1,0 +1,106 @@
+"""From settings, the environment and the host to the server's limits and rules of access."""
+
+import logging
+import os
+import resource
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+
+from npu_serving.core.bounds import BOUNDS
+from npu_serving.core.errors import bad_setup
+from npu_serving.devices.cpu import usable_memory
+from npu_serving.settings.flags import Settings
+from npu_serving.wire.access import AccessRules, Secrets
+from npu_serving.wire.certificates import TlsFiles
+from npu_serving.wire.limits import Limits
+from npu_serving.wire.porch import STANDING_ROOM
+from npu_serving.wire.secrets import Digests, digests_in
+from npu_serving.wire.site import HouseRules
+
+log = logging.getLogger(__name__)
+
+_SMALLEST_BODY_LIMIT = 64 << 20
+_MEMORY_SHARE = 4
+_OWN_DESCRIPTORS = 1024
+"""Kept back from clients, so that models can still load and workers restart."""
+
+
+def house_rules(settings: Settings) -> HouseRules:
+    """Also sets the process's own bounds, and its limit on descriptors."""
+    for bound in fields(BOUNDS):
+        setattr(BOUNDS, bound.name, getattr(settings, bound.name))
+    access = AccessRules(
+        _secrets(settings.api_keys_file, "NPU_SERVING_API_KEYS"),
+        _secrets(settings.admin_token_file, "NPU_SERVING_ADMIN_TOKEN"),
+        settings.trust_loopback,
+    )
+    return HouseRules(_limits(settings), access, settings.log_requests)
+
+
+def tls_files(settings: Settings) -> TlsFiles | None:
+    if is_tls_for_grpc_alone(settings):
+        is_mutual = settings.grpc_use_ssl_mutual
+        if not settings.grpc_server_cert or (is_mutual and not settings.grpc_root_cert):
+            raise bad_setup("--grpc-use-ssl needs --grpc-server-cert, and -mutual --grpc-root-cert")
+        certificate, key = settings.grpc_server_cert, settings.grpc_server_key
+        authority = settings.grpc_root_cert if is_mutual else None
+    elif settings.tls_cert:
+        certificate, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    elif settings.tls_key or settings.tls_client_ca:
+        raise bad_setup("--tls_key and --tls_client_ca need --tls_cert")
+    else:
+        return None
+    files = TlsFiles(
+        certificate.absolute(), (key or certificate).absolute(), authority and authority.absolute()
+    )
+    files.read()  # So that a dry run finds a mistake too.
+    return files
+
+
+def is_tls_for_grpc_alone(settings: Settings) -> bool:
+    is_asked = settings.grpc_use_ssl or settings.grpc_use_ssl_mutual
+    if is_asked and (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
+        raise bad_setup("give either --tls_cert, for every port, or --grpc-use-ssl, not both")
+    return is_asked
+
+
+def _secrets(file: Path | None, variable: str) -> Secrets:
+    secrets = Secrets(file and file.absolute(), _taken_from_environment(variable))
+    secrets.read()
+    return secrets
+
+
+@cache
+def _taken_from_environment(variable: str) -> Digests:
+    """Taken out of it, so that workers and users' code do not inherit them."""
+    text = os.environ.pop(variable, None)
+    return frozenset() if text is None else digests_in(text, f"${variable}")
+
+
+def _limits(settings: Settings) -> Limits:
+    body = inflated = settings.http_max_input_size
+    if not (body and inflated):
+        body = max(settings.max_body_size, _SMALLEST_BODY_LIMIT)
+        inflated = settings.max_inflated_size
+        if body != settings.max_body_size:
+            log.warning("--max_body_size is raised to 64 MiB, as in Paddle Serving")
+    return Limits(
+        body,
+        inflated,
+        settings.max_header_size,
+        settings.max_calls_per_connection,
+        _connections_that_fit(settings.max_connections),
+        settings.max_queued_bytes or usable_memory() // _MEMORY_SHARE,
+        settings.client_timeout,
+    )
+
+
+def _connections_that_fit(wanted: int) -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = max(soft, min(hard, wanted + STANDING_ROOM + _OWN_DESCRIPTORS))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    fitting = max(allowed - min(_OWN_DESCRIPTORS, allowed // 4) - STANDING_ROOM, 8)
+    if fitting < wanted:
+        log.info("`ulimit -n` is %d, so --max_connections is lowered to %d", allowed, fitting)
+    return min(wanted, fitting)

@@ -1,0 +1,78 @@
+"""What a call has on every transport: its caller's rights, its id, and its place in the books."""
+
+import time
+from typing import TYPE_CHECKING, Protocol
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.wire.access import Headers
+from npu_serving.wire.budget import Share
+from npu_serving.wire.journal import ID_HEADER
+
+if TYPE_CHECKING:
+    from npu_serving.wire.connection import Connection
+
+
+class Call:
+    """The class's own values stand for most calls, and so cost them nothing."""
+
+    _connection: "Connection"
+    headers: Headers
+    tab: Share | None = None
+    _began: float | None = None
+    _id = ""
+
+    @property
+    def route(self) -> str:
+        """What was called, for the log."""
+        raise NotImplementedError
+
+    @property
+    def gone(self) -> bool:
+        return self._connection.closed
+
+    @property
+    def may_manage(self) -> bool:
+        connection = self._connection
+        return connection.site.access.may_manage(self.headers, connection.is_loopback)
+
+    @property
+    def request_id(self) -> str:
+        if not self._id:
+            self._id = self._connection.site.journal.request_id(self.given_id())
+        return self._id
+
+    def given_id(self) -> bytes | None:
+        return self.headers.get(ID_HEADER)
+
+    def open_tab(self, size: int) -> None:
+        """Counts its body until it is answered. Raises ServingError if there is no room."""
+        connection = self._connection
+        if connection.buffers.size:
+            connection.count_buffers()  # These very bytes, as they were arriving.
+        if size and not connection.site.budget.has_room(size):
+            raise connection.site.limits.no_room_for(size)
+        if self.tab is None:
+            self.tab, self._began = Share(connection.site.budget), time.monotonic()
+        self.tab.resize(self.tab.size + size)
+
+    def close_tab(self, error: str | None = None) -> None:
+        if self.tab:
+            self.tab.resize(0)
+        journal = self._connection.site.journal
+        if journal.notes_all if error is None else journal.takes_a_failure():
+            seconds = None if self._began is None else round(time.monotonic() - self._began, 6)
+            journal.note_call(self.request_id, self._connection.client, self.route, seconds, error)
+
+
+class _HasRights(Protocol):
+    @property
+    def may_manage(self) -> bool: ...
+
+
+def check_may_manage(call: _HasRights) -> None:
+    if not call.may_manage:
+        raise ServingError(
+            Cause.FORBIDDEN,
+            "a call that changes the server is taken only with the admin token "
+            "(--admin_token_file), or from a program on the server's own host, over loopback",
+        )

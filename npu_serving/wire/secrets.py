@@ -1,0 +1,76 @@
+"""Keys and certificates, which are read again when their files change."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from npu_serving.core.errors import ServingError, bad_setup
+
+log = logging.getLogger(__name__)
+
+_Value = TypeVar("_Value")
+_SECONDS_BETWEEN_LOOKS = 1.0
+_SHORTEST_SECRET = 16
+
+Digests = frozenset[bytes]
+
+
+def digest(secret: bytes) -> bytes:
+    """Only digests are kept and compared, so neither a dump nor a timing shows a secret."""
+    return hashlib.sha256(secret).digest()
+
+
+def digests_in(text: str, source: object) -> Digests:
+    """Secrets are parted by commas or white space, and a line that opens with # is a note."""
+    lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+    secrets = " ".join(lines).replace(",", " ").split()
+    is_sound = all(len(each) >= _SHORTEST_SECRET and each.isascii() for each in secrets)
+    if not (secrets and is_sound):
+        raise bad_setup(
+            f"{source} must hold secrets of {_SHORTEST_SECRET} or more ASCII characters, one a "
+            "line; make one with: openssl rand -hex 32"
+        )
+    return frozenset(digest(each.encode()) for each in secrets)
+
+
+class FromFiles(Generic[_Value]):
+    """A value that follows its files. While they are unsound, the last good one stays."""
+
+    def __init__(self, read: Callable[[], _Value], paths: Iterable[Path | None]) -> None:
+        self._read = read
+        self._paths = [path for path in paths if path]
+        self._stamps = self._stamps_now()
+        self._looked_at = time.monotonic()
+        self._value = read()
+
+    @property
+    def value(self) -> _Value:
+        if (now := time.monotonic()) - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+            self._looked_at = now
+            self._refresh()
+        return self._value
+
+    def _refresh(self) -> None:
+        if (stamps := self._stamps_now()) == self._stamps:
+            return
+        self._stamps = stamps
+        try:
+            self._value = self._read()
+        except ServingError as error:
+            log.warning("%s; what was read before stays in force", error)
+        else:
+            log.info("read %s again", ", ".join(map(str, self._paths)))
+
+    def _stamps_now(self) -> list[object]:
+        return list(map(_stamp, self._paths))
+
+
+def _stamp(path: Path) -> object:
+    try:
+        facts = path.stat()
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_size, facts.st_ctime_ns

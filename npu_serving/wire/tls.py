@@ -1,0 +1,118 @@
+"""TLS between a socket and a connection.
+
+The event loop's own cannot start from bytes that are already read, half-close, or say how much is
+unsent. The sniffer, refusals and the limits need those three.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+_PIECE_BYTES = 256 << 10  # OpenSSL's buffers never shrink.
+
+
+class TlsLayer(asyncio.Transport, asyncio.Protocol):
+    """The socket's protocol, and the connection's transport."""
+
+    def __init__(
+        self,
+        socket: asyncio.Transport,
+        inner: asyncio.Protocol,
+        context: ssl.SSLContext,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._socket, self._inner, self._on_failure = socket, inner, on_failure
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._has_said_goodbye = False
+        socket.set_protocol(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._has_said_goodbye:
+            return
+        self._incoming.write(data)
+        pieces, has_ended = [], False
+        try:
+            while piece := self._tls.read(_PIECE_BYTES):  # The first reads shake hands.
+                pieces.append(piece)
+            has_ended = True
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self._fail(error)
+            return
+        self._flush()
+        if pieces:
+            self._inner.data_received(b"".join(pieces))
+        if has_ended and not self.eof_received():
+            self.close()
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inner.connection_lost(exc)
+        self._inner = asyncio.Protocol()  # The two would otherwise wait for the collector.
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _PIECE_BYTES):
+            if self._has_said_goodbye or self.is_closing():
+                return
+            self._tls.write(view[start : start + _PIECE_BYTES])
+            self._flush()
+
+    def write_eof(self) -> None:
+        self._say_goodbye()
+        self._socket.write_eof()
+
+    def close(self) -> None:
+        self._say_goodbye()
+        self._socket.close()
+
+    def abort(self) -> None:
+        self._socket.abort()
+
+    def is_closing(self) -> bool:
+        return self._socket.is_closing()
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._inner = cast(asyncio.Protocol, protocol)
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._tls if name == "ssl_object" else self._socket.get_extra_info(name, default)
+
+    def get_write_buffer_size(self) -> int:
+        return self._socket.get_write_buffer_size()
+
+    def pause_reading(self) -> None:
+        self._socket.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._socket.resume_reading()
+
+    def _flush(self) -> None:
+        if (data := self._outgoing.read()) and not self.is_closing():
+            self._socket.write(data)
+
+    def _say_goodbye(self) -> None:
+        if not self._has_said_goodbye:
+            self._has_said_goodbye = True
+            with suppress(ssl.SSLError):  # The client's goodbye is not waited for.
+                self._tls.unwrap()
+            self._flush()
+
+    def _fail(self, error: ssl.SSLError) -> None:
+        why = getattr(error, "verify_message", None) or error.reason or "a damaged record"
+        self._on_failure(f"TLS failed: {why.lower().replace('_', ' ')}")
+        self._has_said_goodbye = True
+        self._flush()  # The alert that tells the client.
+        self._socket.close()
