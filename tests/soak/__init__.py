@@ -1,0 +1,1 @@
+"""Mixed load and faults against a real server, for a long time. See docs/soak.md."""

@@ -1,0 +1,89 @@
+"""What is asked, and what may come back."""
+
+import itertools
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from tests.soak.models import LANGUAGE, POISON, WORDS, continuation
+
+FLAWS = ("wrong name", "wrong shape", "too few values", "cut body")
+_LARGEST = 500  # So that fp16 holds every answer of a card exactly.
+_serials = itertools.count()
+
+
+class Verdict(Enum):
+    RIGHT = "right"
+    REFUSED = "refused"
+    BAD_REFUSED = "bad, refused"
+    WRONG = "wrong"
+    BAD_ANSWERED = "bad, answered"
+    UNANSWERED = "unanswered"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An error in the protocol's own terms."""
+
+    status: object
+    message: str
+
+
+@dataclass(frozen=True)
+class Silence:
+    """No reply in time, a connection that broke, or bytes that are no reply."""
+
+    reason: str
+
+
+class Question:
+    """Its first three values spell a number that no other question has."""
+
+    def __init__(self, model, random, flaw=None, rows=None):
+        self.model, self.flaw, self._reference = model.name, flaw, model
+        self.serial = next(_serials)
+        x = random.integers(1, _LARGEST + 1, (rows or random.integers(1, 4), model.width))
+        x[0, :3] = [self.serial // _LARGEST**place % _LARGEST + 1 for place in range(3)]
+        self.x = x.astype(np.float32)
+
+    def poison(self):
+        self.x[0, -1], self.flaw = POISON, "poison"
+
+    @property
+    def tensor(self):
+        """The name, shape and flat values to send."""
+        name, x = self._reference.input, self.x
+        if self.flaw == "wrong shape":
+            x = np.hstack([x, x[:, :1]])
+        values = x.ravel()[:-1] if self.flaw == "too few values" else x.ravel()
+        return "unheard_of" if self.flaw == "wrong name" else name, list(x.shape), values
+
+    def as_sent(self, body):
+        return body[:-3] if self.flaw == "cut body" else body
+
+    def is_answered_by(self, y):
+        expected, tolerance = self._reference.answer(self.x), self._reference.tolerance
+        return y.shape == expected.shape and np.allclose(y, expected, tolerance, tolerance)
+
+
+class Prompt:
+    model = LANGUAGE
+
+    def __init__(self, random, flaw=None):
+        self.flaw = flaw
+        self.words = list(random.choice(WORDS, 100 if flaw else random.integers(1, 9)))
+        self.count = int(random.integers(1, 5))
+
+    def is_answered_by(self, text):
+        return text.split() == continuation(self.words[-1], self.count)
+
+
+def verdict_on(question, reply):
+    if isinstance(reply, Silence) or (isinstance(reply, Refusal) and not reply.message):
+        return Verdict.UNANSWERED
+    if isinstance(reply, Refusal):
+        return Verdict.BAD_REFUSED if question.flaw else Verdict.REFUSED
+    if question.flaw:
+        return Verdict.BAD_ANSWERED
+    return Verdict.RIGHT if question.is_answered_by(reply) else Verdict.WRONG
