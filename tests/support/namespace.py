@@ -1,7 +1,8 @@
-"""A network namespace with loopback alone, for the stock server, which binds every interface."""
+"""Namespaces of a test's own: a network with loopback alone, or small and read-only disks."""
 
 import os
 import pickle
+import shlex
 import shutil
 import signal
 import subprocess
@@ -93,3 +94,13 @@ class Namespace:
 
     def __exit__(self, *_):
         self.close()
+
+
+def with_mounts(*mounts):
+    """A command prefix, under which each (folder, options) is a new tmpfs that no other sees."""
+    steps = [shlex.join(["mount", "-t", "tmpfs", "-o", how, "none", str(at)]) for at, how in mounts]
+    script = " && ".join([*steps, 'exec "$@"'])
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace; it needs unshare and user namespaces")
+    return prefix
