@@ -1,12 +1,20 @@
-"""The log's format and settings, shared by the server and its workers."""
+"""The log's settings, which a server's workers inherit through their environment."""
 
+import json
 import logging
+import os
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from npu_serving.core.errors import bad_setup, invalid, quoted
+from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.log_lines import json_line, plain_line
+from npu_serving.core.log_outlets import Rotation, SharedFile, StandardError
 
+_BEQUEST = "_NPU_SERVING_LOG"
 _TIME_FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
 _SWITCH_OF = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.ERROR: "log_error"}
 _logger = logging.getLogger("npu_serving")
@@ -19,19 +27,54 @@ _settings: dict[str, Any] = {
 """The names are Triton's."""
 
 
+@dataclass
+class _Outlets:
+    has_stderr: bool = True
+    rotation: Rotation = field(default_factory=Rotation)
+
+
+_outlets = _Outlets()
+
+
+class LogFormat(logging.Formatter):
+    """Follows `log_format` as it changes."""
+
+    @property
+    def is_json(self) -> bool:
+        return bool(_settings["log_format"] == "json")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return json_line(record) if self.is_json else plain_line(record, self.head(record))
+
+    def head(self, record: logging.LogRecord) -> str:
+        form = _TIME_FORMATS.get(_settings["log_format"], _TIME_FORMATS["default"])
+        return f"{time.strftime(form, time.localtime(record.created))} {record.levelname}"
+
+
 def log_to_stderr(level: int = logging.INFO) -> None:
-    """Only our own logger is touched: the root logger belongs to the application."""
-    _logger.setLevel(level)
+    """Or, in a server's worker, wherever and however the server logs.
+
+    Only our own logger is touched: the root logger belongs to the application.
+    """
+    _logger.setLevel(logging.DEBUG if _settings["log_verbose_level"] else level)
     if not _logger.handlers:
-        _write_to(logging.StreamHandler())
+        _inherit()
+        _open_outlets()
 
 
-def log_to_file(path: Path) -> None:
-    try:
-        _write_to(logging.FileHandler(path, encoding="utf-8"))
-    except OSError as error:
-        raise bad_setup(f"cannot write the log {path}: {error.strerror}") from None
-    _settings["log_file"] = str(path)
+def log_to_file(path: Path | None, rotation: Rotation, keeps_stderr: bool = False) -> None:
+    """With no `path`, it only sets the rotation, for other log files."""
+    file = str(path.absolute()) if path else ""
+    has_changed = (file, rotation) != (_settings["log_file"], _outlets.rotation)
+    _outlets.rotation = rotation
+    if file and has_changed:
+        _settings["log_file"], _outlets.has_stderr = file, keeps_stderr
+        _open_outlets()
+    _bequeath()
+
+
+def rotation_of_logs() -> Rotation:
+    return _outlets.rotation
 
 
 def change_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,12 +84,15 @@ def change_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
             raise invalid("log file location can not be updated through network protocol")
         if name not in _settings:
             raise invalid(f"{quoted(name)} is not one of the log settings {list(_settings)}")
-        is_known = name != "log_format" or value in list(_TIME_FORMATS)
+        is_known = name != "log_format" or value in [*_TIME_FORMATS, "json"]
         if type(value) is not type(_settings[name]) or not is_known or _is_out_of_range(value):
             raise invalid(f"{name} cannot be {quoted(value)}; it is now {_settings[name]!r}")
     _settings.update(changes)
     if "log_verbose_level" in changes:
         _logger.setLevel(logging.DEBUG if changes["log_verbose_level"] else logging.INFO)
+    if changes:
+        _adopt_the_loops_log()
+        _bequeath()
     return dict(_settings)
 
 
@@ -54,13 +100,36 @@ def _is_out_of_range(value: object) -> bool:
     return isinstance(value, int) and not 0 <= value < 1 << 32
 
 
-class _Format(logging.Formatter):
-    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
-        return super().formatTime(record, _TIME_FORMATS[_settings["log_format"]])
-
-
-def _write_to(handler: logging.Handler) -> None:
-    handler.setFormatter(_Format("%(asctime)s %(levelname)s %(message)s"))
-    handler.addFilter(lambda record: _settings.get(_SWITCH_OF.get(record.levelno, ""), True))
-    _logger.handlers[:] = [handler]
+def _open_outlets() -> None:
+    handlers: list[logging.Handler] = [StandardError()] if _outlets.has_stderr else []
+    if file := _settings["log_file"]:
+        handlers.append(SharedFile(Path(file), _outlets.rotation, falls_back=not handlers))
+    for handler in handlers:
+        handler.setFormatter(LogFormat())
+        handler.addFilter(lambda record: _settings.get(_SWITCH_OF.get(record.levelno, ""), True))
+    _logger.handlers[:] = handlers
     _logger.propagate = False
+    _adopt_the_loops_log()
+
+
+def _adopt_the_loops_log() -> None:
+    """Its reports of failed callbacks would otherwise miss the file, or break a JSON stream."""
+    if _settings["log_file"] or _settings["log_format"] == "json":
+        loops = logging.getLogger("asyncio")
+        loops.handlers, loops.propagate = _logger.handlers, False
+
+
+def _bequeath() -> None:
+    will = [os.getpid(), _settings, _outlets.has_stderr, astuple(_outlets.rotation)]
+    if os.environ.get(_BEQUEST) != (text := json.dumps(will)):
+        os.environ[_BEQUEST] = text
+
+
+def _inherit() -> None:
+    with suppress(KeyError, ValueError, TypeError):
+        server, settings, has_stderr, rotation = json.loads(os.environ[_BEQUEST])
+        if server == os.getppid():  # Not a server that a user's model starts, say.
+            _settings.update(settings)
+            _outlets.has_stderr, _outlets.rotation = has_stderr, Rotation(*rotation)
+            if _settings["log_verbose_level"]:
+                _logger.setLevel(logging.DEBUG)

@@ -10,6 +10,7 @@ from typing import Any
 
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
+from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.request import Caller
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.keeper import Keeper
@@ -140,12 +141,20 @@ class LanguageModel:
 
     def _follow(self, fault: ServingError | None) -> None:
         """Requests that came while the worker restarted have waited for it."""
+        if fault and self._open and fault.cause is not Cause.UNAVAILABLE:
+            self._log_fault(fault)
         for key, each in list(self._open.items()):
             if fault:
                 cause = Cause.CRASH if fault.cause is Cause.ENGINE else fault.cause
                 self._open.pop(key).listen(ServingError(cause, fault.message))
             else:
                 self._order(each.job)
+
+    def _log_fault(self, fault: ServingError) -> None:
+        devices = ",".join(dict.fromkeys(map(str, self.keeper.process.landing.devices)))
+        streams = list(self._open.values())[: self.plan.language.max_streams]
+        shapes = {"prompts": [len(each.job.prompt) for each in streams]}
+        log_failed_run(self.name, devices, shapes, [each.caller for each in streams], fault)
 
     def _take(self, events: list[Event]) -> None:
         now = time.monotonic()

@@ -2,50 +2,47 @@
 
 import logging
 import os
-from io import TextIOWrapper
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from npu_serving.core.log_outlets import SharedFile
+from npu_serving.core.logs import LogFormat, rotation_of_logs
 from npu_serving.pipeline.working.job import CURRENT_JOB
-
-_FORMAT = "%(levelname)s %(asctime)s [%(filename)s:%(lineno)d] %(ids)s%(message)s"
-_LARGEST_FILE = 512_000_000
 
 
 def log_folder() -> Path:
     return Path(os.environ.get("SERVING_LOG_PATH", ""), "PipelineServingLogs").absolute()
 
 
-class LogFile(RotatingFileHandler):
-    """It makes its folder at the first line, and writes to standard error if it cannot."""
-
-    def __init__(self, name: str, level: int = logging.INFO) -> None:
-        super().__init__(log_folder() / name, "a", _LARGEST_FILE, 5, "utf-8", delay=True)
-        self.setLevel(level)
-        self.setFormatter(logging.Formatter(_FORMAT))
-
-    def _open(self) -> TextIOWrapper:
-        try:
-            Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
-            return super()._open()
-        except OSError:
-            self.maxBytes = 0
-            return open(2, "w", closefd=False)
-
-    def shouldRollover(self, record: logging.LogRecord) -> int:
-        """The base class formats each line twice, and looks at the path each time."""
-        return bool(self.maxBytes and self.stream and self.stream.tell() > self.maxBytes)
-
+class _StockFormat(LogFormat):
     def format(self, record: logging.LogRecord) -> str:
         job = CURRENT_JOB.get()
-        record.ids = f"(log_id={job.log_id} data_id={job.data_id}) " if job else ""
+        if job and not hasattr(record, "request_id"):
+            record.request_id = job.request_id
+        if job and self.is_json:
+            own = getattr(record, "fields", None)
+            ids = {"log_id": job.log_id, "data_id": job.data_id}
+            record.fields = ids | (own if isinstance(own, dict) else {})
         return super().format(record)
+
+    def head(self, record: logging.LogRecord) -> str:
+        job = CURRENT_JOB.get()
+        ids = f" (log_id={job.log_id} data_id={job.data_id})" if job else ""
+        where = f"{record.filename}:{record.lineno}"
+        return f"{record.levelname} {self.formatTime(record)} [{where}]{ids}"
+
+
+def log_file(name: str, level: int = logging.INFO, falls_back: bool = True) -> logging.Handler:
+    """It makes its folder at the first line."""
+    handler = SharedFile(log_folder() / name, rotation_of_logs(), falls_back)
+    handler.setLevel(level)
+    handler.setFormatter(_StockFormat())
+    return handler
 
 
 def log_users_lines_to_files() -> None:
     """Unless the script has set up logging for itself."""
     root = logging.getLogger()
     if not root.handlers:
-        root.addHandler(LogFile("pipeline.log"))
-        root.addHandler(LogFile("pipeline.log.wf", logging.WARNING))
+        root.addHandler(log_file("pipeline.log"))
+        root.addHandler(log_file("pipeline.log.wf", logging.WARNING, falls_back=False))
         root.setLevel(min(root.level, logging.INFO))

@@ -145,7 +145,8 @@ def _run(link: _Link, inputs: Tensors) -> Tensors:
     job = CURRENT_JOB.get()
     give_up_at = job.give_up_at if job else None
     if link.own_copy is None or give_up_at:
-        outputs: Tensors = model_calls.ask(link.address, ("run", link.number, inputs), give_up_at)
+        question = ("run", link.number, inputs, job.request_id if job else "")
+        outputs: Tensors = model_calls.ask(link.address, question, give_up_at)
         return outputs
     started = time.monotonic()
     outputs = link.own_copy.run(inputs)

@@ -8,12 +8,15 @@ from typing import Any
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.yaml_file import read_mapping
+from npu_serving.pipeline import launch
 from npu_serving.pipeline.ends import ResponseOp
 from npu_serving.pipeline.plan import PipelinePlan
 from npu_serving.pipeline.planning import plan_pipeline
 from npu_serving.pipeline.running.front import add_pipeline_service
 from npu_serving.pipeline.running.start import serve_pipeline
 from npu_serving.server.server import ServerOptions
+from npu_serving.settings.logs import apply_log_settings
+from npu_serving.settings.resolve import as_settings
 
 
 class PipelineServer:
@@ -35,6 +38,7 @@ class PipelineServer:
         if (yml_file is None) == (yml_dict is None):
             raise _misuse("a pipeline's config is either yml_file or yml_dict")
         log_to_stderr()
+        apply_log_settings(as_settings(launch.CURRENT.flags))
         document = yml_dict or {} if yml_file is None else read_mapping(Path(yml_file))
         source = str(yml_file or "yml_dict")
         self._prepared = plan_pipeline(self._name, self._response_op, document, source)

@@ -8,6 +8,7 @@ from functools import partial
 
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError, invalid
+from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
@@ -193,6 +194,8 @@ class Model:
     async def _land(self, routes: list[Route]) -> Landing:
         landing = await land(self.plan, routes, self.stats, self._reroute)
         self.checks = landing.checks or self.checks
+        if landing.deployment:
+            landing.deployment.dispatcher.on_failure = partial(log_failed_batch, self.name)
         return landing
 
     def _settle(self, deployment: Deployment) -> None:

@@ -44,6 +44,8 @@ class Dispatcher:
         self.runners: Sequence[Runner] = ()
         self.linger: Linger | None = None
         self.on_rows_mismatch: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[str, Sequence[Request], ServingError], None] | None = None
+        """Told of each batch that fails, with its runner's label, before any retry."""
         self._subject = f"{kind} {name!r}"
         self._clock = clock
         self._stats = stats
@@ -128,6 +130,8 @@ class Dispatcher:
         if self.queue:
             self.wake()
         if isinstance(outcome, ServingError):
+            if self.on_failure:
+                self.on_failure(runner.label, batch, outcome)
             self._retry_or_fail(batch, outcome)
             return
         rows = sum([each.layout.rows for each in batch])

@@ -117,6 +117,8 @@ def test_a_fault_ends_both_open_streams_and_the_next_request_works(tmp_path):
 
         assert complete(client, 8).choices[0].text == expected
         assert server.status()["models"][0]["generation"]["restarts"] == 1
+    [record] = [line for line in server.log.splitlines() if "a run failed" in line]
+    assert "device=npu:0" in record and "EZ9999" in record
 
 
 def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):

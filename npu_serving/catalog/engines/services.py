@@ -35,7 +35,7 @@ class PythonServices:
             elif verb == "is_ready":
                 answer(catalog.is_model_ready(*arguments), True)
             elif verb == "log":
-                log.log(arguments[0], "%s", arguments[1])
+                _log(*arguments)
             else:
                 answer(getattr(catalog.custom_metrics, verb)(*arguments), True)
         except Exception as error:
@@ -57,6 +57,13 @@ class PythonServices:
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
         self._catalog.submit(name, version, request)
+
+
+def _log(level: int, text: str) -> None:
+    if "Traceback (most recent call last):\n" in text:
+        log.log(level, "%s", text.rstrip().rpartition("\n")[2], extra={"traceback": text.rstrip()})
+    else:
+        log.log(level, "%s", text)
 
 
 async def _answer_when_done(work: Awaitable[None], answer: Answer) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,17 @@ from npu_serving.settings.resolve import model_plans
 from npu_serving.wire.connection import for_caller
 
 _LARGEST_COPIED_MODEL = 1 << 20
+
+
+@dataclass(slots=True)
+class _Asker:
+    line: Line
+    request_id: str
+
+    @property
+    def gone(self) -> bool:
+        """The worker hangs up when its time is over, and the request is then dropped."""
+        return self.line.gone
 
 
 class Desk:
@@ -67,9 +78,10 @@ class Desk:
 
     def _asked(self, line: Line, question: Any) -> None:
         if question[0] == "run":
-            # The worker hangs up when its time is over, and the request is then dropped.
-            request = Request(question[2], line, line.send, math.inf, counted_by=ITS_MAKER)
-            self.models[question[1]].submit(request)
+            _, number, inputs, request_id = question
+            asker = _Asker(line, request_id)
+            request = Request(inputs, asker, line.send, math.inf, counted_by=ITS_MAKER)
+            self.models[number].submit(request)
             return
         self._tasks.start(self._answer_load(line, question[1]))
 

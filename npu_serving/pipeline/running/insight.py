@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from copy import deepcopy
 from typing import Any
 
-from npu_serving.pipeline.log_files import LogFile
+from npu_serving.pipeline.log_files import log_file
 from npu_serving.pipeline.plan import MESSAGE
 from npu_serving.pipeline.running.desk import Desk
 from npu_serving.pipeline.running.stage import OpStats, Stage
@@ -74,7 +74,7 @@ def advise(stages: Collection[Stage], desk: Desk, in_flight: int) -> None:
 
 async def write_summaries(stages: Collection[Stage], seconds: float) -> None:
     tracer = logging.Logger("tracer")
-    tracer.addHandler(LogFile("pipeline.tracer"))
+    tracer.addHandler(log_file("pipeline.tracer"))
     while True:
         earlier = [deepcopy(stage.stats) for stage in stages]
         await asyncio.sleep(seconds)

@@ -25,6 +25,10 @@ class Journey:
         return self.is_over or self.caller.gone
 
     @property
+    def request_id(self) -> str:
+        return getattr(self.caller, "request_id", "")
+
+    @property
     def ids(self) -> str:
         return f"(log_id={self.log_id} data_id={self.data_id})"
 

@@ -126,7 +126,7 @@ class Lane:
         self.station.occupancy.jobs += 1
         assert self.line
         journey = job.visit.journey
-        self.line.send((journey.data_id, journey.log_id, values, job.begin_by))
+        self.line.send((journey.data_id, journey.log_id, journey.request_id, values, job.begin_by))
 
     def fail(self, error: ServingError) -> None:
         """The running job gets `error`. Those sent ahead go back to the queue."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import orjson
 
-from npu_serving.core.errors import Cause, ServingError
 from npu_serving.pipeline.running.journey import PHASES, Journey
 
 log = logging.getLogger(__name__)
@@ -29,13 +28,9 @@ class TraceFile:
         self._tracks: dict[str, int] = {}
         self._due: list[dict[str, Any]] = []
         first = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "pipeline"}}
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("wb", buffering=0)
-            self._file.write(b"[\n" + orjson.dumps(first) + _ENDING)
-        except OSError as error:
-            message = f"cannot write the trace to {path}: {error.strerror}"
-            raise ServingError(Cause.BAD_SETUP, message) from None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("wb", buffering=0)
+        self._file.write(b"[\n" + orjson.dumps(first) + _ENDING)
         log.info("the trace goes to %s; open it at ui.perfetto.dev", path)
 
     def add(self, journey: Journey) -> None:
@@ -81,6 +76,14 @@ class TraceFile:
         if problem:
             log.warning("the trace in %s ends here: %s", self._path, problem)
             self._file.close()
+
+
+def open_trace(path: Path) -> TraceFile | None:
+    try:
+        return TraceFile(path)
+    except OSError as error:
+        log.warning("cannot write the trace to %s: %s. Serving goes on", path, error.strerror)
+        return None
 
 
 def profile_text(journey: Journey) -> str:

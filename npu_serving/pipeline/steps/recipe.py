@@ -22,6 +22,8 @@ from npu_serving.pipeline.running.start import serve_pipeline
 from npu_serving.pipeline.steps.kinds import KINDS
 from npu_serving.pipeline.steps.op import Part, StepsOp
 from npu_serving.settings.flags import Settings
+from npu_serving.settings.logs import apply_log_settings
+from npu_serving.settings.resolve import as_settings
 
 
 @dataclass
@@ -42,6 +44,7 @@ def serve_recipe(document: object, flags: Mapping[str, Any], file: Path) -> None
     if not recipe.steps:
         raise reader.wrong("pipeline.steps", "expected a list of steps")
     launch.CURRENT.flags = {"port": Settings.port, **flags}
+    apply_log_settings(as_settings(flags))
     last: Op = RequestOp()
     ops: dict[str, Any] = {}
     for part in _parts(reader, recipe.steps):

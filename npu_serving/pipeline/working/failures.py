@@ -24,7 +24,8 @@ def failure_of(
     where, is_ours = f"op {op!r} failed in {hook}{ids}", isinstance(error, ServingError)
     cause = one_line(error) if is_ours else f"{type(error).__name__}: {one_line(error)}"
     cause = cause.encode(errors="replace").decode()
-    log.error("%s: %s", where, cause, exc_info=None if is_ours else error)
+    whose = {"request_id": job and job.request_id}
+    log.error("%s: %s", where, cause, exc_info=None if is_ours else error, extra=whose)
     if isinstance(error, PipelineError):
         return PipelineError(error.code, f"{where}: {cause}", error.err_no)
     if isinstance(error, ServingError) and error.cause is Cause.DEADLINE:

@@ -11,6 +11,7 @@ from typing import Any
 class Job:
     data_id: int
     log_id: int
+    request_id: str
     values: dict[str, Any]
     show_life: Callable[[], None]
     """Restarts the server's watch for a hang."""

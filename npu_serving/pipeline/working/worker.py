@@ -52,11 +52,11 @@ class _Lane:
     def _do_jobs(self, handler: Handler) -> None:
         line, show_life = self._line, partial(self._line.send, None)
         while True:
-            data_id, log_id, values, begin_by = line.receive()
+            data_id, log_id, request_id, values, begin_by = line.receive()
             if time.monotonic() > begin_by:
                 line.send(TOO_LATE)
                 continue
-            job = Job(data_id, log_id, values, show_life, self._replace_worker)
+            job = Job(data_id, log_id, request_id, values, show_life, self._replace_worker)
             CURRENT_JOB.set(job)
             job.mark()
             try:

@@ -1,0 +1,49 @@
+"""The log's record of a run that a device failed: all that it takes to find the cause."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Caller, Callers, Request
+
+log = logging.getLogger(__name__)
+
+
+def log_failed_batch(
+    model: str, device: str, batch: Sequence[Request], error: ServingError
+) -> None:
+    """What a CPU engine refuses is the caller's to hear, and no news for an operator."""
+    if error.cause in (Cause.CRASH, Cause.DEVICE) or (
+        error.cause is Cause.ENGINE and device != "cpu"
+    ):
+        shapes = {name: list(values.shape) for name, values in batch[0].inputs.items()}
+        if len(batch) > 1:
+            for name, shape in shapes.items():
+                shape[0] = sum(len(request.inputs[name]) for request in batch)
+        log_failed_run(model, device, shapes, [request.caller for request in batch], error)
+
+
+def log_failed_run(
+    model: str,
+    device: str,
+    shapes: Mapping[str, object],
+    callers: Iterable[Caller],
+    error: ServingError,
+) -> None:
+    fields = {
+        "model": model,
+        "device": device,
+        "shapes": shapes,
+        "request_ids": list(dict.fromkeys(_request_ids(callers))),
+    }
+    if whole_text := getattr(error, "detail", ""):  # The message has only its beginning.
+        fields["ascend_text"] = whole_text
+    log.error("a run failed: %s", error, extra={"fields": fields})
+
+
+def _request_ids(callers: Iterable[Caller]) -> Iterator[str]:
+    for caller in callers:
+        if isinstance(caller, Callers):
+            yield from _request_ids(caller.members)
+        elif request_id := getattr(caller, "request_id", None):
+            yield request_id

@@ -1,0 +1,126 @@
+"""Where records go. Neither outlet raises, nor waits for another process."""
+
+import fcntl
+import logging
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class Rotation:
+    max_size: int = 100 << 20
+    backups: int = 5
+
+
+class StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            _to_stderr(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+
+class SharedFile(logging.Handler):
+    """A file that any number of processes append to, and that whichever finds it full rotates.
+
+    The standard library's handler would rotate it once for each process, and so lose records.
+    Here a record is one appending write, and one that races a rotation lands in the backup.
+    """
+
+    _told_of: ClassVar[set[tuple[Path, int | None]]] = set()
+
+    def __init__(self, path: Path, rotation: Rotation, falls_back: bool = True) -> None:
+        """If it `falls_back`, what the file will not take goes to standard error."""
+        super().__init__()
+        self.path = path.absolute()
+        self._rotation = rotation
+        self._falls_back = falls_back
+        self._descriptor: int | None = None
+        self._is_mid_line = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record)
+        except Exception:
+            self.handleError(record)
+            return
+        try:
+            self._append(b"\n" * self._is_mid_line + f"{line}\n".encode())
+        except OSError as error:
+            self._tell_once(error)
+            if self._falls_back:
+                _to_stderr(line)
+
+    def close(self) -> None:
+        self._let_go()
+        super().close()
+
+    def _append(self, data: bytes) -> None:
+        descriptor = self._current()
+        size = os.fstat(descriptor).st_size
+        # A link may be /dev/stdout, which is not ours to rename.
+        if size and size + len(data) > self._rotation.max_size and not self.path.is_symlink():
+            self._rotate(descriptor)
+            descriptor = self._current()
+        while data:
+            data = data[os.write(descriptor, data) :]
+            self._is_mid_line = bool(data)
+
+    def _current(self) -> int:
+        if self._descriptor is None or not self._is_at_path(self._descriptor):
+            self._let_go()
+            with suppress(FileExistsError):  # The open then names the fault better.
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        return self._descriptor
+
+    def _is_at_path(self, descriptor: int) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(descriptor), self.path.stat())
+        return False
+
+    def _rotate(self, descriptor: int) -> None:
+        try:
+            # Unlike flock's, this lock is not shared with forked workers.
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return  # Another process is at it.
+        try:
+            if self._is_at_path(descriptor):
+                for number in range(self._rotation.backups, 1, -1):
+                    with suppress(FileNotFoundError):
+                        Path(f"{self.path}.{number - 1}").replace(f"{self.path}.{number}")
+                self.path.replace(f"{self.path}.1")
+        finally:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN)
+
+    def _let_go(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with suppress(OSError):
+                os.close(descriptor)
+
+    def _tell_once(self, error: OSError) -> None:
+        if (fault := (self.path.parent, error.errno)) not in self._told_of:
+            self._told_of.add(fault)
+            message = (
+                f"cannot write the log {self.path}: {error.strerror}. Serving goes on, and logs "
+                "to standard error until that is mended"
+            )
+            warning = logging.LogRecord(__name__, logging.WARNING, __file__, 0, message, (), None)
+            _to_stderr(self.format(warning))
+
+
+def _to_stderr(line: str) -> None:
+    with suppress(OSError, ValueError):
+        if sys.stderr is not sys.__stderr__:
+            print(line, file=sys.stderr, flush=True)
+        elif sys.stderr:
+            # Past the stream's buffer: what a full disk left in it would fail the exit.
+            data = f"{line}\n".encode()
+            while data:
+                data = data[os.write(sys.stderr.fileno(), data) :]
