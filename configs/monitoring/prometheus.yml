@@ -1,0 +1,12 @@
+# prometheus --config.file=configs/monitoring/prometheus.yml --web.listen-address=127.0.0.1:9090
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: npu-serving # NpuServingDown goes by this name.
+    static_configs:
+      - targets: ["127.0.0.1:9393"] # The serving port of each server.
