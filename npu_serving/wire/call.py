@@ -64,12 +64,12 @@ class Call:
             journal.note_call(self.request_id, self._connection.client, self.route, seconds, error)
 
 
-class _HasRights(Protocol):
+class HasRights(Protocol):
     @property
     def may_manage(self) -> bool: ...
 
 
-def check_may_manage(call: _HasRights) -> None:
+def check_may_manage(call: HasRights) -> None:
     if not call.may_manage:
         raise ServingError(
             Cause.FORBIDDEN,

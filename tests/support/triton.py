@@ -18,6 +18,7 @@ from tests.support.server import serving, wait_until
 
 TRANSPORTS = ("http", "grpc")
 _HTTP_STATUS_OF = {
+    "UNAUTHENTICATED": 401,
     "INVALID_ARGUMENT": 400,
     "ALREADY_EXISTS": 400,
     "PERMISSION_DENIED": 403,

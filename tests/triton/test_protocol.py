@@ -392,7 +392,8 @@ def test_a_stop_gives_up_on_a_request_after_the_exit_timeout(repository, gate):
         (["--cache-config=redis,host=a"], 1, "local,size=BYTES"),
         (["--model-repository=s3://bucket/models"], 1, "copy it here first"),
         (["--exit-on-error=perhaps"], 2, "one of true, false"),
-        (["--grpc-use-ssl=true"], 2, "unrecognized"),
+        (["--grpc-use-ssl=true"], 1, "needs --grpc-server-cert"),
+        (["--http-restricted-api=health:a=b"], 2, "unrecognized"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_stops_the_start(repository, flags, status, words):

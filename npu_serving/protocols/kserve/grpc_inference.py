@@ -33,7 +33,7 @@ class Unary(Exchange):
 
     def read(self) -> Ask:
         request, self._request = self._request, None
-        ask = grpc_codec.decode(request, self.plane.regions)
+        ask = grpc_codec.decode(request, self.plane.regions.as_seen_by(self._call))
         if self._teach:
             self._teach(ask)
         return ask

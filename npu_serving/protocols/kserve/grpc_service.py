@@ -65,10 +65,7 @@ class GrpcService:
             ),
             "RepositoryModelLoad": ("ControlRequest", partial(self._control, plane.load)),
             "RepositoryModelUnload": ("ControlRequest", partial(self._control, plane.unload)),
-            "SystemSharedMemoryStatus": (
-                "Named",
-                tell("SystemSharedMemoryStatusResponse", self._regions),
-            ),
+            "SystemSharedMemoryStatus": ("Named", self._regions),
             "SystemSharedMemoryRegister": ("SystemSharedMemoryRegisterRequest", self._register),
             "SystemSharedMemoryUnregister": ("Named", self._unregister),
             "CudaSharedMemoryStatus": ("Empty", tell("Empty", lambda _: {})),
@@ -122,10 +119,10 @@ class GrpcService:
         work = act(request.model_name, values_of(request.parameters))
         self._plane.when_done(work, partial(call.reply, b""), partial(_fail, call))
 
-    def _regions(self, request: Any) -> Document:
-        return {
-            "regions": {each["name"]: each for each in self._plane.regions.status(request.name)}
-        }
+    def _regions(self, call: RpcCall, request: Any) -> None:
+        listed = self._plane.regions.as_seen_by(call).status(request.name)
+        regions = {each["name"]: each for each in listed}
+        _reply(call, "SystemSharedMemoryStatusResponse", {"regions": regions})
 
     def _register(self, call: RpcCall, request: Any) -> None:
         check_may_manage(call)

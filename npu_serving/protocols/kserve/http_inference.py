@@ -40,7 +40,8 @@ class Infer(Exchange):
         call = self._call
         body, call.body, call.bulk = call.bulk or call.body, b"", None
         length = call.head.headers.get(JSON_LENGTH)
-        ask = http_codec.decode(body, length, self.served.contract, self.plane.regions)
+        regions = self.plane.regions.as_seen_by(call)
+        ask = http_codec.decode(body, length, self.served.contract, regions)
         if self._teach:
             self._teach(body, length, ask)
         return ask

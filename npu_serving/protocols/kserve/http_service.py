@@ -117,11 +117,10 @@ class HttpService:
             elif not is_cuda:
                 regions.unregister(name)
 
-        return (
-            _get(lambda: [] if is_cuda else regions.status(name))
-            if action == "status"
-            else _post(change)
-        )
+        def tell(call: HttpCall) -> object:
+            return [] if is_cuda else regions.as_seen_by(call).status(name)
+
+        return {b"GET": _post(tell)[b"POST"]} if action == "status" else _post(change)
 
 
 def _set_logging(call: HttpCall) -> object:

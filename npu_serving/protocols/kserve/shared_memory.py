@@ -16,6 +16,7 @@ import numpy as np
 from npu_serving.core.datatypes import from_raw
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.tensors import STRING, Array, Shape
+from npu_serving.wire.call import HasRights
 
 _FOLDER = "/dev/shm"
 _MOST_REGIONS = 512
@@ -81,6 +82,10 @@ class Regions:
         self._largest_span = largest_span
         self._regions: dict[str, _Region] = {}
 
+    def as_seen_by(self, call: HasRights) -> "Regions":
+        """A region is a local program's memory, which a stranger may neither read nor write."""
+        return self if not self._regions or call.may_manage else _NONE
+
     def register(self, name: str, key: Any, offset: Any, size: Any) -> None:
         if not self.is_allowed:
             raise invalid("Client shared memory is disabled; start with --allow-client-shm=true")
@@ -133,6 +138,9 @@ class Regions:
         if type(name) is not str or name not in self._regions:
             raise ServingError(cause, f"Unable to find system shared memory region: {quoted(name)}")
         return self._regions[name]
+
+
+_NONE = Regions(False, 0)
 
 
 def _is_size(value: Any) -> bool:
