@@ -26,6 +26,7 @@ from tests.support.wire import (
 
 MIB = 1 << 20
 SMALL = encoded(floats(1, 2, 3, 4))
+SETTINGS_HEARD = struct.pack("!xHBBI", 0, 4, 1, 0)
 PROBE = b"GET /v2/health/live HTTP/1.1\r\n\r\n"
 
 
@@ -36,7 +37,9 @@ def head(size, path=INFERENCE):
 
 def of_size(size):
     count = size // 4
-    return encoded({"name": "x", "elem_type": 1, "shape": [1, count], "tensor_content": bytes(size)})
+    return encoded(
+        {"name": "x", "elem_type": 1, "shape": [1, count], "tensor_content": bytes(size)}
+    )
 
 
 def grpc_opening(size, sent):
@@ -48,7 +51,7 @@ def grpc_opening(size, sent):
     data = struct.pack("!?I", False, size) + bytes(sent)
     pieces = [data[at : at + 16384] for at in range(0, len(data), 16384)]
     frames = [struct.pack("!xHBBI", len(each), 0, 0, 1) + each for each in pieces]
-    return peer, peer.data_to_send() + b"".join(frames)
+    return peer, peer.data_to_send() + SETTINGS_HEARD + b"".join(frames)
 
 
 def grpc_refusal(peer, line):

@@ -20,13 +20,13 @@ from tests.support.server import INFERENCE, RefusedError, serving
 from tests.support.wire import TRANSPORTS, brpc_replies, connected, first_floats, over_grpc
 
 CAP = 10**9
-KSERVE = "/v2/models/any_width/infer"
+KSERVE = "/v2/models/doubling/infer"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """A normal client calls on every transport throughout, and must never fail."""
-    model, is_over = onnx_models.any_width(tmp_path_factory.mktemp("cap")), threading.Event()
+    model, is_over = onnx_models.doubling(tmp_path_factory.mktemp("cap")), threading.Event()
 
     def call_on():
         while not is_over.wait(0.01):

@@ -57,12 +57,9 @@ def hosts():
         with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
             holder.stdout.readline()
             away = ["nsenter", "--net", f"--target={holder.pid}"]
-            try:
-                home.run("ip", "link", "add", "a", "type", "veth", "peer", "b", "netns", holder.pid)
-            except AssertionError as error:
-                pytest.skip(f"cannot make a veth pair: {error}")
-            home.run("sh", "-c", f"ip addr add {SERVER}/24 dev a && ip link set a up")
-            home.run(*away, "sh", "-c", "ip addr add 10.9.0.2/24 dev b && ip link set b up")
+            home.run("sh", "-c", f"ip link add near type veth peer name far netns {holder.pid}")
+            home.run("sh", "-c", f"ip addr add {SERVER}/24 dev near && ip link set near up")
+            home.run(*away, "sh", "-c", "ip addr add 10.9.0.2/24 dev far && ip link set far up")
             yield home, away
 
 

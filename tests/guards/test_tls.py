@@ -36,7 +36,7 @@ def secure(*flags):
 @pytest.fixture(scope="module", params=["1", "2"], ids=["alone", "with front ends"])
 def server(request, authority, tmp_path_factory):
     certificate, key = authority.issue(f"server{request.param}")
-    model = onnx_models.any_width(tmp_path_factory.mktemp("model"))
+    model = onnx_models.doubling(tmp_path_factory.mktemp("model"))
     flags = ["--tls_cert", certificate, "--tls_key", key, "--tls_client_ca", authority.file]
     flags += ["--workers", request.param, "--metrics-port", "0"]
     with secure("--model", model, *flags) as server:

@@ -22,6 +22,11 @@ def affine(folder, width=4):
     )
 
 
+def doubling(folder):
+    """`x` [N, W] gives `y`, twice as large."""
+    return save(folder, "doubling", "(float[N, W] x) => (float[N, W] y) { y = Add(x, x) }")
+
+
 def any_width(folder):
     """`x` [N, W] gives `y`: each value over the mean of its row, so padding W would show."""
     return save(
