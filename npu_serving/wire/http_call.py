@@ -4,11 +4,10 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-import orjson
-
 from npu_serving.core.errors import ServingError
 from npu_serving.wire.call import Call
 from npu_serving.wire.compression import deflate, gzip, preferred_encoding
+from npu_serving.wire.http_errors import error_body, reason_in
 from npu_serving.wire.http_head import Head
 from npu_serving.wire.journal import ID_HEADER
 from npu_serving.wire.statuses import STATUS_OF, Statuses
@@ -73,7 +72,8 @@ class HttpCall(Call):
         self._finish(_head(200, content_type), extra, body)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.respond(orjson.dumps({"error": error.message}), JSON, statuses[error.cause].http)
+        status = statuses[error.cause].http
+        self.respond(error_body(self.head.url, status, error.message), JSON, status)
 
     def send_event(self, line: bytes) -> None:
         """A server-sent event. A client that lets too many pile up is dropped."""
@@ -113,7 +113,7 @@ class HttpCall(Call):
 
     def _note_failure(self, status: int, body: bytes) -> bytes:
         """Gives the header lines that go with it."""
-        if not (reason := _reason_in(body)):  # A probe's "not ready" is an answer.
+        if not (reason := reason_in(body)):  # A probe's "not ready" is an answer.
             self.close_tab()
             return b""
         self._id = self.request_id  # The reply has one, whether or not the log does.
@@ -129,14 +129,6 @@ class HttpCall(Call):
     def _wants_gzip(self) -> bool:
         headers = self.headers
         return b"content-encoding" in headers and b"gzip" in headers.get(b"accept-encoding", b"")
-
-
-def _reason_in(body: bytes) -> str | None:
-    try:
-        error = orjson.loads(body)["error"]
-        return str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, LookupError, TypeError):
-        return None
 
 
 @lru_cache(maxsize=64)

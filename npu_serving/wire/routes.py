@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import httptools
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.wire.http_errors import error_body
 from npu_serving.wire.http_head import LONGEST_REMEMBERED
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Routes:
         handler = methods.get(b"GET" if method == b"HEAD" else method)
         if handler is None:
             allowed = b", ".join(methods)
-            body = b'{"error":"this path takes only %b"}' % allowed
+            body = error_body(url, 405, f"this path takes only {allowed.decode()}")
             call.respond(body, status=405, extra=b"Allow: %b\r\n" % allowed)
             return
         if call.bulk and not isinstance(handler, ReadsBulk):

@@ -1,22 +1,15 @@
 """Errors in OpenAI's shape."""
 
-import orjson
-
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.wire.http_call import HttpCall
+from npu_serving.wire.http_errors import openai_error_body
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
 
 def error_body(error: ServingError) -> bytes:
-    is_ours = TRITON_STATUS_OF[error.cause].http >= 500
     usual_code = "model_not_found" if error.cause is Cause.NOT_FOUND else None
-    described = {
-        "message": error.message,
-        "type": "server_error" if is_ours else "invalid_request_error",
-        "param": getattr(error, "parameter", None),
-        "code": getattr(error, "code", usual_code),
-    }
-    return orjson.dumps({"error": described})
+    parameter, code = getattr(error, "parameter", None), getattr(error, "code", usual_code)
+    return openai_error_body(TRITON_STATUS_OF[error.cause].http, error.message, parameter, code)
 
 
 def fail(call: HttpCall, error: ServingError) -> None:
