@@ -40,7 +40,7 @@ class Reports:
 
     @property
     def _phase(self) -> str:
-        if not self._admission.is_open:
+        if self._admission.is_leaving:
             return "stopping"
         return "serving" if self.has_loaded else "loading"
 

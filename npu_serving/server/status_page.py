@@ -34,6 +34,8 @@ def add_page_to(routes: Routes) -> None:
         if file.suffix in _TYPE_OF:
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
             routes.http.setdefault(path.encode(), {})[b"GET"] = partial(_send, file)
+    # A path loses its last slash, so `/?anything` is looked up as no path at all.
+    routes.finders.append(lambda path: None if path else routes.http[b"/"])
 
 
 def _send(file: Path, call: HttpCall) -> None:

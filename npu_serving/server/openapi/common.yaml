@@ -17,12 +17,13 @@ paths: {}
 refusals:
   400: The request is malformed, or does not suit the model. The message says how.
   401: The server has API keys, and the request has none of them.
-  403: It changes the server, which only a program on the server's host or the admin token may do.
+  403: It changes the server, which only the admin token or a direct call from loopback may do.
   404: There is no such model, version, region or route.
+  408: The request came too slowly.
   413: The request is past a limit on its size. The message names the limit.
   500: The model failed, or failed to load.
   501: The server does not implement this.
-  503: The queue is full, the server is loading or stopping, or no device works.
+  503: A queue or the server is full, the server is loading or stopping, or no device works.
   504: The request's deadline passed.
 
 components:
@@ -34,7 +35,7 @@ components:
     adminToken:
       type: http
       scheme: bearer
-      description: The token of `--admin_token_file`.
+      description: The token of `--admin_token_file`. It is an API key too.
   parameters:
     model:
       {name: model, in: path, required: true, schema: {type: string, minLength: 1}}

@@ -3,7 +3,8 @@
 `common.yaml` is its frame. Each other file has a `tag`, the schema of its `errors`, its `paths` and
 its `schemas`, all as OpenAPI writes them but for two shorthands:
 
-- An operation's `refusals` are the statuses of its errors, which `common.yaml` explains.
+- An operation's `refusals` are the statuses of its errors, which `common.yaml` explains. One that
+  takes a body also gets those that any body can meet.
 - A path under `/v2/models/{model}` stands for its twin under `/versions/{version}` too.
 """
 
@@ -19,6 +20,7 @@ from npu_serving.core.yaml_file import read_mapping
 
 _PARTS = ("reports", "kserve", "kserve_management", "openai", "paddle", "pipeline")
 _MODEL = "/v2/models/{model}"
+_OF_ANY_BODY = (400, 408, 413, 503)
 _VERSION = {"$ref": "#/components/parameters/version"}
 
 _Node = dict[str, Any]
@@ -37,7 +39,8 @@ def openapi_json() -> bytes:
             document["paths"].setdefault(path, {}).update(item)
             for operation in _operations_of(item).values():
                 operation["tags"] = [part["tag"]["name"]]
-                for status in operation.pop("refusals", ()):
+                of_body = _OF_ANY_BODY if "requestBody" in operation else ()
+                for status in sorted({*operation.pop("refusals", ()), *of_body}):
                     name = f"{part['errors']}{status}"
                     components["responses"][name] = _refusal(meanings[status], part["errors"])
                     operation["responses"][str(status)] = {"$ref": f"#/components/responses/{name}"}

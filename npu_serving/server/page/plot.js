@@ -50,10 +50,11 @@ export function linePlot(look, lines) {
     runsOf(points).map((run) => {
       const path = run.map(({ age, value }) => `${x(age).toFixed(1)},${scale.y(value).toFixed(1)}`);
       const area = `M${path.join("L")}V${BOTTOM}H${x(run[0].age)}Z`;
+      const kind = run.length > 1 ? "line" : "line lone";
       return [
         filled && svg("path", { class: `area ${ink}`, d: area }),
         // The empty last stroke makes a lone point show.
-        svg("path", { class: `line ${ink}${run.length > 1 ? "" : " lone"}`, d: `M${path.join("L")}h0` }),
+        svg("path", { class: `${kind} ${ink}`, d: `M${path.join("L")}h0` }),
       ];
     }),
   );

@@ -1,0 +1,385 @@
+"""The page at `/`, in real Chromium, with markup in every text that a user can choose."""
+
+import base64
+import http.client
+import io
+import json
+import re
+from urllib.parse import quote
+
+import onnx
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.support import language, onnx_models, paddle_models, pipelines
+from tests.support.browser import Visit, chromium
+from tests.support.emulator import Emulator
+from tests.support.locked_model import KEY, locked_model
+from tests.support.paths import ROOT
+from tests.support.server import serving
+from tests.support.triton import Repository, ensemble, tensor, x_to_y
+
+MARKUP = "<img src=x onerror=alert(1)>"
+ODD_NAME = f"{MARKUP} & #1? 模型"
+READS = re.compile(r"/(page/[\w.]+|status|metrics|v2/models/.*/config)?")
+TRIALS = re.compile(r"/v2/models/.*/(infer|generate_stream)|/v1/chat/completions|/.*/prediction")
+
+SCRIPTED = f"""
+    def execute(self, requests):
+        '''Streams a description of each request's text, or fails if that says so.'''
+        for request in requests:
+            sender, text = request.get_response_sender(), get(request).item().decode()
+            if text == "fail":
+                sender.send(pb.InferenceResponse([], error=pb.TritonError("{MARKUP}")), 1)
+                continue
+            sender.send(reply(y=np.array([text], object)))
+            sender.send(reply(y=np.array(["{MARKUP}"], object)), 1)
+"""
+PIPELINE = f"""
+    class Parse(Op):
+        def preprocess(self, inputs, data_id, log_id):
+            [request] = inputs.values()
+            if "image" in request:
+                return request, False, 4242, "{MARKUP} " + request["image"]
+            return {{"x": np.array([request["x"].split(",")], "float32")}}, False, None, ""
+
+    class Join(Op):
+        def preprocess(self, inputs, data_id, log_id):
+            return inputs["model"], False, None, ""
+
+    parse = Parse("{MARKUP}", [read])
+    last = Join("join", [Op("model", [parse]), Op("beside", [parse]), parse])
+    local = {{"client_type": "local_predictor", "model_config": sys.argv[1]}}
+    serve(last, op={{"model": {{"local_service_conf": local}}}})
+"""
+
+expect.set_options(timeout=60_000)
+
+
+def fill(repository):
+    on_cpu = "instance_group { kind: KIND_CPU }\n"
+    repository.scale(ODD_NAME, 2, "max_batch_size: 4 instance_group { count: 1 }")
+    refused = repository.onnx("refused", "(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }")
+    model = onnx.load(refused)
+    model.graph.node[0].name = MARKUP
+    onnx.save(model, refused)
+    repository.scale("broken", config=f'backend: "{MARKUP}"')
+    means = "{ y = ReduceMean<axes = [2, 3], keepdims = 0>(x) }"
+    repository.onnx("colours", f"(float[N, 3, 16, 16] x) => (float[N, 3] y) {means}", on_cpu)
+    pixels = """(uint8[N, 4, 4, 3] x) => (float[N, 6] y) { f = Cast<to = 1>(x)
+        g = ReduceMean<axes = [1, 2], keepdims = 0>(f)  h = Neg(g)  y = Concat<axis = 1>(g, h) }"""
+    labels = tensor("output", "y", dims=[6], more='label_filename: "labels"')
+    config = f"max_batch_size: 2 {on_cpu} {labels}"
+    repository.onnx("classes", pixels, config)
+    (repository.root / "classes/labels").write_text(f"red\n{MARKUP}\nblue\nr\ng\nb\n")
+    texts = x_to_y("STRING", [1], rows=0) + "model_transaction_policy { decoupled: true }"
+    repository.python("scripted", SCRIPTED, texts + on_cpu)
+    sizes = "def execute(self, rs): return [reply(y=np.int32([len(get(r)[0])])) for r in rs]"
+    ends = tensor("input", "x", "STRING", [1]) + tensor("output", "y", "INT32", [1])
+    repository.python("file_size", sizes, ends + on_cpu)
+    repository.scale("sequences", config=f"max_batch_size: 1 sequence_batching {{}} {on_cpu}")
+    repository.copy("lod", paddle_models.lod_model(), on_cpu)
+    repository.copy("llama", language.tiny(), f'backend: "llm"\n{on_cpu}')
+    steps = [("refused", {"x": "x"}, {"y": "mid"}), (ODD_NAME, {"x": "mid"}, {"y": "y"})]
+    repository.add("both", x_to_y(rows=1) + ensemble(*steps))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    emulator = Emulator(tmp_path_factory.mktemp("host") / "state", "910:10,11", memory_mb=4096)
+    emulator.atc(reject=["Relu"])
+    emulator.set_health(11, "Alarm")
+    emulator.take_memory(11, 1024)
+    return emulator
+
+
+@pytest.fixture(scope="module")
+def server(browser, emulator, tmp_path_factory):
+    fill(repository := Repository(tmp_path_factory.mktemp("page")))
+    flags = ["--use_ascend_cl", "--npu_ids=10", "--exit-on-error=false", "--strict-readiness=false"]
+    with repository.serving(*flags, prefix=emulator.prefix) as server:
+        yield server
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page. On leaving, it must have kept to itself, and raised no complaint."""
+    context = browser.new_context()
+    context.set_default_timeout(60_000)
+    visit, origins = Visit(context.new_page()), []
+
+    def open_page(server, prefix=""):
+        origins.append(f"http://127.0.0.1:{server.port}{prefix}")
+        visit.page.goto(origins[0] + "/")
+        return visit.page
+
+    visit.open = open_page
+    yield visit
+    injected = visit.page.locator("main img").count()
+    context.close()
+    assert (injected, visit.complaints) == (0, [])
+    for request in visit.requests:
+        assert request.url.startswith(origins[0] + "/")
+        allowed = {"GET": READS, "POST": TRIALS}[request.method]
+        assert allowed.fullmatch(request.url.removeprefix(origins[0]))
+
+
+def choose(page, name, way):
+    page.get_by_label("Send to").select_option(label=name)
+    page.get_by_role("radio", name=way).check()
+
+
+def answer_to_send(page, outcome="answered"):
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#answer-state")).to_contain_text(re.compile("answered|failed"))
+    text = page.locator("#answer-body").text_content()
+    assert outcome in page.locator("#answer-state").text_content(), text
+    return text
+
+
+def give_image(page, colour):
+    Image.new("RGB", (40, 30), colour).save(file := io.BytesIO(), "PNG")
+    given = {"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()}
+    page.get_by_label("Image file").set_input_files(given)
+    return file.getvalue()
+
+
+def row_of(page, name):
+    return page.locator("tbody", has=page.get_by_role("rowheader", name=name))
+
+
+def test_the_page_forbids_other_origins_frames_and_markup_from_strings(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("GET", "/?from=a-link")
+    headers = connection.getresponse().headers
+    connection.close()
+
+    policy = set(headers["Content-Security-Policy"].split("; "))
+    assert policy >= {"default-src 'none'", "frame-ancestors 'none'", "trusted-types 'none'"}
+    assert headers["X-Content-Type-Options"] == "nosniff"
+    for path in ["/page/absent.js", "/page/../reports.py", "/page/%2e%2e%2freports.py", "/page"]:
+        assert server.request("GET", path)[0] == 404
+
+
+def test_cards_models_and_their_troubles_show_as_text(server, visit):
+    page = visit.open(server)
+
+    used, spare = (page.get_by_role("article", name=f"npu:{card}") for card in (10, 11))
+    expect(used).to_contain_text(re.compile(f"up.*health OK.*Runs {re.escape(ODD_NAME)}"))
+    expect(spare).to_contain_text(re.compile("unused.*health Alarm.*1.0 of 4 GiB"))
+    expect(row_of(page, ODD_NAME)).to_contain_text("readynpu:10ascend")
+    status = server.status()
+    [fallback] = [each["fallback"] for each in status["models"] if each["name"] == "refused"]
+    error = status["repository"]["errors"]["broken"]
+    assert MARKUP in fallback and MARKUP in error
+    expect(row_of(page, "refused")).to_contain_text("fallbackcpu")
+    expect(row_of(page, "refused")).to_contain_text(fallback)
+    expect(row_of(page, "broken")).to_contain_text(error)
+    wiring = f"Ensemble both: refused follows the request; {ODD_NAME} follows refused"
+    expect(page.get_by_role("img", name=wiring)).to_be_visible()
+
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.emulate_media(color_scheme="dark")
+    assert page.locator("html").evaluate("root => root.scrollWidth") == 340
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 25)")
+
+
+def test_the_plots_show_the_traffic_of_the_chosen_model(server, visit):
+    page = visit.open(server)
+    page.get_by_label("Show").select_option(ODD_NAME)
+
+    for rows in (1, 4, 4, 3):
+        x = onnx_models.rows(rows)
+        sent = {"name": "x", "datatype": "FP32", "shape": x.shape, "data": x.tolist()}
+        assert server.post_json({"inputs": [sent]}, f"/v2/models/{quote(ODD_NAME)}/infer")[0] == 200
+
+    expect(page.locator("#batches .headline")).to_have_text("3rows on average")
+    bars = page.locator("#batches .bar title").all_text_contents()
+    assert bars[:3] == ["Batches of 1: 1", "Batches of 2: 0", "Batches of ≤4: 3"]
+    expect(page.locator("#latency .headline")).to_have_text(re.compile(r"[\d.]+ m?smedian"))
+    expect(page.locator("#throughput .headline strong")).to_have_text(re.compile("[1-9]"))
+    assert page.locator("#latency .line").count() >= 3
+    page.get_by_label("Show").select_option("refused")
+    expect(page.locator("#throughput .headline strong")).to_have_text("0")
+
+
+def test_rates_and_quantiles_are_worked_out_as_prometheus_would(server, visit):
+    def scrape(answered, *cumulative):
+        bounds = zip(["0.1", "0.5", "+Inf"], cumulative, strict=True)
+        name = r'npu_serving_request_seconds_bucket{model="a\"}\\\n"'
+        lines = [f'{name},le="{bound}"}} {count}' for bound, count in bounds]
+        return "\n".join([f"pd_query_request_success_total {answered}", *lines])
+
+    got = visit.open(server).evaluate(
+        """async ([scrapes, model]) => {
+            const { History, METRICS } = await import("./page/history.js");
+            const { quantile } = await import("./page/prometheus.js");
+            const history = new History();
+            scrapes.forEach((text, at) => history.add(text, 2 * at));
+            const buckets = history.latest(60).buckets(METRICS.latency, { model });
+            const rates = history.series((span) => span.rate(METRICS.answered));
+            return [rates.slice(1).map(({ value }) => value),
+                    [0.25, 0.7, 0.99].map((share) => quantile(buckets, share))];
+        }""",
+        [[scrape(100, 7, 7, 7), scrape(110, 12, 16, 17), scrape(4, 12, 16, 17)], 'a"}\\\n'],
+    )
+
+    assert got == [[5, 2], pytest.approx([0.05, 0.3, 0.5])]  # The last scrape follows a restart.
+
+
+def test_every_prefilled_example_is_answered(server, visit):
+    page, replies = visit.open(server), {}
+    for name in (ODD_NAME, "both", "colours", "lod", "sequences", "scripted", "llama"):
+        choose(page, name, "JSON")
+        replies[name] = answer_to_send(page)
+
+    assert json.loads(replies[ODD_NAME])["model_name"] == ODD_NAME
+    assert json.loads(replies["both"])["outputs"][0]["data"] == [1, 1, 1, 1]
+    assert json.loads(replies["colours"])["outputs"][0]["data"] == [0.5, 0.5, 0.5]
+    assert [json.loads(line)["y"] for line in replies["scripted"].splitlines()] == ["Hello", MARKUP]
+    assert "text_output" in replies["llama"]
+
+
+def test_a_refusal_and_a_failure_in_a_stream_show_their_reasons(server, visit):
+    page = visit.open(server)
+
+    choose(page, "refused", "JSON")
+    wrong = {"name": MARKUP, "datatype": "FP32", "shape": [1], "data": [1]}
+    page.get_by_label("Request body").fill(json.dumps({"inputs": [wrong]}))
+    assert re.match(f"400: .*{re.escape(MARKUP)}", answer_to_send(page, "failed"))
+    choose(page, "scripted", "JSON")
+    page.get_by_label("Request body").fill('{"x": "fail"}')
+    assert MARKUP in answer_to_send(page, "failed")
+    visit.forgive("400|500")
+
+
+def test_an_image_becomes_the_tensor_that_the_model_takes(server, visit):
+    page = visit.open(server)
+
+    choose(page, "colours", "Image")
+    give_image(page, (255, 0, 51))
+    means = json.loads(answer_to_send(page))["outputs"][0]["data"]
+    assert means == pytest.approx([0.515 / 0.229, -0.456 / 0.224, -0.206 / 0.225], abs=1e-3)
+    choose(page, "classes", "Image")
+    give_image(page, (10, 200, 30))
+    best = json.loads(answer_to_send(page))["outputs"][0]["data"]
+    assert [each.split(":", 2)[2] for each in best[:3]] == [MARKUP, "blue", "red"]
+    choose(page, "file_size", "Image")
+    size = len(give_image(page, "teal"))
+    assert json.loads(answer_to_send(page))["outputs"][0]["data"] == [size]
+
+
+def test_a_chat_streams_from_the_keyboard_and_keeps_its_turns(server, visit):
+    page = visit.open(server)
+    choose(page, "llama", "Chat")
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Most tokens").fill("12")
+
+    page.get_by_label("Message").fill(MARKUP)
+    page.keyboard.press("Enter")
+
+    expect(page.get_by_role("log")).to_contain_text("12 tokens in")
+    asked = {"model": "llama", "messages": language.user(MARKUP), "temperature": 0}
+    whole = server.post_json({**asked, "max_tokens": 12}, "/v1/chat/completions")[1]
+    answer = whole["choices"][0]["message"]
+    assert page.locator("#chat .user").text_content() == MARKUP
+    assert page.locator("#chat .assistant").text_content() == answer["content"]
+
+    # No tiny model writes markup, so this stream stands in for one that does, and then fails.
+    events = [{"choices": [{"delta": {"content": MARKUP}}]}, {"error": {"message": MARKUP}}]
+    body = "".join(f"data: {json.dumps(each)}\n\n" for each in events)
+    page.route("**/chat/completions", lambda route: route.fulfill(body=body))
+    page.keyboard.type("And?\n")
+    expect(page.locator("#chat .remark")).to_have_text(f"Failed: {MARKUP}")
+    expect(page.locator("#chat .assistant").last).to_have_text(MARKUP)
+    [*_, second] = [each.post_data_json for each in visit.requests if each.method == "POST"]
+    assert second["messages"] == [*language.user(MARKUP), answer, *language.user("And?")]
+
+
+def test_it_works_under_a_proxys_prefix(server, visit):
+    def strip_prefix(route):
+        route.fulfill(response=route.fetch(url=route.request.url.replace("/team/npu", "", 1)))
+
+    visit.page.route("**/team/npu/**", strip_prefix)
+    page = visit.open(server, "/team/npu")
+
+    choose(page, "refused", "JSON")
+    assert json.loads(answer_to_send(page))["model_name"] == "refused"
+    page.get_by_role("button", name="Pause").click()
+    page.unroute_all(behavior="wait")
+
+
+def test_a_pipeline_has_its_graph_and_takes_json_or_an_image(visit, affine_model, tmp_path):
+    script = pipelines.write_script(tmp_path, PIPELINE)
+    with pipelines.running_script(script, arguments=[affine_model]) as server:
+        page = visit.open(server)
+
+        graph = page.get_by_role("img", name="Pipeline test")
+        expect(graph).to_have_accessible_name(
+            re.compile(f"join follows model and beside and {re.escape(MARKUP)}")
+        )
+        assert graph.locator(".step").count() == 4
+        choose(page, "test (pipeline)", "JSON")
+        reply = json.loads(answer_to_send(page))
+        assert "[[1., 1., 1., 1.]]" in reply["value"][reply["key"].index("doubled")]
+        expect(page.locator("#latency .headline")).to_have_text(re.compile(r"[\d.]+ m?smedian"))
+        choose(page, "test (pipeline)", "Image")
+        sent = base64.b64encode(give_image(page, "teal")).decode()
+        assert f"{MARKUP} {sent}" in json.loads(answer_to_send(page, "failed"))["err_msg"]
+    visit.forgive("net::ERR_")
+
+
+def test_the_older_web_service_gets_its_own_form_of_example(visit, tmp_path):
+    (tmp_path / "linear_model").symlink_to(paddle_models.linear_model())
+    script = ROOT / "tests/pipeline/scripts/older_service.py"
+    with pipelines.running_script(script, cwd=tmp_path) as server:
+        page = visit.open(server)
+
+        choose(page, "test (pipeline)", "JSON")
+        assert json.loads(answer_to_send(page))["result"]["rows"] == 1
+    visit.forgive("net::ERR_")
+
+
+def test_it_tells_when_the_server_is_loading_stopping_or_gone(visit, tmp_path):
+    flags = ["--model", locked_model(tmp_path), "--use_encryption_model", "--drain_delay=600"]
+    with serving(*flags, wait=False) as server:
+        page = visit.open(server)
+        expect(page.locator("#notice")).to_contain_text("still loading")
+
+        assert server.post_json({"key": base64.b64encode(KEY).decode()}, "/")[0] == 200
+        expect(page.locator("#phase")).to_have_text("ready")
+        expect(page.locator("#notice")).to_be_empty()
+        assert "price" in answer_to_send(page)
+
+        server.process.terminate()
+        expect(page.locator("#notice")).to_contain_text("is stopping")
+
+    expect(page.locator("#notice")).to_contain_text("does not answer")
+    expect(row_of(page, "locked")).to_be_visible()
+    visit.forgive("net::ERR_")
+
+
+def test_a_key_is_asked_for_sent_as_a_bearer_and_stored_nowhere(visit, affine_model, tmp_path):
+    (keys := tmp_path / "keys").write_text("the-right-key-0123456789\n")
+    with serving("--model", affine_model, "--api_keys_file", keys) as server:
+        page = visit.open(server)
+        expect(page.get_by_label("API key")).to_be_focused()
+
+        page.keyboard.type("a-wrong-key\n")
+        expect(page.locator("#key-error")).to_have_text("The server refused that key.")
+        page.keyboard.type("the-right-key-0123456789\n")
+        assert "doubled" in answer_to_send(page)
+
+        assert page.context.storage_state(indexed_db=True) == {"cookies": [], "origins": []}
+        assert page.evaluate("sessionStorage.length") == 0
+        assert page.get_by_label("API key").input_value() == ""
+        page.reload()
+        expect(page.get_by_label("API key")).to_be_visible()
+    visit.forgive("401")
