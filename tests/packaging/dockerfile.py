@@ -51,13 +51,17 @@ class Stage:
         return self.root / inside.lstrip("/")
 
 
+def instructions():
+    """Each keyword, with the rest of its line."""
+    text = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", " ")
+    return [line.split(maxsplit=1) for line in text.splitlines() if line and line[0] != "#"]
+
+
 def build(base, folder, **build_args):
     """The last stage. Every FROM is a copy of the root file system `base`."""
     stages = {"context": Stage(_context(folder / "context"))}
     stage = Stage(folder)
-    text = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", " ")
-    for line in (line for line in text.splitlines() if line and not line.startswith("#")):
-        keyword, rest = line.split(maxsplit=1)
+    for keyword, rest in instructions():
         if keyword == "FROM":
             name = rest.partition(" AS ")[2] or "image"
             stage = stages[name] = Stage(folder / name)
@@ -73,7 +77,7 @@ def build(base, folder, **build_args):
         elif keyword == "RUN":
             run(*stage.command("sh", "-c", rest, env=stage.args | _network(stage)))
         else:
-            assert keyword in _SETTINGS, line
+            assert keyword in _SETTINGS, keyword
             stage.settings[keyword] = rest
     return stage
 

@@ -21,6 +21,8 @@ items:
             - --model=/mnt/models
             - "--model_name={{.Name}}"
             - --port=8080
+            # A sidecar's calls come from loopback, whoever made them.
+            - --trust_loopback=false
             - --drain_delay=10
             - --exit_timeout_secs=40
           <<: &server
@@ -84,6 +86,7 @@ items:
             - --config=/etc/npu-serving/server.yml
             - --model-repository=/mnt/models
             - --port=8080
+            - --trust_loopback=false
             - --drain_delay=10
             - --exit_timeout_secs=40
           <<: *server

@@ -41,6 +41,8 @@ spec:
             - --config=/etc/npu-serving/server.yml
             - --model=/models/model
             - --port=9292
+            # A sidecar's calls come from loopback, whoever made them.
+            - --trust_loopback=false
             - --drain_delay=10
             - --exit_timeout_secs=40
           env:
