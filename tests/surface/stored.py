@@ -1,0 +1,21 @@
+from npu_serving.convert import cache, om_manifest, references
+from npu_serving.doctor import report as doctor_report
+from npu_serving.formats import portable
+from npu_serving.generation.graph import manifest as decoder_manifest
+from npu_serving.sealing import sealed
+from npu_serving.selftest import report as selftest_report
+from npu_serving.settings import config_file
+
+
+def versions():
+    return [
+        f"--config file: {config_file.FORMAT_VERSION}",
+        f"encrypted model: {sealed._MAGIC.decode()} {sealed._VERSION}",
+        f"cache entry: {cache._VERSION}",
+        f"compiled model's manifest: {om_manifest.VERSION}",
+        f"built decoder: {decoder_manifest.VERSION}",
+        f"portable folder: {portable.VERSION}",
+        f"saved answers: {references.VERSION}",
+        f"selftest report: {selftest_report.VERSION}",
+        f"doctor bundle: {doctor_report.FORMAT}",
+    ]
