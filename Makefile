@@ -10,7 +10,9 @@ help:
 demo: base ## serve a small model, query it and exit
 	@$(BIN)/npu-serving demo $(ARGS)
 
+# Compiled first: under PYTHONDONTWRITEBYTECODE, each server that a test starts would do it anew.
 test: dev ## run the tests
+	@$(BIN)/python -m compileall -q npu_serving tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 example: dev ## build, serve and query a pipeline: NAME=resnet50, bert or ocr

@@ -17,6 +17,7 @@ _CLAIM_CARDS = (
     "tests/backends/paddle/test_npu_plugin.py",
     "tests/cli/",
     "tests/compat/",
+    "tests/deploy/test_prometheus.py",
     "tests/devices/",
     "tests/end_to_end/test_card",
     "tests/end_to_end/test_guard.py",

@@ -38,9 +38,7 @@ class KeyExchange:
 
     async def wait_for_key(self) -> None:
         if self.key is None:
-            log.info(
-                "waiting for a client on this host, or an admin, to send the model's key"
-            )
+            log.info("waiting for a client on this host, or an admin, to send the model's key")
             await self._has_key.wait()
 
     def _start(self, call: HttpCall) -> None:

@@ -14,6 +14,7 @@ from npu_serving.core.errors import Cause, ServingError, invalid, one_line
 from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
+from npu_serving.scheduling.traffic import traffic_of
 from npu_serving.wire.connection import for_caller
 
 _USUAL_LINE_HEIGHT = 32
@@ -28,6 +29,7 @@ class OcrChain:
         except ImportError as error:
             raise ServingError(Cause.BAD_SETUP, f"cannot serve OCR: {error}") from None
         self.name = f"{detector.name}+{recogniser.name}"
+        self._traffic = traffic_of(self.name)
         self._detector = detector
         self._recogniser = recogniser
         self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ocr")
@@ -44,6 +46,7 @@ class OcrChain:
         return Signature((image,), self._recogniser.signature.outputs)
 
     def submit(self, request: Request) -> None:
+        self._traffic.follow(request)
         if len(self._reading) >= _MOST_PAGES:
             message = f"{_MOST_PAGES} pages are already being read; try again later"
             request.finish(ServingError(Cause.OVERLOADED, message))

@@ -44,11 +44,8 @@ class Journal:
     ) -> None:
         route, error = route[:_LONGEST_TEXT], error and error[:_LONGEST_TEXT]
         fields = {"client": client, "route": route, "seconds": seconds, "error": error}
-        outcome = "was answered" if error is None else "failed"
-        took = "" if seconds is None else f" in {seconds * 1000:.1f} ms"
         log.info(
-            "%s from %s %s%s%s",
-            *(route, client, outcome, took, f": {error}" if error else ""),
+            "a request was answered" if error is None else "a request failed",
             extra={
                 "request_id": request_id,
                 "fields": {name: value for name, value in fields.items() if value is not None},
@@ -57,4 +54,4 @@ class Journal:
 
     def note_drop(self, client: str, reason: object) -> None:
         if self.takes_a_failure():
-            log.info("hung up on %s: %s", client, reason, extra={"fields": {"client": client}})
+            log.info("hung up on a client: %s", reason, extra={"fields": {"client": client}})

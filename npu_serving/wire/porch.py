@@ -26,7 +26,7 @@ class Porch:
         site = self.site
         excess = len(site.connections) + self._arriving - site.limits.max_connections
         if excess >= 0 and not site.watchdog.drop_a_spare() and excess >= STANDING_ROOM:
-            site.journal.note_drop("a new client", site.limits.too_many_connections())
+            site.journal.note_drop("unknown", site.limits.too_many_connections())
             client.close()
             return
         self._arriving += 1

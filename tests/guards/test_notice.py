@@ -47,9 +47,9 @@ def test_a_failure_has_an_id_that_finds_its_line_in_the_log(affine_server):
         channel.unary_unary(GRPC_PATH)(BAD)
 
     [entry] = logged(affine_server, made_up)
-    assert f"POST {INFERENCE} from 127.0.0.1 failed: 400 " in entry
+    assert re.search(rf"a request failed.*127.0.0.1.*POST {INFERENCE}.*400 .*shape", entry)
     [entry] = logged(affine_server, dict(caught.value.trailing_metadata())["x-request-id"])
-    assert f"gRPC {GRPC_PATH} from 127.0.0.1 failed" in entry
+    assert re.search(rf"a request failed.*gRPC {GRPC_PATH}", entry)
 
 
 def test_a_callers_own_id_is_kept_on_every_transport(affine_server):
@@ -103,4 +103,4 @@ def test_during_the_drain_delay_it_is_not_ready_but_serves_and_sends_clients_awa
         for send in TRANSPORTS.values():
             assert first_floats(send(server, GOOD)) == [2, 4, 6, 8]
         assert server.stop() == 0
-    assert re.search(r"brpc \S+ from 127.0.0.1 was answered in [\d.]+ ms", server.log)
+    assert re.search(r"a request was answered.*brpc .*seconds=\d", server.log)

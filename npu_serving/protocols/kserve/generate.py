@@ -7,6 +7,7 @@ import orjson
 
 from npu_serving.catalog.served import Served
 from npu_serving.core.bounds import check_elements
+from npu_serving.core.errors import invalid
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
 from npu_serving.protocols.kserve.http_codec import head_of
@@ -22,6 +23,8 @@ def decode(body: bytes, served: Served, streams: bool) -> Ask:
     if served.engine.language:
         # A request's parameters cannot hold a list, such as `stop`, but this input can.
         given = {"stream": streams, **_object(given.pop("sampling_parameters", {})), **given}
+        if given["stream"] is True and not streams:
+            raise invalid("/generate gives one reply; to stream, call /generate_stream")
         own = {
             name: given.pop(name)
             for name in list(given)

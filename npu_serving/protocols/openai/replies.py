@@ -55,6 +55,10 @@ class Answer:
         self._head = {"id": number, "object": kind, "created": int(time.time()), "model": model}
 
     @property
+    def request_id(self) -> str:
+        return self._call.request_id
+
+    @property
     def gone(self) -> bool:
         """One choice's failure ends the others."""
         return self._call.gone or self.ended.done()

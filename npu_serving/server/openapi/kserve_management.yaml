@@ -169,4 +169,4 @@ schemas:
       log_warning: *switch
       log_error: *switch
       log_verbose_level: {type: integer, minimum: 0, maximum: 4294967295}
-      log_format: {enum: [default, ISO8601]}
+      log_format: {enum: [default, ISO8601, json]}
