@@ -26,6 +26,7 @@ _CLAIM_CARDS = (
     "tests/generation/test_cards.py",
     "tests/packaging/test_deployment.py",
     "tests/pipeline/test_insight.py",
+    "tests/test_public_surface.py",
     "tests/tools/test_compare_cards.py",
     "tests/tools/test_convert_cards.py",
     "tests/tools/test_inspect_cards.py",

@@ -34,6 +34,11 @@ class BrpcCall(Call):
         request = self._meta.request
         return f"brpc {request.service_name}/{request.method_name}"
 
+    @property
+    def may_manage(self) -> bool:
+        """brpc has no header in which a proxy could say that a call is not local."""
+        return False
+
     def given_id(self) -> bytes | None:
         return bytes(self._meta.request.request_id)
 

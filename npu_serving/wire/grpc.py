@@ -1,5 +1,6 @@
 """gRPC in the event loop. grpcio could not share our port."""
 
+import asyncio
 import struct
 
 from npu_serving.core.errors import ServingError
@@ -24,6 +25,7 @@ from npu_serving.wire.site import Site
 
 # A GOAWAY that names the highest stream there can be: calls under way go on, and no more begin.
 _FAREWELL = struct.pack("!xHBBIII", 8, 7, 0, 0, 2**31 - 1, 0)
+_LATE_STAY_SECONDS = 0.25
 _UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no room.
 
 
@@ -73,6 +75,11 @@ class GrpcConnection(Connection):
             self._refuse(call, reason)
         self._write()
         self.count_buffers()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if self.site.is_winding_down:  # Not at once, or a client with no other server would spin.
+            asyncio.get_running_loop().call_later(_LATE_STAY_SECONDS, self.ask_to_leave)
 
     def ask_to_leave(self) -> None:
         self._write()

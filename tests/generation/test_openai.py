@@ -212,6 +212,8 @@ def test_tritons_generate_routes_give_the_same_text(server, client):
     assert len(pieces) > 3
     status, refusal = server.post_json({**ask, "num_beams": 2}, "/v2/models/llama/generate")
     assert status == 400 and "num_beams" in refusal["error"]
+    status, refusal = server.post_json({**ask, "stream": True}, "/v2/models/llama/generate")
+    assert status == 400 and "/generate_stream" in refusal["error"]
     _, refusal = server.post_json({"text_input": "a", "max_tokens": 0}, "/v2/models/llama/generate")
     assert refusal["error"].startswith("max_tokens is")
 

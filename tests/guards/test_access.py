@@ -12,6 +12,7 @@ from tritonclient.utils import InferenceServerException
 from npu_serving.client import Client as PaddleClient
 from npu_serving.client import HttpClient
 from npu_serving.core.errors import ServingError
+from npu_serving.wire.brpc_frames import RpcMeta, frame
 from tests.support.server import INFERENCE, RefusedError, failed_start
 from tests.support.triton import TRANSPORTS, Client, Repository, refused, row, streaming, x_to_y
 from tests.support.wire import (
@@ -103,6 +104,14 @@ def test_brpcs_first_key_stands_for_its_connection(server):
         line.sendall(brpc_frame(body, authentication_data=KEY.encode()) + brpc_frame(body, 2))
 
         assert [meta.response.error_code for meta, _ in brpc_replies(line, 2)] == [0, 0]
+
+
+def test_brpc_never_manages(server):
+    meta = {"service_name": "GRPCInferenceService", "method_name": "SystemSharedMemoryUnregister"}
+    with connected(server) as line:
+        line.sendall(frame(RpcMeta(request=meta, authentication_data=KEY.encode())))
+
+        assert "changes the server" in brpc_replies(line, 1)[0][0].response.error_text
 
 
 def test_openais_client_sends_its_key_as_it_is(server):

@@ -21,6 +21,7 @@ from tests.support.wire import (
     frame,
     grpc_channel,
 )
+from tests.wire import http2_peer as http2
 
 GOOD, BAD = encoded(floats(1, 2, 3, 4)), encoded(floats(1))
 
@@ -104,3 +105,15 @@ def test_during_the_drain_delay_it_is_not_ready_but_serves_and_sends_clients_awa
             assert first_floats(send(server, GOOD)) == [2, 4, 6, 8]
         assert server.stop() == 0
     assert re.search(r"a request was answered.*brpc .*seconds=\d", server.log)
+
+
+def test_a_grpc_client_that_comes_during_the_drain_delay_is_sent_away_too(affine_model):
+    farewell, heard = http2.frame(http2.GOAWAY, 0, 0, b"\x7f\xff\xff\xff" + bytes(4)), b""
+    with serving("--model", affine_model, "--drain_delay", 300) as server:
+        server.process.terminate()
+        server.wait_for(lambda: "no longer ready" in server.log)
+        with connected(server) as line:
+            line.sendall(http2.PREFACE + http2.frame(http2.SETTINGS, 0, 0))
+            while farewell not in heard:
+                assert (data := line.recv(4096)), "it hung up with no notice"
+                heard += data
