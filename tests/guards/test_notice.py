@@ -115,5 +115,6 @@ def test_a_grpc_client_that_comes_during_the_drain_delay_is_sent_away_too(affine
         with connected(server) as line:
             line.sendall(http2.PREFACE + http2.frame(http2.SETTINGS, 0, 0))
             while farewell not in heard:
-                assert (data := line.recv(4096)), "it hung up with no notice"
+                data = line.recv(4096)
+                assert data, "it hung up with no notice"
                 heard += data
