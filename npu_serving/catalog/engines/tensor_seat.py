@@ -60,9 +60,11 @@ class TensorSeat:
             self._failed(batch, release, as_serving_error(error, Cause.ENGINE))
             return
         self._statistics.ran(batch, started, joined - started, ran - joined, time.monotonic() - ran)
-        for request, share in zip(batch, shares, strict=True):
-            request.finish(share)
-        release()
+        try:
+            for request, share in zip(batch, shares, strict=True):
+                request.finish(share)
+        finally:  # A bug in one reply must not cost the model an instance for good.
+            release()
 
     def _failed(
         self, batch: list[Request], release: Callable[[], None], error: ServingError
@@ -73,9 +75,11 @@ class TensorSeat:
                 request.suspect = error.cause is Cause.CRASH
             self._run_apart(batch, release)
             return
-        for request in batch:
-            request.finish(error)
-        release()
+        try:
+            for request in batch:
+                request.finish(error)
+        finally:
+            release()
 
     def _run_apart(self, batch: list[Request], release: Callable[[], None]) -> None:
         """So that a bad request fails alone."""
