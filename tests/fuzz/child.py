@@ -16,7 +16,7 @@ _LIMITS = ["-max_len=8192", "-len_control=0", "-timeout=10", "-rss_limit_mb=1024
 
 
 def main(name, folder, *flags):
-    logging.disable()
+    logging.disable(logging.WARNING)
     with atheris.instrument_imports(include=["npu_serving"], enable_loader_override=False):
         target = Target(name)
     corpus, words = Path(folder, "corpus"), Path(folder, "words")

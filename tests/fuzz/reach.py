@@ -23,7 +23,7 @@ def _lines_in(code):
 
 
 def main(name, folder):
-    logging.disable()
+    logging.disable(logging.WARNING)
     target = Target(name)
     files = [file for pattern in target.covers for file in sorted(_PRODUCT.glob(pattern))]
     missed = {str(file): _lines_in(compile(file.read_text(), file, "exec")) for file in files}

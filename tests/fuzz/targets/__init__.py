@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tests.fuzz.mutations import mutate_bytes
 
-NAMES = ("tensors", "text_arrays", "configs", "npu_smi")
+NAMES = ("sniffing", "brpc", "tensors", "text_arrays", "configs", "npu_smi")
 
 
 class Form(NamedTuple):
