@@ -1,5 +1,6 @@
 """The routes that report on the server: health, `/status`, `/metrics`, its page and its API."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ class Reports:
         self._admission = admission
         self._cards = CardWatch()
         self._answering = Tasks()
+        self._api, self._reading_api = b"", asyncio.Lock()
 
     @property
     def is_ready(self) -> bool:
@@ -48,7 +50,7 @@ class Reports:
         routes.http[b"/v2/health/live"] = {b"GET": lambda call: call.respond(b'{"live":true}')}
         routes.http[b"/v2/health/ready"] = {b"GET": self._ready}
         routes.http[b"/status"] = {b"GET": self._in_task(partial(self._status, routes))}
-        routes.http[b"/openapi.json"] = {b"GET": self._in_task(_describe_api)}
+        routes.http[b"/openapi.json"] = {b"GET": self._in_task(self._describe_api)}
         add_page_to(routes)
         self.add_metrics_to(routes)
 
@@ -80,6 +82,14 @@ class Reports:
         text = metrics.render(self._workload, devices, self._admission.stats)
         call.respond(text + self._tritons.render(devices), metrics.CONTENT_TYPE)
 
+    async def _describe_api(self, call: HttpCall) -> None:
+        from npu_serving.server.openapi.document import openapi_json
+
+        if not self._api:
+            async with self._reading_api:  # One thread, however many ask.
+                self._api = self._api or await in_background(openapi_json)
+        call.respond(self._api)
+
     @cached_property
     def _tritons(self) -> "NvMetrics":
         from npu_serving.server.nv_metrics import NvMetrics
@@ -104,9 +114,3 @@ class Reports:
             self._answering.start(answer_or_fail(call))
 
         return start
-
-
-async def _describe_api(call: HttpCall) -> None:
-    from npu_serving.server.openapi.document import openapi_json
-
-    call.respond(await in_background(openapi_json))

@@ -62,6 +62,7 @@ class BrpcConnection(Connection):
         """brpc sends them with a connection's first call only."""
         self._reader = FrameReader(site.limits)
         self._unsent: list[bytes] = []
+        self._is_lost_in_framing = False
 
     @property
     def is_idle(self) -> bool:
@@ -85,31 +86,40 @@ class BrpcConnection(Connection):
         data, self._unsent = b"".join(self._unsent), []
         if data:
             self.write(data)
+        if self._is_lost_in_framing and not (self.open_calls or self.closed):
+            self.close_once_heard()
 
     def data_received(self, data: bytes) -> None:
-        if self.closed:
+        if self.closed or self._is_lost_in_framing:
             return
         self.traffic += len(data)
         try:
             for meta, message in self._reader.feed(data):
                 self._dispatch(meta, message)
-            if unfinished := self._reader.unfinished:
-                self._check_meta(unfinished[0])
-                self.check_room(unfinished[1])
         except (ServingError, MemoryError) as error:
             self.refuse_arrivals(for_caller(error))
+        if self._reader.unfinished:
+            self._check_arrival(*self._reader.unfinished)
 
     def refuse_arrivals(self, reason: ServingError) -> None:
+        """Calls that came whole are still answered."""
         BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).fail(reason)
-        self._flush()
-        self._reader = FrameReader(self.site.limits)
+        self._reader, self._is_lost_in_framing = FrameReader(self.site.limits), True
         self.count_buffers()
-        if not self.closed:
-            self.close_once_heard()
+        self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._reader = FrameReader(self.site.limits)  # Its calls may keep this object for long.
+
+    def _check_arrival(self, meta: Any, size: int) -> None:
+        try:
+            self._check_meta(meta)
+            self.check_room(size)
+        except ServingError as error:
+            BrpcCall(self, meta).fail(error)
+            self._reader.skip_unfinished()
+            self.count_buffers()
 
     def _check_meta(self, meta: Any) -> None:
         if not self.is_gated:

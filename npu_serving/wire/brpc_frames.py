@@ -58,6 +58,7 @@ class FrameReader:
         self._limits = limits
         self._smallest_limit = min(limits.max_header_size, limits.max_body_size)
         self._held = bytearray()
+        self._unwanted = 0
         self.unfinished: tuple[Any, int] | None = None
         """The meta and size of a frame whose message is still to come."""
         self._needed = _HEADER.size
@@ -66,15 +67,21 @@ class FrameReader:
 
     @property
     def is_between_frames(self) -> bool:
-        return not self._held
+        return not (self._held or self._unwanted)
 
     @property
     def held_bytes(self) -> int:
         return len(self._held)
 
+    def skip_unfinished(self) -> None:
+        self._unwanted = self._needed - len(self._held)
+        self._held, self.unfinished = bytearray(), None
+
     def feed(self, data: bytes) -> Iterator[tuple[Any, bytes]]:
         """Raises ServingError if the stream can no longer be followed."""
-        if self._held:
+        if self._unwanted:
+            data, self._unwanted = data[self._unwanted :], max(self._unwanted - len(data), 0)
+        elif self._held:
             self._held += data
             if len(self._held) < self._needed:
                 return

@@ -14,6 +14,11 @@ class Budget:
         self._limits = limits
         self._drop_a_hoarder = drop_a_hoarder
 
+    @property
+    def is_overrun(self) -> bool:
+        """Only replies can bring this about, since nobody knows their size beforehand."""
+        return self.held > 2 * self._limits.max_queued_bytes
+
     def can_spare(self, size: int) -> bool:
         """Whether room may be set aside for bytes that are only promised."""
         return self.held + size <= self._limits.max_queued_bytes // _SPARE_SHARE

@@ -1,8 +1,12 @@
 """What the three transports share: the life of a connection."""
 
 import asyncio
+import fcntl
 import ipaddress
 import logging
+import termios
+from array import array
+from contextlib import suppress
 from functools import cached_property
 from typing import Protocol, cast
 
@@ -79,11 +83,15 @@ class Connection(asyncio.Protocol):
 
     @property
     def moved(self) -> int:
-        return self.traffic - self.transport.get_write_buffer_size()
+        """Bytes that the client has sent or taken."""
+        unread = self.transport.get_write_buffer_size()
+        return self.traffic - (unread and unread + _unsent_in_kernel(self.transport))
 
     @cached_property
     def client(self) -> str:
-        return str((self.transport.get_extra_info("peername") or ["::"])[0])
+        with suppress(AttributeError, TypeError):  # The socket of a client that reset is gone.
+            return str(self.transport.get_extra_info("peername")[0])
+        return "::"
 
     @cached_property
     def is_loopback(self) -> bool:
@@ -102,7 +110,8 @@ class Connection(asyncio.Protocol):
             self.site.access.check_key(headers)
 
     def count_buffers(self) -> None:
-        self.buffers.resize(self.arriving_bytes + self.unsent_bytes)
+        if self in self.site.connections:
+            self.buffers.resize(self.arriving_bytes + self.unsent_bytes)
 
     def check_room(self, whole_size: int = 0) -> None:
         """For what has come so far of a body."""
@@ -122,10 +131,13 @@ class Connection(asyncio.Protocol):
         if self.closed:
             return
         self.count_buffers()
-        limits, unread = self.site.limits, more + self.transport.get_write_buffer_size()
-        if unread > min(limits.max_body_size, limits.max_queued_bytes):
-            flag = "max_body_size" if unread > limits.max_body_size else "max_queued_bytes"
-            log.warning("dropping a client that leaves more than --%s unread", flag)
+        site, unread = self.site, more + self.transport.get_write_buffer_size()
+        allowed = site.limits.max_queued_bytes
+        if site.budget.is_overrun:
+            allowed //= len(site.connections)
+        if unread > min(site.limits.max_body_size, allowed):
+            flag = "max_queued_bytes" if unread > allowed else "max_body_size"
+            site.journal.note_drop(self.client, f"it leaves more unread than --{flag} allows")
             self._abort()
 
     def drop(self, reason: ServingError) -> None:
@@ -179,6 +191,14 @@ class Connection(asyncio.Protocol):
         self._is_backed_up = False
         self.transport.resume_reading()
         self.count_buffers()
+
+
+def _unsent_in_kernel(transport: asyncio.Transport) -> int:
+    """It holds megabytes, and takes more only once much of that has been read."""
+    answer = array("i", [0])
+    with suppress(OSError, ValueError, AttributeError):
+        fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, answer)
+    return answer[0]
 
 
 def for_caller(error: Exception) -> ServingError:

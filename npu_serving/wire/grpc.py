@@ -17,6 +17,7 @@ from npu_serving.wire.http2.session import (
     OVER,
     RESET,
     Event,
+    HeldBack,
     Settings,
     Trailers,
     header_size,
@@ -37,6 +38,7 @@ class GrpcConnection(Connection):
         self._piecemeal: dict[int, PiecemealCall] = {}
         """Those of them that may hold part of a message."""
         self._is_write_due = False
+        self._last_checked = 0
         limits = site.limits
         self._session = session_type()(
             site.routes.streams,
@@ -61,7 +63,10 @@ class GrpcConnection(Connection):
 
     @property
     def arriving_bytes(self) -> int:
-        held_back = sum(size for *_, size in self._session.arriving())
+        held_back = sum(
+            len(path) + header_size(headers) + size
+            for _, path, headers, size in self._session.arriving()
+        )
         return held_back + sum(call.arriving_bytes for call in self._piecemeal.values())
 
     @property
@@ -114,11 +119,13 @@ class GrpcConnection(Connection):
             except Exception as error:
                 refusal = for_caller(error)
                 if failed := self.calls.get(event[1]):
-                    failed.fail(refusal)
-        if self._piecemeal or self._session.arriving():
-            self._check_arrivals()
+                    failed.refuse(refusal)
+        if (held_back := self._session.arriving()) or self._piecemeal:
+            self._check_arrivals(held_back)
 
     def send(self, stream: int, message: bytes | None, trailers: Trailers | None) -> None:
+        if self.buffers.size and not self._is_write_due:
+            self.drop_if_far_behind(self._session.unsent(CONNECTION))
         if self.closed or stream not in self.calls:
             return
         self._session.send(stream, message, trailers)
@@ -136,17 +143,17 @@ class GrpcConnection(Connection):
             self._write()
         self.drop_if_far_behind(self._session.unsent(stream))
 
-    def _check_arrivals(self) -> None:
-        for call in self._unfinished() if self.is_gated else ():
-            try:
-                call.check_entry()
-            except ServingError as error:
-                self._refuse(call, error)
-        try:
-            if self.arriving_bytes >= _UNCOUNTED_BYTES:
-                self.check_room()
-        except ServingError as error:
-            self.refuse_arrivals(error)
+    def _check_arrivals(self, held_back: list[HeldBack]) -> None:
+        for stream, path, headers, _ in reversed(held_back):
+            if stream > self._last_checked:
+                self._last_checked, call = stream, GrpcCall(self, stream, path, headers, b"")
+                try:
+                    call.check_entry()
+                except ServingError as error:
+                    self._refuse(call, error)
+        self.count_buffers()
+        if self.buffers.size >= _UNCOUNTED_BYTES and not self.site.budget.has_room():
+            self.refuse_arrivals(self.site.limits.no_room_for(0))
 
     def _unfinished(self) -> list[GrpcCall]:
         held_back = [GrpcCall(self, *each[:3], b"") for each in self._session.arriving()]
@@ -154,7 +161,7 @@ class GrpcConnection(Connection):
 
     def _refuse(self, call: GrpcCall, reason: ServingError) -> None:
         self.calls[call.stream] = call
-        call.fail(reason)
+        call.refuse(reason)
 
     def _handle(self, event: Event) -> None:
         if event[0] == OPENED:
@@ -182,9 +189,10 @@ class GrpcConnection(Connection):
         open_stream = self.site.routes.streams.get(path)
         call = (GrpcStream if open_stream else PiecemealCall)(self, number, path, headers)
         self.calls[number] = self._piecemeal[number] = call
-        self.site.limits.check_headers(header_size(headers))
-        if self.is_gated:
-            call.check_entry()
+        self.site.limits.check_headers(size := header_size(headers))
+        call.check_entry()
+        if size >= self.site.smallest_tab:
+            call.open_tab(size)
         if open_stream and isinstance(call, GrpcStream):
             call.on_message = open_stream(call)
 
@@ -193,4 +201,4 @@ class GrpcConnection(Connection):
         if not self.closed and (data := self._session.output()):
             self.write(data)
         if self.buffers.size or self._session.unsent(CONNECTION):
-            self.drop_if_far_behind(0)
+            self.count_buffers()

@@ -57,7 +57,15 @@ class GrpcCall(Call):
         return not self.has_arrived
 
     def check_entry(self) -> None:
-        self._connection.check_entry(self.headers, self.path in OPEN_METHODS)
+        connection, routes = self._connection, self._connection.site.routes
+        if connection.is_gated:
+            connection.check_entry(self.headers, self.path in OPEN_METHODS)
+        if self.path not in routes.rpc and self.path not in routes.streams:
+            raise no_method(self.path)
+
+    def refuse(self, error: ServingError) -> None:
+        """What has still to come of it."""
+        self.fail(error)
 
     def start(self) -> None:
         connection = self._connection
@@ -112,8 +120,6 @@ class PiecemealCall(GrpcCall):
 
     def complete(self) -> None:
         """The caller has sent all that it will."""
-        if self.path not in self._connection.site.routes.rpc:
-            raise no_method(self.path)
         self.body = self._take_message(len(self._received))
         self.start()
 
@@ -139,7 +145,8 @@ class GrpcStream(PiecemealCall):
     ) -> None:
         super().__init__(connection, stream, path, headers)
         self._open_sizes: deque[int] = deque()
-        """Of the messages that are unanswered."""
+        """Of the messages that are unanswered, as far as they are counted."""
+        self._refusal: ServingError | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -154,36 +161,55 @@ class GrpcStream(PiecemealCall):
         self._connection.check_backlog(self.stream)
 
     def answered(self) -> None:
-        if self.tab:
-            self.tab.resize(max(self.tab.size - self._open_sizes.popleft(), 0))
-        if self._received or self.has_arrived:
+        if (size := self._open_sizes.popleft()) and self.tab:
+            self.tab.resize(max(self.tab.size - size, 0))
+        if self._received or self.has_arrived or self._refusal:
             asyncio.get_running_loop().call_soon(self._go_on)
 
+    def refuse(self, error: ServingError) -> None:
+        """The messages that were accepted are answered first."""
+        self._refusal, self._received = error, bytearray()
+        if self.is_idle:
+            self.fail(error)
+
     def collect(self, data: bytes) -> None:
-        super().collect(data)
-        self._go_on()
+        if not self._refusal:
+            super().collect(data)
+            self._go_on()
 
     def complete(self) -> None:
         self._go_on()
 
     def _go_on(self) -> None:
         try:
-            while not self.gone:
-                end = PREFIX.size + self._next_size()
-                if len(self._received) < end or len(self._open_sizes) >= _MOST_OPEN_MESSAGES:
-                    break
-                self._start_message(self._take_message(end))
-            if self.has_arrived and self.is_idle and not self.gone:
-                if self._received:
-                    raise invalid("the stream ended inside a message")
-                self.reply(None)
+            while not self.gone and (message := self._next_message()) is not None:
+                self.on_message(message)
+            if self.is_idle and not self.gone:
+                self._end_if_due()
         except Exception as error:
             self.fail(for_caller(error))
 
-    def _start_message(self, message: bytes) -> None:
-        self._connection.lull = None
-        if self._connection.is_gated:
-            self.check_entry()  # A stream may outlast its key.
-        self.open_tab(len(message))
-        self._open_sizes.append(len(message))
-        self.on_message(message)
+    def _next_message(self) -> bytes | None:
+        connection, end = self._connection, PREFIX.size + self._next_size()
+        if len(self._received) < end or len(self._open_sizes) >= _MOST_OPEN_MESSAGES:
+            return None
+        connection.lull = None
+        try:
+            if connection.is_gated:
+                self.check_entry()  # A stream may outlast its key.
+            message = self._take_message(end)
+            if size := len(message) * (len(message) >= connection.site.smallest_tab):
+                self.open_tab(size)
+        except ServingError as error:
+            self.refuse(error)
+            return None
+        self._open_sizes.append(size)
+        return message
+
+    def _end_if_due(self) -> None:
+        if self._refusal:
+            self.fail(self._refusal)
+        elif self.has_arrived and self._received:
+            self.fail(invalid("the stream ended inside a message"))
+        elif self.has_arrived:
+            self.reply(None)

@@ -19,6 +19,7 @@ JSON = b"application/json"
 # Clients accept gzip whether or not they want it, and it costs more than it saves on a LAN.
 # So unless a protocol says otherwise, a reply is compressed only where the request was.
 _SMALLEST_COMPRESSED_REPLY = 512
+_SMALLEST_COUNTED_REPLY = 4096
 _EVENTS_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream; charset=utf-8\r\n"
     b"Cache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n"
@@ -99,29 +100,37 @@ class HttpCall(Call):
         return data
 
     def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:
-        head, connection = self.head, self._connection
-        if self._id or ID_HEADER in head.headers:
-            extra += self._id_line()
-        if not head.keeps_alive or (connection.is_last_round and connection.ends_with(self)):
-            extra += b"Connection: close\r\n"
-        elif b"connection" in head.headers:
-            extra += b"Connection: keep-alive\r\n"  # HTTP/1.0 clients need to be told.
-        self.response = b"%b%d\r\n%b\r\n%b" % (
-            (opening, len(body), extra, b"" if head.method == b"HEAD" else body)
+        connection, size = self._connection, len(body)
+        if size >= _SMALLEST_COUNTED_REPLY:
+            connection.count_reply(size)
+            if connection.closed:
+                return
+        self.response = b"%b%d\r\n%b%b\r\n%b" % (
+            (opening, size, extra, self._own_lines(), b"" if self.head.method == b"HEAD" else body)
         )
         connection.site.write_soon(connection.send_finished)
+
+    def _own_lines(self) -> bytes:
+        """The header lines that depend on the request and not on its answer."""
+        headers, connection = self.headers, self._connection
+        lines = self._id_line() if ID_HEADER in headers else b""
+        if not self.head.keeps_alive or (connection.is_last_round and connection.ends_with(self)):
+            return lines + b"Connection: close\r\n"
+        if b"connection" in headers:
+            return lines + b"Connection: keep-alive\r\n"  # HTTP/1.0 clients need to be told.
+        return lines
 
     def _note_failure(self, status: int, body: bytes) -> bytes:
         """Gives the header lines that go with it."""
         if not (reason := reason_in(body)):  # A probe's "not ready" is an answer.
             self.close_tab()
             return b""
-        self._id = self.request_id  # The reply has one, whether or not the log does.
         self.close_tab(f"{status} {reason}")
-        return b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
+        lines = b"" if ID_HEADER in self.headers else self._id_line()
+        return lines + b"WWW-Authenticate: Bearer\r\n" * (status == 401)
 
     def _events_head(self) -> bytes:
-        return b"%b%b\r\n" % (_EVENTS_HEAD, self._id_line() if ID_HEADER in self.headers else b"")
+        return b"%b%b\r\n" % (_EVENTS_HEAD, self._own_lines())
 
     def _id_line(self) -> bytes:
         return b"X-Request-Id: %b\r\n" % self.request_id.encode()

@@ -19,7 +19,7 @@ Digests = frozenset[bytes]
 
 
 def digest(secret: bytes) -> bytes:
-    """Only digests are kept and compared, so neither a dump nor a timing shows a secret."""
+    """Digests are compared, so that the time taken tells nothing of a secret."""
     return hashlib.sha256(secret).digest()
 
 
@@ -42,7 +42,7 @@ class FromFiles(Generic[_Value]):
     def __init__(self, read: Callable[[], _Value], paths: Iterable[Path | None]) -> None:
         self._read = read
         self._paths = [path for path in paths if path]
-        self._stamps = self._stamps_now()
+        self._stamps = self._unsound_stamps = self._stamps_now()
         self._looked_at = time.monotonic()
         self._value = read()
 
@@ -56,12 +56,14 @@ class FromFiles(Generic[_Value]):
     def _refresh(self) -> None:
         if (stamps := self._stamps_now()) == self._stamps:
             return
-        self._stamps = stamps
         try:
             self._value = self._read()
         except ServingError as error:
-            log.warning("%s; what was read before stays in force", error)
+            if stamps != self._unsound_stamps:
+                log.warning("%s; what was read before stays in force", error)
+            self._unsound_stamps = stamps
         else:
+            self._stamps = stamps
             log.info("read %s again", ", ".join(map(str, self._paths)))
 
     def _stamps_now(self) -> list[object]:

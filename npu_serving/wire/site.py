@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from npu_serving.wire.access import Access, AccessRules
-from npu_serving.wire.budget import Budget
 from npu_serving.wire.journal import Journal
 from npu_serving.wire.limits import Limits
 from npu_serving.wire.routes import Routes
@@ -36,7 +35,7 @@ class Site:
         self.journal = Journal(rules.log_requests)
         self.connections: set[Connection] = set()
         self.watchdog = Watchdog(self.limits, self.connections)
-        self.budget = Budget(self.limits, self.watchdog.drop_a_hoarder)
+        self.budget = self.watchdog.budget
         self.smallest_tab = 0 if self.journal.notes_all else _SMALLEST_COUNTED_BODY
         """A call with a smaller body is spared all book-keeping. The queues bound their number."""
         self.is_winding_down = False

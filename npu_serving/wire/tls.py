@@ -6,11 +6,11 @@ unsent. The sniffer, refusals and the limits need those three.
 
 import asyncio
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, cast
 
-_PIECE_BYTES = 256 << 10  # OpenSSL's buffers never shrink.
+_PIECE_BYTES = 32 << 10  # OpenSSL's buffers never shrink.
 
 
 class TlsLayer(asyncio.Transport, asyncio.Protocol):
@@ -32,14 +32,9 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._has_said_goodbye:
             return
-        self._incoming.write(data)
-        pieces, has_ended = [], False
+        pieces: list[bytes] = []
         try:
-            while piece := self._tls.read(_PIECE_BYTES):  # The first reads shake hands.
-                pieces.append(piece)
-            has_ended = True
-        except ssl.SSLWantReadError:
-            pass
+            has_ended = any(self._decrypt(piece, pieces) for piece in _cut(data))
         except ssl.SSLError as error:
             self._fail(error)
             return
@@ -63,12 +58,9 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._inner.resume_writing()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        view = memoryview(data)
-        for start in range(0, len(view), _PIECE_BYTES):
-            if self._has_said_goodbye or self.is_closing():
-                return
-            self._tls.write(view[start : start + _PIECE_BYTES])
-            self._flush()
+        if self._has_said_goodbye or self.is_closing():
+            return
+        self._socket.writelines([self._encrypt(piece) for piece in _cut(data)])
 
     def write_eof(self) -> None:
         self._say_goodbye()
@@ -99,6 +91,19 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
     def resume_reading(self) -> None:
         self._socket.resume_reading()
 
+    def _decrypt(self, data: memoryview, pieces: list[bytes]) -> bool:
+        """Whether the client has said goodbye. The first reads shake hands."""
+        self._incoming.write(data)
+        with suppress(ssl.SSLWantReadError):
+            while piece := self._tls.read(_PIECE_BYTES):
+                pieces.append(piece)
+            return True
+        return False
+
+    def _encrypt(self, data: memoryview) -> bytes:
+        self._tls.write(data)
+        return self._outgoing.read()
+
     def _flush(self) -> None:
         if (data := self._outgoing.read()) and not self.is_closing():
             self._socket.write(data)
@@ -116,3 +121,8 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._has_said_goodbye = True
         self._flush()  # The alert that tells the client.
         self._socket.close()
+
+
+def _cut(data: bytes | bytearray | memoryview) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError
+from npu_serving.wire.budget import Budget
 from npu_serving.wire.limits import Limits
 
 if TYPE_CHECKING:
@@ -27,11 +28,15 @@ class Lull:
     """The server waits for the client. If not, the connection is only unused."""
     seconds: float = 0.0
 
+    def lasts_at(self, moved: int) -> bool:
+        return abs(moved - self.moved) < STRIDE_BYTES
+
 
 class Watchdog:
     def __init__(self, limits: Limits, connections: Collection["Connection"]) -> None:
         self._limits = limits
         self._connections = connections
+        self.budget = Budget(limits, self._drop_a_hoarder)
         self._is_due = False
         self._looked_at = 0.0
         self._spare: list[Connection] = []
@@ -48,13 +53,14 @@ class Watchdog:
         self._look()
         return _drop_last(self._spare, self._limits.too_many_connections())
 
-    def drop_a_hoarder(self) -> bool:
+    def _drop_a_hoarder(self) -> bool:
         self._look()
         return _drop_last(self._hoarders, self._limits.no_room_for(0))
 
     def _tick(self) -> None:
         self._is_due = False
         self._look()
+        self.budget.has_room()  # Unread replies may have filled it.
         if self._connections:
             self.start()
 
@@ -83,7 +89,7 @@ def _follow(connection: "Connection", pause: float) -> Lull | None:
     is_stall, lull, moved = connection.is_waited_for, connection.lull, connection.moved
     if not (is_stall or connection.is_idle):
         connection.lull = None
-    elif lull and lull.is_stall == is_stall and moved - lull.moved < STRIDE_BYTES:
+    elif lull and lull.is_stall == is_stall and lull.lasts_at(moved):
         lull.seconds += pause
     else:
         connection.lull = Lull(moved, is_stall)
@@ -94,7 +100,7 @@ def _drop_last(candidates: list["Connection"], reason: ServingError) -> bool:
     while candidates:
         connection = candidates.pop()
         lull = connection.lull
-        if lull and lull.seconds and connection.moved - lull.moved < STRIDE_BYTES:
+        if lull and lull.seconds and lull.lasts_at(connection.moved):
             connection.drop(reason)
             return True
     return False

@@ -2,15 +2,20 @@
 
 import socket
 import struct
-from contextlib import ExitStack
+import threading
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
 
+import grpc
 import h2.connection
 import h2.events
 import psutil
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from tests.support.server import INFERENCE, RefusedError, serving, wait_until
-from tests.support.triton import GATED, Client, Gate, Repository, refused, row, x_to_y
+from tests.support.triton import GATED, Client, Gate, Repository, refused, row, streaming, x_to_y
 from tests.support.wire import (
     GRPC_PATH,
     TRANSPORTS,
@@ -20,13 +25,16 @@ from tests.support.wire import (
     encoded,
     first_floats,
     floats,
+    grpc_channel,
     over_grpc,
     read_to_end,
 )
+from tests.wire.http2_peer import request
 
 MIB = 1 << 20
 SMALL = encoded(floats(1, 2, 3, 4))
 SETTINGS_HEARD = struct.pack("!xHBBI", 0, 4, 1, 0)
+STREAM = "/inference.GRPCInferenceService/ModelStreamInfer"
 PROBE = b"GET /v2/health/live HTTP/1.1\r\n\r\n"
 
 
@@ -46,8 +54,7 @@ def grpc_opening(size, sent):
     """An HTTP/2 client, and the start of a call whose message is to have `size` bytes."""
     peer = h2.connection.H2Connection()
     peer.initiate_connection()
-    fields = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": GRPC_PATH}
-    peer.send_headers(1, list(fields.items()))
+    peer.send_headers(1, request(GRPC_PATH))
     data = struct.pack("!?I", False, size) + bytes(sent)
     pieces = [data[at : at + 16384] for at in range(0, len(data), 16384)]
     frames = [struct.pack("!xHBBI", len(each), 0, 0, 1) + each for each in pieces]
@@ -142,6 +149,9 @@ def test_open_calls_fill_the_budget_and_give_it_back(server, tmp_path):
             assert first_floats(send(server, SMALL)) == [2, 4, 6, 8]
         with refused(503, "--max_queued_bytes"):
             Client(server, "http").run("double", large)
+        with connected(server) as line:
+            line.sendall(brpc_frame(of_size(20 * MIB), 1) + brpc_frame(SMALL, 2))
+            assert [meta.response.error_code for meta, _ in brpc_replies(line, 2)] == [11, 0]
     finally:
         gate.open()
 
@@ -198,6 +208,85 @@ def test_slow_senders_and_readers_are_dropped_and_the_idle_and_the_served_are_no
         assert idle.recv(1000).startswith(b"HTTP/1.1 200")
     gate.open()
     assert waiting.result()["y"].size == 4
+
+
+def test_a_refused_stream_still_answers_what_it_had_accepted(server, tmp_path):
+    gate, large = Gate(tmp_path), {"x": row(1, width=5 * MIB)}
+    with streaming(server) as (send, receive):
+        send("gated", large, **gate.terms("first"))
+        send("gated", large)
+        server.wait_for(lambda: gate.entered)
+        with refused(503, "--max_queued_bytes"):
+            Client(server, "http").run("double", large)
+        gate.open()
+
+        assert receive()[0].as_numpy("y").size == 5 * MIB
+
+
+def test_an_unknown_streaming_method_is_refused_before_its_client_ends(server):
+    def one_then_wait():
+        yield b""
+        is_over.wait()
+
+    is_over = threading.Event()
+    with grpc_channel(server) as channel, pytest.raises(grpc.RpcError, match="no method"):
+        next(channel.stream_stream("/no.Such/Method")(one_then_wait(), timeout=30))
+    is_over.set()
+
+
+def test_unread_replies_and_long_metadata_are_held_to_the_budget(repository):
+    with repository.serving("--max_queued_bytes", 8 * MIB) as server, ExitStack() as stack:
+        document = server.request("GET", "/openapi.json")[1]
+        memory = psutil.Process(server.process.pid).memory_info
+        before = memory().rss
+        for _ in range(20):
+            stack.enter_context(connected(server)).sendall(
+                b"GET /openapi.json HTTP/1.1\r\n\r\n" * 900
+            )
+        server.wait_for(lambda: "more unread than --max_queued_bytes" in server.log)
+        server.status()
+        assert 20 * 900 * len(document) > 500 * MIB > 8 * (memory().rss - before)
+
+        peer, line = h2.connection.H2Connection(), stack.enter_context(connected(server))
+        peer.initiate_connection()
+        peer.encoder.encode = partial(peer.encoder.encode, huffman=False)  # It is quadratic.
+        for stream in range(1, 400, 2):
+            peer.send_headers(stream, [*request(STREAM), ("long", "a" * 60_000)], end_stream=False)
+        line.sendall(peer.data_to_send())
+        assert "(--max_queued_bytes)" in grpc_refusal(peer, line)
+
+
+def test_a_front_end_takes_back_the_budget_of_a_client_that_has_left(repository, tmp_path):
+    gate, flags = Gate(tmp_path), ["--workers=2", "--max_queued_bytes", 16 * MIB]
+    with repository.serving(*flags, "--default_model=gated") as server:
+        held = gate.hold(client := Client(server, "http"), "gated")
+        with connected(server) as line:
+            line.sendall(head(len(body := of_size(6 * MIB))) + body)
+            client.wait_for_queue("gated", 1)
+
+        def both_have_room():
+            large = {"x": row(1, width=MIB)}
+            with suppress(InferenceServerException):
+                return all(Client(server, "http").run("double", large) for _ in range(6))
+
+        try:
+            wait_until(both_have_room, 10)
+        finally:
+            gate.open()
+        held.result()
+
+
+def test_a_reader_that_is_slow_but_steady_gets_all_of_its_reply(server):
+    large, size = of_size(12 * MIB), 0
+    with connected(server) as line:
+        line.sendall(head(len(large)) + large)
+        for _ in range(35):  # For longer than --client_timeout, and less than the kernel holds.
+            size += len(line.recv(32 << 10))
+            time.sleep(0.1)
+        while size < 12 * MIB:
+            data = line.recv(MIB)
+            assert data, "the server hung up"
+            size += len(data)
 
 
 def test_connections_past_the_limit_are_told_and_stalled_ones_give_way(affine_model):

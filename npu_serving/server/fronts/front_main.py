@@ -102,7 +102,8 @@ class _FrontEnd(Link, Routes):
 
     def _sweep(self) -> None:
         for number in [number for number, call in self._calls.items() if call.gone]:
-            del self._calls[number]
+            if tab := self._calls.pop(number).tab:
+                tab.resize(0)
             self.send(("gone", number))
         self._sweep_is_due = bool(self._calls)
         if self._calls:

@@ -20,6 +20,7 @@ from npu_serving.wire.http2.session import (
     OVER,
     RESET,
     Event,
+    HeldBack,
     Settings,
     Trailers,
 )
@@ -72,6 +73,9 @@ class H2Session:
         except ProtocolError:  # h2 has queued a GOAWAY that names the fault.
             self._is_over = True
             return [(OVER, CONNECTION)]
+        except KeyError:  # A kind of frame that h2 can read but not handle, such as ORIGIN.
+            self.close()
+            return [(OVER, CONNECTION)]
         return [*filter(None, found), (OUTPUT, CONNECTION)]
 
     def send(self, stream: int, message: bytes | None, trailers: Trailers | None, /) -> None:
@@ -92,7 +96,7 @@ class H2Session:
             return sum(state.unsent_size for state in self._streams.values())
         return self._streams[stream].unsent_size if stream in self._streams else 0
 
-    def arriving(self) -> list[tuple[int, str, dict[bytes, bytes], int]]:
+    def arriving(self) -> list[HeldBack]:
         return []
 
     def forget(self) -> None:

@@ -24,6 +24,8 @@ Event: TypeAlias = (
     | tuple[Literal[3, 4, 5, 6], int]
 )
 """Its kind, its stream, and what that kind carries."""
+HeldBack: TypeAlias = tuple[int, str, dict[bytes, bytes], int]
+"""A stream, its path, its headers, and the room that its message has."""
 Trailers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 CONNECTION: Final = 0
 """The stream number that stands for the whole connection."""
@@ -57,8 +59,8 @@ class Session(Protocol):
     def unsent(self, stream: int, /) -> int:
         """The bytes of messages that are not yet in the output."""
 
-    def arriving(self) -> list[tuple[int, str, dict[bytes, bytes], int]]:
-        """The requests that are held back for a CALL: each stream, path, headers and size."""
+    def arriving(self) -> list[HeldBack]:
+        """The requests that are held back for a CALL, the newest first."""
 
     def forget(self) -> None:
         """Frees every request and reply, once the connection is lost."""

@@ -18,8 +18,8 @@ from tests.wire import http2_peer as h2
 from tests.wire.http2_peer import frame
 
 COVERS = [
-    *("wire/sniffer.py", "wire/http.py", "wire/http_head.py", "wire/inflow.py", "wire/grpc*.py"),
-    "wire/http2/on_h2.py",
+    *("wire/sniffer.py", "wire/http.py", "wire/http_head.py", "wire/http_parsing.py"),
+    *("wire/inflow.py", "wire/grpc*.py", "wire/http2/on_h2.py"),
 ]
 _BEARER = b"Authorization: Bearer %b\r\n" % KEY
 WORDS = [
