@@ -1,7 +1,7 @@
 """Holding a large protobuf message to the bounds while it is still bytes.
 
 Two bytes make an empty tensor, for which the parser sets aside over a hundred. So what it would
-build is counted first, stepping over raw bytes and strings.
+build is counted first, stepping over raw bytes, strings and packed floats.
 """
 
 import re
@@ -18,8 +18,12 @@ _HARMLESS_BYTES = 1 << 20
 _PIECE = 1 << 20
 _VARINT, _DELIMITED = 0, 2
 _VALUE_OF_WIRE_TYPE = {0: rb"[\x80-\xff]{0,9}[\x00-\x7f]", 1: rb".{8}", 3: b"", 4: b"", 5: rb".{4}"}
-_WIDTH_OF = {FieldDescriptor.TYPE_FLOAT: 4, FieldDescriptor.TYPE_DOUBLE: 8}
-_TEXTS = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+_NO_LARGER_ONCE_READ = (
+    FieldDescriptor.TYPE_STRING,
+    FieldDescriptor.TYPE_BYTES,
+    FieldDescriptor.TYPE_FLOAT,
+    FieldDescriptor.TYPE_DOUBLE,
+)
 _CONTINUING = bytes(range(0x80, 0x100))
 
 
@@ -49,14 +53,16 @@ def weigh(descriptor: Any, data: memoryview, weight: int = 0) -> int:
                 check_tensor_count(tensors[field.number], f"or more {field.name}")
             weight = weigh(field.message_type, data[start:at], weight)
         elif field:
-            weight += _packed_count(field.type, data[start:at])
+            weight += _varint_count(data[start:at])
         check_listed(weight)
     return weight
 
 
 @cache
 def _fields_that_list(descriptor: Any) -> dict[int, Any]:
-    return {field.number: field for field in descriptor.fields if field.type not in _TEXTS}
+    return {
+        each.number: each for each in descriptor.fields if each.type not in _NO_LARGER_ONCE_READ
+    }
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:
@@ -86,8 +92,6 @@ def _run_of(wire_type: int, tag_size: int) -> re.Pattern[bytes]:
     return re.compile(rb"(.{%d})(%b)(?:\1%b){0,1023}" % (tag_size, value, value), re.DOTALL)
 
 
-def _packed_count(field_type: int, data: memoryview) -> int:
-    if width := _WIDTH_OF.get(field_type):
-        return len(data) // width
+def _varint_count(data: memoryview) -> int:
     pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
     return sum(len(bytes(piece).translate(None, _CONTINUING)) for piece in pieces)

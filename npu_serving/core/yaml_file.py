@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.text import read_text
 
 # What a web page or a Chinese keyboard puts where YAML needs a plain space or colon.
-_LOOK_ALIKE = re.compile(r"^ *(?:- +)?(?:[\xa0\u3000]|[\w-]+(?::[\xa0\u3000]|\uff1a))", re.M | re.A)
+_LOOK_ALIKE = re.compile(r"^ *(?:(?:- +)?(?:[\w-]+:)?[\xa0\u3000]|[\w-]+\uff1a)", re.M | re.A)
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -19,7 +20,7 @@ def read_mapping(path: Path) -> dict[Any, Any]:
 
     from npu_serving.core.yaml_loader import load
 
-    if found := _LOOK_ALIKE.search(text := read_text(path)):
+    if found := _look_alike_in(text := read_text(path)):
         number, mark = text.count("\n", 0, found.end()) + 1, unicodedata.name(found[0][-1]).lower()
         raise ServingError(Cause.BAD_SETUP, f"{path}, line {number}: retype the {mark} in ASCII")
     try:
@@ -32,6 +33,21 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     if document is not None and not isinstance(document, dict):
         raise ServingError(Cause.BAD_SETUP, f"{path}: expected lines of the form `name: value`")
     return document or {}
+
+
+def _look_alike_in(text: str) -> re.Match[str] | None:
+    """In a quoted or block string, they are the user's text."""
+    import yaml
+
+    if not (found := list(_LOOK_ALIKE.finditer(text))):
+        return None
+    is_text = bytearray(len(text))
+    with suppress(yaml.YAMLError, ValueError, OverflowError):
+        for token in yaml.scan(text):
+            if isinstance(token, yaml.ScalarToken) and not token.plain:
+                start, end = token.start_mark.index, token.end_mark.index
+                is_text[start:end] = b"\1" * (end - start)
+    return next((each for each in found if not is_text[each.end() - 1]), None)
 
 
 def did_you_mean(name: object, known: Iterable[str]) -> str:

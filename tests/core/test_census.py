@@ -37,7 +37,7 @@ def test_many_shallow_lists_are_not_deep():
     ("body", "weight"),
     [
         (TENSOR(int64_data=[1, -1, 300] * 1000).SerializeToString(), 3004),
-        (TENSOR(float64_data=[1] * 3000).SerializeToString(), 3004),
+        (TENSOR(float64_data=[1] * 3000).SerializeToString(), 4),
         (TENSOR(data=[b"abc"] * 3000).SerializeToString(), 12000),
         (TENSOR(tensor_content=bytes(3000)).SerializeToString(), 4),
         (b"\x15abcd" * 3000, 3000),

@@ -49,6 +49,16 @@ def test_a_mistake_in_yaml_is_named(saved, text, complaint):
         read_settings(saved(text))
 
 
+def test_look_alikes_in_a_value_are_the_users_text(saved):
+    text = "prompt: |\n  Q\uff1aa\n  \u3000b\nlabels:\n- cat\uff1a1\nsaid: 'a\n  b\uff1ac'"
+
+    assert read_mapping(saved(text)) == {
+        "prompt": "Q\uff1aa\n\u3000b\n",
+        "labels": ["cat\uff1a1"],
+        "said": "a b\uff1ac",
+    }
+
+
 def test_a_number_is_neither_octal_nor_in_base_60(saved):
     given = read_settings(saved("format_version: '1'\nport: 010\ncuda_memory_pool_byte_size: 1:30"))
 

@@ -65,12 +65,15 @@ def decode(request: Any, regions: Regions) -> Ask:
 
 def _from_contents(tensor: Any, dtype: np.dtype[Any], shape: Shape) -> Array:
     field, count = _CONTENTS_OF.get(tensor.datatype), math.prod(shape)
-    values = getattr(tensor.contents, field)[:] if field else []
+    values = getattr(tensor.contents, field) if field else []
     if len(values) != count:
         raise invalid(
             f"input byte size mismatch for input {quoted(tensor.name)}: shape {list(shape)} takes "
             f"{count} values in {field or 'raw_input_contents'}, but got {len(values)}"
         )
+    if dtype.kind == "f":  # Not through a list, which would take eight times the bytes.
+        return np.fromiter(values, dtype, count).reshape(shape)
+    values = values[:]
     if dtype.kind == "O":
         return text_array(values, shape)
     if dtype.kind in "iu" and values:

@@ -44,10 +44,12 @@ def _from_field(tensor: Any) -> Array:
     if tensor.elem_type not in _FORMS:
         raise ValueError(f"expected an elem_type of 0 to 9, 12 or 13, but got {tensor.elem_type}")
     dtype, field = _FORMS[tensor.elem_type]
-    check_elements(tensor.name, [len(getattr(tensor, field))])
-    values = getattr(tensor, field)[:]
+    values = getattr(tensor, field)
+    check_elements(tensor.name, [len(values)])
+    is_float = field.startswith("float")  # As a list, they would take eight times the bytes.
+    array = np.fromiter(values, dtype, len(values)) if is_float else np.array(values[:])
     try:
-        return np.array(values).astype(dtype).reshape(tensor.shape[:])
+        return array.astype(dtype, copy=False).reshape(tensor.shape[:])
     except ValueError:
         shape = quoted(tensor.shape[:])
         raise ValueError(f"its {len(values)} values in {field} do not fill {shape}") from None

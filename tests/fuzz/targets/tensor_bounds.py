@@ -47,6 +47,11 @@ def _check_json(body):
     return True
 
 
+def _is_float(field):
+    """Packed, they count as raw bytes."""
+    return field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE)
+
+
 def _check_protobuf(body):
     try:
         weight = unless_refused(CALLERS_FAULT, weigh, _Request.DESCRIPTOR, memoryview(body))
@@ -56,7 +61,12 @@ def _check_protobuf(body):
         request = _Request.FromString(body)
     except DecodeError:
         return False
-    lists = [value for each in request.tensor for _, value in each.ListFields()]
+    lists = [
+        value
+        for each in request.tensor
+        for field, value in each.ListFields()
+        if not _is_float(field)
+    ]
     listed = len(request.tensor) + sum(len(each) for each in lists if hasattr(each, "append"))
     if weight == -1:
         # The parser passes over whatever an unknown group holds; no client sends one.
