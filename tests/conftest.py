@@ -23,6 +23,7 @@ _CLAIM_CARDS = (
     "tests/end_to_end/test_guard.py",
     "tests/end_to_end/test_real_models.py",
     "tests/examples/test_pipelines.py",
+    "tests/faults/",
     "tests/generation/test_cards.py",
     "tests/packaging/test_deployment.py",
     "tests/pipeline/test_insight.py",

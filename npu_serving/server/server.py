@@ -119,8 +119,8 @@ class _Server:
         )
         HttpService(plane).add_to(routes)
         GrpcService(plane).add_to(routes)
-        routes.finders.append(
-            lambda path: self._openai.find(path) if path.startswith(b"/v1/") else None
+        routes.finders.insert(  # Before a pipeline's, which takes any path of two parts.
+            0, lambda path: self._openai.find(path) if path.startswith(b"/v1/") else None
         )
 
     @cached_property

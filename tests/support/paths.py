@@ -11,5 +11,5 @@ def shared(relative):
     """A public sample that lives beside the checkout; skips the test where it is absent."""
     path = ROOT.parent / "shared" / relative
     if not path.exists():
-        pytest.skip(f"the sample {relative} is not in ../shared")
+        pytest.skip(f"the sample {relative} is not beside the checkout")
     return path

@@ -1,13 +1,13 @@
 """A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
 
-import json
 import time
 from typing import Any
 
 from npu_serving.catalog.engines.engine import Engine
 from npu_serving.core.background import Tasks
 from npu_serving.core.datatypes import text_array
-from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.core.errors import Cause, ServingError, invalid, one_line
+from npu_serving.core.json_text import read_json
 from npu_serving.core.request import Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.formats.triton.schema import Config, new_config
@@ -127,12 +127,13 @@ def _read(request: Request) -> tuple[str, dict[str, Any]]:
     try:
         text, further = (
             given.pop("text_input").decode(),
-            json.loads(given.pop("sampling_parameters", b"{}")),
+            read_json(given.pop("sampling_parameters", b"{}")),
         )
         return text, {**request.terms.parameters, **further, **given}
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, ServingError) as error:
         message = "text_input must be UTF-8, and sampling_parameters a JSON object"
-        raise invalid(f"{message}: {quoted(str(error))}") from None
+        cause = error.cause if isinstance(error, ServingError) else Cause.INVALID_INPUT
+        raise ServingError(cause, f"{message}: {one_line(error)}") from None
 
 
 def _outputs(unsent: list[str]) -> Tensors:

@@ -56,7 +56,7 @@ class OpenAiService:
             try:
                 deadline = self._admission.deadline(None)
                 if type(document := read_json(call.body)) is not dict:
-                    raise invalid(f"expected a JSON object, but got {quoted(call.body)}")
+                    raise invalid(f"expected a JSON object, but got {quoted(call.body[:200])}")
                 await handle(call, document, deadline)
             except Exception as error:
                 stats.failed[(refused := for_caller(error)).cause] += 1
@@ -110,7 +110,11 @@ class OpenAiService:
 
     async def _open(self, document: Document) -> tuple[str, Served, str | None]:
         """The name that was asked for, the model, and its adapter."""
-        names, asked = self._names(), document.get("model")
+        if type(asked := document.get("model")) is str:
+            name = self._catalog.aliases.get(asked, asked)
+            if self._catalog.is_model_ready(name):  # Listing the names reads the repository.
+                return asked, self._catalog.find(name), None
+        names = self._names()
         if asked is None and len(names) == 1:
             [asked] = names
         if type(asked) is not str:
