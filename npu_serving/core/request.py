@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from npu_serving.core.errors import ServingError
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Array, Tensors
 
@@ -125,6 +125,20 @@ class Request:
 def wanted_by(batch: Iterable[Request]) -> tuple[str, ...]:
     choices = {request.wanted for request in batch}
     return () if () in choices else tuple({name for each in choices for name in each})
+
+
+class Awaited(Protocol):
+    caller: Caller
+    deadline: float
+
+
+def why_unwanted(request: Awaited, now: float, model: str) -> ServingError | None:
+    if request.caller.gone:
+        return ServingError(Cause.CANCELLED, "the request was cancelled")
+    if now >= request.deadline:
+        message = f"the request's deadline passed while it waited for model {model!r}"
+        return ServingError(Cause.DEADLINE, message)
+    return None
 
 
 class Servable(Protocol):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.log_failures import log_failed_run
-from npu_serving.core.request import Caller
+from npu_serving.core.request import Caller, why_unwanted
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.keeper import Keeper
 from npu_serving.generation.landing import Lander
@@ -22,6 +23,7 @@ from npu_serving.generation.text.stream import Piece, TextStream
 from npu_serving.generation.text.templates import template_for
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Event, Job
+from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
 from npu_serving.scheduling.traffic import SECONDS, Histogram, Traffic
 
 Listener = Callable[[Piece | ServingError], None]
@@ -41,6 +43,7 @@ class _Open:
     text: TextStream
     caller: Caller
     deadline: float
+    """For its first token."""
     listen: Listener
     arrived: float
     has_begun: bool = False
@@ -58,6 +61,7 @@ class LanguageModel:
         self._open: dict[int, _Open] = {}
         self._keys = itertools.count()
         self._traffic: Traffic | None = None
+        self._sweep_is_due = False
 
     @property
     def open_requests(self) -> int:
@@ -116,6 +120,8 @@ class LanguageModel:
             self._open[job.key] = _Open(job, text, caller, deadline, listen, time.monotonic())
             if self.keeper.is_up:
                 self._order(job)
+            else:
+                self._sweep_later()
 
     def _read(self) -> Lander:
         lander, named = Lander(self.plan), self.plan.language.tokenizer_name_or_path
@@ -139,10 +145,30 @@ class LanguageModel:
         self.keeper.process.order("add", job)
         self.keeper.process.expect_steps(True)
 
+    def _sweep_later(self) -> None:
+        if not self._sweep_is_due:
+            self._sweep_is_due = True
+            asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        """While the worker restarts, no step comes to end those that nobody waits for."""
+        self._sweep_is_due = False
+        if not self.keeper.is_up:
+            self._end_unwanted(time.monotonic())
+            if self._open:
+                self._sweep_later()
+
+    def _end_unwanted(self, now: float) -> None:
+        for each in list(self._open.values()):
+            if error := why_unwanted(each, now, self.name):
+                self._end(each, error)
+
     def _follow(self, fault: ServingError | None) -> None:
         """Requests that came while the worker restarted have waited for it."""
         if fault and self._open and fault.cause is not Cause.UNAVAILABLE:
             self._log_fault(fault)
+        if not fault:
+            self._end_unwanted(time.monotonic())
         for key, each in list(self._open.items()):
             if fault:
                 cause = Cause.CRASH if fault.cause is Cause.ENGINE else fault.cause
@@ -164,12 +190,7 @@ class LanguageModel:
         for event in events:
             if each := self._open.get(event.key):
                 self._pass_on(each, event, now)
-        for each in list(self._open.values()):
-            if each.caller.gone:
-                self._end(each, ServingError(Cause.CANCELLED, "the request was cancelled"))
-            elif now >= each.deadline and not each.has_begun:
-                message = f"the request's deadline passed while it waited for model {self.name!r}"
-                self._end(each, ServingError(Cause.DEADLINE, message))
+        self._end_unwanted(now)
         self.keeper.process.expect_steps(bool(self._open), from_now=True)
 
     def _pass_on(self, each: _Open, event: Event, now: float) -> None:
@@ -180,7 +201,7 @@ class LanguageModel:
             )
             return
         if not each.has_begun:
-            each.has_begun = True
+            each.has_begun, each.deadline = True, math.inf
             self.counts.update(
                 prompts=1, prompt_tokens=len(each.job.prompt), cached_tokens=event.reused
             )

@@ -133,12 +133,3 @@ class Feeder:
         while refusals:
             request, error = refusals.pop(0)
             request.finish(error)
-
-
-def why_unwanted(request: Request, now: float, model: str) -> ServingError | None:
-    if request.caller.gone:
-        return ServingError(Cause.CANCELLED, "the request was cancelled")
-    if now >= request.deadline:
-        message = f"the request's deadline passed while it waited for model {model!r}"
-        return ServingError(Cause.DEADLINE, message)
-    return None

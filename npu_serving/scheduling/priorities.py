@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Request
+from npu_serving.core.request import Request, why_unwanted
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
-from npu_serving.scheduling.feeder import Refusals, why_unwanted
+from npu_serving.scheduling.feeder import Refusals
 from npu_serving.scheduling.forming import BatchRule
 
 

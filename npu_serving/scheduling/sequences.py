@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.request import PLAIN, Layout, Outcome, Patient, Request
+from npu_serving.core.request import PLAIN, Layout, Outcome, Patient, Request, why_unwanted
 from npu_serving.core.tensors import STRING, Array
 from npu_serving.scheduling.controls import Controls
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
-from npu_serving.scheduling.feeder import Refusals, why_unwanted
+from npu_serving.scheduling.feeder import Refusals
 from npu_serving.scheduling.forming import BatchRule
 
 
