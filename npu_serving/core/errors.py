@@ -48,6 +48,15 @@ class NoRoom(ServingError):
     """A model does not fit in what is free of a device's memory."""
 
 
+class Barred(ServingError):
+    """A batch was not run, since one of its inputs has ended workers before."""
+
+
+def casts_suspicion(error: ServingError) -> bool:
+    """Whether any request of the failed run may have ended its worker."""
+    return error.cause is Cause.CRASH and not isinstance(error, Barred)
+
+
 def invalid(message: str) -> ServingError:
     return ServingError(Cause.INVALID_INPUT, message)
 

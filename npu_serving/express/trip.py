@@ -7,7 +7,7 @@ is paid for once. The rest queue one by one: the model is then the limit, and th
 import time
 from functools import partial
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import Callers, Joinable, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.express.guide import Call, Guide
@@ -75,7 +75,7 @@ class Trip:
         request = Request(self._inputs_of(index), call, finish, deadline, self._guide.terms)
         request.wanted = self._guide.wanted
         if after:
-            request.is_resent, request.suspect = True, after.cause is Cause.CRASH
+            request.is_resent, request.suspect = True, casts_suspicion(after)
         self._model.submit(request)
 
     def _convoy_ran(self, members: range, rows: int, outcome: Outcome) -> None:

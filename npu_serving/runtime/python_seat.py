@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Request
+from npu_serving.core.request import Request, why_unwanted
 from npu_serving.runtime.python_worker import PythonWorker
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import State
@@ -19,19 +20,20 @@ log = logging.getLogger(__name__)
 
 class PythonSeat:
     def __init__(
-        self, new_worker: Callable[[], PythonWorker], script: Path, *folders: Path
+        self, model: str, new_worker: Callable[[], PythonWorker], script: Path, *folders: Path
     ) -> None:
         """`folders` are the version's and the model's."""
         self.state = State.STARTING
         self.fault: ServingError | None = None
         self.on_change: Callable[[], None] = lambda: None
+        self._model = model
         self._new_worker = new_worker
         self._script = (script, *folders)
         self._worker = new_worker()
         self._arguments: dict[str, str] = {}
         self._supervising: asyncio.Task[None] | None = None
         self._has_run = False
-        self._quarantine = Quarantine()
+        self._quarantine = Quarantine(self._worker.run_timeout or 0)
         self._suspects: deque[Request] = deque()
         """Of a batch that ended the process. Each runs again alone, before any other batch."""
         self._release: Callable[[], None] | None = None
@@ -102,6 +104,10 @@ class PythonSeat:
         self._go_on()
 
     def _go_on(self) -> None:
+        while self._suspects and (
+            error := why_unwanted(self._suspects[0], time.monotonic(), self._model)
+        ):
+            self._suspects.popleft().finish(error)
         if not self._suspects:
             release, self._release = self._release, None
             if release:

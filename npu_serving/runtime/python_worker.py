@@ -30,7 +30,7 @@ class PythonWorker(LineChild):
         super().__init__(f"the Python process of {name}")
         self.says_it_is_ready = True
         self._services = services
-        self._run_timeout = run_timeout
+        self.run_timeout = run_timeout
         self._on_done: Callable[[Any], None] | None = None
         self._keys = itertools.count()
         self._open: dict[int, Request] = {}
@@ -52,7 +52,7 @@ class PythonWorker(LineChild):
         keys = [next(self._keys) for _ in batch]
         self._open.update(zip(keys, batch, strict=True))
         sent = [(key, dict(each.inputs), each.terms) for key, each in zip(keys, batch, strict=True)]
-        limit = self._run_timeout
+        limit = self.run_timeout
         watchdog = self._watch(limit, "execute (--run_timeout)") if limit else None
         self._order(("execute", sent), partial(self._executed, keys, watchdog, executed))
 

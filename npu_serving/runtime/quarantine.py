@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Barred, Cause, ServingError
 from npu_serving.core.tensors import Array, Tensors
 
 SECONDS = 60
+_MOST_SECONDS = 3600
+_RETURN_SECONDS = 600
+"""For a worker to restart, and the input to come again. Each batch is searched meanwhile."""
 _MOST_CULPRITS = 16
 _GLIMPSED_VALUES = 32
 _MOST_ROWS_SEARCHED = 128
@@ -22,8 +25,18 @@ class _Culprit:
     """A few of its values, which rule out most inputs for less than a checksum."""
     worker: int
     fault: ServingError
-    until: float
-    is_proven: bool
+    strikes: int
+    """How many workers it has ended."""
+    blamed_at: float
+
+    @property
+    def bar_seconds(self) -> int:
+        """It grows, or an input that hangs would hold its worker for half of the time."""
+        return min(SECONDS << (self.strikes - 2), _MOST_SECONDS) if self.strikes > 1 else 0
+
+    @property
+    def barred_until(self) -> float:
+        return self.blamed_at + self.bar_seconds
 
 
 class Quarantine:
@@ -32,17 +45,19 @@ class Quarantine:
     `terms` is whatever else of a request the engine can see.
     """
 
-    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, run_timeout: float = 0, now: Callable[[], float] = time.monotonic) -> None:
         self.culprits: dict[bytes, _Culprit] = {}
+        # A hang is seen only at the timeout, and the strike before it must still stand then.
+        self._memory_seconds = _RETURN_SECONDS + run_timeout
         self._now = now
 
     def blame(self, inputs: Tensors, worker: int, fault: ServingError, terms: str = "") -> None:
         self._forget_old()
         digest = _digest(inputs, terms)
         earlier = self.culprits.pop(digest, None)
-        is_proven = earlier is not None and (earlier.is_proven or earlier.worker != worker)
+        strikes = earlier.strikes + (earlier.worker != worker) if earlier else 1
         self.culprits[digest] = _Culprit(
-            _rows(inputs), _glimpse(inputs), worker, fault, self._now() + SECONDS, is_proven
+            _rows(inputs), _glimpse(inputs), worker, fault, strikes, self._now()
         )
         if len(self.culprits) > _MOST_CULPRITS:
             del self.culprits[next(iter(self.culprits))]
@@ -51,12 +66,16 @@ class Quarantine:
         for digest in set(self._found_in(parts, terms)):
             del self.culprits[digest]
 
-    def refusal(self, parts: Sequence[Tensors], terms: str = "") -> ServingError | None:
+    def refusal(self, parts: Sequence[Tensors], terms: str = "") -> Barred | None:
         """Its cause is that of a crash, so a queue runs a batch apart to find whose input it is."""
         for digest in self._found_in(parts, terms):
-            if (culprit := self.culprits[digest]).is_proven:
-                message = f"this input has ended two workers, so it is not run for {SECONDS} s"
-                return ServingError(Cause.CRASH, f"{message}: {culprit.fault}")
+            if self._now() < (culprit := self.culprits[digest]).barred_until:
+                count = "two" if culprit.strikes == 2 else culprit.strikes
+                return Barred(
+                    Cause.CRASH,
+                    f"this input has ended {count} workers, so it is not run for "
+                    f"{culprit.bar_seconds} s: {culprit.fault}",
+                )
         return None
 
     def _found_in(self, parts: Sequence[Tensors], terms: str) -> Iterator[bytes]:
@@ -68,8 +87,8 @@ class Quarantine:
                     yield key
 
     def _forget_old(self) -> None:
-        now = self._now()
-        self.culprits = {key: each for key, each in self.culprits.items() if now < each.until}
+        then = self._now() - self._memory_seconds
+        self.culprits = {k: each for k, each in self.culprits.items() if then < each.barred_until}
 
 
 def _pieces(inputs: Tensors, rows: int | None) -> Iterator[Tensors]:

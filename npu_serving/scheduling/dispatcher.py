@@ -153,7 +153,7 @@ class Dispatcher:
             share_out(outcome, batch)
 
     def _retry_or_fail(self, batch: list[Request], error: ServingError) -> None:
-        if prepare_retry(batch, error.cause):
+        if prepare_retry(batch, error):
             self._run_again(batch)
         else:
             batch[0].finish(error)

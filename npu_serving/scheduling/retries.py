@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from npu_serving.core.errors import Cause
+from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import ALONE, Request
 
 
-def prepare_retry(batch: Sequence[Request], cause: Cause) -> bool:
+def prepare_retry(batch: Sequence[Request], error: ServingError) -> bool:
     """Mark the requests for their next run; False if the error is their answer.
 
     | The run ended in | Several requests   | One request                          |
@@ -18,9 +18,9 @@ def prepare_retry(batch: Sequence[Request], cause: Cause) -> bool:
     A suspect has a worker to itself, so a second crash is its own doing. One bad input
     therefore costs at most two workers.
     """
-    if cause is Cause.DEVICE:
+    if error.cause is Cause.DEVICE:
         return True
-    crashed = cause is Cause.CRASH
+    crashed = casts_suspicion(error)
     if len(batch) == 1 and (batch[0].suspect or not crashed or not batch[0].may_retry):
         return False
     for request in batch:

@@ -90,12 +90,14 @@ class TestACrash:
         before = client.server.log.count(restart)
         crash()
         crash()
+        told = client.server.log.count("a run failed")
         with ThreadPoolExecutor(8) as pool:
             bad = [pool.submit(crash, "has ended two workers") for _ in range(4)]
             good = [pool.submit(doubles, client, model, value) for value in range(4)]
 
         assert [each.result() for each in good + bad] == [True] * 4 + [None] * 4
         assert client.server.log.count(restart) - before == 2
+        assert client.server.log.count("a run failed") == told
 
 
 def test_requests_that_keep_crashing_an_op_hold_up_no_other(tmp_path):

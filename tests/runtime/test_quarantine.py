@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.runtime.quarantine import SECONDS, Quarantine
@@ -50,7 +51,39 @@ def test_the_bar_lifts_in_time():
     now = SECONDS
 
     assert quarantine.refusal([BAD]) is None
+
+
+def test_an_input_that_is_sent_no_more_is_forgotten():
+    now = 0
+    quarantine = barring(BAD, now=lambda: now)
+    now = SECONDS + 600
+
+    assert quarantine.refusal([BAD]) is None
     assert not quarantine.culprits
+
+
+@pytest.mark.parametrize(("how", "hang"), [({}, 60), ({"run_timeout": 3600}, 3600)])
+def test_a_strike_outlasts_a_restart_and_a_second_hang(how, hang):
+    now = 0
+    quarantine = Quarantine(now=lambda: now, **how)
+    for worker in (1, 2):
+        now += 30 + hang
+        quarantine.blame(BAD, worker, FAULT)
+
+    assert quarantine.refusal([BAD])
+
+
+def test_each_further_worker_that_it_ends_doubles_the_bar_up_to_an_hour():
+    now = 0
+    quarantine = barring(BAD, now=lambda: now)
+
+    for worker, bar in enumerate([60, 120, 240, 480, 960, 1920, 3600, 3600], start=3):
+        now += bar - 1
+        assert f"is not run for {bar} s" in quarantine.refusal([BAD]).message
+        now += 1
+        assert quarantine.refusal([BAD]) is None
+        now += 60
+        quarantine.blame(BAD, worker, FAULT)
 
 
 def test_it_remembers_only_so_many():

@@ -102,7 +102,7 @@ class PythonEngine(ScheduledEngine):
                 new_worker = partial(
                     PythonWorker, name, self._services, order.defaults.python_timeout
                 )
-                seat = PythonSeat(new_worker, self._script, order.files, order.folder)
+                seat = PythonSeat(order.name, new_worker, self._script, order.files, order.folder)
                 kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
                 self._instances.append(_Instance(seat, name, kind, device, self.statistics))
 

@@ -7,7 +7,7 @@ from functools import partial
 from npu_serving.catalog.engines.joining import Joining
 from npu_serving.catalog.engines.wiring import Wiring
 from npu_serving.catalog.statistics import Statistics
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import Callers, Outcome, Request, wanted_by
 from npu_serving.repository.model import Model
 from npu_serving.runtime.runner import as_serving_error
@@ -72,7 +72,7 @@ class TensorSeat:
         if len(batch) > 1 and batch[0].may_retry and error.cause in _MAY_BE_ONES_FAULT:
             self.model.stats.retried += len(batch)
             for request in batch:
-                request.suspect = error.cause is Cause.CRASH
+                request.suspect = casts_suspicion(error)
             self._run_apart(batch, release)
             return
         try:
