@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ FilesAtHand: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 """Holds a model's files in place while they are read. An encrypted model's are otherwise absent."""
 MakeRoom: TypeAlias = Callable[[Collection[Device]], Awaitable[bool]]
 """Frees some memory on these devices; False if it cannot."""
+
+ERRORS_BY_DEVICE: Counter[str] = Counter()
+"""Of every runner that has served in this process. A runner's own count goes with its model."""
 
 
 class State(Enum):

@@ -15,7 +15,7 @@ from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.quarantine import Quarantine
-from npu_serving.runtime.runner import Done, FilesAtHand, Loaded, State, run_once
+from npu_serving.runtime.runner import ERRORS_BY_DEVICE, Done, FilesAtHand, Loaded, State, run_once
 from npu_serving.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class SupervisedRunner:
         self._is_trusted = True
         """Its next restart need not wait."""
         self._is_on_cpu = device.kind == "cpu"
-        self._quarantine = Quarantine()
+        self._quarantine = Quarantine(run_timeout)
 
     @property
     def free(self) -> int:
@@ -69,6 +69,7 @@ class SupervisedRunner:
             except ServingError as error:
                 self._mark(State.DOWN, error)
         self._notify = notify
+        ERRORS_BY_DEVICE[self.label] += self.errors
         self._supervising = asyncio.create_task(self._supervise())
 
     async def stop(self) -> None:
@@ -101,7 +102,7 @@ class SupervisedRunner:
                 self._quarantine.pardon(parts)
         elif outcome.cause is Cause.CRASH and worker.is_alive and self._known_good:
             # A bad token id faults a kernel just as a bad card does. A good input tells which.
-            self.errors += 1
+            self._count_error()
             log.warning("a run on %s failed: %s", self.label, outcome)
             judge = partial(self._judge, worker, channel, parts, done, outcome)
             worker.run(channel, [self._known_good], judge)
@@ -190,5 +191,11 @@ class SupervisedRunner:
     def _mark(self, state: State, fault: ServingError | None) -> None:
         self.state = state
         self.fault = fault.message if fault else None
-        self.errors += fault is not None
+        if fault:
+            self._count_error()
         self._notify()
+
+    def _count_error(self) -> None:
+        self.errors += 1
+        if self._supervising:  # A load that is given up may say more of the model than the device.
+            ERRORS_BY_DEVICE[self.label] += 1

@@ -8,6 +8,7 @@ from prometheus_client.metrics_core import Metric
 
 from npu_serving.catalog.custom_metrics import histogram
 from npu_serving.core.errors import Cause
+from npu_serving.runtime.runner import ERRORS_BY_DEVICE
 from npu_serving.scheduling.stats import CallStats
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document
@@ -147,9 +148,11 @@ def _device_metrics(devices: Sequence[Document]) -> Iterator[Metric]:
         for each in devices
         if each.get("health")
     ]
+    counts = {each["device"]: 0 for each in devices} | ERRORS_BY_DEVICE
+    errors = [({"device": device}, count) for device, count in counts.items()]
     for name, meaning, samples in [
         ("up", "1 if the device is in service", up),
-        ("errors_total", "Crashes, hangs and card failures", of("errors")),
+        ("errors_total", "Crashes, hangs and card failures", errors),
         ("health", "The driver's verdict, in the label", health),
         ("memory_used_bytes", "Card memory in use", of("memory_used_mb", 1 << 20)),
         ("memory_total_bytes", "Card memory in all", of("memory_total_mb", 1 << 20)),

@@ -11,12 +11,15 @@ import pytest
 from npu_serving.backends.interface import Build
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
 from npu_serving.repository.deployment import LoopClock
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats
+from npu_serving.server.metrics import _device_metrics
+from npu_serving.server.status import device_statuses
 from tests.runtime import engine
 
 
@@ -25,16 +28,18 @@ async def negator(starts, run_timeout=60):
     runner = SupervisedRunner(Build(partial(engine.Negator, starts), True), CPU, 2, run_timeout)
     dispatcher = Dispatcher("negator", 100, LoopClock(), RunStats())
     dispatcher.runners = [runner]
+    dispatcher.on_failure = partial(log_failed_batch, "negator")
 
     def ask(*values):
         answer = asyncio.get_running_loop().create_future()
         caller, layout = SimpleNamespace(gone=False), Layout(len(values), "rows", 1 << 30)
         deadline = time.monotonic() + 120
-        dispatcher.submit(
-            Request({"x": np.array(values)}, caller, answer.set_result, deadline, layout)
-        )
+        inputs = {"x": np.array(values)}
+        ask.requests.append(Request(inputs, caller, answer.set_result, deadline, layout=layout))
+        dispatcher.submit(ask.requests[-1])
         return answer
 
+    ask.requests = []
     await runner.load()
     await runner.enter_service({"x": np.array([1])}, dispatcher.wake)
     try:
@@ -59,6 +64,40 @@ def test_an_input_that_ends_its_worker_fails_alone_and_costs_two_workers(tmp_pat
     pids = set(map(int, (tmp_path / "starts").read_text().split()))
     assert len(pids) == 3
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_a_barred_input_logs_nothing_and_makes_no_suspect_of_its_batch_mates(tmp_path, caplog):
+    async def scenario():
+        async with negator(tmp_path / "starts") as ask:
+            await ask(engine.EXIT)
+            await ask(1)
+            caplog.clear()
+            outcomes = await asyncio.gather(ask(1), ask(engine.EXIT), ask(2))
+            return outcomes, ask.requests[-3:]
+
+    (one, bad, two), requests = asyncio.run(scenario())
+
+    assert [each["y"].tolist() for each in (one, two)] == [[-1], [-2]]
+    assert bad.cause is Cause.CRASH and "has ended two workers" in bad.message
+    assert [each.suspect for each in requests] == [False] * 3
+    assert not caplog.records
+
+
+def test_a_devices_count_of_errors_outlives_the_model_that_met_them(tmp_path):
+    def counted():
+        devices = device_statuses([], [], ["cpu"])
+        [errors] = [each for each in _device_metrics(devices) if each.name.endswith("errors")]
+        return next(each.value for each in errors.samples if each.labels == {"device": "cpu"})
+
+    async def scenario():
+        async with negator(tmp_path / "starts") as ask:
+            await ask(engine.EXIT)
+            await ask(1)
+
+    before = counted()
+    asyncio.run(scenario())
+
+    assert counted() == before + 2
 
 
 def test_a_worker_killed_as_it_loads_fails_the_load_and_names_the_signal():
