@@ -6,15 +6,21 @@ import resource
 import shutil
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, NoRoom, ServingError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _SHORTAGES = (*NO_ROOM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_SIGNS = (*map(os.strerror, _SHORTAGES), "MemoryError", "bad_alloc", "can't start new thread")
 _NEARLY_FULL_BYTES = 64 * 1024
 
 
 def is_shortage(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+def tells_of_shortage(error: ServingError) -> bool:
+    """By its words, which are all that is left of an error in a child or in a user's code."""
+    return isinstance(error, NoRoom) or any(sign in error.message for sign in _SIGNS)
 
 
 def cannot(work: str, error: OSError) -> ServingError:

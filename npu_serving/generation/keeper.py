@@ -7,7 +7,7 @@ from collections.abc import Callable
 from npu_serving.core.background import in_background
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.children import Interrupted
-from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
+from npu_serving.core.errors import Cause, NoRoom, ServingError
 from npu_serving.generation.landing import Lander, Landing
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.process import ModelProcess
@@ -50,7 +50,7 @@ class Keeper:
             await self._started.stop()
 
     async def _land(self) -> None:
-        name, reasons = self._plan.name, list[str]()
+        name, reasons, lacked_room = self._plan.name, list[str](), False
         for kind in self._lander.kinds:
             try:
                 self.process = await self._land_on(kind)
@@ -58,6 +58,7 @@ class Keeper:
                 if error.cause is Cause.BAD_SETUP or isinstance(error, Interrupted):
                     raise
                 reasons.append(f"{kind.upper()}: {error}")
+                lacked_room |= isinstance(error, NoRoom)
                 continue
             self.fallback, self.fault, self.is_up = "; ".join(reasons) or None, None, True
             if self.fallback:
@@ -77,7 +78,8 @@ class Keeper:
             )
             return
         hint = "" if self._plan.placement.fallback else " (--no_fallback is set)"
-        raise bad_setup(f"cannot serve model {name!r}{hint}: {'; '.join(reasons)}")
+        message = f"cannot serve model {name!r}{hint}: {'; '.join(reasons)}"
+        raise (NoRoom if lacked_room else ServingError)(Cause.BAD_SETUP, message)
 
     async def _land_on(self, kind: str) -> ModelProcess:
         make_room, is_rebuilt = self._plan.make_room, False

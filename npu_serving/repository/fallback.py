@@ -31,6 +31,10 @@ class Landing:
     def reasons(self) -> str:
         return "; ".join(f"{kind.upper()}: {error}" for kind, error in self.refusals)
 
+    @property
+    def lacked_room(self) -> bool:
+        return any(isinstance(error, NoRoom) for _, error in self.refusals)
+
     def may_improve(self, kind: str) -> bool:
         """Whether that kind of device refused for a reason that can pass."""
         passing = (Cause.UNAVAILABLE, Cause.DEVICE, Cause.CRASH)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from npu_serving.core.backoff import growing_delays
-from npu_serving.core.errors import Cause, ServingError, invalid
+from npu_serving.core.errors import Cause, NoRoom, ServingError, invalid
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
 from npu_serving.core.spec import Signature
@@ -96,7 +96,7 @@ class Model:
         if landing.deployment is None:
             hint = "" if self.plan.placement.fallback else " (--no_fallback is set)"
             message = f"cannot serve model {self.name!r}{hint}: {landing.reasons}"
-            raise ServingError(Cause.BAD_SETUP, message)
+            raise (NoRoom if landing.lacked_room else ServingError)(Cause.BAD_SETUP, message)
         self._settle(landing.deployment)
         if landing.deployment.route.kind != self._wanted:
             self._fall_back(landing, landing.deployment)

@@ -1,6 +1,8 @@
 """One model's loaded versions, and the state of those that are not."""
 
 import asyncio
+import math
+import time
 from dataclasses import dataclass, field
 
 from npu_serving.catalog.interface import Row
@@ -11,6 +13,7 @@ from npu_serving.catalog.store.folders import Stamp
 from npu_serving.core.errors import ServingError
 
 UNLOADED = "unloaded"
+_LONGEST_RETRY_SECONDS = 300
 
 
 @dataclass
@@ -31,6 +34,19 @@ class Entry:
     is_named: bool = False
     """Somebody asked for it, and not only for an ensemble that has it."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _retry_at: float = math.inf
+    _retry_delay: float = 0.0
+
+    def is_settled(self, stamp: Stamp) -> bool:
+        """Whether another load of a folder in that state would be in vain."""
+        return self.tried == stamp and time.monotonic() < self._retry_at
+
+    def retry_later(self, first_delay: float) -> None:
+        self._retry_delay = min(2 * self._retry_delay or first_delay, _LONGEST_RETRY_SECONDS)
+        self._retry_at = time.monotonic() + self._retry_delay
+
+    def stop_retrying(self) -> None:
+        self._retry_at, self._retry_delay = math.inf, 0.0
 
     def rows(self) -> list[Row]:
         states = {version: ("UNAVAILABLE", why) for version, why in self.reasons.items()}
@@ -50,6 +66,7 @@ class Entry:
             number: each for number, each in self.copies.items() if copies.get(number) is not each
         }
         self.copies, self.failure = copies, None
+        self.stop_retrying()
         self.served = {number: each.served for number, each in copies.items()}
         self.reasons = {
             version: UNLOADED for version, why in self.reasons.items() if why == UNLOADED

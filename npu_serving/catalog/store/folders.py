@@ -69,7 +69,9 @@ def stamp_of(folder: Path) -> Stamp:
     seen = set()
 
     def on_error(error: OSError) -> None:
-        if is_shortage(error):  # Or the model would seem to have been deleted.
+        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        # An empty stamp means that the model was deleted.
+        if is_shortage(error) or not (stamp or is_gone):
             raise cannot(f"read {folder}", error)
 
     for at, inner, files in os.walk(folder, onerror=on_error, followlinks=True):

@@ -21,6 +21,7 @@ from npu_serving.catalog.store.entry import Entry
 from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.shortages import tells_of_shortage
 from npu_serving.runtime.runner import MakeRoom, as_serving_error
 from npu_serving.scheduling.reply_cache import Replies
 
@@ -82,8 +83,8 @@ class Store(Catalog):
         entry = self.entries.get(name)
         if entry and name not in trail:
             async with entry.lock:  # Another load of it may be under way.
-                is_same = entry.tried == await in_background(self.stamp_of, name)
-            if is_same and (entry.copies or (entry.failure and not retries)):
+                is_settled = entry.is_settled(await in_background(self.stamp_of, name))
+            if is_settled and (entry.copies or (entry.failure and not retries)):
                 if entry.failure and not entry.copies:
                     raise entry.failure
                 return
@@ -144,16 +145,27 @@ class Store(Catalog):
                 entry.tried = stamp
                 await self._load_versions(entry, blueprint)
         except Exception as error:
-            why = as_serving_error(error, Cause.INTERNAL).message
-            entry.tried, entry.failure = stamp, bad_setup(f"failed to load {name!r}: {why}")
-            if not entry.copies:
-                entry.reasons = dict.fromkeys([each for each in entry.reasons if each] or [""], why)
+            failure = self._note_failure(entry, stamp, as_serving_error(error, Cause.INTERNAL))
             if blueprint:
                 await in_background(blueprint.agents.tell, "load_fail")
-            raise entry.failure from None
+            raise failure from None
         finally:
             entry.loading.remove("")
         await in_background(blueprint.agents.tell, "load_complete")
+
+    def _note_failure(
+        self, entry: Entry, stamp: folders.Stamp, error: ServingError
+    ) -> ServingError:
+        entry.tried, entry.failure = stamp, bad_setup(f"failed to load {entry.name!r}: {error}")
+        if not entry.copies:
+            versions = [each for each in entry.reasons if each] or [""]
+            entry.reasons = dict.fromkeys(versions, error.message)
+        # In the other modes a caller asks again.
+        if self.options.mode == "poll" and tells_of_shortage(error):
+            entry.retry_later(self.options.poll_seconds)
+        else:
+            entry.stop_retrying()
+        return entry.failure
 
     async def _bring_members(
         self, blueprint: Blueprint, trail: tuple[str, ...], retries: bool

@@ -19,29 +19,33 @@ _QUIET_SECONDS = 0.3
 
 async def poll(store: Store) -> None:
     under_way: dict[str, asyncio.Task[None]] = {}
+    told: dict[str, str] = {}
     while True:
         await asyncio.sleep(store.options.poll_seconds)
         under_way = {name: task for name, task in under_way.items() if not task.done()}
         try:
-            changed = await in_background(_changed, store, list(store.entries))
+            stamps, unread = await in_background(_read_stamps, store, list(store.entries))
         except ServingError as error:  # A share that is away for a moment must unload nothing.
             log.warning("the repository cannot be polled: %s", error)
             continue
-        for name, stamp in changed.items():
-            if name not in under_way:
+        for name, why in unread.items() - told.items():
+            log.warning("model %r is left as it is: %s", name, why)
+        told = unread
+        for name, stamp in stamps.items():
+            entry = store.entries.get(name)
+            if name not in under_way and not (entry and entry.is_settled(stamp)):
                 under_way[name] = store.tasks.start(_follow(store, name, stamp))
 
 
-def _changed(store: Store, known: list[str]) -> dict[str, folders.Stamp]:
-    stamps = {
-        name: store.stamp_of(name) for name in {*folders.names_in(store.options.roots), *known}
-    }
-    entries = {name: store.entries.get(name) for name in stamps}
-    return {
-        name: stamps[name]
-        for name, entry in entries.items()
-        if not entry or entry.tried != stamps[name]
-    }
+def _read_stamps(store: Store, known: list[str]) -> tuple[dict[str, folders.Stamp], dict[str, str]]:
+    """Each model's stamp, or else why it cannot be read, which must hold up no other."""
+    stamps, unread = {}, {}
+    for name in {*folders.names_in(store.options.roots), *known}:
+        try:
+            stamps[name] = store.stamp_of(name)
+        except ServingError as error:
+            unread[name] = error.message
+    return stamps, unread
 
 
 async def _follow(store: Store, name: str, stamp: folders.Stamp) -> None:
