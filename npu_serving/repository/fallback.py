@@ -40,54 +40,65 @@ class Landing:
         passing = (Cause.UNAVAILABLE, Cause.DEVICE, Cause.CRASH)
         return any(where == kind and error.cause in passing for where, error in self.refusals)
 
+    def note_or_raise(self, kind: str, failure: ServingError | OSError) -> None:
+        """Raises what no other route would cure."""
+        error = as_serving_error(failure, Cause.UNSUPPORTED)
+        if error.cause is Cause.BAD_SETUP or isinstance(error, Interrupted):
+            raise error
+        self.refusals.append((kind, error))
+
 
 async def land(
     plan: ModelPlan, routes: Sequence[Route], stats: RunStats, on_change: Callable[[], None]
 ) -> Landing:
     landing = Landing()
-
-    def note(kind: str, failure: ServingError | OSError) -> None:
-        error = as_serving_error(failure, Cause.UNSUPPORTED)
-        if error.cause is Cause.BAD_SETUP or isinstance(error, Interrupted):
-            raise error
-        landing.refusals.append((kind, error))
-
-    async def deploy_accurately(route: Route, devices: dict[Device, int]) -> Deployment:
+    deployer = _Deployer(landing, stats, on_change)
+    for kind, routes_of_kind in groupby(routes, lambda route: route.kind):
         try:
-            return await deploy(plan, route, devices)
+            devices = await in_background(spread, kind, plan.placement)
+        except (ServingError, OSError) as error:
+            landing.note_or_raise(kind, error)
+            continue
+        for route in routes_of_kind:
+            try:
+                landing.deployment = await deployer.deploy(plan, route, devices)
+                return landing
+            except (ServingError, OSError) as error:
+                landing.note_or_raise(kind, error)
+    return landing
+
+
+@dataclass
+class _Deployer:
+    """Tries one route, with the cures that are worth a second try on it."""
+
+    landing: Landing
+    stats: RunStats
+    on_change: Callable[[], None]
+
+    async def deploy(self, plan: ModelPlan, route: Route, devices: dict[Device, int]) -> Deployment:
+        """In fp32, if the precision that was asked for proves inaccurate."""
+        try:
+            return await self._start_making_room(plan, route, devices)
         except Inaccurate as error:
             exact = stricter(plan)
             if exact is None:
                 raise
             log.warning("%s. Trying fp32; npu-serving compare --fix may find a faster cure", error)
-            note(route.kind, error)
-        return await deploy(exact, route, devices)
+            self.landing.note_or_raise(route.kind, error)
+        return await self._start_making_room(exact, route, devices)
 
-    async def deploy(plan: ModelPlan, route: Route, devices: dict[Device, int]) -> Deployment:
+    async def _start_making_room(
+        self, plan: ModelPlan, route: Route, devices: dict[Device, int]
+    ) -> Deployment:
         async with plan.files_at_hand():
             while True:
-                deployment = Deployment(plan, route, stats)
+                deployment = Deployment(plan, route, self.stats)
                 try:
-                    await deployment.start(devices, on_change)
+                    await deployment.start(devices, self.on_change)
+                    return deployment
                 except NoRoom:
                     if not (plan.make_room and await plan.make_room(devices)):
                         raise
-                else:
-                    return deployment
                 finally:
-                    landing.checks += deployment.checks
-
-    for kind, routes_of_kind in groupby(routes, lambda route: route.kind):
-        try:
-            devices = await in_background(spread, kind, plan.placement)
-        except (ServingError, OSError) as error:
-            note(kind, error)
-            continue
-        for route in routes_of_kind:
-            try:
-                landing.deployment = await deploy_accurately(route, devices)
-            except (ServingError, OSError) as error:
-                note(kind, error)
-            else:
-                return landing
-    return landing
+                    self.landing.checks += deployment.checks
