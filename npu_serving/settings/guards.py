@@ -26,15 +26,26 @@ _OWN_DESCRIPTORS = 1024
 """Kept back from clients, so that models can still load and workers restart."""
 
 
-def house_rules(settings: Settings) -> HouseRules:
-    """Also sets the process's own bounds, and its limit on descriptors."""
+def set_process_limits(settings: Settings) -> None:
+    """Its bounds on a request, and as many descriptors as its connections need and may have."""
     for bound in fields(BOUNDS):
         setattr(BOUNDS, bound.name, getattr(settings, bound.name))
-    access = AccessRules(
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = settings.max_connections + STANDING_ROOM + _OWN_DESCRIPTORS
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+
+
+def take_access_rules(settings: Settings) -> AccessRules:
+    """Secrets that were in the environment are there no more."""
+    return AccessRules(
         _secrets(settings.api_keys_file, "NPU_SERVING_API_KEYS"),
         _secrets(settings.admin_token_file, "NPU_SERVING_ADMIN_TOKEN"),
         settings.trust_loopback,
     )
+
+
+def house_rules(settings: Settings, access: AccessRules) -> HouseRules:
+    """For the descriptors that the process has now."""
     return HouseRules(_limits(settings), access, settings.log_requests)
 
 
@@ -97,9 +108,7 @@ def _limits(settings: Settings) -> Limits:
 
 
 def _connections_that_fit(wanted: int) -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = max(soft, min(hard, wanted + STANDING_ROOM + _OWN_DESCRIPTORS))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     fitting = max(allowed - min(_OWN_DESCRIPTORS, allowed // 4) - STANDING_ROOM, 8)
     if fitting < wanted:
         log.info("`ulimit -n` is %d, so --max_connections is lowered to %d", allowed, fitting)

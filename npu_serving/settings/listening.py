@@ -3,13 +3,20 @@
 from npu_serving.core.errors import bad_setup
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
-from npu_serving.settings.guards import house_rules, is_tls_for_grpc_alone, tls_files
+from npu_serving.settings.guards import (
+    house_rules,
+    is_tls_for_grpc_alone,
+    set_process_limits,
+    take_access_rules,
+    tls_files,
+)
 
 _TRITONS_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _TRITONS_EXIT_SECONDS = 30
 
 
 def server_options(settings: Settings) -> ServerOptions:
+    """Also readies this process to serve under them."""
     ports, hosts = _ports(settings)
     metrics_port, metrics_host = ports.pop("--metrics-port", None), hosts.pop("--metrics-port", "")
     if metrics_port is None and settings.enable_prometheus:
@@ -17,12 +24,13 @@ def server_options(settings: Settings) -> ServerOptions:
     exit_timeout = settings.exit_timeout_secs
     if exit_timeout is None and settings.model_repository:
         exit_timeout = _TRITONS_EXIT_SECONDS
+    set_process_limits(settings)
     return ServerOptions(
         ports,
         settings.host,
         metrics_port,
         metrics_host,
-        rules=house_rules(settings),
+        rules=house_rules(settings, take_access_rules(settings)),
         tls=tls_files(settings),
         plain_ports=_plain_ports(settings, ports),
         drain_delay=settings.drain_delay,
