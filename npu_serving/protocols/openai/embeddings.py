@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,9 @@ _USUAL_LENGTH = 512
 
 class Embedder:
     def __init__(self, served: Served) -> None:
-        """It reads files, and so runs beside the loop."""
-        self._served, takes = served, served.contract.inputs
+        """It reads files, and so runs beside the loop. Whoever asks it holds `served`."""
+        self._served: Served = weakref.proxy(served)
+        takes = served.contract.inputs
         home = next((model.plan.spec.tokenizer for model in served.engine.models), None)
         if not (home and {"input_ids", "attention_mask"} <= takes.keys() <= _TAKES):
             raise refusal(

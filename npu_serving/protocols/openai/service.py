@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
+from weakref import WeakKeyDictionary
 
 import orjson
 
@@ -35,7 +36,8 @@ class OpenAiService:
         self._catalog = catalog
         self._admission = admission
         self._tasks = Tasks()
-        self._embedders: dict[Served, Embedder] = {}
+        self._embedders = WeakKeyDictionary[Served, Embedder]()
+        """Weak, since a model's claims on cards go only with its last reference."""
         self._created = int(time.time())
         self._routes: dict[bytes, Methods] = {
             b"/v1/chat/completions": self._post(partial(self._complete, True)),
@@ -102,9 +104,7 @@ class OpenAiService:
         name, served, _ = await self._open(document)
         with served.held():
             if (embedder := self._embedders.get(served)) is None:
-                embedder, loaded = await asyncio.to_thread(Embedder, served), self._catalog.served()
-                kept = {each: own for each, own in self._embedders.items() if each in loaded}
-                self._embedders = {**kept, served: embedder}
+                embedder = self._embedders[served] = await asyncio.to_thread(Embedder, served)
             reply = await embedder.answer(document, call, deadline)
         call.respond(orjson.dumps({**reply, "model": name}, option=orjson.OPT_SERIALIZE_NUMPY))
 

@@ -1,0 +1,38 @@
+"""An embedding model that has been unloaded."""
+
+import asyncio
+import gc
+import math
+import shutil
+import weakref
+from types import SimpleNamespace
+
+from npu_serving.catalog.store.options import StoreOptions
+from npu_serving.catalog.store.store import Store
+from npu_serving.protocols.openai.service import OpenAiService
+from tests.support.language import tiny
+from tests.support.triton import Repository
+
+ENCODER = """(int64[N, L] input_ids, int64[N, L] attention_mask) => (float[N, L] sentence_embedding)
+    { sentence_embedding = Cast<to = 1>(input_ids) }"""
+
+
+def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
+    repository = Repository(tmp_path)
+    graph = repository.onnx("m", ENCODER, "instance_group { kind: KIND_CPU }")
+    shutil.copy(tiny() / "tokenizer.json", graph.parent)
+
+    async def scenario():
+        store, replies = Store(StoreOptions((repository.root,), mode="explicit")), []
+        service = OpenAiService(store, None)
+        await store.bring("m")
+        model = weakref.ref(store.find("m").engine.models[0])
+        call = SimpleNamespace(gone=False, respond=replies.append)
+        await service._embed(call, {"model": "m", "input": "a"}, math.inf)
+        await store.unload("m", False)
+        await asyncio.sleep(0)
+        gc.collect()
+
+        assert replies and model() is None
+
+    asyncio.run(scenario())
