@@ -100,7 +100,8 @@ class GrpcConnection(Connection):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.calls.clear()  # They point back here, so their bodies would wait for the collector.
-        self._piecemeal.clear()
+        while self._piecemeal:
+            self._piecemeal.popitem()[1].abandon()
         self._session.forget()
 
     def data_received(self, data: bytes) -> None:
@@ -175,7 +176,8 @@ class GrpcConnection(Connection):
                 self.close_once_heard()
         elif event[0] == RESET:
             self.calls.pop(event[1], None)
-            self._piecemeal.pop(event[1], None)
+            if left := self._piecemeal.pop(event[1], None):
+                left.abandon()
         elif call := self._piecemeal.get(event[1]):
             if event[0] == DATA:
                 call.collect(event[2])

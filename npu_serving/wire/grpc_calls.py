@@ -118,6 +118,10 @@ class PiecemealCall(GrpcCall):
         if size > self._limits.max_queued_bytes:
             raise self._limits.no_room_for(size)
 
+    def abandon(self) -> None:
+        """The caller has left."""
+        self._received = bytearray()
+
     def complete(self) -> None:
         """The caller has sent all that it will."""
         self.body = self._take_message(len(self._received))
@@ -176,6 +180,11 @@ class GrpcStream(PiecemealCall):
         if not self._refusal:
             super().collect(data)
             self._go_on()
+
+    def abandon(self) -> None:
+        super().abandon()
+        # The handler points back here, so the tab would stay open until the collector came.
+        self.on_message = lambda message: None
 
     def complete(self) -> None:
         self._go_on()

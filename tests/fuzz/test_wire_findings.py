@@ -1,10 +1,11 @@
 """What fuzzing found in the transports."""
 
+import hpack
 import pytest
 
 from npu_serving.wire.http2 import choice
 from tests.fuzz.line import conversations
-from tests.wire.http2_peer import PREFACE, SETTINGS, frame
+from tests.wire.http2_peer import END_HEADERS, HEADERS, PREFACE, SETTINGS, frame, request
 
 UPGRADE = b"GET /echo HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
 
@@ -31,3 +32,12 @@ def test_a_frame_from_an_extension_is_no_bug_on_h2(monkeypatch, kind):
         choice.session_type.cache_clear()
 
     assert whole.written and not whole.calls
+
+
+def test_a_stream_whose_client_has_left_holds_no_budget():
+    metadata = hpack.Encoder().encode(request("/a.S/stream", ("long", "a" * 2000)), huffman=False)
+    opening = PREFACE + frame(SETTINGS, 0, 0) + frame(HEADERS, END_HEADERS, 1, metadata)
+
+    whole, _ = conversations(opening)
+
+    assert whole.site.budget.held == 0
