@@ -68,7 +68,10 @@ class ModelFiles:
 def default_cache_dir() -> Path:
     if chosen := os.environ.get("NPU_SERVING_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "npu_serving"
+    home = Path(os.path.expanduser("~"))
+    if not home.is_absolute():  # A user with no name and no HOME, to whom containers give the root.
+        home = Path("/")
+    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "npu_serving"
 
 
 @dataclass(frozen=True)

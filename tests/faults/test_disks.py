@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from npu_serving.core.spec import default_cache_dir
 from tests.support import onnx_models, paddle_models
 from tests.support.emulator import Emulator
 from tests.support.namespace import with_mounts
@@ -115,3 +116,11 @@ def test_a_compile_that_fails_with_no_shared_memory_names_it_and_falls_back(tmp_
         [model] = server.status()["models"]
 
     assert model["devices"] == ["cpu"] and "--shm-size" in model["fallback"]
+
+
+def test_a_user_with_no_name_and_no_home_still_has_a_cache_folder(monkeypatch):
+    for name in ("HOME", "NPU_SERVING_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 1_234_567)
+
+    assert str(default_cache_dir()) == "/.cache/npu_serving"

@@ -50,6 +50,7 @@ def command(*words, typed=""):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*qwen3"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta must be a positive"),
         ({"hidden_size": 128}, r"is \[64\], but the model's config makes it \[128\]"),
         ({"num_hidden_layers": 5}, "lack model.layers.4"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),

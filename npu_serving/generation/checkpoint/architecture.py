@@ -141,7 +141,9 @@ def _frequencies(family: str, config: dict[str, Any], head_size: int) -> Array:
         int(head_size * rope.get("partial_rotary_factor", 0.5)) if "glm" in family else head_size
     )
     powers = np.arange(0, turning, 2, dtype=np.float32) / turning
-    plain: Array = 1 / np.float32(rope.get("rope_theta", 10000)) ** powers
+    if not 0 < (theta := np.float32(rope.get("rope_theta", 10000))) < np.inf:
+        raise ValueError(f"rope_theta must be a positive number, but is {theta}")
+    plain: Array = 1 / theta**powers
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return plain
