@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.json_text import read_json
 from npu_serving.core.yaml_file import read_mapping
-from npu_serving.formats.triton.reading import config_from_json
+from npu_serving.formats.triton.reading import config_from_json, read_config
 from npu_serving.pipeline.config import ConfigReader, OpConfig
 from npu_serving.protocols.paddle.json_codec import decode_request
 from npu_serving.protocols.pipeline.tensors import read_npy
@@ -106,3 +107,16 @@ def test_null_in_a_paddle_tensor_is_a_field_left_out():
     [sent] = decode_request(json.dumps({"tensor": [tensor]}).encode()).tensors
 
     assert (sent.alias, sent.lod, sent.values.tolist()) == ("", [], [2])
+
+
+def test_a_huge_whole_number_reads_the_same_beside_a_nan():
+    numbers = b"18446744073709551615, 18446744073709551616]"
+
+    beside = read_json(b"[NaN, " + numbers)[1:]
+
+    assert list(map(repr, beside)) == list(map(repr, read_json(b"[" + numbers)))
+
+
+def test_an_enum_past_32_bits_is_a_mistake_in_the_config(saved):
+    with pytest.raises(ServingError, match="out of range: 4294967296"):
+        read_config(saved("input { data_type: 4294967296 }"))

@@ -60,6 +60,8 @@ def read_config(path: Path) -> tuple[Config, Source]:
         why = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace('"inference.', '"')
         field = f" {spelt(before[-1])}:" if before else ""
         raise bad_setup(f"{path}:{line}:{field} {one_line(why, 200)}") from None
+    except ValueError as error:  # An enum given as a number past 32 bits.
+        raise bad_setup(f"{path}: {one_line(error, 200)}") from None
 
 
 def config_from_json(text: str, name: str) -> tuple[Config, Source]:
