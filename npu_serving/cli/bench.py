@@ -18,7 +18,7 @@ _TAKE_JSON = ("kserve-http", "kserve-json", "paddle-http", "paddle-json", "pipel
 _SERVER_FLAGS = (
     *("use_ascend_cl", "use_lite", "npu_ids", "gpu_ids", "backend", "precision", "use_trt"),
     *("thread", "cache_dir", "batch_gears", "shape_gears", "atc_options", "aipp_config"),
-    "npu_memory_mb",
+    *("npu_memory_mb", "accuracy_guard"),
 )
 _ONLY_TO_TUNE = ("instances", "batch_sizes", "queue_delays", "output", *_SERVER_FLAGS)
 _NOT_TO_TUNE = ("rate", "metrics", "header")

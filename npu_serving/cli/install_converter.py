@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
     folder = converters.install_pir_converter(args.cache_dir)
     print(f"{converters.PIR_CONVERTER} is in {folder}")
     if not converters.has_paddle():
-        print(missing_extra("paddle", "It needs Paddle too"))
+        print(missing_extra("paddle", "Only models in PIR format use it, and it needs Paddle too"))
     return 0

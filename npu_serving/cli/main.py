@@ -2,14 +2,17 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
+from typing import NoReturn
 
 from npu_serving import __version__
 from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import log_to_stderr
+from npu_serving.core.yaml_file import did_you_mean
 
 _COMMANDS = (
     "serve",
@@ -26,6 +29,10 @@ _COMMANDS = (
     "selftest",
     "encrypt",
     "install-converter",
+)
+_ADVICE = dict.fromkeys(
+    ["--http_restricted_api", "--grpc_restricted_protocol"],
+    "; to ignore it would leave the server open. Use --api_keys_file and --admin_token_file",
 )
 
 
@@ -56,10 +63,26 @@ def _run(arguments: Sequence[str]) -> int:
     parser = _Parser(prog=f"npu-serving {name}", description=module.__doc__)
     module.add_arguments(parser)
     spell_out = getattr(module, "spell_out", list)
-    return int(module.run(parser.parse_args(spell_out(arguments[1:]))))
+    return int(module.run(parser.read(spell_out(arguments[1:]))))
 
 
 class _Parser(argparse.ArgumentParser):
+    _given: Sequence[str] = ()
+
+    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+        self._given = arguments
+        return self.parse_args(arguments)
+
+    def error(self, message: str) -> NoReturn:
+        """argparse takes an unknown flag's value for a positional argument, and blames that."""
+        known = self._option_string_actions
+        for word in self._given:
+            flag = word.partition("=")[0]
+            if re.fullmatch(r"--[\w-]+", flag) and not any(k.startswith(flag) for k in known):
+                advice = _ADVICE.get(flag) or did_you_mean(flag, known)
+                super().error(f"unrecognized arguments: {flag}{advice}")
+        super().error(message)
+
     def format_usage(self) -> str:
         """One line: a list of sixty flags would bury the error that follows it."""
         return f"usage: {self.prog} [options]; `{self.prog} --help` lists them\n"

@@ -68,8 +68,9 @@ class ModelFiles:
 def default_cache_dir() -> Path:
     if chosen := os.environ.get("NPU_SERVING_CACHE"):
         return Path(chosen)
-    home = Path(os.path.expanduser("~"))
-    if not home.is_absolute():  # A user with no name and no HOME, to whom containers give the root.
+    try:
+        home = Path.home()
+    except RuntimeError:  # A user with no name and no HOME, to whom containers give the root.
         home = Path("/")
     return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "npu_serving"
 

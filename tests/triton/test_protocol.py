@@ -393,7 +393,8 @@ def test_a_stop_gives_up_on_a_request_after_the_exit_timeout(repository, gate):
         (["--model-repository=s3://bucket/models"], 1, "copy it here first"),
         (["--exit-on-error=perhaps"], 2, "one of true, false"),
         (["--grpc-use-ssl=true"], 1, "needs --grpc-server-cert"),
-        (["--http-restricted-api=health:a=b"], 2, "unrecognized"),
+        (["--http-restricted-api=health:a=b"], 2, "Use --api_keys_file"),
+        (["--prot", "9292"], 2, "--prot; did you mean '--port'?"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_stops_the_start(repository, flags, status, words):
