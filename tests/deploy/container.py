@@ -64,6 +64,7 @@ def container_of(pod, claims, folder, card):
             *_identity(spec["securityContext"]),
             *_variables(spec["env"]),
             *_volumes(pod["spec"]["volumes"], spec["volumeMounts"], claims, folder),
+            *_read_only([sys.base_prefix, sys.prefix, ROOT]),  # After /tmp, where they may lie.
             # What Huawei's device plugin and runtime add.
             *["--setenv", "ASCEND_VISIBLE_DEVICES", card],
             *["--bind", emulator.folder, emulator.folder],
@@ -89,9 +90,8 @@ def _image(name, folder):
     entry = folder / "entrypoint"
     entry.write_bytes((ROOT / "docker/entrypoint.sh").read_bytes())
     entry.chmod(0o755)
-    python = (sys.base_prefix, sys.prefix, ROOT)
     return [
-        *(word for path in (*_SYSTEM, *python) for word in ("--ro-bind-try", path, path)),
+        *_read_only(_SYSTEM),
         *["--ro-bind", "/proc", "/proc", "--dev", "/dev"],
         *["--size", 64 << 20, "--tmpfs", "/dev/shm"],
         *["--ro-bind", ROOT / f"configs/{config}.yml", "/etc/npu-serving/server.yml"],
@@ -100,6 +100,10 @@ def _image(name, folder):
         *["--dir", settings["WORKDIR"], "--chdir", settings["WORKDIR"], "--unsetenv", "TMPDIR"],
         *(word for each in variables.items() for word in ("--setenv", *each)),
     ]
+
+
+def _read_only(paths):
+    return [word for path in paths for word in ("--ro-bind-try", path, path)]
 
 
 def _identity(context):

@@ -155,7 +155,7 @@ def server(tmp_path_factory):
             models.scale(name, version, f"version_policy {{ {policy} }}", version)
     with models.serving("--exit-on-error=false", "--strict-readiness=false") as server:
         yield server
-    assert "Traceback" not in server.log.replace("ERROR Traceback", "", 1)
+    assert "Traceback" not in server.log.replace("was never closed\n  | Traceback", "", 1)
 
 
 def error_of(server, name):
