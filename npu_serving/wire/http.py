@@ -79,7 +79,6 @@ class HttpConnection(Connection):
         super().connection_lost(exc)
         self._inflow = None
         self._parsing.forget()
-        self._calls.clear()  # They point back here, so their bodies would wait for the collector.
 
     def check_head(self, head: Head) -> None:
         """Before a body is taken in, so that a stranger's costs no memory."""
@@ -124,6 +123,10 @@ class HttpConnection(Connection):
     def refuse_arrivals(self, reason: ServingError) -> None:
         self._refuse(reason)
         self.send_finished()
+
+    def _leave_site(self) -> None:
+        super()._leave_site()
+        self._calls.clear()  # Now, since others may use their share of the budget in this turn.
 
     def _parse(self, data: bytes) -> None:
         try:

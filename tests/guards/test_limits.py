@@ -239,13 +239,13 @@ def test_unread_replies_and_long_metadata_are_held_to_the_budget(repository):
         document = server.request("GET", "/openapi.json")[1]
         memory = psutil.Process(server.process.pid).memory_info
         before = memory().rss
-        for _ in range(10):
+        for _ in range(20):
             stack.enter_context(connected(server)).sendall(
                 b"GET /openapi.json HTTP/1.1\r\n\r\n" * 900
             )
         server.wait_for(lambda: "more unread than --max_queued_bytes" in server.log)
         server.status()
-        assert 10 * 900 * len(document) > 500 * MIB > 8 * (memory().rss - before)
+        assert 20 * 900 * len(document) > 500 * MIB > 8 * (memory().rss - before)
 
         peer, line = h2.connection.H2Connection(), stack.enter_context(connected(server))
         peer.initiate_connection()
