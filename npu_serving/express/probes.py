@@ -13,6 +13,14 @@ def probes_like(tensors: Tensors) -> dict[str, Array]:
     return {name: _probe(name, values) for name, values in tensors.items()}
 
 
+def with_top_bits_flipped(tensors: Tensors) -> dict[str, Array]:
+    """Of every byte. Varints can pass for raw bytes one way, but not both."""
+    return {
+        name: (each.view(np.uint8) ^ np.uint8(0x80)).view(each.dtype)
+        for name, each in tensors.items()
+    }
+
+
 def as_text(values: Array) -> bytes:
     """A JSON list."""
     return orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY)

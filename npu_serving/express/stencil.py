@@ -12,7 +12,7 @@ import orjson
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.tensors import Array, Shape, Tensors
-from npu_serving.express.probes import are_plain_numbers, as_text, probes_like
+from npu_serving.express.probes import are_plain_numbers, as_text, probes_like, with_top_bits_flipped
 
 Span = tuple[int, int]
 
@@ -49,15 +49,14 @@ def cut_stencil(body: bytes, inputs: Tensors, decode: Callable[[bytes], Tensors]
     """`decode` is the long way, which gave `inputs`. The holes are guessed, and it proves them."""
     if not (inputs and are_plain_numbers(inputs)):
         return None
-    probes = probes_like(inputs)
+    trials = [probes := probes_like(inputs), with_top_bits_flipped(probes)]
     for is_text, spans in ((False, _raw_spans(body, inputs)), (True, _text_spans(body))):
         pieces = pieces_around(body, spans)
-        if len(spans) == len(inputs) and sum(map(len, pieces)) <= _MOST_FIXED_BYTES:
-            fillings = [
-                as_text(p.ravel())[1:-1] if is_text else p.tobytes() for p in probes.values()
-            ]
-            if _gives(probes, decode, weave(pieces, fillings)):
-                return Stencil(pieces, inputs, is_text)
+        is_cut = len(spans) == len(inputs) and sum(map(len, pieces)) <= _MOST_FIXED_BYTES
+        if is_cut and all(
+            _gives(each, decode, weave(pieces, _fillings(each, is_text))) for each in trials
+        ):
+            return Stencil(pieces, inputs, is_text)
     return None
 
 
@@ -68,6 +67,10 @@ def pieces_around(whole: bytes, spans: Sequence[Span]) -> list[bytes]:
 
 def weave(pieces: Sequence[bytes], fillings: Sequence[bytes]) -> bytes:
     return b"".join(map(bytes.__add__, pieces, [*fillings, b""]))
+
+
+def _fillings(tensors: Tensors, is_text: bool) -> list[bytes]:
+    return [as_text(each.ravel())[1:-1] if is_text else each.tobytes() for each in tensors.values()]
 
 
 def _text_spans(body: bytes) -> list[Span]:

@@ -128,6 +128,16 @@ def test_small_varints_that_look_like_raw_bytes_make_no_stencil():
         assert cut_stencil(body, decode(body), decode) is None
 
 
+def test_the_start_of_a_negative_varint_makes_no_stencil():
+    decode = FORMS["kserve-grpc"][1]
+    for name in "abcdefgh":
+        tensor = {"name": name, "datatype": "INT8", "shape": [2]}
+        inputs = [tensor | {"contents": {"int_contents": [1, -1]}}]
+        body = message("ModelInferRequest")(inputs=inputs).SerializeToString()
+
+        assert cut_stencil(body, decode(body), decode) is None
+
+
 @pytest.mark.parametrize("form", FORMS)
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(
