@@ -12,7 +12,12 @@ import orjson
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.tensors import Array, Shape, Tensors
-from npu_serving.express.probes import are_plain_numbers, as_text, probes_like, with_top_bits_flipped
+from npu_serving.express.probes import (
+    are_plain_numbers,
+    as_text,
+    probes_like,
+    with_top_bits_flipped,
+)
 
 Span = tuple[int, int]
 
