@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Any
 
-from npu_serving.core.background import in_background
+from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.children import Interrupted
 from npu_serving.core.errors import Cause, NoRoom, ServingError
@@ -25,7 +26,7 @@ class Keeper:
         on_events: Callable[[list[Event]], None],
         on_change: Callable[[ServingError | None], None],
     ) -> None:
-        """`on_change` gets a fault that ends all requests, or None once there is a worker again."""
+        """`on_change` gets the fault that ended a worker, or None once there is one again."""
         self.fallback: str | None = None
         self.fault: ServingError | None = None
         """Why it has not come back."""
@@ -34,52 +35,52 @@ class Keeper:
         self.is_up = False
         self._plan, self._lander = plan, lander
         self._on_events, self._on_change = on_events, on_change
-        self._started: ModelProcess | None = None
-        self._supervising: asyncio.Task[None] | None = None
+        self._processes: set[ModelProcess] = set()
+        self._tasks = Tasks()
 
     async def start(self) -> None:
         await self._land()
-        self._supervising = asyncio.create_task(self._supervise())
+        self._tasks.start(self._supervise())
 
     async def stop(self) -> None:
         self.is_up = False
-        if self._supervising:
-            self._supervising.cancel()
-            await asyncio.wait([self._supervising])
-        if self._started:
-            await self._started.stop()
+        await self._tasks.cancel()
+        await asyncio.gather(*(each.stop() for each in self._processes))
+
+    @property
+    def _kind(self) -> str:
+        return self.process.landing.devices[0].kind
 
     async def _land(self) -> None:
         name, reasons, lacked_room = self._plan.name, list[str](), False
         for kind in self._lander.kinds:
             try:
-                self.process = await self._land_on(kind)
+                process = await self._land_on(kind)
             except ServingError as error:
                 if error.cause is Cause.BAD_SETUP or isinstance(error, Interrupted):
                     raise
                 reasons.append(f"{kind.upper()}: {error}")
                 lacked_room |= isinstance(error, NoRoom)
                 continue
-            self.fallback, self.fault, self.is_up = "; ".join(reasons) or None, None, True
-            if self.fallback:
-                log.warning(
-                    "model %r falls back from the %s to the %s (--no_fallback makes this an "
-                    "error). %s",
-                    *(name, self._lander.wanted.upper(), kind.upper(), self.fallback),
-                )
-            landing = self.process.landing
-            devices = ", ".join(dict.fromkeys(map(str, landing.devices)))
-            log.info(
-                "model %r runs on %s (%s), with a context of %d",
-                name,
-                devices,
-                landing.precision,
-                landing.context,
-            )
+            self._serve_from(process, "; ".join(reasons) or None)
             return
         hint = "" if self._plan.placement.fallback else " (--no_fallback is set)"
         message = f"cannot serve model {name!r}{hint}: {'; '.join(reasons)}"
         raise (NoRoom if lacked_room else ServingError)(Cause.BAD_SETUP, message)
+
+    def _serve_from(self, process: ModelProcess, fallback: str | None) -> None:
+        self.process, self.fallback, self.fault, self.is_up = process, fallback, None, True
+        name, landing = self._plan.name, process.landing
+        if fallback:
+            log.warning(
+                "model %r falls back from the %s to the %s (--no_fallback makes this an error). %s",
+                *(name, self._lander.wanted.upper(), self._kind.upper(), fallback),
+            )
+        devices = ", ".join(dict.fromkeys(map(str, landing.devices)))
+        log.info(
+            "model %r runs on %s (%s), with a context of %d",
+            *(name, devices, landing.precision, landing.context),
+        )
 
     async def _land_on(self, kind: str) -> ModelProcess:
         make_room, is_rebuilt = self._plan.make_room, False
@@ -112,29 +113,67 @@ class Keeper:
                 raise as_serving_error(error, Cause.UNSUPPORTED) from None
 
     async def _load(self, landing: Landing) -> ModelProcess:
-        self._started = process = ModelProcess(landing, self._plan.run_timeout, self._on_events)
+        process = ModelProcess(landing, self._plan.run_timeout, self._on_events)
+        self._processes.add(process)
+        process.ended.add_done_callback(lambda _: self._processes.discard(process))
         try:
             await process.load()
         except ServingError:
             await process.stop()
             raise
+        except asyncio.CancelledError:
+            self._tasks.start(process.stop())
+            raise
         return process
 
     async def _supervise(self) -> None:
+        home, fallback = self._kind, self.fallback
+        rank = self._lander.kinds.index
         while True:
-            fault = await asyncio.shield(self.process.fault)
-            log.warning(
-                "model %r is out of service, and its worker restarts: %s", self._plan.name, fault
-            )
-            self.is_up, self.errors = False, self.errors + 1
-            self._on_change(fault)
-            await self.process.stop()
-            for delay in growing_delays(0.25, 30):
-                try:
-                    await self._land()
-                    break
-                except ServingError as error:
-                    self.fault = ServingError(Cause.UNAVAILABLE, error.message)
-                    self._on_change(self.fault)
-                    await asyncio.sleep(delay)
-            self._on_change(None)
+            if rank(self._kind) > rank(home) and (back := await self._wait_for(home)):
+                self._tasks.start(self._retire(self.process))
+                self._serve_from(back, fallback)
+            else:
+                await self._restart(await asyncio.shield(self.process.fault))
+
+    async def _restart(self, fault: ServingError) -> None:
+        log.warning(
+            "model %r is out of service, and its worker restarts: %s", self._plan.name, fault
+        )
+        self.is_up, self.errors = False, self.errors + 1
+        self._on_change(fault)
+        await self.process.stop()
+        for delay in growing_delays(0.25, 30):
+            try:
+                await self._land()
+                break
+            except ServingError as error:
+                self.fault = ServingError(Cause.UNAVAILABLE, error.message)
+                self._on_change(self.fault)
+                await asyncio.sleep(delay)
+        self._on_change(None)
+
+    async def _wait_for(self, kind: str) -> ModelProcess | None:
+        """None if the fallback's own worker fails first."""
+        trying = self._tasks.start(self._keep_trying(kind))
+        either: list[asyncio.Future[Any]] = [trying, self.process.fault]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return None if trying.cancel() else trying.result()
+
+    async def _keep_trying(self, kind: str) -> ModelProcess:
+        """It evicts no other model, since this one is served meanwhile."""
+        delays = growing_delays(1, 30)
+        while True:
+            await asyncio.sleep(next(delays))
+            try:
+                return await self._load(await in_background(self._lander.land, kind))
+            except Exception as error:
+                why = as_serving_error(error, Cause.UNSUPPORTED)
+                log.warning("model %r stays off the %s: %s", self._plan.name, kind.upper(), why)
+
+    async def _retire(self, process: ModelProcess) -> None:
+        """An answer ends on the device where it began, which holds its cache."""
+        await process.drain()
+        if process.fault.done():
+            self._on_change(process.fault.result())
+        await process.stop()

@@ -18,6 +18,7 @@ from npu_serving.generation.keeper import Keeper
 from npu_serving.generation.landing import Lander
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.parameters import Limits, check_defaults, read_parameters
+from npu_serving.generation.process import ModelProcess
 from npu_serving.generation.prompts import Chat, tokens_of
 from npu_serving.generation.text.stream import Piece, TextStream
 from npu_serving.generation.text.templates import template_for
@@ -47,6 +48,8 @@ class _Open:
     listen: Listener
     arrived: float
     has_begun: bool = False
+    process: ModelProcess | None = None
+    """None while it waits for a restart."""
 
 
 class LanguageModel:
@@ -82,7 +85,8 @@ class LanguageModel:
         )
 
     async def unload(self) -> None:
-        self._follow(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
+        for each in list(self._open.values()):
+            self._end(each, ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
         if hasattr(self, "keeper"):
             await self.keeper.stop()
 
@@ -119,7 +123,7 @@ class LanguageModel:
             )
             self._open[job.key] = _Open(job, text, caller, deadline, listen, time.monotonic())
             if self.keeper.is_up:
-                self._order(job)
+                self._order(self._open[job.key])
             else:
                 self._sweep_later()
 
@@ -141,9 +145,9 @@ class LanguageModel:
             raise bad_setup(f"an adapter cannot have its model's name, {self.name!r}")
         return lander
 
-    def _order(self, job: Job) -> None:
-        self.keeper.process.order("add", job)
-        self.keeper.process.expect_steps(True)
+    def _order(self, each: _Open) -> None:
+        each.process = self.keeper.process
+        each.process.add(each.job)
 
     def _sweep_later(self) -> None:
         if not self._sweep_is_due:
@@ -165,20 +169,21 @@ class LanguageModel:
 
     def _follow(self, fault: ServingError | None) -> None:
         """Requests that came while the worker restarted have waited for it."""
-        if fault and self._open and fault.cause is not Cause.UNAVAILABLE:
-            self._log_fault(fault)
         if not fault:
             self._end_unwanted(time.monotonic())
-        for key, each in list(self._open.items()):
+        stranded = [e for e in self._open.values() if not e.process or e.process.fault.done()]
+        if fault and stranded and stranded[0].process and fault.cause is not Cause.UNAVAILABLE:
+            self._log_fault(fault, stranded[0].process, stranded)
+        for each in stranded:
             if fault:
                 cause = Cause.CRASH if fault.cause is Cause.ENGINE else fault.cause
-                self._open.pop(key).listen(ServingError(cause, fault.message))
-            else:
-                self._order(each.job)
+                self._end(each, ServingError(cause, fault.message))
+            elif not each.process:
+                self._order(each)
 
-    def _log_fault(self, fault: ServingError) -> None:
-        devices = ",".join(dict.fromkeys(map(str, self.keeper.process.landing.devices)))
-        streams = list(self._open.values())[: self.plan.language.max_streams]
+    def _log_fault(self, fault: ServingError, process: ModelProcess, lost: list[_Open]) -> None:
+        devices = ",".join(dict.fromkeys(map(str, process.landing.devices)))
+        streams = lost[: self.plan.language.max_streams]
         shapes = {"prompts": [len(each.job.prompt) for each in streams]}
         log_failed_run(self.name, devices, shapes, [each.caller for each in streams], fault)
 
@@ -191,7 +196,6 @@ class LanguageModel:
             if each := self._open.get(event.key):
                 self._pass_on(each, event, now)
         self._end_unwanted(now)
-        self.keeper.process.expect_steps(bool(self._open), from_now=True)
 
     def _pass_on(self, each: _Open, event: Event, now: float) -> None:
         if event.ending == "overflow":
@@ -219,7 +223,8 @@ class LanguageModel:
 
     def _end(self, each: _Open, last: Piece | ServingError) -> None:
         if self._open.pop(each.job.key, None):
-            self.keeper.process.order("cancel", each.job.key)
+            if each.process:
+                each.process.remove(each.job)
             each.listen(last)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from npu_serving.core.errors import ServingError
 from npu_serving.generation.landing import Landing
-from npu_serving.generation.worker.jobs import Event
+from npu_serving.generation.worker.jobs import Event, Job
 from npu_serving.runtime.line_child import LineChild
 
 _LOAD_SECONDS = 1800
@@ -26,6 +26,9 @@ class ModelProcess(LineChild):
         self._run_timeout = run_timeout
         self._on_events = on_events
         self._answered = asyncio.Event()
+        self._jobs: set[int] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
         self._watchdog: asyncio.TimerHandle | None = None
 
     async def load(self) -> None:
@@ -43,10 +46,23 @@ class ModelProcess(LineChild):
         await self._ask("memory", None)
         return self.memory
 
-    def order(self, verb: str, argument: object) -> None:
-        self._send((verb, argument))
+    def add(self, job: Job) -> None:
+        self._send(("add", job))
+        self._jobs.add(job.key)
+        self._idle.clear()
+        self._expect_steps(True)
 
-    def expect_steps(self, are_due: bool, from_now: bool = False) -> None:
+    def remove(self, job: Job) -> None:
+        self._send(("cancel", job.key))
+        self._jobs.discard(job.key)
+        if not self._jobs:
+            self._idle.set()
+
+    async def drain(self) -> None:
+        """Until it has no job left, or has failed."""
+        await self._idle.wait()
+
+    def _expect_steps(self, are_due: bool, from_now: bool = False) -> None:
         """While there is work, each step must end within the run timeout."""
         if self._watchdog and (from_now or not are_due):
             self._watchdog.cancel()
@@ -57,7 +73,7 @@ class ModelProcess(LineChild):
     async def _ask(self, verb: str, argument: object) -> None:
         self._answered.clear()
         if not self.fault.done():
-            self.order(verb, argument)
+            self._send((verb, argument))
             await self._answered.wait()
         if self.fault.done():
             raise self.fault.result()
@@ -65,12 +81,16 @@ class ModelProcess(LineChild):
     def _take(self, kind: str, *rest: Any) -> None:
         if kind == "events":
             self._on_events(*rest)
+        if kind in ("events", "trying"):
+            # Trial steps are timed too, or a hung card would hold a restart for _LOAD_SECONDS.
+            self._expect_steps(kind == "trying" or bool(self._jobs), from_now=True)
             return
         if kind == "failed":
             self._fail_open_runs(*rest)
             self._end(rest[0], patience=_AFTER_A_FAULT_SECONDS)
         elif kind == "loaded":
             self.vocabulary, self.memory = rest
+            self._expect_steps(False)
         else:
             [self.memory] = rest
         self._answered.set()
@@ -78,5 +98,6 @@ class ModelProcess(LineChild):
     def _fail_open_runs(self, reason: ServingError) -> None:
         if not self.fault.done():
             self.fault.set_result(reason)
-        self.expect_steps(False)
+        self._expect_steps(False)
+        self._idle.set()
         self._answered.set()

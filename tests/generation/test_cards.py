@@ -1,9 +1,11 @@
 """Language models on emulated cards."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import openai
+import psutil
 import pytest
 
 from tests.support.emulator import Emulator
@@ -134,6 +136,91 @@ def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):
         wait_until(server.is_ready)
 
         assert complete(client, 8).usage.completion_tokens == 8
+
+
+def test_a_restart_on_a_card_that_still_hangs_is_timed_out_too(tmp_path):
+    emulator = Emulator(tmp_path / "host", "310P:0")
+
+    with on(emulator, tiny(), "--run_timeout", 3) as server, client_of(server) as client:
+        emulator.hang(0, times=2)
+        with pytest.raises(openai.APIStatusError, match="run_timeout"):
+            complete(client, 8)
+        wait_until(server.is_ready)
+
+        assert complete(client, 8).usage.completion_tokens == 8
+
+
+@contextmanager
+def driven_to_the_cpu(emulator):
+    flags = [each for each in ON_CARDS if each != "--no_fallback"]
+    flags += ["--model", tiny(), "--cache_dir", emulator.folder.with_name("cache")]
+    with (
+        serving(*flags, prefix=emulator.prefix, env={"CUDA_VISIBLE_DEVICES": ""}) as server,
+        client_of(server) as client,
+    ):
+        emulator.fail(0, 507010)
+        with pytest.raises(openai.APIStatusError, match="507010"):
+            complete(client, 8)
+        assert complete(client, 8).usage.completion_tokens == 8
+        assert status_of(server)["devices"] == ["cpu"] and "507010" in status_of(server)["fallback"]
+        [worker] = [each for each in language_workers(server) if is_for_the_cpu(each)]
+        yield server, client, worker
+
+
+def language_workers(server):
+    found = []
+    for each in server.descendants:
+        with suppress(psutil.Error):
+            found += [each] * ("generation.worker.main" in " ".join(each.cmdline()))
+    return found
+
+
+def is_for_the_cpu(worker):
+    with suppress(psutil.Error):
+        return "hugetlb" in worker.environ().get("GLIBC_TUNABLES", "")
+
+
+def status_of(server):
+    return server.status()["models"][0]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_path, is_killed):
+    emulator = Emulator(tmp_path / "host", "310P:0")
+
+    with driven_to_the_cpu(emulator) as (server, client, on_cpu), ThreadPoolExecutor() as pool:
+        expected = complete(client, 40).choices[0].text
+        on_cpu.suspend()
+        begun = pool.submit(complete, client, 40)
+        wait_until(lambda: status_of(server)["generation"]["streams"])
+        emulator.clear()
+        wait_until(lambda: status_of(server)["devices"] == ["npu:0"])
+
+        assert complete(client, 8).usage.completion_tokens == 8 and not begun.done()
+        if is_killed:
+            on_cpu.kill()
+            with pytest.raises(openai.APIStatusError, match="worker on cpu"):
+                begun.result()
+        else:
+            on_cpu.resume()
+            assert begun.result().choices[0].text == expected
+        wait_until(lambda: not on_cpu.is_running())
+        assert complete(client, 8).usage.completion_tokens == 8
+        assert status_of(server)["fallback"] is None
+        assert status_of(server)["generation"]["restarts"] == 1
+
+
+def test_the_fallback_is_restarted_while_the_card_stays_out(tmp_path):
+    emulator = Emulator(tmp_path / "host", "310P:0")
+
+    with driven_to_the_cpu(emulator) as (server, client, on_cpu):
+        on_cpu.kill()
+        wait_until(lambda: status_of(server)["generation"]["restarts"] == 2)
+
+        assert complete(client, 8).usage.completion_tokens == 8
+        emulator.clear()
+        wait_until(lambda: status_of(server)["devices"] == ["npu:0"])
+        wait_until(lambda: len(language_workers(server)) == 1)
 
 
 def test_a_model_that_does_not_fit_says_what_would(tmp_path):

@@ -54,8 +54,9 @@ def _live(line: Connection) -> None:
     try:
         with closing(line.recv()[1]()) as decoder:
             try:
-                decoder.start([Row(0, [0, 0], 0, None)]).result()
-                logits = decoder.start([Row(0, [0], 2, None)]).result()
+                for trial in (Row(0, [0, 0], 0, None), Row(0, [0], 2, None)):
+                    line.send(("trying",))
+                    logits = decoder.start([trial]).result()
                 line.send(("loaded", logits.shape[1], decoder.memory_used()))
                 cause = Cause.INTERNAL
                 _serve(line, decoder)
