@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from npu_serving.core.background import Tasks, in_background
@@ -26,7 +26,7 @@ class Keeper:
         on_events: Callable[[list[Event]], None],
         on_change: Callable[[ServingError | None], None],
     ) -> None:
-        """`on_change` gets the fault that ended a worker, or None once there is one again."""
+        """`on_change` gets the fault that ended a worker, or None once there is a new one."""
         self.fallback: str | None = None
         self.fault: ServingError | None = None
         """Why it has not come back."""
@@ -39,7 +39,7 @@ class Keeper:
         self._tasks = Tasks()
 
     async def start(self) -> None:
-        await self._land()
+        await self._land(self._lander.kinds)
         self._tasks.start(self._supervise())
 
     async def stop(self) -> None:
@@ -51,13 +51,16 @@ class Keeper:
     def _kind(self) -> str:
         return self.process.landing.devices[0].kind
 
-    async def _land(self) -> None:
-        name, reasons, lacked_room = self._plan.name, list[str](), False
-        for kind in self._lander.kinds:
+    async def _land(self, kinds: Sequence[str]) -> None:
+        name, lacked_room = self._plan.name, False
+        reasons = [self.fallback] if self.fallback and kinds[0] != self._lander.wanted else []
+        for kind in kinds:
             try:
                 process = await self._land_on(kind)
             except ServingError as error:
-                if error.cause is Cause.BAD_SETUP or isinstance(error, Interrupted):
+                # Flags that have worked are no mistake: a card that they need has gone.
+                is_mistake = error.cause is Cause.BAD_SETUP and not self.errors
+                if is_mistake or isinstance(error, Interrupted):
                     raise
                 reasons.append(f"{kind.upper()}: {error}")
                 lacked_room |= isinstance(error, NoRoom)
@@ -127,16 +130,20 @@ class Keeper:
         return process
 
     async def _supervise(self) -> None:
-        home, fallback = self._kind, self.fallback
-        rank = self._lander.kinds.index
+        kinds, home, fallback = self._lander.kinds, self._kind, self.fallback
         while True:
-            if rank(self._kind) > rank(home) and (back := await self._wait_for(home)):
+            rank = kinds.index(self._kind)
+            if rank <= kinds.index(home):
+                home, fallback = self._kind, self.fallback
+                await self._restart(await asyncio.shield(self.process.fault), kinds)
+            elif back := await self._wait_for(home):
                 self._tasks.start(self._retire(self.process))
                 self._serve_from(back, fallback)
+                self._on_change(None)
             else:
-                await self._restart(await asyncio.shield(self.process.fault))
+                await self._restart(self.process.fault.result(), kinds[rank:])
 
-    async def _restart(self, fault: ServingError) -> None:
+    async def _restart(self, fault: ServingError, kinds: Sequence[str]) -> None:
         log.warning(
             "model %r is out of service, and its worker restarts: %s", self._plan.name, fault
         )
@@ -145,11 +152,12 @@ class Keeper:
         await self.process.stop()
         for delay in growing_delays(0.25, 30):
             try:
-                await self._land()
+                await self._land(kinds)
                 break
             except ServingError as error:
                 self.fault = ServingError(Cause.UNAVAILABLE, error.message)
                 self._on_change(self.fault)
+                kinds = self._lander.kinds
                 await asyncio.sleep(delay)
         self._on_change(None)
 

@@ -168,18 +168,38 @@ class LanguageModel:
                 self._end(each, error)
 
     def _follow(self, fault: ServingError | None) -> None:
-        """Requests that came while the worker restarted have waited for it."""
-        if not fault:
-            self._end_unwanted(time.monotonic())
-        stranded = [e for e in self._open.values() if not e.process or e.process.fault.done()]
-        if fault and stranded and stranded[0].process and fault.cause is not Cause.UNAVAILABLE:
-            self._log_fault(fault, stranded[0].process, stranded)
-        for each in stranded:
-            if fault:
-                cause = Cause.CRASH if fault.cause is Cause.ENGINE else fault.cause
-                self._end(each, ServingError(cause, fault.message))
-            elif not each.process:
+        if fault:
+            self._fail_stranded(fault)
+        else:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """The new worker takes those that waited for a restart, or for a slot in the old one."""
+        self._end_unwanted(time.monotonic())
+        ordered = [each for each in self._open.values() if each.process]
+        for each in ordered[self.plan.language.max_streams :]:
+            if each.process and not each.has_begun:
+                each.process.remove(each.job)
+                # A new key, so that a token still on its way from the old worker is dropped.
+                del self._open[each.job.key]
+                each.job, each.process = replace(each.job, key=next(self._keys)), None
+                self._open[each.job.key] = each
+        for each in self._open.values():
+            if not each.process:
                 self._order(each)
+
+    def _fail_stranded(self, fault: ServingError) -> None:
+        """Those that wait for a restart go on waiting, unless it has failed."""
+        stranded = [
+            each
+            for each in self._open.values()
+            if (each.process.fault.done() if each.process else fault is self.keeper.fault)
+        ]
+        if stranded and stranded[0].process and fault.cause is not Cause.UNAVAILABLE:
+            self._log_fault(fault, stranded[0].process, stranded)
+        cause = Cause.CRASH if fault.cause is Cause.ENGINE else fault.cause
+        for each in stranded:
+            self._end(each, ServingError(cause, fault.message))
 
     def _log_fault(self, fault: ServingError, process: ModelProcess, lost: list[_Open]) -> None:
         devices = ",".join(dict.fromkeys(map(str, process.landing.devices)))
@@ -199,7 +219,8 @@ class LanguageModel:
 
     def _pass_on(self, each: _Open, event: Event, now: float) -> None:
         if event.ending == "overflow":
-            message = f"model {self.name!r} overflowed {self.keeper.process.landing.precision}"
+            precision = (each.process or self.keeper.process).landing.precision
+            message = f"model {self.name!r} overflowed {precision}"
             self._end(
                 each, ServingError(Cause.INTERNAL, f"{message}; serve it with --precision fp32")
             )

@@ -47,16 +47,18 @@ class ModelProcess(LineChild):
         return self.memory
 
     def add(self, job: Job) -> None:
-        self._send(("add", job))
-        self._jobs.add(job.key)
-        self._idle.clear()
-        self._expect_steps(True)
+        if not self.fault.done():
+            self._send(("add", job))
+            self._jobs.add(job.key)
+            self._idle.clear()
+            self._expect_steps(True)
 
     def remove(self, job: Job) -> None:
         self._send(("cancel", job.key))
         self._jobs.discard(job.key)
         if not self._jobs:
             self._idle.set()
+            self._expect_steps(False)
 
     async def drain(self) -> None:
         """Until it has no job left, or has failed."""

@@ -1,13 +1,11 @@
 """Language models on emulated cards."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import numpy as np
-import openai
-import psutil
 import pytest
 
+from tests.generation.cards import complete, cut, on
 from tests.support.emulator import Emulator
 from tests.support.language import (
     SMOLLM,
@@ -19,10 +17,8 @@ from tests.support.language import (
     tiny,
     user,
 )
-from tests.support.server import failed_start, serving, wait_until
+from tests.support.server import failed_start, serving
 
-ON_CARDS = ("--use_ascend_cl", "--no_fallback", "--max_context", 300, "--max_streams", 4)
-ENDLESS = {"ignore_eos": True}
 LOGITS = """
 import sys, numpy as np
 from npu_serving.generation.checkpoint.files import fetch
@@ -43,26 +39,11 @@ print(landing.precision)
 """
 
 
-def cut(tensor, pipeline):
-    return ("--tensor-model-parallel-size", tensor, "--pipeline-model-parallel-size", pipeline)
-
-
-def on(emulator, model, *flags, cache=None):
-    cache = ("--cache_dir", cache or emulator.folder.with_name("cache"))
-    return serving("--model", model, *ON_CARDS, *cache, *flags, prefix=emulator.prefix)
-
-
 def check_answers(server, *names):
     cases = [(name, case) for name in names for case in cases_of(tiny(name))] * 2
     with client_of(server) as client, ThreadPoolExecutor(8) as pool:
         got = pool.map(lambda each: served_tokens(client, each[0], each[1]["prompt"]), cases)
         assert list(got) == [spelt(tiny(), case["answer"]) for _, case in cases]
-
-
-def complete(client, count, **how):
-    return client.completions.create(
-        model="llama", prompt="x", max_tokens=count, temperature=0, extra_body=ENDLESS, **how
-    )
 
 
 def test_a_card_answers_as_transformers_does_and_then_needs_no_atc(tmp_path):
@@ -102,125 +83,6 @@ def test_only_logits_come_back_from_a_decode_step_and_no_cache_goes_up(tmp_path)
     hidden, rotation, blocks, mask, last = 2 * 64 * 4, 2 * 16 * 2, 256 * 4, 2 * 257 * 4, 4
     assert (down, up) == (259 * 4, hidden + rotation + blocks + mask + last)
     assert emulator.report() == []
-
-
-def test_a_fault_ends_both_open_streams_and_the_next_request_works(tmp_path):
-    emulator = Emulator(tmp_path / "host", "310P:0")
-
-    with on(emulator, tiny(), "--precision", "int8") as server, client_of(server) as client:
-        expected = complete(client, 8).choices[0].text
-        emulator.slow(0, 0.05)
-        streams = [complete(client, 290, stream=True) for _ in range(2)]
-        emulator.fail(0, 507011, times=1)
-        for stream in streams:
-            with pytest.raises(openai.APIError, match="507011"):
-                list(stream)
-        emulator.clear()
-
-        assert complete(client, 8).choices[0].text == expected
-        assert server.status()["models"][0]["generation"]["restarts"] == 1
-    [record] = [line for line in server.log.splitlines() if "a run failed" in line]
-    assert "device=npu:0" in record and "EZ9999" in record
-
-
-def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):
-    emulator = Emulator(tmp_path / "host", "310P:0,1,2,3")
-
-    with (
-        on(emulator, tiny(), *cut(2, 2), "--run_timeout", 3) as server,
-        client_of(server) as client,
-    ):
-        emulator.hang(2, times=1)
-        with pytest.raises(openai.APIStatusError, match="run_timeout"):
-            complete(client, 8)
-        wait_until(server.is_ready)
-
-        assert complete(client, 8).usage.completion_tokens == 8
-
-
-def test_a_restart_on_a_card_that_still_hangs_is_timed_out_too(tmp_path):
-    emulator = Emulator(tmp_path / "host", "310P:0")
-
-    with on(emulator, tiny(), "--run_timeout", 3) as server, client_of(server) as client:
-        emulator.hang(0, times=2)
-        with pytest.raises(openai.APIStatusError, match="run_timeout"):
-            complete(client, 8)
-        wait_until(server.is_ready)
-
-        assert complete(client, 8).usage.completion_tokens == 8
-
-
-@contextmanager
-def driven_to_the_cpu(emulator):
-    flags = [each for each in ON_CARDS if each != "--no_fallback"]
-    flags += ["--model", tiny(), "--cache_dir", emulator.folder.with_name("cache")]
-    with (
-        serving(*flags, prefix=emulator.prefix, env={"CUDA_VISIBLE_DEVICES": ""}) as server,
-        client_of(server) as client,
-    ):
-        emulator.fail(0, 507010)
-        with pytest.raises(openai.APIStatusError, match="507010"):
-            complete(client, 8)
-        assert complete(client, 8).usage.completion_tokens == 8
-        assert status_of(server)["devices"] == ["cpu"] and "507010" in status_of(server)["fallback"]
-        [worker] = [each for each in language_workers(server) if is_for_the_cpu(each)]
-        yield server, client, worker
-
-
-def language_workers(server):
-    found = []
-    for each in server.descendants:
-        with suppress(psutil.Error):
-            found += [each] * ("generation.worker.main" in " ".join(each.cmdline()))
-    return found
-
-
-def is_for_the_cpu(worker):
-    with suppress(psutil.Error):
-        return "hugetlb" in worker.environ().get("GLIBC_TUNABLES", "")
-
-
-def status_of(server):
-    return server.status()["models"][0]
-
-
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_path, is_killed):
-    emulator = Emulator(tmp_path / "host", "310P:0")
-
-    with driven_to_the_cpu(emulator) as (server, client, on_cpu), ThreadPoolExecutor() as pool:
-        expected = complete(client, 40).choices[0].text
-        on_cpu.suspend()
-        begun = pool.submit(complete, client, 40)
-        wait_until(lambda: status_of(server)["generation"]["streams"])
-        emulator.clear()
-        wait_until(lambda: status_of(server)["devices"] == ["npu:0"])
-
-        assert complete(client, 8).usage.completion_tokens == 8 and not begun.done()
-        if is_killed:
-            on_cpu.kill()
-            with pytest.raises(openai.APIStatusError, match="worker on cpu"):
-                begun.result()
-        else:
-            on_cpu.resume()
-            assert begun.result().choices[0].text == expected
-        wait_until(lambda: not on_cpu.is_running())
-        assert complete(client, 8).usage.completion_tokens == 8
-        assert status_of(server)["fallback"] is None
-        assert status_of(server)["generation"]["restarts"] == 1
-
-
-def test_the_fallback_is_restarted_while_the_card_stays_out(tmp_path):
-    emulator = Emulator(tmp_path / "host", "310P:0")
-
-    with driven_to_the_cpu(emulator) as (server, client, on_cpu):
-        on_cpu.kill()
-        wait_until(lambda: status_of(server)["generation"]["restarts"] == 2)
-
-        assert complete(client, 8).usage.completion_tokens == 8
-        emulator.clear()
-        wait_until(lambda: status_of(server)["devices"] == ["npu:0"])
-        wait_until(lambda: len(language_workers(server)) == 1)
 
 
 def test_a_model_that_does_not_fit_says_what_would(tmp_path):
