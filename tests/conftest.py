@@ -25,6 +25,7 @@ _CLAIM_CARDS = (
     "tests/examples/test_pipelines.py",
     "tests/faults/",
     "tests/generation/test_cards.py",
+    "tests/generation/test_recovery.py",
     "tests/packaging/test_deployment.py",
     "tests/pipeline/test_insight.py",
     "tests/test_public_surface.py",
