@@ -10,6 +10,8 @@ from tests.support import onnx_models
 from tests.support.server import serving
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Idle maths threads spin, in each process that a test starts, on cores that others need.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE", KMP_BLOCKTIME="0")
 
 # Claims on cards are host-wide, so these take turns in one process, beside all the others.
 _CLAIM_CARDS = (
