@@ -110,7 +110,7 @@ class Generator:
 
     @property
     def devices(self) -> list[str]:
-        return list(dict.fromkeys(map(str, self._model.keeper.process.landing.devices)))
+        return self._model.keeper.process.landing.device_names
 
     @property
     def context(self) -> int:

@@ -79,7 +79,7 @@ class Keeper:
                 "model %r falls back from the %s to the %s (--no_fallback makes this an error). %s",
                 *(name, self._lander.wanted.upper(), self._kind.upper(), fallback),
             )
-        devices = ", ".join(dict.fromkeys(map(str, landing.devices)))
+        devices = ", ".join(landing.device_names)
         log.info(
             "model %r runs on %s (%s), with a context of %d",
             *(name, devices, landing.precision, landing.context),

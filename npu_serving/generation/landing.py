@@ -42,6 +42,11 @@ class Landing:
     discard: Callable[[], None] | None = None
     """Forgets what was compiled, if it can be compiled again."""
 
+    @property
+    def device_names(self) -> list[str]:
+        """Each once, though ranks may share the CPU."""
+        return list(dict.fromkeys(map(str, self.devices)))
+
 
 class Lander:
     def __init__(self, plan: LanguagePlan) -> None:

@@ -202,7 +202,7 @@ class LanguageModel:
             self._end(each, ServingError(cause, fault.message))
 
     def _log_fault(self, fault: ServingError, process: ModelProcess, lost: list[_Open]) -> None:
-        devices = ",".join(dict.fromkeys(map(str, process.landing.devices)))
+        devices = ",".join(process.landing.device_names)
         streams = lost[: self.plan.language.max_streams]
         shapes = {"prompts": [len(each.job.prompt) for each in streams]}
         log_failed_run(self.name, devices, shapes, [each.caller for each in streams], fault)

@@ -17,7 +17,7 @@ class ModelProcess(LineChild):
     def __init__(
         self, landing: Landing, run_timeout: float, on_events: Callable[[list[Event]], None]
     ) -> None:
-        super().__init__(f"the worker on {', '.join(dict.fromkeys(map(str, landing.devices)))}")
+        super().__init__(f"the worker on {', '.join(landing.device_names)}")
         self.landing = landing
         self.vocabulary = 0
         self.memory: dict[str, int] = {}
@@ -83,19 +83,20 @@ class ModelProcess(LineChild):
     def _take(self, kind: str, *rest: Any) -> None:
         if kind == "events":
             self._on_events(*rest)
-        if kind in ("events", "trying"):
+            self._expect_steps(bool(self._jobs), from_now=True)
+        elif kind == "trying":
             # Trial steps are timed too, or a hung card would hold a restart for _LOAD_SECONDS.
-            self._expect_steps(kind == "trying" or bool(self._jobs), from_now=True)
-            return
-        if kind == "failed":
+            self._expect_steps(True, from_now=True)
+        elif kind == "failed":
             self._fail_open_runs(*rest)
             self._end(rest[0], patience=_AFTER_A_FAULT_SECONDS)
         elif kind == "loaded":
             self.vocabulary, self.memory = rest
             self._expect_steps(False)
+            self._answered.set()
         else:
             [self.memory] = rest
-        self._answered.set()
+            self._answered.set()
 
     def _fail_open_runs(self, reason: ServingError) -> None:
         if not self.fault.done():

@@ -64,7 +64,7 @@ class LanguageEngine(Engine):
         return {
             "backend": "ascend" if landing.devices[0].kind == "npu" else "onnxruntime",
             "precision": landing.precision,
-            "devices": list(dict.fromkeys(map(str, landing.devices))) * keeper.is_up,
+            "devices": landing.device_names * keeper.is_up,
             "fallback": keeper.fallback,
             "max_batch_size": model.plan.language.max_streams,
             "unbatched_because": None,
