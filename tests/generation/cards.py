@@ -2,7 +2,7 @@
 
 from tests.support.server import serving
 
-ON_CARDS = ("--use_ascend_cl", "--no_fallback", "--max_context", 300, "--max_streams", 4)
+ON_CARDS = ("--use_ascend_cl", "--max_context", 300, "--max_streams", 4)
 ENDLESS = {"ignore_eos": True}
 
 
@@ -10,9 +10,12 @@ def cut(tensor, pipeline):
     return ("--tensor-model-parallel-size", tensor, "--pipeline-model-parallel-size", pipeline)
 
 
-def on(emulator, model, *flags, cache=None):
+def on(emulator, model, *flags, cache=None, falls_back=False):
     cache = ("--cache_dir", cache or emulator.folder.with_name("cache"))
-    return serving("--model", model, *ON_CARDS, *cache, *flags, prefix=emulator.prefix)
+    flags = ("--model", model, *ON_CARDS, *cache, *flags)
+    if falls_back:
+        return serving(*flags, prefix=emulator.prefix, env={"CUDA_VISIBLE_DEVICES": ""})
+    return serving(*flags, "--no_fallback", prefix=emulator.prefix)
 
 
 def complete(client, count, **how):

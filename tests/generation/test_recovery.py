@@ -7,13 +7,10 @@ import openai
 import psutil
 import pytest
 
-from tests.generation.cards import ON_CARDS, complete, cut, on
+from tests.generation.cards import complete, cut, on
 from tests.support.emulator import Emulator
-from tests.support.language import (
-    client_of,
-    tiny,
-)
-from tests.support.server import serving, wait_until
+from tests.support.language import client_of, tiny
+from tests.support.server import wait_until
 
 
 def test_a_fault_ends_both_open_streams_and_the_next_request_works(tmp_path):
@@ -62,15 +59,9 @@ def test_a_restart_on_a_card_that_still_hangs_is_timed_out_too(tmp_path):
         assert complete(client, 8).usage.completion_tokens == 8
 
 
-def with_fallback(emulator, *more):
-    flags = [each for each in ON_CARDS if each != "--no_fallback"]
-    flags += ["--model", tiny(), "--cache_dir", emulator.folder.with_name("cache"), *more]
-    return serving(*flags, prefix=emulator.prefix, env={"CUDA_VISIBLE_DEVICES": ""})
-
-
 @contextmanager
 def driven_to_the_cpu(emulator):
-    with with_fallback(emulator) as server, client_of(server) as client:
+    with on(emulator, tiny(), falls_back=True) as server, client_of(server) as client:
         emulator.fail(0, 507010)
         with pytest.raises(openai.APIStatusError, match="507010"):
             complete(client, 8)
@@ -84,7 +75,8 @@ def language_workers(server):
     found = []
     for each in server.descendants:
         with suppress(psutil.Error):
-            found += [each] * ("generation.worker.main" in " ".join(each.cmdline()))
+            if "generation.worker.main" in " ".join(each.cmdline()):
+                found.append(each)
     return found
 
 
@@ -142,7 +134,7 @@ def test_the_fallback_is_restarted_while_the_card_stays_out(tmp_path):
 def test_a_model_cut_across_two_cards_falls_back_while_one_is_critical(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0,1")
 
-    with with_fallback(emulator, *cut(2, 1)) as server, client_of(server) as client:
+    with on(emulator, tiny(), *cut(2, 1), falls_back=True) as server, client_of(server) as client:
         emulator.set_health(1, "Critical")
         language_workers(server)[0].kill()
         wait_until(lambda: status_of(server)["devices"] == ["cpu"])
