@@ -26,6 +26,9 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
 fi
 mkdir -p $stamps
 echo "Installing $project into .venv"
-.venv/bin/python -m pip install --quiet --disable-pip-version-check --prefer-binary \
+.venv/bin/python -m pip install --quiet --disable-pip-version-check --prefer-binary --no-compile \
     --constraint constraints.txt --editable "$project" ${also:+"$also"}
+# pip would compile on one core, packages' own tests and every architecture included. Like pip, this
+# passes over a file that is meant for another Python.
+.venv/bin/python -m compileall -qq -j0 -x '/tests/|/transformers/models/' .venv/lib || true
 echo "$wanted" >"$stamps/$1"
