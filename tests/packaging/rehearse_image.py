@@ -11,16 +11,11 @@ import pytest
 from tests.packaging.dockerfile import build
 from tests.packaging.installing import ONES, ask_offline, need, run
 from tests.support.paddle_models import linear_answer, linear_model
-from tests.support.stock_env.once import built_once
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 
 PRICE = pytest.approx(linear_answer(ONES).item())
-
-
-def _debian_with_python(folder):
-    packages = "--include=ca-certificates,python3,python3-dev,python3-venv"
-    run("debootstrap", "--variant=minbase", packages, "bookworm", folder)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +24,7 @@ def image(tmp_path_factory):
     if os.geteuid():
         pytest.skip("a chroot needs root")
     folder = tmp_path_factory.mktemp("image")
-    image = build(built_once("bookworm-with-headers", _debian_with_python), folder)
+    image = build(run(ROOT / "scripts/bare-debian.sh").stdout.strip(), folder)
     shutil.copytree(linear_model("separate"), image.path("/models/bert_seq128_model"))
     shutil.copytree(linear_model("pir"), image.path("/models/model"))
     run("chmod", "-R", "a+rX", image.path("/models"))
