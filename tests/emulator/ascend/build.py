@@ -35,6 +35,13 @@ def dcmi():
     return _library("dcmi", _DCMI_SOURCES, [])
 
 
+def target_arch():
+    """The processor that the libraries are built for. CC may name a cross-compiler."""
+    if not os.environ.get("CC"):
+        return os.uname().machine
+    return _check([*_compiler(), "-dumpmachine"]).partition("-")[0]
+
+
 def tools_python():
     """An interpreter for atc and the engine. The command's own may lack what they need."""
     own = _cache() / "python" / "bin" / "python"
@@ -57,18 +64,21 @@ def _has_packages(python):
 
 
 def _library(name, sources, defines):
-    digest = hashlib.sha256(repr((FLAGS, defines, os.uname().machine)).encode())
+    digest = hashlib.sha256(repr((_compiler(), FLAGS, defines, os.uname().machine)).encode())
     for path in sorted(SOURCES.glob("*.[ch]")):
         digest.update(path.read_bytes())
     library = _cache() / f"{name}-{digest.hexdigest()[:12]}.so"
     with locked(_cache() / f"{name}.lock"):
         if not library.exists():
             draft = library.with_suffix(".draft")
-            compiler = shlex.split(os.environ.get("CC") or "cc")
             paths = [SOURCES / source for source in sources]
-            _check([*compiler, *FLAGS, *defines, "-shared", *paths, "-lm", "-o", draft])
+            _check([*_compiler(), *FLAGS, *defines, "-shared", *paths, "-lm", "-o", draft])
             draft.replace(library)
     return library
+
+
+def _compiler():
+    return shlex.split(os.environ.get("CC") or "cc")
 
 
 def _cache():
@@ -86,3 +96,4 @@ def _check(command):
         raise SetupError(f"{command[0]} is not installed, and the emulator needs it") from None
     if done.returncode:
         raise SetupError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout

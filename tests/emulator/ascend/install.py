@@ -1,11 +1,15 @@
 """Lay out a toolkit and a driver as Huawei's installers do, and give the variables for them."""
 
 import os
+import re
 import shlex
+from pathlib import Path
 
 from . import build
 
 DRIVER_VERSION = "24.1.rc2"
+ARCH_VARIABLE = "ASCEND_EMULATOR_ARCH"
+"""It names the emulated host's processor, which atc and the engine may not be running on."""
 
 
 def release_of(version):
@@ -41,13 +45,29 @@ def _install_toolkit(home, options, python):
     for name in names if options.no_hccl else (*names, "libhccl.so"):
         _link(home / "lib64" / name, library)
     (home / "opp").mkdir()
-    package, arch = "nnrt" if options.no_atc else "toolkit", os.uname().machine
+    package, arch = "nnrt" if options.no_atc else "toolkit", options.arch
     _write(
         home / f"{arch}-linux" / f"ascend_{package}_install.info",
         f"package_name=Ascend-cann-{package}\nversion={options.cann}\narch={arch}\nos=linux\n",
     )
     if not options.no_atc:
-        _program(home / "bin" / "atc", python, "atc", options.cann)
+        _program(home / "bin" / "atc", options, python, "atc", options.cann)
+        _install_python_config(home, options)
+
+
+def _install_python_config(home, options):
+    """Give atc a library for any python3, since this machine's may have been built without one."""
+    if options.no_python_config:
+        # Huawei's 8.3.rc1 images have none (github.com/Ascend/cann-container-image,
+        # cann/8.3.rc1-310p-ubuntu22.04-py3.11/Dockerfile). This one hides the machine's own.
+        _script(home / "bin" / "python3-config", "echo python3-config: not found >&2; exit 127")
+        return
+    prefix = home.parents[2] / "python"
+    _script(home / "bin" / "python3-config", f"echo {shlex.quote(str(prefix))}")
+    # Nothing is called in it, so any library that loads will do.
+    libc = re.search(r"/.*/libc[.-].*", Path("/proc/self/maps").read_text())[0]
+    for minor in ("7m", *range(8, 20)):
+        _link(prefix / "lib" / f"libpython3.{minor}.so.1.0", libc)
 
 
 def _install_driver(driver, options, python):
@@ -56,12 +76,16 @@ def _install_driver(driver, options, python):
     if not options.no_dcmi:
         _link(driver / "lib64" / "driver" / "libdcmi.so", build.dcmi())
     if not options.no_npu_smi:
-        _program(driver / "tools" / "npu-smi", python, "npu_smi")
+        _program(driver / "tools" / "npu-smi", options, python, "npu_smi")
 
 
-def _program(path, python, *arguments):
+def _program(path, options, python, *arguments):
     words = map(str, (python, "-E", build.HERE / "tool.py", *arguments))
-    _write(path, f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    _script(path, f'export {ARCH_VARIABLE}={options.arch}\nexec {shlex.join(words)} "$@"')
+
+
+def _script(path, text):
+    _write(path, f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
 
 

@@ -8,8 +8,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from .build import SetupError, tools_python
-from .install import install
+from .build import SetupError, target_arch, tools_python
+from .install import ARCH_VARIABLE, install
 from .keeper import Keeper
 from .machine import RUN_VARIABLE, STATE_VARIABLE, Machine
 from .supervise import end_like, supervise
@@ -34,6 +34,8 @@ def main():
 def _run(options):
     command = options.command[options.command[0] == "--" :]
     python = tools_python()
+    # The engine and the command inherit it.
+    os.environ[ARCH_VARIABLE] = options.arch = options.arch or target_arch()
     if options.state:
         options.state.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="ascend-", dir=options.state)).absolute()
@@ -89,6 +91,8 @@ def _parser():
     add("--no-dcmi", action="store_true")
     add("--no-hccl", action="store_true")
     add("--no-npu-smi", action="store_true")
+    add("--no-python-config", action="store_true", help="as in Huawei's 8.3.rc1 images")
+    add("--arch", choices=("aarch64", "x86_64"), help="the host's; by default, the target of CC")
     add("--cann", type=_version, default="8.1.RC1", metavar="VERSION", help="of the toolkit")
     add("--split-libraries", action="store_true", help="libacl_rt.so and libacl_mdl.so")
     add("--hold", type=_hold, metavar="MS[,MS]", help="no arithmetic: time a batch, and a row")

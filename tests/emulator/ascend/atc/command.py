@@ -10,6 +10,7 @@ from pathlib import Path
 from .. import host, om
 from .errors import AtcError
 from .flags import FLAGS, parse_flags
+from .python import find_python_library
 
 _FAILED = 255
 
@@ -39,6 +40,7 @@ def _compile(flags, version, faults):
         raise AtcError(code, text or "Inner Error!")
     if not os.environ.get("ASCEND_OPP_PATH"):
         raise AtcError("E19999", "Inner Error! ASCEND_OPP_PATH is not set; source set_env.sh.")
+    find_python_library()
     with suppress(OSError):
         Path("kernel_meta").mkdir(exist_ok=True)
         Path("fusion_result.json").write_text("null\n")
