@@ -10,6 +10,8 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from npu_serving.core.memfd import create_memfd
+
 _LOCK = struct.Struct("hhqqi4x")
 _SPACING = 1 << 48
 
@@ -36,7 +38,7 @@ class Pools:
     def bounded(cls, pinned: int | None, on_device: Mapping[int, int]) -> "Pools":
         if pinned is None and not on_device:
             return cls()
-        ledger = os.memfd_create("npu_serving-pools")
+        ledger = create_memfd("npu_serving-pools")
         return cls(pinned, on_device, f"/proc/{os.getpid()}/fd/{ledger}")
 
     def lease_pinned(self, size: int) -> Lease | None:

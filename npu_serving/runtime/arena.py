@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from npu_serving.core.memfd import create_memfd
 from npu_serving.core.tensors import Array, Shape, Tensors
 
 _ALIGNMENT = 64
@@ -31,7 +32,7 @@ Contents: TypeAlias = dict[str, _Placed | Array]
 
 class Arena:
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = os.memfd_create("npu_serving") if descriptor is None else descriptor
+        self.descriptor = create_memfd("npu_serving") if descriptor is None else descriptor
         self._memory: mmap.mmap | bytes = b""
         self._loans: list[tuple[weakref.ref[Array], int]] = []
         """Each view that `keep` gave out, and where it ends."""
