@@ -28,6 +28,7 @@ _CLAIM_CARDS = (
     "tests/faults/",
     "tests/generation/test_cards.py",
     "tests/generation/test_recovery.py",
+    "tests/hosts/",
     "tests/packaging/test_deployment.py",
     "tests/pipeline/test_insight.py",
     "tests/test_public_surface.py",

@@ -1,7 +1,7 @@
 """Finding CANN, so that it works whether or not `set_env.sh` has been sourced."""
 
 # os.path, unlike Path, does not raise at a folder that this user may not enter.
-# ruff: noqa: PTH110, PTH111, PTH112
+# ruff: noqa: PTH110, PTH111, PTH112, PTH207
 
 import os
 import re
@@ -9,7 +9,10 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
+
+from npu_serving.core.children import run_child
 
 UNKNOWN_VERSION = "unknown"
 
@@ -39,6 +42,13 @@ _PYTHON_FOLDERS = (
     "opp/built-in/op_impl/ai_core/tbe",
     "atc/python/site-packages",
 )
+_LIBPYTHON = "libpython3*.so.1.0"
+# LIBDIR may be lib64. It is fixed at build time, so it is wrong for a Python that was moved.
+_PRINT_LIBRARY_FOLDERS = (
+    "import sys, sysconfig; print(sys.base_prefix + '/lib'); "
+    "print(sysconfig.get_config_var('LIBDIR'))"
+)
+_PYTHON_SECONDS = 60.0
 _DRIVER = Path("/usr/local/Ascend/driver")
 _DRIVER_FOLDERS = ("lib64", "lib64/common", "lib64/driver")
 _VERSION_FILES = (
@@ -78,11 +88,15 @@ class Toolkit:
         return {name: value for name, value in variables.items() if value}
 
     def compiler_environment(self) -> dict[str, str]:
-        """The same, and last of all the stubs that let `atc` start on a host with no driver."""
+        """Returns the same, with the folders of the libraries that only `atc` loads.
+
+        The stubs come last of all. They let `atc` start on a host with no driver.
+        """
         variables = self.environment()
-        stubs = _existing(self.home, [f"{os.uname().machine}-linux/devlib"])
-        if stubs and not os.path.isdir(_DRIVER):
-            folders = [variables.get("LD_LIBRARY_PATH", ""), *stubs]
+        folders = [variables.get("LD_LIBRARY_PATH", ""), *_libpython_folders(variables)]
+        if not os.path.isdir(_DRIVER):
+            folders += _existing(self.home, [f"{os.uname().machine}-linux/devlib"])
+        if any(folders):
             variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
         return variables
 
@@ -99,6 +113,14 @@ def find_toolkit() -> Toolkit | None:
 
 def driver_version() -> str:
     return _version(_DRIVER)
+
+
+def _libpython_folders(variables: dict[str, str]) -> list[str]:
+    """`atc` embeds the first python3 on PATH, and may not find its shared library unaided."""
+    command = ["python3", "-c", _PRINT_LIBRARY_FOLDERS]
+    # Not in the current folder, where a user's file could shadow a module.
+    printed = run_child(command, timeout=_PYTHON_SECONDS, env=variables, cwd=Path("/")).stdout
+    return [line for line in dict.fromkeys(printed.splitlines()) if glob(_LIBPYTHON, root_dir=line)]
 
 
 def _candidate_homes() -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Child programs that can abort, hang or spawn others: converters, compilers and probes."""
 
 import ctypes
+import json
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.memfd import create_memfd
 from npu_serving.core.shortages import cannot
 
 _PR_SET_PDEATHSIG = 1
@@ -85,14 +87,15 @@ def _run(
 ) -> Finished:
     with (
         # In memory, so that a child can still say that the disk is full.
-        os.fdopen(os.memfd_create("stdout"), "w+b") as stdout,
-        os.fdopen(os.memfd_create("stderr"), "w+b") as stderr,
+        os.fdopen(create_memfd("stdout"), "w+b") as stdout,
+        os.fdopen(create_memfd("stderr"), "w+b") as stderr,
         subprocess.Popen(
             [sys.executable, "-I", "-S", _TETHER, *command],
             stdin=subprocess.PIPE,
             stdout=stdout,
             stderr=stderr,
-            env={**os.environ, **(env or {})},
+            # For the command alone: its LD_LIBRARY_PATH may lead to another Python's library.
+            env={**os.environ, "TETHERED_ENVIRONMENT": json.dumps(dict(env or {}))},
             cwd=cwd,
             start_new_session=True,
         ) as process,

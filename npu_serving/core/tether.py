@@ -4,6 +4,7 @@ The parent holds the other end, so even `kill -9` of the parent leaves no compil
 This file is run by path and imports only the standard library.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ def _kill_group_when_parent_goes() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_kill_group_when_parent_goes, daemon=True).start()
+    os.environ.update(json.loads(os.environ.pop("TETHERED_ENVIRONMENT")))
     try:
         status = subprocess.call(sys.argv[1:], stdin=subprocess.DEVNULL)
     except OSError as error:

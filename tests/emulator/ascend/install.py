@@ -40,7 +40,7 @@ def install(folder, options, python):
 
 
 def _install_toolkit(home, options, python):
-    library = build.ascendcl(is_new=release_of(options.cann) >= (8, 5))
+    library = build.ascendcl(release_of(options.cann))
     names = ("libacl_rt.so", "libacl_mdl.so") if options.split_libraries else ("libascendcl.so",)
     for name in names if options.no_hccl else (*names, "libhccl.so"):
         _link(home / "lib64" / name, library)
@@ -81,7 +81,13 @@ def _install_driver(driver, options, python):
 
 def _program(path, options, python, *arguments):
     words = map(str, (python, "-E", build.HERE / "tool.py", *arguments))
-    _script(path, f'export {ARCH_VARIABLE}={options.arch}\nexec {shlex.join(words)} "$@"')
+    # The caller's path is kept apart, since it may lead to the library of another Python.
+    own_path = shlex.quote(os.environ.get("LD_LIBRARY_PATH", ""))
+    _script(
+        path,
+        f'export {ARCH_VARIABLE}={options.arch} ASCEND_EMULATOR_LIBRARY_PATH="$LD_LIBRARY_PATH"\n'
+        f'LD_LIBRARY_PATH={own_path} exec {shlex.join(words)} "$@"',
+    )
 
 
 def _script(path, text):
