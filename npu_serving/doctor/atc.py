@@ -10,15 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from npu_serving.cann.releases import release
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.children import Finished, run_child
 from npu_serving.core.errors import one_line
 from npu_serving.devices.causes import own_words
 from npu_serving.doctor.check import Check
-from npu_serving.doctor.versions import release
 
 _SECONDS = 60.0
 _PYTHON = "atc's Python"
+_LIBRARY = "atc's libpython"
+_PRELOAD = 'LD_BIND_NOW=1 LD_PRELOAD="$0" exec true'
 _PROBE = Path(__file__).with_name("atc_probe.py")
 _MODULES = ("attr", "decorator", "numpy", "psutil", "scipy", "sympy")
 _PACKAGE_OF = {"attr": "attrs", "absl": "absl-py", "google": "protobuf", "yaml": "pyyaml"}
@@ -69,6 +71,29 @@ def check_atc_python(toolkit: Toolkit | None) -> Check:
         detail = f"{path} {finished.ending}: {own_words(finished.stderr)}"
         return Check(_PYTHON, "fail", detail, _OTHER_PYTHON)
     return judge_interpreter(Interpreter(path, **json.loads(report[1])), toolkit.version)
+
+
+def check_atc_libpython(toolkit: Toolkit | None) -> Check:
+    """Opens Python's shared library in the places where `atc` looks, and in the same order."""
+    if toolkit is None or toolkit.atc is None:
+        return Check(_LIBRARY, "skip", "there is no atc")
+    version = re.search(r"Python (3\.\d+)", _run(toolkit, ["python3", "-V"]).stdout)
+    if not version:
+        return Check(_LIBRARY, "skip", "there is no python3 that runs")
+    name = f"libpython{version[1]}{'m' * (version[1] == '3.7')}.so.1.0"
+    prefixes = _run(toolkit, ["python3-config", "--prefix"]).stdout.splitlines()
+    for library in (*(f"{prefix}/lib/{name}" for prefix in prefixes), name):
+        # A Python process could not tell, since it may have the library loaded already.
+        loaded = _run(toolkit, ["sh", "-c", _PRELOAD, library])
+        if not loaded.status and name not in loaded.stderr:
+            return Check(_LIBRARY, "ok", f"{library} loads")
+    return Check(
+        _LIBRARY,
+        "fail",
+        f"atc embeds Python, and cannot load {name}: {one_line(loaded.stderr, 200)}",
+        f"install libpython{version[1]} (Debian, Ubuntu), "
+        "or put a python3 that was built with --enable-shared first on PATH",
+    )
 
 
 def judge_interpreter(found: Interpreter, cann_version: str) -> Check:

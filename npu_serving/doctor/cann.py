@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from npu_serving.cann.releases import FEATURES, is_cann_release
 from npu_serving.cann.toolkit import UNKNOWN_VERSION, Toolkit
 from npu_serving.core.errors import ServingError
 from npu_serving.devices.causes import own_words
 from npu_serving.devices.probe import ask, folders
 from npu_serving.devices.sources import RUNTIME_SECONDS
 from npu_serving.doctor import versions
-from npu_serving.doctor.check import Check
+from npu_serving.doctor.check import Check, Status
 from npu_serving.doctor.host import DRIVER
 
 _NAME = "libraries"
@@ -38,6 +39,19 @@ def check_toolkit(toolkit: Toolkit | None) -> Check:
         f"no toolkit or nnrt in {where}{_ROOT} or ~/Ascend",
         "install the CANN toolkit (nnrt is enough for compiled models), or set ASCEND_HOME_PATH",
     )
+
+
+def check_features(toolkit: Toolkit | None) -> Check:
+    name = "CANN features"
+    if toolkit is None:
+        return Check(name, "skip", "there is no CANN")
+    missing = [feature for feature in FEATURES if feature.is_missing_from(toolkit.version)]
+    listed = "; ".join(f"{each.oldest} for {each.name}" for each in missing or FEATURES)
+    if missing:
+        detail = f"{toolkit.version} is too old for some; they need {listed}"
+        return Check(name, "warn", detail, versions.CANN.fix)
+    status: Status = "ok" if is_cann_release(toolkit.version) else "skip"
+    return Check(name, status, f"the oldest releases are {listed}")
 
 
 def check_libraries(toolkit: Toolkit | None) -> Check:

@@ -19,6 +19,7 @@ def examine(host: Host, wanted: Wanted = None) -> list[Check]:
         partial(cann.check_libraries, host.toolkit),
         partial(atc.check_atc, host.toolkit),
         partial(atc.check_atc_python, host.toolkit),
+        partial(atc.check_atc_libpython, host.toolkit),
         check_gpu,
     ]
     with ThreadPoolExecutor(len(slow), "doctor") as pool:
@@ -29,6 +30,7 @@ def examine(host: Host, wanted: Wanted = None) -> list[Check]:
         driver.check_driver(host),
         driver.check_npu_smi(host),
         cann.check_toolkit(host.toolkit),
+        cann.check_features(host.toolkit),
         *of_toolkit,
         check_cards(host, wanted),
     ]

@@ -1,22 +1,9 @@
 """The oldest software that we expect to work. docs/doctor.md gives the reasons."""
 
-import re
 from dataclasses import dataclass
 
+from npu_serving.cann.releases import FIRST_MAJOR, SERVING, release
 from npu_serving.doctor.check import Check
-
-_RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4})|\.rc(\d{1,2})|(\.[a-z]))?", re.I)
-_BEFORE_ZERO = -100
-
-
-def release(version: str) -> tuple[int, int, int] | None:
-    """Comparable. Huawei's order is 6.0.T5, 6.0.RC1, 6.0.0, 6.0.1."""
-    if not (match := _RELEASE.match(version)):
-        return None
-    major, minor, patch, candidate, trial = match.groups()
-    if candidate or trial:
-        return int(major), int(minor), _BEFORE_ZERO + int(candidate or 0)
-    return int(major), int(minor), int(patch or 0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +26,12 @@ class Floor:
         return Check(self.name, "ok", shown)
 
 
-CANN = Floor("CANN", "6.0.1", 3, "install a newer CANN, with the driver that Huawei pairs with it")
+CANN = Floor(
+    "CANN",
+    SERVING.oldest,
+    FIRST_MAJOR,
+    "install a newer CANN, with the driver that Huawei pairs with it",
+)
 DRIVER = Floor("driver", "22.0.4", 20, "upgrade the driver and the firmware on the host")
 GLIBC = Floor(
     "glibc", "2.28", 2, "run one of our images, or move to openEuler 20.03, Kylin V10 or newer"

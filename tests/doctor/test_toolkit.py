@@ -7,8 +7,14 @@ import pytest
 
 from npu_serving.cann import abi
 from npu_serving.cann.toolkit import Toolkit
-from npu_serving.doctor.atc import Interpreter, check_atc, check_atc_python, judge_interpreter
-from npu_serving.doctor.cann import check_libraries, check_toolkit
+from npu_serving.doctor.atc import (
+    Interpreter,
+    check_atc,
+    check_atc_libpython,
+    check_atc_python,
+    judge_interpreter,
+)
+from npu_serving.doctor.cann import check_features, check_libraries, check_toolkit
 from tests.devices.hosts import build_library, needs_bare_host
 
 pytestmark = needs_bare_host
@@ -90,6 +96,70 @@ def test_the_toolkits_own_package_is_tried_in_the_python3_on_its_path(toolkit):
 
     assert check.status == "fail"
     assert check.fix == f"{toolkit.home}/bin/python3 -m pip install sympy absl-py 'numpy<2'"
+
+
+@pytest.fixture
+def python_prefix(toolkit, tmp_path):
+    """A Python 3.99, whose library no machine has on its loader's path, and no python3-config."""
+    prefix = tmp_path / "python"
+    script(
+        toolkit.home / "bin/python3", f'[ "$1" = -V ] && echo Python 3.99.0 || echo {prefix}/lib'
+    )
+    script(toolkit.home / "bin/python3-config", "exit 127")
+    return prefix
+
+
+def test_a_python_with_no_shared_library_is_told_the_package(toolkit, python_prefix):
+    check = check_atc_libpython(toolkit)
+
+    assert check.status == "fail"
+    assert "libpython3.99.so.1.0" in check.detail
+    assert check.fix.startswith("install libpython3.99 ")
+
+
+def test_a_libpython_off_the_loaders_path_loads_as_it_will_for_the_server(toolkit, python_prefix):
+    build_library(python_prefix / "lib/libpython3.99.so.1.0")
+
+    check = check_atc_libpython(toolkit)
+
+    assert (check.status, check.detail) == ("ok", "libpython3.99.so.1.0 loads")
+
+
+def test_a_libpython_is_looked_for_under_the_prefix_of_python3_config(
+    toolkit, python_prefix, tmp_path
+):
+    build_library(tmp_path / "other/lib/libpython3.99.so.1.0")
+    script(toolkit.home / "bin/python3-config", f"echo {tmp_path}/other")
+
+    assert check_atc_libpython(toolkit).detail == f"{tmp_path}/other/lib/libpython3.99.so.1.0 loads"
+
+
+def test_a_libpython_that_is_there_and_does_not_load_fails(toolkit, python_prefix):
+    build_library(python_prefix / "lib/libpython3.99.so.1.0", lost_dependency="libgone.so")
+
+    check = check_atc_libpython(toolkit)
+
+    assert check.status == "fail"
+    assert "libgone.so" in check.detail
+
+
+@pytest.mark.parametrize(
+    ("cann", "status", "named", "unnamed"),
+    [
+        ("6.0.1", "warn", "6.3.RC1 for working memory", "serving"),
+        ("6.3.RC1", "warn", "6.3.RC2 for language models", "working memory"),
+        ("6.3.RC2", "ok", "6.3.RC2 for language models", "too old"),
+        ("unknown", "skip", "6.0.1 for serving", "too old"),
+        ("1.84.15.1.310", "skip", "6.0.1 for serving", "too old"),
+    ],
+)
+def test_an_old_toolkit_is_told_which_features_need_which_release(
+    toolkit, cann, status, named, unnamed
+):
+    check = check_features(replace(toolkit, version=cann))
+
+    assert check.status == status
+    assert named in check.detail and unnamed not in check.detail
 
 
 @pytest.mark.parametrize(
