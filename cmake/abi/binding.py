@@ -28,6 +28,7 @@ def acl_claims(codes: bool = True) -> list[Claim]:
         for name, f in abi.FUNCTIONS.items()
     ]
     claims += [constant(name, value) for name, value in abi.CONSTANTS.items()]
+    claims += [constant(name, value, False) for name, value in abi.LOAD_OPTIONS.items()]
     claims += [_scalar(name, ctype) for name, ctype in abi.SCALARS.items()]
     for name, structure in abi.STRUCTURES.items():
         claims += _layout(name, structure)

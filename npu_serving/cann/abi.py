@@ -37,6 +37,7 @@ def _checked(*arguments: str, optional: bool = False) -> Function:
 
 _DESC, _CONST_DESC = "aclmdlDesc *", "const aclmdlDesc *"
 _DATASET, _CONST_DATASET = "aclmdlDataset *", "const aclmdlDataset *"
+_CONFIG = "aclmdlConfigHandle *"
 
 FUNCTIONS: dict[str, Function] = {
     # The process and its devices
@@ -54,7 +55,9 @@ FUNCTIONS: dict[str, Function] = {
     "aclrtDestroyContext": _checked("aclrtContext"),
     "aclrtCreateStream": _checked("aclrtStream *"),
     "aclrtSynchronizeStream": _checked("aclrtStream"),
+    "aclrtSynchronizeStreamWithTimeout": _checked("aclrtStream", "int32_t", optional=True),
     "aclrtDestroyStream": _checked("aclrtStream"),
+    "aclrtDestroyStreamForce": _checked("aclrtStream", optional=True),
     # Memory
     "aclrtGetMemInfo": _checked("aclrtMemAttr", "size_t *", "size_t *"),
     "aclrtMalloc": _checked("void **", "size_t", "aclrtMemMallocPolicy"),
@@ -68,6 +71,12 @@ FUNCTIONS: dict[str, Function] = {
     # Models
     "aclmdlQuerySize": _checked("const char *", "size_t *", "size_t *"),
     "aclmdlLoadFromFile": _checked("const char *", "uint32_t *"),
+    "aclmdlCreateConfigHandle": Function(_CONFIG, (), optional=True),
+    "aclmdlSetConfigOpt": _checked(
+        _CONFIG, "aclmdlConfigAttr", "const void *", "size_t", optional=True
+    ),
+    "aclmdlLoadWithConfig": _checked(f"const {_CONFIG}", "uint32_t *", optional=True),
+    "aclmdlDestroyConfigHandle": _checked(_CONFIG, optional=True),
     "aclmdlUnload": _checked("uint32_t"),
     "aclmdlExecute": _checked("uint32_t", _CONST_DATASET, _DATASET),
     "aclmdlExecuteAsync": _checked("uint32_t", _CONST_DATASET, _DATASET, "aclrtStream"),
@@ -147,6 +156,15 @@ CONSTANTS: dict[str, int] = {
     "ACL_HBM_MEM": 1,
 }
 
+LOAD_OPTIONS: dict[str, int] = {
+    "ACL_MDL_LOAD_TYPE_SIZET": 1,
+    "ACL_MDL_LOAD_FROM_FILE": 1,
+    "ACL_MDL_PATH_PTR": 2,
+    "ACL_MDL_WORKSPACE_MEM_OPTIMIZE": 13,
+    "ACL_WORKSPACE_MEM_OPTIMIZE_INPUTOUTPUT": 1,
+}
+"""The constants of `aclmdlSetConfigOpt`. Only newer toolkits have them all."""
+
 STRINGS: dict[str, str] = {
     "ACL_DYNAMIC_TENSOR_NAME": "ascend_mbatch_shape_data",
     "ACL_DYNAMIC_AIPP_NAME": "ascend_dynamic_aipp_data",
@@ -163,6 +181,7 @@ SCALARS: dict[str, Any] = {
     "aclError": ctypes.c_int,
     "aclDataType": ctypes.c_int,
     "aclFormat": ctypes.c_int,
+    "aclmdlConfigAttr": ctypes.c_int,
     "aclrtMemAttr": ctypes.c_int,
     "aclrtMemcpyKind": ctypes.c_int,
     "aclrtMemMallocPolicy": ctypes.c_int,
@@ -170,7 +189,9 @@ SCALARS: dict[str, Any] = {
     "aclrtStream": ctypes.c_void_p,
 }
 
-OPAQUE = frozenset({"void", "aclDataBuffer", "aclTensorDesc", "aclmdlDataset", "aclmdlDesc"})
+OPAQUE = frozenset(
+    {"void", "aclDataBuffer", "aclTensorDesc", "aclmdlConfigHandle", "aclmdlDataset", "aclmdlDesc"}
+)
 """Types that we only ever point to."""
 
 

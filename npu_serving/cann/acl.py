@@ -4,7 +4,11 @@ Use it only in a process that was started with `Toolkit.environment()`, and that
 """
 
 import ctypes
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from npu_serving.cann import abi
@@ -88,6 +92,48 @@ class Acl:
         if not total.value:
             self.aclrtGetMemInfo(abi.CONSTANTS["ACL_DDR_MEM"], free, total)
         return free.value, total.value
+
+    @cached_property
+    def has_small_workspace(self) -> bool:
+        """Whether a load can leave inputs and outputs out of a model's working memory."""
+        try:
+            with self._small_workspace_config():
+                return True
+        except ServingError:  # An older toolkit has the calls, and refuses only the option.
+            return False
+
+    def load_model(self, path: Path) -> int:
+        """Loads an `.om` with as little working memory as the toolkit allows. Returns its id."""
+        model_id, name = ctypes.c_uint32(), ctypes.c_char_p(os.fsencode(path))
+        if not self.has_small_workspace:
+            self.aclmdlLoadFromFile(name, model_id)
+            return model_id.value
+        with self._small_workspace_config() as config:
+            from_file = ctypes.c_size_t(abi.LOAD_OPTIONS["ACL_MDL_LOAD_FROM_FILE"])
+            self._set_option(config, "ACL_MDL_LOAD_TYPE_SIZET", from_file)
+            self._set_option(config, "ACL_MDL_PATH_PTR", name)
+            self.aclmdlLoadWithConfig(config, model_id)
+        return model_id.value
+
+    def model_sizes(self, path: Path) -> tuple[int, int]:
+        """Returns the bytes of an `.om`'s working memory, with its tensors, and of its weights."""
+        work, weights = ctypes.c_size_t(), ctypes.c_size_t()
+        self.aclmdlQuerySize(os.fsencode(path), work, weights)
+        return work.value, weights.value
+
+    @contextmanager
+    def _small_workspace_config(self) -> Iterator[int]:
+        config = self.aclmdlCreateConfigHandle()
+        try:
+            small = ctypes.c_size_t(abi.LOAD_OPTIONS["ACL_WORKSPACE_MEM_OPTIMIZE_INPUTOUTPUT"])
+            self._set_option(config, "ACL_MDL_WORKSPACE_MEM_OPTIMIZE", small)
+            yield config
+        finally:
+            self.aclmdlDestroyConfigHandle(config)
+
+    def _set_option(self, config: int, name: str, value: Any) -> None:
+        option = abi.LOAD_OPTIONS[name]
+        self.aclmdlSetConfigOpt(config, option, ctypes.byref(value), ctypes.sizeof(value))
 
     def _find(self, name: str) -> Any:
         return next((library[name] for library in self._libraries if hasattr(library, name)), None)

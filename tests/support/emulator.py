@@ -172,6 +172,10 @@ class Emulator:
         """The arguments of each."""
         return [json.loads(line) for line in self._machine.lines("compiles")]
 
+    def hccl_interfaces(self):
+        """The network interface or address on which each HCCL root would have listened."""
+        return self._machine.lines("interfaces")
+
     def report(self):
         """A line for each misuse and leak so far. Leaks are known once a process has exited."""
         return self._machine.findings()

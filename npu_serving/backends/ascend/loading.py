@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from npu_serving.backends.ascend.memory import Allowance, Buffers, megabytes
-from npu_serving.backends.ascend.model import Model, memory_to_load
+from npu_serving.backends.ascend.model import LoadSize, Model, memory_to_load
 from npu_serving.backends.ascend.session import Session
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
@@ -35,7 +35,7 @@ class Loader:
         models, refusals = [], []
         for path, size in sizes.items():
             try:
-                models.append(self._load_file(path, size, needed=sum(sizes.values())))
+                models.append(self._load_file(path, size, needed=sum(map(sum, sizes.values()))))
             except ServingError as error:
                 # A folder may supply a file for each of several chips.
                 if not (compiled.is_supplied and error.cause is Cause.UNSUPPORTED):
@@ -48,10 +48,11 @@ class Loader:
         self._allocate(models)
         return models
 
-    def _load_file(self, path: Path, size: int, needed: int) -> Model:
+    def _load_file(self, path: Path, sizes: LoadSize, needed: int) -> Model:
+        size = sum(sizes)
         with ExitStack() as cleanup:
             self._allowance.take(size)
-            cleanup.callback(self._allowance.give_back, size)
+            cleanup.callback(lambda: self._allowance.give_back(size))
             try:
                 model = Model(self._session, self._buffers, path, cleanup)
             except AclError as error:
@@ -62,6 +63,10 @@ class Loader:
                 raise error.at_load(f"cannot load {path} on {self._device}") from None
             except ServingError as error:
                 raise ServingError(Cause.UNSUPPORTED, f"cannot use {path}: {error}") from None
+            if self._session.acl.has_small_workspace:  # Only now are the tensors' sizes known.
+                left_out = min(sum(model.buffer_sizes.values()), sizes.work)
+                self._allowance.give_back(left_out)
+                size -= left_out
             self._cleanup.push(cleanup.pop_all())
         return model
 

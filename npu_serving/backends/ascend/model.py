@@ -1,10 +1,9 @@
 """One `.om` file, loaded: its id, its description, and the datasets that point at our buffers."""
 
-import ctypes
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from npu_serving.backends.ascend.layout import IODims, Port, read_layout, shape_of
 from npu_serving.backends.ascend.memory import Buffers
@@ -14,14 +13,21 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.tensors import OPEN, Shape
 
 
-def memory_to_load(acl: Acl, path: Path) -> int:
-    """Bytes for weights and work. Where AscendCL cannot tell, the file is mostly weights."""
-    work, weights = ctypes.c_size_t(), ctypes.c_size_t()
+class LoadSize(NamedTuple):
+    """These are the bytes that a file takes on a card when it is loaded the plain way."""
+
+    work: int
+    weights: int
+
+
+def memory_to_load(acl: Acl, path: Path) -> LoadSize:
+    """Asks AscendCL for a file's needs. Where it cannot tell, the file is mostly weights."""
+    work = weights = 0
     with suppress(AclError):
-        acl.aclmdlQuerySize(os.fsencode(path), work, weights)
+        work, weights = acl.model_sizes(path)
     with suppress(OSError):  # The load will say what is wrong.
-        return work.value + weights.value or path.stat().st_size
-    return 0
+        weights = weights if work or weights else path.stat().st_size
+    return LoadSize(work, weights)
 
 
 def created(handle: int | None, what: str) -> int:
@@ -65,9 +71,7 @@ class OmFile:
     def __init__(self, session: Session, path: Path, cleanup: ExitStack) -> None:
         self.session = session
         acl = session.acl
-        model_id = ctypes.c_uint32()
-        acl.aclmdlLoadFromFile(os.fsencode(path), model_id)
-        self.id = model_id.value
+        self.id = acl.load_model(path)
         cleanup.callback(release, acl.aclmdlUnload, self.id)
         self._desc = created(acl.aclmdlCreateDesc(), "model description")
         cleanup.callback(release, acl.aclmdlDestroyDesc, self._desc)

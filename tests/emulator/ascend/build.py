@@ -26,9 +26,10 @@ class SetupError(Exception):
     pass
 
 
-def ascendcl(is_new):
+def ascendcl(release):
     names = [path.name for path in sorted(SOURCES.glob("*.c")) if path.name != "dcmi.c"]
-    return _library("ascendcl", names, ["-DNEW_TOOLKIT"] if is_new else [])
+    defines = {"-DOLD_TOOLKIT": release < (6, 3), "-DNEW_TOOLKIT": release >= (8, 5)}
+    return _library("ascendcl", names, [define for define, applies in defines.items() if applies])
 
 
 def dcmi():

@@ -35,7 +35,7 @@ class Chip(Structure):
     _fields_ = (
         ("name", c_char * 32),
         ("soc", c_char * 32),
-        *_integers("physical card chip has_hbm total_bytes idle_bytes"),
+        *_integers("physical card chip chips_a_card has_hbm total_bytes idle_bytes"),
         *_integers("foreign_bytes health occupied fault_code fault_stage faults hangs slow_ns"),
         *_integers("executions rows loads busy_ns free_at_ns recent_busy_ns recent_at_ns"),
         *_integers("uploaded_bytes downloaded_bytes all_reduces"),
@@ -146,6 +146,7 @@ def _new_board(cards, memory_mb):
             physical=physical,
             card=kind.first_card + card * kind.card_step,
             chip=sum(n // kind.chips_a_card == card for n in numbers[:logical]) if place else 0,
+            chips_a_card=kind.chips_a_card,
             has_hbm=kind.has_hbm,
             total_bytes=(memory_mb or kind.memory_mb) * MB,
             idle_bytes=0 if memory_mb else kind.idle_mb * MB,

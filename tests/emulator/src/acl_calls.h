@@ -26,6 +26,7 @@ aclError aclrtGetCurrentContext(aclrtContext *handle);
 /* streams.c */
 aclError aclrtCreateStream(aclrtStream *handle);
 aclError aclrtDestroyStream(aclrtStream handle);
+aclError aclrtDestroyStreamForce(aclrtStream handle);
 aclError aclrtSynchronizeStream(aclrtStream handle);
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream handle, int32_t milliseconds);
 
@@ -73,7 +74,14 @@ size_t aclGetTensorDescNumDims(const aclTensorDesc *desc);
 size_t aclGetTensorDescSize(const aclTensorDesc *desc);
 aclError aclGetTensorDescDimV2(const aclTensorDesc *desc, size_t axis, int64_t *size);
 
+/* configs.c */
+aclmdlConfigHandle *aclmdlCreateConfigHandle(void);
+aclError aclmdlDestroyConfigHandle(aclmdlConfigHandle *config);
+aclError aclmdlSetConfigOpt(aclmdlConfigHandle *config, aclmdlConfigAttr option, const void *value,
+                            size_t size);
+
 /* models.c */
+aclError aclmdlLoadWithConfig(const aclmdlConfigHandle *config, uint32_t *id);
 aclError aclmdlLoadFromFile(const char *path, uint32_t *id);
 aclError aclmdlLoadFromMem(const void *bytes, size_t size, uint32_t *id);
 aclError aclmdlQuerySize(const char *path, size_t *work, size_t *weights);

@@ -12,6 +12,7 @@ typedef struct aclDataBuffer aclDataBuffer;
 typedef struct aclTensorDesc aclTensorDesc;
 typedef struct aclmdlDataset aclmdlDataset;
 typedef struct aclmdlDesc aclmdlDesc;
+typedef struct aclmdlConfigHandle aclmdlConfigHandle;
 
 typedef enum {
     ACL_DT_UNDEFINED = -1,
@@ -51,6 +52,14 @@ typedef enum {
     ACL_MEM_MALLOC_NORMAL_ONLY = 2,
 } aclrtMemMallocPolicy;
 
+typedef enum {
+    ACL_MDL_LOAD_TYPE_SIZET = 1,
+    ACL_MDL_PATH_PTR = 2,
+    ACL_MDL_WORKSPACE_MEM_OPTIMIZE = 13,
+} aclmdlConfigAttr;
+
+enum { ACL_MDL_LOAD_FROM_FILE = 1, ACL_WORKSPACE_MEM_OPTIMIZE_INPUTOUTPUT = 1 };
+
 typedef enum { ACL_DDR_MEM = 0, ACL_HBM_MEM = 1 } aclrtMemAttr;
 typedef enum { ACL_DEVICE = 0, ACL_HOST = 1 } aclrtRunMode;
 
@@ -87,6 +96,7 @@ enum {
     ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID = 107006,
     ACL_ERROR_RT_ADDR_UNALIGNED = 107008,
     ACL_ERROR_RT_INVALID_HANDLE = 107017,
+    ACL_ERROR_RT_TASK_TIMEOUT = 107020,
     ACL_ERROR_GE_EXEC_MODEL_PATH_INVALID = 145002,
     ACL_ERROR_GE_EXEC_MODEL_ID_INVALID = 145003,
     ACL_ERROR_GE_DYNAMIC_INPUT_LENGTH_INVALID = 145012,

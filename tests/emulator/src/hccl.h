@@ -20,6 +20,7 @@ typedef struct {
     Object object;
     Group *group;
     uint32_t rank;
+    int64_t bytes; /* of the card's memory */
 } Communicator;
 
 /* An error that the helpers of libascendcl have already noted, as HCCL gives it. */

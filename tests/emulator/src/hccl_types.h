@@ -7,7 +7,9 @@ typedef void *HcclComm;
 typedef enum {
     HCCL_SUCCESS = 0,
     HCCL_E_PARA = 1,
+    HCCL_E_MEMORY = 3,
     HCCL_E_NOT_SUPPORT = 5,
+    HCCL_E_UNAVAIL = 7,
     HCCL_E_TIMEOUT = 9,
     HCCL_E_RUNTIME = 15,
 } HcclResult;

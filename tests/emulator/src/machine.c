@@ -34,10 +34,20 @@ void machine_forget_after_fork(void) {
     tenancy = -1;
 }
 
+static int open_log(const char *name) {
+    return openat(folder, name, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+}
+
+void machine_log(const char *name, const char *line) {
+    int log = open_log(name);
+    dprintf(log, "%s\n", line);
+    close(log);
+}
+
 void machine_report(const char *kind, const char *text) {
     if (!machine_attach()) return;
     const char *run = getenv("ASCEND_EMULATOR_RUN");
-    int log = openat(folder, "findings", O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    int log = open_log("findings");
     dprintf(log, "%s\t%s in process %d: %s\n", run ? run : "", kind, getpid(), text);
     close(log);
 }
@@ -46,6 +56,14 @@ int machine_lock(const char *name) {
     int lock = openat(folder, name, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     while (flock(lock, LOCK_EX) && errno == EINTR) continue;
     return lock;
+}
+
+/* -1 if another holds it. */
+int machine_try_lock(const char *name) {
+    int lock = openat(folder, name, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (!flock(lock, LOCK_EX | LOCK_NB)) return lock;
+    close(lock);
+    return -1;
 }
 
 void machine_unlock(int lock) {
@@ -63,7 +81,7 @@ static bool is_alive(const Tenant *tenant) {
 }
 
 /* An Atlas A2 or A3. Plain Ascend910B is of the first generation. */
-static bool is_second_910(const Chip *chip) {
+bool is_second_910(const Chip *chip) {
     return strstr(chip->soc, "910_") || (strstr(chip->soc, "910B") && chip->soc[10]);
 }
 

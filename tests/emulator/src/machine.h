@@ -10,7 +10,7 @@ typedef enum { AT_EXECUTE, AT_OPEN, AT_LOAD, AT_MALLOC, AT_COPY, AT_ALL, AT_JOIN
 
 typedef struct {
     char name[32], soc[32];
-    int64_t physical, card, chip, has_hbm, total_bytes, idle_bytes;
+    int64_t physical, card, chip, chips_a_card, has_hbm, total_bytes, idle_bytes;
     /* Faults. `faults` and `hangs` count down, unless they are negative. */
     int64_t foreign_bytes, health, occupied, fault_code, fault_stage, faults, hangs, slow_ns;
     int64_t executions, rows, loads, busy_ns, free_at_ns, recent_busy_ns, recent_at_ns;
@@ -33,8 +33,10 @@ extern Board *board;
 
 bool machine_attach(void);
 void machine_forget_after_fork(void);
+void machine_log(const char *name, const char *line);
 void machine_report(const char *kind, const char *text);
 int machine_lock(const char *name);
+int machine_try_lock(const char *name);
 void machine_unlock(int lock);
 
 Tenant *tenant_join(const Chip *chip);
@@ -42,6 +44,7 @@ void tenant_leave(Tenant *tenant);
 bool tenant_take(Tenant *tenant, const Chip *chip, int64_t bytes);
 void tenant_give_back(Tenant *tenant, int64_t bytes);
 
+bool is_second_910(const Chip *chip);
 int chips_occupied(void);
 int64_t chip_used_bytes(const Chip *chip);
 int chip_fault(Chip *chip, Stage stage);

@@ -48,7 +48,14 @@ typedef struct {
     int engine; /* a socket */
     Layout layout;
     int64_t gear; /* the one last set, or -1 */
+    int64_t bytes; /* of the card's memory */
 } Model;
+
+struct aclmdlConfigHandle {
+    Object object;
+    bool has_type, leaves_out_tensors;
+    char *path;
+};
 
 struct aclmdlDesc {
     Object object;

@@ -6,17 +6,27 @@
 #include "model.h"
 
 static uint32_t models_loaded;
+/* A config sets it for its thread's later loads too (github.com/hicann/ge,
+ * api/acl/acl_model/model/model.cpp, UpdateGraphOptions). */
+static __thread bool is_workspace_small;
 
-static int64_t footprint(const Layout *layout) {
-    return layout->summary.work_bytes + layout->summary.weight_bytes;
+/* Working memory includes room for every input and output, unless the load leaves that out
+ * (github.com/hicann/ge, runtime/v1/graph/load/model_manager/davinci_model.cc).
+ * A model with dynamic shapes has none (model_manager.cc beside it, GetModelMemAndWeightSize). */
+static int64_t work_bytes(const Layout *layout, bool leaves_out_tensors) {
+    if (layout->summary.has_open_outputs) return 0;
+    int64_t bytes = layout->summary.work_bytes;
+    for (size_t i = 0; leaves_out_tensors && i < port_count(layout); i++)
+        bytes -= layout->ports[i].declared.bytes;
+    return bytes > 0 ? bytes : 0;
 }
 
-static aclError admit(Device *device, const Layout *layout) {
+static aclError admit(Device *device, const Layout *layout, int64_t bytes) {
     if (strcmp(layout->summary.soc, device->chip->soc))
         return fail(ACL_ERROR_GE_FAILURE, "the model was compiled for %s, and this chip is %s",
                     layout->summary.soc, device->chip->soc);
     TRY(device_fault(device, AT_LOAD));
-    if (!tenant_take(device->tenant, device->chip, footprint(layout)))
+    if (!tenant_take(device->tenant, device->chip, bytes))
         return fail(ACL_ERROR_GE_MEMORY_ALLOCATION, "Failed to allocate memory for the model");
     return ACL_SUCCESS;
 }
@@ -27,13 +37,14 @@ static aclError load(int file, uint32_t *id) {
     aclError error = engine_open(file, true, &engine, &layout);
     close(file);
     TRY(error);
-    if ((error = admit(current->object.device, &layout))) {
+    int64_t bytes = layout.summary.weight_bytes + work_bytes(&layout, is_workspace_small);
+    if ((error = admit(current->object.device, &layout, bytes))) {
         close(engine);
         layout_free(&layout);
         return error;
     }
     Model *model = object_new(MODEL, sizeof(Model));
-    *model = (Model){model->object, *id = ++models_loaded, engine, layout, .gear = -1};
+    *model = (Model){model->object, *id = ++models_loaded, engine, layout, .gear = -1, bytes};
     __atomic_add_fetch(&model->object.device->chip->loads, 1, __ATOMIC_SEQ_CST);
     return ACL_SUCCESS;
 }
@@ -63,6 +74,17 @@ aclError aclmdlLoadFromFile(const char *path, uint32_t *id) {
     return load(file, id);
 }
 
+aclError aclmdlLoadWithConfig(const aclmdlConfigHandle *config, uint32_t *id) {
+    CALL(NEEDS_CONTEXT);
+    NOT_NULL(id);
+    TRY(object_check(LOAD_CONFIG, config));
+    if (!config->has_type) return misuse(ACL_ERROR_INVALID_PARAM, "the load type is not set");
+    int file = -1;
+    TRY(open_om(config->path, &file));
+    is_workspace_small = config->leaves_out_tensors;
+    return load(file, id);
+}
+
 aclError aclmdlLoadFromMem(const void *bytes, size_t size, uint32_t *id) {
     CALL(NEEDS_CONTEXT);
     NOT_NULL(bytes && id);
@@ -84,7 +106,7 @@ aclError aclmdlQuerySize(const char *path, size_t *work, size_t *weights) {
     aclError error = engine_open(file, false, &engine, &layout);
     close(file);
     TRY(error);
-    *work = layout.summary.work_bytes;
+    *work = work_bytes(&layout, false);
     *weights = layout.summary.weight_bytes;
     close(engine);
     layout_free(&layout);
@@ -96,7 +118,7 @@ aclError aclmdlUnload(uint32_t id) {
     Model *model = NULL;
     TRY(model_find(id, &model));
     if (task_using(model)) return misuse(ACL_ERROR_INVALID_PARAM, "an execution is pending");
-    tenant_give_back(model->object.device->tenant, footprint(&model->layout));
+    tenant_give_back(model->object.device->tenant, model->bytes);
     close(model->engine);
     layout_free(&model->layout);
     object_delete(model);

@@ -9,7 +9,7 @@ static const char *const NAMES[KINDS] = {
     [CONTEXT] = "context",       [PINNED_MEMORY] = "pinned allocation",
     [DATASET] = "dataset",       [DATA_BUFFER] = "data buffer",
     [MODEL_DESC] = "model desc", [TENSOR_DESC] = "tensor desc",
-    [COMMUNICATOR] = "communicator",
+    [COMMUNICATOR] = "communicator", [LOAD_CONFIG] = "load config",
 };
 
 /* Freed late, so that a stale handle does not become a new object's. */

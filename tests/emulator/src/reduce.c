@@ -51,11 +51,13 @@ static aclError meet(Reduce *reduce, Group *group) {
     struct timespec deadline = deadline_from("HCCL_EXEC_TIMEOUT", EXEC_SECONDS);
     group->waiting[reduce->communicator->rank] = reduce;
     if (!group->has_failed && ++group->arrived == group->size) complete(group);
-    while (!reduce->is_done && !group->has_failed)
+    while (!reduce->is_done && !group->has_failed && !reduce->task.stream->is_closing)
         if (pthread_cond_timedwait(&group->has_changed, &big_lock, &deadline) == ETIMEDOUT)
             group->has_failed |= !reduce->is_done;
     if (reduce->is_done) return reduce->error;
-    return task_fail(&reduce->task, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT,
+    if (!group->has_failed) group->arrived--; /* Its stream is gone. The others are not told. */
+    /* The card's own timeout, not the host's (github.com/hicann/runtime, rt_error_codes.h). */
+    return task_fail(&reduce->task, ACL_ERROR_RT_TASK_TIMEOUT,
                      "a rank did not come to the all-reduce");
 }
 

@@ -42,7 +42,7 @@ aclError misuse(aclError code, const char *format, ...) __attribute__((format(pr
 
 typedef enum {
     MODEL, DEVICE_MEMORY, COMMUNICATOR, EVENT, STREAM, CONTEXT, PINNED_MEMORY,
-    DATASET, DATA_BUFFER, MODEL_DESC, TENSOR_DESC, KINDS
+    DATASET, DATA_BUFFER, MODEL_DESC, TENSOR_DESC, LOAD_CONFIG, KINDS
 } Kind;
 
 typedef struct Object {
@@ -70,6 +70,7 @@ typedef struct Device {
     Tenant *tenant; /* while it is open */
     int sets;
     struct Context *default_context;
+    int hccl_lock;         /* a file, locked while the device has a communicator */
     aclError kernel_fault; /* stays until the device is closed */
 } Device;
 
@@ -147,6 +148,7 @@ aclError task_fail(Task *task, aclError code, const char *format, ...)
 aclError task_submit(Task *task, Stream *stream);
 void task_discard(Task *task);
 aclError tasks_settle(const Stream *stream, uint64_t through);
+void tasks_drop(const Stream *stream);
 const Task *task_using(const void *handle);
 const Task *task_in_the_way(Span span, const Stream *stream);
 aclError check_untouched(const void *start, size_t size, bool is_written);
@@ -154,3 +156,7 @@ aclError check_untouched(const void *start, size_t size, bool is_written);
 aclError stream_find(aclrtStream handle, Stream **stream);
 aclError stream_wait(Stream *stream, uint64_t through, int32_t milliseconds);
 aclError stream_close(Stream *stream);
+
+/* communicators.c */
+
+void groups_wake(void);

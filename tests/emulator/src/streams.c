@@ -52,16 +52,22 @@ static aclError stream_open(Stream **opened) {
     return ACL_SUCCESS;
 }
 
+static void stream_end(Stream *stream) {
+    stream->is_closing = true;
+    pthread_cond_signal(&stream->has_work);
+    groups_wake();
+    pthread_mutex_unlock(&big_lock);
+    pthread_join(stream->thread, NULL);
+    pthread_mutex_lock(&big_lock);
+    tasks_drop(stream);
+    object_delete(stream);
+}
+
 aclError stream_close(Stream *stream) {
     for (const Task *task = pending; task; task = task->next)
         if (task->stream == stream)
             return misuse(ACL_ERROR_RT_PARAM_INVALID, "the stream was not synchronised");
-    stream->is_closing = true;
-    pthread_cond_signal(&stream->has_work);
-    pthread_mutex_unlock(&big_lock);
-    pthread_join(stream->thread, NULL);
-    pthread_mutex_lock(&big_lock);
-    object_delete(stream);
+    stream_end(stream);
     return ACL_SUCCESS;
 }
 
@@ -111,6 +117,18 @@ aclError aclrtSynchronizeStream(aclrtStream handle) {
     return stream_wait(stream, stream->queued_through, -1);
 }
 
+#ifndef OLD_TOOLKIT
+/* Every chip has these two, whereas aclrtStreamAbort is not for the 310P or the first 910
+ * (github.com/hicann/runtime, docs/zh/api_ref/06_stream_management.md). */
+aclError aclrtDestroyStreamForce(aclrtStream handle) {
+    CALL(NEEDS_CONTEXT);
+    NOT_NULL(handle);
+    Stream *stream = NULL;
+    TRY(stream_find(handle, &stream));
+    stream_end(stream);
+    return ACL_SUCCESS;
+}
+
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream handle, int32_t milliseconds) {
     CALL(NEEDS_CONTEXT);
     if (milliseconds < -1) return misuse(ACL_ERROR_RT_PARAM_INVALID, "the timeout is below -1");
@@ -118,3 +136,4 @@ aclError aclrtSynchronizeStreamWithTimeout(aclrtStream handle, int32_t milliseco
     TRY(stream_find(handle, &stream));
     return stream_wait(stream, stream->queued_through, milliseconds);
 }
+#endif

@@ -96,6 +96,19 @@ aclError task_submit(Task *task, Stream *stream) {
     return settle(task, true);
 }
 
+/* Forget the tasks of a stream that has stopped, whether or not they have run. */
+void tasks_drop(const Stream *stream) {
+    for (Task *task = pending; task;) {
+        if (task->stream != stream) {
+            task = task->next;
+            continue;
+        }
+        task->error = ACL_SUCCESS;
+        settle(task, false);
+        task = pending;
+    }
+}
+
 /* Let the host see what a stream has done. Gives the first error, after which nothing shows. */
 aclError tasks_settle(const Stream *stream, uint64_t through) {
     aclError first_error = ACL_SUCCESS;
