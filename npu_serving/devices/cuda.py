@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core.device import Device
@@ -15,7 +16,23 @@ PROBE_SECONDS = 60.0
 
 _FILTER = "CUDA_VISIBLE_DEVICES"
 _LIBRARY = "libcuda.so.1"
+_PROBE = "npu_serving.devices.cuda_probe"
 _NODES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """These facts decide which builds of a CUDA program run on a GPU."""
+
+    capability: tuple[int, int]
+    cuda: tuple[int, int]
+    """The newest CUDA that the driver supports."""
+
+
+def describe_gpu(ordinal: int) -> Gpu:
+    found = ask("CUDA", _PROBE, "describe", str(ordinal), timeout=PROBE_SECONDS, explain=own_words)
+    major, minor, driver = found
+    return Gpu((major, minor), (driver // 1000, driver % 1000 // 10))
 
 
 def choose_gpus(gpu_ids: Sequence[int]) -> list[Device]:
@@ -51,8 +68,7 @@ def every_gpu() -> list[Device]:
 def _try_gpus(ordinals: Sequence[int]) -> tuple[int, dict[int, str | None]]:
     """How many GPUs there are, and what is wrong with each that was tried."""
     label = f"CUDA{_filter_note()}"
-    module = "npu_serving.devices.cuda_probe"
-    found = ask(label, module, *map(str, ordinals), timeout=PROBE_SECONDS, explain=own_words)
+    found = ask(label, _PROBE, *map(str, ordinals), timeout=PROBE_SECONDS, explain=own_words)
     if not found["count"]:
         raise ServingError(Cause.UNAVAILABLE, f"{label} sees no GPU")
     return found["count"], dict(found["tried"])

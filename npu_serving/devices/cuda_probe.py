@@ -1,4 +1,7 @@
-"""The child that starts CUDA. Its arguments are the ordinals to open, or none for any one."""
+"""The child that starts CUDA. Its arguments are the ordinals to open, or none for any one.
+
+With `describe ORDINAL` it opens none, and reads the compute capability and the driver's version.
+"""
 
 import ctypes
 import sys
@@ -6,6 +9,7 @@ import sys
 from npu_serving.devices.probe import answer
 
 LIBRARY = "libcuda.so.1"
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 class _CudaError(Exception):
@@ -43,5 +47,16 @@ def _try_gpus() -> dict[str, object]:
     return {"count": count.value, "tried": tried}
 
 
+def _describe() -> list[int]:
+    cuda = ctypes.CDLL(LIBRARY)
+    device, major, minor, driver = (ctypes.c_int() for _ in range(4))
+    _call(cuda, "cuInit", 0)
+    _call(cuda, "cuDeviceGet", ctypes.byref(device), int(sys.argv[2]))
+    _call(cuda, "cuDeviceGetAttribute", ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    _call(cuda, "cuDeviceGetAttribute", ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    _call(cuda, "cuDriverGetVersion", ctypes.byref(driver))
+    return [major.value, minor.value, driver.value]
+
+
 if __name__ == "__main__":
-    answer(_try_gpus)
+    answer(_describe if "describe" in sys.argv else _try_gpus)

@@ -26,8 +26,8 @@ def check_gpu() -> Check:
         ordinal = str(device.runtime_id)
         ask("ONNX Runtime", _PROBE, ordinal, timeout=cuda.PROBE_SECONDS, explain=own_words)
     except ServingError as error:
-        from npu_serving.backends.onnxruntime.gpu import SWAP_COMMAND
+        from npu_serving.backends.onnxruntime.gpu_builds import install_advice
 
-        cause = error.message.partition("; run: ")[0]
-        return Check("GPU", "warn", f"{device} opens, but {cause}", SWAP_COMMAND)
+        detail = f"{device} opens, but {error.message.partition('; run: ')[0]}"
+        return Check("GPU", "warn", detail, install_advice(device.runtime_id))
     return Check("GPU", "ok", f"ONNX Runtime ran a convolution on {device}")

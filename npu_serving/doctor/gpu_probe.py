@@ -16,7 +16,8 @@ probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }
 
 
 def _convolve() -> None:
-    gpu.check_installation()
+    if why := gpu.why_no_cuda():
+        raise RuntimeError(why)
     gpu.load_libraries()
     model = onnx.parser.parse_model(_MODEL).SerializeToString()
     providers = [(gpu.CUDA, {"device_id": int(sys.argv[1])})]

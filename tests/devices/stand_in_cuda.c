@@ -19,6 +19,17 @@ int cuDeviceGet(int *device, int ordinal) {
     return ordinal >= 0 && ordinal < count() ? 0 : 101;
 }
 
+/* A V100, with a driver for CUDA 12.4. */
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = attribute == 75 ? 7 : 0;
+    return device < count() && (attribute == 75 || attribute == 76) ? 0 : 1;
+}
+
+int cuDriverGetVersion(int *version) {
+    *version = 12040;
+    return 0;
+}
+
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     *context = context;
     return getenv("GPUS")[device] == 'o' ? 0 : 2;

@@ -22,7 +22,7 @@ def build(spec: ModelSpec, device: Device) -> Build:
     if device.kind == "npu":
         raise ServingError(Cause.UNSUPPORTED, "ONNX Runtime does not run on an Ascend card")
     if device.kind == "gpu":
-        gpu.check_installation()
+        gpu.check_installation(device.runtime_id)
     is_detector = detectors.is_detector(spec)
     if is_detector and device.kind == "cpu" and has_paddle():
         raise ServingError(Cause.UNSUPPORTED, f"model {spec.name!r} {_DETECTOR_LIMITS}")

@@ -9,6 +9,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from npu_serving.backends.onnxruntime.gpu_builds import install_advice
 from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.convert.cache import digest
 from npu_serving.core.device import Device
@@ -21,9 +22,6 @@ log = logging.getLogger(__name__)
 
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
-SWAP_COMMAND = (
-    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-)
 _MIXED = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files"
 _BROKEN_SETUP = re.compile(
     r"no kernel image|unsupported toolchain|driver version is insufficient"
@@ -33,13 +31,21 @@ _BROKEN_SETUP = re.compile(
 Provider = tuple[str, dict[str, Any]]
 
 
-def check_installation() -> None:
-    is_mixed = all(list(metadata.distributions(name=n)) for n in ("onnxruntime", "onnxruntime-gpu"))
-    if CUDA not in import_onnxruntime().get_available_providers():
-        why = _MIXED if is_mixed else "this ONNX Runtime is built for the CPU alone"
-        raise ServingError(Cause.UNAVAILABLE, f"{why}; run: {SWAP_COMMAND}")
-    if is_mixed:
-        log.warning("%s; run: %s", _MIXED, SWAP_COMMAND)
+def check_installation(ordinal: int = 0) -> None:
+    if why := why_no_cuda():
+        raise ServingError(Cause.UNAVAILABLE, f"{why}; {install_advice(ordinal)}")
+    if _is_mixed():
+        log.warning("%s; %s", _MIXED, install_advice(ordinal))
+
+
+def why_no_cuda() -> str | None:
+    if CUDA in import_onnxruntime().get_available_providers():
+        return None
+    return _MIXED if _is_mixed() else "this ONNX Runtime is built for the CPU alone"
+
+
+def _is_mixed() -> bool:
+    return all(list(metadata.distributions(name=n)) for n in ("onnxruntime", "onnxruntime-gpu"))
 
 
 @cache
@@ -59,8 +65,9 @@ def check_kernels_run(
         run(sample_inputs(signature, next(likely_shapes(signature))))
     except ServingError as error:
         if _BROKEN_SETUP.search(error.message):
+            advice = install_advice(device.runtime_id)
             raise ServingError(
-                Cause.UNAVAILABLE, f"ONNX Runtime cannot use {device}: {error}"
+                Cause.UNAVAILABLE, f"ONNX Runtime cannot use {device}: {error}; {advice}"
             ) from None
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.backends.onnxruntime import gpu
+from npu_serving.backends.onnxruntime.gpu_builds import install_advice
 from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
@@ -61,7 +62,7 @@ def _create(spec: ModelSpec, path: Path, providers: list[gpu.Provider]) -> Any:
     if wanted not in session.get_providers():
         raise RuntimeError(
             f"{wanted} did not start, for want of the driver or of a library such as cuDNN; "
-            f"check nvidia-smi, or run: {gpu.SWAP_COMMAND}"
+            f"check nvidia-smi, or {install_advice(providers[0][1]['device_id'])}"
         )
     session.disable_fallback()
     return session

@@ -5,6 +5,7 @@ import pytest
 
 from npu_serving.backends import onnxruntime
 from npu_serving.backends.onnxruntime import gpu
+from npu_serving.backends.onnxruntime.gpu_builds import SWAP_COMMAND
 from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause
@@ -30,8 +31,8 @@ def engine_folder(model, cache_dir, precision="fp32"):
 def test_the_cpu_build_gives_the_documented_swap_command(cpu_build):
     message = refusal(Cause.UNAVAILABLE, onnxruntime.build, spec_of(models.linear_model()), GPU)
 
-    assert gpu.SWAP_COMMAND in message
-    assert gpu.SWAP_COMMAND in (ROOT / "docs/gpu.md").read_text()
+    assert SWAP_COMMAND in message
+    assert SWAP_COMMAND in (ROOT / "docs/gpu.md").read_text()
 
 
 def test_a_mix_of_the_two_packages_is_detected(cpu_build, tmp_path, monkeypatch):
