@@ -118,8 +118,9 @@ def _configure(
     if options.reuse_memory and spec.files.format is not Format.PIR:
         config.enable_memory_optim()
     _place(inference, config, device, options.precision)
+    has_onednn = hasattr(config, "set_mkldnn_cache_capacity")  # The builds for Arm have none.
     # Always said outright, because the default differs from release to release.
-    if optimised and device.kind == "cpu":
+    if optimised and device.kind == "cpu" and has_onednn:
         config.enable_mkldnn()
         config.set_mkldnn_cache_capacity(16)  # Unbounded, it grows with every new input shape.
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.hosts.pythons import conda_python
 from tests.packaging.installing import ONES, run
 from tests.support.emulator import Emulator
 from tests.support.paddle_models import linear_answer, linear_model
@@ -15,7 +16,7 @@ from tests.support.server import failed_start, serving
 
 @pytest.fixture
 def host(tmp_path):
-    host = Emulator(tmp_path / "host", "310P:0", cann="8.3.RC1")
+    host = Emulator(tmp_path / "host", "310P:62", cann="8.3.RC1")  # No other test claims it.
     host.prefix.insert(-1, "--no-python-config")
     return host
 
@@ -44,18 +45,28 @@ def library_name():
 
 
 def test_atc_by_itself_does_not_find_the_library(host, affine_model, tmp_path):
-    (model,) = Path(affine_model).parent.rglob("*.onnx")
-    atc = ["atc", f"--model={model}", "--framework=5", "--output=m", "--soc_version=Ascend310P3"]
+    atc = [
+        "atc",
+        f"--model={affine_model}",
+        "--framework=5",
+        "--output=m",
+        "--soc_version=Ascend310P3",
+    ]
 
     done = run(*host.prefix, *atc, cwd=tmp_path, env={"LD_LIBRARY_PATH": ""}, check=False)
 
     assert done.returncode and "E40001" in done.stdout
 
 
-def test_the_server_leads_atc_to_the_library_of_a_virtual_environments_python(host, flags):
+def own_python():
     if not Path(sysconfig.get_config_var("LIBDIR"), library_name()).exists():
         pytest.skip("this Python has no shared library")
-    env = first_on_path(Path(sys.executable).parent)
+    return Path(sys.executable)
+
+
+@pytest.mark.parametrize("python", [own_python, lambda: conda_python().path], ids=["own", "conda"])
+def test_the_server_leads_atc_to_the_library_of_the_first_python3(host, flags, python):
+    env = first_on_path(python().parent)
 
     with serving(*flags, prefix=host.prefix, env=env) as server:
         assert server.predict({"x": ONES})["price"] == pytest.approx(linear_answer(ONES), rel=1e-2)
