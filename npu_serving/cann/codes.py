@@ -8,6 +8,9 @@ from enum import Enum, auto
 
 from npu_serving.core.errors import Cause
 
+WAIT_TIMED_OUT = 507046
+"""The host stopped waiting, and the stream's work goes on."""
+
 
 class Fault(Enum):
     MISUSE = auto()
@@ -90,7 +93,7 @@ _TABLE: dict[tuple[int, ...], Meaning] = {
     (507011,): Meaning(Fault.KERNEL, "the execution failed", _CHECK_INPUT),
     (507015, 507035, 507018): Meaning(Fault.KERNEL, "a kernel raised an exception", _CHECK_INPUT),
     (507014, 507034, 507017): Meaning(Fault.KERNEL, "a kernel timed out", _LOGS),
-    (107020, 507046): Meaning(Fault.KERNEL, "the execution timed out", _LOGS),
+    (107020, WAIT_TIMED_OUT): Meaning(Fault.KERNEL, "the execution timed out", _LOGS),
     (507010,): Meaning(Fault.CARD, "the card's heartbeat was lost", _CHECK_CARD),
     (507013,): Meaning(Fault.CARD, "a DMA copy failed", _CHECK_CARD),
     (507053, 507054): Meaning(Fault.CARD, "the card's memory failed", _CHECK_CARD),

@@ -57,13 +57,21 @@ class Ring:
     """Cards that sum together, ranked in the order given. Make it with the first one current."""
 
     def __init__(self, runtime_ids: Sequence[int]) -> None:
+        self.has_failed = False
         self._size = len(runtime_ids)
         self._library = _Library(runtime_ids)
         self._root = RootInfo()
         self._library.call(Cause.UNAVAILABLE, "HcclGetRootInfo", self._root)
 
+    def abort(self) -> None:
+        """Records that a rank has failed. HCCL has no call that tells the others, so they look."""
+        self.has_failed = True
+
     def join(self, rank: int) -> "Member":
-        """Once for each rank, on its own thread. Waits for the rest, up to HCCL_CONNECT_TIMEOUT."""
+        """Once for each rank, on its own thread. Waits for the rest, up to HCCL_CONNECT_TIMEOUT.
+
+        On an Atlas 300I Duo it must come before any of the card's memory is taken.
+        """
         # Not HcclCommInitAll: it makes these same calls in each card's default context, and its
         # communicators reset the card when they are destroyed.
         handle = ctypes.c_void_p()

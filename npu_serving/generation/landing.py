@@ -12,14 +12,18 @@ from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.convert import cache
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
+from npu_serving.devices.card import Card
 from npu_serving.devices.cuda import has_driver
+from npu_serving.devices.discovery import Survey, survey
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch, home_of, read_object
 from npu_serving.generation.checkpoint.shares import Checkpoint
 from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.linking import hccl_bytes, hccl_environment, why_no_hccl
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.worker.decoder import BuiltDecoder
 from npu_serving.generation.worker.exported import ExportedDecoder, read_export
 from npu_serving.generation.worker.jobs import Decoder
+from npu_serving.generation.working_memory import working_memory
 from npu_serving.repository.plan import Share
 from npu_serving.repository.spread import spread
 
@@ -85,6 +89,16 @@ class Lander:
         if kind == "cpu":
             options = replace(options, threads=max(options.threads // layout.ranks, 1))
         folder, environment, discard = self._build(layout, devices)
+        cards: list[Card] = []
+        if kind == "npu":
+            work, host = working_memory(folder, layout, environment), survey()
+            cards = [*host.cards, *host.hidden]
+            if layout.ranks > 1:
+                environment = {**environment, **hccl_environment(layout.largest_sum_bytes)}
+                if not why_no_hccl(devices[: layout.ranks], cards):
+                    work += hccl_bytes(environment)
+            layout = replace(layout, work_bytes=work)
+            self._check_room(layout, devices, host)
         adapters = len(self._checkpoint.adapters)
         opener = partial(
             BuiltDecoder,
@@ -94,6 +108,7 @@ class Lander:
             layout,
             adapters,
             devices,
+            cards,
         )
         explain = partial(self._explain, layout, devices)
         return Landing(
@@ -170,7 +185,9 @@ class Lander:
             self._context(shape.context),
         )
 
-    def _check_room(self, layout: Layout, devices: list[Device]) -> None:
+    def _check_room(
+        self, layout: Layout, devices: list[Device], host: Survey | None = None
+    ) -> None:
         if devices[0].kind == "cpu":
             needed = layout.weight_bytes * len(devices)
             if needed > (free := _free_on_host()):
@@ -179,18 +196,18 @@ class Lander:
                     f"its weights need {needed >> 20} MB, and the host has {free >> 20} MB free; "
                     "--precision int8 needs about a quarter",
                 )
-        elif (
-            least := self._least_free(devices)
-        ) and layout.weight_bytes + layout.cache_bytes > least[0]:
+        elif (least := self._least_free(devices, host)) and layout.needed_bytes > least[0]:
             raise NoRoom(Cause.UNAVAILABLE, layout.why_not_fit(*least))
 
     def _explain(self, layout: Layout, devices: list[Device]) -> str:
-        """For a load that ran out of memory all the same, as a graph's own work takes some too."""
-        free, where = self._least_free(devices) or (layout.weight_bytes + layout.cache_bytes, "")
+        """For a load that ran out of memory all the same, as the estimate is not exact."""
+        free, where = self._least_free(devices) or (layout.needed_bytes, "")
         return layout.why_not_fit(free, where or f"{devices[0]}, at a guess,")
 
-    def _least_free(self, devices: list[Device]) -> tuple[int, str] | None:
-        free = _free_on_cards() if devices[0].kind == "npu" else {}
+    def _least_free(
+        self, devices: list[Device], host: Survey | None = None
+    ) -> tuple[int, str] | None:
+        free = _free_on_cards(host) if devices[0].kind == "npu" else {}
         cap = (self._plan.options.npu_memory_mb or 1 << 40) << 20
         known = [
             (min(free[each.runtime_id], cap), str(each))
@@ -233,10 +250,8 @@ def _huge_pages() -> dict[str, str]:
     return {"GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", own]))}
 
 
-def _free_on_cards() -> dict[int, int]:
-    from npu_serving.devices.discovery import survey
-
-    cards = [card for card in survey().cards if card.memory_free_mb is not None]
+def _free_on_cards(host: Survey | None = None) -> dict[int, int]:
+    cards = [card for card in (host or survey()).cards if card.memory_free_mb is not None]
     return {card.runtime_id or 0: (card.memory_free_mb or 0) << 20 for card in cards}
 
 

@@ -84,7 +84,11 @@ def test_three_rings_queue_sums_in_place_and_do_not_mix(emulator):
 
 @pytest.mark.parametrize(
     ("cards", "hccl", "reason"),
-    [("910:0,1", False, "cannot load HCCL"), ("310:0,1", True, "do not support it")],
+    [
+        ("910:0,1", False, "cannot load HCCL"),
+        ("310:0,1", True, "do not support it"),
+        ("310P:0,1", True, "do not support it"),
+    ],
 )
 def test_a_host_that_cannot_sum_is_unavailable(tmp_path, cards, hccl, reason):
     source = """
@@ -121,6 +125,46 @@ def test_a_mistake_is_reported(emulator, mistake, finding):
     run(emulator, source)
 
     assert any(finding in line for line in emulator.report()), emulator.report()
+
+
+def test_the_first_910_joins_only_cards_that_are_wired_together(tmp_path):
+    assert "do not support it" in output(Emulator(tmp_path, "910:3,4"), ONE_SUM)
+
+
+@pytest.mark.parametrize(("cards", "joins"), [("310P-duo:0,1", False), ("910B3:0,1", True)])
+def test_a_duo_cannot_join_once_it_has_taken_memory(tmp_path, cards, joins):
+    source = """
+        with Card(0) as card:
+            card.put([1])
+            Ring([0]).join(0).close()
+    """
+    done = run(Emulator(tmp_path, cards), source)
+
+    assert (done.returncode == 0, "P2P memory" in done.stderr) == (joins, not joins)
+
+
+@pytest.mark.parametrize(("setting", "megabytes"), [("", 400), ("3", 6)])
+def test_a_communicator_holds_two_buffers_until_it_is_destroyed(emulator, setting, megabytes):
+    source = """
+        with Card(0) as card:
+            before, member = card.acl.memory()[0], Ring([0]).join(0)
+            print(before - card.acl.memory()[0] >> 20)
+            member.close()
+            print(before - card.acl.memory()[0])
+    """
+    assert output(emulator, source, HCCL_BUFFSIZE=setting) == f"{megabytes}\n0\n"
+
+
+def test_a_card_has_communicators_of_one_process_at_a_time(emulator):
+    source = f"""
+        import subprocess, sys
+        other = [sys.executable, "-c", {PRELUDE!r} + "on_rings(lambda *_: print('joined'), [0])"]
+        on_rings(lambda *_: subprocess.run(other), [0])
+        subprocess.run(other)
+    """
+    refused, joined = output(emulator, source).splitlines()
+
+    assert "gave 7" in refused and joined == "joined"
 
 
 def test_a_forgotten_communicator_is_a_leak(emulator):

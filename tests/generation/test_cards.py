@@ -107,7 +107,7 @@ def smollm_cache(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(("cards", "sizes"), [("0", ()), ("0,1,2,3,4,5", cut(3, 2))])
 def test_smollm_chats_on_one_card_and_on_six(tmp_path, smollm_cache, cards, sizes):
-    emulator = Emulator(tmp_path / "host", f"310P:{cards}")
+    emulator = Emulator(tmp_path / "host", f"310P-duo:{cards}")
 
     with on(emulator, SMOLLM, *sizes, cache=smollm_cache) as server, client_of(server) as client:
         reply = client.chat.completions.create(

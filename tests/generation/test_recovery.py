@@ -33,7 +33,7 @@ def test_a_fault_ends_both_open_streams_and_the_next_request_works(tmp_path):
 
 
 def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):
-    emulator = Emulator(tmp_path / "host", "310P:0,1,2,3")
+    emulator = Emulator(tmp_path / "host", "310P-duo:0,1,2,3")
 
     with (
         on(emulator, tiny(), *cut(2, 2), "--run_timeout", 3) as server,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from threading import BrokenBarrierError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -62,24 +63,31 @@ class _Memory:
 
 
 class _Graph:
-    def __init__(self, place: "CardPlace", model: OmFile, outputs: Sequence[str]) -> None:
-        self._place, self._model, self._outputs = place, model, outputs
-        self._gear_of = {shapes: gear for gear, shapes in enumerate(model.layout.gears)}
-        self._gear: int | None = None
+    """A graph is one file with gears, or a static file for each gear."""
+
+    def __init__(self, place: "CardPlace", files: Sequence[OmFile], outputs: Sequence[str]) -> None:
+        self._place, self._outputs = place, outputs
+        self._inputs = [port.name for port in files[0].layout.inputs]
+        self._routes = {
+            shapes: (file, gear) for file in files for gear, shapes in enumerate(file.layout.gears)
+        }
+        self._route: tuple[OmFile, int] | None = None
         self._output_shapes: Sequence[Shape] = ()
-        if port := model.layout.gear_input:
-            model.inputs.point(port.index, *place.memory.reserve(self, port.size))
+        for file in files:
+            if port := file.layout.gear_input:
+                file.inputs.point(port.index, *place.memory.reserve(file, port.size))
 
     def run(self, inputs: Mapping[str, OnCard]) -> dict[str, OnCard]:
-        place, model, layout = self._place, self._model, self._model.layout
-        given = [inputs[port.name] for port in layout.inputs]
+        given = [inputs[name] for name in self._inputs]
+        model, gear = route = self._routes[tuple(held.shape for held in given)]
+        place, layout = self._place, model.layout
         for port, held in zip(layout.inputs, given, strict=True):
             if held.dtype != port.dtype or held.room < port.size:
                 message = f"the .om takes {port.name!r} as {port.size} bytes of {port.dtype}"
                 raise ServingError(Cause.UNSUPPORTED, message)
             model.inputs.point(port.index, held.address, port.size)
-        if (gear := self._gear_of[tuple(held.shape for held in given)]) != self._gear:
-            self._gear, self._output_shapes = gear, model.shift_to(gear)
+        if route != self._route:
+            self._route, self._output_shapes = route, model.shift_to(gear)
         place.runs += 1  # Outputs alternate between two buffers, since they are the next inputs.
         results = {}
         for port, name, shape in zip(
@@ -130,13 +138,15 @@ class CardPlace:
             self._cleanup = cleanup.pop_all()
 
     def load(self, path: Path, outputs: Sequence[str]) -> _Graph:
+        """Loads an `.om`, or a folder that has a static one for each gear."""
+        paths = sorted(path.glob("*.om")) if path.is_dir() else [path]
         try:
-            model = OmFile(self._session, path, self._cleanup)
+            files = [OmFile(self._session, each, self._cleanup) for each in paths]
         except AclError as error:
             raise _at_load(error, f"cannot load {path} on {self._device}") from None
-        for port in model.layout.inputs:
+        for port in (port for file in files for port in file.layout.inputs):
             self._input_sizes[port.name] = max(port.size, self._input_sizes.get(port.name, 0))
-        return _Graph(self, model, outputs)
+        return _Graph(self, files, outputs)
 
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> _Cache:
         position_bytes = lanes * width * dtype.itemsize
@@ -166,14 +176,19 @@ class CardPlace:
         return values
 
     def join(self, ring: "Ring", rank: int) -> Callable[[OnCard], OnCard]:
-        """Gives what sums a float32 tensor, in place, over the ring's cards."""
+        """Gives what sums a float32 tensor, in place, over the ring's cards.
+
+        Once the ring is aborted, that raises BrokenBarrierError, as a sum through the host does.
+        """
         member = ring.join(rank)
         self._cleanup.callback(member.close)
 
         def add_up(held: OnCard) -> OnCard:
-            member.sum(held.address, held.address, math.prod(held.shape), self._session.stream)
-            self._session.wait()
-            return held
+            if not ring.has_failed:
+                member.sum(held.address, held.address, math.prod(held.shape), self._session.stream)
+                if self._session.wait_unless(lambda: ring.has_failed):
+                    return held
+            raise BrokenBarrierError
 
         return add_up
 

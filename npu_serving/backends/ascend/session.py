@@ -7,11 +7,15 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 from npu_serving.cann.acl import Acl, AclError
+from npu_serving.cann.codes import WAIT_TIMED_OUT
 
 log = logging.getLogger(__name__)
+
+_POLL_MILLISECONDS = 500
 
 
 def release(call: Callable[..., Any], *arguments: Any) -> None:
@@ -72,3 +76,28 @@ class Session:
 
     def wait(self) -> None:
         self.acl.aclrtSynchronizeStream(self.stream)
+
+    def wait_unless(self, should_stop: Callable[[], bool]) -> bool:
+        """Waits for the stream and returns True, or drops its work and returns False.
+
+        aclrtStreamAbort would be quicker, but the 310P and the first 910 do not have it.
+        """
+        while self.can_stop_waiting:
+            try:
+                self.acl.aclrtSynchronizeStreamWithTimeout(self.stream, _POLL_MILLISECONDS)
+                return True
+            except AclError as error:
+                if error.code != WAIT_TIMED_OUT:
+                    raise
+            if should_stop():
+                self.acl.aclrtDestroyStreamForce(self.stream)
+                self.stream.value = None
+                self.acl.aclrtCreateStream(self.stream)
+                return False
+        self.wait()
+        return True
+
+    @cached_property
+    def can_stop_waiting(self) -> bool:
+        calls = ("aclrtSynchronizeStreamWithTimeout", "aclrtDestroyStreamForce")
+        return all(map(self.acl.has, calls))

@@ -30,6 +30,8 @@ class Layout:
     stages: int
     slots: int
     context: int
+    work_bytes: int = 0
+    """On each card, for the graphs' own work and for HCCL. It is known once they are compiled."""
 
     @property
     def gears(self) -> list[Gear]:
@@ -61,7 +63,21 @@ class Layout:
     def cache_bytes(self) -> int:
         """On each card."""
         lanes = 2 * self.shape.layers * self.shape.kv_heads // (self.ranks * self.stages)
-        return self.slots * self.context * lanes * self.shape.head_size * (2 if self.is_half else 4)
+        return lanes * self.lane_bytes
+
+    @property
+    def lane_bytes(self) -> int:
+        """Of one head's keys, or its values, in one layer's cache."""
+        return self.slots * self.context * self.shape.head_size * (2 if self.is_half else 4)
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.work_bytes
+
+    @property
+    def largest_sum_bytes(self) -> int:
+        """Of the largest tensor that cards sum."""
+        return max(gear.rows * gear.tokens for gear in self.gears) * self.shape.width * 4
 
     def check(self) -> None:
         shape = self.shape
@@ -82,14 +98,13 @@ class Layout:
         sizes = product(self._possible_ranks(), _divisors(self.shape.layers))
         others = [replace(self, ranks=ranks, stages=stages) for ranks, stages in sizes]
         now = self.ranks * self.stages
-        fitting = [
-            e for e in others if e.weight_bytes + e.cache_bytes <= free and e.ranks * e.stages > now
-        ]
+        fitting = [e for e in others if e.needed_bytes <= free and e.ranks * e.stages > now]
         fitting.sort(key=lambda each: (each.ranks * each.stages, each.stages))
         listed = ", ".join(f"{each.ranks} x {each.stages}" for each in fitting[:4]) or "none"
+        work = f", {_mb(self.work_bytes)} for working memory" if self.work_bytes else ""
         return (
-            f"it needs {_mb(self.weight_bytes + self.cache_bytes)} on each device, "
-            f"{_mb(self.weight_bytes)} for weights and {_mb(self.cache_bytes)} for the KV cache, "
+            f"it needs {_mb(self.needed_bytes)} on each device, {_mb(self.weight_bytes)} for "
+            f"weights{work} and {_mb(self.cache_bytes)} for the KV cache, "
             f"and {where} has {free >> 20} MB free. Tensor x pipeline parallel sizes that would "
             f"fit such devices: {listed}. Or lower --max_context ({self.context}) or "
             f"--max_streams ({self.slots}), or give --precision int8"

@@ -4,17 +4,20 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npu_serving.core.device import Device
-from npu_serving.core.errors import ServingError
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Array
+from npu_serving.devices.card import Card
 from npu_serving.generation.graph.layout import PREFILL_CHUNK, Layout
 from npu_serving.generation.graph.manifest import read_manifest
+from npu_serving.generation.linking import claim_hccl, why_no_hccl
 from npu_serving.generation.worker.feeds import Feeds
 from npu_serving.generation.worker.jobs import Row
 from npu_serving.generation.worker.shard import HostSums, Shard
@@ -35,7 +38,10 @@ class BuiltDecoder:
         layout: Layout,
         adapters: int,
         devices: Sequence[Device],
+        cards: Sequence[Card] = (),
     ) -> None:
+        """`cards` is all that the host has, which shows whether HCCL supports these devices."""
+        self._claims = ExitStack()
         self.slots, self.stages, self.most_rows = layout.slots, layout.stages, layout.most_rows
         self._vocabulary = layout.shape.vocabulary
         self._shards = [
@@ -46,6 +52,8 @@ class BuiltDecoder:
         ]
         try:
             _all(shard.submit(shard.open, name, options) for shard in self._shards)
+            for stage in self._stages if layout.ranks > 1 else ():
+                self._link(stage, cards)
             self._feeds = Feeds(
                 folder, layout, adapters, self._shards[0].place.block, devices[0].kind == "npu"
             )
@@ -55,8 +63,6 @@ class BuiltDecoder:
                 s.submit(s.load, folder, own, layout, blocks)
                 for s, own in zip(self._shards, legs, strict=True)
             )
-            for stage in self._stages if layout.ranks > 1 else ():
-                _link(stage)
         except BaseException:
             self.close()
             raise
@@ -85,27 +91,34 @@ class BuiltDecoder:
         return {str(shard.device): each for shard, each in zip(self._shards, used, strict=True)}
 
     def close(self) -> None:
-        """After a fault, a card may wait for ever on one that has failed."""
+        """A card that hangs never closes, so the wait is short."""
         wait([shard.submit(shard.close) for shard in self._shards], _CLOSE_SECONDS)
+        self._claims.close()
+
+    def _link(self, stage: list[Shard], cards: Sequence[Card]) -> None:
+        if stage[0].device.kind == "npu":
+            try:
+                self._claims.push(join_with_hccl(stage, cards))
+                return
+            except ServingError as error:
+                log.warning("sums between cards go through the host, which is slower: %s", error)
+        HostSums(stage)
 
 
-def _link(stage: list[Shard]) -> None:
-    if stage[0].device.kind == "npu":
-        from npu_serving.cann.hccl import Ring
+def join_with_hccl(stage: Sequence[Shard], cards: Sequence[Card]) -> ExitStack:
+    """Makes open shards sum with HCCL. Returns their claim on it, to be closed after them."""
+    from npu_serving.cann.hccl import Ring
 
-        try:
-            ring = stage[0].submit(Ring, [shard.device.runtime_id for shard in stage]).result()
-            places: list[Any] = [shard.place for shard in stage]
-            sums = _all(
-                s.submit(place.join, ring, s.rank) for s, place in zip(stage, places, strict=True)
-            )
-        except ServingError as error:
-            log.warning("sums between cards go through the host, which is slower: %s", error)
-        else:
-            for shard, add_up in zip(stage, sums, strict=True):
-                shard.add_up = add_up
-            return
-    HostSums(stage)
+    devices = [shard.device for shard in stage]
+    if reason := why_no_hccl(devices, cards):
+        raise ServingError(Cause.UNSUPPORTED, reason)
+    with claim_hccl(devices) as claim:
+        ring = stage[0].submit(Ring, [device.runtime_id for device in devices]).result()
+        places: list[Any] = [shard.place for shard in stage]
+        sums = _all(s.submit(p.join, ring, s.rank) for s, p in zip(stage, places, strict=True))
+        for shard, add_up in zip(stage, sums, strict=True):
+            shard.add_up, shard.on_failure = add_up, ring.abort
+        return claim.pop_all()
 
 
 def _all(futures: Iterable["Future[Any]"]) -> list[Any]:

@@ -1,0 +1,63 @@
+"""This is the estimate of the working memory that a compiled decoder takes on a card.
+
+AscendCL reads it from each `.om`. The server never loads AscendCL, so a child process asks.
+"""
+
+import logging
+import math
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from npu_serving.cann.acl import Acl
+from npu_serving.core.children import Interrupted
+from npu_serving.core.errors import ServingError
+from npu_serving.devices.probe import answer, ask
+from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.manifest import Leg, read_manifest
+
+log = logging.getLogger(__name__)
+
+_SECONDS = 600
+"""AscendCL reads each file whole."""
+
+
+def working_memory(folder: Path, layout: Layout, environment: Mapping[str, str]) -> int:
+    """Returns the bytes on the card that needs the most, or 0 if AscendCL cannot tell."""
+    try:
+        is_small, sizes = ask("AscendCL", __name__, str(folder), timeout=_SECONDS, env=environment)
+    except Interrupted:
+        raise
+    except ServingError as error:  # The load will say what is wrong.
+        log.debug("cannot estimate the working memory of %s: %s", folder, error)
+        return 0
+
+    def of(leg: Leg) -> int:
+        left_out = _resident_inputs(leg, layout) if is_small else 0
+        own = (size for name, size in sizes.items() if Path(name).parts[0] == leg.graph)
+        return sum(max(size - left_out, 0) for size in own)
+
+    return max(
+        sum({leg.graph: of(leg) for leg in shard}.values())
+        for stage in read_manifest(folder)
+        for shard in stage
+    )
+
+
+def _resident_inputs(leg: Leg, layout: Layout) -> int:
+    """Returns the bytes of a graph's cache and weight inputs, which the layout already counts."""
+    weights = sum(math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in leg.stored)
+    return weights + leg.lanes * layout.lane_bytes
+
+
+def _read_sizes(folder: Path) -> tuple[bool, dict[str, int]]:
+    acl = Acl()
+    acl.init()
+    sizes = {str(om.relative_to(folder)): acl.model_sizes(om)[0] for om in folder.rglob("*.om")}
+    return acl.has_small_workspace, sizes
+
+
+if __name__ == "__main__":
+    answer(lambda: _read_sizes(Path(sys.argv[1])))
