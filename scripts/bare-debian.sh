@@ -1,5 +1,5 @@
 #!/bin/sh
-# Print the folder of a bare Debian with Python, on which the image is rehearsed. Made once; needs root.
+# Print the folder of a bare Debian with Python, on which the tests build the image. Made once; needs root.
 set -eu
 cd "$(dirname "$0")/.."
 

@@ -7,6 +7,11 @@ apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends libgomp1 libnghttp2-14
 rm -rf /var/lib/apt/lists/*
 
+# atc embeds Python, and Huawei's 8.3 bases leave its library off the loader's path. The server
+# leads atc to it; this is for an atc that is typed into a shell.
+python3 -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))' >/etc/ld.so.conf.d/python.conf
+ldconfig
+
 # The account that Huawei's driver expects. Other images use it too, so that volumes are shared.
 getent group HwHiAiUser >/dev/null || groupadd --gid 1000 HwHiAiUser
 getent passwd HwHiAiUser >/dev/null ||

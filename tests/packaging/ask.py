@@ -6,8 +6,13 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 
 from tests.support.server import running
+
+
+def is_listening(process):
+    return any(each.status == psutil.CONN_LISTEN for each in process.net_connections())
 
 
 def main(server, health, env):
@@ -20,6 +25,10 @@ def main(server, health, env):
         report["price"] = started.predict({"x": np.ones((1, 13), "float32")})["price"].item()
         report["model"] = started.status()["models"][0]
         report["healthy"] = is_healthy()
+        # As `docker stop` does, signal the server itself. buildah would answer with SIGKILL.
+        processes = [psutil.Process(started.process.pid), *started.descendants]
+        next(filter(is_listening, processes)).terminate()
+        assert started.process.wait(120) == 0, started.log
     report["healthy once stopped"] = is_healthy()
     print(json.dumps(report))
 
