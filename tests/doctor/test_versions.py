@@ -2,7 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from npu_serving.doctor.versions import CANN, DRIVER, GLIBC, release
+from npu_serving.cann.releases import FEATURES, release
+from npu_serving.doctor.versions import CANN, DRIVER, GLIBC
 from tests.support.paths import ROOT
 
 
@@ -37,5 +38,5 @@ def test_an_old_version_fails_and_an_unreadable_one_warns(floor, version, status
 def test_the_manual_states_the_floors_that_are_checked():
     manual = (ROOT / "docs/doctor.md").read_text().lower()
 
-    for floor in (CANN, DRIVER, GLIBC):
+    for floor in (CANN, DRIVER, GLIBC, *FEATURES):
         assert f"| {floor.name} | {floor.oldest} |".lower() in manual
