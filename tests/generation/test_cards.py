@@ -1,9 +1,14 @@
 """Language models on emulated cards."""
 
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.generation.cards import complete, cut, on
 from tests.support.emulator import Emulator
@@ -19,6 +24,7 @@ from tests.support.language import (
 )
 from tests.support.server import failed_start, serving
 
+STORED = Path(__file__).with_name("stored-decoders.tar.xz")
 LOGITS = """
 import sys, numpy as np
 from npu_serving.generation.checkpoint.files import fetch
@@ -26,9 +32,10 @@ from npu_serving.generation.landing import Lander
 from npu_serving.generation.options import *
 from npu_serving.generation.worker.jobs import Row
 
-model, kind, cache, result = sys.argv[1:]
+model, kind, cache, result, precision = [*sys.argv[1:], None][:5]
 plan = LanguagePlan("m", fetch(model), LanguageOptions(max_context=300, max_streams=4),
-                    EngineOptions(Path(cache)), Placement(use_npu=kind == "npu"))
+                    EngineOptions(Path(cache), precision=precision),
+                    Placement(use_npu=kind == "npu"))
 landing = Lander(plan).land(kind)
 decoder, tokens = landing.open(), TOKENS
 rows = [Row(0, tokens[:-8], 0, None)]
@@ -37,6 +44,14 @@ np.save(result, [decoder.start([row]).result()[0] for row in rows])
 decoder.close()
 print(landing.precision)
 """
+
+
+def logits_of(emulator, model, kind, cache, *precision):
+    """After a short prompt, and after each of the next eight tokens."""
+    script, result = LOGITS.replace("TOKENS", "list(range(3, 16))"), emulator.folder / "logits.npy"
+    done = emulator.python(script, model, kind, cache, result, *precision)
+    assert done.returncode == 0, done.stderr
+    return np.load(result)
 
 
 def check_answers(server, *names):
@@ -96,6 +111,61 @@ def test_a_model_that_does_not_fit_says_what_would(tmp_path):
     with serving(*flags, prefix=emulator.prefix, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         [status] = server.status()["models"]
         assert status["devices"] == ["cpu"] and "257 MB" in status["fallback"]
+
+
+@pytest.mark.parametrize(("precision", "cards"), [("int8", 1), ("fp16", 1), ("fp16", 2)])
+def test_static_files_stand_in_for_gears_that_atc_refuses(tmp_path, precision, cards):
+    emulator = Emulator(tmp_path / "host", "310P-duo:0,1")
+    flags = ("--precision", precision, *cut(cards, 1), "--max_context", 200, "--max_streams", 2)
+    prompts = [case["prompt"] for case in cases_of(tiny())] * 2
+    answers = []
+    for is_refused in (False, True):
+        emulator.atc(reject_gears=is_refused)
+        with (
+            on(emulator, tiny(), *flags, cache=tmp_path / f"cache-{is_refused}") as server,
+            client_of(server) as client,
+            ThreadPoolExecutor(2) as pool,
+        ):
+            answers.append(
+                list(pool.map(partial(served_tokens, client, "llama", count=4), prompts))
+            )
+            assert ("a static file for each" in server.log) == is_refused
+
+    assert answers[0] == answers[1] and emulator.report() == []
+    # The weights are stored once, beside the files, and not in each of them.
+    [entry] = (tmp_path / "cache-True" / "decoder").iterdir()
+    assert len(list(entry.glob("*/*.om"))) == 3 * 4 and list(entry.glob("*.data"))
+
+
+def test_a_residual_beyond_fp16s_range_reaches_the_head_whole(tmp_path):
+    model = shutil.copytree(tiny("llama3"), tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    for name, values in weights.items():
+        if name.endswith(("embed_tokens.weight", "down_proj.bias")):
+            values *= 30_000
+            values[..., 0] = 40_000  # Each fits fp16, and their sum does not.
+    save_file(weights, model / "model.safetensors")
+    emulator = Emulator(tmp_path / "host", "910B3:0")
+
+    half, full = (logits_of(emulator, model, kind, tmp_path / "cache") for kind in ("npu", "cpu"))
+
+    np.testing.assert_allclose(half, full, atol=0.01 * np.abs(full).max())
+
+
+@pytest.mark.parametrize("has_atc", [False, True])
+def test_decoders_that_the_first_release_stored_still_open(tmp_path, has_atc):
+    """The archive has a checkpoint, and its cache for the CPU and for a 910B3 in two precisions."""
+    subprocess.run(["tar", "-xf", STORED, "-C", tmp_path], check=True)
+    model, cache = tmp_path / "model", tmp_path / "cache"
+    stored = set((cache / "decoder").iterdir())
+    emulator = Emulator(tmp_path / "host", "910B3:0", atc=has_atc)
+    expected = logits_of(emulator, model, "cpu", tmp_path / "new cache")
+
+    for kind, precision in [("cpu", "fp32"), ("npu", "fp32"), ("npu", "fp16")]:
+        logits = logits_of(emulator, model, kind, cache, precision)
+        np.testing.assert_allclose(logits, expected, atol=0.01 * np.abs(expected).max())
+
+    assert (set((cache / "decoder").iterdir()), emulator.compiles()) == (stored, 0)
 
 
 @pytest.fixture(scope="module")

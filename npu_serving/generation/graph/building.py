@@ -22,15 +22,17 @@ from npu_serving.generation.graph.segment import Segment, Sublayer
 from npu_serving.generation.graph.sketch import Sketch
 
 KIND = "decoder"
-_RECIPE = 2
+_RECIPE = 3
 """Raise it when the same checkpoint would give other graphs."""
+EARLIER_RECIPE = {"recipe": [2, 1]}
+"""The first release's graphs take the same inputs, so its cache entries are still used."""
 _OPSET, _OPSET_OF_INT8_BLOCKS = 13, 21
 # Protobuf, and with it atc, cannot hold a model of 2 GiB.
 _LARGEST_FOR_ATC = 3 << 29
 _ROWS_AT_ONCE = 4096
 
 Compile = Callable[[Path, Sketch, int], Path]
-"""From a saved graph, with its sketch and its cache's lanes, to the file that a card loads."""
+"""From a saved graph, with its sketch and its cache's lanes, to what a card loads."""
 
 
 def key_of(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
@@ -55,13 +57,21 @@ def built_for_onnxruntime(
         with working(f"building the graph of {name}"):
             build_into(folder, folder, checkpoint, layout, None)
 
-    return cache.cached(cache_dir, KIND, key_of(checkpoint, layout), make)
+    key = key_of(checkpoint, layout)
+    earlier = cache.find(cache_dir, KIND, key | EARLIER_RECIPE)
+    return earlier or cache.cached(cache_dir, KIND, key, make)
 
 
 def build_into(
-    folder: Path, scratch: Path, checkpoint: Checkpoint, layout: Layout, compile: Compile | None
+    folder: Path,
+    scratch: Path,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    compile: Compile | None,
+    is_static: bool = False,
 ) -> None:
-    builder = _Builder(folder, scratch, checkpoint, layout, compile)
+    """`is_static` says that `compile` makes a file for each gear, which must not hold weights."""
+    builder = _Builder(folder, scratch, checkpoint, layout, compile, is_static)
     shards: Shards = [
         [builder.shard(stage, rank) for rank in range(layout.ranks)]
         for stage in range(layout.stages)
@@ -78,12 +88,15 @@ class _Builder:
         checkpoint: Checkpoint,
         layout: Layout,
         compile: Compile | None,
+        is_static: bool,
     ) -> None:
         self._folder, self._scratch, self._compile = folder, scratch, compile
         self._checkpoint, self._layout = checkpoint, layout
         # Every layer then runs the same two graphs, so there are three compiles and not hundreds.
         # And atc would widen int8 constants, whereas inputs stay as they are.
-        self._weights_are_inputs = layout.ranks > 1 or bool(compile and layout.precision == "int8")
+        self._weights_are_inputs = (
+            is_static or layout.ranks > 1 or bool(compile and layout.precision == "int8")
+        )
         self._made: dict[bytes, str] = {}
 
     def shard(self, stage: int, rank: int) -> list[Leg]:
@@ -139,8 +152,9 @@ class _Builder:
         if digest in self._made:
             graph.unlink()
         elif self._compile:
-            self._made[digest] = f"{graph.stem}.om"
-            shutil.move(self._compile(graph, sketch, lanes), self._folder / self._made[digest])
+            made = self._compile(graph, sketch, lanes)
+            self._made[digest] = graph.stem + made.suffix
+            shutil.move(made, self._folder / self._made[digest])
         else:
             self._made[digest] = graph.name
         return self._made[digest]

@@ -1,19 +1,25 @@
 """A decoder's `.om` files for one chip: from the cache, or else compiled into it."""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.convert import atc_options, cache
-from npu_serving.convert.atc import run_atc, scratch_folder
+from npu_serving.convert.atc import AtcError, run_atc, scratch_folder
+from npu_serving.convert.atc_options import Flags
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions
+from npu_serving.core.tensors import OPEN
 from npu_serving.generation.checkpoint.shares import Checkpoint
-from npu_serving.generation.graph.building import KIND, build_into, key_of
+from npu_serving.generation.graph.building import EARLIER_RECIPE, KIND, build_into, key_of
 from npu_serving.generation.graph.layout import Gear, Layout
-from npu_serving.generation.graph.sketch import Sketch
+from npu_serving.generation.graph.sketch import Axes, Sketch
+
+log = logging.getLogger(__name__)
 
 
 def built_for_card(
@@ -24,69 +30,121 @@ def built_for_card(
     chip: str,
     toolkit: Toolkit,
 ) -> Path:
-    flags = atc_options.user_flags(options)
+    flags = earlier_flags = atc_options.user_flags(options)
     if usual := atc_options.precision_flags(layout.precision, flags):
         # The graph names its own types, and this mode keeps them wherever the chip can.
-        flags |= {"precision_mode": "allow_fp32_to_fp16"} if layout.is_half else usual
-    gears = [layout.slots, layout.context, layout.gears]
-    own = {
-        "chip": chip,
-        "flags": atc_options.fingerprint(flags),
-        "gears": json.loads(json.dumps(gears)),
-    }
-    key = key_of(checkpoint, layout) | own
+        flags = flags | ({"precision_mode": "allow_fp32_to_fp16"} if layout.is_half else usual)
+        earlier_mode = "allow_fp32_to_fp16" if layout.is_half else "force_fp32"
+        earlier_flags = earlier_flags | {"precision_mode": earlier_mode}
+    gears = json.loads(json.dumps([layout.slots, layout.context, layout.gears]))
+    key = key_of(checkpoint, layout) | {"chip": chip, "gears": gears}
+    # A host with no atc takes what any toolkit has compiled.
+    key |= {"toolkit": toolkit.version} if toolkit.atc else {}
+    earlier = key | EARLIER_RECIPE | {"flags": atc_options.fingerprint(earlier_flags)}
+    key |= {"flags": atc_options.fingerprint(flags)}
+    if folder := _stored(options.cache_dir, key):
+        return folder
+    if folder := _stored(options.cache_dir, earlier):
+        log.warning(
+            "model %r uses files from an earlier release, which compute a few more steps in fp16; "
+            "to compile it again, delete %s",
+            *(name, folder),
+        )
+        return folder
     if toolkit.atc is None:
-        return _from_any_toolkit(name, options.cache_dir, key, toolkit)
-
-    def make(folder: Path) -> None:
-        log = options.cache_dir.absolute() / "logs" / f"atc-{folder.name[:16]}.log"
-        with scratch_folder(folder) as scratch:
-            staged = atc_options.staged(flags, scratch)
-
-            def compile(graph: Path, sketch: Sketch, lanes: int) -> Path:
-                words = atc_options.flag_words(_shape_flags(sketch, layout, lanes) | staged)
-                with working(f"compiling part {graph.stem} of model {name!r} for {chip}"):
-                    return run_atc(toolkit, graph, chip, words, log)
-
-            build_into(folder, scratch, checkpoint, layout, compile)
-
-    return cache.cached(options.cache_dir, KIND, {**key, "toolkit": toolkit.version}, make)
+        raise ServingError(
+            Cause.UNSUPPORTED,
+            f"model {name!r} needs compiling for {chip}, but {toolkit.home} has no atc, and "
+            f"{options.cache_dir} has no .om for it with these options; install the CANN toolkit, "
+            "or copy the cache from a host that has it",
+        )
+    compiler = _Compiler(name, checkpoint, layout, chip, toolkit, flags, options.cache_dir)
+    return cache.cached(options.cache_dir, KIND, key, compiler.make)
 
 
-def _from_any_toolkit(
-    name: str, cache_dir: Path, key: Mapping[str, object], toolkit: Toolkit
-) -> Path:
+def _stored(cache_dir: Path, key: Mapping[str, object]) -> Path | None:
     for other, _ in cache.entries(cache_dir, KIND):
         if other.items() >= key.items() and (folder := cache.find(cache_dir, KIND, other)):
             return folder
-    raise ServingError(
-        Cause.UNSUPPORTED,
-        f"model {name!r} needs compiling for {key['chip']}, but {toolkit.home} has no atc, and "
-        f"{cache_dir} has no .om for it with these options; install the CANN toolkit, or copy the "
-        "cache from a host that has it",
-    )
+    return None
 
 
-def _shape_flags(sketch: Sketch, layout: Layout, lanes: int) -> dict[str, str | None]:
-    """Each open axis has a name, and each gear gives every name a size."""
+@dataclass(frozen=True)
+class _Compiler:
+    """This fills a cache entry: with geared files, or with static ones if `atc` refuses gears."""
+
+    name: str
+    checkpoint: Checkpoint
+    layout: Layout
+    chip: str
+    toolkit: Toolkit
+    flags: Flags
+    cache_dir: Path
+
+    def make(self, folder: Path) -> None:
+        try:
+            self._build(folder, is_static=False)
+        except AtcError as error:
+            if error.is_final or error.cause is not Cause.UNSUPPORTED:
+                raise
+            # Huawei's manual rules out gears for a graph with int8 inputs, for one.
+            log.warning(
+                "model %r did not compile with gears, so it gets a static file for each: %s",
+                *(self.name, error),
+            )
+            for made in folder.iterdir():
+                made.unlink()
+            self._build(folder, is_static=True)
+
+    def _build(self, folder: Path, is_static: bool) -> None:
+        log_file = self.cache_dir.absolute() / "logs" / f"atc-{folder.name[:16]}.log"
+        with scratch_folder(folder) as scratch:
+            staged = atc_options.staged(self.flags, scratch)
+
+            def run(graph: Path, part: str, shapes: Flags) -> Path:
+                words = atc_options.flag_words({"input_format": "ND"} | shapes | staged)
+                with working(f"compiling part {part} of model {self.name!r} for {self.chip}"):
+                    return run_atc(self.toolkit, graph, self.chip, words, log_file)
+
+            def compile(graph: Path, sketch: Sketch, lanes: int) -> Path:
+                shapes = _shapes(sketch, self.layout, lanes)
+                gears = _gears(shapes, self.layout)
+                if not is_static:
+                    listed = ";".join(",".join(map(str, sizes)) for sizes in gears)
+                    return run(graph, graph.stem, _input_shape(shapes) | {"dynamic_dims": listed})
+                (files := graph.with_suffix("")).mkdir()
+                for number, sizes in enumerate(gears, 1):
+                    part = f"{graph.stem} (gear {number} of {len(gears)})"
+                    run(graph, part, _input_shape(shapes, sizes)).rename(files / f"{number}.om")
+                return files
+
+            build_into(folder, scratch, self.checkpoint, self.layout, compile, is_static)
+
+
+def _shapes(sketch: Sketch, layout: Layout, lanes: int) -> dict[str, Axes]:
+    """Returns the inputs' shapes, in which each axis that a gear sets has a name."""
     positions = layout.slots * layout.context + 1
     fixed = {"cache_rows": positions * lanes, "cache_width": layout.shape.head_size}
-    shapes = {
+    return {
         name: [fixed.get(str(axis), axis) for axis in axes] for name, axes in sketch.inputs.items()
     }
-    open_axes = [axis for axes in shapes.values() for axis in axes if isinstance(axis, str)]
-    gears = [
-        ",".join(str(_sizes(gear, layout)[axis]) for axis in open_axes) for gear in layout.gears
-    ]
+
+
+def _gears(shapes: Mapping[str, Axes], layout: Layout) -> list[tuple[int, ...]]:
+    """Returns the sizes of the named axes in each gear, without repeats."""
+    named = [axis for axes in shapes.values() for axis in axes if isinstance(axis, str)]
+    gears = (tuple(_sizes(gear, layout)[axis] for axis in named) for gear in layout.gears)
+    return list(dict.fromkeys(gears))
+
+
+def _input_shape(shapes: Mapping[str, Axes], sizes: Sequence[int] = ()) -> Flags:
+    """Returns the flag that gives the named axes these sizes, or leaves them open."""
+    rest = iter(sizes)
     declared = (
-        f"{name}:{','.join('-1' if isinstance(axis, str) else str(axis) for axis in axes)}"
+        f"{name}:{','.join(str(next(rest, OPEN) if isinstance(n, str) else n) for n in axes)}"
         for name, axes in shapes.items()
     )
-    return {
-        "input_format": "ND",
-        "input_shape": ";".join(declared),
-        "dynamic_dims": ";".join(dict.fromkeys(gears)),
-    }
+    return {"input_shape": ";".join(declared)}
 
 
 def _sizes(gear: Gear, layout: Layout) -> dict[str, int]:

@@ -15,6 +15,7 @@ class Leg:
     """One graph that a card runs."""
 
     graph: str
+    """Its file, or a folder with a static `.om` for each gear."""
     inputs: list[str]
     outputs: list[str]
     lanes: int

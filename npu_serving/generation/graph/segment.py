@@ -134,7 +134,9 @@ class Segment:
 
     def _head(self, hidden: str) -> None:
         """For each row's last token only, which `last` picks."""
-        math, head = self._math, self._share.projection(["head"])
-        last = self._op("MatMul", self._sketch.input("last", np.float32, (ROWS, 1, TOKENS)), hidden)
+        sketch, math, head = self._sketch, self._math, self._share.projection(["head"])
+        picks = sketch.reshape(sketch.input("last", np.float32, (ROWS, 1, TOKENS)), 0, -1, 1)
+        # Not a MatMul, which a card does in float16: the residual may be beyond its range.
+        last = self._op("ReduceSum", self._op("Mul", hidden, picks), sketch.constant([1]))
         logits = math.project(math.narrow(math.norm(last, self._share.norm("last_norm"))), head)
-        self._sketch.output(math.widen(logits), "logits", np.float32, (ROWS, 1, head.outputs))
+        sketch.output(math.widen(logits), "logits", np.float32, (ROWS, 1, head.outputs))
