@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
         # A server would leave out a card whose health is Critical; a test must not.
         every_card = [card.runtime_id or 0 for card in host.cards]
         devices = choose_from(host, None if wanted == "all" else wanted, every_card)
-        findings = try_cards(devices, toolkit, args.cache_dir, args.timeout)
+        cards = [*host.cards, *host.hidden]
+        findings = try_cards(devices, cards, toolkit, args.cache_dir, args.timeout)
     text = json.dumps(report.as_json(findings, toolkit, host.cards), indent=2)
     print(text if args.json else report.as_text(findings))
     _write(args.report, text)

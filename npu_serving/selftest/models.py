@@ -1,5 +1,6 @@
-"""The built-in models: one for each way that an `.om` can take its shapes."""
+"""The built-in models: one for each way that an `.om` can take its shapes, and two more."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,15 @@ import onnx.parser
 
 from npu_serving.core.pools import Pools
 from npu_serving.core.spec import EngineOptions, ModelSpec
-from npu_serving.core.tensors import Shape, Shapes
+from npu_serving.core.tensors import Array, Shape, Shapes
 from npu_serving.formats import read_model
+
+
+def made_up(shape: Sequence[int]) -> Array:
+    """Returns values between -0.4 and 0.4 that are the same on every host."""
+    # No random generator, whose stream may change: a copied cache must still match.
+    values = (np.arange(np.prod(shape)) * 37 % 101 - 50) / 128
+    return values.reshape(shape).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,7 @@ class BuiltIn:
     def save(self, folder: Path, cache_dir: Path) -> ModelSpec:
         model = onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 11]> {self.graph}')
         for name, shape in self.weights.items():
-            # No random generator, whose stream may change: a copied cache must still match.
-            values = (np.arange(np.prod(shape)) * 37 % 101 - 50) / 128
-            weight = values.reshape(shape).astype(np.float32)
-            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+            model.graph.initializer.append(onnx.numpy_helper.from_array(made_up(shape), name))
         path = folder / f"{model.graph.name}.onnx"
         onnx.save(model, path)
         options = EngineOptions(cache_dir, max_batch_size=1, **self.options)
@@ -89,5 +94,33 @@ BUILT_IN = (
         }""",
         weights={},
         samples=tuple({"x": (1, length)} for length in (64, 128, 32)),
+    ),
+    BuiltIn(
+        "fp32 product",
+        """products (float[1, 16, 16, 16] x)
+            => (float[1, 16, 16, 16] product, float[1, 16, 14, 14] convolution) {
+            product = MatMul(x, w)
+            convolution = Conv<kernel_shape = [3, 3]>(x, kernels)
+        }""",
+        weights={"w": (16, 16), "kernels": (16, 16, 3, 3)},
+        samples=({"x": (1, 16, 16, 16)},),
+        options={"precision": "fp32"},
+    ),
+    # The first two boxes overlap, and the last scores too low. No rounding can change that.
+    BuiltIn(
+        "detector",
+        """detector (float[1, 4, 8] features) => (float[1, 4, 4] boxes, int64[K, 3] kept) <
+            float[4, 4] anchors = {0, 0, 30, 30, 1, 1, 31, 31, 40, 0, 70, 30, 0, 40, 30, 70},
+            float[1, 1, 4] priors = {20, 30, 40, 0},
+            int64[1] most = {4}, float[1] overlap = {0.4}, float[1] least = {10}
+        > {
+            offsets = MatMul(features, w)
+            boxes = Add(offsets, anchors)
+            noise = ReduceMean<axes = [1]>(offsets)
+            scores = Add(noise, priors)
+            kept = NonMaxSuppression(boxes, scores, most, overlap, least)
+        }""",
+        weights={"w": (8, 4)},
+        samples=({"features": (1, 4, 8)}, {"features": (1, 4, 8)}),
     ),
 )

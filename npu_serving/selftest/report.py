@@ -10,7 +10,7 @@ from typing import Any
 import npu_serving
 from npu_serving.cann.toolkit import Toolkit, driver_version
 from npu_serving.devices.card import Card
-from npu_serving.selftest.results import Check, Findings
+from npu_serving.selftest.results import CardResult, Check, Findings
 
 VERSION = 1
 _PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu")
@@ -24,9 +24,14 @@ def as_json(findings: Findings, toolkit: Toolkit | None, cards: Sequence[Card]) 
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "host": _host(toolkit),
         "devices": [card.as_json() for card in cards],
-        "cards": [{"passed": card.passed, **asdict(card)} for card in findings.cards],
+        "cards": [_as_json(card) for card in findings.cards],
+        "hccl": findings.hccl and _as_json(findings.hccl),
         "atc_logs": findings.atc_logs,
     }
+
+
+def _as_json(result: CardResult) -> dict[str, Any]:
+    return {"passed": result.passed, **asdict(result)}
 
 
 def _host(toolkit: Toolkit | None) -> dict[str, Any]:
@@ -52,13 +57,17 @@ def as_text(findings: Findings) -> str:
 
 
 def _lines(findings: Findings) -> Iterator[str]:
-    for card in findings.cards:
-        yield f"{card.device} ({card.chip})"
+    for card in findings.results:
+        yield f"{card.device} ({card.chip})" if card.chip else card.device
         for check in card.checks:
-            yield f"  {'FAIL' if check.problem else 'ok':4}  {check.name:17}  {_summary(check)}"
+            mark = "FAIL" if check.problem else "skip" if check.skipped else "ok"
+            yield f"  {mark:4}  {check.name:19}  {_summary(check)}"
+        for seen in card.observations:
+            took = f" (compile {seen.compile_seconds:.1f} s)" if seen.compile_seconds else ""
+            yield f"  note  {seen.name:19}  {seen.skipped or seen.detail}{took}"
     if findings.problem:
         yield f"No card could be tested: {findings.problem}"
-    elif failed := [card.device for card in findings.cards if not card.passed]:
+    elif failed := [card.device for card in findings.results if not card.passed]:
         yield f"Failed on {', '.join(failed)}."
     else:
         yield f"Passed on {', '.join(card.device for card in findings.cards)}."
@@ -66,8 +75,9 @@ def _lines(findings: Findings) -> Iterator[str]:
 
 def _summary(check: Check) -> str:
     if check.problem or check.run_ms is None:
-        return check.problem or check.detail
+        return check.problem or check.skipped or check.detail
+    compiling = "" if check.compile_seconds is None else f"compile {check.compile_seconds:.1f} s, "
     return (
-        f"error {check.error:.0e}, compile {check.compile_seconds:.1f} s, "
+        f"error {check.error:.0e}, {compiling}"
         f"load {check.load_seconds:.2f} s, run {check.run_ms:.2f} ms"
     )

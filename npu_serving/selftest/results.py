@@ -14,6 +14,8 @@ class Check:
     load_seconds: float | None = None
     run_ms: float | None = None
     """The median, copies included."""
+    skipped: str | None = None
+    """Why the check does not apply to this host."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class CardResult:
     checks: list[Check]
     output: str = ""
     """The end of what AscendCL and our own code printed."""
+    observations: list[Check] = field(default_factory=list)
+    """What the experiments showed. None of them has a problem, whatever happened."""
 
     @property
     def passed(self) -> bool:
@@ -35,7 +39,13 @@ class Findings:
     problem: str | None = None
     """Why no card could be tested."""
     atc_logs: list[str] = field(default_factory=list)
+    hccl: CardResult | None = None
+    """The checks that need two cards."""
+
+    @property
+    def results(self) -> list[CardResult]:
+        return [*self.cards, *filter(None, [self.hccl])]
 
     @property
     def passed(self) -> bool:
-        return bool(self.cards) and all(card.passed for card in self.cards)
+        return bool(self.cards) and all(each.passed for each in self.results)

@@ -1,65 +1,159 @@
 """Compiling the built-in models for each chip, and running them on each card in a child."""
 
-import json
-import pickle
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from npu_serving.backends import ascend, onnxruntime
 from npu_serving.cann.toolkit import Toolkit
-from npu_serving.core.children import Finished, interrupt_children, python_module, run_child
+from npu_serving.convert.atc import scratch_folder
+from npu_serving.core.children import interrupt_children
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
+from npu_serving.devices.card import Card
+from npu_serving.selftest.checks import Trial, identify, refuse
+from npu_serving.selftest.decoder import DECODERS, prepare_decoder
+from npu_serving.selftest.experiments import EXPERIMENTS, TIMED_COMPILES
 from npu_serving.selftest.models import BUILT_IN, BuiltIn
-from npu_serving.selftest.on_card import Trial, check_names
+from npu_serving.selftest.on_card import KEPT_OUTPUT, Outcome, Step, run_on_card
 from npu_serving.selftest.results import CardResult, Check, Findings
+from npu_serving.selftest.two_cards import try_hccl
 
-_KEPT_OUTPUT = 20_000
+_Result = TypeVar("_Result")
 _IDS = 64
+_CARDS_AT_ONCE = 16
+_COMPILES_AT_ONCE = 5
+"""Each `atc` starts several processes of its own."""
+_BELOW_FP16 = 2.0**-30
+_FIRST_STEPS = (Step("open the card", identify), Step("refuse a bad file", refuse))
+
+
+Work = Mapping[str, Callable[[], Step | Check]]
+"""By name, what compiles each step. It gives a `Check` if there is nothing to run."""
 
 
 def try_cards(
-    devices: Sequence[Device], toolkit: Toolkit, cache_dir: Path | None, timeout: float
+    devices: Sequence[Device],
+    cards: Sequence[Card],
+    toolkit: Toolkit,
+    cache_dir: Path | None,
+    timeout: float,
 ) -> Findings:
     """With no `cache_dir`, everything is compiled afresh, so that `atc` is tested too."""
-    with tempfile.TemporaryDirectory(prefix="selftest-") as name, ThreadPoolExecutor(16) as pool:
-        folder = Path(name)
-        cache_dir = cache_dir or folder / "cache"
-        old_logs = _atc_logs(cache_dir)
-        specs = [model.save(folder, cache_dir) for model in BUILT_IN]
+    with scratch_folder(Path(tempfile.gettempdir())) as folder:
+        test = _SelfTest(toolkit, folder, (cache_dir or folder / "cache").absolute(), timeout)
+        old_logs = test.atc_logs()
+        chips = {device.chip: device for device in devices}
+        prepared = {chip: test.prepare_checks(device) for chip, device in chips.items()}
+        checking = [partial(test.check, device, *prepared[device.chip]) for device in devices]
+        results = dict(zip(devices, _in_threads(checking, _CARDS_AT_ONCE), strict=True))
+        hccl = try_hccl([each for each in devices if results[each].passed], cards, toolkit, timeout)
+        # One card of each chip is enough for the experiments, if it has run any model well.
+        working = [each for each in devices if _has_run_a_model(results[each])]
+        for device in {each.chip: each for each in reversed(working)}.values():
+            results[device] = test.observe(device, results[device])
+        return Findings(list(results.values()), None, sorted(test.atc_logs() - old_logs), hccl)
+
+
+@dataclass(frozen=True)
+class _SelfTest:
+    """This holds what all of one self-test's compiles and runs share."""
+
+    toolkit: Toolkit
+    folder: Path
+    cache_dir: Path
+    timeout: float
+
+    def prepare_checks(self, device: Device) -> tuple[list[Step], list[Check]]:
+        shared = self.cache_dir, self.toolkit, device
+        models: Work = {
+            each.name: partial(_prepare_model, each, self._new_folder(), self.cache_dir, device)
+            for each in BUILT_IN
+        }
+        decoders = {n: partial(prepare_decoder, n, self._new_folder(), *shared) for n in DECODERS}
+        return _prepared({**models, **decoders}, _COMPILES_AT_ONCE)
+
+    def check(self, device: Device, steps: list[Step], settled: list[Check]) -> CardResult:
+        checks, output = self._run(device, [*_FIRST_STEPS, *steps])
+        return CardResult(str(device), device.chip, checks + settled, output)
+
+    def observe(self, device: Device, result: CardResult) -> CardResult:
+        shared = self.cache_dir, self.toolkit, device.chip, self._new_folder()
+        steps, seen, output = list[Step](), list[Check](), result.output
+        for experiments, at_once in [(EXPERIMENTS, _COMPILES_AT_ONCE), (TIMED_COMPILES, 1)]:
+            work = {each.name: partial(each.prepare, *shared) for each in experiments}
+            compiled, settled = _prepared(work, at_once)
+            steps, seen = steps + compiled, seen + settled
+        while steps:  # If one crashes or hangs its process, the later ones get another.
+            checks, printed = self._run(device, steps)
+            steps, seen, output = steps[len(checks) :], seen + checks, output + printed
+        notes = [replace(each, problem=None, detail=each.problem or each.detail) for each in seen]
+        return replace(
+            result, observations=sorted(notes, key=lambda e: e.name.lower()), output=output
+        )
+
+    def atc_logs(self) -> set[str]:
+        logs = self.cache_dir.glob("logs/atc-*.log")
+        return {log.read_text(errors="replace")[-KEPT_OUTPUT:] for log in logs}
+
+    def _run(self, device: Device, steps: Sequence[Step]) -> Outcome:
+        return run_on_card(device, steps, self.toolkit.environment(), self.timeout)
+
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+
+def _prepared(work: Work, at_once: int) -> tuple[list[Step], list[Check]]:
+    def attempt(name: str) -> Step | Check:
         try:
-            prepared = {
-                chip: list(pool.map(partial(_prepare, device), BUILT_IN, specs))
-                for chip, device in {device.chip: device for device in devices}.items()
-            }
-            on_card = partial(_try_card, toolkit, folder, timeout)
-            cards = list(pool.map(on_card, devices, [prepared[d.chip] for d in devices]))
+            return work[name]()
+        except ServingError as error:
+            return Check(name, str(error))
+
+    done = _in_threads([partial(attempt, name) for name in work], at_once)
+    return [e for e in done if isinstance(e, Step)], [e for e in done if isinstance(e, Check)]
+
+
+def _in_threads(calls: Sequence[Callable[[], _Result]], at_once: int) -> list[_Result]:
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            return list(pool.map(lambda call: call(), calls))
         except KeyboardInterrupt:
-            interrupt_children()
+            interrupt_children()  # Before the pool waits for them.
             raise
-        return Findings(cards, atc_logs=sorted(_atc_logs(cache_dir) - old_logs))
 
 
-def _prepare(device: Device, model: BuiltIn, spec: ModelSpec) -> Trial | Check:
-    """A failed check stands for a model that did not compile."""
-    try:
-        with closing(onnxruntime.build(spec, CPU).open(CPU)) as cpu:
-            samples = [_sample(cpu.signature, s, seed) for seed, s in enumerate(model.samples)]
-            cases = [(inputs, cpu.run(inputs)) for inputs in samples]
-        started = time.perf_counter()
-        build = ascend.build(spec, device)
-    except ServingError as error:
-        return Check(model.name, str(error))
-    return Trial(model.name, build.open, cases, time.perf_counter() - started)
+def _has_run_a_model(result: CardResult) -> bool:
+    return any(check.error is not None and not check.problem for check in result.checks)
+
+
+def _prepare_model(model: BuiltIn, folder: Path, cache_dir: Path, device: Device) -> Step:
+    spec = model.save(folder, cache_dir)
+    cases, started = cases_of(model, spec), time.perf_counter()
+    build = ascend.build(spec, device)
+    is_held_to_fp32 = (build.judged_as or build.precision) == "fp32"
+    trial = Trial(build.open, cases, time.perf_counter() - started, is_held_to_fp32)
+    is_fp32 = spec.options.precision == "fp32"
+    return Step(model.name, trial.find_arithmetic if is_fp32 else trial.compare)
+
+
+def cases_of(model: BuiltIn, spec: ModelSpec) -> list[tuple[Tensors, Tensors]]:
+    """Returns the model's sample inputs, each with the CPU's outputs."""
+    with closing(onnxruntime.build(spec, CPU).open(CPU)) as cpu:
+        samples = [_sample(cpu.signature, s, seed) for seed, s in enumerate(model.samples)]
+        if spec.options.precision == "fp32":
+            samples.append({name: each * _BELOW_FP16 for name, each in samples[0].items()})
+        return [(inputs, cpu.run(inputs)) for inputs in samples]
 
 
 def _sample(signature: Signature, shapes: Shapes, seed: int) -> Tensors:
@@ -67,35 +161,3 @@ def _sample(signature: Signature, shapes: Shapes, seed: int) -> Tensors:
     highest = 1 if feed.dtype.kind == "f" else _IDS
     values = np.random.default_rng(seed).uniform(0, highest, shapes[feed.name])
     return {feed.name: values.astype(feed.dtype)}
-
-
-def _try_card(
-    toolkit: Toolkit, folder: Path, timeout: float, device: Device, prepared: list[Trial | Check]
-) -> CardResult:
-    trials = [each for each in prepared if isinstance(each, Trial)]
-    job, results = folder / f"{device.id}.job", folder / f"{device.id}.results"
-    job.write_bytes(pickle.dumps((device, trials)))
-    results.touch()
-    finished = run_child(
-        python_module("npu_serving.selftest.on_card", str(job), str(results)),
-        timeout=timeout,
-        env=toolkit.environment(),
-    )
-    checks = [Check(**json.loads(line)) for line in results.read_text().splitlines()]
-    if finished.status:
-        cut_off = [*check_names(trials), "release the card"][len(checks)]
-        checks.append(Check(cut_off, _ending(finished, timeout)))
-    checks += [each for each in prepared if isinstance(each, Check)]
-    output = (finished.stdout + finished.stderr)[-_KEPT_OUTPUT:]
-    return CardResult(str(device), device.chip, checks, output)
-
-
-def _ending(finished: Finished, timeout: float) -> str:
-    if finished.timed_out:
-        return f"the card gave no answer in {timeout:g} s; look for driver faults in dmesg"
-    return f"the process that held the card {finished.ending}"
-
-
-def _atc_logs(cache_dir: Path) -> set[str]:
-    logs = cache_dir.glob("logs/atc-*.log")
-    return {log.read_text(errors="replace")[-_KEPT_OUTPUT:] for log in logs}

@@ -1,10 +1,20 @@
 import json
 import os
+import re
+import shutil
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from npu_serving.backends import onnxruntime
 from npu_serving.cann.abi import FUNCTIONS
+from npu_serving.cann.hccl import SIGNATURES
+from npu_serving.core.device import CPU
+from npu_serving.selftest.checks import Trial
+from npu_serving.selftest.models import BUILT_IN
+from npu_serving.selftest.trials import cases_of
 from tests.support.emulator import Emulator
 from tests.support.paths import ROOT
 
@@ -43,12 +53,21 @@ def problems(report):
     }
 
 
+def by_name(entries):
+    return {each["name"]: each for each in entries}
+
+
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("selftest")
     (folder / "sitecustomize.py").write_text(RECORDER.format(calls=str(folder / "calls")))
     emulator = Emulator(folder / "host", "910:4,6", cann="8.5.0")
     return emulator, folder, selftest(emulator, folder, "--cache_dir", folder / "cache")
+
+
+@pytest.fixture
+def report(healthy):
+    return json.loads((healthy[1] / "selftest-report.json").read_text())
 
 
 @pytest.fixture
@@ -61,7 +80,7 @@ def test_healthy_cards_pass_and_a_report_is_written(healthy):
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Passed on npu:4, npu:6." in done.stdout
-    assert emulator.executions(4) == emulator.executions(6) > 0
+    assert emulator.executions(4) > emulator.executions(6) > 0  # One has the experiments too.
     report = json.loads((folder / "selftest-report.json").read_text())
     assert (report["passed"], report["host"]["cann"]) == (True, "8.5.0")
     timed = [check for check in report["cards"][0]["checks"] if check["run_ms"]]
@@ -70,7 +89,119 @@ def test_healthy_cards_pass_and_a_report_is_written(healthy):
 
 
 def test_it_makes_every_call_in_the_binding(healthy):
-    assert set((healthy[1] / "calls").read_text().split()) == set(FUNCTIONS)
+    calls = re.findall(r"^(?:acl|Hccl)\w+", (healthy[1] / "calls").read_text(), re.MULTILINE)
+
+    assert set(calls) == {*FUNCTIONS, *SIGNATURES}
+
+
+def test_a_decoder_a_detector_and_an_fp32_product_run_on_each_card(report):
+    for card in report["cards"]:
+        checks = by_name(card["checks"])
+        for name in ("language model", "int8 weights", "detector", "fp32 product"):
+            assert checks[name]["error"] < 0.003, name
+        assert checks["int8 weights"]["detail"] == "gears"
+
+
+def test_two_cards_sum_with_hccl_on_loopback_and_one_is_released(healthy, report):
+    emulator, checks = healthy[0], by_name(report["hccl"]["checks"])
+
+    assert report["hccl"]["device"] == "npu:4 and npu:6"
+    assert [(c["problem"], c["skipped"]) for c in checks.values()] == [(None, None)] * 2
+    assert emulator.all_reduces(4) == emulator.all_reduces(6) > 0
+    assert set(emulator.hccl_interfaces()) == {"lo"}
+
+
+def test_the_memory_that_the_workspace_option_saves_is_measured(report):
+    detail = by_name(report["cards"][0]["observations"])["working memory"]["detail"]
+
+    plain, ours = map(int, re.search(r"took (\d+) MB, and ours (\d+) MB", detail).groups())
+    assert plain - ours == 32
+
+
+def test_each_experiment_gives_a_result_or_the_refusal_of_atc(report):
+    seen = by_name(report["cards"][0]["observations"])
+
+    assert len(seen) == 12
+    for each in seen.values():
+        assert re.match(r"atc gave E|compiled\w*\.om: (takes|a row|with a)", each["detail"]), each
+    assert seen["matrix in int8"]["run_ms"] > 0 < seen["matrix in fp16"]["run_ms"]
+    assert seen["operator cache warm"]["compile_seconds"] > 0
+
+
+def test_an_experiment_that_fails_on_the_card_is_no_failure(tmp_path, cached):
+    emulator = Emulator(tmp_path / "host", cann="8.5.0", atc=False)
+    emulator.poison(
+        float(np.float32(0.51) - np.float32(50 / 128))
+    )  # The first value that it is given.
+
+    done = selftest(emulator, tmp_path, "--json", *cached)
+
+    seen = by_name(json.loads(done.stdout)["cards"][0]["observations"])
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "507011" in seen["Shape's start, end"]["detail"]
+    assert seen["matrix in fp16"]["run_ms"] > 0
+
+
+def test_it_says_that_int8_weights_needed_static_files(tmp_path, healthy):
+    cache = shutil.copytree(healthy[1] / "cache", tmp_path / "cache")
+    for entry in (cache / "decoder").iterdir():
+        if "int8" in (entry / "manifest.json").read_text():
+            shutil.rmtree(entry)
+    emulator = Emulator(tmp_path / "host", cann="8.5.0")
+    emulator.atc(reject_gears=True)
+
+    report = json.loads(selftest(emulator, tmp_path, "--json", "--cache_dir", cache).stdout)
+
+    check = by_name(report["cards"][0]["checks"])["int8 weights"]
+    assert (report["passed"], check["detail"]) == (True, "a static file for each gear")
+
+
+@pytest.mark.parametrize(
+    ("cards", "hccl", "reason"),
+    [("910:3,4", True, "within 0 to 3 or 4 to 7"), ("910:0,1", False, "has no libhccl.so")],
+)
+def test_hccl_is_skipped_with_the_reason(tmp_path, cached, cards, hccl, reason):
+    emulator = Emulator(tmp_path / "host", cards, cann="8.5.0", hccl=hccl, atc=False)
+
+    done = selftest(emulator, tmp_path, *cached)
+
+    assert done.returncode == 0
+    assert re.search(f"skip +HCCL sum .*{reason}", done.stdout)
+
+
+def test_a_sum_that_fails_fails_the_test(tmp_path, cached):
+    emulator = Emulator(tmp_path / "host", "910:0,1", cann="8.5.0", atc=False)
+    emulator.fail(1, 507010, at="reduce")
+
+    done = selftest(emulator, tmp_path, *cached)
+
+    assert done.returncode == 1
+    assert re.search("FAIL +HCCL sum +HcclAllReduce gave 15", done.stdout)
+    assert "Failed on npu:0 and npu:1." in done.stdout
+
+
+def in_hf32(values):
+    return (values.view(np.uint32) & np.uint32(0xFFFFF000)).view(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rounded"), [("fp32", np.float32), ("HF32", in_hf32), ("fp16", np.float16)]
+)
+def test_the_fp32_product_tells_three_kinds_of_arithmetic_apart(tmp_path, kind, rounded):
+    [model] = [each for each in BUILT_IN if each.name == "fp32 product"]
+    spec = model.save(tmp_path, tmp_path)
+    cpu = onnxruntime.build(spec, CPU).open(CPU)
+
+    def run(inputs):
+        return cpu.run({"x": rounded(inputs["x"]).astype(np.float32)})
+
+    card = SimpleNamespace(run=run, close=cpu.close)
+    trial = Trial(lambda _: card, cases_of(model, spec), 0, is_held_to_fp32=True)
+
+    check = trial.find_arithmetic(model.name, None, None)
+
+    assert re.findall(r"(\w+) in (\w+)", check.detail) == [("product", kind), ("convolution", kind)]
+    assert (check.problem is None) == (kind == "fp32")
 
 
 def test_a_faulty_card_fails_and_the_others_pass(tmp_path, cached):
