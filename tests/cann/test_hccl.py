@@ -6,6 +6,7 @@ from textwrap import dedent
 
 import pytest
 
+from tests.emulator.ascend.machine import Machine
 from tests.support.emulator import Emulator
 from tests.support.paths import ROOT
 
@@ -125,6 +126,12 @@ def test_a_mistake_is_reported(emulator, mistake, finding):
     run(emulator, source)
 
     assert any(finding in line for line in emulator.report()), emulator.report()
+
+
+def test_a_virtual_npu_cannot_join(emulator):
+    Machine(emulator.folder).chip(2).name = b"910B3vir10"
+
+    assert "do not support it" in run(emulator, ONE_SUM).stderr
 
 
 def test_the_first_910_joins_only_cards_that_are_wired_together(tmp_path):
