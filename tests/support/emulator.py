@@ -104,9 +104,20 @@ class Emulator:
     def hang_monitors(self, *, dcmi=True, npu_smi=True):
         self._board.dcmi_hangs, self._board.smi_hangs = dcmi, npu_smi
 
-    def atc(self, *, delay=0.0, reject_gears=False, reject_ranges=False, reject=(), error=None):
+    def atc(
+        self,
+        *,
+        delay=0.0,
+        reject_gears=False,
+        drop_gears=False,
+        reject_ranges=False,
+        reject_mode=None,
+        reject=(),
+        error=None,
+    ):
         """`reject` lists ONNX operator types; `error` is a code, such as EC0010, for every run."""
         faults = {"delay": delay, "gears": reject_gears, "ranges": reject_ranges, "error": error}
+        faults |= {"drop_gears": drop_gears, "mode": reject_mode}
         operators = [reject] if isinstance(reject, str) else list(reject)
         self._machine.set_atc_faults({**faults, "operators": operators})
 

@@ -32,6 +32,7 @@ KINDS = {
         f"910_{number}": Kind("Ascend910", f"Ascend910_{number}", 65536, 3162, True, 2)
         for number in (9362, 9372, 9381, 9382, 9391, 9392)
     },
+    "310Pvir02": Kind("310Pvir02", "Ascend310P3", 6144, 0, False, first_card=2144, card_step=32),
     "310P-duo": Kind("310P3", "Ascend310P3", 44280, 1475, False, 2, 1792, 32),
 }
 SOC_VERSIONS = sorted({kind.soc for kind in KINDS.values()})

@@ -9,13 +9,15 @@ import sys
 import threading
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from . import aipp, om, wire
 from .arena import adopt
-from .install import release_of
+from .install import ARCH_VARIABLE, release_of
+from .machine import STATE_VARIABLE, Machine
 from .sessions import open_session
 
 _DAMAGED, _GRAPH_ENGINE_FAILED, _EXECUTION_FAILED = 145006, 500002, 507011
@@ -68,7 +70,7 @@ def _serve(connection, version):
 
 
 def _load(connection, om_file, purpose, version):
-    content = b""
+    content, folder = b"", Path(f"/proc/self/fd/{om_file}").readlink().parent
     try:
         with os.fdopen(om_file, "rb") as file:
             file.seek(0)
@@ -77,8 +79,7 @@ def _load(connection, om_file, purpose, version):
     except (OSError, ValueError) as error:
         code = _DAMAGED if content.startswith(b"IMOD") else _NOT_AN_OM
         return connection.sendall(wire.verdict(code, str(error)))
-    if release_of(description["cann"]) > release_of(version):
-        text = f"the model is from CANN {description['cann']}, and this run time is {version}"
+    if text := _why_not_here(description, folder, version):
         return connection.sendall(wire.verdict(_GRAPH_ENGINE_FAILED, text))
     with _programs_lock:
         program = _programs.setdefault(description["digest"], Program(description, graph))
@@ -87,6 +88,21 @@ def _load(connection, om_file, purpose, version):
         _keep_warm(program)
     connection.sendall(wire.verdict() + wire.layout(description))
     return program
+
+
+def _why_not_here(description, folder, version):
+    """The sources are in github.com/hicann/ge: model_helper.cc, and the manual's CLI_options."""
+    if release_of(description["cann"]) > release_of(version):
+        return f"the model is from CANN {description['cann']}, and this run time is {version}"
+    made_for, here = description.get("host_cpu"), os.environ[ARCH_VARIABLE]
+    if made_for not in (None, here):  # CheckOsCpuInfoAndOppVersion
+        return f"the model's cpu type is [{made_for}], and the system's is [{here}]"
+    is_virtual = any(b"vir" in chip.name for chip in Machine(os.environ[STATE_VARIABLE]).chips)
+    if is_virtual and not description.get("is_virtual"):  # --virtual_type.md
+        return "the model was not compiled for a virtual device"
+    if (name := description.get("weight_file")) and not (folder / name).exists():
+        return f"the model's weight file {name} does not exist"  # --external_weight.md
+    return None
 
 
 @lru_cache(maxsize=2)

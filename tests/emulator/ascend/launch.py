@@ -39,13 +39,13 @@ def _run(options):
     if options.state:
         options.state.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="ascend-", dir=options.state)).absolute()
+    os.environ[STATE_VARIABLE] = str((options.state or folder).absolute())
     with Keeper(folder, python, options.cann) as keeper:
         machine = Machine.create(options.state or folder, options.cards, options.memory_mb)
         _apply(options, machine)
         environment = {
             **os.environ,
             **install(folder, options, python),
-            STATE_VARIABLE: str(machine.folder.absolute()),
             RUN_VARIABLE: str(folder),
         }
         status = supervise(command, environment, keeper)

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 from .. import host, om
-from .errors import AtcError
+from ..install import ARCH_VARIABLE
+from .errors import AtcError, bad_value
 from .flags import FLAGS, parse_flags
 from .python import find_python_library
 
@@ -44,23 +46,53 @@ def _compile(flags, version, faults):
     with suppress(OSError):
         Path("kernel_meta").mkdir(exist_ok=True)
         Path("fusion_result.json").write_text("null\n")
-    time.sleep(faults.get("delay") or 0)
     from .compiler import compile_model  # ONNX is slow to import, and bad flags need none of it.
 
-    description, graph = compile_model(flags, faults)
-    path = _output_path(flags["output"], has_host_code=description["has_open_outputs"])
+    description, graph, kernels = compile_model(flags, version, faults)
+    _build_kernels(kernels, flags, faults.get("delay") or 0)
+    # Host code ties a file to one processor (ge, atc_tools/CLI_options/--host_env_cpu.md).
+    host_cpu = flags.get("host_env_cpu") or os.environ[ARCH_VARIABLE]
+    host_cpu = host_cpu if description["has_open_outputs"] else None
+    path = _output_path(flags["output"], host_cpu)
     try:
-        om.write(path, {**description, "cann": version}, graph)
+        if flags.get("external_weight", "0") != "0":
+            description["weight_file"] = _write_weights(path, graph)
+        om.write(path, {**description, "cann": version, "host_cpu": host_cpu}, graph)
     except OSError as error:
         raise AtcError(
             "E19001", f"Failed to open file[{path}]. Reason: {error.strerror}."
         ) from None
 
 
-def _output_path(stem, has_host_code):
+def _build_kernels(names, flags, delay):
+    """The operator cache keeps them (ge, atc_tools/CLI_options/--op_compiler_cache_dir.md)."""
+    if flags.get("op_compiler_cache_mode", "disable") == "disable":
+        time.sleep(delay)
+        return
+    root = flags.get("op_compiler_cache_dir") or Path.home() / "atc_data"
+    folder = Path(root, "kernel_cache", flags["soc_version"])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            time.sleep(delay / len(names))
+            if not (folder / f"{name}.o").exists():
+                (folder / f"{name}.o").touch()
+    except OSError as error:
+        raise bad_value("op_compiler_cache_dir", root, f"{error.strerror}.") from None
+
+
+def _write_weights(path, graph):
+    """They go in a folder that must stay beside the file (CLI_options/--external_weight.md)."""
+    name = f"weight/weight_{zlib.crc32(graph):08x}"
+    (path.parent / "weight").mkdir(exist_ok=True)
+    (path.parent / name).write_bytes(graph)
+    return name
+
+
+def _output_path(stem, host_cpu):
     path = Path(f"{stem}.om").absolute()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
     # As in the real one, the suffix goes before the first ".om", even in a folder's name.
-    suffix = f"_linux_{os.uname().machine}" if has_host_code else ""
+    suffix = f"_linux_{host_cpu}" if host_cpu else ""
     return Path(re.sub(r"(?=\.om)", suffix, str(path), count=1))

@@ -8,11 +8,12 @@ from onnx import TensorProto
 
 from . import graphs, ports
 from .errors import AtcError, bad_value
-from .flags import is_fp16
+from .flags import precision_mode
 from .inference import ShapeFinder
-from .precision import cast, round_to_fp16
+from .kernels import check_kernels, fix_the_size_of_nms
+from .parser import check_external_data, parse
+from .precision import apply_precision, cast
 from .shapes import OPEN, plan_shapes
-from .support import check_mechanism, check_operators
 
 _WORK_PER_TENSOR_BYTE = 8
 _OUTPUT_TYPES = {
@@ -23,34 +24,70 @@ _OUTPUT_TYPES = {
 }
 
 
-def compile_model(flags, faults):
-    model = _read(flags["model"])
+def compile_model(flags, version, faults):
+    """The description, the graph, and a name for each kernel that it needs."""
+    model, soc, mode = _read(flags["model"]), flags["soc_version"], precision_mode(flags)
     graph = model.graph
     plan = plan_shapes(flags, {value.name: graphs.shape_of(value) for value in graph.input})
-    check_operators(model, faults)
+    check_external_data(flags["model"], version)
+    parse(model, version)
     kept = _kept(flags, graph)
     graphs.normalise(graph)
     for value in graph.input:
         graphs.set_shape(value, plan.declared(value.name))
-    data_dependent = graphs.data_dependent_operator(graph)
-    check_mechanism(model, plan.mechanism, data_dependent, flags["soc_version"], faults)
+    _check_faults(graph, plan.mechanism, soc, faults)
+    if mode == faults.get("mode"):
+        raise AtcError("EZ3002", "An operator has no kernel for this precision mode.")
+    if (data_dependent := graphs.data_dependent_operator(graph)) or faults.get("drop_gears"):
+        plan = _without_gears(plan)
+    check_kernels(model, soc, mode, is_dynamic=bool(data_dependent) or not plan.gears)
+    kernels = _kernel_names(graph, plan, mode)
+    fix_the_size_of_nms(model)
     output_names = ports.output_names(graph, plan)
     output_shapes = _output_shapes(model, plan, data_dependent)
-    if is_fp16(flags):
-        round_to_fp16(model, kept)
+    apply_precision(model, flags, mode, kept)
     _retype(graph, flags)
     description = ports.describe(graph, flags, plan, output_names, output_shapes)
     content = model.SerializeToString()
     tensor_bytes = sum(port["bytes"] for port in description["inputs"] + description["outputs"])
     description |= {
-        "soc": flags["soc_version"],
+        "soc": soc,
+        "is_virtual": flags.get("virtual_type") == "1",
         "has_open_outputs": description["has_open_outputs"] or bool(data_dependent),
         "weight_bytes": len(content),
         "work_bytes": _WORK_PER_TENSOR_BYTE * tensor_bytes,
     }
     digest = hashlib.sha1(content)
     digest.update(repr(description["inputs"]).encode())
-    return {**description, "digest": digest.hexdigest()}, content
+    return {**description, "digest": digest.hexdigest()}, content, kernels
+
+
+def _check_faults(graph, mechanism, soc, faults):
+    # The 310B has no shape ranges (ge, atc_tools/CLI_options/--input_shape.md).
+    if mechanism == "range" and (faults.get("ranges") or "310B" in soc):
+        raise AtcError("E19999", f"Inner Error! A shape range is not supported on {soc}.")
+    if mechanism not in ("range", "static") and faults.get("gears"):
+        raise AtcError("E19999", "Inner Error! Failed to process the multi-batch graph.")
+    for node in graphs.all_nodes(graph):
+        if node.op_type in faults.get("operators", ()):
+            text = f"No supported Ops kernel and engine are found for [{node.name}]"
+            raise AtcError("EZ3003", f"{text}, optype [{node.op_type}].")
+
+
+def _without_gears(plan):
+    """Gears are not refused where a shape depends on data. The model becomes a dynamic one.
+
+    See github.com/hicann/ge, compiler/graph/partition/dynamic_shape_partition.cc, and the file
+    that github.com/AISBench/benchmark/issues/422 got.
+    """
+    return plan if plan.mechanism == "static" else plan._replace(mechanism="range", gears=[])
+
+
+def _kernel_names(graph, plan, mode):
+    """Coarser than the real ones, which go by each node's own shapes and attributes."""
+    operators = {node.op_type for node in graphs.all_nodes(graph)}
+    gears = [hashlib.sha1(f"{shapes}{mode}".encode()).hexdigest() for _, shapes in plan.gears]
+    return [f"te_{kind.lower()}_{gear}" for gear in gears or ["dynamic"] for kind in operators]
 
 
 def _read(path):

@@ -7,14 +7,25 @@ from .errors import AtcError, bad_value
 
 GEAR_FLAGS = {"dynamic_batch_size": "batch", "dynamic_dims": "dims", "dynamic_image_size": "image"}
 
-_FP32_MODES = ("force_fp32", "must_keep_origin_dtype", "origin")
+# Each mode by its other names (ge, atc_tools/CLI_options/--precision_mode_v2.md).
+_SAME_MODES = {
+    "cube_fp16in_fp32out": "force_fp32",
+    "fp16": "force_fp16",
+    "mixed_float16": "allow_mix_precision",
+    "origin": "must_keep_origin_dtype",
+}
 _CHOICES = {
     "mode": ("0",),
     "framework": ("5",),
     "soc_version": SOC_VERSIONS,
     "input_format": ("NCHW", "NCDHW", "ND"),
-    "precision_mode": ("force_fp16", "allow_fp32_to_fp16", "allow_mix_precision", *_FP32_MODES[:2]),
-    "precision_mode_v2": ("fp16", "origin", "mixed_float16"),
+    "precision_mode": ("allow_fp32_to_fp16", "cube_fp16in_fp32out", *_SAME_MODES.values()),
+    "precision_mode_v2": tuple(_SAME_MODES),
+    "external_weight": ("0", "1", "2"),
+    "host_env_cpu": ("aarch64", "x86_64"),
+    "host_env_os": ("linux",),
+    "op_compiler_cache_mode": ("disable", "enable", "force"),
+    "virtual_type": ("0", "1"),
     "output_type": ("FP32", "FP16", "UINT8", "INT8"),
     "log": ("null", "error", "warning", "info", "debug"),
 }
@@ -22,13 +33,12 @@ _WITHOUT_EFFECT = """
     buffer_optimize check_report compress_weight_conf compression_optimize_conf core_type
     customize_dtypes debug_dir deterministic disable_reuse_memory display_model_info
     enable_compress_weight enable_scope_fusion_passes enable_single_stream enable_small_channel
-    external_weight fusion_switch_file host_env_cpu host_env_os mdl_bank_path
-    modify_mixlist op_bank_path op_compiler_cache_dir op_compiler_cache_mode op_debug_config
-    op_debug_level op_precision_mode op_select_implmode optypelist_for_implmode aicore_num sparsity
+    fusion_switch_file mdl_bank_path modify_mixlist op_bank_path op_debug_config
+    op_debug_level op_select_implmode optypelist_for_implmode aicore_num sparsity
 """
 FLAGS = {
     *("model", "output", "input_shape", "input_shape_range", "insert_op_conf", "input_fp16_nodes"),
-    "keep_dtype",
+    *("keep_dtype", "op_compiler_cache_dir", "op_precision_mode"),
     *_CHOICES,
     *GEAR_FLAGS,
     *_WITHOUT_EFFECT.split(),
@@ -48,8 +58,9 @@ def parse_flags(words):
     for name, choices in _CHOICES.items():
         if flags.get(name, choices[0]) not in choices:
             raise bad_value(name, flags[name], f"it must be one of {', '.join(choices)}.")
-    if not re.fullmatch(r"[A-Za-z0-9_./-]*[A-Za-z0-9_.-]", flags["output"]):
-        raise bad_value("output", flags["output"], "only letters, digits and _-. may name a file.")
+    for name in flags.keys() & {"output", "op_compiler_cache_dir", "op_precision_mode"}:
+        if not re.fullmatch(r"[A-Za-z0-9_./-]*[A-Za-z0-9_.-]", flags[name]):
+            raise bad_value(name, flags[name], "only letters, digits and _-. may name a file.")
     if len(GEAR_FLAGS.keys() & flags.keys()) > 1:
         raise AtcError("E10009", f"--{', --'.join(GEAR_FLAGS)} are mutually exclusive.")
     for first, second in _EXCLUSIVE:
@@ -61,8 +72,9 @@ def parse_flags(words):
     return flags
 
 
-def is_fp16(flags):
-    return flags.get("precision_mode", flags.get("precision_mode_v2")) not in _FP32_MODES
+def precision_mode(flags):
+    mode = flags.get("precision_mode", flags.get("precision_mode_v2", "fp16"))
+    return _SAME_MODES.get(mode, mode)
 
 
 def _by_name(words):

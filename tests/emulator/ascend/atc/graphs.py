@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 _LARGE = 1024
-_SHAPE_BY_RESULT = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
+_SHAPE_BY_RESULT = ("NonZero", "Unique", "Compress")
 _SHAPE_BY_INPUTS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Pad", "OneHot", "Split"), (1,)),
     "Range": (0, 1, 2),
@@ -30,6 +30,22 @@ def all_graphs(graph):
 
 def all_nodes(graph):
     return [node for each in all_graphs(graph) for node in each.node]
+
+
+def attributes_of(node):
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def set_attribute(node, name, value):
+    for attribute in [each for each in node.attribute if each.name == name]:
+        node.attribute.remove(attribute)
+    node.attribute.append(helper.make_attribute(name, value))
+
+
+def replace_nodes(graph, nodes):
+    copies = helper.make_graph(nodes, "", [], []).node
+    del graph.node[:]
+    graph.node.extend(copies)
 
 
 def shape_of(value):
@@ -84,14 +100,15 @@ def with_shapes(model, shapes):
     return model
 
 
-def element_types(model):
-    inferred = onnx.shape_inference.infer_shapes(skeleton(model))
-    types = {}
-    for graph in all_graphs(inferred.graph):
-        values = (*graph.input, *graph.value_info, *graph.output)
-        types |= {value.name: value.type.tensor_type.elem_type for value in values}
-        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    return types
+def inferred_values(model):
+    """The type and shape of each tensor, by name, as far as inference finds them."""
+    values = {}
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(skeleton(model)).graph):
+        values |= {value.name: value for value in (*graph.input, *graph.value_info, *graph.output)}
+        for tensor in graph.initializer:
+            value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            values[tensor.name] = value
+    return values
 
 
 def live_tensors(graph, outer=frozenset()):

@@ -77,6 +77,9 @@ def _gear_values(flag, text):
 def _filled(flag, values, shapes):
     open_counts = [shape.count(OPEN) for shape in shapes.values()]
     if flag == "dynamic_batch_size":
+        # github.com/hicann/ge, compiler/api/aclgrph/option_utils.cc. The manual allows a scalar.
+        if [] in shapes.values():
+            raise AtcError("E10012", "With --dynamic_batch_size, a shape needs at least one axis.")
         if any(OPEN in shape[1:] for shape in shapes.values()):
             raise AtcError("E10018", "With --dynamic_batch_size, only the first axis may be -1.")
         values = values * sum(open_counts)
