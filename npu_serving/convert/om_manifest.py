@@ -1,6 +1,7 @@
 """What we know of compiled files beyond what the card reads from them, and how it is stored."""
 
 import json
+import platform
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,23 @@ from npu_serving.convert.gears import Axis, Padding
 from npu_serving.core.tensors import Shapes
 
 VERSION = 1
+TAIL_FILE = "tail.onnx"
 _FILE = "om.json"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a graph is split between the card and the host. `/status` shows it."""
+
+    card_nodes: int
+    host_nodes: int
+    tensors: dict[str, str]
+    """The type of each tensor that the card gives."""
+    reason: str
+
+    def __str__(self) -> str:
+        total = self.card_nodes + self.host_nodes
+        return f"the last {self.host_nodes} of its {total} nodes run on the host: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -28,10 +45,33 @@ class Compiled:
     """The shapes of a gear of one row, if it has gears."""
     is_supplied: bool = False
     """The user's own files, of which we know nothing more."""
+    is_portable: bool = False
+    """From a folder that `convert` wrote."""
+    cut: Cut | None = None
+    tail: Path | None = None
+    """The ONNX file of the nodes after the cut."""
+    is_exact: bool = False
+    """Whether matrix products and convolutions keep all of fp32's bits."""
+    host_cpu: str | None = None
+    """The only kind of processor that can load the files, if they hold code for the host."""
+
+    @property
+    def all_files(self) -> tuple[Path, ...]:
+        return (*self.files, *filter(None, [self.tail]))
+
+    @property
+    def judged_as(self) -> str:
+        """The precision that its answers can be held to."""
+        return "fp16" if self.precision == "fp32" and not self.is_exact else self.precision
+
+    @property
+    def loads_here(self) -> bool:
+        return self.host_cpu in (None, platform.machine())
 
 
 def facts_of(compiled: Compiled) -> dict[str, Any]:
-    return {"version": VERSION, **asdict(compiled), "files": [each.name for each in compiled.files]}
+    names = {"files": [each.name for each in compiled.files], "tail": compiled.tail and TAIL_FILE}
+    return {"version": VERSION, **asdict(compiled), **names}
 
 
 def write_manifest(folder: Path, compiled: Compiled) -> None:
@@ -54,6 +94,10 @@ def from_facts(folder: Path, facts: dict[str, Any]) -> Compiled:
         why_not_batch=facts["why_not_batch"],
         gears=tuple(facts.get("gears", ())),
         example=example or None,
+        cut=Cut(**facts["cut"]) if facts.get("cut") else None,
+        tail=folder / TAIL_FILE if facts.get("cut") else None,
+        is_exact=facts.get("is_exact", False),
+        host_cpu=facts.get("host_cpu"),
     )
 
 

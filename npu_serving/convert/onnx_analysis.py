@@ -4,9 +4,9 @@ A probe cannot see these faults: images with 0 and 2 boxes give two rows, as any
 So we follow which values depend on the inputs' values, as opposed to only their shapes.
 """
 
-from collections.abc import Iterator
-
 from onnx import GraphProto, NodeProto
+
+from npu_serving.convert.onnx_nodes import subgraphs
 
 _RANDOM = {
     "Bernoulli",
@@ -23,7 +23,7 @@ _WHOLE_BATCH = {
     "MeanVarianceNormalization",
     "QAttention",
 }
-_SHAPE_ONLY = {"Shape", "Size"}
+SHAPE_ONLY = {"Shape", "Size"}
 _SIZING_INPUTS = {
     "AffineGrid": (1,),
     "BlackmanWindow": (0,),
@@ -69,14 +69,6 @@ class _Unbatchable(Exception):
     pass
 
 
-def nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    """Every node, those of subgraphs included."""
-    for node in graph.node:
-        yield node
-        for subgraph in _subgraphs(node):
-            yield from nodes(subgraph)
-
-
 def why_not_batch(graph: GraphProto) -> str | None:
     weights = {tensor.name for tensor in graph.initializer}
     try:
@@ -92,8 +84,8 @@ def _follow(graph: GraphProto, from_data: set[str]) -> set[str]:
     for node in graph.node:
         fed = [name in from_data for name in node.input]
         _check(node, fed)
-        inner = [_follow_subgraph(node, body, fed, from_data) for body in _subgraphs(node)]
-        if node.op_type not in _SHAPE_ONLY and (any(fed) or any(inner)):
+        inner = [_follow_subgraph(node, body, fed, from_data) for body in subgraphs(node)]
+        if node.op_type not in SHAPE_ONLY and (any(fed) or any(inner)):
             from_data.update(filter(None, node.output))
     return from_data
 
@@ -105,9 +97,14 @@ def _check(node: NodeProto, fed: list[bool]) -> None:
     is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
     if any(fed) and (kind in _WHOLE_BATCH or is_training):
         raise _Unbatchable(f"its {kind} operator takes statistics over the whole batch")
-    sizing = (1,) if kind.startswith("Reduce") else _SIZING_INPUTS.get(kind, ())
-    if any(fed[index] for index in sizing if index < len(fed)):
+    if is_sized_by_data(node, fed):
         raise _sized_by_data(node)
+
+
+def is_sized_by_data(node: NodeProto, fed: list[bool]) -> bool:
+    """`fed` says of each input whether it depends on the values of the model's inputs."""
+    sizing = (1,) if node.op_type.startswith("Reduce") else _SIZING_INPUTS.get(node.op_type, ())
+    return any(fed[index] for index in sizing if index < len(fed))
 
 
 def _follow_subgraph(node: NodeProto, body: GraphProto, fed: list[bool], outer: set[str]) -> bool:
@@ -132,7 +129,3 @@ def _follow_subgraph(node: NodeProto, body: GraphProto, fed: list[bool], outer: 
 def _sized_by_data(node: NodeProto) -> _Unbatchable:
     what = "course" if node.op_type in ("If", "Loop") else "output shape"
     return _Unbatchable(f"the {what} of its {node.op_type} operator depends on the data")
-
-
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnx import GraphProto, TensorProto
 
-from npu_serving.convert import accuracy, detectors
+from npu_serving.convert import accuracy, detectors, onnx_nodes
 from npu_serving.convert.accuracy import Departure, Tolerance
 from npu_serving.convert.examples import (
     Example,
@@ -21,7 +21,6 @@ from npu_serving.convert.examples import (
 )
 from npu_serving.convert.gears_plan import is_quantised
 from npu_serving.convert.gears_wanted import wanted_shapes, with_rows
-from npu_serving.convert.onnx_analysis import nodes
 from npu_serving.convert.to_onnx import to_onnx
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.progress import working
@@ -218,6 +217,6 @@ def _precision_of(spec: ModelSpec, running: Running) -> str:
 
 def _has_halves(graph: GraphProto) -> bool:
     """Most fp32 encoders have casts too, so only the type that is cast to tells."""
-    casts = (node for node in nodes(graph) if node.op_type == "Cast")
+    casts = (node for node in onnx_nodes.all_nodes(graph) if node.op_type == "Cast")
     types = [each.i for node in casts for each in node.attribute if each.name == "to"]
     return TensorProto.FLOAT16 in (*types, *(each.data_type for each in graph.initializer))

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from npu_serving.convert import onnx_nodes
 from npu_serving.convert.half_range import shrink_masks, shrink_variances
-from npu_serving.convert.onnx_analysis import nodes
 
 _HALF = np.finfo(np.float16)
 _AS_GOOD_AS_INFINITE = 1e9
@@ -73,7 +73,9 @@ def narrow(graph: GraphProto, types: Mapping[str, int], chosen: Places) -> None:
         rewriter.widen(output.name)
     del graph.node[:], graph.value_info[:]
     graph.node.extend(rewriter.nodes)
-    read = {name for node in nodes(graph) for name in node.input} | {o.name for o in graph.output}
+    read = {name for node in onnx_nodes.all_nodes(graph) for name in node.input} | {
+        o.name for o in graph.output
+    }
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in read:
             del graph.initializer[index]

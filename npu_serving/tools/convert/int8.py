@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 
 from npu_serving.backends.onnxruntime.library import import_onnxruntime
-from npu_serving.convert.onnx_analysis import nodes
+from npu_serving.convert import onnx_nodes
 from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.convert import onnx_files
@@ -90,7 +90,7 @@ class Quantiser:
             )
         model = onnx_files.load_graph(draft)
         onnx_files.load_weights(model, self._scratch)
-        used = {"", *(node.domain for node in nodes(model.graph))}
+        used = {"", *(node.domain for node in onnx_nodes.all_nodes(model.graph))}
         for unused in [each for each in model.opset_import if each.domain not in used]:
             model.opset_import.remove(unused)
         onnx_files.save(model, path)

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnx import GraphProto, ModelProto, TensorProto
 
-from npu_serving.convert.onnx_analysis import nodes
+from npu_serving.convert import onnx_nodes
 from npu_serving.tools.convert.staging import data_file
 
 LARGEST_INLINE = (2 << 30) - (64 << 20)
@@ -78,7 +78,7 @@ def _move_weights(model: ModelProto, path: Path) -> None:
 
 def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
-    for attribute in (each for node in nodes(graph) for each in node.attribute):
+    for attribute in (each for node in onnx_nodes.all_nodes(graph) for each in node.attribute):
         yield from attribute.g.initializer
         if attribute.HasField("t"):
             yield attribute.t

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from npu_serving.convert.onnx_analysis import nodes
+from npu_serving.convert import onnx_nodes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Shape
 from npu_serving.tools.inspect.description import Weights
@@ -36,9 +36,9 @@ def is_garbled(model: ModelProto) -> bool:
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     """Those of subgraphs and of the model's own functions too."""
-    yield from nodes(model.graph)
+    yield from onnx_nodes.all_nodes(model.graph)
     for function in model.functions:
-        yield from nodes(GraphProto(node=function.node))
+        yield from onnx_nodes.all_nodes(GraphProto(node=function.node))
 
 
 def operator_of(node: NodeProto) -> str:

@@ -1,0 +1,142 @@
+"""Helpers that read, make and order the nodes of an ONNX graph."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+REDUCTIONS = tuple(
+    f"Reduce{kind}"
+    for kind in [
+        "L1",
+        "L2",
+        "LogSum",
+        "LogSumExp",
+        "Max",
+        "Mean",
+        "Min",
+        "Prod",
+        "Sum",
+        "SumSquare",
+    ]
+)
+BECAME_INPUT = {
+    **dict.fromkeys(REDUCTIONS, ("axes", 18)),
+    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), ("axes", 13)),
+    "Split": ("split", 13),
+}
+"""For each operator, the attribute that became its second input, and the opset in which it did."""
+
+
+class NodeBuilder:
+    """Makes nodes for one opset. An input that is not a name becomes a Constant node."""
+
+    def __init__(self, prefix: str, opset: int) -> None:
+        self.prefix, self.opset = prefix, opset
+        self.nodes: list[NodeProto] = []
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        return self.many(kind, 1, *inputs, **attributes)[0]
+
+    def many(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        moved, since = BECAME_INPUT.get(kind, ("", 0))
+        if moved in attributes and self.opset >= since:
+            inputs = (*inputs, attributes.pop(moved))
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        name = f"{self.prefix}/{kind}_{len(self.nodes)}"
+        outputs = [f"{name}_{number}" for number in range(count)]
+        self.nodes.append(helper.make_node(kind, names, outputs, name, **attributes))
+        return outputs
+
+    def constant(self, values: Any) -> str:
+        """Python's floats become float32, and its integers int64."""
+        array = np.asarray(values)
+        if array.dtype == np.float64 and not isinstance(values, np.ndarray | np.generic):
+            array = array.astype(np.float32)
+        return self.op("Constant", value=numpy_helper.from_array(array))
+
+    def size(self, value: str, axis: int) -> str:
+        """The size of one axis, as a tensor of shape [1]."""
+        return self.op("Gather", self.op("Shape", value), [axis])
+
+    def deliver(self, values: Sequence[str], names: Iterable[str]) -> list[NodeProto]:
+        """All the nodes, with `values` passed on under the `names` that are not empty."""
+        for value, name in zip(values, names, strict=False):
+            if name:
+                self.op("Identity", value)
+                self.nodes[-1].output[0] = name
+        return self.nodes
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    """With strings as text."""
+    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return {name: _as_text(value) for name, value in values.items()}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """Every node, those of subgraphs included."""
+    return (node for each in all_graphs(graph) for node in each.node)
+
+
+def inputs_of(node: NodeProto) -> list[str]:
+    """The tensors that a node reads, with those that its subgraphs read from around it."""
+    names = list(filter(None, node.input))
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {each.name for each in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in inputs_of(inner)]
+        names += [name for name in (*read, *(o.name for o in graph.output)) if name not in own]
+    return names
+
+
+def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for each in all_graphs(graph):
+        for node in each.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        for value in (*each.input, *each.output, *each.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensor in each.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+
+
+def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    """`nodes` may be the graph's own."""
+    copies = GraphProto(node=nodes).node
+    del graph.node[:]
+    graph.node.extend(copies)
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Puts each node after those whose outputs it reads."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needs = {
+        index: [makers[name] for name in inputs_of(node) if name in makers]
+        for index, node in enumerate(graph.node)
+    }
+    set_nodes(graph, [graph.node[index] for index in TopologicalSorter(needs).static_order()])

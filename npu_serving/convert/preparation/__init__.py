@@ -1,0 +1,1 @@
+"""The one step that prepares an ONNX graph for `atc`: rewriting it, and cutting off its tail."""
