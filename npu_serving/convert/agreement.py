@@ -1,15 +1,12 @@
 """Whether two forms of a model give the same answers on made-up inputs."""
 
-from collections.abc import Callable
-
 import numpy as np
 
+from npu_serving.convert.onnx_session import Run
 from npu_serving.core.errors import ServingError, one_line
 from npu_serving.core.samples import likely_shapes, sample_inputs
 from npu_serving.core.spec import Signature
-from npu_serving.core.tensors import Array, Tensors
-
-Run = Callable[[Tensors], Tensors]
+from npu_serving.core.tensors import Array
 
 # Shares of an output's largest value: far above rounding, and far below a wrong operator.
 _TOLERANCE = 1e-3

@@ -128,6 +128,11 @@ def operators_refused(output: str) -> list[str]:
     return sorted({name.removeprefix("pd_op.").rstrip(".") for name in names})
 
 
+def blames_the_model(output: str) -> bool:
+    """Whether a converter that ended said that it cannot take something in the model."""
+    return bool(re.search(r"\[ERROR\]|unsupported operator|not supported yet", output))
+
+
 def last_words(output: str) -> str:
     """The line of a failed program's output that most likely says why."""
     before_the_signal = _PADDLES_SIGNAL_REPORT.sub("", output)

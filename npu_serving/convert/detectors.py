@@ -1,10 +1,7 @@
-"""Paddle detectors that end in `multiclass_nms3`, as PaddleDetection's do.
+"""Paddle detectors that end in non-maximum suppression (NMS), as PaddleDetection's do.
 
-Converted, they take one image a run and list its boxes in another order. And where Paddle 2 gave
-offsets (LoD) that divide the boxes among the images, neither Paddle 3 nor ONNX does.
+Paddle 2 gave offsets (LoD) that divide the boxes among the images. Paddle 3 and ONNX do not.
 """
-
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +9,7 @@ from npu_serving.core.spec import Format, ModelSpec, Signature
 from npu_serving.core.tensors import Array, Tensors, lod_key
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.formats.portable import read_portable
+from npu_serving.formats.program import NMS_KINDS
 
 
 def is_detector(spec: ModelSpec) -> bool:
@@ -22,7 +20,7 @@ def is_detector(spec: ModelSpec) -> bool:
     if any(tensor.has_lod for tensor in spec.signature.inputs):
         return False
     operators = read_program(spec.files.format, spec.files.graph).operators
-    return any(op.kind == "multiclass_nms3" for op in operators)
+    return any(op.kind in NMS_KINDS for op in operators)
 
 
 def gives_boxes(spec: ModelSpec) -> bool:
@@ -34,19 +32,6 @@ def gives_boxes(spec: ModelSpec) -> bool:
     from npu_serving.convert.to_onnx import to_onnx
 
     return "NonMaxSuppression" in to_onnx(spec).operators
-
-
-def for_compiling(spec: ModelSpec) -> ModelSpec:
-    if not is_detector(spec):
-        return spec
-    options = replace(spec.options, max_batch_size=1, batch_gears=())
-    return replace(without_offsets(spec), options=options)
-
-
-def without_offsets(spec: ModelSpec) -> ModelSpec:
-    assert spec.signature
-    outputs = tuple(replace(tensor, has_lod=False) for tensor in spec.signature.outputs)
-    return replace(spec, signature=replace(spec.signature, outputs=outputs))
 
 
 def count_images(inputs: Tensors) -> int:

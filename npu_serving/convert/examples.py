@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
-from npu_serving.core.samples import likely_shapes, sample_inputs
+from npu_serving.core.samples import is_image, likely_shapes, picture_facts, sample_inputs
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Shape, Shapes, Tensors, lod_key
 
@@ -27,19 +27,16 @@ class Example(NamedTuple):
 
 def made_up(signature: Signature, shapes: Shapes, seed: int = 0, vocabulary: int = 2) -> Tensors:
     random, inputs = np.random.default_rng(seed), sample_inputs(signature, shapes, seed)
-    image = next((shape[2:] for shape in shapes.values() if _is_image(shape)), (224, 224))
     values: Array
     for spec in signature.inputs:
         name, shape = spec.public_name.lower(), shapes[spec.name]
-        if spec.dtype == STRING or not shape:
+        if spec.dtype == STRING or not shape or picture_facts(spec, shapes):
             continue
-        if "mask" in name or name == "scale_factor":
+        if "mask" in name:
             values = np.ones(shape)
         elif name == "use_cache_branch":
             values = np.zeros(shape)
-        elif name == "im_shape" and shape[-1] == 2:
-            values = np.full(shape, image)
-        elif spec.dtype.kind == "f" and _is_image(shape):
+        elif spec.dtype.kind == "f" and is_image(shape):
             values = _picture(shape, random, *_IMAGE_RANGES[seed % len(_IMAGE_RANGES)])
         elif spec.dtype.kind == "f" and seed % COUNT == 1:
             values = random.normal(size=shape)
@@ -56,10 +53,6 @@ def made_up(signature: Signature, shapes: Shapes, seed: int = 0, vocabulary: int
             continue
         inputs[spec.name] = values.astype(spec.dtype)
     return inputs
-
-
-def _is_image(shape: Shape) -> bool:
-    return len(shape) == 4 and shape[1] in (1, 3) and min(shape[2:]) >= 8
 
 
 def _picture(shape: Shape, random: np.random.Generator, low: float, high: float) -> Array:

@@ -3,7 +3,6 @@
 import json
 import pickle
 import sys
-from contextlib import suppress
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,18 @@ from typing import Any
 import onnx
 
 from npu_serving.convert import agreement, converters, detectors, onnx_analysis
+from npu_serving.convert.onnx_nodes import all_nodes, opset_of, rename_tensors
+from npu_serving.convert.onnx_session import Run, open_on_cpu
+from npu_serving.convert.paddle_operators import put_back
 from npu_serving.convert.paddle_predictor import Predictor, import_paddle
+from npu_serving.convert.preparation.facts import CannotRewrite
 from npu_serving.convert.to_onnx import JOB_FILE, MODEL_FILE, REPORT_FILE, SCRATCH_FOLDER
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import ServingError, one_line
-from npu_serving.core.spec import Format, ModelSpec, Signature
-from npu_serving.formats.paddle_model import stage
+from npu_serving.core.spec import Format, ModelSpec
+from npu_serving.formats.paddle_model import cut_out, stage
 
 _FIRST_OPSET_TRIED = 13
-_OLDEST_OPSET, _NEWEST_OPSET = 11, 18  # What `atc` takes.
 _CONVERTER_FAILED = 255
 
 
@@ -40,8 +42,16 @@ def main(folder: Path) -> None:
 
 def _convert_paddle(spec: ModelSpec, extension: Path, folder: Path) -> None:
     assert spec.signature
-    model = _export(spec, extension, folder)
-    _name_outputs(model, spec.signature)
+    graph, weights = stage(spec.files, folder / SCRATCH_FOLDER)
+    cuts = cut_out(spec.files.format, graph)
+    model = _export(spec, extension, graph, weights)
+    fetched = [name for cut in cuts for name in cut.inputs]
+    _name_outputs(model, [*(tensor.name for tensor in spec.signature.outputs), *fetched])
+    if cuts:
+        try:
+            put_back(model, cuts)
+        except CannotRewrite as reason:
+            raise _Unusable(f"does not convert to ONNX: {reason}") from None
     onnx.save(model, folder / MODEL_FILE)
     facts = _facts(model)
     del model
@@ -51,8 +61,7 @@ def _convert_paddle(spec: ModelSpec, extension: Path, folder: Path) -> None:
     _write_report(folder, {**facts, "unchecked": _compare_with_paddle(spec, converted)})
 
 
-def _export(spec: ModelSpec, extension: Path, folder: Path) -> onnx.ModelProto:
-    graph, weights = stage(spec.files, folder / SCRATCH_FOLDER)
+def _export(spec: ModelSpec, extension: Path, graph: Path, weights: Path) -> onnx.ModelProto:
     if spec.files.format is Format.PIR:
         import_paddle()  # The PIR converter links to Paddle's library.
 
@@ -64,7 +73,7 @@ def _export(spec: ModelSpec, extension: Path, folder: Path) -> onnx.ModelProto:
         exported = util.module_from_spec(found).export(
             *(str(graph), str(weights) if spec.files.weights else "", _FIRST_OPSET_TRIED),
             *(auto_upgrade, verbose, check, experimental, optimise),
-            *({}, "onnxruntime", "", str(folder / "weights.bin"), False),
+            *({}, "onnxruntime", "", str(graph.parents[1] / "weights.bin"), False),
         )
     except (RuntimeError, ValueError, IndexError) as error:
         raise _Unusable(f"does not convert to ONNX: {one_line(error)}") from None
@@ -73,23 +82,17 @@ def _export(spec: ModelSpec, extension: Path, folder: Path) -> onnx.ModelProto:
     return onnx.load_from_string(exported)
 
 
-def _name_outputs(model: onnx.ModelProto, signature: Signature) -> None:
+def _name_outputs(model: onnx.ModelProto, wanted: list[str]) -> None:
     """The PIR converter numbers the outputs, whatever the program calls them."""
-    wanted = [spec.name for spec in signature.outputs]
     present = [output.name for output in model.graph.output]
     if set(wanted) <= set(present):
         return
     if len(wanted) != len(present):
         raise _Unusable(f"converts to ONNX with the outputs {present} in place of {wanted}")
-    renamed = dict(zip(present, wanted, strict=True))
-    for node in onnx_analysis.nodes(model.graph):
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-        node.output[:] = [renamed.get(name, name) for name in node.output]
-    for value in (*model.graph.output, *model.graph.value_info):
-        value.name = renamed.get(value.name, value.name)
+    rename_tensors(model.graph, dict(zip(present, wanted, strict=True)))
 
 
-def _compare_with_paddle(spec: ModelSpec, converted: agreement.Run) -> str | None:
+def _compare_with_paddle(spec: ModelSpec, converted: Run) -> str | None:
     """None if they agree, or the reason that they could not be compared."""
     assert spec.signature
     if not converters.has_paddle():
@@ -108,51 +111,16 @@ def _compare_with_paddle(spec: ModelSpec, converted: agreement.Run) -> str | Non
 
 
 def _check_onnx(spec: ModelSpec, folder: Path) -> None:
-    original = _load(spec.files.graph)
+    _load(spec.files.graph)
     model = onnx.load(spec.files.graph, "protobuf", load_external_data=False)
-    opset = _opset(model)
-    target = min(max(opset, _OLDEST_OPSET), _NEWEST_OPSET)
-    if opset and target != opset and not spec.files.weights:
-        model = _in_opset(spec, model, target, original, folder / MODEL_FILE)
     _write_report(folder, {**_facts(model), "unchecked": None})
 
 
-def _in_opset(
-    spec: ModelSpec, model: onnx.ModelProto, opset: int, original: agreement.Run, path: Path
-) -> onnx.ModelProto:
-    """The model in that opset, saved at `path`; or as it was, if that changes its answers."""
-    assert spec.signature
-    with suppress(Exception):
-        moved = onnx.version_converter.convert_version(model, opset)
-        onnx.save(moved, path)
-        if not agreement.difference(spec.signature, original, _load(path)):
-            return moved
-    path.unlink(missing_ok=True)
-    return model
-
-
-def _load(path: Path) -> agreement.Run:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
+def _load(path: Path) -> Run:
     try:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    except MemoryError:
-        raise
-    except Exception as error:
-        detail = str(error).replace(str(path), path.name)
-        raise _Unusable(f"does not load in ONNX Runtime: {one_line(detail)}") from None
-    inputs = [value.name for value in session.get_inputs()]
-    outputs = [value.name for value in session.get_outputs()]
-    return lambda feed: dict(
-        zip(outputs, session.run(outputs, {name: feed[name] for name in inputs}), strict=True)
-    )
-
-
-def _opset(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+        return open_on_cpu(path)
+    except ServingError as error:
+        raise _Unusable(error.message) from None
 
 
 def _facts(model: onnx.ModelProto) -> dict[str, Any]:
@@ -161,8 +129,8 @@ def _facts(model: onnx.ModelProto) -> dict[str, Any]:
 
         model = inline_local_functions(model)
     return {
-        "opset": _opset(model),
-        "operators": sorted({node.op_type for node in onnx_analysis.nodes(model.graph)}),
+        "opset": opset_of(model),
+        "operators": sorted({node.op_type for node in all_nodes(model.graph)}),
         "why_not_batch": onnx_analysis.why_not_batch(model.graph),
     }
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npu_serving.convert import cache, converters
+import npu_serving
+from npu_serving.convert import cache, converters, detectors
 from npu_serving.core.children import Finished, python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.progress import working
@@ -25,10 +26,12 @@ JOB_FILE = f"{SCRATCH_FOLDER}/job.pickle"
 
 _RECIPE = 1
 """Raise it when the child would make something else of the same model."""
+_DETECTOR_RECIPE = 2
+"""Recipe 1 has paddle2onnx's own NMS, which takes one image and can differ from Paddle's."""
 _REASON_FILE = "reason.txt"
 _TIMEOUT_SECONDS = 1800
 _OWN_FAULTS = {-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGFPE, 255}
-"""How the converter ends on a model that it cannot take, as opposed to being ended."""
+"""How a library ends the child, as opposed to its being ended from outside."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,14 @@ def to_onnx(spec: ModelSpec) -> OnnxModel:
     """Raises Cause.UNSUPPORTED, with the reason, for a model that has no faithful ONNX form."""
     if spec.files.format is Format.OM or spec.signature is None:
         raise _unsupported(spec, "is an .om, which runs only on an Ascend card")
-    _refuse_offsets(spec, spec.signature)
+    is_detector = detectors.is_detector(spec)
+    if not is_detector:
+        _refuse_offsets(spec, spec.signature)
     # No tool's version is in this key, so that a host without the tools finds the entry.
-    key = {"model": cache.digest(spec.files), "recipe": _RECIPE}
+    key = {
+        "model": cache.digest(spec.files),
+        "recipe": _DETECTOR_RECIPE if is_detector else _RECIPE,
+    }
     folder = cache.find(spec.options.cache_dir, "onnx", key) or _convert_once(spec, key)
     report = json.loads((folder / REPORT_FILE).read_bytes())
     return OnnxModel(
@@ -71,10 +79,16 @@ def _refuse_offsets(spec: ModelSpec, signature: Signature) -> None:
 
 def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
     cache_dir = spec.options.cache_dir
-    extension = None if spec.files.format is Format.ONNX else converters.extension_for(spec)
-    attempt = {**key, "tools": converters.tool_versions()}
+    try:
+        extension = None if spec.files.format is Format.ONNX else converters.extension_for(spec)
+    except ServingError:
+        if earlier := cache.find(cache_dir, "onnx", {**key, "recipe": _RECIPE}):
+            return earlier
+        raise
+    attempt = {**key, "tools": converters.tool_versions(), "server": npu_serving.__version__}
     if remembered := cache.find(cache_dir, "refusals", attempt):
-        raise _unsupported(spec, json.loads((remembered / _REASON_FILE).read_bytes()))
+        reason = json.loads((remembered / _REASON_FILE).read_bytes())
+        raise _unsupported(spec, f"{reason} (remembered; delete {remembered} to try again)")
     try:
         return cache.cached(cache_dir, "onnx", key, lambda to: _convert(spec, extension, key, to))
     except _Refused as refusal:
@@ -118,7 +132,9 @@ def _read_report(spec: ModelSpec, folder: Path, child: Finished) -> Any:
     if ended_by_itself and (folder / REPORT_FILE).exists():
         return json.loads((folder / REPORT_FILE).read_bytes())
     reason = _complaint(spec, child)
-    raise _Refused(reason) if ended_by_itself else _unsupported(spec, reason)
+    # A crash with no word on the model may be the host's fault, such as a broken library.
+    is_the_models = ended_by_itself and converters.blames_the_model(child.stdout + child.stderr)
+    raise _Refused(reason) if is_the_models else _unsupported(spec, reason)
 
 
 def _complaint(spec: ModelSpec, child: Finished) -> str:

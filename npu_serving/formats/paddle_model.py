@@ -1,19 +1,39 @@
 """A Paddle model in either form: reading it, and laying it out as Paddle's own tools expect."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.core.spec import Format, ModelFiles
+from npu_serving.core.spec import Format, ModelFiles, TensorSpec
+from npu_serving.core.tensors import OPEN
 from npu_serving.formats import pir, program_desc
 from npu_serving.formats.damage import damaged
-from npu_serving.formats.program import Program
+from npu_serving.formats.program import CutOut, Program
 
 
 def read_program(form: Format, graph: Path) -> Program:
     program = pir.read_program(graph) if form is Format.PIR else program_desc.read_program(graph)
     if not program.signature.inputs or not program.signature.outputs:
         raise damaged(graph, "it has no feed or no fetch, so it is not an inference model")
+    if any(op.kind == "matrix_nms" for op in program.operators):
+        # Paddle 2 saved the number of candidates as the number of its results.
+        outputs = tuple(map(_with_open_rows, program.signature.outputs))
+        return replace(program, signature=replace(program.signature, outputs=outputs))
     return program
+
+
+def _with_open_rows(tensor: TensorSpec) -> TensorSpec:
+    return replace(tensor, shape=(OPEN, *tensor.shape[1:])) if tensor.shape else tensor
+
+
+def cut_out(form: Format, staged: Path) -> list[CutOut]:
+    """Replaces the program that `stage` laid out by one without the operators that we convert."""
+    cut = pir.cut_out if form is Format.PIR else program_desc.cut_out
+    content, cuts = cut(staged.read_bytes())
+    if cuts:
+        staged.unlink()  # It may be a link to the user's own file.
+        staged.write_bytes(content)
+    return cuts
 
 
 def stage(files: ModelFiles, folder: Path, *, retag: bool = True) -> tuple[Path, Path]:

@@ -5,6 +5,7 @@ In it "#" is a kind, "A" attributes, "I" and "O" operands and results, "%" a val
 """
 
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.core.text import read_text
 from npu_serving.formats.damage import damaged, unservable_tensor
-from npu_serving.formats.program import Operator, Program
+from npu_serving.formats.program import CUT_PREFIX, NMS_KINDS, CutOut, Operator, Program
 
 _PARAMETER = "p"
 _TYPE_NAMES = {
@@ -75,6 +76,43 @@ def rewritten(path: Path, *, for_paddle_3_2: bool) -> bytes:
             for name in _WIDENED_IN_3_3.get(op["#"].rstrip("_"), ()):
                 _narrow(_attributes(op).get(name, {"#": None}))
     return orjson.dumps(document)
+
+
+def cut_out(content: bytes) -> tuple[bytes, list[CutOut]]:
+    """Only NMS, since the PIR converter has deformable convolutions."""
+    document = orjson.loads(content)
+    results = [op["O"] if op["#"] != _PARAMETER else [op["O"]] for op in _ops(document["program"])]
+    types = {value["%"]: value["TT"] for values in results for value in values}
+    block, numbers = document["program"]["regions"][0]["blocks"][0], count(max(types) + 1)
+    columns = count(sum(op["#"] == "1.fetch" for op in block["ops"]))
+    ops, fetches, cuts = list[Any](), list[Any](), list[CutOut]()
+
+    def add(kind: str, operands: list[Any], result: Any, **attributes: tuple[str, Any]) -> Any:
+        listed = [{"N": name, "AT": {"#": tag, "D": v}} for name, (tag, v) in attributes.items()]
+        op = {"#": f"1.{kind}", "A": listed, "I": operands, "O": [result], "OA": []}
+        (fetches if kind == "fetch" else ops).append(op)
+        return {"%": result["%"]}
+
+    def like(value: Any) -> Any:
+        return {"%": next(numbers), "TT": types[value["%"]]}
+
+    for op in block["ops"]:
+        if (kind := op["#"].partition(".")[2]) not in NMS_KINDS:
+            ops.append(op)
+            continue
+        settings = {name: value["D"] for name, value in _attributes(op).items()}
+        cuts.append(cut := CutOut(f"{CUT_PREFIX}{len(cuts)}", kind, settings))
+        # Through copies, since a value may be a feed or a fetch already.
+        for name, value in zip(cut.inputs, op["I"], strict=False):
+            copy, column = add("assign", [value], like(value)), ("0.a_i32", next(columns))
+            add("fetch", [copy], like(value), name=("0.a_str", name), col=column)
+        for name, value in zip(cut.outputs, op["O"], strict=True):
+            element, shape = value["TT"]["D"][:2]
+            facts = {"shape": ("1.a_intarray", shape), "place": ("1.a_place", [0, 0, ""])}
+            facts |= {"name": ("0.a_str", name), "dtype": ("1.a_dtype", _TYPE_NAMES[element["#"]])}
+            add("assign", [add("data", [], like(value), **facts)], value)
+    block["ops"] = [*ops, *fetches]
+    return orjson.dumps(document), cuts
 
 
 def _narrow(attribute: Any) -> None:

@@ -4,6 +4,7 @@ Field and type numbers are those of Paddle's `framework.proto` (Apache-2.0).
 """
 
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,15 @@ from npu_serving.core.protobuf import Schema, message_classes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING
 from npu_serving.formats.damage import damaged, unservable_tensor
-from npu_serving.formats.program import Operator, Program
+from npu_serving.formats.program import CUT_PREFIX, CUT_SLOTS, CutOut, Operator, Program
 
+_ATTRIBUTE_VALUES = {
+    0: (3, "int32", "i"),
+    1: (4, "float", "f"),
+    3: (6, "int32[]", "ints"),
+    6: (10, "bool", "b"),
+}
+"""The field that holds an attribute, by the number of its type."""
 _SCHEMA: Schema = {
     "Program": [(1, "Block[]", "blocks")],
     "Block": [(3, "Var[]", "vars"), (4, "Op[]", "ops")],
@@ -26,7 +34,7 @@ _SCHEMA: Schema = {
         (4, "Attr[]", "attrs"),
     ],
     "Slot": [(1, "string", "parameter"), (2, "string[]", "arguments")],
-    "Attr": [(1, "string", "name"), (3, "int32", "i")],
+    "Attr": [(1, "string", "name"), (2, "int32", "type"), *_ATTRIBUTE_VALUES.values()],
     "Var": [(1, "string", "name"), (2, "VarType", "type"), (3, "bool", "persistable")],
     "VarType": [(1, "int32", "type"), (3, "Dense", "dense")],
     "Dense": [(1, "Tensor", "tensor"), (2, "int32", "lod_level")],
@@ -74,6 +82,50 @@ def read_program(path: Path) -> Program:
         tuple(sorted(var.name for var in saved)),
         all(var.type.type == _DENSE for var in saved),
     )
+
+
+def cut_out(content: bytes) -> tuple[bytes, list[CutOut]]:
+    program = messages()["Program"].FromString(content)
+    block, ops, cuts = program.blocks[0], [], list[CutOut]()
+    variables = {var.name: var for var in block.vars}
+    columns = {kind: count(len(_ends(block, kind))) for kind in ("feed", "fetch")}
+
+    def connect(kind: str, name: str, own: str) -> None:
+        """Adds a feed or a fetch under a new name, since `own` may be one already."""
+        block.vars.add(name=name, type=variables[own].type)
+        steps = {
+            "feed": [("feed", "feed", name), ("assign", name, own)],
+            "fetch": [("assign", own, name), ("fetch", name, "fetch")],
+        }
+        for step, source, target in steps[kind]:
+            op = messages()["Op"](type=step)
+            op.inputs.add(parameter="X", arguments=[source])
+            op.outputs.add(parameter="Out", arguments=[target])
+            if step == kind:
+                op.attrs.add(name="col", type=0, i=next(columns[kind]))
+            ops.append(op)
+
+    for op in list(block.ops):
+        if op.type not in CUT_SLOTS:
+            ops.append(op)
+            continue
+        cuts.append(cut := CutOut(f"{CUT_PREFIX}{len(cuts)}", op.type, _attributes(op)))
+        given = {slot.parameter: slot.arguments for slot in op.inputs}
+        made = {slot.parameter: slot.arguments for slot in op.outputs}
+        for name, slot in zip(cut.inputs, CUT_SLOTS[op.type][0], strict=True):
+            connect("fetch", name, given[slot][0])
+        for name, slot in zip(cut.outputs, CUT_SLOTS[op.type][1], strict=True):
+            if made.get(slot) and made[slot][0] in variables:
+                connect("feed", name, made[slot][0])
+    copies = messages()["Block"](ops=ops).ops
+    del block.ops[:]
+    block.ops.extend(copies)
+    return program.SerializeToString(), cuts
+
+
+def _attributes(op: Any) -> dict[str, Any]:
+    known = (each for each in op.attrs if each.type in _ATTRIBUTE_VALUES)
+    return {each.name: getattr(each, _ATTRIBUTE_VALUES[each.type][2]) for each in known}
 
 
 def _ends(block: Any, kind: str) -> list[str]:

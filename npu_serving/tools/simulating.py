@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from npu_serving.backends.onnxruntime.library import import_onnxruntime
-from npu_serving.convert import detectors, halving
+from npu_serving.convert import halving
 from npu_serving.convert.half_range import shrink_masks, shrink_variances
+from npu_serving.convert.preparation.preparing import with_plain_nodes
 from npu_serving.convert.to_onnx import to_onnx
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.progress import working
@@ -29,12 +30,9 @@ class Node(NamedTuple):
 class Graph:
     def __init__(self, spec: ModelSpec, scratch: Path) -> None:
         """The weights are written to `scratch` once, and every variant of the graph shares them."""
-        path = to_onnx(
-            detectors.without_offsets(spec) if detectors.is_detector(spec) else spec
-        ).path
+        path = to_onnx(spec).path
         with working(f"reading the graph of {spec.name}"):
-            self._model = model = onnx.load(path)
-            halving.name_nodes(model.graph)
+            self._model = model = with_plain_nodes(onnx.load(path))
             halving.check_nodes(model.graph, spec.options.keep_fp32)
             self.nodes = [
                 Node(node.name, node.op_type, list(node.input), list(filter(None, node.output)))

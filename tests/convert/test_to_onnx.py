@@ -1,6 +1,7 @@
 import json
 import logging
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,7 +72,9 @@ def test_an_unknown_operator_is_named_and_not_tried_twice(caplog):
     caplog.set_level(logging.INFO, "npu_serving")
 
     assert "cannot take its operators lgamma" in first
-    assert unsupported(spec) == first
+    again, _, entry = unsupported(spec).partition(" (remembered; delete ")
+    assert again == first
+    assert Path(entry.split()[0]).is_dir()
     assert not caplog.text
 
 
@@ -85,7 +88,6 @@ def test_a_converter_that_aborts_without_naming_an_operator_lists_the_candidates
 
 def test_offsets_have_no_onnx_form():
     assert "(LoD) on 'words'" in unsupported(spec_of(models.lod_model()))
-    assert "is_lod_tensor: false" in unsupported(spec_of(models.detector_model()))
 
 
 def test_a_plain_install_converts_a_legacy_model(tmp_path):
@@ -141,13 +143,14 @@ def test_python_3_13_says_that_it_has_no_converter(tmp_path, monkeypatch):
     assert "use Python 3.10 to 3.12" in unsupported(spec)
 
 
-def test_an_onnx_file_is_moved_to_an_opset_that_atc_takes(tmp_path):
-    path = save_onnx(tmp_path / "old.onnx", "g (float[N] x) => (float[N] y) { y = Relu(x) }", 9)
+def test_a_crash_of_the_host_is_not_remembered_as_a_fault_of_the_model(tmp_path, monkeypatch):
+    path = save_onnx(tmp_path / "m.onnx", "g (float[N] x) => (float[N] y) { y = Relu(x) }")
+    (tmp_path / "onnxruntime.py").write_text("import os\nos.abort()")
+    with monkeypatch.context() as broken:
+        broken.setenv("PYTHONPATH", str(tmp_path))
+        assert "SIGABRT" in unsupported(spec_of(path, tmp_path / "cache"))
 
-    model = to_onnx(spec_of(path))
-
-    assert (model.opset, model.operators) == (11, {"Relu"})
-    assert model.path != path
+    assert to_onnx(spec_of(path, tmp_path / "cache")).operators == {"Relu"}
 
 
 def test_an_onnx_file_that_does_not_load_says_why(tmp_path):

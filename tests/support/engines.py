@@ -94,7 +94,8 @@ def use_pir_converter():
     """Puts the converter in RUN_CACHE. It is downloaded once, by the command that users run."""
     installed = built_once(f"pir-converter-{sys.implementation.cache_tag}", _install_converter)
     RUN_CACHE.mkdir(exist_ok=True)
-    (RUN_CACHE / "converter").symlink_to(installed / "converter")
+    if not (RUN_CACHE / "converter").exists():
+        (RUN_CACHE / "converter").symlink_to(installed / "converter")
 
 
 def _install_converter(folder):

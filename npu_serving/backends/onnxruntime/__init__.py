@@ -5,9 +5,12 @@ from functools import partial
 
 from npu_serving.backends.interface import Build
 from npu_serving.backends.onnxruntime import gpu
-from npu_serving.backends.onnxruntime.instance import open_instance
+from npu_serving.backends.onnxruntime.instance import (
+    DetectorInstance,
+    OneImageInstance,
+    open_instance,
+)
 from npu_serving.convert import detectors
-from npu_serving.convert.converters import has_paddle
 from npu_serving.convert.to_onnx import OnnxModel, to_onnx
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -15,32 +18,22 @@ from npu_serving.core.spec import Format, ModelSpec
 
 log = logging.getLogger(__name__)
 
-_DETECTOR_LIMITS = "as ONNX takes one image a request, and lists its boxes in another order"
-
 
 def build(spec: ModelSpec, device: Device) -> Build:
     if device.kind == "npu":
         raise ServingError(Cause.UNSUPPORTED, "ONNX Runtime does not run on an Ascend card")
     if device.kind == "gpu":
         gpu.check_installation(device.runtime_id)
-    is_detector = detectors.is_detector(spec)
-    if is_detector and device.kind == "cpu" and has_paddle():
-        raise ServingError(Cause.UNSUPPORTED, f"model {spec.name!r} {_DETECTOR_LIMITS}")
-    built = build_any(spec, device)
-    if is_detector:
-        log.warning("%s %s; --backend paddle has neither limit", spec.name, _DETECTOR_LIMITS)
-    return built
-
-
-def build_any(spec: ModelSpec, device: Device) -> Build:
-    """Even a model that another engine would serve better."""
-    is_detector = detectors.is_detector(spec)
-    model = to_onnx(detectors.without_offsets(spec) if is_detector else spec)
-    # A user's own file runs as it is; only `atc` needs it in another opset.
+    model = to_onnx(spec)
+    # A user's own file runs as it is, even if the cache has it in another opset.
     path = spec.files.graph if spec.files.format is Format.ONNX else model.path
     precision = _precision(spec, model, device)
+    detector = None
+    if detectors.is_detector(spec):
+        # A cache that an earlier release filled has the converter's own NMS, with no loop.
+        detector = DetectorInstance if "Loop" in model.operators else OneImageInstance
     return Build(
-        open=partial(open_instance, spec, path, precision, is_detector),
+        open=partial(open_instance, spec, path, precision, detector),
         isolated=False,
         why_not_batch=model.why_not_batch,
         precision=precision,

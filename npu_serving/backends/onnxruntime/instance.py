@@ -18,12 +18,12 @@ _SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d
 
 
 def open_instance(
-    spec: ModelSpec, path: Path, precision: str, is_detector: bool, device: Device
+    spec: ModelSpec, path: Path, precision: str, detector: "type[Instance] | None", device: Device
 ) -> "Instance":
     assert spec.signature
     tensors = (*spec.signature.inputs, *spec.optional_inputs, *spec.signature.outputs)
     has_text = any(tensor.dtype == STRING for tensor in tensors)
-    kind = DetectorInstance if is_detector else TextInstance if has_text else Instance
+    kind = detector or (TextInstance if has_text else Instance)
     instance = kind(spec, open_session(spec, path, precision, device))
     if device.kind == "gpu":
         gpu.check_kernels_run(instance.run, spec.signature, device)
@@ -66,13 +66,18 @@ class Instance:
 
 class DetectorInstance(Instance):
     def run(self, inputs: Tensors) -> Tensors:
+        return detectors.with_offsets(self.signature, inputs, super().run(inputs))
+
+
+class OneImageInstance(DetectorInstance):
+    def run(self, inputs: Tensors) -> Tensors:
         if (images := detectors.count_images(inputs)) > 1:
             raise ServingError(
                 Cause.ENGINE,
-                f"model {self._name!r} got {images} images, but as ONNX it takes one a request; "
+                f"model {self._name!r} got {images} images, but its cached ONNX form takes one; "
                 "send them apart, or serve it with --backend paddle",
             )
-        return detectors.with_offsets(self.signature, inputs, super().run(inputs))
+        return super().run(inputs)
 
 
 class TextInstance(Instance):

@@ -42,7 +42,7 @@ def convert_to_onnx(job: Job, spec: ModelSpec) -> Report:
     report = Report("ONNX", [job.output], precision)
     copies = companions_in(spec.tokenizer)
     with staged(job.output, protected, job.overwrite, is_file, copies) as stage:
-        source = to_onnx(checking.without_box_offsets(spec))
+        source = to_onnx(spec)
         if precision == "int8" and is_quantised(source.operators):
             raise bad_setup(f"model {spec.name!r} is already quantised; leave --precision out")
         path = stage.path if is_file else stage.path / MODEL_FILE
@@ -166,5 +166,5 @@ def _notes(job: Job, spec: ModelSpec, is_file: bool) -> list[str]:
     if is_file and (spec.tokenizer or any(each.public_name != each.name for each in tensors)):
         notes.append("A lone file has no aliases and no tokenizer; -o FOLDER keeps them.")
     if spec.files.format is not Format.ONNX and detectors.is_detector(spec):
-        notes.append("As ONNX, a detector takes one image a run, and gives no LoD.")
+        notes.append("As ONNX, a detector gives no LoD. Its counts divide the boxes among images.")
     return notes

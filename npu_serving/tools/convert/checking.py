@@ -96,17 +96,13 @@ def opened(spec: ModelSpec) -> Iterator[tuple[Run, str]]:
         with Running(exact, Placement(backend="paddle")) as model:
             yield model.run, "its source in Paddle"
     else:
-        with _opened_onnx(to_onnx(without_box_offsets(exact)).path, exact.options) as run:
+        with _opened_onnx(to_onnx(exact).path, exact.options) as run:
             yield run, "its fp32 ONNX form (Paddle is not installed)"
-
-
-def without_box_offsets(spec: ModelSpec) -> ModelSpec:
-    return detectors.without_offsets(spec) if detectors.is_detector(spec) else spec
 
 
 @contextmanager
 def _opened_onnx(path: Path, options: EngineOptions) -> Iterator[Run]:
-    instance = open_instance(read_model(path, None, options), path, "fp32", False, CPU)
+    instance = open_instance(read_model(path, None, options), path, "fp32", None, CPU)
     try:
         yield instance.run
     finally:

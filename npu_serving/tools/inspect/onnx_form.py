@@ -30,7 +30,7 @@ def converted(spec: ModelSpec) -> ModelProto | list[Obstacle]:
 
 
 def _refusal(spec: ModelSpec, message: str) -> list[Obstacle]:
-    refused = message.partition("cannot take its operators ")[2].split(", ")
+    refused = message.partition("cannot take its operators ")[2].partition(" (")[0].split(", ")
     nodes: dict[str, list[str]] = {}
     for op in read_program(spec.files.format, spec.files.graph).operators:
         if op.kind in refused:

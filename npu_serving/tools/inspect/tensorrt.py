@@ -7,7 +7,6 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from npu_serving.convert import detectors
 from npu_serving.convert.to_onnx import to_onnx
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import bad_setup, one_line
@@ -33,8 +32,7 @@ def judge(subject: Subject) -> Verdict:
     elif subject.spec.files.format is Format.OM:
         raise bad_setup(f"{subject.path} runs only on an Ascend card; give its source")
     else:
-        is_detector = detectors.is_detector(subject.spec)
-        spec = detectors.without_offsets(subject.spec) if is_detector else subject.spec
+        spec = subject.spec
         model = onnx_form.converted(spec)
     if isinstance(model, list):
         return Verdict(_TARGET, onnx_form.CONVERTER, model)

@@ -38,7 +38,6 @@ print(children, {"onnx", "paddle", "paddle2onnx"} & set(sys.modules))
 """
 DETECTOR = """
 import numpy as np
-from npu_serving.core.errors import ServingError
 from tests.support.engines import on_onnxruntime
 from tests.support.paddle_models import detector_model
 
@@ -47,10 +46,8 @@ boxes = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5], [6, 6, 7, 7]]])
 scores = np.float32([[[0.75, 0, 0, 0], [0, 1, 0, 0]]])
 outputs = instance.run({"boxes": boxes, "scores": scores})
 print(sorted(outputs["Out"].tolist()), outputs["Out.lod"].tolist())
-try:
-    instance.run({"boxes": boxes.repeat(2, 0), "scores": scores.repeat(2, 0)})
-except ServingError as error:
-    print(error)
+outputs = instance.run({"boxes": boxes.repeat(2, 0), "scores": scores.repeat(2, 0)})
+print(outputs["Out"].tolist(), outputs["Out.lod"].tolist())
 """
 
 
@@ -112,19 +109,14 @@ def test_a_model_whose_rows_are_boxes_is_never_batched():
     assert "NonZero" in build.why_not_batch
 
 
-def test_a_paddle_detector_is_left_to_paddle_where_that_is_installed():
-    spec = spec_of(models.detector_model())
-
-    assert "one image a request" in refusal(Cause.UNSUPPORTED, onnxruntime.build, spec, CPU)
-
-
-def test_a_plain_install_serves_a_detector_one_image_at_a_time():
+def test_a_plain_install_serves_a_detector_with_offsets_for_each_image():
     models.detector_model()
 
     one_image, two_images = without_paddle(DETECTOR).splitlines()
 
-    assert one_image == "[[0.0, 0.75, 0.0, 0.0, 1.0, 1.0], [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]] [0, 2]"
-    assert "got 2 images" in two_images
+    rows = "[0.0, 0.75, 0.0, 0.0, 1.0, 1.0], [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]"
+    assert one_image == f"[{rows}] [0, 2]"
+    assert two_images == f"[{rows}, {rows}] [0, 2, 4]"
 
 
 def test_external_data_is_used_and_a_failed_run_harms_nothing(tmp_path):
