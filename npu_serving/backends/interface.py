@@ -70,6 +70,8 @@ class Build:
     """Of what a compiler made. With one, its answers are checked against the CPU's."""
     judged_as: str | None = None
     """The precision that they are held to, if the device falls short of its own."""
+    split: Mapping[str, object] | None = None
+    """For `/status`, if the end of the graph runs on the host."""
 
 
 class Backend(Protocol):

@@ -7,7 +7,7 @@ import argparse
 import logging
 import signal
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,9 +38,9 @@ _STOCK = {
     "fetch_alias_names": "the same for the outputs, in the order that --show_proto gives",
 }
 _WITHOUT_EFFECT = {
-    "onnx": (*_FOR_OM, *_STOCK, "soc_version"),
+    "onnx": (*_FOR_OM, *_STOCK, "soc_version", "host_cpu"),
     "om": tuple(_STOCK),
-    "serving": (*_FOR_ONNX, *_FOR_OM, "soc_version"),
+    "serving": (*_FOR_ONNX, *_FOR_OM, "soc_version", "host_cpu"),
 }
 
 
@@ -53,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace an earlier result")
     add("--inputs", type=Path, metavar="FILE.npz", help="real samples, to check and calibrate on")
     add("--soc_version", metavar="CHIP", help="for --to om, such as Ascend310P3")
+    add(
+        "--host_cpu",
+        choices=["aarch64", "x86_64"],
+        help="for --to om, the processor of the host that will serve it (default: this host's)",
+    )
     add("--json", action="store_true", help="print the report as JSON")
     add_flags(parser, one_value_each=True, only=(*_COMMON, *_FOR_ONNX, *_FOR_OM))
     stock = parser.add_argument_group("--to serving, as paddle_serving_client.convert has them")
@@ -127,4 +132,9 @@ def _to(form: str, job: "Job", args: argparse.Namespace, settings: "Settings") -
 
     if form == "onnx":
         return routes.to_onnx(job)
+    if args.host_cpu:
+        target = ("--host_env_os=linux", f"--host_env_cpu={args.host_cpu}")
+        job = replace(
+            job, options=replace(job.options, atc_options=(*target, *job.options.atc_options))
+        )
     return routes.to_om(job, args.soc_version, settings.language)

@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,35 +22,51 @@ _ERROR = re.compile(
     r"\b(E[A-Z0-9]\d{4})\)?:?[ \t]*(?:\[PID: ?\d+\][ \t]*)?(?:\d{4}-\d\d-\d\d-[\d:.]+[ \t]*)?(.*)"
 )
 _OPERATOR = re.compile(r"op_?type ?\[([^\]]+)\]", re.IGNORECASE)
-_PYTHON_TROUBLE = frozenset({"EC0010", "E40002"})
+_NAMED = re.compile(r"\[([^],[]+)")
+_HOST_CPU = re.compile(r"_linux_(\w+)\.om$")
+PYTHON_TROUBLE = frozenset({"EC0010", "E40001", "E40002", "E40020"})
 # These arise before atc looks at a shape, so another way of giving shapes would fare no better.
-_FINAL = _PYTHON_TROUBLE | {"E10041", "E10501", "E16002", "E16005", "E19010"}
+_BEFORE_SHAPES = {"E10041", "E10501", "E16002", "E16005", "E19010"}
 _CANNOT_RUN = (126, 127)
+_DID_NOT_RUN = "did not run"
 _LEAST_SHM = 1 << 20
 
 
 class AtcError(ServingError):
-    def __init__(self, cause: Cause, message: str, is_final: bool = False) -> None:
+    """A run of `atc` failed."""
+
+    def __init__(
+        self, cause: Cause, message: str, code: str = "", names: Collection[str] = ()
+    ) -> None:
         super().__init__(cause, message)
-        self.is_final = is_final
+        self.names = names
+        """What `atc` put in brackets, among which are the nodes that it refused."""
+        self.is_the_hosts = code in (*PYTHON_TROUBLE, _DID_NOT_RUN)
+        """Whether it would fail with any model."""
+        self.is_final = self.is_the_hosts or code in _BEFORE_SHAPES
 
 
 @contextmanager
 def scratch_folder(preferred: Path) -> Iterator[Path]:
     """A folder whose path `atc` can take. It garbles one with `.om` or an odd character in it."""
     place = preferred.resolve()
-    if not _is_plain(place):
+    if not is_plain(place):
         if is_private(place):
             raise bad_setup(f"atc cannot take the path {place}; give --private_dir a plainer one")
         place = Path(tempfile.gettempdir()).resolve()
     with tempfile.TemporaryDirectory(
-        prefix="atc-", dir=place if _is_plain(place) else "/tmp"
+        prefix="atc-", dir=place if is_plain(place) else "/tmp"
     ) as folder:
         yield Path(folder)
 
 
-def _is_plain(path: Path) -> bool:
+def is_plain(path: Path) -> bool:
     return bool(_PLAIN_PATH.fullmatch(str(path))) and ".om" not in str(path)
+
+
+def host_cpu_of(made: Path) -> str | None:
+    """Where host code is packed in, `atc` ends the name in a suffix such as `_linux_aarch64`."""
+    return found[1] if (found := _HOST_CPU.search(made.name)) else None
 
 
 def run_atc(toolkit: Toolkit, model: Path, chip: str, flags: Sequence[str], log: Path) -> Path:
@@ -65,7 +81,6 @@ def run_atc(toolkit: Toolkit, model: Path, chip: str, flags: Sequence[str], log:
         *flags,
     ]
     finished = run_child(command, env=toolkit.compiler_environment(), cwd=folder)
-    # Where host code is packed in, the name has a suffix such as `_linux_aarch64`.
     made = sorted(folder.glob(f"{_STEM}*.om"))
     if finished.status == 0 and made:
         return made[0]
@@ -112,7 +127,11 @@ def _failure(finished: Finished, remarks: Sequence[str]) -> AtcError:
         code, last = "", (output.strip().splitlines() or ["no output"])[-1]
         ending = finished.ending if finished.status else "wrote no .om"
         reason = f"atc {ending}: {one_line(last, 200)}"
-    if code in _PYTHON_TROUBLE:
+    if code in PYTHON_TROUBLE:
         reason += "; npu-serving doctor checks the python3 that atc needs"
-    is_final = code in _FINAL or finished.status in _CANNOT_RUN
-    return AtcError(Cause.UNSUPPORTED, "; ".join(filter(None, [reason, *remarks])), is_final)
+    return AtcError(
+        Cause.UNSUPPORTED,
+        "; ".join(filter(None, [reason, *remarks])),
+        _DID_NOT_RUN if finished.status in _CANNOT_RUN else code,
+        _NAMED.findall(output),
+    )

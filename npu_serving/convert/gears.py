@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
+from typing import Literal
 
 from npu_serving.core.tensors import OPEN, Array, Shape, Shapes, Tensors
 
@@ -34,6 +35,8 @@ class Gears:
     """A shape for each input that the compiled graph does not read."""
     may_join: bool = True
     """False if the outputs' rows may be boxes, which no probe can rule out."""
+    made_by: Literal["server", "convert", "user"] = "server"
+    """Who chose the shapes, and so who can add one."""
 
     def rows(self, shapes: Shapes) -> int:
         names = self.batched or self.shapes[0]
@@ -80,6 +83,13 @@ class Gears:
         return reason
 
     def gear_for(self, shapes: Shapes) -> str:
+        if self.made_by == "user":
+            taken = {name: shapes[name] for name in self.shapes[0] if name in shapes}
+            return f"a gear for {spelled(taken)} to the options that atc gets"
+        flag = self._flag_for(shapes)
+        return flag if self.made_by == "server" else f"{flag} to npu-serving convert"
+
+    def _flag_for(self, shapes: Shapes) -> str:
         if self._is_regular(shapes):
             rows, most = self.rows(shapes), self._row_counts()[-1]
             at_most = {name: (most, *shapes[name][1:]) for name in self.batched}
@@ -89,8 +99,11 @@ class Gears:
 
     def __str__(self) -> str:
         kinds = list(dict.fromkeys(spelled(self._without_rows(gear)) for gear in self.shapes))
-        text = " or ".join(kinds[:_MOST_LISTED]) + (" ..." if kinds[_MOST_LISTED:] else "")
-        return f"batch gears {_joined(self._row_counts())} of {text}" if self.batched else text
+        has_every_pair = len(kinds) * len(self._row_counts()) == len(set(map(spelled, self.shapes)))
+        is_crossed = self.batched and has_every_pair
+        listed = kinds if is_crossed else list(map(spelled, self.shapes))
+        text = " or ".join(listed[:_MOST_LISTED]) + (" ..." if listed[_MOST_LISTED:] else "")
+        return f"batch gears {_joined(self._row_counts())} of {text}" if is_crossed else text
 
     def _row_counts(self) -> list[int]:
         return sorted(set(map(self.rows, self.shapes)))

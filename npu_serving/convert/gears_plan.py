@@ -14,7 +14,6 @@ from npu_serving.core.tensors import OPEN, Shapes
 
 _MOST_GEARS = 100
 _MOST_VALUES_IN_A_BATCH = 8 << 20
-_SHAPED_BY_DATA = frozenset({"NonMaxSuppression", "NonZero", "Unique", "Compress"})
 _QUANTISED = frozenset({"QuantizeLinear", "DequantizeLinear", "AscendQuant"})
 
 
@@ -23,26 +22,33 @@ class Plan:
     kind: Literal["gears", "a shape range", "fixed shapes", "the given atc options"]
     runs: tuple[tuple[str, ...], ...]
     """The shape flags for each run of `atc`. Each run makes one file."""
+    gears: int = 1
+    """How many sets of shapes each run compiles."""
 
 
 def plans(
-    wanted: Wanted, options: EngineOptions, chip: str, operators: Collection[str], pads: bool
+    wanted: Wanted,
+    options: EngineOptions,
+    chip: str,
+    operators: Collection[str],
+    pads: bool,
+    is_sized_by_data: bool = False,
 ) -> list[Plan]:
     """`pads` says that padding the open axes is proved harmless."""
     shapes = [*wanted.named, *(wanted.guessed if pads or not wanted.named else ())]
     options = _with_sensible_batch(options, shapes)
     has_aipp = options.aipp_config is not None
-    can_gear = _SHAPED_BY_DATA.isdisjoint(operators) and not is_quantised(operators)
+    can_gear = not is_sized_by_data and not is_quantised(operators)
     is_open = any(OPEN in shape for shape in wanted.graph.values())
     geared, ranged, fixed = [], [], []
     if can_gear and not (has_aipp and len(shapes) > 1):
         # Each gear is compiled on its own, so with several shapes the batch sizes are thinned.
         geared = _geared(_crossed(shapes, batch_sizes(options, 2 if len(shapes) == 1 else 4)))
-    if is_open and not has_aipp and _has_ranges(chip, operators):
+    if is_open and not has_aipp and _has_ranges(chip):
         ranged = [Plan("a shape range", (_shape_flags(wanted.graph),))]
     if shapes:
         # Each file holds its own copy of the weights.
-        is_cheap = len(shapes) == 1 and _SHAPED_BY_DATA.isdisjoint(operators)
+        is_cheap = len(shapes) == 1 and not is_sized_by_data
         rows = batch_sizes(options, 8) if options.batch_gears or is_cheap else [1]
         fixed = [Plan("fixed shapes", tuple(map(_shape_flags, _crossed(shapes, rows))))]
     if wanted.unlisted_axes and not pads:
@@ -64,10 +70,9 @@ def _with_sensible_batch(options: EngineOptions, shapes: Sequence[Shapes]) -> En
     return replace(options, max_batch_size=min(options.max_batch_size, most_rows))
 
 
-def _has_ranges(chip: str, operators: Collection[str]) -> bool:
-    if re.fullmatch(r"Ascend310B\d*", chip):
-        return False
-    return chip != "Ascend310" or "Conv" not in operators
+def _has_ranges(chip: str) -> bool:
+    """The 310B has none. On the first 310 nearly every node would run on the slow AI CPU."""
+    return not re.fullmatch(r"Ascend310(B\d*)?", chip)
 
 
 def _crossed(shapes: Sequence[Shapes], rows: Sequence[int]) -> list[Shapes]:
@@ -87,7 +92,8 @@ def _geared(gears: Sequence[Shapes]) -> list[Plan]:
     common = {name: common_shape(gear[name] for gear in gears) for name in gears[0]}
     axes = [(name, axis) for name in common for axis, n in enumerate(common[name]) if n == OPEN]
     values = [[gear[name][axis] for name, axis in axes] for gear in gears]
-    if all(axis == 0 for _, axis in axes) and all(len(set(sizes)) == 1 for sizes in values):
+    is_batch = all(axis == 0 for _, axis in axes) and all(len(set(s)) == 1 for s in values)
+    if is_batch and () not in common.values():  # With a scalar input, batch gears give E10012.
         listed = ",".join(str(sizes[0]) for sizes in values)
         flags = (*_shape_flags(common), f"--dynamic_batch_size={listed}")
     else:
@@ -97,7 +103,7 @@ def _geared(gears: Sequence[Shapes]) -> list[Plan]:
             "--input_format=ND",
             f"--dynamic_dims={listed}",
         )
-    return [Plan("gears", (flags,))]
+    return [Plan("gears", (flags,), len(gears))]
 
 
 def _shape_flags(shapes: Shapes) -> tuple[str, ...]:

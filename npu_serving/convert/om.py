@@ -2,89 +2,123 @@
 
 import json
 import logging
+import platform
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.convert import atc_options, cache, om_manifest
-from npu_serving.convert.atc_options import Flags
-from npu_serving.convert.gears_wanted import Wanted, batch_sizes, wanted_shapes
-from npu_serving.convert.om_compile import compile_into
+from npu_serving.convert.gears_wanted import batch_sizes, wanted_shapes
+from npu_serving.convert.om_compile import CompileJob, compile_into
 from npu_serving.convert.om_manifest import Compiled, read_manifest
+from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
+Key = dict[str, Any]
+
 _KIND = "om"
 _SAME_RESULTS = ("format", "model", "flags")
 """Entries that agree in these differ only in where they run, and in the shapes that they take."""
-_MAY_DIFFER = ("chip", "toolkit", "shapes")
+_RECIPE = 2
+_IN_RECIPE_1 = {"virtual": False, "exact": False, "recipe": 1, "host_cpu": None}
+"""What the keys of recipe 1 leave unsaid."""
+_MUST_MATCH_WITH_ATC = ("chip", "virtual", "toolkit", "exact", "shapes")
+_MISREAD_IN_RECIPE_1 = {"GRU", "LSTM", "Mod", "NonMaxSuppression", "Resize", "RoiAlign"}
+"""Recipe 1 gave these to `atc` as they were, so its files of such a model may be wrong."""
 
 
-def compiled_for(spec: ModelSpec, chip: str, toolkit: Toolkit) -> Compiled:
-    wanted, flags, key = _recipe(spec, chip, toolkit)
+def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> Compiled:
+    """Only the card's chip and whether it is virtual matter, so it need not be in this host."""
+    job, key = _recipe(spec, card, toolkit)
     if toolkit.atc is None:
         return _nearest(spec, key, toolkit)
-    folder = cache.cached(
-        spec.options.cache_dir,
-        _KIND,
-        key,
-        lambda empty: compile_into(empty, spec, chip, toolkit, wanted, flags),
-    )
+    for other, compiled in _alike(spec, key, _MUST_MATCH_WITH_ATC):
+        is_sound = other["recipe"] == _RECIPE or _MISREAD_IN_RECIPE_1.isdisjoint(
+            to_onnx(spec).operators
+        )
+        if is_sound and (compiled.loads_here or other == key):
+            return compiled
+    folder = cache.cached(spec.options.cache_dir, _KIND, key, lambda to: compile_into(to, job))
     return read_manifest(folder)
 
 
-def compiled_afresh(spec: ModelSpec, chip: str, toolkit: Toolkit, refused: Compiled) -> Compiled:
+def compiled_afresh(spec: ModelSpec, card: Device, toolkit: Toolkit, refused: Compiled) -> Compiled:
     """In place of files that the card would not load."""
     if not refused.is_supplied:
-        folder = refused.files[0].parent
+        folder = refused.all_files[0].parent
         if toolkit.atc is None:
-            raise _no_atc(spec, chip, toolkit, f"the card refused the cached .om in {folder}")
+            raise _no_atc(spec, card.chip, toolkit, f"the card refused the cached .om in {folder}")
         cache.discard(folder)
-    return compiled_for(spec, chip, toolkit)
+    return compiled_for(spec, card, toolkit)
 
 
-def _recipe(spec: ModelSpec, chip: str, toolkit: Toolkit) -> tuple[Wanted, Flags, dict[str, Any]]:
+def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob, Key]:
     if spec.signature is None:
         raise ServingError(Cause.UNSUPPORTED, f"model {spec.name!r} has no source to compile")
     options = spec.options
     wanted = wanted_shapes(spec.signature, options)
     flags = atc_options.user_flags(options)
+    exact_flags = atc_options.exact_flags(options.precision, flags, card.chip)
     flags |= atc_options.precision_flags(options.precision, flags)
     key = {
         "format": om_manifest.VERSION,
         "model": cache.digest(spec.files),
-        "chip": chip,
+        "chip": card.chip,
         "toolkit": toolkit.version,
         "flags": atc_options.fingerprint(flags),
         "shapes": [batch_sizes(options), bool(options.batch_gears), asdict(wanted)],
+        "virtual": card.is_virtual,
+        "exact": bool(exact_flags),
+        "recipe": _RECIPE,
+        "host_cpu": platform.machine(),
     }
     if options.keep_fp32:
         key["flags"] = {**atc_options.fingerprint(flags), "keep_dtype": sorted(options.keep_fp32)}
-    return wanted, flags, json.loads(json.dumps(key))  # As the cache will give it back.
+    job = CompileJob(spec, card, toolkit, wanted, flags, exact_flags)
+    return job, json.loads(json.dumps(key))  # As the cache will give it back.
 
 
-def _nearest(spec: ModelSpec, key: dict[str, Any], toolkit: Toolkit) -> Compiled:
-    """With no `atc`, any sound file is worth a try. The card refuses one that it cannot run."""
-    cache_dir = spec.options.cache_dir
-    alike = [
+def _keys_like(spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()) -> list[Key]:
+    """Of the entries that give the same results and agree in `parts`, the nearest first."""
+    keys = [
         other
-        for other, _ in cache.entries(cache_dir, _KIND)
-        if all(other.get(part) == key[part] for part in _SAME_RESULTS)
+        for other, _ in cache.entries(spec.options.cache_dir, _KIND)
+        if all((_IN_RECIPE_1 | other).get(part) == key[part] for part in (*_SAME_RESULTS, *parts))
     ]
-    alike.sort(key=lambda other: [other[part] != key[part] for part in _MAY_DIFFER])
-    for other in alike:
-        if folder := cache.find(cache_dir, _KIND, other):
-            if other != key:
-                log.warning(
-                    "this host has no atc, so model %r tries the .om that CANN %s made for %s%s",
-                    *(spec.name, other["toolkit"], other["chip"]),
-                    "" if other["shapes"] == key["shapes"] else ", with other gears",
-                )
-            return read_manifest(folder)
-    absent = f"{cache_dir} has no .om for it with these options"
-    raise _no_atc(spec, key["chip"], toolkit, "its cached .om is damaged" if alike else absent)
+    order = ("chip", "virtual", "recipe", "toolkit", "exact", "shapes", "host_cpu")
+    return sorted(keys, key=lambda other: [(_IN_RECIPE_1 | other)[p] != key[p] for p in order])
+
+
+def _alike(
+    spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()
+) -> Iterator[tuple[Key, Compiled]]:
+    """Those of `_keys_like` whose files are undamaged."""
+    for other in _keys_like(spec, key, parts):
+        if folder := cache.find(spec.options.cache_dir, _KIND, other):
+            yield _IN_RECIPE_1 | other, read_manifest(folder)
+
+
+def _nearest(spec: ModelSpec, key: Key, toolkit: Toolkit) -> Compiled:
+    """With no `atc`, any sound file is worth a try. The card refuses one that it cannot run."""
+    absent = f"{spec.options.cache_dir} has no .om for it with these options"
+    found = "its cached .om is damaged" if _keys_like(spec, key) else absent
+    for other, compiled in _alike(spec, key):
+        if not compiled.loads_here:
+            found = f"its cached .om loads only on a host with an {compiled.host_cpu} processor"
+            continue
+        if any(other[part] != key[part] for part in ("chip", "toolkit", "shapes")):
+            log.warning(
+                "this host has no atc, so model %r tries the .om that CANN %s made for %s%s",
+                *(spec.name, other["toolkit"], other["chip"]),
+                "" if other["shapes"] == key["shapes"] else ", with other gears",
+            )
+        return compiled
+    raise _no_atc(spec, key["chip"], toolkit, found)
 
 
 def _no_atc(spec: ModelSpec, chip: str, toolkit: Toolkit, found: str) -> ServingError:

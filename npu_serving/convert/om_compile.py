@@ -2,20 +2,22 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.convert import atc_options
-from npu_serving.convert.atc import AtcError, run_atc, scratch_folder
+from npu_serving.convert.atc import AtcError, host_cpu_of, scratch_folder
 from npu_serving.convert.atc_options import Flags
+from npu_serving.convert.compiler import Compiler
 from npu_serving.convert.gears_plan import Plan, plans
 from npu_serving.convert.gears_wanted import Wanted, with_rows
-from npu_serving.convert.om_manifest import Compiled, write_manifest
-from npu_serving.convert.om_source import MODEL_FILE, Source, prepare_source
+from npu_serving.convert.om_manifest import TAIL_FILE, Compiled, write_manifest
+from npu_serving.convert.om_source import MODEL_FILE, Source, SourceJob, prepare_source
 from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.progress import working
 from npu_serving.core.spec import ModelSpec
@@ -24,49 +26,97 @@ from npu_serving.core.tensors import Shapes
 log = logging.getLogger(__name__)
 
 _GIVEN = Plan("the given atc options", ((),))
+_MOST_REFUSED_NODES = 3
 
 
-def compile_into(
-    folder: Path, spec: ModelSpec, chip: str, toolkit: Toolkit, wanted: Wanted, flags: Flags
-) -> None:
+@dataclass(frozen=True)
+class CompileJob:
+    """A model, and all that decides what is compiled for it."""
+
+    spec: ModelSpec
+    card: Device
+    toolkit: Toolkit
+    wanted: Wanted
+    flags: Flags
+    exact_flags: Flags
+    """Tried first, on top of `flags`."""
+
+
+def compile_into(folder: Path, job: CompileJob) -> None:
     """Fill `folder` with the files and their manifest."""
-    onnx = to_onnx(spec)
-    kept = spec.options.keep_fp32
-    kept_log = spec.options.cache_dir.absolute() / "logs" / f"atc-{folder.name[:16]}.log"
-    with suppress(OSError):
-        kept_log.unlink()
+    spec = job.spec
+    path, kept = to_onnx(spec).path.absolute(), spec.options.keep_fp32
+    refusals: dict[str, AtcError] = {}
     with scratch_folder(folder) as scratch:
-        with working(f"preparing model {spec.name!r} for atc"):
-            source = prepare_source(onnx.path, wanted, scratch, kept)
-        staged = atc_options.staged(flags, scratch)
-        if kept:
-            (scratch / "keep.cfg").write_text("".join(f"{name}\n" for name in kept), "utf-8")
-            staged["keep_dtype"] = str(scratch / "keep.cfg")
+        compiler = Compiler(job.toolkit, job.card, spec.options.cache_dir, folder, scratch)
+        while True:
+            reasons = {name: f"is refused ({error})" for name, error in refusals.items()}
+            try:
+                with working(f"preparing model {spec.name!r} for atc"):
+                    source_job = SourceJob(path, job.wanted, job.toolkit.version, kept, reasons)
+                    source = prepare_source(source_job, scratch)
+            except ServingError as error:
+                raise next(iter(refusals.values()), error) from None
+            try:
+                compiled = _compile(job, source, compiler, scratch)
+                break
+            except AtcError as error:
+                node = _blamed_node(error, source)
+                if node is None or len(refusals) == _MOST_REFUSED_NODES:
+                    raise
+                log.warning("trying to leave node %r and what follows it to the host", node)
+                refusals[node] = error
+        files = tuple(folder / f"{number}.om" for number in range(len(compiled.files)))
+        tail = folder / TAIL_FILE if compiled.tail else None
+        kept_here = replace(compiled, files=files, tail=tail)
+        for made, target in zip(compiled.all_files, kept_here.all_files, strict=True):
+            shutil.move(made, target)
+    write_manifest(folder, kept_here)
 
-        def compile_one(shape_flags: tuple[str, ...], label: str) -> Path:
-            words = atc_options.flag_words(atc_options.parse_flags(shape_flags) | staged)
-            with working(f"compiling model {spec.name!r} for {chip} with {label}"):
-                return run_atc(toolkit, scratch / MODEL_FILE, chip, words, kept_log)
 
-        if atc_options.AIPP_FLAG in flags:
-            source = replace(source, padding=None)  # The proof was not of this input.
-        plan, made = _first_success(_plans(spec, chip, source, onnx.operators, flags), compile_one)
-        if plan.kind == "a shape range" and source.wanted.unlisted_axes:
-            log.info("model %r takes any size; --shape_gears would make it faster", spec.name)
-        files = tuple(folder / f"{number}.om" for number in range(len(made)))
-        for path, target in zip(made, files, strict=True):
-            shutil.move(path, target)
-    compiled = Compiled(
-        files=files,
-        precision=atc_options.precision_of(flags, onnx.operators),
+def _blamed_node(error: AtcError, source: Source) -> str | None:
+    """A plug-in that makes several nodes of one adds `_` and a word to its name."""
+    names = (name for each in error.names for name in (each, each.rpartition("_")[0]))
+    return next((source.origins[name] for name in names if name in source.origins), None)
+
+
+def _compile(job: CompileJob, source: Source, compiler: Compiler, scratch: Path) -> Compiled:
+    spec, flags = job.spec, dict(job.flags)
+    if kept := [name for name, own in source.origins.items() if own in spec.options.keep_fp32]:
+        (scratch / "keep.cfg").write_text("".join(f"{name}\n" for name in kept), "utf-8")
+        flags["keep_dtype"] = str(scratch / "keep.cfg")
+    if atc_options.AIPP_FLAG in flags:
+        source = replace(source, padding=None)  # The proof was not of this input.
+
+    def compile_one(flags: Flags, shape_flags: Sequence[str], label: str) -> Path:
+        given = atc_options.parse_flags(shape_flags) | flags
+        return compiler.compile(scratch / MODEL_FILE, given, f"model {spec.name!r} with {label}")
+
+    choices, outcome = _plans(job, source), None
+    if job.exact_flags:
+        try:
+            outcome = _first_success(choices, partial(compile_one, flags | job.exact_flags))
+        except AtcError as error:
+            if error.is_final:
+                raise
+            log.warning("cannot compile with fp32 matrix products, so trying fp16 ones: %s", error)
+    plan, made = outcome or _first_success(choices, partial(compile_one, flags))
+    if plan.kind == "a shape range" and source.wanted.unlisted_axes:
+        log.info("model %r takes any size; --shape_gears would make it faster", spec.name)
+    return Compiled(
+        files=tuple(made),
+        precision=atc_options.precision_of(flags, source.operators) if made else "fp32",
         inputs={plain: name for name, plain in source.inputs.items()},
         outputs=source.outputs,
         padding=None if plan is _GIVEN else source.padding,
-        why_not_batch=onnx.why_not_batch,
+        why_not_batch=source.why_not_batch,
         gears=tuple(" ".join(run) for run in plan.runs),
-        example=_first_gear(source) if plan.kind in ("gears", "fixed shapes") else None,
+        example=_first_gear(source) if made and plan.kind in ("gears", "fixed shapes") else None,
+        cut=source.cut,
+        tail=scratch / TAIL_FILE if source.cut else None,
+        is_exact=outcome is not None or not made,
+        host_cpu=next(filter(None, map(host_cpu_of, made)), None),
     )
-    write_manifest(folder, compiled)
 
 
 def _first_gear(source: Source) -> Shapes:
@@ -74,17 +124,18 @@ def _first_gear(source: Source) -> Shapes:
     return {name: shapes[plain] for name, plain in source.inputs.items()}
 
 
-def _plans(
-    spec: ModelSpec, chip: str, source: Source, operators: Collection[str], flags: Flags
-) -> list[Plan]:
-    if atc_options.SHAPE_FLAGS.intersection(flags):
+def _plans(job: CompileJob, source: Source) -> list[Plan]:
+    if not source.outputs:
+        return [Plan("fixed shapes", ())]
+    if atc_options.SHAPE_FLAGS.intersection(job.flags):
         return [_GIVEN]
-    aipp = flags.get(atc_options.AIPP_FLAG)
-    options = replace(spec.options, aipp_config=Path(aipp) if aipp else None)
-    return plans(source.wanted, options, chip, operators, pads=source.padding is not None)
+    aipp = job.flags.get(atc_options.AIPP_FLAG)
+    options = replace(job.spec.options, aipp_config=Path(aipp) if aipp else None)
+    pads, chip = source.padding is not None, job.card.chip
+    return plans(source.wanted, options, chip, source.operators, pads, source.is_sized_by_data)
 
 
-CompileOne = Callable[[tuple[str, ...], str], Path]
+CompileOne = Callable[[Sequence[str], str], Path]
 
 
 def _first_success(choices: list[Plan], compile_one: CompileOne) -> tuple[Plan, list[Path]]:
@@ -104,11 +155,16 @@ def _carry_out(plan: Plan, compile_one: CompileOne) -> list[Path]:
     """The first file must compile. A later one may not, as where a graph has its batch built in."""
     made: list[Path] = []
     for number, shape_flags in enumerate(plan.runs, start=1):
-        count = f" ({number} of {len(plan.runs)})" if len(plan.runs) > 1 else ""
+        label = f"{plan.gears} gears" if plan.kind == "gears" else plan.kind
+        if len(plan.runs) > 1:
+            label += f" (gear {number} of {len(plan.runs)})"
         try:
-            made.append(compile_one(shape_flags, plan.kind + count))
+            made.append(compile_one(shape_flags, label))
         except AtcError as error:
             if not made:
                 raise
             log.warning("leaving out %s: %s", shape_flags[0], error)
+    if plan.kind == "gears" and host_cpu_of(made[0]):
+        # Where an inner shape is open, atc does not refuse gears. It leaves them out.
+        raise AtcError(Cause.UNSUPPORTED, "atc made a file with host code and without gears")
     return made

@@ -15,6 +15,8 @@ class Device:
     """For a card, its `soc_version`, such as Ascend310P3."""
     pci_address: str | None = None
     """As sysfs spells it, such as 0000:c1:00.0."""
+    is_virtual: bool = False
+    """A slice of a card, for which `atc` must compile differently."""
 
     def __str__(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.id}"

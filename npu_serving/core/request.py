@@ -10,6 +10,8 @@ from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Array, Tensors
 
 Outcome: TypeAlias = Tensors | ServingError
+BatchOutcome: TypeAlias = Outcome | list[Tensors]
+"""A list has the outputs of each request, from an instance that has `run_each`."""
 Parameters: TypeAlias = dict[str, bool | int | float | str]
 
 

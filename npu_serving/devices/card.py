@@ -39,6 +39,11 @@ class Card:
     """As sysfs spells it, such as 0000:c1:00.0."""
 
     @property
+    def is_virtual(self) -> bool:
+        """Whether it is a slice of a chip, with a name such as 310Pvir02."""
+        return "vir" in (self.name or "")
+
+    @property
     def memory_free_mb(self) -> int | None:
         if self.memory_total_mb is None or self.memory_used_mb is None:
             return None

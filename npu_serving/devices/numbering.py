@@ -149,5 +149,5 @@ def _named(card: Card, first_name: str | None, runtime: Runtime | None) -> Card:
         name = card.name or runtime.soc_version.removeprefix("Ascend")
         return replace(card, name=name, soc_version=runtime.soc_version)
     # An A3 (Ascend910) and a virtual NPU (310Pvir02) leave out the part that atc needs.
-    is_whole = card.name and card.name[0].isdigit() and "vir" not in card.name
+    is_whole = card.name and card.name[0].isdigit() and not card.is_virtual
     return replace(card, soc_version=f"Ascend{card.name}" if is_whole else "")

@@ -130,7 +130,8 @@ def _take_seat(cards: Sequence[Card]) -> Device:
 
 
 def _device(card: Card) -> Device:
-    device = Device("npu", _number(card), card.runtime_id or 0, card.soc_version, card.pci_address)
+    numbers = _number(card), card.runtime_id or 0
+    device = Device("npu", *numbers, card.soc_version, card.pci_address, card.is_virtual)
     if card.id is None:
         log.warning("no source gives the cards' physical numbers, so %s is a logical one", device)
     if card.health and _health_rank(card):

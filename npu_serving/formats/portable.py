@@ -13,7 +13,8 @@ from npu_serving.core.text import read_text
 from npu_serving.formats.damage import damaged
 from npu_serving.formats.folder import file_named
 
-VERSION = 1
+VERSION = 2
+"""Only a folder with a tail for the host is written as 2, so older releases read the others."""
 MANIFEST, REFERENCES = "compiled.json", "references.npz"
 _KIND = "npu_serving.compiled"
 _KEYS = ("chip", "signature", "checksums", "is_detector", "om")
@@ -27,7 +28,7 @@ def read_portable(om: Path) -> dict[str, Any] | None:
         manifest = json.loads(read_text(path))
         if manifest.get("format") != _KIND:
             return None
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in range(1, VERSION + 1):
             raise bad_setup(f"{path} is of version {manifest['version']}; upgrade npu-serving")
         if absent := [key for key in _KEYS if key not in manifest]:
             raise KeyError(absent[0])
@@ -38,7 +39,8 @@ def read_portable(om: Path) -> dict[str, Any] | None:
 
 
 def write_portable_manifest(folder: Path, signature: Signature, **facts: Any) -> dict[str, Any]:
-    manifest = {"format": _KIND, "version": VERSION, **facts, "signature": asdict(signature)}
+    version = VERSION if facts["om"].get("cut") else 1
+    manifest = {"format": _KIND, "version": version, **facts, "signature": asdict(signature)}
     text = json.dumps(manifest, indent=1, default=str)
     (folder / MANIFEST).write_text(text)
     return dict(json.loads(text))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from npu_serving.backends.interface import Build
 from npu_serving.core.background import in_background
@@ -61,6 +61,10 @@ class Deployment:
     @property
     def is_restarting(self) -> bool:
         return any(runner.state is State.STARTING for runner in self.runners)
+
+    @property
+    def split(self) -> Mapping[str, object] | None:
+        return next(iter(self._builds.values())).split
 
     @property
     def quick_build(self) -> Build | None:
@@ -187,7 +191,8 @@ class Deployment:
     async def _probe_on(self, runner: Runner, build: Build) -> Tensors | None:
         known_good = await find_known_good(runner, self.loaded)
         if self._plan.rows_are_declared:
-            self.why_not_batch = build.why_not_batch or signature_objection(self.loaded.signature)
+            objection = signature_objection(self.loaded.signature, self.loaded.answers_each)
+            self.why_not_batch = build.why_not_batch or objection
         else:
             self.why_not_batch = await why_not_batch(runner, build, self.loaded, known_good)
         return known_good

@@ -30,7 +30,7 @@ from npu_serving.runtime.runner import Loaded, Runner, run_once
 log = logging.getLogger(__name__)
 
 _KIND, _FILE = "accuracy", "check.json"
-_RECIPE = 1
+_RECIPE = 2
 """Raise it when the same model would be given other inputs, or be judged otherwise."""
 _MOST_EXAMPLES = 16
 
@@ -112,7 +112,7 @@ class Guard:
         shapes = [coverage.example] if coverage else roomy_shapes(loaded.signature)
         plain = replace(spec.options, precision=None, use_trt=False)
         engine = import_module("npu_serving.backends.onnxruntime")
-        with closing(engine.build_any(replace(spec, options=plain), CPU).open(CPU)) as on_cpu:
+        with closing(engine.build(replace(spec, options=plain), CPU).open(CPU)) as on_cpu:
             sets = [fitting] if fitting else candidates(loaded.signature, shapes)
             return first_taken(sets, on_cpu.run)
 

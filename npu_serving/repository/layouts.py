@@ -40,7 +40,7 @@ class Layouts:
         self._inputs = loaded.signature.inputs
         self._names = [spec.name for spec in self._inputs]
         self._coverage = coverage = loaded.coverage
-        self._independent = rows_are_independent
+        self._independent, self._answers_each = rows_are_independent, loaded.answers_each
         self.max_rows = min(max_batch_size, coverage.max_rows) if coverage else max_batch_size
         self._cached = lru_cache(maxsize=1024)(self._decide)
 
@@ -60,7 +60,8 @@ class Layouts:
             if reason := coverage.why_not(named, pad_rows=rows > 0):
                 return Misfit(reason, coverage.gear_for(named))
             if oversized:
-                return Oversized(coverage.max_rows)
+                # Outputs with no row for each input row can be joined only before they are made.
+                return ALONE if self._answers_each else Oversized(coverage.max_rows)
         return self._batched(rows, shapes) if rows and self._joins else ALONE
 
     def _batched(self, rows: int, shapes: tuple[Shape, ...]) -> Layout:

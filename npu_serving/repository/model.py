@@ -128,6 +128,8 @@ class Model:
         layout = main.layouts.of(inputs) if main else None
         if not (main and isinstance(layout, Layout)) or layout.kind is None:
             return None
+        if main.loaded.answers_each:  # It must know where each request begins.
+            return None
         is_free = main.is_up and main.dispatcher.would_start_at_once
         return min(count, layout.max_rows // layout.rows) if is_free else 0
 

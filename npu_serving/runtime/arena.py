@@ -60,6 +60,14 @@ class Arena:
             end += _aligned(target.nbytes)
         return contents
 
+    def write_each(self, parts: Sequence[Tensors], start: int) -> list[Contents]:
+        """Write `parts` one after another, without joining them."""
+        written = []
+        for part in parts:
+            written.append(self.write([part], start))
+            start += sum(_aligned(values.nbytes) for values in part.values())
+        return written
+
     def read(self, contents: Contents) -> dict[str, Array]:
         """Views, which last until the other side next writes."""
         return {

@@ -12,14 +12,15 @@ from typing import Protocol, TypeAlias
 from npu_serving.backends.interface import Coverage, Instance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, one_line
-from npu_serving.core.request import Outcome
+from npu_serving.core.request import BatchOutcome, Outcome
 from npu_serving.core.shortages import cannot, is_shortage
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-Done: TypeAlias = Callable[[Outcome], None]
+Done: TypeAlias = Callable[[BatchOutcome], None]
+Start: TypeAlias = Callable[[Sequence[Tensors], Done], None]
 FilesAtHand: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 """Holds a model's files in place while they are read. An encrypted model's are otherwise absent."""
 MakeRoom: TypeAlias = Callable[[Collection[Device]], Awaitable[bool]]
@@ -43,10 +44,13 @@ class Loaded:
 
     signature: Signature
     coverage: Coverage | None
+    answers_each: bool = False
+    """It gives each request's outputs apart, so they need not have a row for each input row."""
 
     @classmethod
     def of(cls, instance: Instance) -> "Loaded":
-        return cls(instance.signature, getattr(instance, "coverage", None))
+        coverage = getattr(instance, "coverage", None)
+        return cls(instance.signature, coverage, hasattr(instance, "run_each"))
 
 
 class Runner(Protocol):
@@ -80,10 +84,15 @@ class Runner(Protocol):
     async def stop(self) -> None: ...
 
 
-async def run_once(start: Callable[[Sequence[Tensors], Done], None], *parts: Tensors) -> Outcome:
-    outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+async def run_batch(start: Start, parts: Sequence[Tensors]) -> BatchOutcome:
+    outcome: asyncio.Future[BatchOutcome] = asyncio.get_running_loop().create_future()
     start(parts, lambda result: None if outcome.done() else outcome.set_result(result))
     return await outcome
+
+
+async def run_once(start: Start, inputs: Tensors) -> Outcome:
+    outcome = await run_batch(start, [inputs])
+    return outcome[0] if isinstance(outcome, list) else outcome
 
 
 def as_serving_error(error: Exception, cause: Cause) -> ServingError:

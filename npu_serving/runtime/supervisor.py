@@ -10,7 +10,7 @@ from npu_serving.backends.interface import Build
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Outcome
+from npu_serving.core.request import BatchOutcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.channel import Channel
@@ -94,7 +94,7 @@ class SupervisedRunner:
         channel: Channel,
         parts: Sequence[Tensors],
         done: Done,
-        outcome: Outcome,
+        outcome: BatchOutcome,
     ) -> None:
         if not isinstance(outcome, ServingError):
             self._is_trusted = True
@@ -118,7 +118,7 @@ class SupervisedRunner:
         parts: Sequence[Tensors],
         done: Done,
         fault: ServingError,
-        check: Outcome,
+        check: BatchOutcome,
     ) -> None:
         if isinstance(check, ServingError):
             self._lose(worker, parts, fault)
@@ -133,7 +133,7 @@ class SupervisedRunner:
             if len(parts) == 1:
                 self._quarantine.blame(parts[0], worker.pid, fault)
 
-    def _release(self, worker: Worker, channel: Channel, done: Done, outcome: Outcome) -> None:
+    def _release(self, worker: Worker, channel: Channel, done: Done, outcome: BatchOutcome) -> None:
         self.busy -= 1
         worker.idle.append(channel)
         done(outcome)

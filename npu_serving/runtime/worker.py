@@ -9,6 +9,7 @@ from typing import Any
 from npu_serving.backends.interface import Build
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import BatchOutcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents
@@ -70,7 +71,8 @@ class Worker(Child):
             done(cannot("share the inputs with the worker", error))
             return
         watchdog = self._watch(self._run_timeout, "a run (--run_timeout)")
-        order = contents, wanted, channel.outputs.first_free
+        rows = [len(next(iter(part.values()))) for part in parts] if len(parts) > 1 else []
+        order = contents, rows, wanted, channel.outputs.first_free
         channel.ask(order, partial(_deliver, channel, watchdog, done))
 
     def _hang_up(self) -> None:
@@ -84,11 +86,18 @@ class Worker(Child):
 
 
 def _deliver(
-    channel: Channel, watchdog: asyncio.TimerHandle, done: Done, answer: Contents | ServingError
+    channel: Channel,
+    watchdog: asyncio.TimerHandle,
+    done: Done,
+    answer: Contents | list[Contents] | ServingError,
 ) -> None:
     watchdog.cancel()
+    outcome: BatchOutcome
     try:
-        outcome = answer if isinstance(answer, ServingError) else channel.outputs.keep(answer)
+        if isinstance(answer, list):
+            outcome = [channel.outputs.keep(each) for each in answer]
+        else:
+            outcome = answer if isinstance(answer, ServingError) else channel.outputs.keep(answer)
     except OSError as error:
         outcome = cannot("take the outputs from the worker", error)
     done(outcome)

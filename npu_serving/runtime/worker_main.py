@@ -40,9 +40,11 @@ def _host_instance(channel: Connection, inputs: Arena, outputs: Arena) -> None:
 
 
 def _run(instance: Instance, channel: Connection, inputs: Arena, outputs: Arena) -> object:
-    contents, wanted, first_free = channel.recv()
+    contents, rows, wanted, first_free = channel.recv()
     try:
         tensors = inputs.read(contents)
+        if rows and (run_each := getattr(instance, "run_each", None)):
+            return outputs.write_each(run_each(tensors, rows), first_free)
         # An engine has `run_for` if it can save the work of fetching the other outputs.
         run_for = getattr(instance, "run_for", None) if wanted else None
         results = run_for(tensors, wanted) if run_for else instance.run(tensors)

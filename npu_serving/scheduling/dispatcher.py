@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import ALONE, Outcome, Request, wanted_by
+from npu_serving.core.request import ALONE, BatchOutcome, Request, wanted_by
 from npu_serving.core.tensors import Tensors
 from npu_serving.scheduling.batcher import Batcher, Linger, is_wanted
 from npu_serving.scheduling.retries import prepare_retry
@@ -32,7 +32,10 @@ class Runner(Protocol):
     @property
     def busy(self) -> int: ...
     def start(
-        self, parts: Sequence[Tensors], done: Callable[[Outcome], None], wanted: Collection[str]
+        self,
+        parts: Sequence[Tensors],
+        done: Callable[[BatchOutcome], None],
+        wanted: Collection[str],
     ) -> None: ...
 
 
@@ -125,7 +128,9 @@ class Dispatcher:
                 best = runner
         return None if best and request.suspect and best.busy else best
 
-    def _ran(self, runner: Runner, batch: list[Request], started: float, outcome: Outcome) -> None:
+    def _ran(
+        self, runner: Runner, batch: list[Request], started: float, outcome: BatchOutcome
+    ) -> None:
         self._reserved.discard(runner)
         if self.queue:
             self.wake()
@@ -136,7 +141,7 @@ class Dispatcher:
             return
         rows = sum([each.layout.rows for each in batch])
         is_joined = len(batch) > 1 or (batch[0].convoy > 1 and batch[0].layout.kind is not None)
-        if is_joined and not has_rows(outcome, rows):
+        if is_joined and not (isinstance(outcome, list) or has_rows(outcome, rows)):
             self.on_rows_mismatch()
             self._retry_or_fail(batch, ServingError(Cause.ENGINE, "the rows do not match"))
             return
@@ -147,7 +152,10 @@ class Dispatcher:
             self._stats.traffic.ran(batch[0], rows, started)
         if self._stats.observe:
             self._stats.observe(batch, started, now)
-        if len(batch) == 1:
+        if isinstance(outcome, list):
+            for request, outputs in zip(batch, outcome, strict=True):
+                request.finish(outputs)
+        elif len(batch) == 1:
             batch[0].finish(outcome)
         else:
             share_out(outcome, batch)

@@ -26,6 +26,7 @@ def model_status(model: Model) -> Document:
         "devices": [runner.label for runner in runners if runner.state is State.UP],
         "fallback": model.fallback,
         "precision": serving and serving.precision,
+        "split": serving and serving.split,
         "accuracy": list(map(asdict, model.checks)),
         "max_batch_size": serving and (1 if serving.why_not_batch else serving.layouts.max_rows),
         "unbatched_because": serving and serving.why_not_batch,
@@ -45,6 +46,7 @@ def served_status(served: Served) -> Document:
     batches = served.config.WhichOneof("choice") is not None
     whole: Document = {
         "precision": None,
+        "split": None,
         "accuracy": [],
         "batches": {},
         "run_seconds": stats.phases["compute_infer"].seconds,

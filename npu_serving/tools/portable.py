@@ -17,6 +17,7 @@ from npu_serving.convert.examples import (
 )
 from npu_serving.convert.om_manifest import Compiled, facts_of
 from npu_serving.convert.references import write_references
+from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec
 from npu_serving.formats import portable
@@ -33,13 +34,15 @@ def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
         raise bad_setup("compiling needs atc; install the CANN toolkit, or set ASCEND_HOME_PATH")
     if spec.signature is None or spec.files.graph in spec.files.compiled:
         raise bad_setup(f"{spec.files.graph} is already compiled; give its source")
-    compiled = om.compiled_for(detectors.for_compiling(spec), chip, toolkit)
+    compiled = om.compiled_for(spec, Device("npu", chip=chip), toolkit)
+    if not compiled.files:
+        raise bad_setup(f"model {spec.name!r} has nothing for a card to do: {compiled.cut}")
     spec = replace(spec, files=replace(spec.files, compiled=()))
     examples, label = _examples(spec, compiled)
     figures = _foreseen(spec, compiled, examples)
     with (folder / portable.REFERENCES).open("wb") as file:
         write_references(file, examples, label)
-    for path in compiled.files:
+    for path in compiled.all_files:
         shutil.copyfile(path, folder / path.name)
     assert spec.signature
     return portable.write_portable_manifest(

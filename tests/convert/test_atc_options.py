@@ -51,7 +51,7 @@ def test_fp16_is_the_default_and_what_the_user_gives_wins(asked, given, expected
 
 def test_a_precision_that_the_card_cannot_give_is_a_warning(caplog):
 
-    atc_options.log_precision("m", "int8", "fp16", "Ascend310P3")
+    atc_options.log_precision("m", "int8", "fp16", "fp16", "Ascend310P3")
 
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "not int8: atc does not quantise" in caplog.text

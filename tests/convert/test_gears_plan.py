@@ -9,10 +9,14 @@ from npu_serving.core.spec import EngineOptions, Signature, TensorSpec
 RANGE = "a shape range"
 
 
-def planned(shape, chip="Ascend910A", operators=("Conv",), pads=False, config=(), **options):
+def planned(
+    shape, chip="Ascend910A", operators=("Conv",), pads=False, config=(), by_data=False, **options
+):
     feed = TensorSpec("x", np.dtype("float32"), shape, alias="image", declared_shape=config)
     options = EngineOptions(**options)
-    return plans(wanted_shapes(Signature((feed,), ()), options), options, chip, operators, pads)
+    return plans(
+        wanted_shapes(Signature((feed,), ()), options), options, chip, operators, pads, by_data
+    )
 
 
 def kinds(*arguments, **options):
@@ -73,9 +77,13 @@ def test_listed_sizes_become_gears_by_name_or_alias():
     assert flags == "--input_shape=x:1,3,-1,-1 --input_format=ND --dynamic_dims=32,64;64,32"
 
 
-@pytest.mark.parametrize("operator", ["NonMaxSuppression", "QuantizeLinear"])
-def test_gears_are_not_tried_where_they_cannot_hold_the_graph(operator):
-    assert kinds((-1, 5), operators=[operator]) == [RANGE, "fixed shapes"]
+def test_gears_are_not_tried_where_they_cannot_hold_the_graph():
+    assert kinds((-1, 5), operators=["AscendQuant"]) == [RANGE, "fixed shapes"]
+    assert kinds((-1, 5), by_data=True) == [RANGE, "fixed shapes"]
+
+
+def test_the_first_310_gets_no_range_even_with_no_convolution():
+    assert RANGE not in kinds((-1, -1), "Ascend310", operators=["Add"])
 
 
 @pytest.mark.parametrize(

@@ -325,8 +325,7 @@ def test_real_models_pass_the_table_which_states_its_source(facts, target, versi
 @pytest.mark.parametrize(
     ("target", "opset", "body", "operator", "remedy"),
     [
-        ("ascend", 20, "y = Gelu(x)", "Gelu", "opset 17"),
-        ("ascend", 18, "y = ReduceL2(x)", "ReduceL2", "opset 17"),
+        ("ascend", 17, "y = DFT(x)", "DFT", "compute the spectrum before the model"),
         ("ascend", 13, "y = com.microsoft.FastGelu(x)", "com.microsoft::FastGelu", "optimiser"),
         ("tensorrt", 13, "y = Unique(x)", "Unique", "end the model before it"),
     ],
@@ -353,10 +352,17 @@ def test_nodes_inside_a_branch_are_judged_too(facts, tmp_path):
     assert [each["nodes"] for each in verdict["obstacles"]] == [["the one that gives u"]]
 
 
-def test_a_newer_opset_is_no_obstacle_if_it_converts(facts, tmp_path):
-    verdict = facts(at_opset(tmp_path, 21, "y = Relu(x)"), "--capability", "ascend")["capability"]
+def test_what_the_server_rewrites_or_leaves_to_the_host_is_shown_and_is_no_obstacle(
+    facts, tmp_path
+):
+    body = "g = Gelu(x)  y = com.microsoft.FastGelu(g)"
 
-    assert "the model has 21" in verdict["notes"][0]
+    verdict = facts(at_opset(tmp_path, 21, body), "--capability", "ascend")["capability"]
+
+    assert verdict["compiles"]
+    assert (verdict["split"]["tensors"], verdict["split"]["host_nodes"]) == ({"g": "float32"}, 1)
+    assert "its com.microsoft::FastGelu node" in verdict["notes"][0]
+    assert "rewrites nodes of Gelu" in verdict["notes"][1]
 
 
 def test_a_paddle_operator_with_no_onnx_form_is_named(facts):

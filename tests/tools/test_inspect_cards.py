@@ -49,9 +49,7 @@ def test_atc_compiles_for_the_cards_chip_and_its_om_serves_by_the_starter_config
         assert Client(server, "http").state("affine") == ["READY"]
 
 
-def test_atcs_refusal_comes_with_its_code_node_and_log_and_the_table_adds_the_rest(
-    verdict, tmp_path
-):
+def test_atcs_refusal_comes_with_its_code_node_and_log(verdict, tmp_path):
     emulator = Emulator(tmp_path / "host", "910:")
     emulator.atc(reject="Neg")
     path = onnx_models.save(
@@ -64,12 +62,11 @@ def test_atcs_refusal_comes_with_its_code_node_and_log_and_the_table_adds_the_re
     model.graph.node[0].name = "flip"
     onnx.save(model, path)
 
-    first, second = verdict(emulator, path, "--soc_version", "Ascend910B3", status=1)["obstacles"]
+    (first,) = verdict(emulator, path, "--soc_version", "Ascend910B3", status=1)["obstacles"]
 
     assert (first["operator"], first["nodes"]) == ("Neg", ["flip"])
     assert "EZ3003" in first["reason"]
     assert str(next((tmp_path / "cache/logs").iterdir())) in first["reason"]
-    assert second["operator"] == "DynamicQuantizeLinear"
 
 
 def test_a_decoder_is_compiled_from_its_safetensors(verdict, tmp_path):

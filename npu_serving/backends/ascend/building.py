@@ -1,17 +1,20 @@
 """The server's half of the backend: it finds or compiles the files, and never touches a card."""
 
 import logging
+import platform
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from npu_serving.backends.ascend.detector import DetectorInstance
 from npu_serving.backends.ascend.instance import AscendInstance
-from npu_serving.backends.interface import Build
+from npu_serving.backends.ascend.split import SplitInstance
+from npu_serving.backends.interface import Build, Instance
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
 from npu_serving.convert import cache, detectors, om
-from npu_serving.convert.atc_options import judged_as, log_precision
+from npu_serving.convert.atc_options import log_precision
 from npu_serving.convert.om_manifest import Compiled, from_facts
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
@@ -57,12 +60,12 @@ def _from_source(
         raise ServingError(
             Cause.UNSUPPORTED, f"cannot tell which chip {device} is; run npu-serving doctor"
         )
-    spec = detectors.for_compiling(spec)
     if refused:
-        compiled = om.compiled_afresh(spec, device.chip, toolkit, refused)
+        compiled = om.compiled_afresh(spec, device, toolkit, refused)
     else:
-        compiled = om.compiled_for(spec, device.chip, toolkit)
-    log_precision(spec.name, spec.options.precision, compiled.precision, device.chip)
+        compiled = om.compiled_for(spec, device, toolkit)
+    asked = spec.options.precision
+    log_precision(spec.name, asked, compiled.precision, compiled.judged_as, device.chip)
     return compiled
 
 
@@ -81,7 +84,14 @@ def _portable(folder: Path, manifest: dict[str, Any]) -> Compiled:
         path = folder / Path(name).name
         if not path.is_file() or cache.checksum(path) != checksum:
             raise bad_setup(f"{path} is missing or damaged; copy the whole folder again")
-    return from_facts(folder, manifest["om"])
+    compiled = replace(from_facts(folder, manifest["om"]), is_portable=True)
+    if not compiled.loads_here:
+        here = platform.machine()
+        raise bad_setup(
+            f"the files in {folder} hold code for an {compiled.host_cpu} host, and this one is "
+            f"{here}; convert the model again with --host_cpu {here}"
+        )
+    return compiled
 
 
 def _build_of(
@@ -91,14 +101,21 @@ def _build_of(
     toolkit: Toolkit,
     rebuild: Callable[[], Build] | None,
 ) -> Build:
-    open_files = partial(AscendInstance, spec, compiled)
+    open_instance: Callable[[Device], Instance] = partial(AscendInstance, spec, compiled)
+    if compiled.cut:
+        log.info("model %r is split: %s", spec.name, compiled.cut)
+        open_instance = partial(SplitInstance, spec, compiled)
+    elif detectors.is_detector(spec):
+        open_instance = partial(DetectorInstance, open_instance)
+    first, *others = compiled.all_files
     return Build(
-        open=partial(DetectorInstance, open_files) if detectors.is_detector(spec) else open_files,
+        open=open_instance,
         isolated=True,
         why_not_batch=compiled.why_not_batch,
         precision=compiled.precision,
         environment=toolkit.environment(),
         rebuild=rebuild,
-        fingerprint=cache.digest(ModelFiles(Format.OM, compiled.files[0], compiled.files[1:])),
-        judged_as=judged_as(compiled.precision, device.chip),
+        fingerprint=cache.digest(ModelFiles(Format.OM, first, tuple(others))),
+        judged_as=compiled.judged_as,
+        split=asdict(compiled.cut) if compiled.cut else None,
     )

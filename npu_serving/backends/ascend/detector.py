@@ -1,4 +1,7 @@
-"""A Paddle detector on a card. Converted, it takes one image a run and gives no offsets."""
+"""A Paddle detector whose NMS is inside its `.om`, as in a user's own file.
+
+Such a file takes one image a run and gives no offsets.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

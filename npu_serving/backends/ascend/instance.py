@@ -145,10 +145,12 @@ def _gears_of(
     if not gears:
         return None
     read = [spec for spec in signature.inputs if spec.name in gears[0]]
+    has_own_shapes = compiled.is_supplied or compiled.gears == ("",)
     return Gears(
         gears,
         batched=tuple(spec.name for spec in read if spec.shape and spec.shape[0] == OPEN),
         padding=compiled.padding,
         ignored={name: shape for name, shape in likely.items() if name not in gears[0]},
         may_join=not any(file.model.layout.is_dynamic for file in files),
+        made_by="user" if has_own_shapes else "convert" if compiled.is_portable else "server",
     )

@@ -4,11 +4,11 @@ from npu_serving.convert.accuracy import Departure
 from npu_serving.convert.atc import AtcError, scratch_folder
 from npu_serving.convert.examples import read_examples
 from npu_serving.convert.gears_plan import is_quantised
+from npu_serving.convert.om_manifest import Cut
 from npu_serving.convert.to_onnx import to_onnx
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec
 from npu_serving.tools.convert import amct
-from npu_serving.tools.convert.checking import without_box_offsets
 from npu_serving.tools.convert.companions import companions_in, copy_companions
 from npu_serving.tools.convert.job import Job
 from npu_serving.tools.convert.report import Check, Report
@@ -26,9 +26,7 @@ def convert_to_om(job: Job, spec: ModelSpec, chip: str) -> Report:
     with staged(
         job.output, protected, job.overwrite, copies=companions_in(spec.tokenizer)
     ) as stage:
-        calibrates = job.options.precision == "int8" and not is_quantised(
-            to_onnx(without_box_offsets(spec)).operators
-        )
+        calibrates = job.options.precision == "int8" and not is_quantised(to_onnx(spec).operators)
         with scratch_folder(stage.scratch) as scratch:
             ready = amct.calibrating(spec, chip, scratch) if calibrates else spec
             try:
@@ -53,5 +51,9 @@ def convert_to_om(job: Job, spec: ModelSpec, chip: str) -> Report:
             "The figures leave out AMCT's int8 rounding, which only a card can show. "
             "This route has not been tried on hardware."
         )
+    if cut := manifest["om"]["cut"]:
+        report.notes.append(f"It is split: {Cut(**cut)}.")
+    if host_cpu := manifest["om"]["host_cpu"]:
+        report.notes.append(f"It loads only on an {host_cpu} host. --host_cpu chooses another.")
     report.notes.append(f"Serve it with: npu-serving serve --model {job.output}")
     return report

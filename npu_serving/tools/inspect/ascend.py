@@ -1,27 +1,31 @@
 """Whether a model compiles for an Ascend card: by `atc`, run as the server runs it, or by table."""
 
 import re
-from dataclasses import replace
 
-from onnx import ModelProto, version_converter
+from onnx import ModelProto
 
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
+from npu_serving.convert.atc import AtcError
 from npu_serving.convert.gears_wanted import wanted_shapes
 from npu_serving.convert.om import compiled_for
+from npu_serving.convert.om_manifest import Cut
+from npu_serving.convert.preparation.operators import NEWEST_OPSET
+from npu_serving.convert.preparation.preparing import NotForCard, prepare, with_plain_nodes
+from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format
 from npu_serving.devices.discovery import list_cards
 from npu_serving.generation.checkpoint.files import Kind
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.tools.inspect import by_table, onnx_form
+from npu_serving.tools.inspect import by_table, onnx_facts, onnx_form
 from npu_serving.tools.inspect.remedies import remedy_for
 from npu_serving.tools.inspect.subject import Subject
-from npu_serving.tools.inspect.tables import ASCEND
 from npu_serving.tools.inspect.verdict import Obstacle, Verdict
 
 _TARGET = "Ascend"
 _OWN_RULES = "the server's rules"
-_NOT_THE_MODELS_FAULT = re.compile(r"\b(EC0010|E40002)\b|soc_version|status 12[67]\b")
+_TABLE = "the table of CANN's ONNX plugins (github.com/hicann, August 2026)"
+_TABLES_LIMIT = "a table knows operators and attributes; atc may still refuse a type or a shape"
 _GROWING_CACHE = Obstacle(
     "an exported decoder's KV cache grows, and atc needs shapes known ahead",
     "serve its safetensors, from which the server builds a graph with a fixed cache",
@@ -47,12 +51,25 @@ def judge(subject: Subject, chip: str | None) -> Verdict:
         return _by_table(model, "atc is installed, but no card is; give --soc_version to run it")
     source = f"atc of CANN {toolkit.version} for {chip}"
     try:
-        _compile(subject, chip, toolkit)
-    except ServingError as error:
-        if error.cause is not Cause.UNSUPPORTED or _NOT_THE_MODELS_FAULT.search(error.message):
+        cut = _compile(subject, chip, toolkit)
+    except AtcError as error:
+        if error.is_the_hosts or "soc_version" in error.message:
             raise
         return Verdict(_TARGET, source, _explained(model, error.message))
-    return Verdict(_TARGET, source, [], ["the compiled model is in the cache, for the server"])
+    except ServingError as error:
+        if error.cause is not Cause.UNSUPPORTED:
+            raise
+        verdict = _by_table(model, "atc was not run")
+        return (
+            verdict
+            if verdict.obstacles
+            else Verdict(_TARGET, source, _explained(model, error.message))
+        )
+    return _passed(source, cut, ["the compiled model is in the cache, for the server"])
+
+
+def _passed(source: str, cut: Cut | None, notes: list[str]) -> Verdict:
+    return Verdict(_TARGET, source, [], [str(cut), *notes] if cut else notes, cut)
 
 
 def _chip_here() -> str | None:
@@ -77,35 +94,46 @@ def _unfit_inputs(subject: Subject) -> Obstacle | None:
 
 
 def _by_table(model: ModelProto, why: str) -> Verdict:
-    obstacles = by_table.obstacles(model, ASCEND) or _unfit_opset(model)
-    return Verdict(_TARGET, ASCEND.source, obstacles, [*by_table.doubts(model, ASCEND), why])
-
-
-def _unfit_opset(model: ModelProto) -> list[Obstacle]:
-    """Before compiling, the server moves a model to the nearest opset that `atc` takes."""
-    opset, first, last = by_table.opset_of(model, ASCEND), ASCEND.opsets[0], ASCEND.opsets[-1]
+    """The graph is prepared just as it would be for `atc`."""
+    notes, copy = [_TABLES_LIMIT, why], ModelProto.FromString(model.SerializeToString())
+    for node in copy.graph.node:
+        node.name = onnx_facts.label_of(node)
     try:
-        if opset not in ASCEND.opsets:
-            version_converter.convert_version(model, min(max(opset, first), last))
-    except Exception:  # The converter's errors have no narrower base.
-        reason = f"atc takes opsets {first} to {last}, and this one, {opset}, does not convert"
-        return [Obstacle(reason, "export it at opset 17")]
-    return []
+        prepared = prepare(with_plain_nodes(copy), NEWEST_OPSET)
+    except NotForCard as error:
+        alike: dict[tuple[str, str], list[str]] = {}
+        for each in error.nodes:
+            alike.setdefault((each.operator, each.reason), []).append(each.name)
+        obstacles = [
+            Obstacle(f"it {reason}", remedy_for(operator), operator, nodes)
+            for (operator, reason), nodes in alike.items()
+        ]
+        return Verdict(_TARGET, _TABLE, obstacles, notes)
+    except ServingError as error:
+        return Verdict(_TARGET, _TABLE, [Obstacle(error.message, "export it at opset 17")], notes)
+    if prepared.rewritten:
+        notes.insert(0, f"the server rewrites nodes of {', '.join(prepared.rewritten)} for atc")
+    return _passed(_TABLE, prepared.cut, notes)
 
 
-def _compile(subject: Subject, chip: str, toolkit: Toolkit) -> None:
+def _compile(subject: Subject, chip: str, toolkit: Toolkit) -> Cut | None:
     if subject.kind is not Kind.DECODER:
-        compiled_for(read_tensor_model(subject.path, subject.name, subject.options), chip, toolkit)
-        return
+        spec = read_tensor_model(subject.path, subject.name, subject.options)
+        return compiled_for(spec, _card_of(chip), toolkit).cut
     from npu_serving.generation.options import LanguageOptions
     from npu_serving.tools.card_decoder import CardDecoder
 
     decoder = CardDecoder(subject.name, subject.path, LanguageOptions(), subject.options)
     decoder.compile(chip, toolkit)
+    return None
+
+
+def _card_of(chip: str) -> Device:
+    return Device("npu", chip=chip, is_virtual=any(card.is_virtual for card in list_cards()))
 
 
 def _explained(model: ModelProto, failure: str) -> list[Obstacle]:
-    """The nodes that the failure names. `atc` stops at the first, so the table adds the rest."""
+    """The nodes that the failure names."""
     listed = re.search(r"at operator (.+?): ", failure)
     kinds = {name.rpartition("::")[2] for name in listed[1].split(", ")} if listed else set()
     found = []
@@ -114,10 +142,4 @@ def _explained(model: ModelProto, failure: str) -> list[Obstacle]:
         named = [node for node in nodes if f"[{node}]" in failure]
         if named or operator.rpartition("::")[2] in kinds:
             found.append(Obstacle(failure, remedy_for(operator), operator, named or nodes))
-    others = [
-        replace(each, reason=f"{each.reason}, and atc did not get so far")
-        for each in by_table.obstacles(model, ASCEND)
-        if all(each.operator != known.operator for known in found)
-    ]
-    remedy = "mend the operators below" if others else "look up the cause in the log"
-    return [*(found or [Obstacle(failure, remedy)]), *others]
+    return found or [Obstacle(failure, "look up the cause in the log")]

@@ -22,23 +22,15 @@ def opset_of(model: ModelProto, table: Table) -> int:
 
 
 def obstacles(model: ModelProto, table: Table) -> list[Obstacle]:
-    opset, found = min(opset_of(model, table), table.opsets[-1]), []
-    for operator, nodes in nodes_by_operator(model).items():
-        if operator not in table.operators | table.undecided:
-            reason = "the table lacks it"
-        elif opset > table.last_opsets.get(operator, opset):
-            reason = f"the table has it only up to opset {table.last_opsets[operator]}"
-        else:
-            continue
-        found.append(Obstacle(reason, remedy_for(operator), operator, nodes))
-    return found
+    return [
+        Obstacle("the table lacks it", remedy_for(operator), operator, nodes)
+        for operator, nodes in nodes_by_operator(model).items()
+        if operator not in table.operators
+    ]
 
 
 def doubts(model: ModelProto, table: Table) -> list[str]:
-    notes = []
-    if undecided := sorted(table.undecided.intersection(nodes_by_operator(model))):
-        notes.append(f"only the compiler can tell whether it takes {' and '.join(undecided)}")
-    if (opset := opset_of(model, table)) not in table.opsets:
-        first, last = table.opsets[0], table.opsets[-1]
-        notes.append(f"the table covers opsets {first} to {last}, and the model has {opset}")
-    return [*notes, NAMES_ONLY]
+    if (opset := opset_of(model, table)) in table.opsets:
+        return [NAMES_ONLY]
+    first, last = table.opsets[0], table.opsets[-1]
+    return [f"the table covers opsets {first} to {last}, and the model has {opset}", NAMES_ONLY]

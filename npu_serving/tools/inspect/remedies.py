@@ -6,7 +6,8 @@ _BY_OPERATOR = {
     r"Gelu|GroupNormalization|RMSNormalization|RotaryEmbedding|Attention|Swish|CenterCropPad": (
         "export at opset 17 or lower, where it is written as plain arithmetic"
     ),
-    r"ReduceL[12]": "export at opset 17 or lower",
+    r"GRU|LSTM|Resize|AveragePool": "export it with fixed sizes, and the server rewrites it",
+    r"(Q|Deq)uantizeLinear": "start from the float model, and quantise it with Huawei's AMCT",
     r"Scatter|Upsample": "export again, so that ScatterElements or Resize takes its place",
     r"DynamicQuantize.*|QLinear.*|.*Integer.*|.*::(Q[A-Z].*|DynamicQuantize.*|MatMulNBits)": (
         "start from the float model: this is ONNX Runtime's own kind of quantisation"

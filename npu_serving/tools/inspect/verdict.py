@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from npu_serving.convert.om_manifest import Cut
+
 
 @dataclass(frozen=True)
 class Obstacle:
@@ -19,3 +21,5 @@ class Verdict:
     """The compiler or the table, with its version."""
     obstacles: list[Obstacle]
     notes: list[str] = field(default_factory=list)
+    split: Cut | None = None
+    """Where the graph is cut, if its end runs on the host."""

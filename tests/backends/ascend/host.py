@@ -10,10 +10,9 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.formats import read_model
 from tests.backends.ascend import remote
+from tests.emulator.ascend.chips import parse_cards
 from tests.support.emulator import Emulator
 from tests.support.paths import ROOT
-
-_SOC_VERSIONS = {"910": "Ascend910A", "310": "Ascend310", "310P": "Ascend310P3"}
 
 
 class Process:
@@ -68,7 +67,7 @@ class Host:
 
     def __init__(self, folder, cache_dir, chip="910", **options):
         self.emulator = Emulator(folder / "host", f"{chip}:0", **options)
-        self.device = Device("npu", chip=_SOC_VERSIONS[chip])
+        self.device = Device("npu", chip=parse_cards(f"{chip}:0")[0].soc, is_virtual="vir" in chip)
         self.cache_dir = cache_dir
         self._log = folder / "log"
         self.server, self.worker = self.new_process(), self.new_process()

@@ -74,7 +74,7 @@ def test_two_servers_that_start_at_once_compile_once(new_host, triple, tmp_path)
     assert servers[1].end() == 0
     assert all(answers(host.open(build)) for build in builds)
     assert host.emulator.compiles() == 1
-    assert "compiling model 'm' for Ascend910A with gears" in host.log
+    assert "compiling model 'm' with 6 gears for Ascend910A" in host.log
 
 
 def test_a_compile_that_is_cut_off_leaves_nothing(new_host, cache, triple):

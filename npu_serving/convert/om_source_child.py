@@ -1,0 +1,166 @@
+"""The child of `prepare_source`. It reads a job from its folder, and leaves the result there."""
+
+import os
+import pickle
+import re
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, TensorProto
+from onnx.external_data_helper import load_external_data_for_tensor
+
+from npu_serving.cann.releases import EXTERNAL_DATA
+from npu_serving.convert import onnx_analysis
+from npu_serving.convert.gears import Padding
+from npu_serving.convert.gears_padding import prove_padding, takes
+from npu_serving.convert.gears_wanted import Wanted
+from npu_serving.convert.half_range import shrink_masks, shrink_variances
+from npu_serving.convert.halving import check_nodes
+from npu_serving.convert.om_manifest import TAIL_FILE
+from npu_serving.convert.om_source import EXCHANGE_FILE, MODEL_FILE, Source, SourceJob
+from npu_serving.convert.onnx_nodes import all_graphs, all_nodes, rename_tensors
+from npu_serving.convert.onnx_session import open_on_cpu
+from npu_serving.convert.preparation.operators import newest_opset
+from npu_serving.convert.preparation.preparing import prepare, with_plain_nodes
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.tensors import OPEN, Shapes, Tensors
+
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,100}")
+_MOST_VALUES_READ = 4096
+"""Tensors up to this size are read from external data, since they may be shapes or variances."""
+
+
+def _source(job: SourceJob, scratch: Path) -> Source:
+    model = with_plain_nodes(onnx.load(job.path, "protobuf", load_external_data=False))
+    check_nodes(model.graph, job.kept)
+    _copy_external_data(model, job.path.parent, scratch)
+    _embed(model, scratch, _MOST_VALUES_READ)
+    prepared = prepare(model, newest_opset(job.toolkit_version), job.refused)
+    del model
+    if prepared.tail:
+        _embed(prepared.tail, scratch)
+        onnx.save(prepared.tail, scratch / TAIL_FILE)
+    front = prepared.front or ModelProto()
+    if EXTERNAL_DATA.is_missing_from(job.toolkit_version):
+        _embed_for_old_toolkit(front, scratch)
+    shrink_variances(front.graph)
+    shrink_masks(front.graph)
+    names = _give_inputs_plain_names(front)
+    onnx.save(front, scratch / MODEL_FILE)
+    wanted, padding = _try_shapes(front, names, job.wanted, scratch / MODEL_FILE)
+    return Source(
+        inputs=names,
+        outputs=tuple(output.name for output in front.graph.output),
+        wanted=_renamed(wanted, names),
+        padding=padding,
+        origins=prepared.origins,
+        operators=frozenset(node.op_type for node in all_nodes(front.graph)),
+        why_not_batch=onnx_analysis.why_not_batch(front.graph),
+        is_sized_by_data=prepared.is_sized_by_data,
+        cut=prepared.cut,
+    )
+
+
+def _external_tensors(model: ModelProto) -> list[TensorProto]:
+    tensors = [
+        *(tensor for graph in all_graphs(model.graph) for tensor in graph.initializer),
+        *(attribute.t for node in all_nodes(model.graph) for attribute in node.attribute),
+    ]
+    return [tensor for tensor in tensors if tensor.external_data]
+
+
+def _copy_external_data(model: ModelProto, folder: Path, scratch: Path) -> None:
+    entries = (entry for tensor in _external_tensors(model) for entry in tensor.external_data)
+    for location in {os.path.normpath(each.value) for each in entries if each.key == "location"}:
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            raise _unsupported(f"its weights file {location!r} is outside the model's folder")
+        (scratch / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / location, scratch / location)
+
+
+def _embed(model: ModelProto, scratch: Path, most_values: float = float("inf")) -> None:
+    for tensor in _external_tensors(model):
+        if prod(tensor.dims) <= most_values:
+            load_external_data_for_tensor(tensor, str(scratch))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
+def _embed_for_old_toolkit(model: ModelProto, scratch: Path) -> None:
+    itemsize = (
+        onnx.helper.tensor_dtype_to_np_dtype(t.data_type).itemsize * prod(t.dims)
+        for t in _external_tensors(model)
+    )
+    if sum(itemsize) + model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
+        raise _unsupported(f"weights of more than 2 GB need CANN {EXTERNAL_DATA.oldest} or later")
+    _embed(model, scratch)
+
+
+def _give_inputs_plain_names(model: ModelProto) -> dict[str, str]:
+    """`--input_shape` has no way to escape a character."""
+    names = {
+        feed.name: feed.name if _PLAIN_NAME.fullmatch(feed.name) else f"npu_serving_input_{index}"
+        for index, feed in enumerate(model.graph.input)
+    }
+    rename_tensors(model.graph, names)
+    return names
+
+
+def _try_shapes(
+    model: ModelProto, names: dict[str, str], wanted: Wanted, path: Path
+) -> tuple[Wanted, Padding | None]:
+    """The shapes that are worth compiling, and the axes that may be padded up to them."""
+    wanted = _renamed(wanted, {name: name for name in names})
+    if not any(OPEN in shape[1:] for shape in wanted.graph.values()):
+        return wanted, None
+    try:
+        session = open_on_cpu(path, threads=0)
+    except ServingError:  # It has operators that only `atc` knows.
+        return wanted, None
+
+    def run(inputs: Tensors) -> Tensors | None:
+        with suppress(ServingError):
+            return session({names[name]: values for name, values in inputs.items()})
+        return None
+
+    types = {
+        name: onnx.helper.tensor_dtype_to_np_dtype(feed.type.tensor_type.elem_type)
+        for name, feed in zip(names, model.graph.input, strict=True)
+    }
+    wanted = replace(wanted, guessed=tuple(s for s in wanted.guessed if takes(run, types, s)))
+    if wanted.open_images:
+        return wanted, None
+    return wanted, prove_padding(run, types, wanted.graph, [*wanted.named, *wanted.guessed])
+
+
+def _renamed(wanted: Wanted, names: dict[str, str]) -> Wanted:
+    """Only the inputs in `names`, and in their order, which `--dynamic_dims` goes by."""
+
+    def rename(shapes: Shapes) -> Shapes:
+        return {new: shapes[old] for old, new in names.items()}
+
+    named, guessed = tuple(map(rename, wanted.named)), tuple(map(rename, wanted.guessed))
+    return replace(wanted, graph=rename(wanted.graph), named=named, guessed=guessed)
+
+
+def _unsupported(reason: str) -> ServingError:
+    return ServingError(Cause.UNSUPPORTED, reason)
+
+
+def _main(scratch: Path) -> None:
+    exchange = scratch / EXCHANGE_FILE
+    try:
+        result: Source | ServingError = _source(pickle.loads(exchange.read_bytes()), scratch)
+    except ServingError as error:
+        prefix = "atc cannot take it: " if error.cause is Cause.UNSUPPORTED else ""
+        result = ServingError(error.cause, prefix + error.message)
+    exchange.write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))
