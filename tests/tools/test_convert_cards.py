@@ -2,6 +2,7 @@
 
 import json
 import re
+import platform
 import shlex
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from npu_serving.tools.convert import amct
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.language import cases_of, client_of, served_tokens, spelt, tiny
-from tests.support.server import serving
+from tests.support.server import failed_start, serving
 
 
 @pytest.fixture
@@ -84,3 +85,32 @@ def test_a_decoder_serves_by_the_command_that_is_printed(builder, tmp_path):
     ):
         assert served_tokens(client, "llama", case["prompt"]) == spelt(tiny(), case["answer"])
     assert host.executions() > 0
+
+
+def test_a_split_model_takes_its_tail_along(builder, tmp_path):
+    graph = (
+        """(float[N, 4] x) => (int64[2, M] places) { active = Relu(x)  places = NonZero(active) }"""
+    )
+    report = report_of(convert(builder, onnx_models.save(tmp_path, "split", graph)))
+    host = Emulator(tmp_path / "host", "310P:0", atc=False)
+
+    with serving("--model", tmp_path / "out", prefix=host.prefix) as server:
+        reply = server.predict({"x": np.float32([[0, 2, -1, 0], [3, 0, 0, 0], [0, 0, 0, 0]])})
+
+    assert reply["places"].tolist() == [[0, 1], [1, 0]]
+    assert "It is split" in report["notes"][0]
+
+
+def test_a_range_for_another_processor_says_so_when_it_is_made_and_when_it_is_loaded(
+    builder, tmp_path
+):
+    other = "x86_64" if platform.machine() == "aarch64" else "aarch64"
+    graph = "(float[N, H, W] x) => (float[N, H, W] y) { y = Neg(x) }"
+    model = onnx_models.save(tmp_path, "ranged", graph)
+    report = report_of(convert(builder, model, "--host_cpu", other))
+    host = Emulator(tmp_path / "host", "310P:0", atc=False)
+
+    log = failed_start("--model", tmp_path / "out", prefix=host.prefix)
+
+    assert f"only on an {other} host" in report["notes"][0]
+    assert f"convert the model again with --host_cpu {platform.machine()}" in log
