@@ -4,9 +4,7 @@ Each is made once under CACHE. A test skips, with the reason, where that is impo
 """
 
 import hashlib
-import os
 import shlex
-import shutil
 import sys
 import sysconfig
 from dataclasses import dataclass, field
@@ -19,22 +17,19 @@ from tests.support.stock_env.once import built_once, set_up
 _VERSION = sysconfig.get_python_version()
 _PACKAGES = f"lib/python{_VERSION}/site-packages"
 _SYSROOT = "sysroot_linux-aarch64=2.28"  # The oldest glibc that we support.
-# qemu would show this machine's processor, on which ONNX Runtime crashes. This is a Kunpeng 920.
-_CORE = """processor\t: {}
-Features\t: fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm asimddp
-CPU implementer\t: 0x48
-CPU architecture: 8
-CPU variant\t: 0x1
-CPU part\t: 0xd01
-CPU revision\t: 0
-
-"""
-# With -0, this script is sys.executable, so the server's children run under qemu too.
+_QEMU = "qemu-execve-aarch64>=9"  # Older ones show x86's /proc/cpuinfo, and ONNX Runtime crashes.
+# With any -L but /, qemu takes a lock to look up each path, and a forked child can hang on it.
+# So the sysroot is given to the loader instead.
 _UNDER_QEMU = f"""#!/bin/sh
-host=${{0%/*}}/..
-exec "$host/tools/bin/qemu-execve-aarch64" -cpu neoverse-n1 -0 "$0" \\
-    -L "$host/aarch64-conda-linux-gnu/sysroot" "$host/bin/python{_VERSION}" "$@"
+host=${{0%/*/*}}
+system=$host/aarch64-conda-linux-gnu/sysroot/lib64
+exec "$host/tools/bin/qemu-execve-aarch64" -cpu neoverse-n1 -L / \\
+    "$system/ld-linux-aarch64.so.1" \\
+    --library-path "${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}$system:$host/lib" \\
+    "$host/bin/python{_VERSION}" "$@"
 """
+# So that the server's children run under qemu too.
+_SET_EXECUTABLE = "import sys; sys.executable = sys.prefix + '/bin/python-under-qemu'"
 
 
 @dataclass(frozen=True)
@@ -77,12 +72,7 @@ def _build_conda(folder):
 def _build_arm(folder):
     folder.rmdir()
     _conda(folder, "--platform=linux-aarch64", f"python={_VERSION}", _SYSROOT, "libstdcxx")
-    _conda(folder / "tools", "qemu-execve-aarch64", "gcc_impl_linux-aarch64", _SYSROOT)
-    sysroot = folder / "aarch64-conda-linux-gnu/sysroot"
-    for name in ("libgcc_s.so.1", "libgomp.so.1", "libstdc++.so.6"):  # A real system has them.
-        shutil.copy(folder / "lib" / name, sysroot / "lib64")
-    (sysroot / "proc").mkdir()
-    (sysroot / "proc/cpuinfo").write_text("".join(map(_CORE.format, range(os.cpu_count()))))
+    _conda(folder / "tools", _QEMU, "gcc_impl_linux-aarch64", _SYSROOT)
     (folder / "bin/python-under-qemu").write_text(_UNDER_QEMU)
     (folder / "bin/python-under-qemu").chmod(0o755)
     set_up(
@@ -92,7 +82,7 @@ def _build_arm(folder):
         *["--requirement", ROOT / "pyproject.toml", "--extra", "paddle"],
         *["--constraint", ROOT / "constraints.txt", "--target", folder / _PACKAGES],
     )
-    (folder / _PACKAGES / "checkout.pth").write_text(f"{ROOT}\n")
+    (folder / _PACKAGES / "checkout.pth").write_text(f"{ROOT}\n{_SET_EXECUTABLE}\n")
     # Bytecode suits any processor, and qemu would take many times as long to make it.
     run(
         sys.executable,

@@ -1,5 +1,6 @@
 """The server runs on conda's Python, on this processor and on aarch64. Every card is emulated."""
 
+import json
 import re
 import sys
 
@@ -71,6 +72,15 @@ def test_a_model_that_needs_paddle_is_served_with_no_false_error(python, tmp_pat
         assert server.predict(feed)["sums"].tolist() == [[3], [3]]
         assert server.status()["models"][0]["backend"] == "paddle"
         assert complaints(server.log) == []
+
+
+def test_doctor_finds_no_fault(python, tmp_path):
+    host = Emulator(tmp_path / "host", f"310P:{CARD}")
+    doctor = [python.path, "-m", "npu_serving", "doctor", "--json"]
+
+    report = json.loads(run(*host.prefix, *doctor, env=python.emulator_env).stdout)
+
+    assert (report["ok"], report["device"]) == (True, "npu")
 
 
 def test_no_source_uses_a_system_call_that_condas_python_lacks():
