@@ -97,6 +97,7 @@ def _image(name, folder):
         *["--ro-bind", ROOT / f"configs/{config}.yml", "/etc/npu-serving/server.yml"],
         *["--ro-bind", entry, f"{_BIN}/npu-serving-entrypoint"],
         *["--symlink", Path(sys.executable).with_name("npu-serving"), f"{_BIN}/npu-serving"],
+        *["--symlink", sys.executable, f"{_BIN}/python3"],  # For atc.
         *["--dir", settings["WORKDIR"], "--chdir", settings["WORKDIR"], "--unsetenv", "TMPDIR"],
         *(word for each in variables.items() for word in ("--setenv", *each)),
     ]
