@@ -10,7 +10,8 @@ from npu_serving.convert.gears import Axis, Padding
 from npu_serving.core.tensors import Shapes
 
 VERSION = 1
-TAIL_FILE = "tail.onnx"
+TAIL_FILE = "tail.bin"
+"""An ONNX file. With the usual suffix, it would be taken for the source of a portable folder."""
 _FILE = "om.json"
 
 
