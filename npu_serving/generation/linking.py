@@ -21,7 +21,7 @@ _MB = 1 << 20
 def why_no_hccl(devices: Sequence[Device], cards: Sequence[Card]) -> str | None:
     """Returns why HCCL cannot join these devices, or None. `cards` is all that the host has."""
     chip, own = devices[0].chip, [c for c in cards if c.id in {device.id for device in devices}]
-    if any("vir" in (card.name or "") for card in own):
+    if any(card.is_virtual for card in own):
         return "HCCL does not support virtual NPUs"
     # Only a Duo has a second chip on its board. If no tool names the boards, HCCL is tried.
     is_duo = not any(card.chip is not None for card in own) or any(card.chip for card in cards)

@@ -137,6 +137,25 @@ def test_static_files_stand_in_for_gears_that_atc_refuses(tmp_path, precision, c
     assert len(list(entry.glob("*/*.om"))) == 3 * 4 and list(entry.glob("*.data"))
 
 
+@pytest.mark.parametrize(
+    ("fault", "precision", "remedy"),
+    [
+        ({"drop_gears": True}, "fp16", "a static file for each gear"),
+        ({"reject_mode": "must_keep_origin_dtype"}, "fp32", "fp16 matrix products"),
+    ],
+)
+def test_a_decoder_stays_on_the_card_when_the_first_compile_fails(
+    tmp_path, fault, precision, remedy
+):
+    emulator = Emulator(tmp_path / "host", "910B3:0")
+    emulator.atc(**fault)
+    flags = ("--precision", precision, "--max_context", 200)
+
+    with on(emulator, tiny(), *flags) as server, client_of(server) as client:
+        assert complete(client, 4).usage.completion_tokens == 4
+        assert f"so trying {remedy}" in server.log
+
+
 def test_a_residual_beyond_fp16s_range_reaches_the_head_whole(tmp_path):
     model = shutil.copytree(tiny("llama3"), tmp_path / "model")
     weights = load_file(model / "model.safetensors")

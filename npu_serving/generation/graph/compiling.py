@@ -2,13 +2,15 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.convert import atc_options, cache
-from npu_serving.convert.atc import AtcError, run_atc, scratch_folder
+from npu_serving.convert.atc import AtcError, host_cpu_of, run_atc, scratch_folder
 from npu_serving.convert.atc_options import Flags
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.progress import working
@@ -31,6 +33,7 @@ def built_for_card(
     toolkit: Toolkit,
 ) -> Path:
     flags = earlier_flags = atc_options.user_flags(options)
+    exact = atc_options.exact_flags(layout.precision, flags, chip)
     if usual := atc_options.precision_flags(layout.precision, flags):
         # The graph names its own types, and this mode keeps them wherever the chip can.
         flags = flags | ({"precision_mode": "allow_fp32_to_fp16"} if layout.is_half else usual)
@@ -41,7 +44,7 @@ def built_for_card(
     # A host with no atc takes what any toolkit has compiled.
     key |= {"toolkit": toolkit.version} if toolkit.atc else {}
     earlier = key | EARLIER_RECIPE | {"flags": atc_options.fingerprint(earlier_flags)}
-    key |= {"flags": atc_options.fingerprint(flags)}
+    key |= {"flags": atc_options.fingerprint(flags | exact)}
     if folder := _stored(options.cache_dir, key):
         return folder
     if folder := _stored(options.cache_dir, earlier):
@@ -58,7 +61,7 @@ def built_for_card(
             f"{options.cache_dir} has no .om for it with these options; install the CANN toolkit, "
             "or copy the cache from a host that has it",
         )
-    compiler = _Compiler(name, checkpoint, layout, chip, toolkit, flags, options.cache_dir)
+    compiler = _Compiler(name, checkpoint, layout, chip, toolkit, flags, exact, options.cache_dir)
     return cache.cached(options.cache_dir, KIND, key, compiler.make)
 
 
@@ -79,32 +82,39 @@ class _Compiler:
     chip: str
     toolkit: Toolkit
     flags: Flags
+    exact_flags: Flags
+    """Tried first, on top of `flags`."""
     cache_dir: Path
 
     def make(self, folder: Path) -> None:
-        try:
-            self._build(folder, is_static=False)
-        except AtcError as error:
-            if error.is_final or error.cause is not Cause.UNSUPPORTED:
-                raise
-            # Huawei's manual rules out gears for a graph with int8 inputs, for one.
-            log.warning(
-                "model %r did not compile with gears, so it gets a static file for each: %s",
-                *(self.name, error),
-            )
-            for made in folder.iterdir():
-                made.unlink()
-            self._build(folder, is_static=True)
+        exact = [self.flags | self.exact_flags] if self.exact_flags else []
+        *first, last = product([*exact, self.flags], [False, True])
+        for flags, is_static in first:
+            try:
+                self._build(folder, flags, is_static)
+                return
+            except AtcError as error:
+                if error.is_final or error.cause is not Cause.UNSUPPORTED:
+                    raise
+                # Huawei's manual rules out gears for a graph with int8 inputs, for one.
+                remedy = "fp16 matrix products" if is_static else "a static file for each gear"
+                log.warning("model %r did not compile, so trying %s: %s", self.name, remedy, error)
+                shutil.rmtree(folder)
+                folder.mkdir()
+        self._build(folder, *last)
 
-    def _build(self, folder: Path, is_static: bool) -> None:
+    def _build(self, folder: Path, flags: Flags, is_static: bool) -> None:
         log_file = self.cache_dir.absolute() / "logs" / f"atc-{folder.name[:16]}.log"
         with scratch_folder(folder) as scratch:
-            staged = atc_options.staged(self.flags, scratch)
+            staged = atc_options.staged(flags, scratch)
 
             def run(graph: Path, part: str, shapes: Flags) -> Path:
                 words = atc_options.flag_words({"input_format": "ND"} | shapes | staged)
                 with working(f"compiling part {part} of model {self.name!r} for {self.chip}"):
-                    return run_atc(self.toolkit, graph, self.chip, words, log_file)
+                    made = run_atc(self.toolkit, graph, self.chip, words, log_file)
+                if host_cpu_of(made):  # Where atc cannot fix a shape, it leaves the gears out.
+                    raise AtcError(Cause.UNSUPPORTED, "atc made a file with dynamic shapes")
+                return made
 
             def compile(graph: Path, sketch: Sketch, lanes: int) -> Path:
                 shapes = _shapes(sketch, self.layout, lanes)
