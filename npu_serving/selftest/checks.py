@@ -63,6 +63,7 @@ class Trial:
     """Inputs, with the CPU's outputs."""
     compile_seconds: float
     is_held_to_fp32: bool = False
+    is_split: bool = False
 
     def compare(self, name: str, session: Session, device: Device) -> Check:
         started = time.perf_counter()
@@ -75,6 +76,7 @@ class Trial:
                 seconds.append(time.perf_counter() - started)
                 errors += _errors(outputs, expected).values()
             detail = str(instance.coverage or "a shape range")
+        detail += ", with its end on the host" if self.is_split else ""
         worst, run_ms = max(errors), 1000 * statistics.median(seconds[-_TIMED_RUNS:])
         return Check(
             name, problem_with(worst), detail, worst, self.compile_seconds, load_seconds, run_ms

@@ -26,6 +26,7 @@ from npu_serving.selftest.on_card import Step
 from npu_serving.selftest.results import Check
 
 _KIND = "experiment"
+_VIRTUAL = "--virtual_type=1"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Experiment:
     flags: tuple[str, ...] = ()
     observe: Callable[[Files, Session, Device], Check] = observing.compare_outputs
     opset: int = 13
+
+    def for_virtual_npus(self) -> "Experiment":
+        return replace(self, flags=tuple(dict.fromkeys([*self.flags, _VIRTUAL])))
 
     def prepare(self, cache_dir: Path, toolkit: Toolkit, chip: str, scratch: Path) -> Step | Check:
         """Compiles it, or finds it in the cache. What `atc` refuses is an observation too."""
@@ -150,7 +154,7 @@ EXPERIMENTS = (
     ),
     Experiment("shape range", _DENSE.replace("[2,", "[N,"), ("--input_shape=x:1~8,64;w:64,4",)),
     # The timed compiles give the same graph without this flag.
-    Experiment("virtual NPU file", _DENSE, ("--virtual_type=1",)),
+    Experiment("virtual NPU file", _DENSE, (_VIRTUAL,)),
 )
 
 TIMED_COMPILES = tuple(

@@ -53,14 +53,14 @@ def try_cards(
     with scratch_folder(Path(tempfile.gettempdir())) as folder:
         test = _SelfTest(toolkit, folder, (cache_dir or folder / "cache").absolute(), timeout)
         old_logs = test.atc_logs()
-        chips = {device.chip: device for device in devices}
+        chips = {_kind(device): device for device in devices}
         prepared = {chip: test.prepare_checks(device) for chip, device in chips.items()}
-        checking = [partial(test.check, device, *prepared[device.chip]) for device in devices]
+        checking = [partial(test.check, device, *prepared[_kind(device)]) for device in devices]
         results = dict(zip(devices, _in_threads(checking, _CARDS_AT_ONCE), strict=True))
         hccl = try_hccl([each for each in devices if results[each].passed], cards, toolkit, timeout)
         # One card of each chip is enough for the experiments, if it has run any model well.
         working = [each for each in devices if _has_run_a_model(results[each])]
-        for device in {each.chip: each for each in reversed(working)}.values():
+        for device in {_kind(each): each for each in reversed(working)}.values():
             results[device] = test.observe(device, results[device])
         return Findings(list(results.values()), None, sorted(test.atc_logs() - old_logs), hccl)
 
@@ -90,7 +90,8 @@ class _SelfTest:
     def observe(self, device: Device, result: CardResult) -> CardResult:
         shared = self.cache_dir, self.toolkit, device.chip, self._new_folder()
         steps, seen, output = list[Step](), list[Check](), result.output
-        for experiments, at_once in [(EXPERIMENTS, _COMPILES_AT_ONCE), (TIMED_COMPILES, 1)]:
+        untimed = [each.for_virtual_npus() if device.is_virtual else each for each in EXPERIMENTS]
+        for experiments, at_once in [(untimed, _COMPILES_AT_ONCE), (list(TIMED_COMPILES), 1)]:
             work = {each.name: partial(each.prepare, *shared) for each in experiments}
             compiled, settled = _prepared(work, at_once)
             steps, seen = steps + compiled, seen + settled
@@ -133,6 +134,11 @@ def _in_threads(calls: Sequence[Callable[[], _Result]], at_once: int) -> list[_R
             raise
 
 
+def _kind(device: Device) -> tuple[str, bool]:
+    """Returns what two cards must share to run the same compiled files."""
+    return device.chip, device.is_virtual
+
+
 def _has_run_a_model(result: CardResult) -> bool:
     return any(check.error is not None and not check.problem for check in result.checks)
 
@@ -142,7 +148,9 @@ def _prepare_model(model: BuiltIn, folder: Path, cache_dir: Path, device: Device
     cases, started = cases_of(model, spec), time.perf_counter()
     build = ascend.build(spec, device)
     is_held_to_fp32 = (build.judged_as or build.precision) == "fp32"
-    trial = Trial(build.open, cases, time.perf_counter() - started, is_held_to_fp32)
+    trial = Trial(
+        build.open, cases, time.perf_counter() - started, is_held_to_fp32, bool(build.split)
+    )
     is_fp32 = spec.options.precision == "fp32"
     return Step(model.name, trial.find_arithmetic if is_fp32 else trial.compare)
 

@@ -129,7 +129,7 @@ def test_a_mistake_is_reported(emulator, mistake, finding):
 
 
 def test_a_virtual_npu_cannot_join(emulator):
-    Machine(emulator.folder).chip(2).name = b"910B3vir10"
+    Machine(emulator.folder).chip(2).name = b"910B3vir10"  # A whole 910B3 can.
 
     assert "do not support it" in run(emulator, ONE_SUM).stderr
 

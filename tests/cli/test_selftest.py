@@ -100,6 +100,8 @@ def test_a_decoder_a_detector_and_an_fp32_product_run_on_each_card(report):
         for name in ("language model", "int8 weights", "detector", "fp32 product"):
             assert checks[name]["error"] < 0.003, name
         assert checks["int8 weights"]["detail"] == "gears"
+        assert checks["detector"]["detail"].endswith("with its end on the host")
+        assert checks["fp32 product"]["detail"].count("in fp16") == 2  # It is the first 910.
 
 
 def test_two_cards_sum_with_hccl_on_loopback_and_one_is_released(healthy, report):
@@ -124,6 +126,9 @@ def test_each_experiment_gives_a_result_or_the_refusal_of_atc(report):
     assert len(seen) == 12
     for each in seen.values():
         assert re.match(r"atc gave E|compiled\w*\.om: (takes|a row|with a)", each["detail"]), each
+    assert "-1 -1 -1) where the CPU gave [2, 3]" in seen["NMS padding"]["detail"]
+    assert re.search(r"gave \[3\] .* the CPU gave \[1\]", seen["Shape's start, end"]["detail"])
+    assert "_linux_" in seen["gears with NonZero"]["detail"]
     assert seen["matrix in int8"]["run_ms"] > 0 < seen["matrix in fp16"]["run_ms"]
     assert seen["operator cache warm"]["compile_seconds"] > 0
 
@@ -140,6 +145,15 @@ def test_an_experiment_that_fails_on_the_card_is_no_failure(tmp_path, cached):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "507011" in seen["Shape's start, end"]["detail"]
     assert seen["matrix in fp16"]["run_ms"] > 0
+
+
+def test_a_virtual_npu_shows_whether_it_needs_files_of_its_own(tmp_path):
+    done = selftest(Emulator(tmp_path / "host", "310Pvir02:0"), tmp_path, "--json")
+
+    seen = by_name(json.loads(done.stdout)["cards"][0]["observations"])
+    assert "the CPU's result" in seen["virtual NPU file"]["detail"]
+    assert "cannot load" in seen["operator cache cold"]["detail"]
+    assert "a plain load took" in seen["working memory"]["detail"]
 
 
 def test_it_says_that_int8_weights_needed_static_files(tmp_path, healthy):
