@@ -1,23 +1,15 @@
 """An ONNX file opened on the CPU, for the children and workers that must not import a backend."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.tensors import Tensors
 
 Run = Callable[[Tensors], Tensors]
 
 _FATAL_ONLY = 4
-
-
-def import_onnxruntime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    return onnxruntime
 
 
 def open_on_cpu(path: Path, threads: int = 1) -> Run:

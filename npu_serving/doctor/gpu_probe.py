@@ -6,7 +6,7 @@ import numpy as np
 import onnx.parser
 
 from npu_serving.backends.onnxruntime import gpu
-from npu_serving.backends.onnxruntime.library import import_onnxruntime
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.devices.probe import answer
 
 _MODEL = """

@@ -235,7 +235,7 @@ class Lander:
             )
             raise ServingError(Cause.UNSUPPORTED, f"{why}; run npu-serving doctor")
         folder = compiling.built_for_card(
-            name, self._checkpoint, layout, options, devices[0].chip, toolkit
+            name, self._checkpoint, layout, options, devices[0], toolkit
         )
         return (
             folder,

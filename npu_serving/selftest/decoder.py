@@ -85,7 +85,7 @@ def prepare_decoder(
         cases: list[tuple[Tensors, Tensors]] = [(inputs, cpu.run(inputs))]
     started = time.perf_counter()
     options = EngineOptions(cache_dir)
-    built = built_for_card(name, checkpoint, on_card, options, device.chip, toolkit)
+    built = built_for_card(name, checkpoint, on_card, options, device, toolkit)
     return Step(name, Trial(opener(built, on_card), cases, time.perf_counter() - started).compare)
 
 

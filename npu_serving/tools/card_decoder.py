@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
+from npu_serving.core.device import Device
 from npu_serving.core.spec import EngineOptions
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.checkpoint.shares import Checkpoint
@@ -21,6 +22,6 @@ class CardDecoder:
 
     def compile(self, chip: str, toolkit: Toolkit) -> Path:
         """Gives its entry in the cache."""
-        plan = self._plan
+        plan, card = self._plan, Device("npu", chip=chip)
         checkpoint = Checkpoint(plan.path, [fetch(each) for each in plan.language.lora.values()])
-        return built_for_card(plan.name, checkpoint, self.layout, plan.options, chip, toolkit)
+        return built_for_card(plan.name, checkpoint, self.layout, plan.options, card, toolkit)

@@ -5,7 +5,7 @@ import pytest
 
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.gpu_builds import advice_for
-from npu_serving.backends.onnxruntime.library import import_onnxruntime
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.devices.cuda import Gpu
 from npu_serving.doctor.gpu import check_gpu
 from npu_serving.doctor.system import check_cache, check_shm

@@ -1,8 +1,8 @@
 """`convert --to om` on one emulated host, served on another that has no atc."""
 
 import json
-import re
 import platform
+import re
 import shlex
 import sys
 from pathlib import Path

@@ -10,10 +10,10 @@ from importlib import metadata
 from typing import Any
 
 from npu_serving.backends.onnxruntime.gpu_builds import install_advice
-from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.convert.cache import digest
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.samples import likely_shapes, sample_inputs
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Tensors

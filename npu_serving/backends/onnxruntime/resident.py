@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.backends.onnxruntime.session import open_session
 from npu_serving.backends.resident import Held, Span
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec
 from npu_serving.core.tensors import Array
 

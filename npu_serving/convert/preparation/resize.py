@@ -11,8 +11,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from npu_serving.convert.onnx_nodes import NodeBuilder, attributes_of
-from npu_serving.convert.onnx_session import import_onnxruntime
 from npu_serving.convert.preparation.facts import CannotRewrite, Facts
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.tensors import OPEN, Array
 
 _DEFAULTS = {

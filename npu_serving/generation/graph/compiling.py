@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from npu_serving.cann.releases import EXTERNAL_DATA
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.convert import atc_options, cache
-from npu_serving.convert.atc import AtcError, host_cpu_of, run_atc, scratch_folder
+from npu_serving.convert.atc import AtcError, host_cpu_of, scratch_folder
 from npu_serving.convert.atc_options import Flags
+from npu_serving.convert.compiler import Compiler
+from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN
 from npu_serving.generation.checkpoint.shares import Checkpoint
@@ -29,9 +31,16 @@ def built_for_card(
     checkpoint: Checkpoint,
     layout: Layout,
     options: EngineOptions,
-    chip: str,
+    card: Device,
     toolkit: Toolkit,
 ) -> Path:
+    if EXTERNAL_DATA.is_missing_from(toolkit.version) and toolkit.atc:
+        raise ServingError(
+            Cause.UNSUPPORTED,
+            f"model {name!r} needs CANN {EXTERNAL_DATA.oldest} or later, whose atc reads weights "
+            f"from a separate file; this host has {toolkit.version}",
+        )
+    chip = card.chip
     flags = earlier_flags = atc_options.user_flags(options)
     exact = atc_options.exact_flags(layout.precision, flags, chip)
     if usual := atc_options.precision_flags(layout.precision, flags):
@@ -41,6 +50,7 @@ def built_for_card(
         earlier_flags = earlier_flags | {"precision_mode": earlier_mode}
     gears = json.loads(json.dumps([layout.slots, layout.context, layout.gears]))
     key = key_of(checkpoint, layout) | {"chip": chip, "gears": gears}
+    key |= {"virtual": True} if card.is_virtual and toolkit.atc else {}
     # A host with no atc takes what any toolkit has compiled.
     key |= {"toolkit": toolkit.version} if toolkit.atc else {}
     earlier = key | EARLIER_RECIPE | {"flags": atc_options.fingerprint(earlier_flags)}
@@ -61,7 +71,7 @@ def built_for_card(
             f"{options.cache_dir} has no .om for it with these options; install the CANN toolkit, "
             "or copy the cache from a host that has it",
         )
-    compiler = _Compiler(name, checkpoint, layout, chip, toolkit, flags, exact, options.cache_dir)
+    compiler = _Compiler(name, checkpoint, layout, card, toolkit, flags, exact, options.cache_dir)
     return cache.cached(options.cache_dir, KIND, key, compiler.make)
 
 
@@ -79,7 +89,7 @@ class _Compiler:
     name: str
     checkpoint: Checkpoint
     layout: Layout
-    chip: str
+    card: Device
     toolkit: Toolkit
     flags: Flags
     exact_flags: Flags
@@ -104,14 +114,12 @@ class _Compiler:
         self._build(folder, *last)
 
     def _build(self, folder: Path, flags: Flags, is_static: bool) -> None:
-        log_file = self.cache_dir.absolute() / "logs" / f"atc-{folder.name[:16]}.log"
         with scratch_folder(folder) as scratch:
-            staged = atc_options.staged(flags, scratch)
+            atc = Compiler(self.toolkit, self.card, self.cache_dir, folder, scratch)
 
             def run(graph: Path, part: str, shapes: Flags) -> Path:
-                words = atc_options.flag_words({"input_format": "ND"} | shapes | staged)
-                with working(f"compiling part {part} of model {self.name!r} for {self.chip}"):
-                    made = run_atc(self.toolkit, graph, self.chip, words, log_file)
+                what = f"part {part} of model {self.name!r}"
+                made = atc.compile(graph, {"input_format": "ND"} | shapes | flags, what)
                 if host_cpu_of(made):  # Where atc cannot fix a shape, it leaves the gears out.
                     raise AtcError(Cause.UNSUPPORTED, "atc made a file with dynamic shapes")
                 return made
@@ -121,7 +129,8 @@ class _Compiler:
                 gears = _gears(shapes, self.layout)
                 if not is_static:
                     listed = ";".join(",".join(map(str, sizes)) for sizes in gears)
-                    return run(graph, graph.stem, _input_shape(shapes) | {"dynamic_dims": listed})
+                    part = f"{graph.stem} ({len(gears)} gears)"
+                    return run(graph, part, _input_shape(shapes) | {"dynamic_dims": listed})
                 (files := graph.with_suffix("")).mkdir()
                 for number, sizes in enumerate(gears, 1):
                     part = f"{graph.stem} (gear {number} of {len(gears)})"

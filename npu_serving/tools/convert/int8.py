@@ -12,9 +12,9 @@ from typing import Any
 
 import onnx
 
-from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.convert import onnx_nodes
 from npu_serving.core.errors import bad_setup, one_line
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.convert import onnx_files
 from npu_serving.tools.convert.int8_harm import harm_of

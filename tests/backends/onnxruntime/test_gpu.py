@@ -6,9 +6,9 @@ import pytest
 from npu_serving.backends import onnxruntime
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.gpu_builds import SWAP_COMMAND
-from npu_serving.backends.onnxruntime.library import import_onnxruntime
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause
+from npu_serving.core.onnxruntime_import import import_onnxruntime
 from tests.support import paddle_models as models
 from tests.support.engines import on_onnxruntime, refusal, spec_of
 from tests.support.paths import ROOT
