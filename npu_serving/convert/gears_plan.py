@@ -44,7 +44,7 @@ def plans(
     if can_gear and not (has_aipp and len(shapes) > 1):
         # Each gear is compiled on its own, so with several shapes the batch sizes are thinned.
         geared = _geared(_crossed(shapes, batch_sizes(options, 2 if len(shapes) == 1 else 4)))
-    if is_open and not has_aipp and _has_ranges(chip):
+    if is_open and not has_aipp and has_ranges(chip):
         ranged = [Plan("a shape range", (_shape_flags(wanted.graph),))]
     if shapes:
         # Each file holds its own copy of the weights.
@@ -70,7 +70,7 @@ def _with_sensible_batch(options: EngineOptions, shapes: Sequence[Shapes]) -> En
     return replace(options, max_batch_size=min(options.max_batch_size, most_rows))
 
 
-def _has_ranges(chip: str) -> bool:
+def has_ranges(chip: str) -> bool:
     """The 310B has none. On the first 310 nearly every node would run on the slow AI CPU."""
     return not re.fullmatch(r"Ascend310(B\d*)?", chip)
 

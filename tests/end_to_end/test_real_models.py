@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 BERT_FLAGS = ("--thread", 6, "--use_ascend_cl")
 RESNET_FLAGS = ("--thread", 6, "--use_ascend_cl", "--use_lite")
-CARDS = ("910:4", "310:0", "910B3:0")
+CARDS = ("910:4", "310:0")
 ESPRESSO = 967
 SENTENCES = ["A man is playing a guitar.", "Rates rose. " * 60, "Hello"]
 

@@ -25,7 +25,7 @@ from tests.support.stock import StockClient
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
-DEVICES = pytest.mark.parametrize("cards", [None, "910:4", "310P:0"])
+DEVICES = pytest.mark.parametrize("cards", [None, "910:4", "310P:0", "910B3:0"])
 CLIENTS = 16
 ESPRESSO, CATS = 967, range(281, 286)
 
@@ -203,6 +203,18 @@ def test_ocr_reads_each_clients_page_a_very_long_line_and_an_a4_scan(cards, tmp_
     assert likeness(long, LONG_LINE) > 0.99
     assert len(scan) == len(A4_LINES) and likeness(scan, A4_LINES) > 0.99
     assert blank == []
+
+
+def test_on_a_310_ocr_says_that_the_chip_needs_fixed_sizes_and_reads_on_the_cpu(
+    tmp_path, ocr_models
+):
+    host = Emulator(tmp_path / "host", "310:0")
+    script = EXAMPLES / "ocr/web_service.py"
+
+    with running_script(script, cwd=ocr_models, prefix=host.prefix) as server:
+        assert texts(ask(server, printed(["Ticket4100"], (256, 64)), "ocr")) == ["Ticket4100"]
+
+    assert server.log.count("an Ascend310 cannot take inputs of any size") == 2
 
 
 def test_the_stock_form_of_ocr_reads_the_same(tmp_path, ocr_models):

@@ -15,6 +15,9 @@ from npu_serving.backends.interface import Build, Instance
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
 from npu_serving.convert import cache, detectors, om
 from npu_serving.convert.atc_options import log_precision
+from npu_serving.convert.gears import spelled
+from npu_serving.convert.gears_plan import has_ranges
+from npu_serving.convert.gears_wanted import wanted_shapes
 from npu_serving.convert.om_manifest import Compiled, from_facts
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
@@ -66,6 +69,14 @@ def _from_source(
         compiled = om.compiled_for(spec, device, toolkit)
     asked = spec.options.precision
     log_precision(spec.name, asked, compiled.precision, compiled.judged_as, device.chip)
+    assert spec.signature
+    is_guessed = wanted_shapes(spec.signature, spec.options).unlisted_axes and compiled.example
+    if is_guessed and not compiled.padding and not has_ranges(device.chip):
+        log.warning(
+            "an %s cannot take inputs of any size, so model %r runs on it only at a few sizes, "
+            "such as %s; list the sizes that you send in --shape_gears",
+            *(device.chip, spec.name, spelled(compiled.example or {})),
+        )
     return compiled
 
 
