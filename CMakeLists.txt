@@ -6,7 +6,7 @@ option(SERVER "Build for a host that serves" ON)
 option(CLIENT "Build for a host that only sends requests" OFF)
 option(APP "The same as CLIENT" OFF)
 option(WITH_ASCEND_CL "Check the AscendCL binding against this host's CANN" OFF)
-option(WITH_LITE "Use compiled .om models alone, and so do without Paddle" OFF)
+option(WITH_LITE "Use compiled .om models alone" OFF)
 option(WITH_GPU "Require ONNX Runtime's CUDA build" OFF)
 
 if(NOT (SERVER OR CLIENT OR APP))

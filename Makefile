@@ -36,10 +36,10 @@ lint: dev ## check style, types and the direction of imports
 # Set here so that only the command line changes them: ARCH is often in the environment.
 ARCH := $(shell uname -m)
 PY := 3.11
-EXTRAS := paddle
+EXTRAS :=
 NAME := resnet50
 
-bundle: tools ## gather wheels for an offline host: ARCH=aarch64 PY=3.11 EXTRAS=paddle,llm
+bundle: tools ## gather wheels for an offline host: ARCH=aarch64 PY=3.11 EXTRAS=llm,atc
 	@$(BIN)/python scripts/bundle.py --arch '$(ARCH)' --python '$(PY)' --extras '$(EXTRAS)' $(ARGS)
 
 image: ## build npu-serving:TAG: TAG=910, 910b, 310p, 310, runtime, gpu or cpu

@@ -1,9 +1,11 @@
-"""The one compiled part; the metadata is in pyproject.toml."""
+"""What depends on the host: the one compiled part, and Paddle. The rest is in pyproject.toml."""
 
 import os
+import site
+import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 
 NATIVE = Path("npu_serving/wire/http2/native")
 
@@ -18,7 +20,28 @@ nghttp2 = Extension(
     optional=True,
 )
 
+
+def has_own_paddle() -> bool:
+    """Whether Paddle's GPU build or a device plugin is here. pip hides both from `sys.path`."""
+    folders = site.getsitepackages()
+    if sys.prefix == sys.base_prefix:
+        folders.append(site.getusersitepackages())
+    builds = ("paddlepaddle_*.dist-info", "paddle_custom_*.dist-info")
+    return any(any(Path(folder).glob(build)) for folder in folders for build in builds)
+
+
+class ForThisHost(Distribution):
+    """A requirement cannot say "or", and paddlepaddle would overwrite another build's files."""
+
+    def parse_config_files(self, *arguments, **settings) -> None:
+        super().parse_config_files(*arguments, **settings)
+        if has_own_paddle():
+            kept = [each for each in self.install_requires if not each.startswith("paddlepaddle")]
+            self.install_requires = self.metadata.install_requires = kept
+
+
 if os.environ.get("NPU_SERVING_PURE_PYTHON"):
-    setup()
+    setup(distclass=ForThisHost)
 else:
-    setup(ext_modules=[nghttp2], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+    limited = {"bdist_wheel": {"py_limited_api": "cp310"}}
+    setup(distclass=ForThisHost, ext_modules=[nghttp2], options=limited)

@@ -1,10 +1,6 @@
 # The target `wheel`. The options decide what it requires; its files are always the same.
 
 set(wheel_flags)
-if(SERVER AND WITH_ASCEND_CL AND NOT WITH_LITE)
-  message(STATUS "The wheel requires Paddle, for the models that atc rejects")
-  list(APPEND wheel_flags --paddle)
-endif()
 if(SERVER AND WITH_GPU)
   message(STATUS "The wheel requires onnxruntime-gpu in place of onnxruntime")
   list(APPEND wheel_flags --gpu)

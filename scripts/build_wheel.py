@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def build_wheel(out: Path, paddle: bool = False, gpu: bool = False, pure: bool = False) -> Path:
+def build_wheel(out: Path, gpu: bool = False, pure: bool = False) -> Path:
     """A pure wheel suits any processor, and has no quick path for gRPC."""
     with tempfile.TemporaryDirectory() as scratch:
         source, built = Path(scratch, "source"), Path(scratch, "built")
@@ -21,7 +20,7 @@ def build_wheel(out: Path, paddle: bool = False, gpu: bool = False, pure: bool =
         shutil.copytree(ROOT / "npu_serving", source / "npu_serving", ignore=compiled)
         for name in ("LICENSE", "MANIFEST.in", "README.md", "setup.py"):
             shutil.copy(ROOT / name, source)
-        (source / "pyproject.toml").write_text(_project(paddle, gpu), "utf-8")
+        (source / "pyproject.toml").write_text(_project(gpu), "utf-8")
         # Isolation downloads setuptools, which a host with no internet cannot do.
         isolation = ["--no-build-isolation"] if _has_new_setuptools() else []
         pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -32,11 +31,8 @@ def build_wheel(out: Path, paddle: bool = False, gpu: bool = False, pure: bool =
         return Path(shutil.copy(next(built.glob("*.whl")), out))
 
 
-def _project(paddle: bool, gpu: bool) -> str:
+def _project(gpu: bool) -> str:
     text = (ROOT / "pyproject.toml").read_text("utf-8")
-    if paddle:
-        (listed,) = re.findall(r"^paddle = \[(.*?)[,\s]*\]$", text, re.MULTILINE | re.DOTALL)
-        text = text.replace("\ndependencies = [", f"\ndependencies = [{listed},")
     if gpu:
         text = text.replace('"onnxruntime>=', '"onnxruntime-gpu[cuda,cudnn]>=')
     return text
@@ -50,11 +46,10 @@ def _has_new_setuptools() -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder to leave the wheel in")
-    parser.add_argument("--paddle", action="store_true", help="make the wheel require Paddle")
     parser.add_argument("--gpu", action="store_true", help="require ONNX Runtime's CUDA build")
     args = parser.parse_args()
     try:
-        print(build_wheel(args.out, args.paddle, args.gpu))
+        print(build_wheel(args.out, args.gpu))
     except subprocess.CalledProcessError:
         sys.exit(f"no wheel was built: {sys.executable} needs pip, and an index or setuptools>=77")
 

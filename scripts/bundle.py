@@ -88,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", choices=ARCHES, default=platform.machine())
     parser.add_argument("--python", choices=PYTHONS, default="3.11")
-    parser.add_argument("--extras", type=_extras, default="paddle")
+    parser.add_argument("--extras", type=_extras, default="")
     parser.add_argument("--out", type=Path, default=ROOT / "dist")
     args = parser.parse_args()
     if args.arch not in ARCHES:

@@ -22,7 +22,7 @@ for arch in aarch64 x86_64; do
     for python in 3.10 3.11 3.12; do
         check $arch $python &
         checks+=($!)
-        check $arch $python --extra=paddle --extra=llm --extra=readers &
+        check $arch $python --extra=llm --extra=readers &
         checks+=($!)
     done
 done

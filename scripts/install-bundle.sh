@@ -39,9 +39,18 @@ export PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1
 
 # The bundle brings its own pip, since some systems' Python comes without.
 "$python" -m venv --without-pip "$prefix" || fail "cannot write to $prefix; name another folder"
-set -- "$bundle"/wheels/pip-*.whl
-"$prefix/bin/python" "$1/pip" install --quiet --disable-pip-version-check --no-cache-dir \
-    --root-user-action=ignore --force-reinstall --no-deps "$bundle"/wheels/*.whl
+# Our Paddle would overwrite its GPU build, or the release that a device plugin was made for.
+own_paddle=$(find "$prefix/lib" -maxdepth 3 -name 'paddlepaddle_*' -o -name 'paddle_custom_*')
+set --
+for wheel in "$bundle"/wheels/*.whl; do
+    case ${wheel##*/} in
+    pip-*) pip=$wheel/pip ;;
+    paddlepaddle-*) [ -z "$own_paddle" ] || continue ;;
+    esac
+    set -- "$@" "$wheel"
+done
+"$prefix/bin/python" "$pip" install --quiet --disable-pip-version-check --no-cache-dir \
+    --root-user-action=ignore --force-reinstall --no-deps "$@"
 # pip would split a full path in this variable at its spaces.
 prefix=$(cd "$prefix" && pwd)
 cd "$bundle"

@@ -11,15 +11,14 @@ python3 -m venv $prefix
 cp constraints.txt "$scratch"
 
 case $kind in
-cpu) flags='' extras='[paddle,llm,readers]' && set -- ;;
-runtime) flags='' extras='[llm,readers]' && set -- ;;
+cpu | runtime) flags='' && set -- ;;
 gpu)
-    flags=--gpu extras='[paddle,llm,readers]' && set --
+    flags=--gpu && set --
     sed -i 's/^onnxruntime==/onnxruntime-gpu==/' "$scratch/constraints.txt"
     ;;
 toolkit)
     # Ours is the image's first python3, so it is the one that atc runs.
-    flags='' extras='[paddle,llm,readers]' && set -- --requirement docker/steps/atc-requirements.txt
+    flags='' && set -- --requirement docker/steps/atc-requirements.txt
     sed -i '/^numpy==/d; /^scipy==/d; /^opencv/d; /^ml-dtypes==/d' "$scratch/constraints.txt"
     ;;
 *) echo "unknown kind of image: $kind" >&2 && exit 2 ;;
@@ -33,9 +32,8 @@ fi
 
 wheel=$($prefix/bin/python scripts/build_wheel.py "$scratch" ${flags:+"$flags"})
 $prefix/bin/pip install --quiet --only-binary :all: --constraint "$scratch/constraints.txt" \
-    "$wheel$extras" "$@"
-[ "$kind" = runtime ] ||
-    $prefix/bin/npu-serving install-converter --cache_dir $prefix/share/npu_serving
+    "${wheel}[llm,readers]" "$@"
+$prefix/bin/npu-serving install-converter --cache_dir $prefix/share/npu_serving
 
 # Here alone, never in the wheel, where they would shadow the stock package.
 cp -r docker/stock_names/. $prefix/lib/python3.*/site-packages/

@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from npu_serving.core.errors import missing_extra
 from npu_serving.core.spec import default_cache_dir
 
 
@@ -22,6 +21,4 @@ def run(args: argparse.Namespace) -> int:
 
     folder = converters.install_pir_converter(args.cache_dir)
     print(f"{converters.PIR_CONVERTER} is in {folder}")
-    if not converters.has_paddle():
-        print(missing_extra("paddle", "Only models in PIR format use it, and it needs Paddle too"))
     return 0

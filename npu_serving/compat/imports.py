@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npu_serving.compat.names import PACKAGES
 
-_PACKAGE_OF = {"cv2": "'npu-serving[readers]'", "paddle": "'npu-serving[paddle]'", "PIL": "pillow"}
+_PACKAGE_OF = {"cv2": "'npu-serving[readers]'", "paddle": "paddlepaddle", "PIL": "pillow"}
 
 
 def missing_imports(script: Path) -> list[str]:

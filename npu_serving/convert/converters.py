@@ -12,8 +12,9 @@ from importlib import metadata, util
 from pathlib import Path
 
 from npu_serving.convert import cache
+from npu_serving.convert.paddle_install import require_paddle
 from npu_serving.core.children import run_child
-from npu_serving.core.errors import Cause, ServingError, missing_extra, one_line
+from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.progress import working
 from npu_serving.core.spec import Format, ModelSpec, default_cache_dir
 from npu_serving.formats.paddle_model import read_program
@@ -35,10 +36,6 @@ _TOOLS = (
 )
 _PADDLES_SIGNAL_REPORT = re.compile(r"^-+\nC\+\+ Traceback.*?\[SignalInfo:.*?$", re.M | re.S)
 _NO_CONVERTER = "Python 3.13 and later have no Paddle-to-ONNX converter; use Python 3.10 to 3.12"
-
-
-def has_paddle() -> bool:
-    return util.find_spec("paddle") is not None
 
 
 def extension_for(spec: ModelSpec) -> Path:
@@ -63,8 +60,7 @@ def _pir_extension(spec: ModelSpec) -> Path:
     need = f"model {spec.name!r} is in Paddle 3's PIR form, whose converter"
     for cache_dir in (spec.options.cache_dir, default_cache_dir(), _INSTALLED_CACHE):
         if folder := cache.find(cache_dir, "converter", _pir_key()):
-            if not has_paddle():
-                raise missing_extra("paddle", f"{need} needs Paddle")
+            require_paddle(f"{need} needs Paddle")
             return next(folder.glob(f"paddle2onnx/{EXTENSION}*.so"))
     raise ServingError(
         Cause.UNSUPPORTED, f"{need} is not installed; run: npu-serving install-converter"

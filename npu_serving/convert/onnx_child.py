@@ -12,6 +12,7 @@ import onnx
 from npu_serving.convert import agreement, converters, detectors, onnx_analysis
 from npu_serving.convert.onnx_nodes import all_nodes, opset_of, rename_tensors
 from npu_serving.convert.onnx_session import Run, open_on_cpu
+from npu_serving.convert.paddle_install import has_paddle
 from npu_serving.convert.paddle_operators import put_back
 from npu_serving.convert.paddle_predictor import Predictor, import_paddle
 from npu_serving.convert.preparation.facts import CannotRewrite
@@ -95,7 +96,7 @@ def _name_outputs(model: onnx.ModelProto, wanted: list[str]) -> None:
 def _compare_with_paddle(spec: ModelSpec, converted: Run) -> str | None:
     """None if they agree, or the reason that they could not be compared."""
     assert spec.signature
-    if not converters.has_paddle():
+    if not has_paddle():
         return "Paddle is not installed"
     try:
         original = Predictor(spec, CPU, optimised=False)

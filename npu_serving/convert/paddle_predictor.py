@@ -88,8 +88,9 @@ def import_paddle() -> Any:
             import paddle
             import paddle.inference
     except (ImportError, OSError) as error:
+        fix = "; install libgomp1 (apt) or libgomp (yum)" if "libgomp" in str(error) else ""
         raise ServingError(
-            Cause.UNSUPPORTED, f"Paddle is installed but does not import: {one_line(error)}"
+            Cause.UNSUPPORTED, f"Paddle is installed but does not import: {one_line(error)}{fix}"
         ) from None
     return paddle
 

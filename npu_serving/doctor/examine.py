@@ -11,6 +11,7 @@ from npu_serving.doctor.cards import Wanted, check_cards
 from npu_serving.doctor.check import Check
 from npu_serving.doctor.gpu import check_gpu
 from npu_serving.doctor.host import Host
+from npu_serving.doctor.paddle import check_paddle
 
 
 def examine(host: Host, wanted: Wanted = None) -> list[Check]:
@@ -21,9 +22,10 @@ def examine(host: Host, wanted: Wanted = None) -> list[Check]:
         partial(atc.check_atc_python, host.toolkit),
         partial(atc.check_atc_libpython, host.toolkit),
         check_gpu,
+        check_paddle,
     ]
     with ThreadPoolExecutor(len(slow), "doctor") as pool:
-        *of_toolkit, gpu = pool.map(lambda check: check(), slow)
+        *of_toolkit, gpu, paddle = pool.map(lambda check: check(), slow)
     ascend = [
         driver.check_nodes(host, wanted if isinstance(wanted, tuple) else ()),
         driver.check_permissions(host),
@@ -40,6 +42,7 @@ def examine(host: Host, wanted: Wanted = None) -> list[Check]:
     return [
         system.check_python(),
         system.check_glibc(),
+        paddle,
         *ascend,
         gpu,
         system.check_shm(),

@@ -37,7 +37,7 @@ def test_a_sound_host_passes_and_its_bundle_says_the_same(tmp_path):
 
     report, checks = examined(done)
     assert (report["ok"], report["device"], report["versions"]["cann"]) == (True, "npu", "8.2.RC1")
-    for name in ("driver", "npu-smi", "CANN", "libraries", "atc", "cards"):
+    for name in ("Paddle", "driver", "npu-smi", "CANN", "libraries", "atc", "cards"):
         assert checks[name]["status"] == "ok", checks[name]
     assert "--device /dev/davinci5" in report["docker_run"]
     bundle = json.loads((tmp_path / "bug.json").read_text())

@@ -34,7 +34,7 @@ for backend in (onnxruntime, paddle):
     except ServingError as error:
         print(error)
 """
-PADDLE_EXTRA = "pip install 'npu-serving[paddle]'"
+PADDLE_EXTRA = "pip install paddlepaddle==3.2.2"
 
 
 def was_compared_with_paddle(model):

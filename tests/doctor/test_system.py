@@ -8,7 +8,9 @@ from npu_serving.backends.onnxruntime.gpu_builds import advice_for
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.devices.cuda import Gpu
 from npu_serving.doctor.gpu import check_gpu
+from npu_serving.doctor.paddle import check_paddle
 from npu_serving.doctor.system import check_cache, check_shm
+from tests.support.engines import record_package
 from tests.support.paths import ROOT
 from tests.support.server import failed_start
 
@@ -24,6 +26,23 @@ def test_a_cache_is_judged_without_being_made(tmp_path):
     assert "not a folder" not in check_cache(tmp_path / "new/cache").detail
     assert "not a folder" in check_cache(tmp_path / "file/cache").detail
     assert not (tmp_path / "new").exists()
+
+
+def test_two_builds_of_paddle_in_one_folder_are_given_the_cure(tmp_path, monkeypatch):
+    record_package(tmp_path, "paddlepaddle-gpu", "3.1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    check = check_paddle()
+
+    assert check.status == "warn"
+    assert "-y paddlepaddle paddlepaddle-gpu && pip install paddlepaddle-gpu==3.1.0" in check.fix
+
+
+def test_a_paddle_that_lacks_openmp_is_told_the_package(tmp_path, monkeypatch):
+    (tmp_path / "paddle.py").write_text("raise ImportError('libgomp.so.1: cannot open it')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+    assert check_paddle().fix == "install libgomp1 (apt) or libgomp (yum)"
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def _build_arm(folder):
         "install wheels for aarch64",
         *[sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable],
         *["--python-platform", "aarch64-manylinux_2_28", "--only-binary", ":all:"],
-        *["--requirement", ROOT / "pyproject.toml", "--extra", "paddle"],
+        *["--requirement", ROOT / "pyproject.toml"],
         *["--constraint", ROOT / "constraints.txt", "--target", folder / _PACKAGES],
     )
     (folder / _PACKAGES / "checkout.pth").write_text(f"{ROOT}\n{_SET_EXECUTABLE}\n")

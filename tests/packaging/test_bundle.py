@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.packaging.installing import ONES, ask_offline, need, offline, run
+from tests.support.engines import record_package
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.paths import ROOT
 
@@ -21,7 +22,7 @@ def bundle(tmp_path_factory):
     out = tmp_path_factory.mktemp("bundle")
     # The environment that runs the tests is ready, and must not change under them.
     ready = ["--assume-old=tools", f"BIN={Path(sys.executable).parent}"]
-    run("make", *ready, "bundle", f"PY={PYTHON}", "EXTRAS=", f"ARGS=--out {out}", cwd=ROOT)
+    run("make", *ready, "bundle", f"PY={PYTHON}", f"ARGS=--out {out}", cwd=ROOT)
     (archive,) = out.iterdir()
     run("tar", "xf", archive, cwd=out)
     return archive.with_suffix("")
@@ -48,19 +49,31 @@ def refusal(bundle):
 
 def test_the_bundle_installs_and_serves_a_paddle_model_with_no_network(copy, tmp_path):
     prefix = tmp_path / "installed"
-    run(*offline(), copy / "install.sh", prefix, env={"PYTHON": sys.executable})
+    # Compiling Paddle's thousands of files would take longer than the rest of the test.
+    run(*offline(), copy / "install.sh", prefix, env={"PYTHON": sys.executable, "PIP_COMPILE": 0})
     shutil.rmtree(copy)
     serve = [prefix / "bin/npu-serving", "serve", "--host", "127.0.0.1", "--port", "0", "--model"]
     cache = {"NPU_SERVING_CACHE": tmp_path / "cache"}
 
-    report = ask_offline([*serve, linear_model("separate")], env=cache)
-    pir = run(*offline(), *serve, linear_model("pir"), env=cache, check=False)
+    report = ask_offline([*serve, linear_model("pir")], env=cache)
 
     assert report["interfaces"] == ["lo"]
     assert report["price"] == pytest.approx(linear_answer(ONES).item())
-    # The PIR converter is found from any cache; this bundle lacks only Paddle.
-    assert "needs Paddle" in pir.stderr
-    assert "install-converter" not in pir.stderr
+    assert report["model"]["backend"] == "onnxruntime"  # The PIR converter is found from any cache.
+    assert list(prefix.glob("lib/*/site-packages/paddle2onnx-1.*"))
+
+
+def test_an_upgrade_does_not_put_paddle_over_its_gpu_build(copy, tmp_path):
+    packages = tmp_path / f"installed/lib/python{PYTHON}/site-packages"
+    record_package(packages, "paddlepaddle-gpu", "3.1.0")
+    for wheel in copy.glob("wheels/*"):  # Fewer wheels install sooner.
+        if not wheel.name.startswith(("pip-", "paddlepaddle-")):
+            wheel.unlink()
+    replace(copy / "SHA256SUMS", run("sha256sum", "target", cwd=copy).stdout)
+
+    run(copy / "install.sh", tmp_path / "installed", env={"PYTHON": sys.executable}, check=False)
+
+    assert (packages / "pip").exists() and not (packages / "paddle").exists()
 
 
 def test_a_damaged_wheel_is_named_before_anything_is_installed(copy):

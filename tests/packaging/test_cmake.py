@@ -66,7 +66,7 @@ def test_the_310_build_with_no_cann_and_no_variables_warns_and_its_wheel_serves(
 
     assert "ABI check is skipped" in warnings
     assert "PYTHON_EXECUTABLE is not set" in warnings
-    assert "paddlepaddle" not in required_by(wheel)
+    assert "paddlepaddle" in required_by(wheel)
     assert (tmp_path / "output/python/dist" / wheel.name).exists()
     serve = [install(wheel, tmp_path / "env") / "python", "-m", "npu_serving.serve"]
     flags = ["--model", linear_model(), "--host", "127.0.0.1", "--port", "0"]

@@ -1,12 +1,14 @@
 import shutil
 import sys
 import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.packaging.installing import install, need, run
+from tests.packaging.installing import install, need, required_by, run
+from tests.support.engines import record_package
 from tests.support.paths import ROOT
 
 EXTENSION = "npu_serving/wire/http2/_nghttp2.abi3.so"
@@ -50,7 +52,20 @@ def demo_of(requirement, folder):
 
 
 def test_the_demo_runs_from_a_wheel(wheel, tmp_path):
-    assert "212.0 Fahrenheit" in demo_of(wheel, tmp_path)
+    assert "212.0 Fahrenheit" in demo_of(f"{wheel}[paddle]", tmp_path)
+    assert list(tmp_path.glob("env/lib/*/site-packages/paddle"))
+
+
+def test_pip_does_not_put_paddle_over_its_gpu_build(repository, wheel, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    record_package(packages, "paddlepaddle-gpu", "3.1.0")
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
+
+    run(*pip, "wheel", "--no-deps", "-w", tmp_path, repository, env={"NPU_SERVING_PURE_PYTHON": 1})
+
+    (for_this_host,) = tmp_path.glob("*.whl")
+    assert required_by(wheel) - required_by(for_this_host) == {"paddlepaddle"}
 
 
 def test_the_demo_runs_from_a_git_url(repository, tmp_path):

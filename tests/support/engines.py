@@ -107,6 +107,13 @@ def _install_converter(folder):
         raise Unavailable(error.message) from error
 
 
+def record_package(folder, name, version):
+    """Makes a package count as installed in `folder`."""
+    record = folder / f"{name.replace('-', '_')}-{version}.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+
+
 def without_paddle(script, *arguments):
     """What a script prints in an environment that has all of our packages but Paddle."""
     command = [_plain_python(), "-c", script, *arguments]

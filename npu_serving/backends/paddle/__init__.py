@@ -7,10 +7,11 @@ from npu_serving.backends.interface import Build
 from npu_serving.backends.paddle import npu
 from npu_serving.backends.paddle.batching import why_not_batch
 from npu_serving.backends.paddle.instance import PaddleInstance
-from npu_serving.convert.converters import NO_PLUGINS, has_paddle
+from npu_serving.convert.converters import NO_PLUGINS
+from npu_serving.convert.paddle_install import require_paddle
 from npu_serving.convert.paddle_predictor import LOW_PRECISIONS
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, missing_extra
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats.paddle_model import read_program
 
@@ -25,8 +26,7 @@ def build(spec: ModelSpec, device: Device) -> Build:
         )
     if device.kind == "npu":
         npu.check_chip(device)
-    if not has_paddle():
-        raise missing_extra("paddle", f"model {spec.name!r} needs Paddle Inference")
+    require_paddle(f"model {spec.name!r} needs Paddle")
     if spec.options.use_trt and device.kind == "gpu":
         log.warning("--use_trt has no effect on %s, which runs in Paddle", spec.name)
     plugin = npu.proven_environment(device) if device.kind == "npu" else NO_PLUGINS

@@ -3,6 +3,7 @@
 import logging
 
 from npu_serving.convert import detectors
+from npu_serving.convert.paddle_install import gpu_build_advice
 from npu_serving.convert.paddle_predictor import Predictor, import_paddle
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -60,5 +61,5 @@ def _check_gpu(count: int, device: Device) -> None:
     if device.runtime_id >= count:
         raise ServingError(
             Cause.UNAVAILABLE,
-            f"Paddle cannot use {device}; it needs paddlepaddle-gpu and a working driver",
+            f"Paddle cannot use {device} without its GPU build and a driver; {gpu_build_advice()}",
         )

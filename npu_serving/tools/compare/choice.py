@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.convert.converters import has_paddle
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.spec import EngineOptions, Format
 from npu_serving.devices.cuda import has_driver
@@ -74,7 +73,7 @@ def _on(placement: Placement, kind: str | None, number: str | None) -> Placement
 
 
 def own_engine(form: Format) -> Choice:
-    is_paddle = form in (Format.PADDLE, Format.PIR) and has_paddle()
+    is_paddle = form in (Format.PADDLE, Format.PIR)
     return Choice(Placement(backend="paddle" if is_paddle else None, fallback=False))
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from npu_serving.backends.onnxruntime.instance import open_instance
 from npu_serving.convert import accuracy, detectors
-from npu_serving.convert.converters import has_paddle
 from npu_serving.convert.examples import (
     Example,
     candidates,
@@ -15,7 +14,6 @@ from npu_serving.convert.examples import (
     read_examples,
     roomy_shapes,
 )
-from npu_serving.convert.to_onnx import to_onnx
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.progress import working
@@ -87,17 +85,14 @@ def reference_for(spec: ModelSpec) -> Reference:
 
 @contextmanager
 def opened(spec: ModelSpec) -> Iterator[tuple[Run, str]]:
-    """In its own engine where that is installed, with that engine's name."""
+    """In its own engine, with that engine's name."""
     exact = replace(spec, options=replace(spec.options, precision=None, keep_fp32=()))
     if spec.files.format is Format.ONNX:
         with _opened_onnx(spec.files.graph, exact.options) as run:
             yield run, "its source in ONNX Runtime"
-    elif has_paddle():
+    else:
         with Running(exact, Placement(backend="paddle")) as model:
             yield model.run, "its source in Paddle"
-    else:
-        with _opened_onnx(to_onnx(exact).path, exact.options) as run:
-            yield run, "its fp32 ONNX form (Paddle is not installed)"
 
 
 @contextmanager

@@ -1,0 +1,30 @@
+"""Which build of Paddle this environment has, found without importing it."""
+
+from importlib import metadata, util
+
+from npu_serving.core.errors import Cause, ServingError
+
+INSTALL_ADVICE = "on Python 3.10 to 3.13, run: pip install paddlepaddle==3.2.2 packaging setuptools"
+
+
+def has_paddle() -> bool:
+    return util.find_spec("paddle") is not None
+
+
+def require_paddle(need: str) -> None:
+    if not has_paddle():
+        raise ServingError(Cause.UNSUPPORTED, f"{need}, which is not installed; {INSTALL_ADVICE}")
+
+
+def paddle_builds() -> dict[str, str]:
+    """The version of each build that is installed. They all write to the folder `paddle`."""
+    names = ("paddlepaddle", "paddlepaddle-gpu")
+    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def gpu_build_advice() -> str:
+    version = paddle_builds().get("paddlepaddle-gpu")
+    return (
+        "run: pip uninstall -y paddlepaddle paddlepaddle-gpu && pip install "
+        f"paddlepaddle-gpu{f'=={version}' if version else ''}, with Paddle's index for your CUDA"
+    )
