@@ -9,13 +9,14 @@ from pathlib import Path
 
 from npu_serving.core.errors import quoted
 from npu_serving.core.tensors import OPEN, Shapes
+from npu_serving.core.text import retype_hint
 
 _ONE_SHAPE = re.compile(r"(.+):(-?\d{1,9}(?:,-?\d{1,9})*)")
 _TRUTHS = {"true": True, "false": False, "on": True, "off": False, "1": True, "0": False}
 
 
 def _expected(what: str, text: str) -> ArgumentTypeError:
-    return ArgumentTypeError(f"expected {what}, but got {quoted(text)}")
+    return ArgumentTypeError(f"expected {what}, but got {quoted(text)}{retype_hint(text)}")
 
 
 def whole(lowest: int, highest: int | None = None) -> Callable[[str], int]:

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError, one_line
-from npu_serving.core.text import read_text
+from npu_serving.core.text import read_text, retype_hint, retype_hint_at
 
-# What a web page or a Chinese keyboard puts where YAML needs a plain space or colon.
-_LOOK_ALIKE = re.compile(r"^ *(?:(?:- +)?(?:[\w-]+:)?[\xa0\u3000]|[\w-]+\uff1a)", re.M | re.A)
+# What a web page or a Chinese keyboard puts where YAML needs a plain space, colon or quote.
+_LOOK_ALIKE = re.compile(
+    r"^ *(?:(?:- +)?(?:[\w-]+:[\xa0\u3000]|[\w-]+: +[\u2018\u201c](?=[ -~]*[\u2019\u201d]))"
+    r"|- +[\xa0\u3000](?=.)|-?[\xa0\u3000]|[\w-]+\uff1a)",
+    re.M | re.A,
+)
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -26,8 +30,14 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     try:
         document = load(text, str(path))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ServingError(Cause.BAD_SETUP, f"{path}{line}: not YAML: {error.problem}") from None
+        number = error.problem_mark.line + 1 if error.problem_mark else 0
+        where = f"{path}, line {number}" if number else path
+        # An open bracket is noticed only on a later line.
+        opened = error.context_mark.line + 1 if error.context_mark else 0
+        hint = retype_hint_at(text, number) or retype_hint_at(text, opened)
+        if "'\\t'" in str(error.problem):
+            hint = "; YAML takes spaces here, and no tabs"
+        raise ServingError(Cause.BAD_SETUP, f"{where}: not YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise ServingError(Cause.BAD_SETUP, f"{path}: not YAML: {one_line(error)}") from None
     if document is not None and not isinstance(document, dict):
@@ -53,4 +63,4 @@ def _look_alike_in(text: str) -> re.Match[str] | None:
 def did_you_mean(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name; empty if no known one is near."""
     nearest = get_close_matches(str(name).lower(), list(known), 1)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return retype_hint(str(name)) or (f"; did you mean {nearest[0]!r}?" if nearest else "")

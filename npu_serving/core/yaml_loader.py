@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 _MOST_VALUES = 100_000
 _DEEPEST = 64
 _LONGEST_NUMBER = 100
-_OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[\d_]+|.*:.*")
+# `010` is not 8, `1:30` is not 90, and the folder `1.10` is not `1.1`.
+_KEPT_AS_TEXT = re.compile(r"[-+]?0[\d_]+|.*:.*|\d+\.\d+0")
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 
 
@@ -38,10 +39,8 @@ class _Loader(yaml.SafeLoader):
         if not isinstance(node, yaml.ScalarNode):
             return super().construct_object(node, deep)
         text = node.value
-        if node.tag in _NUMBERS and (
-            len(text) > _LONGEST_NUMBER or _OCTAL_OR_BASE_60.fullmatch(text)
-        ):
-            return text  # `010` is not 8, and `1:30` is not 90.
+        if node.tag in _NUMBERS and (len(text) > _LONGEST_NUMBER or _KEPT_AS_TEXT.fullmatch(text)):
+            return text
         try:
             text.encode()
             return super().construct_object(node, deep)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.text import retype_hint
 from npu_serving.devices.card import Card
 from npu_serving.devices.claims import try_claim
 from npu_serving.devices.discovery import Survey, survey
@@ -31,7 +32,7 @@ def parse_npu_ids(text: str) -> tuple[int, ...] | Literal["all", "auto"]:
     raise ServingError(
         Cause.BAD_SETUP,
         f"--npu_ids {quoted(text)} is not a choice of cards; "
-        "give the N of each /dev/davinciN, as in 4,6 or 4-7, or all, or auto",
+        f"give the N of each /dev/davinciN, as in 4,6 or 4-7, or all, or auto{retype_hint(text)}",
     )
 
 

@@ -14,7 +14,7 @@ from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER
 from npu_serving.core.protobuf import message_classes
 from npu_serving.core.spec import Signature, TensorSpec
-from npu_serving.core.text import read_text
+from npu_serving.core.text import read_text, retype_hint_at
 
 SERVER_CONFIG = "serving_server_conf.prototxt"
 
@@ -40,10 +40,12 @@ def _config_class() -> Any:
 
 def read_config(path: Path) -> Signature:
     """What the file declares. Each `shape` is None, since the file leaves out open axes."""
+    text = read_text(path)
     try:
-        config = text_format.Merge(read_text(path), _config_class()())
+        config = text_format.Merge(text, _config_class()())
     except text_format.ParseError as error:
-        raise bad_config(path, one_line(error, 200)) from None
+        hint = retype_hint_at(text, error.GetLine() or 0)
+        raise bad_config(path, one_line(error, 200).removesuffix(".") + hint) from None
     if not config.feed_var or not config.fetch_var:
         raise bad_config(path, "it needs a feed_var and a fetch_var")
     signature = Signature(

@@ -52,6 +52,8 @@ def parse_settings(document: Mapping[Any, Any], source: str) -> dict[str, Any]:
 def _read(name: str, flag: Flag, value: object) -> object:
     if flag.read is None:
         return values.truth(_text(value))
+    if name == "accuracy_guard" and value is False:
+        return "off"  # YAML reads that word as false.
     if name == "atc_options" and isinstance(value, list):
         return shlex.join(map(_text, value))
     if not flag.many:

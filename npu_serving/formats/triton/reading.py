@@ -9,7 +9,7 @@ from typing import TypeAlias
 from google.protobuf import json_format, text_format
 
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
-from npu_serving.core.text import read_text
+from npu_serving.core.text import read_text, retype_hint_at
 from npu_serving.formats.triton.schema import SCHEMA, Config, new_config
 
 CONFIG_FILE = "config.pbtxt"
@@ -59,7 +59,8 @@ def read_config(path: Path) -> tuple[Config, Source]:
         before = [place for at, place in _fields(source.text) if at <= line]
         why = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace('"inference.', '"')
         field = f" {spelt(before[-1])}:" if before else ""
-        raise bad_setup(f"{path}:{line}:{field} {one_line(why, 200)}") from None
+        why = one_line(why, 200).removesuffix(".") + retype_hint_at(source.text, line)
+        raise bad_setup(f"{path}:{line}:{field} {why}") from None
     except ValueError as error:  # An enum given as a number past 32 bits.
         raise bad_setup(f"{path}: {one_line(error, 200)}") from None
 
