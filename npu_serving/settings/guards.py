@@ -15,7 +15,8 @@ from npu_serving.wire.access import AccessRules, Secrets
 from npu_serving.wire.certificates import TlsFiles
 from npu_serving.wire.limits import Limits
 from npu_serving.wire.porch import STANDING_ROOM
-from npu_serving.wire.secrets import Digests, digests_in
+from npu_serving.wire.secret_lists import digests_in_variable
+from npu_serving.wire.secrets import Digests
 from npu_serving.wire.site import HouseRules
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ def _secrets(file: Path | None, variable: str) -> Secrets:
 def _taken_from_environment(variable: str) -> Digests:
     """Taken out of it, so that workers and users' code do not inherit them."""
     text = os.environ.pop(variable, None)
-    return frozenset() if text is None else digests_in(text, f"${variable}")
+    return frozenset() if text is None else digests_in_variable(text, variable)
 
 
 def _limits(settings: Settings) -> Limits:

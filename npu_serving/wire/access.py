@@ -6,7 +6,8 @@ from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.text import read_text
-from npu_serving.wire.secrets import Digests, FromFiles, digest, digests_in
+from npu_serving.wire.secret_lists import digests_in_file
+from npu_serving.wire.secrets import Digests, FromFiles, digest
 
 Headers = Mapping[bytes, bytes]
 
@@ -34,7 +35,9 @@ class Secrets:
         return bool(self.file or self.given)
 
     def read(self) -> Digests:
-        return self.given | digests_in(read_text(self.file), self.file) if self.file else self.given
+        if self.file is None:
+            return self.given
+        return self.given | digests_in_file(read_text(self.file), self.file)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from npu_serving.core.errors import ServingError, bad_setup
+from npu_serving.core.errors import ServingError
 
 log = logging.getLogger(__name__)
 
 _Value = TypeVar("_Value")
 _SECONDS_BETWEEN_LOOKS = 1.0
-_SHORTEST_SECRET = 16
 
 Digests = frozenset[bytes]
 
@@ -21,19 +20,6 @@ Digests = frozenset[bytes]
 def digest(secret: bytes) -> bytes:
     """Digests are compared, so that the time taken tells nothing of a secret."""
     return hashlib.sha256(secret).digest()
-
-
-def digests_in(text: str, source: object) -> Digests:
-    """Secrets are parted by commas or white space, and a line that opens with # is a note."""
-    lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-    secrets = " ".join(lines).replace(",", " ").split()
-    is_sound = all(len(each) >= _SHORTEST_SECRET and each.isascii() for each in secrets)
-    if not (secrets and is_sound):
-        raise bad_setup(
-            f"{source} must hold secrets of {_SHORTEST_SECRET} or more ASCII characters, one a "
-            "line; make one with: openssl rand -hex 32"
-        )
-    return frozenset(digest(each.encode()) for each in secrets)
 
 
 class FromFiles(Generic[_Value]):

@@ -1,0 +1,61 @@
+import pytest
+
+from npu_serving.core.errors import ServingError
+from npu_serving.wire.access import Secrets
+from npu_serving.wire.secret_lists import digests_in_variable
+from npu_serving.wire.secrets import digest
+
+ONE, TWO = "5e" * 16, "c7" * 16
+
+
+def read(folder, text):
+    (folder / "keys").write_text(text, "utf-8")
+    return Secrets(folder / "keys").read()
+
+
+def digests(*secrets):
+    return {digest(each.encode()) for each in secrets}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{ONE} #the-warehouse-scanners\n{TWO}\t# 仓库, until-next-december\n",
+        f"{ONE},#the-warehouse-scanners\n{TWO},\n",
+        f"# withdrawn\u2028{'a1' * 16}\n{ONE}, {TWO}",
+    ],
+)
+def test_a_note_is_no_key(tmp_path, text):
+    assert read(tmp_path, text) == digests(ONE, TWO)
+
+
+@pytest.mark.parametrize("key", ["my-own-long-passphrase", "P@ss#w0rd!and:more", "q+Z/" * 5 + "=="])
+def test_a_key_need_not_be_hex(tmp_path, key):
+    assert read(tmp_path, key) == digests(key)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"li.wei@example.org,{TWO}", f"{TWO} the-warehouse-scanners", f"{TWO}\tli"),
+        *(f"the-warehouse-scanners,{TWO}", "warehouse-people,0123456789abcdef"),
+        *(
+            "li.wei@example.org",
+            "warehouse_keys_2025",
+            "[warehouse-scanners]",
+            "WarehouseScanners:",
+        ),
+        *("-" * 30, f"//{TWO}", f'"{TWO}"', f"API_KEY={TWO}", f"li:{TWO}", f"{TWO};li"),
+    ],
+)
+def test_other_text_is_refused_by_its_line_and_is_not_shown(tmp_path, line):
+    with pytest.raises(ServingError, match="but line 2 has") as refusal:
+        read(tmp_path, f"{ONE}\n{line}\n")
+
+    assert ONE not in refusal.value.message and TWO not in refusal.value.message
+
+
+def test_a_variable_holds_keys_of_any_form_between_commas():
+    keys = ONE, "my-own-long-passphrase"
+
+    assert digests_in_variable(",".join(keys), "KEYS") == digests(*keys)
