@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from npu_serving.catalog.contract import Contract
 from npu_serving.catalog.engines.engine import Engine
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.labels import Labels
 from npu_serving.core.request import Joinable, Outcome, Request
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
@@ -36,7 +37,7 @@ class Served(Joinable):
         self,
         version: int,
         engine: Engine,
-        labels: Mapping[str, Sequence[str]] | None = None,
+        labels: Mapping[str, Labels] | None = None,
         replies: Replies | None = None,
     ) -> None:
         self.config = engine.config

@@ -1,6 +1,8 @@
 """Loading one version of a model, and taking it apart again."""
 
 import asyncio
+import logging
+import math
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -20,9 +22,10 @@ from npu_serving.catalog.store import detection
 from npu_serving.catalog.store.blueprint import Blueprint
 from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.core.background import in_background
-from npu_serving.core.errors import bad_setup
+from npu_serving.core.errors import ServingError, bad_setup
+from npu_serving.core.labels import Labels, read_labels
 from npu_serving.core.plugins import find_plugin
-from npu_serving.core.text import read_text
+from npu_serving.core.tensors import OPEN
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.schema import copy_of
@@ -33,6 +36,8 @@ from npu_serving.sealing.opening import key_for, vault_for
 
 if TYPE_CHECKING:
     from npu_serving.sealing.vault import Vault
+
+log = logging.getLogger(__name__)
 
 _MODULE_OF = {"pytorch": "torchscript", "openvino": "openvino"}
 
@@ -134,11 +139,18 @@ def _backend(name: str, directory: Path | None) -> Backend | None:
     raise Mistake(("backend",), detection.ADVICE.get(name, unknown))
 
 
-def _labels(order: Order) -> dict[str, list[str]]:
-    return {
-        each.name: read_text(
-            order.data_file(("output", index, "label_filename"), each.label_filename)
-        ).split("\n")
-        for index, each in enumerate(order.config.output)
-        if each.label_filename
-    }
+def _labels(order: Order) -> dict[str, Labels]:
+    """A wrong count fails only the requests for classes, since no other request uses labels."""
+    found = {}
+    for index, output in enumerate(order.config.output):
+        if not (name := output.label_filename):
+            continue
+        path = order.data_file(("output", index, "label_filename"), name)
+        source = f"{name} of model {order.name!r}"
+        found[output.name] = labels = read_labels(path, source, may_be_partial=True)
+        if OPEN not in output.dims:
+            try:
+                labels.names(math.prod(output.dims))
+            except ServingError as error:
+                log.warning("requests for the classes of %r will fail: %s", output.name, error)
+    return found

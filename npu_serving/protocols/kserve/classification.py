@@ -6,12 +6,13 @@ import numpy as np
 
 from npu_serving.core.datatypes import name_of, text_array
 from npu_serving.core.errors import invalid
+from npu_serving.core.labels import Labels
 from npu_serving.core.tensors import Array
 
 _MOST_CLASSES = 1_000_000
 
 
-def classify(name: str, values: Array, count: int, labels: Sequence[str], has_rows: bool) -> Array:
+def classify(name: str, values: Array, count: int, labels: Labels | None, has_rows: bool) -> Array:
     if values.dtype.kind not in "iuf" or values.dtype == np.float16:
         raise invalid(
             f"class result not available for output {name!r}, which is {name_of(values.dtype)}"
@@ -22,11 +23,12 @@ def classify(name: str, values: Array, count: int, labels: Sequence[str], has_ro
     )
     if rows.shape[1] > _MOST_CLASSES:
         raise invalid(f"output {name!r} has {rows.shape[1]} classes; the limit is {_MOST_CLASSES}")
+    names = labels.names(rows.shape[1]) if labels and rows.size else []
     # Inverting the bits reverses whole numbers' order, and unlike negation cannot overflow.
     falling = -rows if values.dtype.kind == "f" else ~rows
     best = np.argsort(falling, axis=1, kind="stable")[:, : min(count, _MOST_CLASSES)]
     texts = [
-        _spelt(row[index].item(), index, labels)
+        _spelt(row[index].item(), index, names)
         for row, indexes in zip(rows, best.tolist(), strict=True)
         for index in indexes
     ]

@@ -53,7 +53,7 @@ class Ask:
 
 def _given(served: Served, wanted: Wanted, values: Array) -> Given:
     if wanted.classes:
-        labels = served.labels.get(wanted.name, ())
+        labels = served.labels.get(wanted.name)
         values = classify(wanted.name, values, wanted.classes, labels, served.contract.max_rows > 0)
     if wanted.span:
         return Given(wanted, values, wanted.span.write(wanted.name, to_raw(values)))
