@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from npu_serving.core.tensors import Array
-from npu_serving.core.text import read_text
+from npu_serving.core.text import read_lines
 from npu_serving.readers import images
 
 _Record = dict[str, Any] | None
@@ -101,7 +101,8 @@ class RCNNPostprocess:
     def __init__(
         self, label_file: str, output_dir: str, resize_shape: Sequence[int] | None = None
     ) -> None:
-        self.label_list = [line.strip() for line in read_text(Path(label_file)).splitlines()]
+        self.label_list = [line.strip() for line in read_lines(Path(label_file))]
+        self.label_file = label_file
         self.output_dir = output_dir
         self.resize_shape = resize_shape
 
@@ -130,6 +131,11 @@ class RCNNPostprocess:
         scale = np.divide(sides, self.resize_shape or sides)
         for box in boxes:
             if box["score"] >= _LEAST_SCORE_DRAWN:
+                if box["category_id"] >= len(self.label_list):
+                    raise ValueError(
+                        f"{self.label_file} has {len(self.label_list)} lines, but the model gave "
+                        f"class {box['category_id']}; give each class a line, from class 0 on"
+                    )
                 corner, size = (np.reshape(box["bbox"], (2, 2)) * scale).astype(int).tolist()
                 label = f"{self.label_list[box['category_id']]} {box['score']:.2f}"
                 cv2.rectangle(image, (*corner, *size), (0, 255, 0), 2)

@@ -125,6 +125,11 @@ class CenterCrop:
     size: int
 
     def __call__(self, img: Array) -> Array:
+        if min(img.shape[:2]) < self.size:
+            raise ValueError(
+                f"cannot crop {self.size} pixels from an image of {img.shape[1]} by "
+                f"{img.shape[0]}; resize it first"
+            )
         top, left = ((side - self.size) // 2 for side in img.shape[:2])
         return img[top : top + self.size, left : left + self.size]
 

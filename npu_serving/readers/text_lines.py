@@ -1,7 +1,6 @@
 """Pictures of lines to a recogniser's input, and its CTC output to text."""
 
 import math
-import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import cv2
 import numpy as np
 
 from npu_serving.core.tensors import Array
-from npu_serving.core.text import read_text
+from npu_serving.readers.characters import CharacterDictionary
 
 _V2_OUTPUT = "save_infer_model/scale_0.tmp_1"
 _V1_CLASSES = "ctc_greedy_decoder_0.tmp_0"
@@ -35,10 +34,7 @@ class OCRReader:
     ) -> None:
         self.rec_image_shape = image_shape
         self.character_type = char_type
-        if char_type == "en":
-            self._characters = string.digits + string.ascii_lowercase
-        else:
-            self._characters = read_text(Path(char_dict_path)).replace("\n", "") + " "
+        self._dictionary = CharacterDictionary(None if char_type == "en" else Path(char_dict_path))
 
     def resize_norm_img(self, img: Array, max_wh_ratio: float) -> Array:
         _, height, width = self.rec_image_shape
@@ -60,15 +56,18 @@ class OCRReader:
         return [self._read(steps) for steps in lines]
 
     def _read(self, steps: Array) -> tuple[str, Any]:
+        characters = self._dictionary.characters(steps.shape[1])
         classes = steps.argmax(axis=1)
         is_new = (classes != 0) & (np.diff(classes, prepend=0) != 0)  # Class 0 is the blank.
-        text = "".join(self._characters[each - 1] for each in classes[is_new])
+        text = "".join(characters[each - 1] for each in classes[is_new])
         return text, steps.max(axis=1)[is_new].mean() if text else np.float64("nan")
 
     def postprocess(self, outputs: Mapping[str, Any], with_score: bool = False) -> list[list[Any]]:
         """For the first PP-OCR, which decodes in its graph and has the blank last."""
+        count = np.shape(outputs[_V1_PROBABILITIES])[1] if _V1_PROBABILITIES in outputs else None
+        characters = self._dictionary.characters(count)
         lines: list[list[Any]] = [
-            ["".join(self._characters[each] for each in classes.ravel() if each >= 0)]
+            ["".join(characters[each] for each in classes.ravel() if each >= 0)]
             for classes in _sequences(outputs, _V1_CLASSES)
         ]
         if with_score:

@@ -1,5 +1,6 @@
 """Text to the numbers of its words."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,16 +11,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from npu_serving.core.tensors import Array
 from npu_serving.core.text import read_text
+from npu_serving.readers.vocabulary import check_has, is_cased, read_vocabulary, read_word_pieces
 
 _MOST_CHARACTERS_A_TOKEN = 100
+_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _IMDB_SEPARATORS = re.compile(r"([;,.?!()\s])")
-
-
-def _read_vocabulary(file: str | Path) -> dict[str, int]:
-    """A word a line, numbered from 0, or followed by a tab and its number."""
-    lines = read_text(Path(file)).removesuffix("\n").split("\n")
-    entries = (line.strip().partition("\t") for line in lines)
-    return {word: int(number or at) for at, (word, _, number) in enumerate(entries)}
 
 
 def _word_pieces(vocabulary: dict[str, int], lower_case: bool) -> Tokenizer:
@@ -31,12 +27,10 @@ def _word_pieces(vocabulary: dict[str, int], lower_case: bool) -> Tokenizer:
 
 def padded_encoder(file: Path, length: int) -> Callable[[str], dict[str, Array]]:
     """From a tokenizer.json or a BERT vocab.txt. It gives ids, positions, segments and mask."""
-    try:
-        tokenizer = _any_tokenizer(file)
-    except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"cannot read a tokenizer from {file}: {error}") from None
+    tokenizer = _from_json(file) if file.suffix.lower() == ".json" else _from_vocabulary(file)
     tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length)
+    usual = tokenizer.token_to_id("[PAD]") or tokenizer.token_to_id("<pad>") or 0
+    tokenizer.enable_padding(length=length, pad_id=(tokenizer.padding or {}).get("pad_id", usual))
 
     def encode(text: str) -> dict[str, Array]:
         row = tokenizer.encode(text[: length * _MOST_CHARACTERS_A_TOKEN])
@@ -46,13 +40,24 @@ def padded_encoder(file: Path, length: int) -> Callable[[str], dict[str, Array]]
     return encode
 
 
-def _any_tokenizer(file: Path) -> Any:
-    if file.suffix.lower() == ".json":
+def _from_json(file: Path) -> Any:
+    try:
         return Tokenizer.from_str(read_text(file))
-    words = _read_vocabulary(file)
-    # An uncased vocabulary has capitals only in its special tokens.
-    is_uncased = all(word == word.lower() for word in words if word[:1] not in "[<")
-    tokenizer = _word_pieces(words, is_uncased)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"cannot read a tokenizer from {file}: {error}") from None
+
+
+def _from_vocabulary(file: Path) -> Any:
+    words = read_word_pieces(file)
+    check_has(file, words, "[CLS]", "[SEP]")
+    beside = file.with_name("tokenizer_config.json")
+    try:
+        settings = dict(json.loads(read_text(beside))) if beside.is_file() else {}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{beside} is not a JSON object: {error}") from None
+    tokenizer = _word_pieces(words, settings.get("do_lower_case", not is_cased(words)))
+    # As in transformers, these stay whole where a text has them.
+    tokenizer.add_special_tokens([token for token in _SPECIAL_TOKENS if token in words])
     ends = [(token, words[token]) for token in ("[SEP]", "[CLS]")]
     tokenizer.post_processor = processors.BertProcessing(*ends)
     return tokenizer
@@ -62,7 +67,7 @@ class FullTokenizer:
     """BERT's WordPiece."""
 
     def __init__(self, vocab_file: str | Path, do_lower_case: bool = True) -> None:
-        self.vocab = _read_vocabulary(vocab_file)
+        self.vocab = read_word_pieces(Path(vocab_file))
         self.inv_vocab = {number: word for word, number in self.vocab.items()}
         self._tokenizer = _word_pieces(self.vocab, do_lower_case)
 
@@ -90,6 +95,7 @@ class ChineseBertReader:
             )
         self.tokenizer = FullTokenizer(file)
         self.vocab = self.tokenizer.vocab
+        check_has(file, self.vocab, "[PAD]", "[CLS]", "[SEP]")
         self.max_seq_len: int = args.get("max_seq_len", 20)
         self.pad_id, self.cls_id, self.sep_id = (
             self.vocab[f"[{name}]"] for name in ("PAD", "CLS", "SEP")
@@ -106,7 +112,7 @@ class ChineseBertReader:
 
 class IMDBDataset:
     def load_resource(self, dictfile: str | Path) -> None:
-        self._vocabulary = _read_vocabulary(dictfile)
+        self._vocabulary = read_vocabulary(Path(dictfile))
 
     def get_words_only(self, line: str) -> list[int]:
         pieces = _IMDB_SEPARATORS.split(line.lower().replace("<br />", " ").strip())
