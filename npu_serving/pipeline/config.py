@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.text import retype_hint
 from npu_serving.core.yaml_file import did_you_mean
 from npu_serving.pipeline.launch import IDLE_KEYS
 from npu_serving.settings.flags import FLAGS
@@ -90,6 +91,21 @@ class LocalConfig:
     flags: dict[str, Any] = field(default_factory=dict, init=False)
 
 
+_PLACES: dict[type, str] = {
+    TopConfig: "at the top level",
+    DagConfig: "under dag",
+    TracerConfig: "under dag.tracer",
+    OpConfig: "under op.NAME",
+    LocalConfig: "under op.NAME.local_service_conf",
+}
+
+
+def _keys_of(kind: type) -> list[str]:
+    names = [each.name for each in fields(kind)]
+    flags = sorted(set(FLAGS) - _NOT_FLAGS_HERE) if "flags" in names else []
+    return [name for name in names if name != "flags"] + flags
+
+
 @dataclass
 class ConfigReader:
     source: str
@@ -101,10 +117,11 @@ class ConfigReader:
         types = {each.name: each.type for each in fields(kind) if each.init}  # type: ignore[arg-type]
         section = kind()
         flags = getattr(section, "flags", None)
-        known = [*types, *IDLE_KEYS, *(set(FLAGS) - _NOT_FLAGS_HERE if flags is not None else ())]
+        known = [*_keys_of(kind), *IDLE_KEYS]
         for key, value in document.items():
             if key not in known:
-                hint = did_you_mean(key, known)
+                places = " or ".join(at for each, at in _PLACES.items() if key in _keys_of(each))
+                hint = f"; it belongs {places}" if places else did_you_mean(key, known)
                 log.warning("%s: %s%s is unknown, and is ignored%s", self.source, path, key, hint)
             elif value is None:
                 continue
@@ -116,6 +133,20 @@ class ConfigReader:
                 flags[key] = value
         return section
 
+    def read_op(self, document: Mapping[Any, Any], path: str) -> tuple[OpConfig, LocalConfig]:
+        """A key of `local_service_conf` that is one level too high counts, unless it is set there.
+
+        Paddle Serving ignores it, and the op then runs on another device, or has no model.
+        """
+        inner = f"{path}local_service_conf"
+        only_local = set(_keys_of(LocalConfig)) - set(_keys_of(OpConfig))
+        slipped = {key: value for key, value in document.items() if key in only_local}
+        op = self.read(OpConfig, {k: v for k, v in document.items() if k not in slipped}, path)
+        for key in slipped:
+            fate = "ignored" if key in op.local_service_conf else "read as if it were there"
+            log.warning("%s: %s%s belongs under %s, and is %s", self.source, path, key, inner, fate)
+        return op, self.read(LocalConfig, slipped | op.local_service_conf, f"{inner}.")
+
     def _value(self, path: str, declared: Any, value: Any) -> Any:
         declared = get_args(declared)[0] if isinstance(declared, UnionType) else declared
         kind, key = get_origin(declared) or declared, path.rpartition(".")[2]
@@ -124,13 +155,15 @@ class ConfigReader:
         if kind is list and isinstance(value, str | tuple):
             return [value] if isinstance(value, str) else list(value)
         if kind in (int, float) and isinstance(value, str):
-            with suppress(
-                ValueError
-            ):  # A template quotes its numbers, and YAML takes 1e3 for text.
+            # A template quotes its numbers, and YAML takes 1e3 for text.
+            with suppress(ValueError):
                 value = kind(value)
+        if kind is bool and isinstance(value, str):
+            value = {"true": True, "false": False}.get(value.lower(), value)
         is_kind = isinstance(value, Real if kind is float else kind)
         if not is_kind or (kind is not bool and isinstance(value, bool)):
-            raise self.wrong(path, f"expected {_KINDS[kind]}, but got {quoted(value)}")
+            hint = retype_hint(str(value))
+            raise self.wrong(path, f"expected {_KINDS[kind]}, but got {quoted(value)}{hint}")
         if kind is float and not abs(value) < _LONGEST_TIME:
             raise self.wrong(path, f"expected a number under {_LONGEST_TIME}, but got {value}")
         if key in _BOUNDS and not _BOUNDS[key][0] <= value <= _BOUNDS[key][1]:

@@ -40,10 +40,7 @@ class NodeMaker:
         if not isinstance(document, dict):
             raise self.reader.wrong(path[:-1], "expected lines of the form `name: value`")
         arguments = {key: value for key, value in op._arguments.items() if value is not None}
-        config = self.reader.read(OpConfig, document | arguments, path)
-        local = self.reader.read(
-            LocalConfig, config.local_service_conf, f"{path}local_service_conf."
-        )
+        config, local = self.reader.read_op(document | arguments, path)
         self.reader.idle[f"{path}dynamic_shape_info"] = op.dynamic_shape_info
         if config.server_endpoints:
             model, connect = None, self._remote(config, path)

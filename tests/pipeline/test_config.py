@@ -85,6 +85,33 @@ def test_a_mistyped_key_gets_a_warning_with_the_nearest_right_one(warnings):
     ]
 
 
+def test_a_models_key_one_level_too_high_counts_unless_it_is_set_below(warnings):
+    local = {"model_config": str(linear_model()), "devices": "2"}
+    plan, _ = planned(op={"a": {"device_type": 6, "devices": "5", "local_service_conf": local}})
+
+    placement = model_plans(plan.nodes[0].model.settings)[0].placement
+    assert (placement.use_npu, placement.runtime_ids) == (True, (2,))
+    assert warnings() == [
+        f"config.yml: op.a.{key} belongs under op.a.local_service_conf, and is {fate}"
+        for key, fate in [("device_type", "read as if it were there"), ("devices", "ignored")]
+    ]
+
+
+def test_another_key_at_the_wrong_level_is_told_its_place(warnings):
+    model_plan({"is_thread_op": False}, concurrency=2)
+
+    assert [each.partition("; ")[2] for each in warnings()] == [
+        "it belongs under dag",
+        "it belongs under op.NAME",
+    ]
+
+
+def test_true_and_false_may_be_quoted():
+    plan, _ = planned(dag={"is_thread_op": "False"}, op={"a": {"concurrency": "3"}})
+
+    assert len(plan.hosts) == 3
+
+
 def test_keys_with_no_effect_are_named_in_one_warning_unless_they_are_off(warnings):
     model_plan({"dag": {"channel_size": 4}}, use_mkldnn=True, use_calib=False, min_subgraph_size=3)
 

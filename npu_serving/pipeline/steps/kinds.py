@@ -1,19 +1,24 @@
 """The built-in steps. Each changes one item of a request: one image, text or array."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npu_serving import readers
+from npu_serving.core import values
+from npu_serving.core.errors import quoted
+from npu_serving.core.labels import read_labels
 from npu_serving.core.tensors import Array
-from npu_serving.core.text import read_text
+from npu_serving.core.text import retype_hint
 from npu_serving.protocols.pipeline.text_arrays import parse_array
 
 _INTERPOLATIONS = {"linear": 1, "cubic": 2, "area": 3}
 _THINNEST_IMAGE = 1 / 200
+_WIDEST_PIXELS = 300
+"""No model takes a wider range of pixels than the 0 to 255 that they start with."""
 
 
 @dataclass
@@ -37,10 +42,23 @@ def _image(item: Item) -> Array:
     return _array(item, 3, "an image")
 
 
-def _count(name: str, value: object) -> int:
-    if type(value) is not int or not 0 < value <= 1 << 16:
-        raise ValueError(f"expected {name} to be a whole number from 1 to 65536, but got {value!r}")
-    return value
+def whole_number(name: str, value: object) -> int:
+    """A setting that counts something. A template may have put it in quotes."""
+    with suppress(ValueError):
+        if (number := float(str(value))).is_integer() and 0 < number <= 1 << 16:
+            return int(number)
+    raise _expected(f"{name} to be a whole number from 1 to 65536", value)
+
+
+def _numbers(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    with suppress(TypeError, ValueError):
+        if (numbers := np.array(value, float)).shape == shape and np.isfinite(numbers).all():
+            return numbers
+    raise _expected(f"{name} to be {'a list of three numbers' if shape else 'a number'}", value)
+
+
+def _expected(what: str, value: object) -> ValueError:
+    return ValueError(f"expected {what}, but got {quoted(value)}{retype_hint(str(value))}")
 
 
 def decode_image() -> Step:
@@ -63,13 +81,15 @@ def resize(
     height: int | None = None,
     interpolation: str = "linear",
 ) -> Step:
-    if interpolation not in _INTERPOLATIONS:
-        raise ValueError(f"expected interpolation to be one of {list(_INTERPOLATIONS)}")
+    if (method := _INTERPOLATIONS.get(str(interpolation).lower())) is None:
+        raise _expected(f"interpolation to be one of {list(_INTERPOLATIONS)}", interpolation)
     if width is None and height is None:
-        size: object = _count("short_side", short_side)
+        size: object = whole_number("short_side", short_side)
+    elif short_side is None:
+        size = whole_number("width", width), whole_number("height", height)
     else:
-        size = _count("width", width), _count("height", height)
-    transform = readers.Resize(size, interpolation=_INTERPOLATIONS[interpolation])
+        raise ValueError("give either short_side, or width and height, but not both")
+    transform = readers.Resize(size, interpolation=method)
 
     def step(item: Item) -> Any:
         sides = _image(item).shape[:2]
@@ -82,19 +102,34 @@ def resize(
 
 
 def crop(size: int) -> Step:
-    transform = readers.CenterCrop(_count("size", size))
+    transform = readers.CenterCrop(whole_number("size", size))
     return lambda item: transform(_image(item))
 
 
 def normalize(mean: list[float], std: list[float], scale: float = 255) -> Step:
-    if not np.array(mean, float).shape == np.array(std, float).shape == (3,):
-        raise ValueError("expected three numbers in each of mean and std")
-    transform = readers.Sequential([readers.Div(float(scale)), readers.Normalize(mean, std)])
+    means, stds = _numbers("mean", mean, (3,)), _numbers("std", std, (3,))
+    divisor = float(_numbers("scale", scale, ()))
+    if divisor <= 0 or stds.min() <= 0:
+        raise ValueError("pixels are divided by scale and by std, so both must be above 0")
+    brightest = 255 / divisor
+    scaled = f"pixels are divided by scale, which is {divisor:g}, and run from 0 to {brightest:g}"
+    if abs(means).max() > 2 * brightest or stds.max() > 10 * brightest:
+        raise ValueError(
+            f"{scaled}, so mean or std is far too large; if they are for pixels of 0 to 255, "
+            "set `scale: 1`"
+        )
+    if brightest / stds.min() > _WIDEST_PIXELS:
+        raise ValueError(
+            f"{scaled}, so std or scale is far too small; if mean and std are for pixels of "
+            "0 to 1, set `scale: 255`"
+        )
+    transform = readers.Sequential([readers.Div(divisor), readers.Normalize(means, stds)])
     return lambda item: transform(_image(item)).transpose(2, 0, 1)
 
 
 def tokenize(tokenizer: str, length: int = 128) -> Step:
-    encode = readers.load("words").padded_encoder(Path(tokenizer), _count("length", length))
+    file = values.path(str(tokenizer))
+    encode = readers.load("words").padded_encoder(file, whole_number("length", length))
 
     def step(item: Item) -> Any:
         if not isinstance(item.value, str):
@@ -130,13 +165,16 @@ def unit_length() -> Step:
     return lambda item: item.value / (np.linalg.norm(item.value) or 1)
 
 
-def top_k(k: int = 5, labels: str | None = None) -> Step:
-    count, names = _count("k", k), read_text(Path(labels)).splitlines() if labels else []
+def top_k(k: int = 5, labels: str | None = None, *, classes: int | None = None) -> Step:
+    """`classes` is no setting: it is the number of scores, where the model's graph tells it."""
+    count = whole_number("k", k)
+    file = read_labels(values.path(str(labels))) if labels else None
+    if file and classes:
+        file.names(classes)
 
     def step(item: Item) -> Any:
         scores = np.ravel(item.value)
-        if names and len(names) < len(scores):
-            raise ValueError(f"{labels} has {len(names)} labels, for {len(scores)} scores")
+        names = file.names(len(scores)) if file else []
         return [
             {"class": at, **({"label": names[at]} if names else {}), "score": scores[at]}
             for at in np.argsort(-scores, kind="stable")[:count].tolist()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from npu_serving.core.errors import one_line, quoted
+from npu_serving.core.errors import ServingError, one_line, quoted
 from npu_serving.pipeline.ends import REQUEST_NAME
 from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.steps.kinds import Item, Step
@@ -63,7 +63,7 @@ class StepsOp(Op):
             for name, step in steps:
                 try:
                     item.value = step(item)
-                except (ValueError, TypeError) as error:
+                except (ValueError, TypeError, ServingError) as error:
                     raise _bad_input(f"{quoted(key)}, at {name}: {one_line(error)}") from None
 
     def _feed(self, inputs: Sequence[str]) -> dict[str, Any]:

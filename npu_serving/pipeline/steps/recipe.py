@@ -1,14 +1,18 @@
 """From the `pipeline` key of a `--config` file to ops, and a server for them."""
 
 import inspect
+import math
+from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError, one_line, quoted
+from npu_serving.core import values
+from npu_serving.core.errors import ServingError, one_line, quoted
 from npu_serving.core.spec import EngineOptions
+from npu_serving.core.tensors import OPEN
 from npu_serving.core.yaml_file import did_you_mean
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.formats import read_model
@@ -19,7 +23,8 @@ from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.planning import plan_pipeline
 from npu_serving.pipeline.running.front import add_pipeline_service
 from npu_serving.pipeline.running.start import serve_pipeline
-from npu_serving.pipeline.steps.kinds import KINDS
+from npu_serving.pipeline.steps.flow import Flow
+from npu_serving.pipeline.steps.kinds import KINDS, top_k
 from npu_serving.pipeline.steps.op import Part, StepsOp
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.logs import apply_log_settings
@@ -62,20 +67,29 @@ def serve_recipe(document: object, flags: Mapping[str, Any], file: Path) -> None
 
 
 def _parts(reader: ConfigReader, steps: list[Any]) -> list[Part]:
-    parts = [Part()]
+    parts, flow = [Part()], Flow()
     makers: dict[str, Callable[..., Any]] = {**KINDS, "model": _model}
     for number, entry in enumerate(steps, 1):
-        is_pair = isinstance(entry, dict) and len(entry) == 1
-        [(kind, arguments)] = entry.items() if is_pair else [(str(entry), None)]
+        pairs = entry.items() if isinstance(entry, dict) and entry else [(str(entry), None)]
+        (kind, arguments), *others = pairs
         if kind not in makers:
             hint = did_you_mean(kind, makers) or f"; there are {', '.join(makers)}"
             raise reader.wrong(f"step {number}", f"unknown step {quoted(kind)}{hint}")
         try:
-            made = _call(makers[kind], arguments)
-        except (TypeError, ValueError, ImportError, ServingError) as error:
+            if others:
+                raise ValueError(
+                    f"{quoted(others[0][0])} is level with {kind}; indent it further if it is a "
+                    "setting, or put `- ` before it if it is a step"
+                )
+            settings = _settings(makers[kind], arguments)
+            make: Any = partial(top_k, classes=flow.size) if kind == "top_k" else makers[kind]
+            made = make(**settings)
+            flow = flow.after(kind, settings)
+        except (ArgumentTypeError, TypeError, ValueError, ImportError, ServingError) as error:
             raise reader.wrong(f"step {number} ({kind})", one_line(error)) from None
         if kind == "model":
-            parts[-1].folder, parts[-1].fetch = made
+            parts[-1].folder, parts[-1].fetch, size = made
+            flow = Flow(size=size)
             parts.append(Part())
         else:
             parts[-1].before.append((kind, made))
@@ -84,20 +98,32 @@ def _parts(reader: ConfigReader, steps: list[Any]) -> list[Part]:
     return parts
 
 
-def _call(make: Callable[..., Any], arguments: object) -> Any:
-    """A plain value is the first setting."""
-    if not isinstance(arguments, dict):
-        return make() if arguments is None else make(arguments)
-    known = list(inspect.signature(make).parameters)
-    for name in (name for name in arguments if name not in known):
+def _settings(make: Callable[..., Any], arguments: object) -> dict[str, Any]:
+    """A step's settings by name. A plain value is the first one, and a null takes the default."""
+    parameters = inspect.signature(make).parameters
+    known = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
+    if not known and arguments not in (None, {}):
+        raise ValueError(f"it has no settings, but got {quoted(arguments)}")
+    given = arguments if isinstance(arguments, dict) else dict.fromkeys(known[:1], arguments)
+    for name in (name for name in given if name not in known):
         hint = did_you_mean(name, known) or f"; there are {known}"
         raise ValueError(f"unknown setting {quoted(name)}{hint}")
-    return make(**arguments)
+    settings = {name: value for name, value in given.items() if value is not None}
+    for name in known:
+        if name not in settings and parameters[name].default is inspect.Parameter.empty:
+            raise ValueError(f"it needs the setting {name}")
+    return settings
 
 
-def _model(folder: str, fetch: str | None = None) -> tuple[str, str | None]:
-    signature = read_model(Path(folder), None, EngineOptions()).signature
-    outputs = [spec.public_name for spec in signature.outputs] if signature else []
-    if fetch and outputs and fetch not in outputs:
-        raise ServingError(Cause.BAD_SETUP, f"the model gives {outputs}, not {fetch!r}")
-    return folder, fetch or next(iter(outputs), None)
+def _model(folder: str, fetch: str | None = None) -> tuple[str, str | None, int | None]:
+    """The folder, the output to fetch, and how many values it has for an item, if that is fixed."""
+    path, name = values.path(str(folder)), None if fetch is None else str(fetch)
+    signature = read_model(path, None, EngineOptions()).signature
+    shapes = {spec.public_name: spec.shape for spec in signature.outputs} if signature else {}
+    if name and shapes and name not in shapes:
+        raise ValueError(f"the model gives {list(shapes)}, not {name!r}")
+    name = name or next(iter(shapes), None)
+    shape = shapes.get(name or "") or ()
+    # With another first axis, an item may get the whole output and not a row.
+    is_fixed = len(shape) > 1 and shape[0] in (OPEN, 1) and OPEN not in shape[1:]
+    return str(path), name, math.prod(shape[1:]) if is_fixed else None
