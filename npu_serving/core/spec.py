@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.core.pools import Pools
+from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.tensors import Shape, Shapes
 
 
@@ -112,6 +113,15 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
+class TextFiles:
+    """An encoder's settings and tokenizer, which are read when it first embeds a text."""
+
+    home: Path
+    tokenizer: Path
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str
     files: ModelFiles
@@ -125,3 +135,4 @@ class ModelSpec:
     """For the backend, from `--backend-config` and `config.pbtxt`."""
     tokenizer: Path | None = None
     """The folder of one, for an encoder of text."""
+    text_files: TextFiles | None = field(default=None, compare=False)

@@ -12,6 +12,7 @@ from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.convert import cache
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
+from npu_serving.core.snapshot import Snapshot
 from npu_serving.devices.card import Card
 from npu_serving.devices.cuda import has_driver
 from npu_serving.devices.discovery import Survey, survey
@@ -53,8 +54,11 @@ class Landing:
 
 
 class Lander:
-    def __init__(self, plan: LanguagePlan) -> None:
-        """Raises ServingError for any mistake that the files or the flags can show."""
+    def __init__(self, plan: LanguagePlan, keeps_files: bool = False) -> None:
+        """Raises ServingError for any mistake that the files or the flags can show.
+
+        One that `keeps_files` takes a snapshot of the weights, for restarts and fallbacks.
+        """
         self._plan, language, placement = plan, plan.language, plan.placement
         kind, self._path = classify(plan.path)
         if kind not in (Kind.DECODER, Kind.EXPORTED):
@@ -72,10 +76,14 @@ class Lander:
             raise bad_setup(
                 "adapters, parallel sizes and --precision need safetensors, not an ONNX export"
             )
-        if not self._export:
-            self._checkpoint = Checkpoint(
-                self._path, [fetch(each) for each in language.lora.values()]
-            )
+        cache_dir = plan.options.cache_dir if keeps_files else None
+        if self._export:
+            self._config = read_object(self.home, "config.json")
+            self._snapshot = Snapshot(self._export.files, cache_dir)
+            self._export = replace(self._export, path=self._snapshot.path_of(self._path))
+        else:
+            adapters = [fetch(each) for each in language.lora.values()]
+            self._checkpoint = Checkpoint(self._path, adapters, cache_dir)
             self._layout(self.wanted).check()
 
     def land(self, kind: str) -> Landing:
@@ -153,7 +161,8 @@ class Lander:
             )
             raise ServingError(Cause.UNSUPPORTED, message)
         plan, [device] = self._plan, self.devices_for(kind)
-        config = read_object(self.home, "config.json")
+        self._snapshot.check()
+        config = self._config
         own = next((config[key] for key in _CONTEXT_KEYS if type(config.get(key)) is int), None)
         options = replace(plan.options, spins=True, precision="fp32")
         opener = partial(

@@ -14,10 +14,11 @@ from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.request import Caller, why_unwanted
 from npu_serving.generation.checkpoint.files import fetch, read_object
+from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.keeper import Keeper
 from npu_serving.generation.landing import Lander
 from npu_serving.generation.options import LanguagePlan
-from npu_serving.generation.parameters import Limits, check_defaults, read_parameters
+from npu_serving.generation.parameters import Limits, read_parameters
 from npu_serving.generation.process import ModelProcess
 from npu_serving.generation.prompts import Chat, tokens_of
 from npu_serving.generation.text.stream import Piece, TextStream
@@ -128,11 +129,11 @@ class LanguageModel:
                 self._sweep_later()
 
     def _read(self) -> Lander:
-        lander, named = Lander(self.plan), self.plan.language.tokenizer_name_or_path
+        lander = Lander(self.plan, keeps_files=True)
+        named = self.plan.language.tokenizer_name_or_path
         self.tokenizer = Tokenizer(fetch(named, with_weights=False) if named else lander.home)
         self._template = template_for(self.plan.language, self.tokenizer)
-        self._defaults = read_object(lander.home, "generation_config.json")
-        check_defaults(self._defaults)
+        self._defaults = read_defaults(lander.home)
         own = _tokens_in(self.tokenizer.number_of(self.tokenizer.named("eos_token")))
         self._ends = (
             _tokens_in(self._defaults.get("eos_token_id"))

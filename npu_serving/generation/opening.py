@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.core.spec import EngineOptions, ModelSpec
+from npu_serving.core.snapshot import Snapshot
+from npu_serving.core.spec import EngineOptions, ModelSpec, TextFiles
 from npu_serving.formats import read_model
 from npu_serving.formats.folder import file_named
-from npu_serving.generation.checkpoint.files import Kind, classify, fetch, home_of
+from npu_serving.generation.checkpoint.files import Kind, classify, fetch, home_of, text_files
 
 
 def read_tensor_model(
@@ -14,7 +15,8 @@ def read_tensor_model(
 ) -> ModelSpec:
     fetched = fetch(given)
     kind, path = classify(fetched)
-    home = fetch(tokenizer, with_weights=False) if tokenizer else home_of(path)
+    home = home_of(path)
+    words = fetch(tokenizer, with_weights=False) if tokenizer else home
     if kind is Kind.ENCODER or path != given.expanduser().absolute():
         name = name or given.absolute().name
     if kind is Kind.ENCODER:
@@ -22,6 +24,10 @@ def read_tensor_model(
 
         path = encoder_graph(str(name), path, options.cache_dir)
     spec = read_model(path, name, options)
-    return (
-        replace(spec, tokenizer=home) if tokenizer or file_named(home, "tokenizer.json") else spec
-    )
+    file = file_named(words, "tokenizer.json") if words.is_dir() else words
+    if not (file and file.is_file()):
+        return spec
+    # A graph with no config of its own goes by the one beside its tokenizer.
+    home = home if file_named(home, "config.json") else file.parent
+    snapshot = Snapshot({file, *text_files(file.parent), *text_files(home)}, options.cache_dir)
+    return replace(spec, tokenizer=words, text_files=TextFiles(home, file, snapshot))

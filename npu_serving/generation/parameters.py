@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
+from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.generation.worker.sampling import Sampling
 
 MOST_LOGPROBS = 20
@@ -13,6 +13,7 @@ _MOST_STOPS, _LONGEST_STOP = 16, 256
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 2),
     "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
     "top_k": (int, -1, 1 << 31),
     "seed": (int, -(1 << 63), (1 << 64) - 1),
     "repetition_penalty": (float, 0.01, 100),
@@ -24,7 +25,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 }
 _SWITCHES = ("do_sample", "ignore_eos")
 NAMES = (*_RANGES, *_SWITCHES, "stop", "eos_token_id", "stop_token_ids", "logit_bias")
-_FROM_THE_MODEL = ("do_sample", "temperature", "top_p", "top_k", "repetition_penalty")
+FROM_THE_MODEL = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class BadParameter(ServingError):
@@ -46,7 +47,7 @@ class Limits:
     vocabulary: int
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any]
-    """Its `generation_config.json`."""
+    """The settings of its `generation_config.json`."""
 
     def check_prompt(self, length: int, parameter: str) -> None:
         if not length:
@@ -79,19 +80,18 @@ class Parameters:
 def read_parameters(given: Mapping[str, Any], limits: Limits, prompt_length: int) -> Parameters:
     """None is as good as absent."""
     asked = {name: checked(name, value) for name, value in given.items() if value is not None}
-    usual = {
-        name: limits.defaults[name]
-        for name in _FROM_THE_MODEL
-        if limits.defaults.get(name) is not None
-    }
-    if asked.keys() & {"temperature", "top_p", "top_k"}:
+    defaults = limits.defaults
+    usual = {name: defaults[name] for name in FROM_THE_MODEL if name in defaults}
+    if asked.keys() & {"temperature", "top_p", "top_k", "min_p"}:
         usual["do_sample"] = True
     chosen = usual | asked
+    suppressed = (each for each in defaults.get("suppress_tokens", ()) if each < limits.vocabulary)
     same = {name: chosen[name] for name in chosen.keys() & vars(Sampling()).keys()}
     sampling: dict[str, Any] = same | {
         "temperature": chosen.get("temperature", 1.0) if chosen.get("do_sample") else 0.0,
         "top_k": max(chosen.get("top_k", 0), 0),
-        "logit_bias": _biases(chosen.get("logit_bias", {}), limits),
+        "logit_bias": _biases(chosen.get("logit_bias", {}), limits)
+        | dict.fromkeys(suppressed, -math.inf),
     }
     ends = set(
         limits.tokens("eos_token_id", asked["eos_token_id"])
@@ -102,18 +102,9 @@ def read_parameters(given: Mapping[str, Any], limits: Limits, prompt_length: int
     return Parameters(
         Sampling(**sampling),
         _most_tokens(asked, limits, prompt_length),
-        _stops(asked.get("stop", [])),
+        read_stops(asked.get("stop", defaults.get("stop_strings", []))),
         frozenset([*further, *(() if asked.get("ignore_eos") else ends)]),
     )
-
-
-def check_defaults(defaults: Mapping[str, Any]) -> None:
-    for name in (*_FROM_THE_MODEL, "max_new_tokens"):
-        try:
-            if defaults.get(name) is not None:
-                checked(name, defaults[name])
-        except BadParameter as error:
-            raise bad_setup(f"generation_config.json needs correcting: {error}") from None
 
 
 def checked(name: str, value: Any, called: str | None = None) -> Any:
@@ -138,9 +129,9 @@ def checked(name: str, value: Any, called: str | None = None) -> Any:
 def _most_tokens(asked: Mapping[str, Any], limits: Limits, prompt_length: int) -> int:
     name = "max_new_tokens" if "max_new_tokens" in asked else "max_length"
     if name not in asked:
-        return min(
-            limits.context - prompt_length, limits.defaults.get("max_new_tokens") or limits.context
-        )
+        left = max(limits.defaults.get("max_length", 0) - prompt_length, 0)
+        own: int = limits.defaults.get("max_new_tokens") or left or limits.context
+        return min(limits.context - prompt_length, own)
     count: int = asked[name] - (prompt_length if name == "max_length" else 0)
     if count < 1:
         raise refusal(
@@ -155,7 +146,7 @@ def _most_tokens(asked: Mapping[str, Any], limits: Limits, prompt_length: int) -
     return count
 
 
-def _stops(value: Any) -> tuple[str, ...]:
+def read_stops(value: Any) -> tuple[str, ...]:
     stops = value if isinstance(value, list | tuple) else [value]
     if len(stops) > _MOST_STOPS or not all(
         type(s) is str and 0 < len(s) <= _LONGEST_STOP for s in stops

@@ -12,7 +12,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 NEW_TOKENS = 24
@@ -54,6 +54,20 @@ FAMILIES = {
     "glm": ("glm", {}),
     "glm4": ("glm4", {}),
 }
+GONE = object()
+TIED = {"tie_word_embeddings": True}
+EDITS = {
+    "tied-with-own-head": ("llama", TIED),
+    "tied-with-only-a-head": ("llama", TIED),
+    "usual-window": ("mistral", {"sliding_window": GONE}),
+    "window-by-layer": ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 2}),
+    "usual-epsilon": ("glm", {"rms_norm_eps": GONE, "attention_bias": GONE}),
+    "rope-length-outside": ("llama3", {"original_max_position_embeddings": 16}),
+    "rope-keys-outside": ("llama", {"rope_type": "linear", "factor": 4.0}),
+    "foreign-keys": ("llama", {"rope_interleaved": False, "sliding_window": 512, "unsloth": 1}),
+    "sampling-in-config": ("llama", {"repetition_penalty": 1.5, "suppress_tokens": [*range(99)]}),
+}
+"""Changes to a family's saved config.json, as people and older releases leave it."""
 TOPICS = [
     "the sea", "gravity", "bread", "a compiler", "the Moon", "chess", "winter in Harbin", "tea",
     "prime numbers", "a bicycle", "volcanoes", "jazz", "the Nile", "sleep", "Python", "bees",
@@ -210,6 +224,20 @@ def save_export(folder, usual, is_chatglm):
     )
 
 
+def save_edited(folder, usual, changes):
+    shutil.copytree(usual, folder, ignore=shutil.ignore_patterns("generation_config.json"))
+    config = json.loads((folder / "config.json").read_text()) | changes
+    config = {key: value for key, value in config.items() if value is not GONE}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(usual / "model.safetensors")
+    if folder.name == "tied-with-only-a-head":
+        del weights["model.embed_tokens.weight"]
+    if folder.name == "usual-epsilon":  # It only counts beside small values.
+        weights["model.embed_tokens.weight"] /= 1000
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    write_down(folder, transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
 def tiny(root):
     for name in FAMILIES:
         model = random_model(name)
@@ -218,6 +246,11 @@ def tiny(root):
         write_down(root / name, model)
     save_adapter(root / "poet", "llama", r=4, lora_alpha=8, target_modules="all-linear")
     save_adapter(root / "coder", "llama", r=8, use_rslora=True, target_modules=["v_proj", "o_proj"])
+    patterns = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.self_attn.q_proj": 30}}
+    targets = {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1, 3]}
+    save_adapter(root / "picky", "llama", r=4, init_lora_weights="gaussian", **patterns, **targets)
+    for name, (family, changes) in EDITS.items():
+        save_edited(root / name, root / family, changes)
     save_as_chatglm(root / "chatglm", root / "glm")
     save_export(root / "export-optimum", root / "llama", False)
     save_export(root / "export-chatglm", root / "llama", True)
@@ -236,18 +269,6 @@ def real(folder, source):
         for given, tokens in zip([*chats, *TEXTS], prompts, strict=True)
     ]
     (folder / "greedy.json").write_text(json.dumps(cases))
-
-
-def embeddings(folder, source):
-    texts = ["A cat sits on the mat.", "昇腾 cards serve models " * 9, "kitten"]
-    coded = transformers.AutoTokenizer.from_pretrained(source)(
-        texts, padding=True, return_tensors="pt"
-    )
-    states = transformers.AutoModel.from_pretrained(source)(**coded).last_hidden_state
-    vectors = torch.nn.functional.normalize((states * coded["attention_mask"][..., None]).sum(1))
-    (folder / "vectors.json").write_text(
-        json.dumps(dict(zip(texts, vectors.tolist(), strict=True)))
-    )
 
 
 if __name__ == "__main__":

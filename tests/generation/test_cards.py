@@ -17,6 +17,8 @@ from tests.support.language import (
     cases_of,
     client_of,
     downloaded,
+    edit,
+    edit_weights,
     served_tokens,
     spelt,
     tiny,
@@ -95,7 +97,7 @@ def test_only_logits_come_back_from_a_decode_step_and_no_cache_goes_up(tmp_path)
             np.array([emulator.downloaded_bytes(), emulator.uploaded_bytes()]) - before
         ) / 200
 
-    hidden, rotation, blocks, mask, last = 2 * 64 * 4, 2 * 16 * 2, 256 * 4, 2 * 257 * 4, 4
+    hidden, rotation, blocks, mask, last = 2 * 64 * 4, 2 * 16 * 4, 256 * 4, 2 * 257 * 4, 4
     assert (down, up) == (259 * 4, hidden + rotation + blocks + mask + last)
     assert emulator.report() == []
 
@@ -171,6 +173,29 @@ def test_a_residual_beyond_fp16s_range_reaches_the_head_whole(tmp_path):
     np.testing.assert_allclose(half, full, atol=0.01 * np.abs(full).max())
 
 
+@pytest.fixture(scope="module")
+def large_scores(tmp_path_factory):
+    """Biases as Qwen2 has them, which give scores of about -100,000 in the first layer."""
+    model = shutil.copytree(tiny("llama3"), tmp_path_factory.mktemp("large") / "model")
+    edit(model, rope_parameters={"rope_theta": 1e8})
+    slow = np.tile([0, 0, 0, 0, 0, 1, 1, 1], 8)  # These values hardly rotate.
+    name = "model.layers.0.self_attn.{}_proj.bias"
+    edit_weights(model, {name.format("q"): -30.3 * slow, name.format("k"): 2200.7 * slow[:32]})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("chip", "precision"), [("310", "fp16"), ("310P", "fp32"), ("910B3", "fp16")]
+)
+def test_large_attention_scores_keep_their_differences(tmp_path, large_scores, chip, precision):
+    emulator, cache = Emulator(tmp_path / "host", f"{chip}:0"), tmp_path / "cache"
+
+    on_card = logits_of(emulator, large_scores, "npu", cache, precision)
+    exact = logits_of(emulator, large_scores, "cpu", cache)
+
+    np.testing.assert_allclose(on_card, exact, atol=0.01 * np.abs(exact).max())
+
+
 @pytest.mark.parametrize("has_atc", [False, True])
 def test_decoders_that_the_first_release_stored_still_open(tmp_path, has_atc):
     """The archive has a checkpoint, and its cache for the CPU and for a 910B3 in two precisions."""
@@ -184,7 +209,9 @@ def test_decoders_that_the_first_release_stored_still_open(tmp_path, has_atc):
         logits = logits_of(emulator, model, kind, cache, precision)
         np.testing.assert_allclose(logits, expected, atol=0.01 * np.abs(expected).max())
 
-    assert (set((cache / "decoder").iterdir()), emulator.compiles()) == (stored, 0)
+    # The stored .om files round attention scores, so only a host that cannot compile uses them.
+    made = set((cache / "decoder").iterdir()) - stored
+    assert (len(made), emulator.compiles()) == ((2, 2) if has_atc else (0, 0))
 
 
 @pytest.fixture(scope="module")

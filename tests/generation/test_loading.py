@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import openai
 import pytest
 
@@ -15,8 +14,8 @@ from tests.support.language import (
     cases_of,
     client_of,
     downloaded,
+    edit,
     loaded,
-    reference,
     served_tokens,
     spelt,
     tiny,
@@ -27,16 +26,10 @@ from tests.support.paths import CACHE
 from tests.support.server import failed_start, serving
 from tests.support.triton import Client, Repository, row
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
 
 @pytest.fixture
 def copy(tmp_path):
     return shutil.copytree(tiny(), tmp_path / "llama")
-
-
-def edit(folder, name="config.json", **changes):
-    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
 
 
 def command(*words, typed=""):
@@ -189,20 +182,3 @@ def test_smollm_chats_through_the_openai_client_and_streams_whole_characters():
 
     assert "Paris" in reply.choices[0].message.content
     assert "昇腾😀" in "".join(pieces) and "\ufffd" not in "".join(pieces)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [MINILM, "Xenova/all-MiniLM-L6-v2"])
-def test_embeddings_equal_those_of_transformers(name):
-    downloaded(name)
-    expected = json.loads(
-        (reference("embeddings", downloaded(MINILM)) / "vectors.json").read_text()
-    )
-
-    with serving("--model", name) as server, client_of(server) as client:
-        for how in ({}, {"encoding_format": "float"}):
-            reply = client.embeddings.create(model=name, input=list(expected), **how)
-            got = [each.embedding for each in reply.data]
-            np.testing.assert_allclose(got, list(expected.values()), atol=1e-5)
-        with pytest.raises(openai.BadRequestError, match="maximum context length is 512"):
-            client.embeddings.create(model=name, input="word " * 600)

@@ -1,10 +1,8 @@
 """What real checkpoints and real clients do that the small models do not."""
 
-import json
 import shutil
 
 import numpy as np
-import openai
 import pytest
 import tokenizers
 from tokenizers import decoders, models
@@ -18,9 +16,8 @@ from npu_serving.generation.text.stream import TextStream
 from npu_serving.generation.text.templates import template_for
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.protocols.openai.requests import read_completion
-from tests.generation.test_loading import MINILM, command, edit
-from tests.support.language import client_of, downloaded, loaded, tiny, user
-from tests.support.server import serving
+from tests.generation.test_loading import command
+from tests.support.language import edit, loaded, tiny, user
 
 
 @pytest.fixture
@@ -144,24 +141,3 @@ def test_a_terminal_that_lacks_a_character_does_not_end_the_command(monkeypatch)
     done = command("generate", "--model", tiny(), "hi", "--max_new_tokens", 100)
 
     assert done.returncode == 0 and "?" in done.stdout, done.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "document", "words"),
-    [
-        ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "max_tokens"),
-        ("2_Dense/config.json", {"out_features": 128}, "2_Dense"),
-    ],
-)
-def test_embeddings_that_we_would_get_wrong_are_refused(tmp_path, name, document, words):
-    folder = shutil.copytree(downloaded(MINILM), tmp_path / "minilm")
-    (folder / name).parent.mkdir(exist_ok=True)
-    (folder / name).write_text(json.dumps(document))
-
-    with (
-        serving("--model", folder) as server,
-        client_of(server) as client,
-        pytest.raises(openai.BadRequestError, match=words),
-    ):
-        client.embeddings.create(model="minilm", input="a")

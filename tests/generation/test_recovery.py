@@ -1,5 +1,6 @@
 """A language model whose emulated card fails, and comes back."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -9,7 +10,7 @@ import pytest
 
 from tests.generation.cards import complete, cut, on
 from tests.support.emulator import Emulator
-from tests.support.language import client_of, tiny
+from tests.support.language import cases_of, client_of, served_tokens, spelt, tiny
 from tests.support.server import wait_until
 
 
@@ -115,6 +116,27 @@ def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_pat
         assert complete(client, 8).usage.completion_tokens == 8
         assert status_of(server)["fallback"] is None
         assert status_of(server)["generation"]["restarts"] == 1
+
+
+def test_the_fallback_and_the_returning_card_serve_the_files_that_were_loaded(tmp_path):
+    emulator, case = Emulator(tmp_path / "host", "910B3:0"), cases_of(tiny("poet"))[1]
+    model, poet = (shutil.copytree(tiny(name), tmp_path / name) for name in ("llama", "poet"))
+    flags = ("--precision", "fp32", f"--lora=poet={poet}")
+
+    with on(emulator, model, *flags, falls_back=True) as server, client_of(server) as client:
+        shutil.copyfile(
+            tiny("tied-with-only-a-head") / "model.safetensors", model / "model.safetensors"
+        )
+        shutil.rmtree(poet)
+        emulator.fail(0, 507010)
+        with pytest.raises(openai.APIStatusError, match="507010"):
+            complete(client, 8)
+        for device in ("cpu", "npu:0"):
+            wait_until(lambda device=device: status_of(server)["devices"] == [device])
+            assert served_tokens(client, "poet", case["prompt"]) == spelt(tiny(), case["answer"])
+            emulator.clear()
+
+    assert emulator.compiles() == 1
 
 
 def test_the_fallback_is_restarted_while_the_card_stays_out(tmp_path):

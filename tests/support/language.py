@@ -7,7 +7,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from npu_serving.core.errors import ServingError
 from npu_serving.generation import from_pretrained
@@ -16,16 +18,17 @@ from tests.support.paths import CACHE, ROOT
 from tests.support.stock_env.once import built_once
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SCRIPT = ROOT / "tests/generation/references.py"
 
 
-def reference(kind, *arguments):
+def reference(kind, *arguments, script="references.py"):
+    script = ROOT / "tests/generation" / script
+
     def build(folder):
-        command = [sys.executable, _SCRIPT, kind, folder, *arguments]
+        command = [sys.executable, script, kind, folder, *arguments]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
 
-    recipe = hashlib.sha256(_SCRIPT.read_bytes()).hexdigest()[:8]
+    recipe = hashlib.sha256(script.read_bytes()).hexdigest()[:8]
     return built_once(f"language/{kind}-{recipe}", build)
 
 
@@ -40,6 +43,18 @@ def downloaded(name):
         return fetch(name)
     except ServingError as error:
         pytest.skip(str(error))
+
+
+def edit(folder, name="config.json", **changes):
+    path = folder / name
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_weights(folder, changes, name="model.safetensors"):
+    """`changes` maps a tensor's name to its new values, or to None to remove it."""
+    weights = load_file(folder / name) | changes
+    kept = {key: np.asarray(each, "f") for key, each in weights.items() if each is not None}
+    save_file(kept, folder / name)
 
 
 def cases_of(folder):

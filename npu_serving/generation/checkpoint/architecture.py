@@ -9,7 +9,8 @@ import numpy as np
 
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.tensors import Array
-from npu_serving.generation.checkpoint.files import ENCODERS, read_object
+from npu_serving.generation.checkpoint.files import ENCODERS, check_keys, read_object
+from npu_serving.generation.checkpoint.task import GENERATION, other_task
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "glm", "glm4", "chatglm")
 _CHATGLM_KEYS = {
@@ -20,6 +21,26 @@ _CHATGLM_KEYS = {
     "seq_length": "max_position_embeddings",
     "layernorm_epsilon": "rms_norm_eps",
 }
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    **{family: {"sliding_window": 4096} for family in ("mistral", "qwen2", "qwen3")},
+    **{family: {"rms_norm_eps": 1.5625e-7, "attention_bias": True} for family in ("glm", "glm4")},
+    "chatglm": {"layernorm_epsilon": 1e-5},
+}
+"""What a family takes for a key that is left out, where no tensor's shape would show it."""
+_ONLY_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "attention_chunk_size": (),
+    "kv_sharing_modes": (),
+    "per_layer_config": ({},),
+    # ChatGLM's.
+    "apply_residual_connection_post_layernorm": (False,),
+    "post_layer_norm": (True,),
+    "pre_seq_len": (),
+    "rmsnorm": (True,),
+}
+"""The keys that change the result, each with the values that are built beside null."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,8 @@ class Architecture:
     windows: tuple[int | None, ...]
     """For each layer, how many tokens one sees, itself included."""
     is_tied: bool
+    biased: tuple[str, ...]
+    """The projections that have a bias."""
 
     @property
     def layers(self) -> int:
@@ -68,8 +91,18 @@ def read_architecture(folder: Path) -> Architecture:
         raise bad_setup(
             f"{folder} is already quantised; give the plain weights, and --precision int8"
         )
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise bad_setup(f"{folder} has the activation {quoted(activation)}; only silu is built")
+    if made_for := other_task(config, GENERATION):
+        raise bad_setup(
+            f"{folder} is a {made_for}, which does not generate text; classifiers and rerankers "
+            "are not served from safetensors, so export it to ONNX"
+        )
+    if any(folder.glob("[0-9]_Pooling")):
+        raise bad_setup(
+            f"{folder} is an embedding model, since it has a Pooling module, and does not "
+            f"generate text; embeddings are built only for {', '.join(ENCODERS)}"
+        )
+    check_keys(folder / "config.json", config, _ONLY_VALUES)
+    config = _DEFAULTS.get(family, {}) | config
     try:
         return _architecture(family, _from_chatglm(config) if family == "chatglm" else config)
     except KeyError as error:
@@ -82,8 +115,6 @@ def _from_chatglm(config: dict[str, Any]) -> dict[str, Any]:
     usual = {_CHATGLM_KEYS[key]: value for key, value in config.items() if key in _CHATGLM_KEYS}
     if config.get("multi_query_attention"):
         usual["num_key_value_heads"] = config["multi_query_group_num"]
-    if config.get("apply_residual_connection_post_layernorm") or not config.get("rmsnorm", True):
-        raise ValueError("only RMSNorm, before each sublayer, is built")
     ratio = config.get("rope_ratio", 1)
     # Only its name tells ChatGLM2, whose ratio divides the positions, from ChatGLM3.
     if "chatglm2" in str(config.get("_name_or_path")).lower():
@@ -113,7 +144,22 @@ def _architecture(family: str, config: dict[str, Any]) -> Architecture:
         pairs_neighbours="glm" in family,
         windows=_windows(family, config, _size(config, "num_hidden_layers")),
         is_tied=bool(config.get("tie_word_embeddings")),
+        biased=_biased(family, config),
     )
+
+
+def _biased(family: str, config: dict[str, Any]) -> tuple[str, ...]:
+    attention, mlp = ("q", "k", "v", "o"), ("gate", "up", "down")
+    by_family: dict[str, dict[str, tuple[str, ...]]] = {
+        "llama": {"attention_bias": attention, "mlp_bias": mlp},
+        "qwen3": {"attention_bias": attention},
+        **{each: {"attention_bias": attention[:3]} for each in ("glm", "glm4")},
+        "chatglm": {"add_qkv_bias": attention[:3], "add_bias_linear": attention + mlp},
+    }
+    if family == "qwen2":
+        return attention[:3]
+    by_key = by_family.get(family, {})
+    return tuple(role for key, roles in by_key.items() if config.get(key) for role in roles)
 
 
 def _size(config: dict[str, Any], key: str) -> int:
@@ -123,23 +169,42 @@ def _size(config: dict[str, Any], key: str) -> int:
 
 
 def _windows(family: str, config: dict[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = config.get("sliding_window")
-    if family == "mistral":
-        return (window,) * layers
-    if not (family.startswith("qwen") and config.get("use_sliding_window")):
+    is_qwen = family.startswith("qwen")
+    is_on = "sliding_window" in config and (config.get("use_sliding_window") or not is_qwen)
+    window = _size(config, "sliding_window") if is_on else None
+    if not (is_qwen or family == "mistral"):
+        # transformers would cut the cache to it, but not the prompt.
+        if window and window < config.get("max_position_embeddings", 2048):
+            raise ValueError(f"sliding_window is {window}, but a {family} model has none")
         return (None,) * layers
-    if kinds := config.get("layer_types"):
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return tuple(
-        window if at >= config.get("max_window_layers", 28) else None for at in range(layers)
-    )
+    first = config.get("max_window_layers", 28) if is_qwen else 0
+    usual = ["sliding_attention" if at >= first else "full_attention" for at in range(layers)]
+    kinds, windows = config.get("layer_types", usual), {"sliding_attention": window}
+    if len(kinds) != layers or set(kinds) - {*windows, "full_attention"}:
+        raise ValueError(f"layer_types must be full_attention or sliding_attention, {layers} times")
+    return tuple(map(windows.get, kinds))
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the RoPE settings, which a config may keep in three places."""
+    new, old = config.get("rope_parameters", {}), config.get("rope_scaling", {})
+    if nested := [key for key, value in (new | old).items() if isinstance(value, dict)]:
+        raise ValueError(f"rope_parameters for one type of layer ({nested[0]}) are not built")
+    rope = {key: config[key] for key in config.keys() & {"rope_theta", "partial_rotary_factor"}}
+    rope |= old or new
+    if new.get("rope_theta") not in (None, rope.get("rope_theta", 10000)):
+        raise ValueError("rope_scaling hides the rope_theta of rope_parameters; keep one of them")
+    length = "original_max_position_embeddings"
+    usual = rope.get(length, config.get("max_position_embeddings", 2048))
+    return rope | {length: config.get(length, usual)}
 
 
 def _frequencies(family: str, config: dict[str, Any], head_size: int) -> Array:
-    rope = {**config, **config.get("rope_parameters", {}), **config.get("rope_scaling", {})}
-    turning = (
-        int(head_size * rope.get("partial_rotary_factor", 0.5)) if "glm" in family else head_size
-    )
+    rope = _rope(config)
+    share = rope.get("partial_rotary_factor", 0.5 if "glm" in family else 1)
+    if not (0 < share <= 1 if "glm" in family else share == 1):
+        raise ValueError(f"a partial_rotary_factor of {share} is not built for {family}")
+    turning = int(head_size * share)
     powers = np.arange(0, turning, 2, dtype=np.float32) / turning
     if not 0 < (theta := np.float32(rope.get("rope_theta", 10000))) < np.inf:
         raise ValueError(f"rope_theta must be a positive number, but is {theta}")

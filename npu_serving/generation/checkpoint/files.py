@@ -4,13 +4,14 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from npu_serving.core.errors import ServingError, bad_setup, missing_extra, one_line
+from npu_serving.core.errors import ServingError, bad_setup, missing_extra, one_line, quoted
 from npu_serving.core.spec import Format
 from npu_serving.core.text import read_text
 from npu_serving.formats.folder import file_named, find_graph
@@ -20,6 +21,7 @@ PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)")
 ENCODERS = ("bert", "roberta", "xlm-roberta")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TEXT_FILES = ["*.json", "*.jinja", "tokenizer.model"]
+_MODULE_FILES = ["[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"]
 _ONNX_NAMES = ("model.onnx", "decoder_model_merged.onnx")
 _CONVERT = "docs/generation.md says how to convert it"
 
@@ -92,17 +94,38 @@ def home_of(path: Path) -> Path:
     return folder.parent if is_inner else folder
 
 
+def text_files(folder: Path) -> list[Path]:
+    """Returns a model's configs and tokenizer, and its modules of sentence-transformers."""
+    found = (path for pattern in (*_TEXT_FILES, *_MODULE_FILES) for path in folder.glob(pattern))
+    return [path for path in found if path.is_file() and not path.name.endswith(".index.json")]
+
+
 def read_object(folder: Path, name: str) -> dict[str, Any]:
     """Empty if there is no such file."""
+    document = read_document(folder, name, {})
+    if type(document) is not dict:
+        raise bad_setup(f"{folder / name} must hold a JSON object")
+    return document
+
+
+def read_document(folder: Path, name: str, default: Any) -> Any:
     if not (folder.is_dir() and (path := file_named(folder, name))):
-        return {}
+        return default
     try:
-        document = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise bad_setup(f"{path} is not JSON: {error}") from None
-    if type(document) is not dict:
-        raise bad_setup(f"{path} must hold a JSON object")
-    return document
+
+
+def check_keys(file: Path, config: Mapping[str, Any], built: Mapping[str, tuple[Any, ...]]) -> None:
+    """Refuses a key of `built` whose value is neither null nor one of those listed for it."""
+    for key, values in built.items():
+        if config.get(key) not in (None, *values):
+            only = f" (only {quoted(values[0])} is)" if values else ""
+            raise bad_setup(
+                f"{file} has {key}: {quoted(config[key])}, which changes the result and is not "
+                f"built{only}; if the model does not need that key, remove it"
+            )
 
 
 def _refuse_other_checkpoints(path: Path) -> None:

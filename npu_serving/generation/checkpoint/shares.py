@@ -1,31 +1,49 @@
 """One card's share of a decoder's weights, in the forms that the graph multiplies by."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from npu_serving.core.tensors import Array
-from npu_serving.generation.checkpoint.adapters import Adapter
+from npu_serving.generation.checkpoint.adapters import Adapter, check_has_no_adapter
 from npu_serving.generation.checkpoint.architecture import Architecture, read_architecture
 from npu_serving.generation.checkpoint.naming import Naming, Part
 from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
 
 _ADAPTABLE = ("q", "k", "v", "o", "gate", "up", "down")
 _SPLIT_BY_INPUT = ("o", "down")
+_IDLE = re.compile(r"rotary\w*\.(inv_freq|cos_cached|sin_cached)$|^v_head\.")
+"""Tensors that follow from the config, and the value head that only training reads."""
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, adapters: Sequence[Path]) -> None:
+    def __init__(
+        self, folder: Path, adapters: Sequence[Path], cache_dir: Path | None = None
+    ) -> None:
+        """With a `cache_dir`, it reads snapshots of the weights, which are kept there."""
         self.shape: Architecture = read_architecture(folder)
         self.files = weight_files(folder)
-        self.tensors = Tensors(self.files)
+        self.tensors = Tensors(self.files, cache_dir)
         self.naming = Naming(self.shape, self.tensors)
+        tables = self.naming.tables
+        has_both = self.shape.is_tied and all(name in self.tensors for name in tables)
+        if has_both and not self.tensors.are_equal(*tables):  # transformers unties them too.
+            self.shape = replace(self.shape, is_tied=False)
+            self.naming = Naming(self.shape, self.tensors)
+        self.tensors.check_all_used(self.naming.tensor_names(), _IDLE)
+        if folder not in adapters:
+            check_has_no_adapter(folder)
         layers = range(self.shape.layers)
         modules = {self.naming.module(role, layer) for role in _ADAPTABLE for layer in layers}
-        self.adapters = [Adapter(each, modules) for each in adapters]
+        self.adapters = [Adapter(each, modules, cache_dir) for each in adapters]
+
+    def check_unchanged(self) -> None:
+        for tensors in (self.tensors, *(each.tensors for each in self.adapters)):
+            tensors.check_unchanged()
 
 
 class LowRank(NamedTuple):
@@ -67,10 +85,11 @@ class Share:
         self._checkpoint, self._tensors = checkpoint, checkpoint.tensors
         self._rank, self._ranks = rank, ranks
 
-    def norm(self, role: str, layer: int = 0, needed: bool = True) -> Array | None:
-        name = f"{self._checkpoint.naming.module(role, layer)}.weight"
-        if not (needed or name in self._tensors):
+    def norm(self, role: str, layer: int = 0) -> Array | None:
+        """Returns the norm's weight, or None if the family has no such norm."""
+        if role not in self._checkpoint.naming:
             return None
+        name = f"{self._checkpoint.naming.module(role, layer)}.weight"
         is_of_head = role in ("q_norm", "k_norm")
         self._tensors.check(name, (self.shape.head_size if is_of_head else self.shape.width,))
         return self._tensors.read(name)[self.shape.head_order if is_of_head else ALL]
@@ -101,6 +120,8 @@ class Share:
     def _cut(self, role: str, layer: int) -> _Cut:
         part = self._checkpoint.naming.part(role, layer)
         self._tensors.check(f"{part.module}.weight", part.whole)
+        if f"{part.module}.bias" in self._tensors:
+            self._tensors.check(f"{part.module}.bias", part.whole[:1])
         count = part.length if role in _SPLIT_BY_INPUT else -(-part.length // self._ranks)
         start = 0 if role in _SPLIT_BY_INPUT else count * self._rank
         end = min(start + count, part.length)  # A vocabulary need not divide.

@@ -1,18 +1,24 @@
 """The tensors of a folder's safetensors files, read a part at a time."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from npu_serving.convert import cache
 from npu_serving.core.errors import bad_setup, missing_extra, one_line
+from npu_serving.core.snapshot import Snapshot
+from npu_serving.core.spec import Format, ModelFiles
 from npu_serving.core.tensors import Array, Shape
 from npu_serving.formats.damage import check_is_there, damaged
 from npu_serving.generation.checkpoint.files import read_object
 
 ALL = slice(None)
 _FLOATS = ("F32", "F16", "BF16", "F64")
+_ROWS_AT_ONCE = 4096
 
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
@@ -31,20 +37,33 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
 
 
 class Tensors:
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], cache_dir: Path | None = None) -> None:
+        """With a `cache_dir`, it reads a snapshot that is kept there."""
         try:
             import ml_dtypes  # noqa: F401  # NumPy knows bfloat16 only once this is imported.
             from safetensors import safe_open
         except ImportError:
             raise missing_extra("llm", "reading safetensors needs more") from None
         self.folder = files[0].parent
+        self._snapshot = Snapshot(files, cache_dir)
+        self._files = list(map(self._snapshot.path_of, files))
         self._homes: dict[str, Any] = {}
         for path in files:
             try:
-                file: Any = safe_open(path, "np")
+                file: Any = safe_open(self._snapshot.path_of(path), "np")
             except Exception as error:
                 raise damaged(path, one_line(error, 100)) from None
             self._homes |= dict.fromkeys(file.keys(), file)
+
+    @cached_property
+    def digest(self) -> str:
+        """The checksum of the files as they were opened."""
+        digest = cache.digest(ModelFiles(Format.OTHER, self._files[0], tuple(self._files[1:])))
+        self.check_unchanged()
+        return digest
+
+    def check_unchanged(self) -> None:
+        self._snapshot.check()
 
     @property
     def names(self) -> list[str]:
@@ -62,6 +81,24 @@ class Tensors:
                 f"in {self.folder}, {name} is {list(self.shape(name))}, but the model's config "
                 f"makes it {list(expected)}"
             )
+
+    def check_all_used(self, used: Collection[str], idle: re.Pattern[str]) -> None:
+        """Refuses a tensor that is not `used`, unless it is `idle` or a bias of zeros."""
+        for name in self._homes:
+            if name in used or idle.search(name):
+                continue
+            if not name.endswith(".bias") or np.any(self._slice(name)[ALL]):
+                raise bad_setup(
+                    f"{self.folder} has the tensor {name}, which the model in its config.json does "
+                    "not use; correct the config, or remove the tensor if it is not needed"
+                )
+
+    def are_equal(self, first: str, second: str) -> bool:
+        rows = self.shape(first)[0]
+        parts = (slice(at, min(at + _ROWS_AT_ONCE, rows)) for at in range(0, rows, _ROWS_AT_ONCE))
+        return self.shape(first) == self.shape(second) and all(
+            np.array_equal(self.read(first, part), self.read(second, part)) for part in parts
+        )
 
     def read(self, name: str, *parts: slice) -> Array:
         """As float32."""

@@ -16,17 +16,21 @@ _INT8_BLOCK = 32
 
 
 class Arithmetic:
-    def __init__(self, sketch: Sketch, is_half: bool, is_int8: bool, epsilon: float) -> None:
+    def __init__(
+        self, sketch: Sketch, is_half: bool, is_int8: bool, epsilon: float, is_exact: bool = True
+    ) -> None:
+        """`is_exact` says that the device multiplies float32 matrices without rounding them."""
+        self.is_half, self.rounds_products = is_half, is_half or not is_exact
         self.dtype: Any = np.float16 if is_half else np.float32
         """Of matrices and the cache. Norms, softmax and the residual stay in float32."""
         self._sketch = sketch
-        self._is_half, self._is_int8, self._epsilon = is_half, is_int8, epsilon
+        self._is_int8, self._epsilon = is_int8, epsilon
 
     def narrow(self, value: str) -> str:
-        return self._sketch.cast(value, np.float16) if self._is_half else value
+        return self._sketch.cast(value, np.float16) if self.is_half else value
 
     def widen(self, value: str) -> str:
-        return self._sketch.cast(value, np.float32) if self._is_half else value
+        return self._sketch.cast(value, np.float32) if self.is_half else value
 
     def norm(self, value: str, weight: Array | None) -> str:
         """RMSNorm, from float32 to float32. With no weight there is none."""
@@ -34,7 +38,7 @@ class Arithmetic:
             return value
         op, spread = (
             self._sketch.op,
-            self._half_spread(value) if self._is_half else self._spread(value),
+            self._half_spread(value) if self.is_half else self._spread(value),
         )
         return op("Mul", op("Div", value, spread), self._sketch.weight(weight, np.float32))
 
@@ -49,6 +53,13 @@ class Arithmetic:
             own = op("Mul", op("MatMul", value, down), op("MatMul", chosen, owners))
             result = op("Add", result, op("MatMul", own, up))
         return result
+
+    def project_wide(self, value: str, projection: Projection) -> str:
+        """Gives float32, in which it adds the bias: in float16 a large one would hide the rest."""
+        result = self.widen(self.project(value, projection._replace(bias=None)))
+        if projection.bias is None:
+            return result
+        return self._sketch.op("Add", result, self._sketch.weight(projection.bias, np.float32))
 
     def _spread(self, value: str) -> str:
         """In the form that ONNX Runtime fuses."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from npu_serving.convert import cache
 from npu_serving.core.progress import working
-from npu_serving.core.spec import Format, ModelFiles
 from npu_serving.generation.checkpoint.shares import Checkpoint, Share
 from npu_serving.generation.graph import manifest
 from npu_serving.generation.graph.arithmetic import Arithmetic
@@ -22,10 +21,10 @@ from npu_serving.generation.graph.segment import Segment, Sublayer
 from npu_serving.generation.graph.sketch import Sketch
 
 KIND = "decoder"
-_RECIPE = 3
+_RECIPE = 4
 """Raise it when the same checkpoint would give other graphs."""
-EARLIER_RECIPE = {"recipe": [2, 1]}
-"""The first release's graphs take the same inputs, so its cache entries are still used."""
+_EARLIER_RECIPES = (3, 2)
+"""Their graphs still run. In float16 they round attention scores."""
 _OPSET, _OPSET_OF_INT8_BLOCKS = 13, 21
 # Protobuf, and with it atc, cannot hold a model of 2 GiB.
 _LARGEST_FOR_ATC = 3 << 29
@@ -36,18 +35,26 @@ Compile = Callable[[Path, Sketch, int], Path]
 
 
 def key_of(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
+    # The graphs take the rotations as inputs, and the frequencies' last bits differ between CPUs.
+    shape = asdict(layout.shape) | {"frequencies": len(layout.shape.frequencies)}
     key = {
         "recipe": [_RECIPE, manifest.VERSION],
-        "model": digest_of(checkpoint.files),
-        "shape": hashlib.sha256(repr(asdict(layout.shape)).encode()).hexdigest(),
-        "adapters": [[digest_of(each.files), each.config] for each in checkpoint.adapters],
+        "model": checkpoint.tensors.digest,
+        "shape": _hash_of(shape),
+        "adapters": [[each.tensors.digest, each.config] for each in checkpoint.adapters],
         "cut": [layout.precision, layout.is_half, layout.ranks, layout.stages],
     }
     return dict(json.loads(json.dumps(key)))  # As the cache will give it back.
 
 
-def digest_of(files: list[Path]) -> str:
-    return cache.digest(ModelFiles(Format.OTHER, files[0], tuple(files[1:])))
+def earlier_keys(key: dict[str, Any], layout: Layout) -> list[dict[str, Any]]:
+    """Returns the keys under which earlier releases stored this decoder, the newest first."""
+    shape = {name: value for name, value in asdict(layout.shape).items() if name != "biased"}
+    return [key | {"recipe": [each, 1], "shape": _hash_of(shape)} for each in _EARLIER_RECIPES]
+
+
+def _hash_of(shape: dict[str, Any]) -> str:
+    return hashlib.sha256(repr(shape).encode()).hexdigest()
 
 
 def built_for_onnxruntime(
@@ -58,7 +65,8 @@ def built_for_onnxruntime(
             build_into(folder, folder, checkpoint, layout, None)
 
     key = key_of(checkpoint, layout)
-    earlier = cache.find(cache_dir, KIND, key | EARLIER_RECIPE)
+    as_good = [] if layout.is_half else earlier_keys(key, layout)
+    earlier = next(filter(None, (cache.find(cache_dir, KIND, each) for each in as_good)), None)
     return earlier or cache.cached(cache_dir, KIND, key, make)
 
 
@@ -69,14 +77,20 @@ def build_into(
     layout: Layout,
     compile: Compile | None,
     is_static: bool = False,
+    is_exact: bool = True,
 ) -> None:
-    """`is_static` says that `compile` makes a file for each gear, which must not hold weights."""
-    builder = _Builder(folder, scratch, checkpoint, layout, compile, is_static)
+    """`is_static` says that `compile` makes a file for each gear, which must not hold weights.
+
+    `is_exact` says that the result multiplies float32 matrices without rounding them.
+    """
+    checkpoint.check_unchanged()
+    builder = _Builder(folder, scratch, checkpoint, layout, compile, is_static, is_exact)
     shards: Shards = [
         [builder.shard(stage, rank) for rank in range(layout.ranks)]
         for stage in range(layout.stages)
     ]
     _write_embedding(folder / manifest.EMBEDDING_FILE, checkpoint, layout)
+    checkpoint.check_unchanged()  # Or the entry would hold other weights than its key says.
     manifest.write_manifest(folder, shards)
 
 
@@ -89,9 +103,10 @@ class _Builder:
         layout: Layout,
         compile: Compile | None,
         is_static: bool,
+        is_exact: bool,
     ) -> None:
         self._folder, self._scratch, self._compile = folder, scratch, compile
-        self._checkpoint, self._layout = checkpoint, layout
+        self._checkpoint, self._layout, self._is_exact = checkpoint, layout, is_exact
         # Every layer then runs the same two graphs, so there are three compiles and not hundreds.
         # And atc would widen int8 constants, whereas inputs stay as they are.
         self._weights_are_inputs = (
@@ -135,7 +150,9 @@ class _Builder:
             sketch = Sketch(
                 file, _OPSET_OF_INT8_BLOCKS if is_int8 and not are_inputs else _OPSET, are_inputs
             )
-            arithmetic = Arithmetic(sketch, layout.is_half, is_int8, layout.shape.epsilon)
+            arithmetic = Arithmetic(
+                sketch, layout.is_half, is_int8, layout.shape.epsilon, self._is_exact
+            )
             segment = Segment(sketch, arithmetic, share, sublayers)
             segment.draw()
         sketch.save(graph)

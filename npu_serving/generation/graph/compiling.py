@@ -19,7 +19,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN
 from npu_serving.generation.checkpoint.shares import Checkpoint
-from npu_serving.generation.graph.building import EARLIER_RECIPE, KIND, build_into, key_of
+from npu_serving.generation.graph.building import KIND, build_into, earlier_keys, key_of
 from npu_serving.generation.graph.layout import Gear, Layout
 from npu_serving.generation.graph.sketch import Axes, Sketch
 
@@ -53,18 +53,19 @@ def built_for_card(
     key |= {"virtual": True} if card.is_virtual and toolkit.atc else {}
     # A host with no atc takes what any toolkit has compiled.
     key |= {"toolkit": toolkit.version} if toolkit.atc else {}
-    earlier = key | EARLIER_RECIPE | {"flags": atc_options.fingerprint(earlier_flags)}
     key |= {"flags": atc_options.fingerprint(flags | exact)}
     if folder := _stored(options.cache_dir, key):
         return folder
-    if folder := _stored(options.cache_dir, earlier):
-        log.warning(
-            "model %r uses files from an earlier release, which compute a few more steps in fp16; "
-            "to compile it again, delete %s",
-            *(name, folder),
-        )
-        return folder
     if toolkit.atc is None:
+        either = [key["flags"], atc_options.fingerprint(earlier_flags)]
+        for earlier, own_flags in product(earlier_keys(key, layout), either):
+            if folder := _stored(options.cache_dir, earlier | {"flags": own_flags}):
+                log.warning(
+                    "model %r uses files from an earlier release, whose attention is less "
+                    "accurate, since this host has no atc; compile it again on a host that has",
+                    name,
+                )
+                return folder
         raise ServingError(
             Cause.UNSUPPORTED,
             f"model {name!r} needs compiling for {chip}, but {toolkit.home} has no atc, and "
@@ -137,7 +138,8 @@ class _Compiler:
                     run(graph, part, _input_shape(shapes, sizes)).rename(files / f"{number}.om")
                 return files
 
-            build_into(folder, scratch, self.checkpoint, self.layout, compile, is_static)
+            is_exact = flags != self.flags
+            build_into(folder, scratch, self.checkpoint, self.layout, compile, is_static, is_exact)
 
 
 def _shapes(sketch: Sketch, layout: Layout, lanes: int) -> dict[str, Axes]:

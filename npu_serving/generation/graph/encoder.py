@@ -1,42 +1,78 @@
 """A BERT-type checkpoint as an ONNX file, which then serves as any other does."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.convert import cache
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
-from npu_serving.generation.checkpoint.files import read_object
+from npu_serving.generation.checkpoint.adapters import check_has_no_adapter
+from npu_serving.generation.checkpoint.files import check_keys, read_object
+from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
 from npu_serving.generation.checkpoint.tensors import Tensors, weight_files
-from npu_serving.generation.graph.building import digest_of
 from npu_serving.generation.graph.sketch import Sketch
 
-_RECIPE = 1
+_RECIPE = 2
 _AXES = ("rows", "tokens")
-_MASKED = -10000
+_MASKED = -30000
+_ONLY_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("gelu",),
+    "position_embedding_type": ("absolute",),
+    **dict.fromkeys(["is_decoder", "is_causal", "add_cross_attention"], (False,)),
+    **dict.fromkeys(["per_layer_config", "pruned_heads"], ({},)),
+    "quantization_config": (),
+}
+"""The keys that change the result, each with the values that are built beside null."""
+_IDLE = re.compile(r"^(cls|lm_head)\.|^(\w+\.)?pooler\.|embeddings\.(position|token_type)_ids$")
+"""The heads that train an encoder, and tensors that only count."""
+_MODULE = re.compile(
+    r"(?:bert\.|roberta\.)?(?:embeddings\.(?:(?:word|position|token_type)_embeddings|LayerNorm)|"
+    r"encoder\.layer\.(\d+)\.(?:attention\.self\.(?:query|key|value)|intermediate\.dense|"
+    r"(?:attention\.)?output\.(?:dense|LayerNorm)))\.(?:weight|bias|gamma|beta)"
+)
 
 
 def encoder_graph(name: str, folder: Path, cache_dir: Path) -> Path:
-    config, files = read_object(folder, "config.json"), weight_files(folder)
+    config, tensors = read_object(folder, "config.json"), Tensors(weight_files(folder))
+    _check(folder, config, tensors)
 
     def make(entry: Path) -> None:
         with working(f"building the graph of {name}"), (entry / "model.data").open("wb") as data:
             sketch = Sketch(data, 13)
-            draw_encoder(sketch, folder, Tensors(files))
+            draw_encoder(sketch, folder, tensors)
         sketch.save(entry / "model.onnx")
+        tensors.check_unchanged()
 
-    key = {"recipe": _RECIPE, "model": digest_of(files), "config": config}
+    key = {"recipe": _RECIPE, "model": tensors.digest, "config": config}
+    earlier = cache.find(cache_dir, "encoder", key | {"recipe": 1})
+    if earlier and not cache.find(cache_dir, "encoder", key):
+        toolkit = find_toolkit()
+        if toolkit and not toolkit.atc:  # The cache's .om files are of that graph alone.
+            return earlier / "model.onnx"
     return cache.cached(cache_dir, "encoder", key, make) / "model.onnx"
+
+
+def _check(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
+    if made_for := other_task(config, EMBEDDING):
+        raise bad_setup(
+            f"{folder} is a {made_for}, which gives no embeddings; classifiers and rerankers are "
+            "not served from safetensors, so export it to ONNX"
+        )
+    check_keys(folder / "config.json", config, _ONLY_VALUES)
+    check_has_no_adapter(folder)
+    if type(layers := config.get("num_hidden_layers")) is int:  # Drawing names what else it is.
+        found = filter(None, map(_MODULE.fullmatch, tensors.names))
+        tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IDLE)
 
 
 def draw_encoder(sketch: Sketch, folder: Path, tensors: Tensors) -> None:
     config = read_object(folder, "config.json")
-    kinds = (config.get("hidden_act", "gelu"), config.get("position_embedding_type", "absolute"))
-    if kinds != ("gelu", "absolute"):
-        raise bad_setup(f"{folder} has {kinds}, and only gelu with absolute positions is built")
+    _check(folder, config, tensors)
     try:
         _Encoder(sketch, config, tensors).draw()
     except KeyError as error:
@@ -62,17 +98,11 @@ class _Encoder:
         ids, mask = (
             sketch.input(name, np.int64, _AXES) for name in ("input_ids", "attention_mask")
         )
-        # RoBERTa's positions begin after its padding token's.
-        first = (
-            0 if self._config["model_type"] == "bert" else self._config.get("pad_token_id", 1) + 1
-        )
-        tokens = op("Gather", op("Shape", ids), sketch.constant([1]))
-        table = self._weight("embeddings.position_embeddings.weight", slice(first, None))
         hidden = op("Gather", self._weight("embeddings.word_embeddings.weight"), ids)
         hidden = op(
             "Add", hidden, self._weight("embeddings.token_type_embeddings.weight", slice(1))
         )
-        hidden = op("Add", hidden, op("Slice", table, sketch.constant([0]), tokens))
+        hidden = op("Add", hidden, self._positions(ids))
         hidden = self._norm(hidden, "embeddings")
         hidden_places = op("Sub", self._number(1), sketch.cast(mask, np.float32))
         bias = op(
@@ -84,21 +114,31 @@ class _Encoder:
             hidden, "last_hidden_state", np.float32, (*_AXES, self._config["hidden_size"])
         )
 
+    def _positions(self, ids: str) -> str:
+        sketch, op = self._sketch, self._op
+        table = self._weight("embeddings.position_embeddings.weight")
+        if self._config["model_type"] == "bert":
+            tokens = op("Gather", op("Shape", ids), sketch.constant([1]))
+            return op("Slice", table, sketch.constant([0]), tokens)
+        # RoBERTa counts on from its padding token's number, and skips that token in a text too.
+        padding = sketch.constant(self._config.get("pad_token_id", 1), np.int32)
+        counts = sketch.cast(op("Not", op("Equal", sketch.cast(ids, np.int32), padding)), np.int32)
+        counted = op("Mul", op("CumSum", counts, sketch.constant(1, np.int32)), counts)
+        return op("Gather", table, op("Add", counted, padding))
+
     def _layer(self, hidden: str, bias: str, at: str) -> str:
         sketch, op, heads = self._sketch, self._op, self._config["num_attention_heads"]
-        size = self._config["hidden_size"] // heads
-        queries, keys, values = (
-            sketch.transpose(
-                sketch.reshape(
-                    self._dense(hidden, f"{at}.attention.self.{role}"), 0, 0, heads, size
-                ),
-                *order,
-            )
-            for role, order in (
-                ("query", (0, 2, 1, 3)),
-                ("key", (0, 2, 3, 1)),
-                ("value", (0, 2, 1, 3)),
-            )
+        size, own = self._config["hidden_size"] // heads, f"{at}.attention.self"
+
+        def by_head(value: str, *order: int) -> str:
+            return sketch.transpose(sketch.reshape(value, 0, 0, heads, size), *order)
+
+        # What all keys share moves a row's scores alike, which softmax undoes. A card would round
+        # such large scores to float16, so the keys lose their bias and the first token's part.
+        first = op("Slice", hidden, *(sketch.constant([each]) for each in (0, 1, 1)))
+        keys = by_head(self._product(op("Sub", hidden, first), f"{own}.key"), 0, 2, 3, 1)
+        queries, values = (
+            by_head(self._dense(hidden, f"{own}.{role}"), 0, 2, 1, 3) for role in ("query", "value")
         )
         scores = op("MatMul", op("Mul", queries, self._number(size**-0.5)), keys)
         mixed = op("MatMul", op("Softmax", op("Add", scores, bias), axis=-1), values)
@@ -114,8 +154,11 @@ class _Encoder:
         return self._norm(self._op("Add", self._dense(value, f"{at}.dense"), hidden), at)
 
     def _dense(self, value: str, at: str) -> str:
-        matrix = self._sketch.weight(self._tensors.read(f"{self._prefix}{at}.weight").T, np.float32)
-        return self._op("Add", self._op("MatMul", value, matrix), self._weight(f"{at}.bias"))
+        return self._op("Add", self._product(value, at), self._weight(f"{at}.bias"))
+
+    def _product(self, value: str, at: str) -> str:
+        matrix = self._tensors.read(f"{self._prefix}{at}.weight").T
+        return self._op("MatMul", value, self._sketch.weight(matrix, np.float32))
 
     def _norm(self, value: str, at: str) -> str:
         op, reduce = self._op, self._sketch.reduce

@@ -62,7 +62,9 @@ class Layout:
     @property
     def cache_bytes(self) -> int:
         """On each card."""
-        lanes = 2 * self.shape.layers * self.shape.kv_heads // (self.ranks * self.stages)
+        shape = self.shape
+        parts = 3 if self.is_half and "k" in shape.biased else 2  # Such keys take two.
+        lanes = parts * shape.layers * shape.kv_heads // (self.ranks * self.stages)
         return lanes * self.lane_bytes
 
     @property

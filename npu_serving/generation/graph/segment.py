@@ -16,6 +16,7 @@ import numpy as np
 
 from npu_serving.generation.checkpoint.shares import Share
 from npu_serving.generation.graph.arithmetic import ROWS, TOKENS, Arithmetic
+from npu_serving.generation.graph.scores import Scores
 from npu_serving.generation.graph.sketch import Sketch
 
 
@@ -33,8 +34,10 @@ class Segment:
         self._sublayers = sublayers
         self._size = share.shape.head_size
         self._fresh: list[str] = []
-        self.lanes = 2 * share.kv_heads * sum(each.kind == "attention" for each in sublayers)
-        """A lane is one head's keys, or its values, in one layer."""
+        self._scores = Scores(sketch, arithmetic, self._size, "k" in share.shape.biased)
+        layers = sum(each.kind == "attention" for each in sublayers)
+        self.lanes = (self._scores.key_parts + 1) * share.kv_heads * layers
+        """A lane is one head's values in one layer, or its keys, or one part of its keys."""
 
     def draw(self) -> None:
         sketch, math, share = self._sketch, self._math, self._share
@@ -57,7 +60,7 @@ class Segment:
     def _settled(self, delta: str, kind: str, layer: int) -> str:
         """GLM-4 norms what each sublayer gives. Before the first, that is zeros."""
         role, of = ("after_attention", layer) if kind == "mlp" else ("after_mlp", max(layer - 1, 0))
-        return self._math.norm(delta, self._share.norm(role, of, needed=False))
+        return self._math.norm(delta, self._share.norm(role, of))
 
     def _mlp(self, normed: str, layer: int) -> str:
         op, both = self._op, self._share.projection(["gate", "up"], layer)
@@ -68,16 +71,20 @@ class Segment:
     def _attention(self, normed: str, layer: int) -> str:
         sketch, op, math, size = self._sketch, self._op, self._math, self._size
         heads, kv_heads = self._share.heads, self._share.kv_heads
-        projected = math.project(normed, self._share.projection("qkv", layer))
+        projected = math.project_wide(normed, self._share.projection("qkv", layer))
         by_head = sketch.transpose(sketch.reshape(projected, 0, 0, -1, size), 0, 2, 1, 3)
         turning, values = sketch.split(by_head, 1, heads + kv_heads, kv_heads)
         queries, keys = sketch.split(self._rotated(turning, layer), 1, heads, kv_heads)
-        past_keys, past_values = self._past(len(self._fresh)), self._past(len(self._fresh) + 1)
-        self._fresh += [keys, values]
+        *new_keys, values = fresh = [*self._scores.for_cache(keys), math.narrow(values)]
+        *past_keys, past_values = (self._past(len(self._fresh) + at) for at in range(len(fresh)))
+        self._fresh += fresh
         # The heads that share keys become further queries of one head, so no key is repeated.
         queries = sketch.reshape(queries, 0, kv_heads, -1, size)
-        scores = [op("MatMul", queries, sketch.transpose(k, 0, 1, 3, 2)) for k in (past_keys, keys)]
-        to_past, to_new = self._weights(op("Concat", *scores, axis=3), layer)
+        name = "mask" if self._share.shape.windows[layer] is None else "window_mask"
+        mask = sketch.input(name, np.float32, (ROWS, 1, "queries", "keys"))
+        scores = self._scores.masked(queries, [past_keys, new_keys], mask)
+        weights = math.narrow(op("Softmax", scores, axis=-1))
+        to_past, to_new = sketch.many("Split", 2, weights, self._lengths, axis=3)
         mixed = op("Add", op("MatMul", to_past, past_values), op("MatMul", to_new, values))
         return math.project(
             self._by_token(sketch.reshape(mixed, 0, heads, -1, size)),
@@ -89,12 +96,11 @@ class Segment:
 
     def _rotated(self, turning: str, layer: int) -> str:
         sketch, op, math, share = self._sketch, self._op, self._math, self._share
-        if (of_queries := share.norm("q_norm", layer, needed=False)) is not None:
+        if (of_queries := share.norm("q_norm", layer)) is not None:
             weights = [of_queries] * share.heads + [share.norm("k_norm", layer)] * share.kv_heads
-            turning = math.narrow(math.norm(math.widen(turning), np.array(weights)[:, None]))
-        cos, sin = (
-            sketch.input(name, math.dtype, (ROWS, 1, TOKENS, self._size)) for name in ("cos", "sin")
-        )
+            turning = math.norm(turning, np.array(weights)[:, None])
+        axes = (ROWS, 1, TOKENS, self._size)
+        cos, sin = (sketch.input(name, np.float32, axes) for name in ("cos32", "sin32"))
         swapped = op("Concat", *sketch.split(turning, 3, *[self._size // 2] * 2)[::-1], axis=3)
         return op("Add", op("Mul", turning, cos), op("Mul", swapped, sin))
 
@@ -112,16 +118,6 @@ class Segment:
         lanes = sketch.constant(np.arange(self.lanes)[:, None], np.int32)
         places = op("Add", op("Mul", blocks, sketch.constant(self.lanes, np.int32)), lanes)
         return sketch.split(places, 1, *[heads] * (self.lanes // heads))
-
-    def _weights(self, scores: str, layer: int) -> list[str]:
-        """Those of the past, and those of this step's tokens."""
-        sketch, op = self._sketch, self._op
-        name = "mask" if self._share.shape.windows[layer] is None else "window_mask"
-        mask = sketch.input(name, np.float32, (ROWS, 1, "queries", "keys"))
-        weights = self._math.narrow(
-            op("Softmax", op("Add", self._math.widen(scores), mask), axis=-1)
-        )
-        return sketch.many("Split", 2, weights, self._lengths, axis=3)
 
     @cached_property
     def _lengths(self) -> str:

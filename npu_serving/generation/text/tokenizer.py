@@ -1,5 +1,6 @@
 """A model's tokenizer, and keeping users' text from becoming its control tokens."""
 
+import copy
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -32,11 +33,10 @@ class Tokenizer:
                 f"{path} has no tokenizer.json; name one with --tokenizer-name-or-path. "
                 "docs/generation.md says how to convert a SentencePiece tokenizer.model"
             )
-        self._file = file
         self.config = read_object(self.folder, "special_tokens_map.json") | read_object(
             self.folder, "tokenizer_config.json"
         )
-        self._inner = self._read()
+        self._inner = self._read(file)
         added = self._inner.get_added_tokens_decoder()
         self.specials = {token.content: number for number, token in added.items() if token.special}
         self._added = {number: token.content for number, token in added.items()}
@@ -58,9 +58,6 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """A raw prompt, as `transformers` would: its control tokens count."""
         return self._encode(self._inner, text, True)
-
-    def encode_as_text(self, text: str) -> list[int]:
-        return self._encode(self._plain, text, True)
 
     def defuse(self, text: str, keeps_markup: bool = False) -> str:
         """A user's text, marked so that `encode_chat` reads no control token in it."""
@@ -102,21 +99,29 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> Any:
-        plain = self._read()
+        plain = copy.deepcopy(self._inner)  # The file may have changed since it was read.
         plain.add_special_tokens([text for text in self._control if text not in self.specials])
         plain.encode_special_tokens = True
         return plain
 
-    def _read(self) -> Any:
+    def _read(self, file: Path) -> Any:
         try:
             import tokenizers
         except ImportError:
             raise missing_extra("llm", "a tokenizer needs more") from None
         try:
-            inner = tokenizers.Tokenizer.from_str(read_text(self._file))
+            inner = tokenizers.Tokenizer.from_str(read_text(file))
         except Exception as error:
+            raise bad_setup(f"{file} is not a tokenizer.json: {one_line(error, 200)}") from None
+        # transformers adds the tokens that only the config lists, in the order of their numbers.
+        try:
+            listed = self.config.get("added_tokens_decoder") or {}
+            for token in (listed[number] for number in sorted(listed, key=int)):
+                if inner.token_to_id(token["content"]) is None:
+                    inner.add_tokens([tokenizers.AddedToken(**token)])
+        except (TypeError, KeyError, ValueError) as error:
             raise bad_setup(
-                f"{self._file} is not a tokenizer.json: {one_line(error, 200)}"
+                f"added_tokens_decoder in {self.folder}'s config needs correcting: {error}"
             ) from None
         inner.no_truncation()
         inner.no_padding()

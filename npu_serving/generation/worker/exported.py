@@ -30,10 +30,12 @@ class Export:
     pasts: dict[str, TensorSpec]
     """By the output that gives each its next value."""
     logits: TensorSpec
+    files: tuple[Path, ...]
+    """The graph and its external data."""
 
 
 def read_export(path: Path) -> Export:
-    signature, _ = read_graph(path)
+    signature, weights = read_graph(path)
     inputs = {spec.name: spec for spec in signature.inputs if not PAST.fullmatch(spec.name)}
     presents = {
         m.groups(): each.name for each in signature.outputs if (m := _PRESENT.fullmatch(each.name))
@@ -52,7 +54,7 @@ def read_export(path: Path) -> Export:
     logits = next((each for each in signature.outputs if each.name.endswith("logits")), None)
     if logits is None:
         raise bad_setup(f"{path} has no output named logits")
-    return Export(path, inputs, pasts, logits)
+    return Export(path, inputs, pasts, logits, (path, *weights))
 
 
 def _empty(past: TensorSpec) -> Array:

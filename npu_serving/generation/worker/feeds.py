@@ -11,7 +11,7 @@ from npu_serving.generation.graph.layout import Gear, Layout
 from npu_serving.generation.graph.manifest import EMBEDDING_FILE
 from npu_serving.generation.worker.jobs import Row
 
-_MASKED = np.float32(-30000)
+_MASKED = np.float32(-1e30)
 
 
 class Feeds:
@@ -76,10 +76,10 @@ class Feeds:
             self._shape.head_size**-0.25,
         )
         cos, sin = np.cos(angles) * scale, np.sin(angles) * scale
-        return {
-            "cos": np.concatenate([cos, cos], axis=3, dtype=self._dtype),
-            "sin": np.concatenate([-sin, sin], axis=3, dtype=self._dtype),
-        }
+        cos, sin = np.concatenate([cos, cos], axis=3), np.concatenate([-sin, sin], axis=3)
+        # The graphs that an earlier release stored take them in the cache's type.
+        stored = {"cos": cos.astype(self._dtype), "sin": sin.astype(self._dtype)}
+        return {"cos32": cos, "sin32": sin, **stored}
 
     def _masks(self, starts: Array, gear: Gear) -> dict[str, Array]:
         """Over the cache's span, and then this step's tokens."""

@@ -18,6 +18,7 @@ class Sampling:
     top_k: int = 0
     """0 is no limit."""
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int | None = None
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
@@ -83,6 +84,8 @@ class Sampler:
         if sampling.top_p < 1:
             kept = _nucleus(weights, sampling.top_p * weights.sum())
             tokens, weights = tokens[kept], weights[kept]
+        if sampling.min_p:  # The likeliest token's weight is 1.
+            weights = np.where(weights < sampling.min_p, 0, weights)
         # In the tokens' own order, so that rounding which swaps two near ties moves no other draw.
         order = tokens.argsort(kind="stable")
         sums = weights[order].cumsum()

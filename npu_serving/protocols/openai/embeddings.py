@@ -10,43 +10,60 @@ from typing import Any
 import numpy as np
 
 from npu_serving.catalog.served import Served
-from npu_serving.core.errors import ServingError, quoted
+from npu_serving.core.errors import ServingError, bad_setup, quoted
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tensors import OPEN, Array
 from npu_serving.generation.checkpoint.files import read_object
+from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
+from npu_serving.generation.embedding.modules import Modules
+from npu_serving.generation.embedding.settings import read_settings
+from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.parameters import Limits, refusal
-from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.protocols.openai.requests import given_in
 
 _TAKES = {"input_ids", "attention_mask", "token_type_ids"}
+_POOLED = "sentence_embedding"
+_GIVES = (_POOLED, "last_hidden_state", "token_embeddings")
 _MOST_TEXTS, _AT_ONCE, _SHORTEST = 2048, 64, 32
 _MOST_CHARACTERS_A_TOKEN = 256
 _USUAL_LENGTH = 512
+_SEND_TEXTS = "Send texts; in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
 
 
 class Embedder:
     def __init__(self, served: Served) -> None:
         """It reads files, and so runs beside the loop. Whoever asks it holds `served`."""
         self._served: Served = weakref.proxy(served)
-        takes = served.contract.inputs
-        home = next((model.plan.spec.tokenizer for model in served.engine.models), None)
-        if not (home and {"input_ids", "attention_mask"} <= takes.keys() <= _TAKES):
+        takes, start = served.contract.inputs, f"model {served.name!r} gives no embeddings"
+        files = next((model.plan.spec.text_files for model in served.engine.models), None)
+        if not (files and {"input_ids", "attention_mask"} <= takes.keys() <= _TAKES):
             raise refusal(
                 "model",
-                f"model {served.name!r} gives no embeddings; that needs an encoder that takes "
-                f"{sorted(_TAKES)}, with a tokenizer.json beside it or --tokenizer-name-or-path",
+                f"{start}; that needs an encoder that takes {sorted(_TAKES)}, with a "
+                "tokenizer.json beside it or --tokenizer-name-or-path",
             )
-        self._tokenizer = Tokenizer(home)
-        config = read_object(home, "config.json")
-        is_pooled = "sentence_embedding" in served.contract.outputs
-        self._takes_first = not is_pooled and _takes_first(home)
         self._fixed = (takes["input_ids"].shape or (OPEN,))[-1]
-        reserved = 2 * ("roberta" in config.get("model_type", ""))
-        longest = (
-            config.get("max_position_embeddings", _USUAL_LENGTH) - reserved
-            if self._fixed == OPEN
-            else self._fixed
-        )
+        home = files.snapshot.path_of(files.home)
+        try:
+            files.snapshot.check()
+            self._read(home, files.snapshot.path_of(files.tokenizer))
+        except ServingError as error:
+            raise refusal("model", f"{start}: {error.message.replace(f'{home}/', '')}") from None
+
+    def _read(self, home: Path, tokenizer: Path) -> None:
+        config, settings = read_object(home, "config.json"), read_settings(home)
+        self._prompts, self._usual_prompt = settings.prompts, settings.default_prompt_name
+        self._output = _output_of(list(self._served.contract.outputs), config)
+        self._modules = Modules(settings, are_in_graph=self._output == _POOLED)
+        self._tokenizer = EncoderTokenizer(tokenizer, settings.do_lower_case)
+        # RoBERTa's positions begin after its padding token's.
+        is_roberta = "roberta" in str(config.get("model_type"))
+        reserved = config.get("pad_token_id", 1) + 1 if is_roberta else 0
+        positions = config.get("max_position_embeddings", _USUAL_LENGTH) - reserved
+        if settings.cuts_texts:
+            own = min(self._tokenizer.config.get("model_max_length") or positions, positions)
+            self._tokenizer.cut_at(settings.max_seq_length or int(own))
+        longest = positions if self._fixed == OPEN else self._fixed
         self._limits = Limits(longest, config.get("vocab_size", 1 << 31), frozenset(), {})
 
     async def answer(
@@ -58,6 +75,7 @@ class Embedder:
             given.pop("encoding_format", "float"),
             given.pop("dimensions", None),
         )
+        prompt = self._prompt(given.pop("prompt_name", self._usual_prompt))
         if given:
             name = min(given)
             raise refusal(
@@ -67,11 +85,13 @@ class Embedder:
             raise refusal(
                 "encoding_format", f"encoding_format is float or base64, not {quoted(form)}"
             )
-        coded, vectors = await asyncio.to_thread(self._tokens, texts), list[Array]()
+        coded, vectors = await asyncio.to_thread(self._tokens, texts, prompt), list[Array]()
+        prompt_length = self._tokenizer.prompt_length(prompt)
         for start in range(0, len(coded), _AT_ONCE):
-            vectors += await asyncio.gather(
-                *(self._embed(each, caller, deadline) for each in coded[start : start + _AT_ONCE])
+            states = await asyncio.gather(
+                *(self._states(each, caller, deadline) for each in coded[start : start + _AT_ONCE])
             )
+            vectors += [self._modules.vector(each, prompt_length) for each in states]
         if size not in (None, len(vectors[0])):
             raise refusal(
                 "dimensions", f"this model gives {len(vectors[0])} dimensions, not {quoted(size)}"
@@ -91,7 +111,13 @@ class Embedder:
             "usage": {"prompt_tokens": used, "total_tokens": used},
         }
 
-    def _tokens(self, texts: Any) -> list[list[int]]:
+    def _prompt(self, name: Any) -> str:
+        if name not in (None, *self._prompts):
+            message = f"prompt_name is one of {list(self._prompts)}, not {quoted(name)}"
+            raise refusal("prompt_name", message)
+        return self._prompts.get(name, "")
+
+    def _tokens(self, texts: Any, prompt: str) -> list[list[int]]:
         listed = texts if type(texts) is list and texts and type(texts[0]) is not int else [texts]
         if len(listed) > _MOST_TEXTS or not all(
             each and type(each) in (str, list) for each in listed
@@ -105,16 +131,26 @@ class Embedder:
         for each in listed:
             if len(each) > limits.context * _MOST_CHARACTERS_A_TOKEN:
                 raise limits.too_long(f"an input has {len(each)} characters", "input")
+            is_text = type(each) is str
             coded.append(
-                self._tokenizer.encode_as_text(each)
-                if type(each) is str
-                else limits.tokens("input", each)
+                self._tokenizer.encode(prompt + each) if is_text else self._ids(each, prompt)
             )
             if len(coded[-1]) > limits.context:
                 raise limits.too_long(f"an input has {len(coded[-1])}", "input")
         return coded
 
-    async def _embed(self, tokens: list[int], caller: Caller, deadline: float) -> Array:
+    def _ids(self, given: list[Any], prompt: str) -> list[int]:
+        if not self._tokenizer.could_give(given):
+            raise refusal(
+                "input",
+                "input has token ids without this model's special tokens around them, so they may "
+                f"be another tokenizer's. {_SEND_TEXTS}",
+            )
+        if prompt:
+            raise refusal("input", f"a prompt cannot be put before token ids. {_SEND_TEXTS}")
+        return self._limits.tokens("input", given)
+
+    async def _states(self, tokens: list[int], caller: Caller, deadline: float) -> Array:
         """Padded to a power of two, so that texts of about one length share a batch."""
         count = len(tokens)
         padded = min(max(1 << (count - 1).bit_length(), _SHORTEST), self._limits.context)
@@ -132,32 +168,15 @@ class Embedder:
         )
         if isinstance(outputs := await done, ServingError):
             raise outputs
-        states = outputs.get("sentence_embedding", next(iter(outputs.values())))[0].astype(
-            np.float32
-        )
-        vector = (
-            states
-            if states.ndim == 1
-            else states[0]
-            if self._takes_first
-            else states[:count].mean(axis=0)
-        )
-        return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12), np.float32)
+        states: Array = outputs[self._output][0]
+        return states[:count] if states.ndim > 1 else states
 
 
-def _takes_first(home: Path) -> bool:
-    """Whether a text's vector is its first token's, and not the mean. Other ways are refused."""
-    pooling = read_object(home / "1_Pooling", "config.json")
-    ways = [
-        str(value) if name == "pooling_mode" else name.removeprefix("pooling_mode_")
-        for name, value in pooling.items()
-        if value and name.startswith("pooling_mode")
-    ]
-    ways += sorted(each.name for each in home.glob("[0-9]_Dense"))
-    if ways not in ([], ["mean"], ["mean_tokens"], ["cls"], ["cls_token"]):
-        raise refusal(
-            "model",
-            f"this model makes its vectors by {' and '.join(ways)}, but only the mean and the "
-            "first token are built; export it to ONNX with a sentence_embedding output",
-        )
-    return ways in (["cls"], ["cls_token"])
+def _output_of(outputs: list[str], config: Mapping[str, Any]) -> str:
+    """Returns the output that has the states. A classifier's or a reranker's scores are none."""
+    if made_for := other_task(config, EMBEDDING):
+        raise bad_setup(f"it is a {made_for}, which was made for another task")
+    name = next((each for each in _GIVES if each in outputs), outputs[0])
+    if "logits" in name or "score" in name:
+        raise bad_setup(f"its output {name!r} has scores for another task, and no token states")
+    return name

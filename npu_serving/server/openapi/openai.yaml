@@ -107,6 +107,7 @@ schemas:
       temperature: {type: number, minimum: 0, maximum: 2}
       top_p: {type: number, minimum: 0, maximum: 1}
       top_k: {type: integer, minimum: -1}
+      min_p: {type: number, minimum: 0, maximum: 1}
       seed: {type: integer}
       repetition_penalty: {type: number, minimum: 0.01, maximum: 100}
       presence_penalty: &penalty {type: number, minimum: -2, maximum: 2}
@@ -186,6 +187,7 @@ schemas:
       model: *named
       input: *prompts
       encoding_format: {enum: [float, base64]}
+      prompt_name: {type: string, description: One of the model's own prompts.}
       dimensions: {type: integer, description: Only the model's own is taken.}
   Embeddings:
     type: object

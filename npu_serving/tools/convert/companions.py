@@ -3,18 +3,16 @@
 import shutil
 from pathlib import Path
 
-_PATTERNS = ("*.json", "*.jinja", "tokenizer.model", "vocab.txt", "merges.txt", "*_Pooling/*.json")
+from npu_serving.generation.checkpoint.files import text_files
+
+_VOCABULARIES = ("vocab.txt", "merges.txt")
 
 
 def companions_in(source: Path | None) -> list[str]:
     if source is None:
         return []
-    paths = (path for pattern in _PATTERNS for path in source.glob(pattern))
-    return [
-        path.relative_to(source).as_posix()
-        for path in paths
-        if path.is_file() and not path.name.endswith(".index.json")
-    ]
+    paths = [*text_files(source), *(source / name for name in _VOCABULARIES)]
+    return [path.relative_to(source).as_posix() for path in paths if path.is_file()]
 
 
 def copy_companions(source: Path, folder: Path) -> None:

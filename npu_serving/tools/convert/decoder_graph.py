@@ -10,7 +10,7 @@ from npu_serving.generation.graph.sketch import Sketch
 
 _BATCH, _NEW = "batch_size", "sequence_length"
 _PAST, _ALL = "past_sequence_length", "total_sequence_length"
-_MASKED = -30000
+_MASKED = -1e30
 _ROWS_AT_ONCE = 4096
 
 
@@ -35,7 +35,7 @@ class GrowingDecoder:
         for layer in range(shape.layers):
             for kind, sublayer in (("attention", self._attention), ("mlp", self._mlp)):
                 normed = math.narrow(math.norm(hidden, self._share.norm(f"{kind}_norm", layer)))
-                after = self._share.norm(f"after_{kind}", layer, needed=False)
+                after = self._share.norm(f"after_{kind}", layer)
                 hidden = op("Add", hidden, math.norm(math.widen(sublayer(normed, layer)), after))
         normed = math.narrow(math.norm(hidden, self._share.norm("last_norm")))
         if shape.is_tied:
@@ -66,12 +66,12 @@ class GrowingDecoder:
         sketch, op, math, shape = self._sketch, self._op, self._math, self._shape
         size = shape.head_size
         queries, keys, values = (self._by_head(normed, role, layer) for role in "qkv")
-        keys = self._with_past(self._rotated(keys), layer, "key")
-        values = self._with_past(values, layer, "value")
-        queries = op("Mul", self._rotated(queries), sketch.constant(size**-0.5, math.dtype))
+        keys = self._with_past(math.narrow(self._rotated(keys)), layer, "key")
+        values = self._with_past(math.narrow(values), layer, "value")
+        queries = op("Mul", self._rotated(queries), sketch.constant(size**-0.5, np.float32))
         # The heads that share keys become further queries of one head, so no key is repeated.
         queries = sketch.reshape(queries, 0, shape.kv_heads, -1, size)
-        scores = math.widen(op("MatMul", queries, sketch.transpose(keys, 0, 1, 3, 2)))
+        scores = op("MatMul", queries, sketch.transpose(math.widen(keys), 0, 1, 3, 2))
         weights = op("Softmax", op("Add", scores, self._mask_for(shape.windows[layer])), axis=-1)
         mixed = sketch.reshape(op("MatMul", math.narrow(weights), values), 0, shape.heads, -1, size)
         by_token = sketch.reshape(sketch.transpose(mixed, 0, 2, 1, 3), 0, 0, -1)
@@ -79,12 +79,10 @@ class GrowingDecoder:
 
     def _by_head(self, normed: str, role: str, layer: int) -> str:
         sketch, math = self._sketch, self._math
-        projected = math.project(normed, self._share.projection([role], layer))
+        projected = math.project_wide(normed, self._share.projection([role], layer))
         heads = sketch.reshape(projected, 0, 0, -1, self._shape.head_size)
-        weight = None if role == "v" else self._share.norm(f"{role}_norm", layer, needed=False)
-        if weight is not None:
-            heads = math.narrow(math.norm(math.widen(heads), weight))
-        return sketch.transpose(heads, 0, 2, 1, 3)
+        weight = None if role == "v" else self._share.norm(f"{role}_norm", layer)
+        return sketch.transpose(math.norm(heads, weight), 0, 2, 1, 3)
 
     def _with_past(self, fresh: str, layer: int, kind: str) -> str:
         axes = (_BATCH, self._shape.kv_heads, _PAST, self._shape.head_size)
@@ -104,7 +102,7 @@ class GrowingDecoder:
         column = op("Unsqueeze", sketch.cast(positions, np.float32), sketch.constant([1, 3]))
         # Negative angles in the first half give the sine its sign, and leave the cosine as it is.
         angles = op("Mul", column, sketch.constant([*-frequencies, *frequencies], np.float32))
-        return self._math.narrow(op("Cos", angles)), self._math.narrow(op("Sin", angles))
+        return op("Cos", angles), op("Sin", angles)
 
     def _mask(self, window: int | None) -> str:
         """To add to the scores: [batch, 1, queries of a KV head, keys]."""
