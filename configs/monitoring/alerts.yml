@@ -75,6 +75,12 @@ groups:
         annotations:
           summary: "{{ $labels.model }} on {{ $labels.instance }} gets shapes that fit no gear; see /status"
 
+      - alert: NpuServingAuditFault
+        expr: npu_serving_audit_turned_off == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} gave wrong answers, so {{ $labels.step }} is turned off; see /status"
+
       - alert: NpuServingDeviceDown
         expr: npu_serving_device_up == 0
         for: 5m

@@ -1,9 +1,10 @@
 """The seam between the server and an engine. An engine knows tensors, and nothing of queues."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.device import Device
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
@@ -60,7 +61,7 @@ class Build:
     isolated: bool
     """Whether it can crash, hang or hold the GIL, and so must live in a worker process."""
     why_not_batch: str | None = None
-    """What in the graph rules out joining requests, whatever a probe may find."""
+    """None only if the graph proves that no row can depend on another."""
     precision: str = "fp32"
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that the worker needs from its very start, such as LD_LIBRARY_PATH."""
@@ -72,6 +73,8 @@ class Build:
     """The precision that they are held to, if the device falls short of its own."""
     split: Mapping[str, object] | None = None
     """For `/status`, if the end of the graph runs on the host."""
+    objection: Objection | None = None
+    """The kind of reason that `why_not_batch` is."""
 
 
 class Backend(Protocol):
@@ -83,3 +86,8 @@ class Backend(Protocol):
         Raises ServingError: UNSUPPORTED with the reason that a fallback will report, or
         BAD_SETUP where no other engine could do better.
         """
+
+
+def with_proof(build: Build, found: Unbatchable | None) -> Build:
+    """The build, with what the proof of its rows has found."""
+    return replace(build, why_not_batch=found.reason, objection=found.objection) if found else build

@@ -96,7 +96,7 @@ def departure(
         if got is None:
             return Departure(name, mismatch="is missing")
         if are_boxes and wanted.ndim == got.ndim == 2 and wanted.shape[1] == got.shape[1]:
-            wanted, got = _paired(wanted, got)
+            wanted, got = paired(wanted, got)
         # Releases of Paddle disagree on whether a lone value has an axis.
         if wanted.shape != got.shape and not wanted.size == got.size == 1:
             return Departure(name, mismatch=f"is {list(got.shape)}, not {list(wanted.shape)}")
@@ -135,7 +135,7 @@ def _top_kept(wanted: Array, got: Array) -> float:
     return float((np.take_along_axis(got, places, -1) >= least).mean())
 
 
-def _paired(wanted: Array, got: Array) -> tuple[Array, Array]:
+def paired(wanted: Array, got: Array) -> tuple[Array, Array]:
     """Most of the reference's rows, each with its nearest, unless the counts are far apart."""
     fewer, more = sorted([len(wanted), len(got)])
     if fewer < more * _BEST_PAIRED - 2 or not np.isfinite(got).all():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 from npu_serving.core.tensors import OPEN, Array, Shape, Shapes, Tensors
 
@@ -15,12 +15,22 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class Padding:
-    """Proof that zeros may be appended along some axes other than the batch."""
+    """Proof that values may be appended along some axes other than the batch."""
 
     groups: tuple[tuple[Axis, ...], ...]
     """The input axes that may be padded. Those in one group must come with the same size."""
     crops: tuple[tuple[Axis, Axis], ...]
     """Each output axis that grows with the padding, and the input axis whose size it has."""
+    ones: tuple[str, ...] = ()
+    """The inputs that are padded with ones, as a mask of the padded places is. Others get zeros."""
+
+    @classmethod
+    def from_json(cls, facts: Mapping[str, Any]) -> "Padding":
+        return cls(
+            groups=tuple(tuple(map(tuple, group)) for group in facts["groups"]),
+            crops=tuple((tuple(output), tuple(source)) for output, source in facts["crops"]),
+            ones=tuple(facts.get("ones", ())),
+        )
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Gears:
     ignored: Shapes = field(default_factory=dict)
     """A shape for each input that the compiled graph does not read."""
     may_join: bool = True
-    """False if the outputs' rows may be boxes, which no probe can rule out."""
+    """False if the outputs' shapes depend on the data, so that their rows may be boxes."""
     made_by: Literal["server", "convert", "user"] = "server"
     """Who chose the shapes, and so who can add one."""
 
@@ -59,6 +69,10 @@ class Gears:
             free.update(axis for group in self.padding.groups for axis in group)
         fitting = (index for index, gear in enumerate(self.shapes) if _fits(shapes, gear, free))
         return min(fitting, key=lambda index: self._cost(self.shapes[index]), default=None)
+
+    def filler(self, name: str) -> int:
+        """The value that this input is padded with, along any axis but the first."""
+        return int(self.padding is not None and name in self.padding.ones)
 
     def cropped(self, outputs: Tensors, shapes: Shapes, gear: int) -> dict[str, Array]:
         """The results for inputs of these shapes, without what padding to the gear has added."""

@@ -4,7 +4,7 @@ import json
 import logging
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from npu_serving.cann.toolkit import Toolkit
@@ -12,7 +12,9 @@ from npu_serving.convert import atc_options, cache, om_manifest
 from npu_serving.convert.gears_wanted import batch_sizes, wanted_shapes
 from npu_serving.convert.om_compile import CompileJob, compile_into
 from npu_serving.convert.om_manifest import Compiled, read_manifest
+from npu_serving.convert.proofs import stored
 from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.core.batching import Objection
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import ModelSpec
@@ -38,11 +40,10 @@ def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> Compiled:
     if toolkit.atc is None:
         return _nearest(spec, key, toolkit)
     for other, compiled in _alike(spec, key, _MUST_MATCH_WITH_ATC):
-        is_sound = other["recipe"] == _RECIPE or _MISREAD_IN_RECIPE_1.isdisjoint(
-            to_onnx(spec).operators
-        )
-        if is_sound and (compiled.loads_here or other == key):
-            return compiled
+        if (compiled.loads_here or other == key) and (
+            compiled.is_proved or _is_sound(spec, compiled)
+        ):
+            return _proved(spec, compiled)
     folder = cache.cached(spec.options.cache_dir, _KIND, key, lambda to: compile_into(to, job))
     return read_manifest(folder)
 
@@ -57,6 +58,24 @@ def compiled_afresh(spec: ModelSpec, card: Device, toolkit: Toolkit, refused: Co
     return compiled_for(spec, card, toolkit)
 
 
+def _is_sound(spec: ModelSpec, earlier: Compiled) -> bool:
+    """Whether files of recipe 1 are as good as new ones would be."""
+    if not _MISREAD_IN_RECIPE_1.isdisjoint(to_onnx(spec).operators) or stored.carries_ids(spec):
+        return False
+    return bool(_proved(spec, earlier).padding) == bool(earlier.padding)
+
+
+def _proved(spec: ModelSpec, compiled: Compiled) -> Compiled:
+    """Recipe 1 only tried padding and batching on samples. The graph now has to prove them."""
+    if compiled.is_proved:
+        return compiled
+    unbatchable = stored.why_not_batch(spec)
+    if unbatchable and unbatchable.objection is Objection.NO_GRAPH:
+        return compiled
+    padding = compiled.padding and stored.confirmed(spec, compiled.padding)
+    return replace(compiled, unbatchable=unbatchable, padding=padding, is_proved=True)
+
+
 def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob, Key]:
     if spec.signature is None:
         raise ServingError(Cause.UNSUPPORTED, f"model {spec.name!r} has no source to compile")
@@ -65,7 +84,7 @@ def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob
     flags = atc_options.user_flags(options)
     exact_flags = atc_options.exact_flags(options.precision, flags, card.chip)
     flags |= atc_options.precision_flags(options.precision, flags)
-    key = {
+    key: Key = {
         "format": om_manifest.VERSION,
         "model": cache.digest(spec.files),
         "chip": card.chip,
@@ -77,8 +96,10 @@ def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob
         "recipe": _RECIPE,
         "host_cpu": platform.machine(),
     }
+    if not options.pads:
+        key["flags"] = {**key["flags"], "padding": False}
     if options.keep_fp32:
-        key["flags"] = {**atc_options.fingerprint(flags), "keep_dtype": sorted(options.keep_fp32)}
+        key["flags"] = {**key["flags"], "keep_dtype": sorted(options.keep_fp32)}
     job = CompileJob(spec, card, toolkit, wanted, flags, exact_flags)
     return job, json.loads(json.dumps(key))  # As the cache will give it back.
 
@@ -117,7 +138,7 @@ def _nearest(spec: ModelSpec, key: Key, toolkit: Toolkit) -> Compiled:
                 *(spec.name, other["toolkit"], other["chip"]),
                 "" if other["shapes"] == key["shapes"] else ", with other gears",
             )
-        return compiled
+        return _proved(spec, compiled)
     raise _no_atc(spec, key["chip"], toolkit, found)
 
 

@@ -22,6 +22,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.progress import working
 from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import Shapes
+from npu_serving.core.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +83,20 @@ def _blamed_node(error: AtcError, source: Source) -> str | None:
 
 def _compile(job: CompileJob, source: Source, compiler: Compiler, scratch: Path) -> Compiled:
     spec, flags = job.spec, dict(job.flags)
-    if kept := [name for name, own in source.origins.items() if own in spec.options.keep_fp32]:
-        (scratch / "keep.cfg").write_text("".join(f"{name}\n" for name in kept), "utf-8")
+    if source.kept:
+        own = read_text(Path(path)).splitlines() if (path := flags.get("keep_dtype")) else []
+        lines = (f"{name}\n" for name in (*own, *source.kept))
+        (scratch / "keep.cfg").write_text("".join(lines), "utf-8")
         flags["keep_dtype"] = str(scratch / "keep.cfg")
-    if atc_options.AIPP_FLAG in flags:
-        source = replace(source, padding=None)  # The proof was not of this input.
+    if source.cut and (shapes := flags.get("input_shape")):
+        unread = set(source.cut.host_inputs).difference(source.inputs)
+        entries = (
+            each for each in shapes.split(";") if each.rpartition(":")[0].strip() not in unread
+        )
+        flags["input_shape"] = ";".join(entries)
+    # With AIPP, the proof was not of the input that the card takes.
+    if atc_options.AIPP_FLAG in flags or not spec.options.pads:
+        source = replace(source, padding=None)
 
     def compile_one(flags: Flags, shape_flags: Sequence[str], label: str) -> Path:
         given = atc_options.parse_flags(shape_flags) | flags
@@ -103,13 +113,15 @@ def _compile(job: CompileJob, source: Source, compiler: Compiler, scratch: Path)
     plan, made = outcome or _first_success(choices, partial(compile_one, flags))
     if plan.kind == "a shape range" and source.wanted.unlisted_axes:
         log.info("model %r takes any size; --shape_gears would make it faster", spec.name)
+    precision = atc_options.precision_of(flags, source.operators) if made else "fp32"
     return Compiled(
         files=tuple(made),
-        precision=atc_options.precision_of(flags, source.operators) if made else "fp32",
+        precision=precision,
         inputs={plain: name for name, plain in source.inputs.items()},
         outputs=source.outputs,
         padding=None if plan is _GIVEN else source.padding,
-        why_not_batch=source.why_not_batch,
+        unbatchable=source.unbatchable,
+        fp16_inputs=source.matrix_inputs if precision == "fp32" else source.fp16_inputs,
         gears=tuple(" ".join(run) for run in plan.runs),
         example=_first_gear(source) if made and plan.kind in ("gears", "fixed shapes") else None,
         cut=source.cut,
@@ -132,7 +144,11 @@ def _plans(job: CompileJob, source: Source) -> list[Plan]:
     aipp = job.flags.get(atc_options.AIPP_FLAG)
     options = replace(job.spec.options, aipp_config=Path(aipp) if aipp else None)
     pads, chip = source.padding is not None, job.card.chip
-    return plans(source.wanted, options, chip, source.operators, pads, source.is_sized_by_data)
+    choices = plans(source.wanted, options, chip, source.operators, pads, source.is_sized_by_data)
+    if source.unbatchable and not (options.batch_gears or options.shape_gears):
+        # Its rows cannot be padded, so gears would take only their own row counts.
+        choices.sort(key=lambda plan: plan.kind != "a shape range")
+    return choices
 
 
 CompileOne = Callable[[Sequence[str], str], Path]

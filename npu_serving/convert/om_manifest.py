@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from npu_serving.convert.gears import Axis, Padding
+from npu_serving.convert.gears import Padding
+from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.tensors import Shapes
 
 VERSION = 1
@@ -24,6 +25,8 @@ class Cut:
     tensors: dict[str, str]
     """The type of each tensor that the card gives."""
     reason: str
+    host_inputs: list[str]
+    """The model's inputs that the host reads."""
 
     def __str__(self) -> str:
         total = self.card_nodes + self.host_nodes
@@ -39,7 +42,11 @@ class Compiled:
     outputs: tuple[str, ...] = ()
     """The graph's outputs, in the order that `atc` saw them."""
     padding: Padding | None = None
-    why_not_batch: str | None = None
+    unbatchable: Unbatchable | None = None
+    is_proved: bool = True
+    """False for files of the first release, whose padding and batching were only tried."""
+    fp16_inputs: tuple[str, ...] | None = None
+    """The inputs whose values are rounded to fp16. None stands for every float input."""
     gears: tuple[str, ...] = ()
     """The shape flags that `atc` got for each file."""
     example: Shapes | None = None
@@ -72,7 +79,8 @@ class Compiled:
 
 def facts_of(compiled: Compiled) -> dict[str, Any]:
     names = {"files": [each.name for each in compiled.files], "tail": compiled.tail and TAIL_FILE}
-    return {"version": VERSION, **asdict(compiled), **names}
+    reason = {"why_not_batch": compiled.unbatchable and compiled.unbatchable.reason}
+    return {"version": VERSION, **asdict(compiled), **names, **reason}
 
 
 def write_manifest(folder: Path, compiled: Compiled) -> None:
@@ -91,8 +99,10 @@ def from_facts(folder: Path, facts: dict[str, Any]) -> Compiled:
         precision=facts["precision"],
         inputs=facts["inputs"],
         outputs=tuple(facts["outputs"]),
-        padding=facts["padding"] and _padding(facts["padding"]),
-        why_not_batch=facts["why_not_batch"],
+        padding=facts["padding"] and Padding.from_json(facts["padding"]),
+        unbatchable=_unbatchable(facts),
+        is_proved="unbatchable" in facts,
+        fp16_inputs=tuple(facts["fp16_inputs"]) if "fp16_inputs" in facts else None,
         gears=tuple(facts.get("gears", ())),
         example=example or None,
         cut=Cut(**facts["cut"]) if facts.get("cut") else None,
@@ -102,12 +112,9 @@ def from_facts(folder: Path, facts: dict[str, Any]) -> Compiled:
     )
 
 
-def _padding(facts: dict[str, Any]) -> Padding:
-    return Padding(
-        groups=tuple(tuple(map(_axis, group)) for group in facts["groups"]),
-        crops=tuple((_axis(output), _axis(source)) for output, source in facts["crops"]),
-    )
-
-
-def _axis(pair: list[Any]) -> Axis:
-    return pair[0], pair[1]
+def _unbatchable(facts: dict[str, Any]) -> Unbatchable | None:
+    if "unbatchable" in facts:
+        return Unbatchable.from_json(facts["unbatchable"])
+    if reason := facts["why_not_batch"]:
+        return Unbatchable(Objection.UNPROVED, reason)
+    return Unbatchable(Objection.NO_GRAPH, "an earlier release compiled it; convert it again")

@@ -11,6 +11,7 @@ from pathlib import Path
 from npu_serving.convert.gears import Padding
 from npu_serving.convert.gears_wanted import Wanted
 from npu_serving.convert.om_manifest import Cut
+from npu_serving.core.batching import Unbatchable
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.shortages import check_room
@@ -43,7 +44,13 @@ class Source:
     origins: dict[str, str]
     """For each node that `atc` sees, the model's own node that it stands for."""
     operators: frozenset[str]
-    why_not_batch: str | None
+    unbatchable: Unbatchable | None
+    kept: tuple[str, ...]
+    """The nodes, as `atc` sees them, that stay in fp32."""
+    fp16_inputs: tuple[str, ...]
+    """The inputs that an fp16 compile rounds."""
+    matrix_inputs: tuple[str, ...]
+    """Those that go straight into a matrix product, which an fp32 compile may round too."""
     is_sized_by_data: bool
     cut: Cut | None
 

@@ -15,10 +15,8 @@ from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import load_external_data_for_tensor
 
 from npu_serving.cann.releases import EXTERNAL_DATA
-from npu_serving.convert import onnx_analysis
-from npu_serving.convert.gears import Padding
-from npu_serving.convert.gears_padding import prove_padding, takes
-from npu_serving.convert.gears_wanted import Wanted
+from npu_serving.convert.fp16_flow import Fp16Flow
+from npu_serving.convert.gears_wanted import Wanted, with_rows
 from npu_serving.convert.half_range import shrink_masks, shrink_variances
 from npu_serving.convert.halving import check_nodes
 from npu_serving.convert.om_manifest import TAIL_FILE
@@ -27,8 +25,13 @@ from npu_serving.convert.onnx_nodes import all_graphs, all_nodes, rename_tensors
 from npu_serving.convert.onnx_session import open_on_cpu
 from npu_serving.convert.preparation.operators import newest_opset
 from npu_serving.convert.preparation.preparing import prepare, with_plain_nodes
+from npu_serving.convert.preparation.splitting import is_heavy
+from npu_serving.convert.proofs.padding import prove_padding
+from npu_serving.convert.proofs.rows import why_not_batch
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.tensors import OPEN, Shapes, Tensors
+from npu_serving.core.samples import sample_inputs
+from npu_serving.core.spec import Signature, TensorSpec
+from npu_serving.core.tensors import Shapes
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,100}")
 _MOST_VALUES_READ = 4096
@@ -50,17 +53,26 @@ def _source(job: SourceJob, scratch: Path) -> Source:
         _embed_for_old_toolkit(front, scratch)
     shrink_variances(front.graph)
     shrink_masks(front.graph)
+    wanted = _renamed(job.wanted, {feed.name: feed.name for feed in front.graph.input})
+    flow = Fp16Flow(front)
+    own = [name for name, origin in prepared.origins.items() if origin in job.kept]
+    kept = tuple(dict.fromkeys([*own, *flow.nodes_for_ids()]))
+    gears = [*wanted.named, *wanted.guessed]
+    padding = None if wanted.open_images else prove_padding(front, wanted.graph, gears)
+    unbatchable = why_not_batch(front)
     names = _give_inputs_plain_names(front)
     onnx.save(front, scratch / MODEL_FILE)
-    wanted, padding = _try_shapes(front, names, job.wanted, scratch / MODEL_FILE)
     return Source(
         inputs=names,
         outputs=tuple(output.name for output in front.graph.output),
-        wanted=_renamed(wanted, names),
+        wanted=_with_guesses_that_run(front, _renamed(wanted, names), scratch / MODEL_FILE),
         padding=padding,
         origins=prepared.origins,
         operators=frozenset(node.op_type for node in all_nodes(front.graph)),
-        why_not_batch=onnx_analysis.why_not_batch(front.graph),
+        unbatchable=unbatchable,
+        kept=kept,
+        fp16_inputs=flow.rounded_inputs(lambda node: node.name not in kept),
+        matrix_inputs=flow.rounded_inputs(is_heavy),
         is_sized_by_data=prepared.is_sized_by_data,
         cut=prepared.cut,
     )
@@ -111,31 +123,24 @@ def _give_inputs_plain_names(model: ModelProto) -> dict[str, str]:
     return names
 
 
-def _try_shapes(
-    model: ModelProto, names: dict[str, str], wanted: Wanted, path: Path
-) -> tuple[Wanted, Padding | None]:
-    """The shapes that are worth compiling, and the axes that may be padded up to them."""
-    wanted = _renamed(wanted, {name: name for name in names})
-    if not any(OPEN in shape[1:] for shape in wanted.graph.values()):
-        return wanted, None
+def _with_guesses_that_run(model: ModelProto, wanted: Wanted, path: Path) -> Wanted:
+    """A guess may be longer than a table of positions, or too small for a pooling."""
     try:
-        session = open_on_cpu(path, threads=0)
+        run = open_on_cpu(path, threads=0) if wanted.guessed else None
     except ServingError:  # It has operators that only `atc` knows.
-        return wanted, None
+        return wanted
+    to_dtype = onnx.helper.tensor_dtype_to_np_dtype
+    specs = (
+        TensorSpec(f.name, to_dtype(f.type.tensor_type.elem_type), None) for f in model.graph.input
+    )
+    signature = Signature(tuple(specs), ())
 
-    def run(inputs: Tensors) -> Tensors | None:
+    def runs(shapes: Shapes) -> bool:
         with suppress(ServingError):
-            return session({names[name]: values for name, values in inputs.items()})
-        return None
+            return run is not None and bool(run(sample_inputs(signature, with_rows(shapes, 1))))
+        return False
 
-    types = {
-        name: onnx.helper.tensor_dtype_to_np_dtype(feed.type.tensor_type.elem_type)
-        for name, feed in zip(names, model.graph.input, strict=True)
-    }
-    wanted = replace(wanted, guessed=tuple(s for s in wanted.guessed if takes(run, types, s)))
-    if wanted.open_images:
-        return wanted, None
-    return wanted, prove_padding(run, types, wanted.graph, [*wanted.named, *wanted.guessed])
+    return replace(wanted, guessed=tuple(filter(runs, wanted.guessed)))
 
 
 def _renamed(wanted: Wanted, names: dict[str, str]) -> Wanted:

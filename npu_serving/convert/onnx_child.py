@@ -3,19 +3,21 @@
 import json
 import pickle
 import sys
+from dataclasses import asdict
 from importlib import util
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from npu_serving.convert import agreement, converters, detectors, onnx_analysis
+from npu_serving.convert import agreement, converters, detectors
 from npu_serving.convert.onnx_nodes import all_nodes, opset_of, rename_tensors
 from npu_serving.convert.onnx_session import Run, open_on_cpu
 from npu_serving.convert.paddle_install import has_paddle
 from npu_serving.convert.paddle_operators import put_back
 from npu_serving.convert.paddle_predictor import Predictor, import_paddle
 from npu_serving.convert.preparation.facts import CannotRewrite
+from npu_serving.convert.proofs.rows import why_not_batch
 from npu_serving.convert.to_onnx import JOB_FILE, MODEL_FILE, REPORT_FILE, SCRATCH_FOLDER
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import ServingError, one_line
@@ -132,7 +134,7 @@ def _facts(model: onnx.ModelProto) -> dict[str, Any]:
     return {
         "opset": opset_of(model),
         "operators": sorted({node.op_type for node in all_nodes(model.graph)}),
-        "why_not_batch": onnx_analysis.why_not_batch(model.graph),
+        "proofs": {"rows": (found := why_not_batch(model)) and asdict(found)},
     }
 
 

@@ -1,12 +1,17 @@
 """Helpers that read, make and order the nodes of an ONNX graph."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from npu_serving.core.tensors import Array
+
+MOST_VALUES = 64
+"""A tensor with more values is a weight. An analysis needs its shape, and never its values."""
 STANDARD_DOMAINS = ("", "ai.onnx")
 REDUCTIONS = tuple(
     f"Reduce{kind}"
@@ -81,6 +86,18 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_as_text, value))
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def evaluate_node(node: NodeProto, opset: int, inputs: Mapping[str, Array]) -> list[Array] | None:
+    """Its outputs by ONNX's reference implementation, or None if that fails."""
+    from onnx.reference import ReferenceEvaluator
+
+    feeds, results = ([ValueInfoProto(name=n) for n in names] for names in (inputs, node.output))
+    graph = helper.make_graph([node], "node", feeds, results)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    with suppress(Exception), np.errstate(all="ignore"):  # Its errors have no narrower base.
+        return list(map(np.asarray, ReferenceEvaluator(model).run(None, dict(inputs))))
+    return None
 
 
 def opset_of(model: ModelProto) -> int:

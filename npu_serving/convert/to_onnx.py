@@ -39,7 +39,8 @@ class OnnxModel:
     path: Path
     opset: int
     operators: frozenset[str]
-    why_not_batch: str | None
+    proofs: dict[str, Any] | None
+    """For `proofs.stored`. None in an entry of the first release."""
 
 
 class _Refused(Exception):
@@ -64,7 +65,7 @@ def to_onnx(spec: ModelSpec) -> OnnxModel:
         folder / MODEL_FILE if (folder / MODEL_FILE).exists() else spec.files.graph,
         report["opset"],
         frozenset(report["operators"]),
-        report["why_not_batch"],
+        report.get("proofs"),
     )
 
 

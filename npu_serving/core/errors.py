@@ -1,6 +1,7 @@
 """The one error type. It carries a cause, which each protocol maps to a status of its own."""
 
 from enum import Enum, auto
+from typing import Any
 
 
 class Cause(Enum):
@@ -46,6 +47,13 @@ class ServingError(Exception):
 
 class NoRoom(ServingError):
     """A model does not fit in what is free of a device's memory."""
+
+
+class BeyondFp16(ServingError):
+    """A run's inputs or outputs have values that fp16 cannot hold, so fp32 must answer."""
+
+    outputs: Any = None
+    """What the device gave, if it ran."""
 
 
 class Barred(ServingError):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from npu_serving.core.errors import Barred, Cause, ServingError
+from npu_serving.core.errors import Barred, BeyondFp16, Cause, ServingError
 from npu_serving.core.request import Caller, Callers, Request
 
 log = logging.getLogger(__name__)
@@ -13,7 +13,8 @@ def log_failed_batch(
     model: str, device: str, batch: Sequence[Request], error: ServingError
 ) -> None:
     """What a CPU engine refuses is the caller's to hear, and no news for an operator."""
-    if isinstance(error, Barred):  # Nothing ran, and its crashes are in the log already.
+    # A barred input's crashes are in the log already, and an overflow is answered in fp32.
+    if isinstance(error, Barred | BeyondFp16):
         return
     if error.cause in (Cause.CRASH, Cause.DEVICE) or (
         error.cause is Cause.ENGINE and device != "cpu"

@@ -24,13 +24,17 @@ class Snapshot:
     Files that are too large to copy, or have no room, stay in place and are only watched.
     """
 
-    def __init__(self, files: Iterable[Path], cache_dir: Path | None) -> None:
-        """With no `cache_dir`, nothing is copied."""
+    def __init__(
+        self, files: Iterable[Path], cache_dir: Path | None, root: Path | None = None
+    ) -> None:
+        """With no `cache_dir`, nothing is copied. `root` is a folder above all the files."""
         self._stamps = {path: _stamp(path) for path in files}
-        self._root = Path(os.path.commonpath([path.parent for path in self._stamps] or ["/"]))
+        self._root = root or Path(
+            os.path.commonpath([path.parent for path in self._stamps] or [Path("/")])
+        )
         self._folder: Path | None = None
         size = sum(stamp[1] for stamp in self._stamps.values() if stamp)
-        if cache_dir and size <= _MOST_BYTES:
+        if cache_dir and self._stamps and size <= _MOST_BYTES:
             self._copy([cache_dir.absolute() / "loaded", None], size)
         if self._folder and (changed := self.changed):
             raise bad_setup(f"{changed} changed as it was read; try again")

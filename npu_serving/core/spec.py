@@ -110,6 +110,8 @@ class EngineOptions:
     graph_level: str | None = None
     """ONNX Runtime's optimisations: none, basic, extended or all."""
     pools: Pools = field(default_factory=Pools)
+    pads: bool = True
+    """False once an audit has found that padding changes the model's answers."""
 
 
 @dataclass(frozen=True)

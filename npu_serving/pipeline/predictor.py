@@ -21,13 +21,23 @@ from npu_serving.settings.resolve import model_plans
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_ASKING = 1
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Link:
     address: str
     number: int
     signature: Signature
     own_copy: Instance | None
+    _may_use_copy: bool = False
+    _asks_again_at: float = 0.0
+
+    def usable_copy(self) -> Instance | None:
+        if self.own_copy and (now := time.monotonic()) >= self._asks_again_at:
+            self._may_use_copy = model_calls.ask(self.address, ("may use copy", self.number))
+            self._asks_again_at = now + _SECONDS_BETWEEN_ASKING
+        return self.own_copy if self._may_use_copy else None
 
 
 class LocalPredictor:
@@ -144,12 +154,12 @@ def _link_to(address: str, order: ModelOrder) -> _Link:
 def _run(link: _Link, inputs: Tensors) -> Tensors:
     job = CURRENT_JOB.get()
     give_up_at = job.give_up_at if job else None
-    if link.own_copy is None or give_up_at:
+    if give_up_at or (own_copy := link.usable_copy()) is None:
         question = ("run", link.number, inputs, job.request_id if job else "")
         outputs: Tensors = model_calls.ask(link.address, question, give_up_at)
         return outputs
     started = time.monotonic()
-    outputs = link.own_copy.run(inputs)
+    outputs = own_copy.run(inputs)
     if job:
         rows = next((len(each) for each in inputs.values() if each.ndim), 1)
         job.own_runs.append((link.number, rows, time.monotonic() - started))

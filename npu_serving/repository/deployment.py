@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 
 from npu_serving.backends.interface import Build
 from npu_serving.core.background import in_background
+from npu_serving.core.batching import Objection
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import ALONE
@@ -14,7 +16,7 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.repository.guard import Check, Guard, Inaccurate
 from npu_serving.repository.layouts import Layouts
 from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.probe import find_known_good, signature_objection, why_not_batch
+from npu_serving.repository.probe import find_known_good, may_pad_rows, signature_objection
 from npu_serving.repository.routes import Route
 from npu_serving.runtime.runner import Loaded, Runner, State, as_serving_error
 from npu_serving.runtime.supervisor import SupervisedRunner
@@ -41,10 +43,15 @@ class Deployment:
         self.route = route
         self.runners: list[Runner] = []
         self.dispatcher = Dispatcher(plan.spec.name, plan.max_queue_size, LoopClock(), stats)
-        self.dispatcher.on_rows_mismatch = self._stop_batching
+        self.dispatcher.on_rows_mismatch = partial(
+            self.stop_batching, "a batch's outputs did not have one row for each input row"
+        )
         self.dispatcher.linger = plan.linger
         self.precision = self.judged_as = ""
         self.why_not_batch: str | None = None
+        self.mixes_rows = False
+        """Its rows are known to affect each other, so not even a config may join requests."""
+        self._pads_rows = False
         self.is_up = False
         self.checks: list[Check] = []
         self._plan = plan
@@ -63,8 +70,13 @@ class Deployment:
         return any(runner.state is State.STARTING for runner in self.runners)
 
     @property
-    def split(self) -> Mapping[str, object] | None:
-        return next(iter(self._builds.values())).split
+    def build(self) -> Build:
+        """That of its first device. Another chip's differs only in its files."""
+        return next(iter(self._builds.values()))
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.dispatcher.queue or any(runner.busy for runner in self.runners))
 
     @property
     def quick_build(self) -> Build | None:
@@ -189,23 +201,29 @@ class Deployment:
             return None
 
     async def _probe_on(self, runner: Runner, build: Build) -> Tensors | None:
-        known_good = await find_known_good(runner, self.loaded)
-        if self._plan.rows_are_declared:
-            objection = signature_objection(self.loaded.signature, self.loaded.answers_each)
-            self.why_not_batch = build.why_not_batch or objection
-        else:
-            self.why_not_batch = await why_not_batch(runner, build, self.loaded, known_good)
+        plan, loaded = self._plan, self.loaded
+        known_good = await find_known_good(runner, loaded)
+        is_shown = build.objection in (Objection.NO_ROWS, Objection.MIXES)
+        self.mixes_rows = is_shown or plan.why_not_batch is not None
+        # A config's word stands wherever the graph does not show it to be wrong.
+        doubt = None if plan.rows_are_declared and not is_shown else build.why_not_batch
+        unfit = plan.why_not_batch or signature_objection(loaded.signature, loaded.answers_each)
+        self.why_not_batch = unfit or doubt
+        self._pads_rows = self.why_not_batch is None
+        if doubt and not unfit and build.objection is Objection.NO_GRAPH:
+            self._pads_rows = await may_pad_rows(runner, loaded, known_good)
+        if not self.why_not_batch and loaded.coverage and loaded.coverage.max_rows < 2:
+            self.why_not_batch = "it runs one row at a time"
         return known_good
 
     def _choose_layouts(self) -> None:
-        plan, are_independent = self._plan, self.why_not_batch is None
-        most = plan.spec.options.max_batch_size
-        self.layouts = Layouts(self.loaded, most, are_independent, plan.joins_requests)
+        most, joins = self._plan.spec.options.max_batch_size, self._plan.joins_requests
+        self.layouts = Layouts(self.loaded, most, self._pads_rows, joins and not self.why_not_batch)
 
-    def _stop_batching(self) -> None:
+    def stop_batching(self, reason: str) -> None:
         if self.why_not_batch is None:
-            self.why_not_batch = "a batch's outputs did not have one row for each input row"
-            log.warning("model %r stops batching: %s", self._plan.spec.name, self.why_not_batch)
+            self.why_not_batch, self.mixes_rows, self._pads_rows = reason, True, False
+            log.warning("model %r stops batching: %s", self._plan.spec.name, reason)
             self._choose_layouts()
         for request in self.dispatcher.queue:
             request.layout = ALONE

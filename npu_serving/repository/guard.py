@@ -20,7 +20,7 @@ from npu_serving.convert.examples import (
 from npu_serving.convert.references import read_references
 from npu_serving.core.background import in_background
 from npu_serving.core.device import CPU
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import BeyondFp16, Cause, ServingError
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
 from npu_serving.formats import portable
@@ -143,7 +143,10 @@ def _fits(inputs: Tensors, loaded: Loaded) -> bool:
 
 
 async def _answer(runner: Runner, inputs: Tensors) -> Tensors:
-    if isinstance(outcome := await run_once(runner.start, inputs), ServingError):
+    outcome = await run_once(runner.start, inputs)
+    if isinstance(outcome, BeyondFp16) and outcome.outputs:
+        outcome = outcome.outputs
+    if isinstance(outcome, ServingError):
         raise outcome
     return {name: values.copy() for name, values in outcome.items()}
 

@@ -49,6 +49,8 @@ class Layouts:
 
     def _decide(self, *shapes: Shape) -> Verdict:
         counts = {shape[0] if shape else 0 for shape in shapes}
+        if self._answers_each:
+            return self._for_split_model(shapes, counts)
         if self._joins and self._independent and len(counts - {0, 1}) > 1:
             got = {s.public_name: shape[0] for s, shape in zip(self._inputs, shapes, strict=True)}
             return invalid(f"expected the same number of rows in every input, but got {got}")
@@ -60,9 +62,16 @@ class Layouts:
             if reason := coverage.why_not(named, pad_rows=rows > 0):
                 return Misfit(reason, coverage.gear_for(named))
             if oversized:
-                # Outputs with no row for each input row can be joined only before they are made.
-                return ALONE if self._answers_each else Oversized(coverage.max_rows)
+                return Oversized(coverage.max_rows)
         return self._batched(rows, shapes) if rows and self._joins else ALONE
+
+    def _for_split_model(self, shapes: tuple[Shape, ...], counts: set[int]) -> Verdict:
+        """Its worker cuts a large request up, and an input of its tail may have other rows."""
+        named, coverage = dict(zip(self._names, shapes, strict=True)), self._coverage
+        if coverage and (reason := coverage.why_not(named, pad_rows=self._independent)):
+            return Misfit(reason, coverage.gear_for(named))
+        rows = min(counts) if len(counts) == 1 and self._independent and self._joins else 0
+        return self._batched(rows, shapes) if rows else ALONE
 
     def _batched(self, rows: int, shapes: tuple[Shape, ...]) -> Layout:
         kind = tuple(shape[1:] for shape in shapes)

@@ -4,16 +4,23 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from npu_serving.core.background import in_background
 from npu_serving.core.backoff import growing_delays
-from npu_serving.core.errors import Cause, NoRoom, ServingError, invalid
+from npu_serving.core.errors import BeyondFp16, Cause, NoRoom, ServingError, invalid
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
+from npu_serving.repository.audit.auditor import Auditor, Findings
+from npu_serving.repository.audit.blaming import Step
+from npu_serving.repository.audit.reference import in_fp32_on_cpu, own_framework
+from npu_serving.repository.cures import without
 from npu_serving.repository.deployment import Deployment
 from npu_serving.repository.fallback import Landing, land
+from npu_serving.repository.files import with_own_files
 from npu_serving.repository.guard import Check, Inaccurate
 from npu_serving.repository.layouts import Misfit, Oversized
 from npu_serving.repository.plan import ModelPlan
@@ -26,6 +33,7 @@ from npu_serving.scheduling.traffic import traffic_of
 log = logging.getLogger(__name__)
 
 _MAX_MISFIT_KINDS = 32
+_DRAIN_POLL_SECONDS = 0.01
 
 
 class Model:
@@ -43,6 +51,12 @@ class Model:
         """Of its accuracy, one for each precision that was tried."""
         self.main: Deployment | None = None
         self.standby = Standby(plan, None, self._reroute)
+        self.findings = Findings()
+        self._in_fp32 = Standby(plan, None, self._reroute)
+        """On the CPU, for the requests that the model's own device would answer wrongly."""
+        self._auditor: Auditor | None = None
+        self._curing: asyncio.Task[None] | None = None
+        self._is_distrusted = False
         self._routes = routes_for(plan)
         self._wanted = wanted_kind(plan)
         self._fell_back_because: str | None = None
@@ -58,7 +72,10 @@ class Model:
     @property
     def serving(self) -> Deployment | None:
         """Where ordinary requests go now."""
-        return next((each for each in self.deployments if each.is_up), None)
+        if self._is_distrusted and self._in_fp32.deployment:
+            return self._in_fp32.deployment
+        usual = (self.main, self.standby.deployment)
+        return next((each for each in usual if each and each.is_up), None)
 
     @property
     def is_ready(self) -> bool:
@@ -66,17 +83,22 @@ class Model:
 
     @property
     def queued(self) -> int:
-        dispatchers = [self.standby.waiting, *(each.dispatcher for each in self.deployments)]
+        dispatchers = [
+            self.standby.waiting,
+            self._in_fp32.waiting,
+            *(each.dispatcher for each in self.deployments),
+        ]
         return sum(len(each.queue) for each in dispatchers)
 
     @property
     def is_idle(self) -> bool:
-        runners = [runner for each in self.deployments for runner in each.runners]
-        return not (self.queued or any(runner.busy for runner in runners))
+        return not self.queued and all(each.is_idle for each in self.deployments)
 
     @property
     def deployments(self) -> list[Deployment]:
-        return [each for each in (self.main, self.standby.deployment) if each]
+        return [
+            each for each in (self.main, self.standby.deployment, self._in_fp32.deployment) if each
+        ]
 
     @property
     def fallback(self) -> str | None:
@@ -90,7 +112,14 @@ class Model:
         """It has fallen back, and waits for a card."""
         return self._returning is not None
 
+    @property
+    def may_run_elsewhere(self) -> bool:
+        """Whether a pipeline's worker may use its own copy now, which the audit does not see."""
+        is_sampled = self._auditor is not None and self._auditor.wants_lone_requests
+        return not (is_sampled or self.findings.turned_off)
+
     async def load(self) -> None:
+        self.plan = await in_background(with_own_files, self.plan)
         async with self.plan.files_at_hand():
             landing = await self._land(self._routes)
         if landing.deployment is None:
@@ -104,10 +133,13 @@ class Model:
             log.info("model %r takes its second engine. %s", self.name, landing.reasons)
 
     async def unload(self) -> None:
-        if self._returning:
-            self._returning.cancel()
-            await asyncio.wait([self._returning])
+        for task in filter(None, (self._returning, self._curing)):
+            task.cancel()
+            await asyncio.wait([task])
+        if self._auditor:
+            await self._auditor.stop()
         await self.standby.stop()
+        await self._in_fp32.stop()
         if self.main:
             await self.main.stop()
 
@@ -117,6 +149,9 @@ class Model:
         main = self.main
         if main is None:
             request.finish(self._still_loading())
+        elif self._is_distrusted:
+            message = f"model {self.name!r} gives wrong answers here: {self._fell_back_because}"
+            self._divert(request, ServingError(Cause.UNAVAILABLE, message), self._in_fp32)
         elif main.is_up or (main.is_restarting and not self.standby.is_possible):
             self._offer(main, request)
         else:
@@ -128,7 +163,8 @@ class Model:
         layout = main.layouts.of(inputs) if main else None
         if not (main and isinstance(layout, Layout)) or layout.kind is None:
             return None
-        if main.loaded.answers_each:  # It must know where each request begins.
+        # A split model must know where each request begins.
+        if main.loaded.answers_each or self._is_distrusted:
             return None
         is_free = main.is_up and main.dispatcher.would_start_at_once
         return min(count, layout.max_rows // layout.rows) if is_free else 0
@@ -150,13 +186,36 @@ class Model:
         else:
             request.finish(verdict)
 
-    def _divert(self, request: Request, refusal: ServingError) -> None:
-        if self.standby.deployment:
-            self._offer(self.standby.deployment, request)
-        elif self.standby.is_possible:
-            self.standby.hold(request)
+    def _divert(
+        self, request: Request, refusal: ServingError, standby: Standby | None = None
+    ) -> None:
+        standby = standby or self.standby
+        if standby.deployment:
+            self._offer(standby.deployment, request)
+        elif standby.is_possible:
+            standby.hold(request)
         else:
             request.finish(refusal)
+
+    def _refused(self, request: Request, error: ServingError) -> None:
+        if not isinstance(error, BeyondFp16):
+            request.finish(error)
+            return
+        if not self.stats.beyond_fp16 and self._in_fp32.is_possible:
+            log.warning(
+                "model %r answers some requests in fp32 on the CPU, since %s; "
+                "--precision fp32 may keep them on the card",
+                *(self.name, error),
+            )
+        self.stats.beyond_fp16 += 1
+        self._answer_in_fp32(request)
+
+    def _answer_in_fp32(self, request: Request) -> None:
+        message = (
+            f"model {self.name!r} meets values in this request that fp16 cannot hold, and has no "
+            "form that could answer in fp32; compile it with --precision fp32"
+        )
+        self._divert(request, ServingError(Cause.ENGINE, message), self._in_fp32)
 
     def _count_misfit(self, misfit: Misfit) -> None:
         is_listed = misfit.gear in self.misfits or len(self.misfits) < _MAX_MISFIT_KINDS
@@ -176,6 +235,8 @@ class Model:
             self.standby.start_loading()
         for request in stranded:
             self.submit(request)
+        for request in self._in_fp32.waiting.queue.remove_all():
+            self._answer_in_fp32(request)
         self.on_change()
 
     def _tell_of_any_move(self) -> None:
@@ -193,11 +254,12 @@ class Model:
             *(self.name, self._wanted.upper(), deployment.route.kind.upper(), reason),
         )
 
-    async def _land(self, routes: list[Route]) -> Landing:
-        landing = await land(self.plan, routes, self.stats, self._reroute)
+    async def _land(self, routes: list[Route], plan: ModelPlan | None = None) -> Landing:
+        landing = await land(plan or self.plan, routes, self.stats, self._reroute)
         self.checks = landing.checks or self.checks
         if landing.deployment:
             landing.deployment.dispatcher.on_failure = partial(log_failed_batch, self.name)
+            landing.deployment.dispatcher.on_refusal = self._refused
         return landing
 
     def _settle(self, deployment: Deployment) -> None:
@@ -208,8 +270,61 @@ class Model:
         if deployment.route.kind == "npu" and off_card and takes_same_inputs:
             self.standby = Standby(self.plan, partial(self._land, off_card), self._reroute)
         self.standby.deployment = previous
+        if takes_same_inputs and own_framework(self.plan) and not self._in_fp32.is_possible:
+            self._in_fp32 = Standby(self.plan, self._land_in_fp32, self._reroute)
+        self._auditor = Auditor(self.plan, deployment, self.findings, self._turn_off)
         self._tell_of_any_move()
         self.on_change()
+
+    async def _land_in_fp32(self) -> Landing:
+        """Even under --no_fallback, and in the model's own framework, which no audit can doubt."""
+        routes = [Route("cpu", str(own_framework(self.plan)))]
+        return await self._land(routes, in_fp32_on_cpu(self.plan))
+
+    def _turn_off(self, step: Step, reason: str) -> None:
+        if self._is_distrusted:
+            return
+        log.error("the audit turns off %s for model %r: %s", step, self.name, reason)
+        self.findings.turned_off[step] = reason
+        if step == "batching":
+            self.plan = replace(self.plan, why_not_batch=reason)
+            for each in self.deployments:
+                each.stop_batching(reason)
+            return
+        self._is_distrusted, self._fell_back_because = True, reason
+        self._in_fp32.start_loading()
+        self._curing = asyncio.create_task(self._load_without(step))
+
+    async def _load_without(self, step: Step) -> None:
+        """Meanwhile, and for good if it fails, the CPU answers in fp32."""
+        assert self.main and self._auditor
+        await self._auditor.stop()
+        if self._returning:
+            self._returning.cancel()
+        self.plan, self._routes = without(step, self.plan, self._routes)
+        old = [self.main, *filter(None, [self.standby.deployment])]
+        for each in old:
+            for request in each.dispatcher.queue.remove_all():
+                self.submit(request)
+        try:
+            landing = await self._land(self._routes)
+        except ServingError as error:
+            landing = Landing(refusals=[(self._wanted, error)])
+        if landing.deployment is None:
+            log.warning(
+                "model %r stays on the CPU: %s", self.name, landing.reasons or "no device can"
+            )
+            return
+        standby, self.standby = self.standby, Standby(self.plan, None, self._reroute)
+        self.main, self._is_distrusted = None, False
+        if landing.deployment.route.kind == self._wanted:
+            self._fell_back_because = None
+        self._settle(landing.deployment)
+        try:
+            while not all(each.is_idle for each in old):
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        finally:
+            await asyncio.gather(old[0].stop(), standby.stop())
 
     def _fall_back(self, landing: Landing, deployment: Deployment) -> None:
         self._fell_back_because = landing.reasons
@@ -231,6 +346,8 @@ class Model:
                 log.warning("model %r gives up on the NPU: %s", self.name, error)
                 return
             if landing.deployment:
+                if self._auditor:
+                    await self._auditor.stop()
                 self._fell_back_because = None
                 self._settle(landing.deployment)
                 return

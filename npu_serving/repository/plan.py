@@ -45,7 +45,9 @@ class ModelPlan:
     joins_requests: bool = True
     """False where a config's own scheduler has formed the batches."""
     rows_are_declared: bool = False
-    """A config says that the first axis holds independent rows, so no probe asks."""
+    """A config says that the first axis holds independent rows."""
+    why_not_batch: str | None = None
+    """What an audit has found."""
     engine: Backend | None = None
     """The one backend that reads Format.OTHER."""
     files_at_hand: FilesAtHand = nullcontext

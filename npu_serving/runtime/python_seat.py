@@ -8,9 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from npu_serving.core.background import in_background
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request, why_unwanted
+from npu_serving.core.snapshot import Snapshot
 from npu_serving.runtime.python_worker import PythonWorker
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import State
@@ -20,15 +22,20 @@ log = logging.getLogger(__name__)
 
 class PythonSeat:
     def __init__(
-        self, model: str, new_worker: Callable[[], PythonWorker], script: Path, *folders: Path
+        self,
+        model: str,
+        new_worker: Callable[[], PythonWorker],
+        snapshot: Snapshot,
+        script: Path,
+        *folders: Path,
     ) -> None:
         """`folders` are the version's and the model's."""
         self.state = State.STARTING
         self.fault: ServingError | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self._model = model
+        self._model, self._snapshot = model, snapshot
         self._new_worker = new_worker
-        self._script = (script, *folders)
+        self._script = self._originals = (script, *folders)
         self._worker = new_worker()
         self._arguments: dict[str, str] = {}
         self._supervising: asyncio.Task[None] | None = None
@@ -136,6 +143,8 @@ class PythonSeat:
     async def _returns(self) -> bool:
         self._worker, self._has_run = self._new_worker(), False
         try:
+            if await in_background(lambda: self._snapshot.changed):
+                self._move_to_snapshot()
             await self.read_script()
             await self._worker.order("initialize", self._arguments)
         except ServingError as error:
@@ -151,6 +160,12 @@ class PythonSeat:
         if self._suspects:
             self._go_on()
         return True
+
+    def _move_to_snapshot(self) -> None:
+        """A model runs from its own folder only while that holds the files that were loaded."""
+        self._snapshot.check()
+        self._script = tuple(map(self._snapshot.path_of, self._originals))
+        self._arguments = {**self._arguments, "model_repository": str(self._script[-1])}
 
     def _mark(self, state: State, fault: ServingError | None) -> None:
         self.state, self.fault = state, fault

@@ -20,7 +20,6 @@ from npu_serving.core.tensors import Tensors
 log = logging.getLogger(__name__)
 
 Done: TypeAlias = Callable[[BatchOutcome], None]
-Start: TypeAlias = Callable[[Sequence[Tensors], Done], None]
 FilesAtHand: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 """Holds a model's files in place while they are read. An encrypted model's are otherwise absent."""
 MakeRoom: TypeAlias = Callable[[Collection[Device]], Awaitable[bool]]
@@ -84,14 +83,10 @@ class Runner(Protocol):
     async def stop(self) -> None: ...
 
 
-async def run_batch(start: Start, parts: Sequence[Tensors]) -> BatchOutcome:
-    outcome: asyncio.Future[BatchOutcome] = asyncio.get_running_loop().create_future()
-    start(parts, lambda result: None if outcome.done() else outcome.set_result(result))
-    return await outcome
-
-
-async def run_once(start: Start, inputs: Tensors) -> Outcome:
-    outcome = await run_batch(start, [inputs])
+async def run_once(start: Callable[[Sequence[Tensors], Done], None], inputs: Tensors) -> Outcome:
+    done: asyncio.Future[BatchOutcome] = asyncio.get_running_loop().create_future()
+    start([inputs], lambda result: None if done.done() else done.set_result(result))
+    outcome = await done
     return outcome[0] if isinstance(outcome, list) else outcome
 
 

@@ -49,6 +49,10 @@ class Dispatcher:
         self.on_rows_mismatch: Callable[[], None] = lambda: None
         self.on_failure: Callable[[str, Sequence[Request], ServingError], None] | None = None
         """Told of each batch that fails, with its runner's label, before any retry."""
+        self.on_refusal: Callable[[Request, ServingError], None] = _finish
+        """Given each request that has failed for good."""
+        self.on_sample: Callable[[Sequence[Request], Tensors | list[Tensors]], None] | None = None
+        """Shown each batch that succeeds, while an audit wants samples."""
         self._subject = f"{kind} {name!r}"
         self._clock = clock
         self._stats = stats
@@ -152,6 +156,8 @@ class Dispatcher:
             self._stats.traffic.ran(batch[0], rows, started)
         if self._stats.observe:
             self._stats.observe(batch, started, now)
+        if self.on_sample:
+            self.on_sample(batch, outcome)
         if isinstance(outcome, list):
             for request, outputs in zip(batch, outcome, strict=True):
                 request.finish(outputs)
@@ -164,7 +170,7 @@ class Dispatcher:
         if prepare_retry(batch, error):
             self._run_again(batch)
         else:
-            batch[0].finish(error)
+            self.on_refusal(batch[0], error)
 
     def _run_again(self, requests: list[Request]) -> None:
         self._stats.retried += len(requests)
@@ -181,3 +187,7 @@ class Dispatcher:
     def _drop(self, request: Request) -> None:
         message = f"the request's deadline passed while it waited for {self._subject}"
         request.finish(ServingError(Cause.DEADLINE, message))
+
+
+def _finish(request: Request, error: ServingError) -> None:
+    request.finish(error)

@@ -18,6 +18,8 @@ class RunStats:
     requests: int = 0
     seconds: float = 0.0
     retried: int = 0
+    beyond_fp16: int = 0
+    """Requests with values that fp16 cannot hold."""
     observe: Callable[[Sequence[Request], float, float], None] | None = None
     """Told of each batch that succeeds, with its start and its end."""
     traffic: Traffic | None = None

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,8 +13,10 @@ from pathlib import Path
 from npu_serving.convert.cache import digest
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
+from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles
 from npu_serving.formats.folder import SEALED, file_named
+from npu_serving.formats.prototxt import SERVER_CONFIG
 from npu_serving.sealing import paddle_cipher
 from npu_serving.sealing.private import PrivateFolder
 from npu_serving.sealing.sealed import seal, unseal
@@ -25,13 +27,17 @@ log = logging.getLogger(__name__)
 class Vault:
     def __init__(self, source: Path, key: bytes, cache_dir: Path, private_dir: Path | None) -> None:
         """`source` is a folder that either we or Paddle Serving encrypted."""
-        self._sources: Sequence[Path]
-        self._decrypt: Callable[[Path, bytes], None]
-        if sealed := file_named(source, SEALED):
-            self._sources, self._decrypt = [sealed], partial(unseal, sealed)
-        else:
-            self._sources = paddle_cipher.encrypted_files(source)
-            self._decrypt = partial(paddle_cipher.decrypt_folder, source)
+        sealed = file_named(source, SEALED)
+        originals = [sealed] if sealed else paddle_cipher.encrypted_files(source)
+        config = [] if sealed else [*filter(None, [file_named(source, SERVER_CONFIG)])]
+        # A restarted worker decrypts again, and must find the model that was loaded.
+        self._snapshot = snapshot = Snapshot([*originals, *config], cache_dir)
+        self._sources, self._name = list(map(snapshot.path_of, originals)), originals[0]
+        self._decrypt: Callable[[Path, bytes], None] = (
+            partial(unseal, self._sources[0])
+            if sealed
+            else partial(paddle_cipher.decrypt_folder, self._sources[0].parent)
+        )
         self._key = key
         self._shelf = cache_dir / "sealed"
         self._private = PrivateFolder(private_dir)
@@ -65,22 +71,23 @@ class Vault:
         self._private.remove()
 
     def _open(self) -> None:
-        now = digest(ModelFiles(Format.OTHER, self._sources[0], tuple(self._sources[1:])))
-        if self._digest not in (None, now):
-            raise bad_setup(f"{self._sources[0]} has changed since it was loaded; load it again")
-        self._digest = now
+        self._snapshot.check()
+        self._digest = digest(ModelFiles(Format.OTHER, self._sources[0], tuple(self._sources[1:])))
         try:
             self.files.mkdir()
             self._decrypt(self.files, self._key)
             self._open_cache()
         except BaseException as error:
             self._private.empty()
+            if isinstance(error, ServingError):
+                own, given = (str(each.parent) for each in (self._sources[0], self._name))
+                raise ServingError(error.cause, error.message.replace(own, given)) from None
             if not isinstance(error, OSError):
                 raise
             advice = "; enlarge it, or give --private_dir" if error.errno == errno.ENOSPC else ""
             where = self._private.path.parent
             raise bad_setup(
-                f"cannot decrypt {self._sources[0]} into {where}: {error.strerror}{advice}"
+                f"cannot decrypt {self._name} into {where}: {error.strerror}{advice}"
             ) from None
 
     def _open_cache(self) -> None:

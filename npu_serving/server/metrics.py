@@ -79,9 +79,15 @@ def _model_metrics(models: Sequence[Document]) -> Iterator[Metric]:
         ("run_seconds_total", "Time in its engines", lambda m: m["run_seconds"]),
         ("retries_total", "Requests run again after a failed batch", lambda m: m["retries"]),
         ("misfits_total", "Requests that fitted no gear", _misfits),
+        (
+            "answered_in_fp32_total",
+            "Requests that fp16 cannot hold",
+            lambda m: m.get("answered_in_fp32", 0),
+        ),
     ]:
         samples = [(labels, read(model)) for labels, model in labelled]  # type: ignore[no-untyped-call]
         yield family(f"npu_serving_{name}", meaning, samples)
+    yield from _audit_metrics([(labels, m["audit"]) for labels, m in labelled if m.get("audit")])
     batches = [
         ({**labels, "device": device}, count)
         for labels, model in labelled
@@ -130,6 +136,20 @@ def _token_metrics(models: Sequence[Document]) -> Iterator[Metric]:
         yield family(
             f"npu_serving_{name}", meaning, [(labels, each[key] * scale) for labels, each in counts]
         )
+
+
+def _audit_metrics(audits: Sequence[tuple[dict[str, str], Document]]) -> Iterator[Metric]:
+    checked = [(labels, audit["checked"]) for labels, audit in audits]
+    yield family("npu_serving_audited_total", "Samples that the audit has run again", checked)
+    steps = [
+        ({**labels, "step": step}, audit, step)
+        for labels, audit in audits
+        for step in audit["disagreements"]
+    ]
+    found = [(labels, audit["disagreements"][step]) for labels, audit, step in steps]
+    yield family("npu_serving_audit_disagreements_total", "Samples that a step has changed", found)
+    off = [(labels, step in audit["turned_off"]) for labels, audit, step in steps]
+    yield family("npu_serving_audit_turned_off", "1 if the audit has turned that step off", off)
 
 
 def _misfits(model: Document) -> int:

@@ -26,8 +26,10 @@ def model_status(model: Model) -> Document:
         "devices": [runner.label for runner in runners if runner.state is State.UP],
         "fallback": model.fallback,
         "precision": serving and serving.precision,
-        "split": serving and serving.split,
+        "split": serving and serving.build.split,
         "accuracy": list(map(asdict, model.checks)),
+        "audit": model.findings.as_json(),
+        "answered_in_fp32": model.stats.beyond_fp16,
         "max_batch_size": serving and (1 if serving.why_not_batch else serving.layouts.max_rows),
         "unbatched_because": serving and serving.why_not_batch,
         "queued": model.queued,
@@ -41,12 +43,21 @@ def model_status(model: Model) -> Document:
     }
 
 
+def _why_not_batch(served: Served) -> str | None:
+    main = next((model.main for model in served.engine.models), None)
+    if served.config.WhichOneof("choice") is None:
+        return (main and main.build.why_not_batch) or "its config names no batching scheduler"
+    is_apart = main and main.mixes_rows and served.config.HasField("dynamic_batching")
+    return main.why_not_batch if main and is_apart else None
+
+
 def served_status(served: Served) -> Document:
     parts, stats = list(map(model_status, served.engine.models)), served.statistics
-    batches = served.config.WhichOneof("choice") is not None
     whole: Document = {
         "precision": None,
         "split": None,
+        "audit": None,
+        "answered_in_fp32": 0,
         "accuracy": [],
         "batches": {},
         "run_seconds": stats.phases["compute_infer"].seconds,
@@ -58,7 +69,7 @@ def served_status(served: Served) -> Document:
         "devices": list(dict.fromkeys(device for part in parts for device in part["devices"])),
         "fallback": next(filter(None, (part["fallback"] for part in parts)), None),
         "max_batch_size": served.config.max_batch_size,
-        "unbatched_because": None if batches else "its config names no batching scheduler",
+        "unbatched_because": _why_not_batch(served),
         "queued": served.engine.queued,
         "misfits": [misfit for part in parts for misfit in part["misfits"]],
     }

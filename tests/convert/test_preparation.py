@@ -174,6 +174,17 @@ def test_each_nearest_resize_picks_the_same_pixels_at_any_size(rounding, target)
         assert_right_once_prepared(model)
 
 
+@pytest.mark.parametrize(
+    ("call", "opset", "constant"),
+    [
+        ('Resize<axes = [1, 2]>(x, "", "", s)', 18, "int64[2] s = {224, 224}"),
+        ("Resize(x, none, s)", 11, "float[0] none = {}, float[4] s = {1, 1.5, 1.5, 1}"),
+    ],
+)
+def test_a_nearest_resize_may_have_its_channels_last(call, opset, constant):
+    assert_right_once_prepared(one_node(call, opset, "N, H, W, 3", constants=constant))
+
+
 def test_the_resize_that_exporters_write_for_nearest_upsampling_is_left_to_the_card():
     call = 'Resize<nearest_mode = "floor", coordinate_transformation_mode = "asymmetric">(x, "", s)'
     model = one_node(call, 13, "N, 2, H, W", constants="float[4] s = {1, 1, 2, 2}")

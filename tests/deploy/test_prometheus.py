@@ -94,6 +94,7 @@ CASES = {
         holding(ONE, ONE) | {"npu_serving_generated_tokens_total": RISING},
     ],
     "Misfits": of("npu_serving_misfits_total", RISING, ONE),
+    "AuditFault": of("npu_serving_audit_turned_off", ONE, ZERO),
     "DeviceDown": of("npu_serving_device_up", ZERO, ONE, A_BLIP),
     "DeviceFaults": of("npu_serving_device_errors_total", "0+1x30", "9x25 11x4"),
     "CardUnhealthy": [

@@ -40,15 +40,17 @@ def test_a_detector_is_not_batched_and_each_caller_gets_all_of_its_own_boxes():
     assert answers == [paddle_models.boxes_answer(each).tolist() for each in scores]
 
 
-def test_a_model_that_mixes_its_rows_is_found_out_by_the_probe(tmp_path):
-    graph = """(float[N, 4] x) => (float[N, 4] y)
-        { mean = ReduceMean<axes = [0]>(x)  y = Sub(x, mean) }"""
+def test_a_model_that_mixes_its_rows_only_for_large_values_is_not_batched(tmp_path):
+    graph = """(float[N, 2] x) => (float[N, 2] y) <float least = {100.0}>
+        { [peak] most = ReduceMax(x)  scale = Max(most, least)  y = Div(x, scale) }"""
 
-    with serving("--model", onnx_models.save(tmp_path, "centre", graph)) as server:
-        answers = at_once(server, [{"x": onnx_models.rows(1, seed=seed)} for seed in range(3)])
-        assert server.status()["models"][0]["max_batch_size"] == 1
+    with serving("--model", onnx_models.save(tmp_path, "scaled", graph)) as server:
+        answers = at_once(server, [{"x": np.float32([row])} for row in ([25, 50], [400, 800])])
+        (status,) = server.status()["models"]
 
-    assert answers == [[[0, 0, 0, 0]]] * 3
+    assert answers == [[[0.25, 0.5]], [[0.5, 1]]]
+    assert status["max_batch_size"] == 1
+    assert "ReduceMax node 'peak'" in status["unbatched_because"]
 
 
 def test_a_request_that_the_engine_refuses_fails_alone_in_its_batch():

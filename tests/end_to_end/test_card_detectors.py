@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.end_to_end.cards import on_cards
+from tests.support.audits import assert_audited_with_no_alarm
 from tests.support.detectors import NAMES, detector, photographs
 from tests.support.emulator import Emulator
 from tests.support.real_models import paddle_reference
@@ -54,5 +55,6 @@ def test_a_detector_stays_on_the_card_in_batches_and_finds_paddles_boxes(tmp_pat
         assert emulator.executions() - executions == 2
         for reply, expected in zip(replies, apart, strict=True):
             assert_like_paddle(reply, expected, least=0.95)
+        assert_audited_with_no_alarm(server, may_have_ties=True)
     (compile_call,) = emulator.atc_calls()
     assert "--dynamic_batch_size=1,2" in compile_call

@@ -53,3 +53,13 @@ def test_a_portable_detector_with_its_nms_inside_the_om_still_serves(tmp_path):
         reply = server.predict({"boxes": BOXES, "scores": SCORES})
 
     assert sorted(reply["found"][:, 1]) == [0.75, 1]
+
+
+def test_a_cached_model_whose_padding_was_only_tried_is_padded_no_more(tmp_path):
+    graph = """(float[N, L] x) => (float[N, 1] y) <float least = {50.0}>
+        { low = ReduceMin<axes = [1]>(x)  y = Max(low, least) }"""
+    model = onnx_models.save(tmp_path, "lowest", graph)
+    flags = filled_cache(model, tmp_path, "310P:0")
+
+    with on_cards(Emulator(tmp_path / "host", "310P:0"), model, *flags) as server:
+        assert server.predict({"x": np.float32([[70, 60, 80]])})["y"].tolist() == [[60]]

@@ -1,5 +1,7 @@
 """Choosing cards, and what runs where. Every card here is emulated."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -140,13 +142,13 @@ def test_under_no_fallback_such_a_shape_gets_an_error_that_lists_the_gears(tmp_p
 
 
 def test_a_model_that_atc_rejects_falls_back_with_atcs_reason(host, affine_model, tmp_path):
-    host.atc(reject=["Neg"])
+    host.atc(reject=["Add", "Neg"])
 
     with on_cards(host, affine_model, "--cache_dir", tmp_path / "cache") as server:
         check_affine(server)
         [model] = server.status()["models"]
 
-    assert model["devices"] == ["cpu"] and "Neg" in model["fallback"]
+    assert model["devices"] == ["cpu"] and re.search("Add|Neg", model["fallback"])
 
 
 @pytest.mark.parametrize("source", ["--model", "--model-repository"])

@@ -8,6 +8,7 @@ import pytest
 
 from examples.bert.client import encode
 from examples.resnet50.client import preprocess, sample_photograph
+from tests.support.audits import assert_audited_with_no_alarm
 from tests.support.emulator import Emulator
 from tests.support.real_models import bert_model, client_folder, paddle_reference, resnet_model
 from tests.support.server import serving
@@ -64,8 +65,10 @@ def on_a_card(cards, folder, model, flags):
         assert status["name"] == model.name
         assert (status["backend"], status["fallback"]) == ("ascend", None)
         assert status["devices"] == [f"npu:{emulator.cards[0]}"]
+        assert status["unbatched_because"] is None
         rows_at_start = emulator.rows()
         yield server
+        assert_audited_with_no_alarm(server)
         assert emulator.rows() - rows_at_start >= 4
     assert emulator.report() == []
     assert emulator.memory_used() == 0
@@ -82,7 +85,9 @@ def with_no_card(model, flags):
         warnings = [line for line in server.log.splitlines() if status["fallback"] in line]
         assert len(warnings) == 1
         assert "warning" in warnings[0].lower()
+        assert status["unbatched_because"] is None
         yield server
+        assert_audited_with_no_alarm(server)
 
 
 @pytest.mark.parametrize("cards", CARDS)

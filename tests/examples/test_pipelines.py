@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 from examples.bert.client import encode
 from npu_serving.readers import OCRReader
 from tests.support import real_models
+from tests.support.audits import assert_audited_with_no_alarm
 from tests.support.emulator import Emulator
 from tests.support.paths import ROOT
 from tests.support.pipelines import OUR_ENV, ask, ask_at_once, parsed, running_script
@@ -198,6 +199,9 @@ def test_ocr_reads_each_clients_page_a_very_long_line_and_an_a4_scan(cards, tmp_
         long = texts(ask(server, printed([LONG_LINE], (3400, 72)), "ocr"))
         scan = texts(ask(server, a4_scan(), "ocr"))
         blank = texts(ask(server, printed([], (64, 64)), "ocr"))
+        for number, model in enumerate(server.status()["models"]):
+            assert model["unbatched_because"] is None
+            assert_audited_with_no_alarm(server, number)
 
     assert [texts(reply) for reply in replies] == [[ticket] for ticket in tickets]
     assert likeness(long, LONG_LINE) > 0.99

@@ -17,7 +17,7 @@ STREAMS = ("--max_context", 300, "--max_streams", 64)
     [
         ("310P:0", (), "8.1.RC1"),
         ("310P-duo:0,1", cut(2, 1), "8.1.RC1"),
-        ("310P-duo:0,1", cut(2, 1), "6.0.1"),
+        ("310P-duo:0,1", cut(2, 1), "6.3.RC2"),
     ],
 )
 def test_the_estimate_is_what_the_model_really_takes(tmp_path, monkeypatch, cards, sizes, cann):

@@ -50,12 +50,12 @@ def test_the_portable_folder_serves_as_it_is(builder, tmp_path):
 
 
 def test_a_failure_of_atc_is_one_line_whose_log_is_kept(builder, tmp_path):
-    builder.atc(reject="Neg")
+    builder.atc(reject=["Add", "Neg"])
 
     done = convert(builder, onnx_models.affine(tmp_path))
 
     line = done.stderr.splitlines()[-1]
-    assert done.returncode == 1 and re.search(r"atc gave E\w+ .*Neg", line)
+    assert done.returncode == 1 and re.search(r"atc gave E\w+ .*(Add|Neg)", line)
     assert Path(line.rpartition("the log is ")[2]).is_file()
     assert not (tmp_path / "out").exists() and "Traceback" not in done.stderr
 
@@ -76,8 +76,10 @@ def test_int8_hands_atc_the_samples_and_one_shape(builder, tmp_path):
 
 def test_a_decoder_serves_by_the_command_that_is_printed(builder, tmp_path):
     sizes = ("--max_context", 256, "--max_streams", 1, "--precision", "fp32")
-    flags = shlex.split(report_of(convert(builder, tiny(), *sizes))["notes"][-1])[2:]
-    host, case = Emulator(tmp_path / "host", "310P:0", atc=False), cases_of(tiny())[0]
+    # Of the chips, only the 910B multiplies in fp32, and so gives every token of the reference.
+    report = report_of(convert(builder, tiny(), *sizes, "--soc_version", "Ascend910B3"))
+    flags = shlex.split(report["notes"][-1])[2:]
+    host, case = Emulator(tmp_path / "host", "910B3:0", atc=False), cases_of(tiny())[0]
 
     with (
         serving(*flags, "--no_fallback", prefix=host.prefix) as server,

@@ -11,7 +11,7 @@ from typing import Any
 from npu_serving.backends.ascend.detector import DetectorInstance
 from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.backends.ascend.split import SplitInstance
-from npu_serving.backends.interface import Build, Instance
+from npu_serving.backends.interface import Build, Instance, with_proof
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
 from npu_serving.convert import cache, detectors, om
 from npu_serving.convert.atc_options import log_precision
@@ -19,6 +19,8 @@ from npu_serving.convert.gears import spelled
 from npu_serving.convert.gears_plan import has_ranges
 from npu_serving.convert.gears_wanted import wanted_shapes
 from npu_serving.convert.om_manifest import Compiled, from_facts
+from npu_serving.convert.proofs import stored
+from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec
@@ -87,7 +89,12 @@ def _supplied(spec: ModelSpec) -> Compiled:
         log.warning("%s cannot change the supplied %s", ", ".join(unused), names)
     if spec.files.format is Format.OM and (manifest := read_portable(spec.files.graph)):
         return _portable(spec.files.graph.parent, manifest)
-    return Compiled(tuple(path.absolute() for path in spec.files.compiled), is_supplied=True)
+    files = tuple(path.absolute() for path in spec.files.compiled)
+    if spec.files.format is Format.OM:  # Nothing tells its precision, so no input is refused.
+        reason = "a bare .om has no graph that could prove its rows independent"
+        unbatchable = Unbatchable(Objection.NO_GRAPH, reason)
+        return Compiled(files, is_supplied=True, unbatchable=unbatchable, fp16_inputs=())
+    return Compiled(files, is_supplied=True, unbatchable=stored.why_not_batch(spec))
 
 
 def _portable(folder: Path, manifest: dict[str, Any]) -> Compiled:
@@ -119,10 +126,9 @@ def _build_of(
     elif detectors.is_detector(spec):
         open_instance = partial(DetectorInstance, open_instance)
     first, *others = compiled.all_files
-    return Build(
+    built = Build(
         open=open_instance,
         isolated=True,
-        why_not_batch=compiled.why_not_batch,
         precision=compiled.precision,
         environment=toolkit.environment(),
         rebuild=rebuild,
@@ -130,3 +136,4 @@ def _build_of(
         judged_as=compiled.judged_as,
         split=asdict(compiled.cut) if compiled.cut else None,
     )
+    return with_proof(built, compiled.unbatchable)

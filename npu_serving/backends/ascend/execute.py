@@ -21,7 +21,11 @@ _MOST_AXES = 32
 
 
 def run_in_gear(
-    model: Model, gear: int, inputs: Sequence[Array], left_on_card: Container[int] = ()
+    model: Model,
+    gear: int,
+    inputs: Sequence[Array],
+    fillers: Sequence[int],
+    left_on_card: Container[int] = (),
 ) -> list[Array]:
     """Everything is queued and waited for once, so another stream can use the card meanwhile.
 
@@ -31,8 +35,8 @@ def run_in_gear(
     model.attach()  # A file beside it may have outgrown a buffer that they share.
     output_shapes = model.shift_to(gear)
     try:
-        for port, values, shape in zip(layout.inputs, inputs, layout.gears[gear], strict=True):
-            _send(model, port, values, shape)
+        for given in zip(layout.inputs, inputs, layout.gears[gear], fillers, strict=True):
+            _send(model, *given)
         session.acl.aclmdlExecuteAsync(
             model.id, model.inputs.handle, model.outputs.handle, session.stream
         )
@@ -47,7 +51,9 @@ def run_in_gear(
     return outputs
 
 
-def run_dynamic(model: Model, inputs: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+def run_dynamic(
+    model: Model, inputs: Sequence[Array], fillers: Sequence[int], shapes: Sequence[Shape]
+) -> list[Array]:
     """For a shape range, or a graph whose shapes depend on its data."""
     session, layout = model.session, model.layout
     with ExitStack() as cleanup:
@@ -56,9 +62,11 @@ def run_dynamic(model: Model, inputs: Sequence[Array], shapes: Sequence[Shape]) 
                 cleanup.callback(model.outputs.free_allocated, port.index)
         try:
             model.attach()
-            for port, values, shape in zip(layout.inputs, inputs, shapes, strict=True):
+            for port, values, shape, filler in zip(
+                layout.inputs, inputs, shapes, fillers, strict=True
+            ):
                 _describe(model, port, shape, cleanup)
-                _send(model, port, values, shape)
+                _send(model, port, values, shape, filler)
             session.wait()
             # Only the blocking call allocates outputs whose size has no bound.
             session.acl.aclmdlExecute(model.id, model.inputs.handle, model.outputs.handle)
@@ -81,17 +89,18 @@ def _settle(model: Model) -> None:
         model.session.wait()
 
 
-def _send(model: Model, port: Port, values: Array, shape: Shape) -> None:
+def _send(model: Model, port: Port, values: Array, shape: Shape, filler: int) -> None:
     _check_range(port, values)
     buffer = model.buffers.get("input", port.index)
     staged = buffer.view(port.dtype, shape)
     if values.shape == shape:
         staged[...] = values
     else:
-        # The buffer still holds the last batch.
-        only_rows_differ = values.shape[1:] == shape[1:]
-        staged[len(values) if only_rows_differ else 0 :] = 0
+        if values.shape[1:] != shape[1:]:
+            staged[: len(values)] = filler
         staged[tuple(map(slice, values.shape))] = values
+        # A copy of a real row is valid for any model, as a row of zeros need not be.
+        staged[len(values) :] = staged[len(values) - 1]
     buffer.send(staged.nbytes)
 
 

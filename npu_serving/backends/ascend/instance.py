@@ -1,13 +1,13 @@
 """One copy of a model on a card, with a context, a stream and buffers of its own."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
-from npu_serving.backends.ascend import execute, matching
+from npu_serving.backends.ascend import execute, fp16_watch, matching
 from npu_serving.backends.ascend.layout import Port
 from npu_serving.backends.ascend.loading import Loader
 from npu_serving.backends.ascend.model import Model
@@ -41,16 +41,23 @@ class _File:
         return [dict(zip(self.names.outputs, s, strict=True)) for s in self.model.output_shapes()]
 
     def run(
-        self, inputs: Tensors, gear: int | None = None, unwanted: Collection[str] = ()
+        self,
+        inputs: Tensors,
+        gear: int | None = None,
+        unwanted: Collection[str] = (),
+        filler: Callable[[str], int] = lambda name: 0,
     ) -> dict[str, Array]:
         layout, values = self.model.layout, [inputs[name] for name in self.names.inputs]
+        fillers = list(map(filler, self.names.inputs))
         if gear is None:
-            results = execute.run_dynamic(self.model, values, [array.shape for array in values])
+            results = execute.run_dynamic(
+                self.model, values, fillers, [each.shape for each in values]
+            )
         elif layout.is_dynamic:
-            results = execute.run_dynamic(self.model, values, layout.gears[gear])
+            results = execute.run_dynamic(self.model, values, fillers, layout.gears[gear])
         else:
             left = [index for index, name in enumerate(self.names.outputs) if name in unwanted]
-            results = execute.run_in_gear(self.model, gear, values, left)
+            results = execute.run_in_gear(self.model, gear, values, fillers, left)
         return dict(zip(self.names.outputs, results, strict=True))
 
 
@@ -73,6 +80,10 @@ class AscendInstance:
                 message = f"cannot use {compiled.files[0]}: {error}"
                 raise ServingError(error.cause, message) from None
             self._cleanup: ExitStack | None = cleanup.pop_all()
+        self._is_exact = compiled.is_exact
+        # With no source, -inf may be the model's own answer, and nothing could give another.
+        self._allows_minus_infinity = spec.files.format is Format.OM
+        self._fp16_inputs = _fp16_inputs(compiled, self.signature)
         takes = "any shape" if self._ranged else self._gears
         log.debug("model %r on %s takes %s", spec.name, device, takes)
 
@@ -99,6 +110,7 @@ class AscendInstance:
             raise ServingError(Cause.UNAVAILABLE, "the model has been unloaded")
         specs = self.signature.outputs
         unwanted = [s.name for s in specs if wanted and s.name not in wanted]
+        fp16_watch.check_inputs(inputs, self._fp16_inputs)
         self._session.make_current()
         try:
             outputs = self._run_in_best_file(inputs, unwanted)
@@ -108,7 +120,10 @@ class AscendInstance:
             raise ServingError(Cause.ENGINE, f"this input is too large: {error}") from None
         for name in unwanted:
             outputs[name] = np.empty((*outputs[name].shape[:1], 0))
-        return {spec.name: outputs[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+        outputs = {spec.name: outputs[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+        if not self._is_exact:
+            fp16_watch.check_outputs(inputs, outputs, self._allows_minus_infinity)
+        return outputs
 
     def _run_in_best_file(self, inputs: Tensors, unwanted: Collection[str]) -> dict[str, Array]:
         shapes = {name: values.shape for name, values in inputs.items()}
@@ -116,7 +131,7 @@ class AscendInstance:
         # Beside a range, nobody has checked that rows may be padded.
         if gears and (chosen := gears.choose(shapes, pad_rows=not self._ranged)) is not None:
             file, gear = self._routes[chosen]
-            return gears.cropped(file.run(inputs, gear, unwanted), shapes, chosen)
+            return gears.cropped(file.run(inputs, gear, unwanted, gears.filler), shapes, chosen)
         if self._ranged:
             return self._ranged.run(inputs)
         raise ServingError(Cause.ENGINE, str(gears and gears.why_not(shapes, pad_rows=True)))
@@ -126,6 +141,13 @@ class AscendInstance:
         if cleanup is not None:
             release(self._session.make_current)
             cleanup.close()
+
+
+def _fp16_inputs(compiled: Compiled, signature: Signature) -> list[str]:
+    if compiled.fp16_inputs is not None:
+        return [] if compiled.is_exact else list(compiled.fp16_inputs)
+    floats = [spec.name for spec in signature.inputs if spec.dtype.kind == "f"]
+    return [] if compiled.precision == "fp32" else floats
 
 
 def _input_ports(files: list[_File]) -> dict[str, list[Port]]:
@@ -146,9 +168,11 @@ def _gears_of(
         return None
     read = [spec for spec in signature.inputs if spec.name in gears[0]]
     has_own_shapes = compiled.is_supplied or compiled.gears == ("",)
+    batched = tuple(spec.name for spec in read if spec.shape and spec.shape[0] == OPEN)
+    are_rows = all(len({gear[name][0] for name in batched}) == 1 for gear in gears)
     return Gears(
         gears,
-        batched=tuple(spec.name for spec in read if spec.shape and spec.shape[0] == OPEN),
+        batched=batched if are_rows else (),
         padding=compiled.padding,
         ignored={name: shape for name, shape in likely.items() if name not in gears[0]},
         may_join=not any(file.model.layout.is_dynamic for file in files),

@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from npu_serving.backends.interface import Build
+from npu_serving.backends.interface import Build, with_proof
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.instance import (
     DetectorInstance,
@@ -11,6 +11,7 @@ from npu_serving.backends.onnxruntime.instance import (
     open_instance,
 )
 from npu_serving.convert import detectors
+from npu_serving.convert.proofs import stored
 from npu_serving.convert.to_onnx import OnnxModel, to_onnx
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -32,13 +33,13 @@ def build(spec: ModelSpec, device: Device) -> Build:
     if detectors.is_detector(spec):
         # A cache that an earlier release filled has the converter's own NMS, with no loop.
         detector = DetectorInstance if "Loop" in model.operators else OneImageInstance
-    return Build(
+    built = Build(
         open=partial(open_instance, spec, path, precision, detector),
         isolated=False,
-        why_not_batch=model.why_not_batch,
         precision=precision,
         fingerprint=None if precision == "fp32" else f"TensorRT {precision}",
     )
+    return with_proof(built, stored.why_not_batch(spec))
 
 
 def _precision(spec: ModelSpec, model: OnnxModel, device: Device) -> str:

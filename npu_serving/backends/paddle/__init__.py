@@ -3,17 +3,16 @@
 import logging
 from functools import partial
 
-from npu_serving.backends.interface import Build
+from npu_serving.backends.interface import Build, with_proof
 from npu_serving.backends.paddle import npu
-from npu_serving.backends.paddle.batching import why_not_batch
 from npu_serving.backends.paddle.instance import PaddleInstance
 from npu_serving.convert.converters import NO_PLUGINS
 from npu_serving.convert.paddle_install import require_paddle
 from npu_serving.convert.paddle_predictor import LOW_PRECISIONS
+from npu_serving.convert.proofs import stored
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
-from npu_serving.formats.paddle_model import read_program
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +29,13 @@ def build(spec: ModelSpec, device: Device) -> Build:
     if spec.options.use_trt and device.kind == "gpu":
         log.warning("--use_trt has no effect on %s, which runs in Paddle", spec.name)
     plugin = npu.proven_environment(device) if device.kind == "npu" else NO_PLUGINS
-    return Build(
+    built = Build(
         open=partial(PaddleInstance, spec),
         isolated=True,
-        why_not_batch=why_not_batch(read_program(form, spec.files.graph), spec.signature),
         precision=_precision(spec, device),
         environment={**plugin, "FLAGS_enable_pir_api": "1", "GLOG_minloglevel": "2"},
     )
+    return with_proof(built, stored.why_not_batch(spec))
 
 
 def _precision(spec: ModelSpec, device: Device) -> str:

@@ -13,10 +13,12 @@ from npu_serving.catalog.engines import groups
 from npu_serving.catalog.engines.order import Order
 from npu_serving.catalog.engines.scheduled import ScheduledEngine
 from npu_serving.catalog.statistics import Statistics
+from npu_serving.convert.stand_ins import is_private
 from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
+from npu_serving.core.snapshot import Snapshot
 from npu_serving.formats.triton.documents import as_document
 from npu_serving.formats.triton.reading import config_from_json
 from npu_serving.formats.triton.rules import check_whole
@@ -92,6 +94,7 @@ class PythonEngine(ScheduledEngine):
 
     async def _place(self) -> None:
         order = self._order
+        snapshot = await in_background(_snapshot_of, order)
         for group in self.config.instance_group:
             if group.passive:
                 continue
@@ -102,7 +105,9 @@ class PythonEngine(ScheduledEngine):
                 new_worker = partial(
                     PythonWorker, name, self._services, order.defaults.python_timeout
                 )
-                seat = PythonSeat(order.name, new_worker, self._script, order.files, order.folder)
+                seat = PythonSeat(
+                    order.name, new_worker, snapshot, self._script, order.files, order.folder
+                )
                 kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
                 self._instances.append(_Instance(seat, name, kind, device, self.statistics))
 
@@ -148,3 +153,13 @@ class PythonEngine(ScheduledEngine):
         if self._is_down:
             self._feeder.give_up(self._refusal())
         self._feeder.wake()
+
+
+def _snapshot_of(order: Order) -> Snapshot:
+    """Of this version's files, and of those that all versions share."""
+    if is_private(order.files):  # Its decrypted files stay in memory for as long as it serves.
+        return Snapshot([], None)
+    shared = (each for each in order.folder.iterdir() if not each.name.isdecimal())
+    paths = (path for top in (order.files, *shared) for path in (top, *top.rglob("*")))
+    files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
+    return Snapshot(files, order.defaults.options.cache_dir, order.folder)

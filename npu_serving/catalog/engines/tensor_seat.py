@@ -17,15 +17,30 @@ _MAY_BE_ONES_FAULT = (Cause.ENGINE, Cause.INVALID_INPUT, Cause.CRASH)
 
 class TensorSeat:
     def __init__(
-        self, model: Model, joining: Joining, wiring: Wiring, statistics: Statistics
+        self,
+        model: Model,
+        joining: Joining,
+        wiring: Wiring,
+        statistics: Statistics,
+        may_run_apart: bool,
     ) -> None:
+        """Requests `may_run_apart` unless their places in a batch matter, as in a sequence."""
         self.model = model
+        self._may_run_apart = may_run_apart
         self.is_up = True
         self._joining = joining
         self._wiring = wiring
         self._statistics = statistics
 
     def run(self, batch: list[Request], release: Callable[[], None]) -> None:
+        if (
+            len(batch) > 1
+            and self._may_run_apart
+            and self.model.main
+            and self.model.main.mixes_rows
+        ):
+            self._run_apart(batch, release)
+            return
         started = time.monotonic()
         try:
             inputs = self._wiring.to_graph(self._joining.join(batch))
@@ -82,7 +97,7 @@ class TensorSeat:
             release()
 
     def _run_apart(self, batch: list[Request], release: Callable[[], None]) -> None:
-        """So that a bad request fails alone."""
+        """So that a bad request fails alone, or that no request affects another."""
         left = len(batch)
 
         def one_has_ended() -> None:

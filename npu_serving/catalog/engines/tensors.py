@@ -17,6 +17,7 @@ from npu_serving.catalog.engines.tensor_seat import TensorSeat
 from npu_serving.catalog.engines.tuning import tuned
 from npu_serving.catalog.engines.wiring import Wiring, inputs_of, outputs_of
 from npu_serving.core.background import in_background
+from npu_serving.core.batching import Objection
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Layout
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec, Signature
@@ -49,18 +50,24 @@ class TensorEngine(ScheduledEngine):
         return any(model.is_ready for model in self.models)
 
     def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
-        if not (self._feeder and self._joins_plainly):
+        if not (self._feeder and self._joins_plainly) or (
+            self.models[0].main and self.models[0].main.mixes_rows
+        ):
             return None
         is_free = self._feeder.would_start_at_once
         return self._batches.leaving_at_once(layout.rows, count) if is_free else 0
 
+    @property
+    def _asks_for_batches(self) -> bool:
+        """Of plain rows. A model with batch inputs or outputs tells its requests apart itself."""
+        config = self.config
+        tells_apart = config.batch_input or config.batch_output or not _declares_rows(config)
+        return config.HasField("dynamic_batching") and not tells_apart
+
     @cached_property
     def _joins_plainly(self) -> bool:
         """Whether the model can tell nothing of where one request ends and the next begins."""
-        config = self.config
-        tells_apart = config.batch_input or config.batch_output or not _declares_rows(config)
-        keeps_order = config.dynamic_batching.preserve_ordering
-        return config.HasField("dynamic_batching") and not (tells_apart or keeps_order)
+        return self._asks_for_batches and not self.config.dynamic_batching.preserve_ordering
 
     async def load(self) -> None:
         groups.complete_groups(self._order)
@@ -71,10 +78,15 @@ class TensorEngine(ScheduledEngine):
             await model.load()
         self.graph = self.models[0].signature
         settle(self._order, self.graph)
+        self._hold_batching_to_graph()
         self._choose_scheduler()
         wiring = Wiring(self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER))
         self._new_seat = partial(
-            TensorSeat, joining=Joining(self.config), wiring=wiring, statistics=self.statistics
+            TensorSeat,
+            joining=Joining(self.config),
+            wiring=wiring,
+            statistics=self.statistics,
+            may_run_apart=self._asks_for_batches,
         )
         self._seats = [
             self._new_seat(model) for model in self.models for _ in range(_instances(model))
@@ -147,6 +159,15 @@ class TensorEngine(ScheduledEngine):
             make_room=order.make_room,
             examples=self._examples,
         )
+
+    def _hold_batching_to_graph(self) -> None:
+        main = self.models[0].main
+        if not (main and main.mixes_rows and self._asks_for_batches):
+            return
+        if main.build.objection is Objection.NO_ROWS and not main.loaded.answers_each:
+            remedy = "remove dynamic_batching, and set max_batch_size to 0"
+            raise Mistake(("dynamic_batching",), f"{main.build.why_not_batch}; {remedy}")
+        log.warning("model %r runs each request alone: %s", self.config.name, main.why_not_batch)
 
     def _choose_scheduler(self) -> None:
         """Where the config names none, batching is our choice, and so needs our proof."""

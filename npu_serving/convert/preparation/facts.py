@@ -1,6 +1,7 @@
 """What can be known of a graph's tensors before it runs: types, shapes and constant values."""
 
 from contextlib import suppress
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -8,11 +9,17 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 from onnx.shape_inference import infer_shapes
 
-from npu_serving.convert.onnx_nodes import all_graphs, all_nodes, attributes_of, opset_of
+from npu_serving.convert.onnx_nodes import (
+    MOST_VALUES,
+    all_graphs,
+    all_nodes,
+    attributes_of,
+    evaluate_node,
+    opset_of,
+)
+from npu_serving.convert.proofs.shapes import Shapes, input_shapes
+from npu_serving.convert.proofs.tensors import Tensor
 from npu_serving.core.tensors import OPEN, Array, Shape
-
-MOST_VALUES = 64
-"""A tensor with more values is a weight. Rewriting needs its shape, and never its values."""
 
 
 class CannotRewrite(Exception):
@@ -23,7 +30,7 @@ class Facts:
     """The types, shapes and small constants of a model whose weights are listed as inputs."""
 
     def __init__(self, model: ModelProto) -> None:
-        self.opset = opset_of(model)
+        self._model, self.opset = model, opset_of(model)
         inferred = infer_shapes(model, data_prop=True).graph
         self.types: dict[str, TypeProto] = {}
         self._stored: dict[str, TensorProto] = {}
@@ -63,17 +70,26 @@ class Facts:
         shape = self.shape(name)
         return shape[axis] if shape else OPEN
 
+    def has_same_size(self, first: str, second: str, axis: int) -> bool:
+        """Whether two tensors agree in one axis for every request."""
+        if OPEN != self.size(first, axis) == self.size(second, axis):
+            return True
+        shapes = [self._symbolic.tensors.get(name, Tensor()).shape for name in (first, second)]
+        return bool(shapes[0] and shapes[1] and shapes[0][axis] == shapes[1][axis])
+
+    @cached_property
+    def _symbolic(self) -> Shapes:
+        return Shapes(self._model, input_shapes(self._model))
+
     def value(self, name: str) -> Array | None:
         """None unless it is small, and the same for every input."""
         if name not in self._values:
             self._values[name] = None
-            with suppress(Exception):  # The evaluator's errors have no narrower base.
+            with suppress(Exception):  # It is an input, or its values were left out.
                 self._values[name] = self._evaluate(name)
         return self._values[name]
 
     def _evaluate(self, name: str) -> Array | None:
-        from onnx.reference import ReferenceEvaluator
-
         if prod(self.shape(name) or ()) > MOST_VALUES:
             return None
         if name in self._stored:
@@ -81,11 +97,11 @@ class Facts:
         node = self._makers[name]
         if node.op_type in ("Shape", "Size"):
             return self._measure(node)
-        inputs = {each: self.value(each) for each in node.input if each}
-        if any(each is None for each in inputs.values()):
+        inputs = {each: known for each in node.input if (known := self.value(each)) is not None}
+        if len(inputs) < len(set(filter(None, node.input))):
             return None
-        results: Any = ReferenceEvaluator(node, opsets={"": self.opset}).run([name], inputs)
-        return np.asarray(results[0])
+        results = evaluate_node(node, self.opset, inputs)
+        return results[list(node.output).index(name)] if results else None
 
     def _measure(self, node: NodeProto) -> Array | None:
         shape, part = self.shape(node.input[0]), attributes_of(node)

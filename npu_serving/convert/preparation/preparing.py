@@ -9,8 +9,14 @@ from onnx.inliner import inline_local_functions
 
 from npu_serving.convert.halving import name_nodes
 from npu_serving.convert.om_manifest import Cut
-from npu_serving.convert.onnx_nodes import STANDARD_DOMAINS, all_nodes, inputs_of, opset_of
-from npu_serving.convert.preparation.facts import MOST_VALUES, Facts
+from npu_serving.convert.onnx_nodes import (
+    MOST_VALUES,
+    STANDARD_DOMAINS,
+    all_nodes,
+    inputs_of,
+    opset_of,
+)
+from npu_serving.convert.preparation.facts import Facts
 from npu_serving.convert.preparation.operators import OLDEST_OPSET
 from npu_serving.convert.preparation.rewriting import Rewritten, rewrite
 from npu_serving.convert.preparation.splitting import Splitter
@@ -106,6 +112,9 @@ def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {
             host_nodes=len(tail),
             tensors={name: facts.dtype(name).name for name in given},
             reason=str(host_nodes[0]),
+            host_inputs=[
+                name for name in feeds if any(name in inputs_of(nodes[at]) for at in on_host)
+            ],
         )
         if tail
         else None,

@@ -4,6 +4,7 @@ What a card cannot be told is written out: as a Gather for each axis in the near
 product with a matrix of weights in the others.
 """
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -84,34 +85,49 @@ def _card_picks_the_same(node: NodeProto, facts: Facts, settings: dict[str, Any]
     return is_image and has_same_ratio and _CARDS_ROUNDING.get(coordinates) == rounding
 
 
+def _resized_axes(node: NodeProto, facts: Facts) -> list[int]:
+    scales, source = _scales(node, facts), node.input[0]
+    if scales is not None:
+        return [axis for axis, scale in enumerate(scales) if scale != 1]
+    axes = range(facts.rank(source))
+    return [axis for axis in axes if not facts.has_same_size(source, node.output[0], axis)]
+
+
 def _gathered(node: NodeProto, facts: Facts, graph: NodeBuilder, settings: dict[str, Any]) -> str:
-    """The indices are worked out in whole numbers, which fp16 never rounds."""
-    source = values = node.input[0]
-    scales, rank = _scales(node, facts), facts.rank(source)
-    for axis in range(rank):
-        old = graph.size(source, axis)
-        if scales is None:
-            if axis < min(2, rank - 1) and _keeps_size(node, facts, axis):
-                continue
-            new = graph.op("Gather", node.input[3], [axis])
-            ratio = (new, old)
-        elif scales[axis] != 1:
-            scale = Fraction(float(scales[axis])).limit_denominator(1000)
-            ratio = (graph.constant([scale.numerator]), graph.constant([scale.denominator]))
-            new = graph.op("Div", graph.op("Mul", old, ratio[0]), ratio[1])
+    values = node.input[0]
+    for axis in _resized_axes(node, facts):
+        if (places := _resized(node, facts, axis, lambda size: np.arange(size)[None])) is not None:
+            index = graph.constant(places[0].astype(np.int64))
         else:
-            continue
-        position = _position(graph, settings["coordinate_transformation_mode"], old, new, *ratio)
-        index = _rounded(graph, settings["nearest_mode"], *position)
-        index = graph.op("Max", graph.op("Min", index, graph.op("Sub", old, 1)), 0)
+            index = _computed_index(node, _scales(node, facts), graph, axis, settings)
         values = graph.op("Gather", values, index, axis=axis)
     return values
 
 
-def _keeps_size(node: NodeProto, facts: Facts, axis: int) -> bool:
-    """Sizes that are computed copy the batch and the channels, as every exporter writes them."""
-    before, after = facts.size(node.input[0], axis), facts.size(node.output[0], axis)
-    return before == after or OPEN in (before, after)
+def _computed_index(
+    node: NodeProto, scales: Array | None, graph: NodeBuilder, axis: int, settings: dict[str, Any]
+) -> str:
+    """For an axis of open size. It is worked out in whole numbers, which fp16 never rounds."""
+    old = graph.size(node.input[0], axis)
+    if scales is None:
+        new = graph.op("Gather", node.input[3], [axis])
+        ratio = (new, old)
+    else:
+        scale = Fraction(float(scales[axis])).limit_denominator(1000)
+        ratio = (graph.constant([scale.numerator]), graph.constant([scale.denominator]))
+        new = graph.op("Div", graph.op("Mul", old, ratio[0]), ratio[1])
+    position = _position(graph, settings["coordinate_transformation_mode"], old, new, *ratio)
+    index = _rounded(graph, settings["nearest_mode"], *position)
+    return _larger(graph, _smaller(graph, index, graph.op("Sub", old, 1)), 0)
+
+
+def _smaller(graph: NodeBuilder, first: str, second: str | int) -> str:
+    """Min and Max take integers only from opset 12."""
+    return graph.op("Where", graph.op("Less", first, second), first, second)
+
+
+def _larger(graph: NodeBuilder, first: str, second: int) -> str:
+    return graph.op("Where", graph.op("Less", first, second), second, first)
 
 
 def _position(graph: NodeBuilder, mode: str, old: str, new: str, up: str, down: str) -> list[str]:
@@ -120,14 +136,14 @@ def _position(graph: NodeBuilder, mode: str, old: str, new: str, up: str, down: 
     if mode == "asymmetric":
         return [graph.op("Mul", index, down), up]
     if mode == "align_corners":
-        steps = graph.op("Max", graph.op("Sub", new, 1), 1)
+        steps = _larger(graph, graph.op("Sub", new, 1), 1)
         return [graph.op("Mul", index, graph.op("Sub", old, 1)), steps]
     if mode not in ("half_pixel", "pytorch_half_pixel"):
         raise CannotRewrite(f"has coordinate_transformation_mode={mode}, which atc lacks")
     centre = graph.op("Mul", graph.op("Add", graph.op("Mul", index, 2), 1), down)
     position = graph.op("Sub", centre, up)
     if mode == "pytorch_half_pixel":  # A lone output element is the first input element.
-        position = graph.op("Mul", position, graph.op("Min", graph.op("Sub", new, 1), 1))
+        position = graph.op("Mul", position, _smaller(graph, graph.op("Sub", new, 1), 1))
     return [position, graph.op("Mul", up, 2)]
 
 
@@ -142,30 +158,29 @@ def _rounded(graph: NodeBuilder, mode: str, top: str, bottom: str) -> str:
 
 
 def _multiplied(node: NodeProto, facts: Facts, graph: NodeBuilder) -> str:
-    source = values = node.input[0]
-    scales, rank = _scales(node, facts), facts.rank(source)
-    for axis in range(rank):
-        old, new = facts.size(source, axis), facts.size(node.output[0], axis)
-        if scales[axis] == 1 if scales is not None else axis < 2 and _keeps_size(node, facts, axis):
-            continue
-        if OPEN in (old, new):
+    values = node.input[0]
+    for axis in _resized_axes(node, facts):
+        if (weights := _resized(node, facts, axis, np.eye)) is None:
             raise CannotRewrite("has attributes that atc would ignore, on an axis of open size")
-        target = np.array([old, new]) if scales is None else np.array([1, scales[axis]], "f")
-        order = [*range(rank)]
+        order = [*range(facts.rank(node.input[0]))]
         order[axis], order[-1] = order[-1], axis
-        weights = _weights(node, facts.opset, old, target).astype(facts.dtype(source))
-        product = graph.op("MatMul", graph.op("Transpose", values, perm=order), weights)
+        turned = graph.op("Transpose", values, perm=order)
+        product = graph.op("MatMul", turned, weights.astype(facts.dtype(node.input[0])))
         values = graph.op("Transpose", product, perm=order)
     return values
 
 
-def _weights(node: NodeProto, opset: int, size: int, target: Array) -> Array:
-    """What the node makes of each unit vector. `target` holds either its scales or its sizes."""
-    onnxruntime = import_onnxruntime()
-
-    graph = NodeBuilder("", max(opset, 13))
-    given = ("", target) if target.dtype == np.float32 else ("", "", target)
-    result = graph.op("Resize", np.eye(size, dtype=np.float32), *given, **attributes_of(node))
+def _resized(
+    node: NodeProto, facts: Facts, axis: int, make: Callable[[int], Array]
+) -> Array | None:
+    """What ONNX Runtime's Resize makes of some rows along one axis. None if its size is open."""
+    old, new = facts.size(node.input[0], axis), facts.size(node.output[0], axis)
+    if OPEN in (old, new):
+        return None
+    rows, scales = make(old).astype(np.float32), _scales(node, facts)
+    target = ("", "", [len(rows), new]) if scales is None else ("", [1.0, float(scales[axis])])
+    onnxruntime, graph = import_onnxruntime(), NodeBuilder("", max(facts.opset, 13))
+    result = graph.op("Resize", rows, *target, **attributes_of(node))
     output = helper.make_tensor_value_info(result, TensorProto.FLOAT, None)
     model = helper.make_model(
         helper.make_graph(graph.nodes, "weights", [], [output]),

@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from npu_serving.convert.onnx_analysis import SHAPE_ONLY, is_sized_by_data
+from npu_serving.convert.data_flow import SHAPE_ONLY, is_sized_by_data
 from npu_serving.convert.onnx_nodes import all_nodes, inputs_of
 from npu_serving.convert.preparation.facts import Facts
 
 _HEAVY = {"Attention", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "RNN"}
 _CANNOT_CROSS = {0, TensorProto.STRING, TensorProto.BFLOAT16}
 """Element types that AscendCL or NumPy lacks. 0 is a sequence, or a type that is not known."""
+
+
+def is_heavy(node: NodeProto) -> bool:
+    """Whether it multiplies matrices, which is nearly all of a model's work."""
+    return node.op_type in _HEAVY or "Conv" in node.op_type or "MatMul" in node.op_type
 
 
 class Splitter:
@@ -71,9 +76,7 @@ class Splitter:
         return _reached(self._makers_of(names), lambda at: self._makers_of(self._inputs[at]))
 
     def weight_of(self, part: Iterable[int]) -> int:
-        """How many of these nodes multiply matrices, which is nearly all of a model's work."""
-        kinds = (n.op_type for n in all_nodes(GraphProto(node=[self._nodes[at] for at in part])))
-        return sum(kind in _HEAVY or "Conv" in kind or "MatMul" in kind for kind in kinds)
+        return sum(map(is_heavy, all_nodes(GraphProto(node=[self._nodes[at] for at in part]))))
 
     def _after(self, first: Iterable[int]) -> set[int]:
         readers: Mapping[str, list[int]] = self._readers

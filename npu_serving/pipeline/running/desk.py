@@ -82,8 +82,10 @@ class Desk:
             asker = _Asker(line, request_id)
             request = Request(inputs, asker, line.send, math.inf, counted_by=ITS_MAKER)
             self.models[number].submit(request)
-            return
-        self._tasks.start(self._answer_load(line, question[1]))
+        elif question[0] == "may use copy":
+            line.send(self.models[question[1]].may_run_elsewhere)
+        else:
+            self._tasks.start(self._answer_load(line, question[1]))
 
     async def _answer_load(self, line: Line, order: ModelOrder) -> None:
         try:

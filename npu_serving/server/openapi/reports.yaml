@@ -122,6 +122,16 @@ schemas:
             verdict: {enum: [passed, failed, unchecked]}
             reason: *text
             outputs: {type: array, items: {type: object}}
+      split: {type: [object, "null"], description: The nodes that run on the card and on the host.}
+      audit:
+        type: [object, "null"]
+        properties:
+          checked: *count
+          disagreements: {type: object, additionalProperties: *count, description: By step.}
+          turned_off: {type: object, additionalProperties: {type: string}, description: By step.}
+          cpu_seconds: {type: number}
+          unavailable: *text
+      answered_in_fp32: *count
       max_batch_size: &number {type: [integer, "null"]}
       unbatched_because: *text
       queued: *count

@@ -51,6 +51,9 @@ function loaded(model, recent, error) {
   ];
   return group(model, values, [
     model.fallback && remark("Fallback", model.fallback, "warn"),
+    ...Object.entries(model.audit?.turned_off ?? {}).map(([step, reason]) =>
+      remark(`Audit turned off ${step}`, reason, "warn"),
+    ),
     error && remark("Last load failed", error, "bad"),
   ]);
 }

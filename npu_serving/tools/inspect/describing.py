@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from npu_serving.backends.paddle import batching as paddle_batching
-from npu_serving.convert import onnx_analysis
+from npu_serving.convert.proofs.rows import why_not_batch
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.spec import Format, Signature, TensorSpec
@@ -15,13 +14,13 @@ from npu_serving.generation.checkpoint.architecture import read_architecture
 from npu_serving.generation.checkpoint.files import Kind, read_object
 from npu_serving.generation.checkpoint.tensors import weight_files
 from npu_serving.repository.probe import signature_objection
-from npu_serving.tools.inspect import onnx_facts, starter
+from npu_serving.tools.inspect import onnx_facts, paddle_batching, starter
 from npu_serving.tools.inspect.description import Batching, Description, Tensor, Weights, counted
 from npu_serving.tools.inspect.subject import Subject
 
 _PADDLE_ENDS = ("feed", "fetch", "data")
 _BY_STREAM = Batching(True, "each stream has its own KV cache")
-_BY_CARD = Batching(None, "the server reads the gears from the card, and then probes it")
+_BY_CARD = Batching(None, "only if its source is beside it, or its folder or config says so")
 
 
 def describe(subject: Subject) -> Description:
@@ -88,7 +87,10 @@ def _checkpoint(subject: Subject) -> Description:
 
 def _graph(subject: Subject, signature: Signature, weights: Weights) -> Description:
     model = subject.outline
-    batching = _batching(signature, onnx_analysis.why_not_batch(model.graph))
+    found = why_not_batch(model)
+    batching = _batching(
+        signature, found.reason if found else None, "the graph proves its rows independent"
+    )
     names = onnx_facts.axis_names(model)
 
     def tensors(specs: tuple[TensorSpec, ...]) -> list[Tensor]:
@@ -111,7 +113,11 @@ def _paddle(subject: Subject) -> Description:
     files, signature = subject.spec.files, subject.spec.signature
     assert signature
     program = read_program(files.format, files.graph)
-    batching = _batching(signature, paddle_batching.why_not_batch(program, signature))
+    batching = _batching(
+        signature,
+        paddle_batching.why_not_batch(program, signature),
+        "nothing in the program rules it out, and the server looks for a proof at load",
+    )
     form = "Paddle, separate" if len(files.weights) > 1 else "Paddle, combined"
     if lacking := [s for s in (*signature.inputs, *signature.outputs) if not name_of(s.dtype)]:
         config = f"# A config has no type for {lacking[0].dtype}; serve this with --model.\n"
@@ -157,13 +163,13 @@ def _compiled(subject: Subject) -> Description:
     )
 
 
-def _batching(signature: Signature, why_not: str | None) -> Batching:
+def _batching(signature: Signature, why_not: str | None, otherwise: str) -> Batching:
     if reason := why_not or signature_objection(signature):
         return Batching(False, reason)
     for spec in signature.outputs:
         if spec.shape is not None and spec.shape[:1] != (OPEN,):
             return Batching(False, f"output {spec.public_name!r} has no open batch axis")
-    return Batching(True, "nothing in the graph rules it out, and the server probes it at load")
+    return Batching(True, otherwise)
 
 
 def _batch_axis(batching: Batching) -> dict[int, str]:

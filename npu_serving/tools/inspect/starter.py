@@ -9,8 +9,8 @@ from npu_serving.tools.inspect.description import Batching
 from npu_serving.tools.inspect.subject import Subject
 
 _USUAL_BATCH = 32
-# Writing dynamic_batching would vouch for the model, and the server would skip its own probe.
-_LEFT_TO_THE_PROBE = "# The server adds dynamic_batching once its probe finds the rows independent."
+# Writing dynamic_batching would vouch for the model, even where the server finds no proof.
+_LEFT_TO_THE_PROOF = "# The server adds dynamic_batching once it has proved the rows independent."
 
 
 def for_tensors(subject: Subject, backend: str, signature: Signature, batching: Batching) -> str:
@@ -20,7 +20,7 @@ def for_tensors(subject: Subject, backend: str, signature: Signature, batching: 
     complete_tensors(config, signature)
     lines = [*_head(subject, backend), f"max_batch_size: {config.max_batch_size}"]
     if config.max_batch_size:
-        lines.append(_LEFT_TO_THE_PROBE)
+        lines.append(_LEFT_TO_THE_PROOF)
     lines += [_tensor("input", each) for each in config.input]
     lines += [_tensor("output", each) for each in config.output]
     return "\n".join(lines) + "\n"

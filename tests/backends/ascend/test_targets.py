@@ -65,7 +65,7 @@ def test_a_scalar_input_still_gets_gears(new_host, tmp_path):
     host = new_host("310P", tmp_path / "cache")
     graph = "(float[N, 4] x, float factor) => (float[N, 4] y) { y = Mul(x, factor) }"
 
-    model = host.load(saved(tmp_path, graph), max_batch_size=2)
+    model = host.load(saved(tmp_path, graph), batch_gears=(1, 2))
 
     (call,) = host.emulator.atc_calls()
     assert flag(call, "dynamic_dims") == "1;2"

@@ -97,9 +97,9 @@ def test_a_failed_run_gives_one_line_and_harms_nothing():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (models.boxes_model, "where_index"),
+        (models.boxes_model, "NonZero"),
         (models.lod_model, "LoD"),
-        (models.unconvertible_model, None),
+        (models.unconvertible_model, "cannot be proved"),
         (models.widened_model, None),
     ],
 )

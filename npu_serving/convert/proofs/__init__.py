@@ -1,0 +1,1 @@
+"""Proofs, from a model's graph, that batching or padding cannot change its answers."""

@@ -1,0 +1,203 @@
+"""Samples one deployment's requests, and checks them off the requests' path, within a budget."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from npu_serving.convert import cache, detectors
+from npu_serving.core.background import in_background
+from npu_serving.core.errors import ServingError
+from npu_serving.core.request import Request
+from npu_serving.core.tensors import Tensors
+from npu_serving.repository.audit import reference
+from npu_serving.repository.audit.blaming import STEPS, Blamer, Disagreement, Step
+from npu_serving.repository.audit.comparing import Comparer
+from npu_serving.repository.audit.evidence import Evidence
+from npu_serving.repository.audit.samples import Sample, copied, samples_of
+from npu_serving.repository.deployment import Deployment
+from npu_serving.repository.plan import ModelPlan
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_A_CORE = 0.02
+_MOST_SAVED_SECONDS = 20
+"""Of CPU. A new server has this much, so that its models' first requests are checked at once."""
+_GATHERING_SECONDS = 2
+_MOST_SAMPLES = 16
+_MOST_SAMPLES_OF_A_KIND = 12
+"""A server's first requests often come one by one, and must leave room for a batch."""
+_MOST_BYTES = 32 << 20
+
+
+@dataclass
+class Findings:
+    """What the audits of one model have found, for `/status` and the metrics."""
+
+    checked: int = 0
+    disagreements: Counter[Step] = field(default_factory=Counter)
+    turned_off: dict[Step, str] = field(default_factory=dict)
+    cpu_seconds: float = 0.0
+    unavailable: str | None = None
+    """Why the model's answers cannot be checked."""
+
+    def as_json(self) -> dict[str, object]:
+        return {**vars(self), "disagreements": {step: self.disagreements[step] for step in STEPS}}
+
+
+class Budget:
+    """The CPU time that all of a server's audits share. They run one at a time."""
+
+    def __init__(self, now: float) -> None:
+        self.turn = asyncio.Lock()
+        self._saved, self._at = float(_MOST_SAVED_SECONDS), now
+
+    def charge(self, seconds: float, now: float) -> None:
+        earned = (now - self._at) * _SHARE_OF_A_CORE
+        self._saved, self._at = min(self._saved + earned, _MOST_SAVED_SECONDS) - seconds, now
+
+    def wait(self, now: float) -> float:
+        """The seconds until an audit may start."""
+        return max(self._at - self._saved / _SHARE_OF_A_CORE - now, 0)
+
+
+_budgets: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
+
+
+class Auditor:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        deployment: Deployment,
+        findings: Findings,
+        turn_off: Callable[[Step, str], None],
+    ) -> None:
+        self._plan, self._deployment, self._findings = plan, deployment, findings
+        self._turn_off = turn_off
+        self._framework = reference.own_framework(plan)
+        self._is_converted = self._framework == "paddle" != deployment.route.backend
+        self._changes_lone_requests = self._is_converted or deployment.route.kind != "cpu"
+        self._budget = _budgets.setdefault(asyncio.get_running_loop(), Budget(time.monotonic()))
+        self._evidence = Evidence()
+        self._samples: list[Sample] = []
+        self._has_sample = asyncio.Event()
+        self._task = asyncio.create_task(self._audit_for_ever())
+
+    @property
+    def wants_lone_requests(self) -> bool:
+        return self._changes_lone_requests and self._deployment.dispatcher.on_sample is not None
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _audit_for_ever(self) -> None:
+        findings = self._findings
+        while not (reason := self._why_not()):
+            spent, doubts = findings.cpu_seconds, findings.disagreements.total()
+            try:
+                await self._gather()
+                await self._check_samples()
+                findings.unavailable = None
+            except ServingError as error:
+                if findings.unavailable is None:
+                    log.warning("model %r is not audited for now: %s", self._plan.spec.name, error)
+                findings.unavailable = error.message
+                self._charge(1)
+            self._samples = []
+            # After a disagreement it looks again as soon as the budget allows.
+            if findings.disagreements.total() == doubts:
+                await asyncio.sleep((findings.cpu_seconds - spent) / _SHARE_OF_A_CORE)
+        findings.unavailable = reason
+
+    def _why_not(self) -> str | None:
+        spec = self._plan.spec
+        if spec.options.accuracy_guard == "off":
+            return "--accuracy_guard is off"
+        if self._plan.engine:
+            return "it runs in its own framework, as its config says"
+        if not (self._framework and spec.signature):
+            return "it has no source to compare with"
+        if self._deployment.loaded.signature.inputs != spec.signature.inputs:
+            return "the card takes other inputs than the model, as with AIPP"
+        return None
+
+    async def _gather(self) -> None:
+        await asyncio.sleep(self._budget.wait(time.monotonic()))
+        self._has_sample.clear()
+        self._deployment.dispatcher.on_sample = self._take
+        try:
+            await self._has_sample.wait()
+            await asyncio.sleep(_GATHERING_SECONDS)
+        finally:
+            self._deployment.dispatcher.on_sample = None
+
+    def _take(self, batch: Sequence[Request], outcome: Tensors | list[Tensors]) -> None:
+        """It is on the requests' path, so it leaves as early as it can."""
+        deployment, samples = self._deployment, self._samples
+        first = next(iter(batch[0].inputs.values()), None)
+        is_lone = len(batch) == 1 and (first is None or first.shape[:1] <= (1,))
+        lone_samples = sum(not each.was_batched for each in samples)
+        if is_lone and (not self._changes_lone_requests or lone_samples >= _MOST_SAMPLES_OF_A_KIND):
+            return
+        has_rows = not (deployment.why_not_batch or deployment.loaded.answers_each)
+        for sample in samples_of(batch, outcome, has_rows):
+            is_changed = sample.was_batched or self._changes_lone_requests
+            if is_changed and sample.size + sum(each.size for each in samples) <= _MOST_BYTES:
+                samples.append(copied(sample))
+                self._has_sample.set()
+        if len(samples) >= _MOST_SAMPLES:
+            deployment.dispatcher.on_sample = None
+
+    async def _check_samples(self) -> None:
+        plan = self._plan
+        async with self._budget.turn, AsyncExitStack() as workers:
+            await asyncio.sleep(self._budget.wait(time.monotonic()))
+            references: dict[str, reference.Reference] = {}
+
+            async def engine(backend: str = "onnxruntime") -> reference.Reference:
+                if backend not in references:
+                    opening = reference.opened(plan, backend, self._charge)
+                    references[backend] = await workers.enter_async_context(opening)
+                return references[backend]
+
+            async with plan.files_at_hand():
+                are_boxes = await in_background(detectors.gives_boxes, plan.spec)
+            comparer = Comparer(are_boxes, plan.spec.options.accuracy_tolerance)
+            own = await engine(str(self._framework))
+            blamer = Blamer(self._deployment, comparer, own, engine if self._is_converted else None)
+            deadline = time.monotonic() + _MOST_SAVED_SECONDS
+            for sample in self._samples:
+                if time.monotonic() < deadline and (expected := await own.run(sample.inputs)):
+                    self._note(sample, await blamer.blame(sample, expected))
+
+    def _note(self, sample: Sample, found: Disagreement | None) -> None:
+        findings, name = self._findings, self._plan.spec.name
+        findings.checked += 1
+        # Beside other rows, one input can be answered wrongly in many ways.
+        is_mixed = found and found.step == "batching"
+        arrays = [*sample.inputs.values(), *(sample.outputs.values() if is_mixed else ())]
+        self._evidence.add(cache.digest_of_arrays(arrays), sample.was_batched, found)
+        if found is None or (found.step in findings.turned_off and found.step != "fp16"):
+            return
+        findings.disagreements[found.step] += 1
+        is_on_cpu = self._deployment.route.kind == "cpu"
+        if self._evidence.is_enough(found, found.step == "conversion" and not is_on_cpu):
+            self._evidence = Evidence()
+            framework = "Paddle" if self._framework == "paddle" else "ONNX Runtime"
+            reason = (
+                f"on real requests, {found.step} makes output {found.output!r} "
+                f"differ from that of {framework} in fp32"
+            )
+            if self._plan.spec.options.accuracy_guard == "warn":
+                log.warning("model %r: %s. It goes on (--accuracy_guard warn)", name, reason)
+            else:
+                self._turn_off(found.step, reason)
+
+    def _charge(self, seconds: float) -> None:
+        self._findings.cpu_seconds += seconds
+        self._budget.charge(seconds, time.monotonic())

@@ -1,0 +1,66 @@
+"""Taking a request and its answer out of a batch that has just run."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npu_serving.core.request import Request, wanted_by
+from npu_serving.core.tensors import Tensors
+
+_ROWS_OF_A_BATCH = 2
+
+
+@dataclass(frozen=True)
+class Sample:
+    """It lives only in memory, and only until it has been checked."""
+
+    inputs: Tensors
+    outputs: Tensors
+    was_batched: bool
+    """Other rows ran with it."""
+
+    @property
+    def size(self) -> int:
+        return sum(each.nbytes for each in (*self.inputs.values(), *self.outputs.values()))
+
+
+def samples_of(
+    batch: Sequence[Request], outcome: Tensors | list[Tensors], has_rows: bool
+) -> Iterator[Sample]:
+    """Single rows if the model `has_rows`, since a request may itself be several clients' rows.
+
+    The arrays are views, which the caller must copy to keep.
+    """
+    if isinstance(outcome, list):
+        at = random.randrange(len(batch))
+        yield Sample(batch[at].inputs, outcome[at], was_batched=True)
+        return
+    outputs = {name: outcome[name] for name in wanted_by(batch) or outcome if name in outcome}
+    counts = [{len(each) if each.ndim else 0 for each in r.inputs.values()} for r in batch]
+    rows = [
+        (request, at)
+        for request, own in zip(batch, counts, strict=True)
+        for at in range(min(own, default=0))
+    ]
+    is_regular = all(len(own) == 1 for own in counts) and rows
+    if not (
+        has_rows and is_regular and all(each.shape[:1] == (len(rows),) for each in outputs.values())
+    ):
+        yield Sample(batch[0].inputs, outputs, was_batched=False)
+        return
+    for number in random.sample(range(len(rows)), min(len(rows), _ROWS_OF_A_BATCH)):
+        request, at = rows[number]
+        yield Sample(_row(request.inputs, at), _row(outputs, number), was_batched=len(rows) > 1)
+
+
+def copied(sample: Sample) -> Sample:
+    inputs, outputs = (
+        {n: np.array(a) for n, a in each.items()} for each in (sample.inputs, sample.outputs)
+    )
+    return Sample(inputs, outputs, sample.was_batched)
+
+
+def _row(tensors: Tensors, at: int) -> Tensors:
+    return {name: values[at : at + 1] for name, values in tensors.items()}
