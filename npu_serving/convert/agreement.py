@@ -1,71 +1,77 @@
-"""Whether two forms of a model give the same answers on made-up inputs."""
+"""Whether two forms of a model gave the same tensor, and whether a tensor is evidence of that."""
+
+from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 
-from npu_serving.convert.onnx_session import Run
-from npu_serving.core.errors import ServingError, one_line
-from npu_serving.core.samples import likely_shapes, sample_inputs
-from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Array
 
-# Shares of an output's largest value: far above rounding, and far below a wrong operator.
-_TOLERANCE = 1e-3
+# Shares of a tensor's largest value: far above rounding, and far below a wrong operator.
+TOLERANCE = 1e-3
 _HALF_TOLERANCE = 1e-2
-_FLOOR = 1e-5
+_LEAST_SCALE = 1e-2
+_MASKED = -9000
+"""Attention masks add -10,000 or less. As a scale, that would hide any error."""
+_CLEAR_CHANGE = 10
+"""In tolerances."""
 
 
-class NoSample(Exception):
-    """The original took none of the inputs that we could make up."""
-
-
-def difference(
-    signature: Signature, original: Run, converted: Run, *, rows_in_any_order: bool = False
+def departure(
+    expected: Array, actual: Array, share: float = TOLERANCE, are_boxes: bool = False
 ) -> str | None:
-    """None if they agree; otherwise how `converted` departs from `original`."""
-    for shapes in likely_shapes(signature):
-        inputs = sample_inputs(signature, shapes)
-        try:
-            expected = original(inputs)
-        except ServingError:
-            continue
-        try:
-            actual = converted(inputs)
-        except MemoryError:
-            raise
-        except Exception as error:
-            return f"it fails on inputs that the original takes: {one_line(error, 200)}"
-        for spec in signature.outputs:
-            wanted, got = expected[spec.name], actual[spec.name]
-            if how := _departure(wanted, _reordered(got, wanted) if rows_in_any_order else got):
-                return f"output {spec.public_name!r} {how}"
-        return None
-    raise NoSample("the original takes none of the made-up inputs")
-
-
-def _reordered(rows: Array, like: Array) -> Array:
-    """Nearest rows are paired, since sorting would part boxes whose scores all but tie."""
-    if rows.shape != like.shape or rows.ndim != 2 or not rows.size:
-        return rows
-    unpaired = list(range(len(rows)))
-    order = [
-        unpaired.pop(np.abs(rows[unpaired] - row.astype(float)).max(axis=1).argmin())
-        for row in like
-    ]
-    return rows[order]
-
-
-def _departure(expected: Array, actual: Array) -> str | None:
+    """None if they agree. Boxes may come in any order, and each column has a scale of its own."""
     # Releases of Paddle disagree on whether a lone value has an axis.
     if expected.shape != actual.shape and {expected.shape, actual.shape} != {(), (1,)}:
         return f"has shape {list(actual.shape)} in place of {list(expected.shape)}"
     if expected.dtype != actual.dtype:
         return f"has type {actual.dtype} in place of {expected.dtype}"
-    if expected.dtype.kind != "f":
-        wrong = np.count_nonzero(expected != actual)
-        return f"differs in {wrong} of {expected.size} values" if wrong else None
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    share = _HALF_TOLERANCE if expected.dtype == np.float16 else _TOLERANCE
-    close = np.isclose(actual, expected, rtol=0, atol=share * scale + _FLOOR, equal_nan=True)
-    if close.all():
+    are_boxes = are_boxes and expected.ndim == 2
+    allowed = _allowed_error(expected, share, are_boxes)
+    wrong = _differ(expected, actual, allowed)
+    if are_boxes and wrong.any():
+        actual = _reordered(actual, expected)
+        wrong = _differ(expected, actual, allowed)
+    if not wrong.any():
         return None
-    return f"is off by {np.abs(np.where(close, 0, actual - expected)).max():.3g}"
+    if expected.dtype.kind != "f":
+        return f"differs in {np.count_nonzero(wrong)} of {expected.size} values"
+    return f"is off by {np.abs(np.where(wrong, actual - expected, 0)).max():.3g}"
+
+
+def varies(results: Sequence[Array]) -> bool:
+    """Whether the results of several samples differ clearly. Those that do not prove nothing."""
+    for first, second in combinations(results, 2):
+        if bool(first.size) != bool(second.size):
+            return True
+        common = min(first.size, second.size)
+        first, second = first.ravel()[:common], second.ravel()[:common]
+        changed = _differ(first, second, _CLEAR_CHANGE * _allowed_error(first, TOLERANCE))
+        if (changed & np.isfinite(first) & np.isfinite(second)).any():
+            return True
+    return False
+
+
+def _allowed_error(expected: Array, share: float, by_column: bool = False) -> Array:
+    if expected.dtype.kind != "f":
+        return np.zeros(())
+    sizes = np.abs(np.where(np.isfinite(expected), expected, 0), dtype=np.float64)
+    scale = np.where(expected > _MASKED, sizes, 0).max(axis=0 if by_column else None, initial=0)
+    share = _HALF_TOLERANCE if expected.dtype == np.float16 else share
+    return np.asarray(share * (np.maximum(sizes, scale) + _LEAST_SCALE))
+
+
+def _differ(expected: Array, actual: Array, allowed: Array) -> Array:
+    if expected.dtype.kind != "f":
+        return np.asarray(expected != actual)
+    return np.asarray(~np.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True))
+
+
+def _reordered(rows: Array, like: Array) -> Array:
+    """Nearest rows are paired, since sorting would part boxes whose scores all but tie."""
+    is_paired, order = np.zeros(len(rows), bool), []
+    for row in like.astype(float):
+        distances = np.nan_to_num(np.abs(rows - row).max(axis=1, initial=0))
+        order.append(np.where(is_paired, np.inf, distances).argmin())
+        is_paired[order[-1]] = True
+    return rows[order]

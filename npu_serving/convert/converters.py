@@ -23,6 +23,7 @@ EXTENSION = "paddle2onnx_cpp2py_export"
 PIR_CONVERTER = "paddle2onnx==2.0.1"
 NO_PLUGINS = {"CUSTOM_DEVICE_ROOT": ""}
 """Importing Paddle starts every device plugin, which a child that uses no card must not do."""
+CHILD_ENVIRONMENT = {**NO_PLUGINS, "CUDA_VISIBLE_DEVICES": "", "FLAGS_enable_pir_api": "1"}
 
 _INSTALLED_CACHE = Path(sys.prefix, "share", "npu_serving")
 """Where the bundle and the images put the PIR converter, for every user and every cache."""

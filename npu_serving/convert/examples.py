@@ -10,12 +10,13 @@ import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.samples import is_image, likely_shapes, picture_facts, sample_inputs
-from npu_serving.core.spec import Signature, TensorSpec
+from npu_serving.core.spec import ModelSpec, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Shape, Shapes, Tensors, lod_key
 
 COUNT = 3
 VOCABULARIES = (5000, 100, 2)
 """Nothing says how large a token may be, so each is tried until the model takes one."""
+_MOST_OWN = 16
 _IMAGE_RANGES = ((0, 1), (-1, 1), (-2, 2.5))
 _TOKENS = re.compile(r"(^|_)(ids?|tokens?|words?)$")
 
@@ -130,6 +131,13 @@ def read_examples(path: Path, signature: Signature) -> list[Tensors]:
         if spec.has_lod:
             inputs[lod_key(spec.name)] = arrays[lod_key(name)].astype(np.int32)
     return _by_row(inputs, signature)
+
+
+def own_inputs(spec: ModelSpec) -> list[Tensors]:
+    """The real inputs that the user gave to check this model with."""
+    if spec.options.accuracy_inputs and spec.signature:
+        return read_examples(spec.options.accuracy_inputs, spec.signature)[:_MOST_OWN]
+    return list(spec.examples)
 
 
 def fitted(spec: TensorSpec, values: Array, source: str) -> Array:

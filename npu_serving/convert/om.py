@@ -13,7 +13,7 @@ from npu_serving.convert.gears_wanted import batch_sizes, wanted_shapes
 from npu_serving.convert.om_compile import CompileJob, compile_into
 from npu_serving.convert.om_manifest import Compiled, read_manifest
 from npu_serving.convert.proofs import stored
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.convert.to_onnx import FIRST_RECIPE, is_faithful, recipe_in_use, to_onnx
 from npu_serving.core.batching import Objection
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -94,6 +94,7 @@ def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob
         "virtual": card.is_virtual,
         "exact": bool(exact_flags),
         "recipe": _RECIPE,
+        "conversion": recipe_in_use(spec),
         "host_cpu": platform.machine(),
     }
     if not options.pads:
@@ -110,6 +111,7 @@ def _keys_like(spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()) -> list[K
         other
         for other, _ in cache.entries(spec.options.cache_dir, _KIND)
         if all((_IN_RECIPE_1 | other).get(part) == key[part] for part in (*_SAME_RESULTS, *parts))
+        and is_faithful(spec, other.get("conversion", FIRST_RECIPE))
     ]
     order = ("chip", "virtual", "recipe", "toolkit", "exact", "shapes", "host_cpu")
     return sorted(keys, key=lambda other: [(_IN_RECIPE_1 | other)[p] != key[p] for p in order])

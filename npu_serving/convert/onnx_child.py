@@ -3,127 +3,107 @@
 import json
 import pickle
 import sys
-from dataclasses import asdict
-from importlib import util
+import tempfile
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from npu_serving.convert import agreement, converters, detectors
-from npu_serving.convert.onnx_nodes import all_nodes, opset_of, rename_tensors
+from npu_serving.convert import converters, detectors
+from npu_serving.convert.onnx_nodes import all_nodes, opset_of
 from npu_serving.convert.onnx_session import Run, open_on_cpu
-from npu_serving.convert.paddle_install import has_paddle
-from npu_serving.convert.paddle_operators import put_back
-from npu_serving.convert.paddle_predictor import Predictor, import_paddle
-from npu_serving.convert.preparation.facts import CannotRewrite
+from npu_serving.convert.paddle_comparison import Comparison
+from npu_serving.convert.paddle_conversion import Unconvertible, convert
+from npu_serving.convert.paddle_faults import known_fault
+from npu_serving.convert.paddle_install import INSTALL_ADVICE, has_paddle
+from npu_serving.convert.paddle_predictor import import_paddle
 from npu_serving.convert.proofs.rows import why_not_batch
-from npu_serving.convert.to_onnx import JOB_FILE, MODEL_FILE, REPORT_FILE, SCRATCH_FOLDER
-from npu_serving.core.device import CPU
-from npu_serving.core.errors import ServingError, one_line
+from npu_serving.convert.to_onnx import JOB_FILE, MODEL_FILE, REPORT_FILE, SCRATCH_FOLDER, Job
+from npu_serving.convert.verdicts import Verdict, checksum_of_inputs
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
-from npu_serving.formats.paddle_model import cut_out, stage
-
-_FIRST_OPSET_TRIED = 13
-_CONVERTER_FAILED = 255
-
-
-class _Unusable(Exception):
-    pass
+from npu_serving.formats.paddle_model import read_nodes, stage
 
 
 def main(folder: Path) -> None:
-    spec, extension = pickle.loads((folder / JOB_FILE).read_bytes())
+    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
     try:
-        if extension:
-            _convert_paddle(spec, extension, folder)
+        if job.spec.files.format is Format.ONNX:
+            _check_onnx(job.spec, folder)
         else:
-            _check_onnx(spec, folder)
-    except _Unusable as reason:
+            _compare(job, _load(job.stored) if job.stored else _convert(job, folder), folder)
+    except Unconvertible as reason:
         _write_report(folder, {"refusal": str(reason)})
 
 
-def _convert_paddle(spec: ModelSpec, extension: Path, folder: Path) -> None:
-    assert spec.signature
-    graph, weights = stage(spec.files, folder / SCRATCH_FOLDER)
-    cuts = cut_out(spec.files.format, graph)
-    model = _export(spec, extension, graph, weights)
-    fetched = [name for cut in cuts for name in cut.inputs]
-    _name_outputs(model, [*(tensor.name for tensor in spec.signature.outputs), *fetched])
-    if cuts:
-        try:
-            put_back(model, cuts)
-        except CannotRewrite as reason:
-            raise _Unusable(f"does not convert to ONNX: {reason}") from None
+def _convert(job: Job, folder: Path) -> Run:
+    assert job.extension
+    model = convert(job.spec, job.extension, folder / SCRATCH_FOLDER, job.mends)
     onnx.save(model, folder / MODEL_FILE)
     facts = _facts(model)
     del model
     converted = _load(folder / MODEL_FILE)
-    # Written first, since Paddle may crash on made-up inputs, which is no fault of the conversion.
-    _write_report(folder, {**facts, "unchecked": "Paddle crashed on made-up inputs"})
-    _write_report(folder, {**facts, "unchecked": _compare_with_paddle(spec, converted)})
+    _write_report(folder, facts)
+    return converted
 
 
-def _export(spec: ModelSpec, extension: Path, graph: Path, weights: Path) -> onnx.ModelProto:
-    if spec.files.format is Format.PIR:
-        import_paddle()  # The PIR converter links to Paddle's library.
-
-    # The extension alone: its Python wrapper would import Paddle, and optional optimisers.
-    found = util.spec_from_file_location(converters.EXTENSION, extension)
-    assert found
-    auto_upgrade = verbose = check = experimental = optimise = True
+def _compare(job: Job, converted: Run, folder: Path) -> None:
+    inputs, tools = checksum_of_inputs(job.spec), converters.tool_versions()
+    # Written first, since Paddle may crash this process, which is no fault of the conversion.
+    Verdict("unchecked", "Paddle crashed", inputs).write(folder)
     try:
-        exported = util.module_from_spec(found).export(
-            *(str(graph), str(weights) if spec.files.weights else "", _FIRST_OPSET_TRIED),
-            *(auto_upgrade, verbose, check, experimental, optimise),
-            *({}, "onnxruntime", "", str(graph.parents[1] / "weights.bin"), False),
-        )
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise _Unusable(f"does not convert to ONNX: {one_line(error)}") from None
-    if not exported:
-        sys.exit(_CONVERTER_FAILED)
-    return onnx.load_from_string(exported)
+        verdict = _judge(job, converted, folder / SCRATCH_FOLDER)
+        replace(verdict, inputs=inputs, tools=tools).write(folder)
+    except ServingError as error:
+        Verdict("unchecked", error.message, inputs).write(folder)
 
 
-def _name_outputs(model: onnx.ModelProto, wanted: list[str]) -> None:
-    """The PIR converter numbers the outputs, whatever the program calls them."""
-    present = [output.name for output in model.graph.output]
-    if set(wanted) <= set(present):
-        return
-    if len(wanted) != len(present):
-        raise _Unusable(f"converts to ONNX with the outputs {present} in place of {wanted}")
-    rename_tensors(model.graph, dict(zip(present, wanted, strict=True)))
-
-
-def _compare_with_paddle(spec: ModelSpec, converted: Run) -> str | None:
-    """None if they agree, or the reason that they could not be compared."""
-    assert spec.signature
+def _judge(job: Job, converted: Run, scratch: Path) -> Verdict:
+    spec = job.spec
+    if not job.mends:
+        graph, _ = stage(spec.files, Path(tempfile.mkdtemp(dir=scratch)))
+        if fault := known_fault(read_nodes(spec.files.format, graph)):
+            return Verdict("wrong", fault)
     if not has_paddle():
-        return "Paddle is not installed"
+        return Verdict("unchecked", f"Paddle is not installed; {INSTALL_ADVICE}")
+    import_paddle()
+    # The converter's own NMS takes one image, and the server refuses more for it.
+    takes_one_row = not job.mends and detectors.is_detector(spec)
+    alike = partial(_convert_alike, job, scratch)
+    return Comparison(spec, converted, alike, scratch, takes_one_row).verdict()
+
+
+def _convert_alike(job: Job, scratch: Path, segments: ModelSpec) -> Run:
+    """Segments can speak for a stored file only if converting the model now gives that file."""
+    mends = job.mends or not detectors.is_detector(job.spec)
+
+    def converted(spec: ModelSpec) -> onnx.ModelProto:
+        if not job.extension:
+            raise Unconvertible("needs its converter")
+        return convert(spec, job.extension, Path(tempfile.mkdtemp(dir=scratch)), mends)
+
     try:
-        original = Predictor(spec, CPU, optimised=False)
-        difference = agreement.difference(
-            spec.signature, original.run, converted, rows_in_any_order=detectors.is_detector(spec)
-        )
-    except (ServingError, agreement.NoSample) as error:
-        return str(error)
-    if difference:
-        operators = converters.operators_of(spec)
-        raise _Unusable(f"converts to ONNX wrongly: {difference} (its operators: {operators})")
-    return None
+        if job.stored and converted(job.spec).graph != onnx.load(job.stored).graph:
+            raise Unconvertible("must be converted again")
+        onnx.save(converted(segments), scratch / MODEL_FILE)
+    except Unconvertible as reason:
+        raise ServingError(Cause.UNSUPPORTED, f"to be compared in parts it {reason}") from None
+    return open_on_cpu(scratch / MODEL_FILE)
 
 
 def _check_onnx(spec: ModelSpec, folder: Path) -> None:
     _load(spec.files.graph)
     model = onnx.load(spec.files.graph, "protobuf", load_external_data=False)
-    _write_report(folder, {**_facts(model), "unchecked": None})
+    _write_report(folder, _facts(model))
 
 
 def _load(path: Path) -> Run:
     try:
         return open_on_cpu(path)
     except ServingError as error:
-        raise _Unusable(error.message) from None
+        raise Unconvertible(error.message) from None
 
 
 def _facts(model: onnx.ModelProto) -> dict[str, Any]:

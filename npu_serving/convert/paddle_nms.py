@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from npu_serving.convert.onnx_nodes import NodeBuilder
+from npu_serving.convert.preparation.facts import CannotRewrite
 from npu_serving.core.tensors import Array
-from npu_serving.formats.program import CutOut
+from npu_serving.formats.program import Node
 
 Settings = Mapping[str, Any]
 Select = Callable[[NodeBuilder, Settings, str, str], Sequence[str]]
@@ -22,10 +23,15 @@ _NO_LIMIT = 2**31 - 1
 _FLOAT, _INT32, _INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 
 
-def nms_nodes(operator: CutOut, opset: int) -> list[NodeProto]:
+def nms(node: Node, graph: NodeBuilder) -> list[str]:
     """The outputs are rows of [class, score, x1, y1, x2, y2], their indices, and their counts."""
-    boxes, scores = operator.inputs
-    settings, select = operator.attributes, _SELECT[operator.kind]
+    operands = (*node.operands("BBoxes", 0), *node.operands("Scores", 1))
+    settings, select = node.attributes, _SELECT[node.kind]
+    if settings.get("nms_eta", 1) < 1:
+        raise CannotRewrite("has an nms_eta below 1")
+    if any(each.dtype != np.float32 or len(each.shape) != 3 for each in operands):
+        raise CannotRewrite("has inputs that are not float32 with three axes")
+    boxes, scores = (each.name for each in operands)
 
     def one_image(graph: NodeBuilder, image: str) -> list[str]:
         own_boxes, own_scores = (graph.op("Gather", each, image) for each in (boxes, scores))
@@ -42,9 +48,8 @@ def nms_nodes(operator: CutOut, opset: int) -> list[NodeProto]:
         indices = _column(graph, graph.op("Add", first, graph.op("Gather", likely, places)))
         return [rows, *(graph.op("Cast", n, to=_INT32) for n in (indices, graph.size(rows, 0)))]
 
-    graph = NodeBuilder(f"{operator.name}/{operator.kind}", opset)
     empty = [np.zeros((0, 6), np.float32), np.zeros((0, 1), np.int32), np.zeros(0, np.int32)]
-    return graph.deliver(_joined(graph, graph.size(boxes, 0), one_image, empty), operator.outputs)
+    return _joined(graph, graph.size(boxes, 0), one_image, empty)
 
 
 def _without_background(graph: NodeBuilder, settings: Settings, scores: str) -> str:

@@ -118,6 +118,8 @@ def _configure(
     # PIR's executor frees as it goes, and its predictor fails if asked for this pass.
     if options.reuse_memory and spec.files.format is not Format.PIR:
         config.enable_memory_optim()
+    if not optimised:  # It would merge two outputs that are equal, and lose the name of one.
+        config.delete_pass("common_subexpression_elimination_pass")
     _place(inference, config, device, options.precision)
     has_onednn = hasattr(config, "set_mkldnn_cache_capacity")  # The builds for Arm have none.
     # Always said outright, because the default differs from release to release.

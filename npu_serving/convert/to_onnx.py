@@ -1,17 +1,23 @@
-"""Any model with a graph, as ONNX that is known to load. The work is done once, in a child."""
+"""Any model with a graph, as ONNX that loads and, if it was converted, gives Paddle's answers.
+
+The work is done once, in a child.
+"""
 
 import json
 import logging
 import pickle
 import shutil
 import signal
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import npu_serving
-from npu_serving.convert import cache, converters, detectors
-from npu_serving.core.children import Finished, python_module, run_child
+from npu_serving.convert import cache, converters, detectors, verdicts
+from npu_serving.convert.verdicts import Verdict
+from npu_serving.core.children import Finished, Interrupted, python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.progress import working
 from npu_serving.core.shortages import check_room
@@ -24,11 +30,16 @@ REPORT_FILE = "report.json"
 SCRATCH_FOLDER = "scratch"
 JOB_FILE = f"{SCRATCH_FOLDER}/job.pickle"
 
-_RECIPE = 1
-"""Raise it when the child would make something else of the same model."""
-_DETECTOR_RECIPE = 2
-"""Recipe 1 has paddle2onnx's own NMS, which takes one image and can differ from Paddle's."""
+FIRST_RECIPE = 1
+"""A user's own ONNX file, or what paddle2onnx alone makes of a Paddle model."""
+_RECIPE = 3
+"""Raise it when the child would make something else of the same Paddle model."""
 _REASON_FILE = "reason.txt"
+_WRONG = "converts to ONNX wrongly"
+_WAYS_OUT = (
+    "Give real inputs with --accuracy_inputs FILE.npz, or accept it with --accuracy_guard warn "
+    "(in a repository: model_warmup, or the parameter accuracy_guard)"
+)
 _TIMEOUT_SECONDS = 1800
 _OWN_FAULTS = {-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGFPE, 255}
 """How a library ends the child, as opposed to its being ended from outside."""
@@ -43,23 +54,24 @@ class OnnxModel:
     """For `proofs.stored`. None in an entry of the first release."""
 
 
+@dataclass(frozen=True)
+class Job:
+    """What the child is to do."""
+
+    spec: ModelSpec
+    extension: Path | None
+    mends: bool
+    stored: Path | None = None
+    """An earlier conversion, which is only compared."""
+
+
 class _Refused(Exception):
     """This model does not convert, and would not on another try."""
 
 
 def to_onnx(spec: ModelSpec) -> OnnxModel:
     """Raises Cause.UNSUPPORTED, with the reason, for a model that has no faithful ONNX form."""
-    if spec.files.format is Format.OM or spec.signature is None:
-        raise _unsupported(spec, "is an .om, which runs only on an Ascend card")
-    is_detector = detectors.is_detector(spec)
-    if not is_detector:
-        _refuse_offsets(spec, spec.signature)
-    # No tool's version is in this key, so that a host without the tools finds the entry.
-    key = {
-        "model": cache.digest(spec.files),
-        "recipe": _DETECTOR_RECIPE if is_detector else _RECIPE,
-    }
-    folder = cache.find(spec.options.cache_dir, "onnx", key) or _convert_once(spec, key)
+    folder = _choose_entry(spec)[1]
     report = json.loads((folder / REPORT_FILE).read_bytes())
     return OnnxModel(
         folder / MODEL_FILE if (folder / MODEL_FILE).exists() else spec.files.graph,
@@ -67,6 +79,98 @@ def to_onnx(spec: ModelSpec) -> OnnxModel:
         frozenset(report["operators"]),
         report.get("proofs"),
     )
+
+
+def recipe_in_use(spec: ModelSpec) -> int:
+    """That of the model's ONNX form, for the key of what is compiled from it."""
+    if spec.files.format is Format.ONNX:
+        return FIRST_RECIPE
+    known = verdicts.recall(spec, _key(spec, _RECIPE))
+    if known and known.outcome == "passed":
+        return _RECIPE
+    known = verdicts.recall(spec, _key(spec, FIRST_RECIPE))
+    if known and known.outcome == "passed" and not detectors.is_detector(spec):
+        return FIRST_RECIPE
+    return _choose_entry(spec)[0]
+
+
+def is_faithful(spec: ModelSpec, recipe: int) -> bool:
+    """Whether a file that was compiled from that recipe's ONNX form may be served."""
+    if spec.files.format is Format.ONNX:
+        return True
+    key = _key(spec, recipe)
+    try:
+        _accept(spec, verdicts.recall(spec, key) or _verdict(spec, key, _entry(spec, key)))
+    except Interrupted:
+        raise
+    except ServingError as error:
+        log.warning("a cached .om is not used, since %s", error)
+        return False
+    return True
+
+
+def _key(spec: ModelSpec, recipe: int) -> cache.Key:
+    """No tool's version is in it, so that a host without the tools finds the entry."""
+    return {"model": cache.digest(spec.files), "recipe": recipe}
+
+
+def _choose_entry(spec: ModelSpec) -> tuple[int, Path]:
+    """With its recipe."""
+    if spec.files.format is Format.OM or spec.signature is None:
+        raise _unsupported(spec, "is an .om, which runs only on an Ascend card")
+    is_detector = detectors.is_detector(spec)
+    if not is_detector:
+        _refuse_offsets(spec, spec.signature)
+    key, first = _key(spec, _RECIPE), _key(spec, FIRST_RECIPE)
+    if spec.files.format is Format.ONNX:
+        return FIRST_RECIPE, _entry(spec, first)
+    folder = cache.find(spec.options.cache_dir, "onnx", key)
+    if not folder and (earlier := cache.find(spec.options.cache_dir, "onnx", first)):
+        if not _extension(spec):
+            _accept(spec, _verdict(spec, first, earlier))
+            return FIRST_RECIPE, earlier
+        # A detector is converted again, since paddle2onnx's own NMS takes one image.
+        if not is_detector and _verdict(spec, first, earlier).outcome == "passed":
+            return FIRST_RECIPE, earlier
+    folder = folder or _convert_once(spec, key)
+    _accept(spec, _verdict(spec, key, folder))
+    return _RECIPE, folder
+
+
+def _entry(spec: ModelSpec, key: cache.Key) -> Path:
+    return cache.find(spec.options.cache_dir, "onnx", key) or _convert_once(spec, key)
+
+
+def _extension(spec: ModelSpec) -> Path | None:
+    with suppress(ServingError):
+        return converters.extension_for(spec)
+    return None
+
+
+def _accept(spec: ModelSpec, verdict: Verdict) -> None:
+    if verdict.outcome == "wrong":
+        raise _unsupported(spec, f"{_WRONG}: {verdict.reason}")
+    if verdict.outcome == "unchecked":
+        reason = f"has an ONNX form that could not be compared with Paddle: {verdict.reason}"
+        if spec.options.accuracy_guard == "enforce":
+            raise _unsupported(spec, f"{reason}. {_WAYS_OUT}")
+        if spec.options.accuracy_guard == "warn":
+            log.warning("model %r %s. It is used all the same", spec.name, reason)
+
+
+def _verdict(spec: ModelSpec, key: cache.Key, entry: Path) -> Verdict:
+    if known := verdicts.recall(spec, key):
+        return known
+    job = Job(spec, _extension(spec), key["recipe"] != FIRST_RECIPE, entry / MODEL_FILE)
+    with tempfile.TemporaryDirectory(prefix="npu_serving-", dir=spec.options.scratch) as folder:
+        child = _run(job, Path(folder), f"comparing the ONNX form of {spec.name} with Paddle")
+        verdict = verdicts.read_verdict(Path(folder))
+        if not verdict and (Path(folder) / REPORT_FILE).exists():
+            refusal = json.loads((Path(folder) / REPORT_FILE).read_bytes())["refusal"]
+            verdict = Verdict("unchecked", f"it {refusal}")
+    verdict = verdict or Verdict("unchecked", f"the comparison {child.ending}")
+    verdicts.keep(spec, key, verdict)
+    return verdicts.recall(spec, key) or verdict
 
 
 def _refuse_offsets(spec: ModelSpec, signature: Signature) -> None:
@@ -80,12 +184,7 @@ def _refuse_offsets(spec: ModelSpec, signature: Signature) -> None:
 
 def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
     cache_dir = spec.options.cache_dir
-    try:
-        extension = None if spec.files.format is Format.ONNX else converters.extension_for(spec)
-    except ServingError:
-        if earlier := cache.find(cache_dir, "onnx", {**key, "recipe": _RECIPE}):
-            return earlier
-        raise
+    extension = None if spec.files.format is Format.ONNX else converters.extension_for(spec)
     attempt = {**key, "tools": converters.tool_versions(), "server": npu_serving.__version__}
     if remembered := cache.find(cache_dir, "refusals", attempt):
         reason = json.loads((remembered / _REASON_FILE).read_bytes())
@@ -98,19 +197,20 @@ def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
     raise _unsupported(spec, reason)
 
 
-def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Path) -> None:
+def _run(job: Job, folder: Path, activity: str) -> Finished:
     (folder / SCRATCH_FOLDER).mkdir()
-    (folder / JOB_FILE).write_bytes(pickle.dumps((spec, extension)))
-    with working(f"converting {spec.name} to ONNX" if extension else f"checking {spec.name}"):
-        child = run_child(
+    (folder / JOB_FILE).write_bytes(pickle.dumps(job))
+    with working(activity):
+        return run_child(
             python_module("npu_serving.convert.onnx_child", str(folder)),
             timeout=_TIMEOUT_SECONDS,
-            env={
-                "ORT_DISABLE_TELEMETRY": "1",
-                "FLAGS_enable_pir_api": "1",
-                **converters.NO_PLUGINS,
-            },
+            env={"ORT_DISABLE_TELEMETRY": "1", **converters.CHILD_ENVIRONMENT},
         )
+
+
+def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Path) -> None:
+    activity = f"converting {spec.name} to ONNX" if extension else f"checking {spec.name}"
+    child = _run(Job(spec, extension, key["recipe"] != FIRST_RECIPE), folder, activity)
     if child.status or _is_refusal(folder):  # A full disk must not be remembered as a refusal.
         check_room(folder, child.stdout + child.stderr)
     shutil.rmtree(folder / SCRATCH_FOLDER)
@@ -119,8 +219,8 @@ def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Pa
     report = _read_report(spec, folder, child)
     if "refusal" in report:
         raise _Refused(report["refusal"])
-    if report["unchecked"]:
-        log.info("the ONNX form of %s was not compared: %s", spec.name, report["unchecked"])
+    if (verdict := verdicts.read_verdict(folder)) and verdict.outcome == "wrong":
+        raise _Refused(f"{_WRONG}: {verdict.reason}")
 
 
 def _is_refusal(folder: Path) -> bool:
@@ -130,7 +230,9 @@ def _is_refusal(folder: Path) -> bool:
 
 def _read_report(spec: ModelSpec, folder: Path, child: Finished) -> Any:
     ended_by_itself = not child.timed_out and child.status in {0, *_OWN_FAULTS}
-    if ended_by_itself and (folder / REPORT_FILE).exists():
+    # paddle2onnx 1.3.1 says that it cannot take an operator's settings, and then goes on.
+    has_complained = converters.operators_refused(child.stdout + child.stderr)
+    if ended_by_itself and (folder / REPORT_FILE).exists() and not has_complained:
         return json.loads((folder / REPORT_FILE).read_bytes())
     reason = _complaint(spec, child)
     # A crash with no word on the model may be the host's fault, such as a broken library.

@@ -1,7 +1,7 @@
 """What a model is, before any engine has loaded it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_serving.core.pools import Pools
 from npu_serving.core.snapshot import Snapshot
-from npu_serving.core.tensors import Shape, Shapes
+from npu_serving.core.tensors import Shape, Shapes, Tensors
 
 
 @dataclass(frozen=True)
@@ -138,3 +138,5 @@ class ModelSpec:
     tokenizer: Path | None = None
     """The folder of one, for an encoder of text."""
     text_files: TextFiles | None = field(default=None, compare=False)
+    examples: Sequence[Tensors] = field(default=(), compare=False)
+    """Real inputs, from a config's warm-up, to check its accuracy with."""

@@ -1,6 +1,7 @@
 """A Paddle model in either form: reading it, and laying it out as Paddle's own tools expect."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,11 @@ from npu_serving.core.spec import Format, ModelFiles, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.formats import pir, program_desc
 from npu_serving.formats.damage import damaged
-from npu_serving.formats.program import CutOut, Program
+from npu_serving.formats.program import Cut, Node, Program, Slots
+
+_SHAPE_ONLY = {"shape", "shape64", "size", "numel", "fill_any_like", "full_like"}
+_READ_ANYTHING = {"feed", "data", "if", "while"}
+"""The inputs, and PIR's operators whose blocks read variables that are not their operands."""
 
 
 def read_program(form: Format, graph: Path) -> Program:
@@ -26,14 +31,30 @@ def _with_open_rows(tensor: TensorSpec) -> TensorSpec:
     return replace(tensor, shape=(OPEN, *tensor.shape[1:])) if tensor.shape else tensor
 
 
-def cut_out(form: Format, staged: Path) -> list[CutOut]:
-    """Replaces the program that `stage` laid out by one without the operators that we convert."""
-    cut = pir.cut_out if form is Format.PIR else program_desc.cut_out
-    content, cuts = cut(staged.read_bytes())
-    if cuts:
-        staged.unlink()  # It may be a link to the user's own file.
-        staged.write_bytes(content)
-    return cuts
+def read_nodes(form: Format, staged: Path) -> list[Node]:
+    """The operators of a program that `stage` laid out, each block's in the order that they run."""
+    data, nodes = set[str](), []
+
+    def marked(slots: Slots) -> Slots:
+        return {
+            slot: tuple(replace(each, is_data=each.name in data) for each in variables)
+            for slot, variables in slots.items()
+        }
+
+    for node in (pir if form is Format.PIR else program_desc).read_nodes(staged.read_bytes()):
+        node = replace(node, inputs=marked(node.inputs))
+        reads_data = any(each.is_data for each in node.all_inputs) and node.kind not in _SHAPE_ONLY
+        if reads_data or node.kind in _READ_ANYTHING:
+            data.update(each.name for each in node.all_outputs)
+        nodes.append(replace(node, outputs=marked(node.outputs)))
+    return nodes
+
+
+def cut_program(form: Format, staged: Path, cuts: Mapping[int, Cut]) -> None:
+    """Changes a program that `stage` laid out. `cuts` go by the places of their operators."""
+    content = (pir if form is Format.PIR else program_desc).with_cuts(staged.read_bytes(), cuts)
+    staged.unlink()  # It may be a link to the user's own file.
+    staged.write_bytes(content)
 
 
 def stage(files: ModelFiles, folder: Path, *, retag: bool = True) -> tuple[Path, Path]:

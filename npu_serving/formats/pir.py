@@ -4,7 +4,7 @@ In it "#" is a kind, "A" attributes, "I" and "O" operands and results, "%" a val
 "TT" its type, and "D" the data of a type or attribute.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.core.text import read_text
 from npu_serving.formats.damage import damaged, unservable_tensor
-from npu_serving.formats.program import CUT_PREFIX, NMS_KINDS, CutOut, Operator, Program
+from npu_serving.formats.program import Cut, Node, Operator, Program, Slots, Variable
 
 _PARAMETER = "p"
+_PACK, _UNPACK = "0.combine", "0.split"
+"""These make one value of a list of tensors, and take it apart."""
 _TYPE_NAMES = {
     "0.t_bool": "bool",
     "0.t_i8": "int8",
@@ -78,14 +80,32 @@ def rewritten(path: Path, *, for_paddle_3_2: bool) -> bytes:
     return orjson.dumps(document)
 
 
-def cut_out(content: bytes) -> tuple[bytes, list[CutOut]]:
-    """Only NMS, since the PIR converter has deformable convolutions."""
+def read_nodes(content: bytes) -> Iterator[Node]:
+    """A list of tensors is given as its members."""
+    program = orjson.loads(content)["program"]
+    places = {id(op): place for place, op in enumerate(_main_block(program)["ops"])}
+    members: dict[int, tuple[Variable, ...]] = {}
+
+    def slots(values: Any) -> Slots:
+        return {position: members.get(value["%"], ()) for position, value in enumerate(values)}
+
+    for op in _ops(program):
+        constant = _settings(op).get("value") if op["#"] in ("1.full", "1.full_int_array") else None
+        members |= {value["%"]: (_variable(value, constant),) for value in _results(op)}
+        if op["#"] in (_PACK, _UNPACK):
+            (whole,), parts = (op["O"], op["I"]) if op["#"] == _PACK else (op["I"], op["O"])
+            members[whole["%"]] = sum(slots(parts).values(), ())
+    for op in _ops(program):
+        if op["#"] not in (_PARAMETER, _PACK, _UNPACK):
+            yield Node(_kind(op), places.get(id(op)), _settings(op), slots(op["I"]), slots(op["O"]))
+
+
+def with_cuts(content: bytes, cuts: Mapping[int, Cut]) -> bytes:
     document = orjson.loads(content)
-    results = [op["O"] if op["#"] != _PARAMETER else [op["O"]] for op in _ops(document["program"])]
-    types = {value["%"]: value["TT"] for values in results for value in values}
-    block, numbers = document["program"]["regions"][0]["blocks"][0], count(max(types) + 1)
+    values = {str(value["%"]): value for op in _ops(document["program"]) for value in _results(op)}
+    block, numbers = _main_block(document["program"]), count(max(map(int, values)) + 1)
     columns = count(sum(op["#"] == "1.fetch" for op in block["ops"]))
-    ops, fetches, cuts = list[Any](), list[Any](), list[CutOut]()
+    ops, fetches, removed = list[Any](), list[Any](), list[int]()
 
     def add(kind: str, operands: list[Any], result: Any, **attributes: tuple[str, Any]) -> Any:
         listed = [{"N": name, "AT": {"#": tag, "D": v}} for name, (tag, v) in attributes.items()]
@@ -93,26 +113,58 @@ def cut_out(content: bytes) -> tuple[bytes, list[CutOut]]:
         (fetches if kind == "fetch" else ops).append(op)
         return {"%": result["%"]}
 
-    def like(value: Any) -> Any:
-        return {"%": next(numbers), "TT": types[value["%"]]}
+    def like(own: str) -> Any:
+        return {"%": next(numbers), "TT": values[own]["TT"]}
 
-    for op in block["ops"]:
-        if (kind := op["#"].partition(".")[2]) not in NMS_KINDS:
-            ops.append(op)
-            continue
-        settings = {name: value["D"] for name, value in _attributes(op).items()}
-        cuts.append(cut := CutOut(f"{CUT_PREFIX}{len(cuts)}", kind, settings))
+    def feed(own: str, name: str) -> Any:
+        element, shape = values[own]["TT"]["D"][:2]
+        facts = {"shape": ("1.a_intarray", shape), "place": ("1.a_place", [0, 0, ""])}
+        facts |= {"name": ("0.a_str", name), "dtype": ("1.a_dtype", _TYPE_NAMES[element["#"]])}
+        return add("data", [], like(own), **facts)
+
+    for place, op in enumerate(block["ops"]):
+        cut = cuts.get(place, Cut({}, {}))
         # Through copies, since a value may be a feed or a fetch already.
-        for name, value in zip(cut.inputs, op["I"], strict=False):
-            copy, column = add("assign", [value], like(value)), ("0.a_i32", next(columns))
-            add("fetch", [copy], like(value), name=("0.a_str", name), col=column)
-        for name, value in zip(cut.outputs, op["O"], strict=True):
-            element, shape = value["TT"]["D"][:2]
-            facts = {"shape": ("1.a_intarray", shape), "place": ("1.a_place", [0, 0, ""])}
-            facts |= {"name": ("0.a_str", name), "dtype": ("1.a_dtype", _TYPE_NAMES[element["#"]])}
-            add("assign", [add("data", [], like(value), **facts)], value)
+        for own, name in cut.fetched.items():
+            copy, column = add("assign", [{"%": int(own)}], like(own)), ("0.a_i32", next(columns))
+            add("fetch", [copy], like(own), name=("0.a_str", name), col=column)
+        fed = {own: feed(own, name) for own, name in cut.fed.items()}
+        if cut.removes:
+            removed += [value["%"] for value in op["O"]]
+            for own, value in fed.items():
+                add("assign", [value], values[own])
+        elif not (op["#"] == _UNPACK and op["I"][0]["%"] in removed):
+            ops.append(
+                op | {"I": [fed.get(str(each["%"]), each) for each in op["I"]]} if fed else op
+            )
     block["ops"] = [*ops, *fetches]
-    return orjson.dumps(document), cuts
+    return orjson.dumps(document)
+
+
+def _main_block(program: Any) -> Any:
+    return program["regions"][0]["blocks"][0]
+
+
+def _results(op: Any) -> Any:
+    return [op["O"]] if op["#"] == _PARAMETER else op["O"]
+
+
+def _variable(value: Any, constant: Any) -> Variable:
+    name, kind = str(value["%"]), value["TT"]
+    if kind["#"] != "0.t_dtensor" or kind["D"][0]["#"] not in _TYPE_NAMES:
+        return Variable(name)
+    return Variable(name, np.dtype(_TYPE_NAMES[kind["D"][0]["#"]]), tuple(kind["D"][1]), constant)
+
+
+def _settings(op: Any) -> dict[str, Any]:
+    return {each["N"]: _plain(each["AT"]) for each in op.get("A", ())}
+
+
+def _plain(attribute: Any) -> Any:
+    if attribute["#"] == "0.a_array":
+        return list(map(_plain, attribute["D"]))
+    # JSON has no infinity and no NaN, so they are saved as text.
+    return float(attribute["VD"]) if "VD" in attribute else attribute.get("D")
 
 
 def _narrow(attribute: Any) -> None:
@@ -148,10 +200,14 @@ def _tensor(path: Path, op: Any) -> TensorSpec:
     return TensorSpec(name, np.dtype(_TYPE_NAMES[element["#"]]), shape)
 
 
+def _kind(op: Any) -> str:
+    """A trailing underscore marks the in-place form of the same operator."""
+    return str(op["#"].partition(".")[2].rstrip("_"))
+
+
 def _operator(op: Any) -> Operator:
     return Operator(
-        # A trailing underscore marks the in-place form of the same operator.
-        op["#"].partition(".")[2].rstrip("_"),
+        _kind(op),
         {str(slot): (str(value["%"]),) for slot, value in enumerate(op["I"])},
         tuple(str(value["%"]) for value in op["O"]),
     )

@@ -4,16 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from npu_serving.core.spec import Signature
+from npu_serving.core.tensors import Shape
 
 NMS_KINDS = frozenset({"multiclass_nms3", "matrix_nms"})
-CUT_PREFIX = "npu_serving_cut_"
-CUT_SLOTS = {
-    "multiclass_nms3": (("BBoxes", "Scores"), ("Out", "Index", "NmsRoisNum")),
-    "matrix_nms": (("BBoxes", "Scores"), ("Out", "Index", "RoisNum")),
-    "deformable_conv": (("Input", "Filter", "Offset", "Mask"), ("Output",)),
-}
-"""The input and output slots of each operator that may be cut out."""
 
 
 @dataclass(frozen=True)
@@ -37,20 +33,74 @@ class Program:
 
 
 @dataclass(frozen=True)
-class CutOut:
-    """An operator that was cut out of a program, since we convert it and the converter must not.
+class Variable:
+    name: str
+    dtype: np.dtype[Any] | None = None
+    """None if it is no dense tensor, or its type is not known."""
+    shape: Shape = ()
+    value: Any = None
+    """The number or the list that a constant is filled with."""
+    is_data: bool = False
+    """Whether it depends on the values of the model's inputs, and not only on their shapes."""
 
-    The program fetches the operator's inputs, after its own fetches, and is fed its outputs.
+    @property
+    def is_float(self) -> bool:
+        return self.dtype is not None and self.dtype.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype is not None and self.dtype.kind == "i"
+
+
+Slots = Mapping[str | int, tuple[Variable, ...]]
+"""A protobuf program names an operator's slots, and PIR numbers them. A lookup gives both."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """An operator with its attributes and the types of its variables, for converting it."""
+
+    kind: str
+    place: int | None
+    """Its index in the main block. None inside a branch or a loop."""
+    attributes: Mapping[str, Any]
+    inputs: Slots
+    outputs: Slots
+
+    def operands(self, slot: str, position: int) -> tuple[Variable, ...]:
+        return self.inputs.get(slot) or self.inputs.get(position, ())
+
+    def results(self, slot: str, position: int) -> tuple[Variable, ...]:
+        return self.outputs.get(slot) or self.outputs.get(position, ())
+
+    def setting(self, name: str, position: int) -> Any:
+        """An attribute that PIR passes as an operand. None if that is no constant."""
+        operands = self.inputs.get(position)
+        return operands[0].value if operands else self.attributes.get(name)
+
+    @property
+    def x(self) -> Variable:
+        """The first operand."""
+        return (self.operands("X", 0) or self.inputs.get("Input") or (Variable(""),))[0]
+
+    @property
+    def all_inputs(self) -> list[Variable]:
+        return [variable for slot in self.inputs.values() for variable in slot]
+
+    @property
+    def all_outputs(self) -> list[Variable]:
+        return [variable for slot in self.outputs.values() for variable in slot]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A change at one operator of the main block, which gives a program more inputs and outputs.
+
+    Both mappings go from a variable's name to the name of the new tensor.
     """
 
-    name: str
-    kind: str
-    attributes: Mapping[str, Any]
-
-    @property
-    def inputs(self) -> list[str]:
-        return [f"{self.name}_{slot}" for slot in CUT_SLOTS[self.kind][0]]
-
-    @property
-    def outputs(self) -> list[str]:
-        return [f"{self.name}_{slot}" for slot in CUT_SLOTS[self.kind][1]]
+    fetched: Mapping[str, str]
+    """Operands that become outputs, after the program's own."""
+    fed: Mapping[str, str]
+    """Operands that become inputs; or results, if the operator is removed."""
+    removes: bool = False

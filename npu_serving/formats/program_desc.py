@@ -3,6 +3,7 @@
 Field and type numbers are those of Paddle's `framework.proto` (Apache-2.0).
 """
 
+from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -15,13 +16,18 @@ from npu_serving.core.protobuf import Schema, message_classes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING
 from npu_serving.formats.damage import damaged, unservable_tensor
-from npu_serving.formats.program import CUT_PREFIX, CUT_SLOTS, CutOut, Operator, Program
+from npu_serving.formats.program import Cut, Node, Operator, Program, Slots, Variable
 
 _ATTRIBUTE_VALUES = {
     0: (3, "int32", "i"),
     1: (4, "float", "f"),
+    2: (5, "bytes", "s"),
     3: (6, "int32[]", "ints"),
+    4: (7, "float[]", "floats"),
     6: (10, "bool", "b"),
+    9: (13, "int64", "l"),
+    11: (15, "int64[]", "longs"),
+    15: (19, "double", "float64"),
 }
 """The field that holds an attribute, by the number of its type."""
 _SCHEMA: Schema = {
@@ -84,48 +90,75 @@ def read_program(path: Path) -> Program:
     )
 
 
-def cut_out(content: bytes) -> tuple[bytes, list[CutOut]]:
+def read_nodes(content: bytes) -> Iterator[Node]:
+    blocks = messages()["Program"].FromString(content).blocks
+    variables = {var.name: _variable(var) for block in blocks for var in block.vars}
+
+    def slots(listed: Any) -> Slots:
+        return {
+            slot.parameter: tuple(variables[name] for name in slot.arguments if name in variables)
+            for slot in listed
+        }
+
+    for number, block in enumerate(blocks):
+        for place, op in enumerate(block.ops):
+            settings = _attributes(op)
+            yield Node(
+                op.type, None if number else place, settings, slots(op.inputs), slots(op.outputs)
+            )
+
+
+def with_cuts(content: bytes, cuts: Mapping[int, Cut]) -> bytes:
     program = messages()["Program"].FromString(content)
-    block, ops, cuts = program.blocks[0], [], list[CutOut]()
-    variables = {var.name: var for var in block.vars}
+    block, ops = program.blocks[0], list[Any]()
+    types = {var.name: var.type for var in block.vars}
     columns = {kind: count(len(_ends(block, kind))) for kind in ("feed", "fetch")}
 
-    def connect(kind: str, name: str, own: str) -> None:
-        """Adds a feed or a fetch under a new name, since `own` may be one already."""
-        block.vars.add(name=name, type=variables[own].type)
-        steps = {
-            "feed": [("feed", "feed", name), ("assign", name, own)],
-            "fetch": [("assign", own, name), ("fetch", name, "fetch")],
-        }
-        for step, source, target in steps[kind]:
-            op = messages()["Op"](type=step)
-            op.inputs.add(parameter="X", arguments=[source])
-            op.outputs.add(parameter="Out", arguments=[target])
-            if step == kind:
-                op.attrs.add(name="col", type=0, i=next(columns[kind]))
-            ops.append(op)
+    def add(kind: str, source: str, target: str) -> None:
+        ops.append(op := messages()["Op"](type=kind))
+        op.inputs.add(parameter="X", arguments=[source])
+        op.outputs.add(parameter="Out", arguments=[target])
+        if kind in columns:
+            op.attrs.add(name="col", type=0, i=next(columns[kind]))
 
-    for op in list(block.ops):
-        if op.type not in CUT_SLOTS:
+    for place, op in enumerate(block.ops):
+        cut = cuts.get(place, Cut({}, {}))
+        # Through copies, since a variable may be a feed or a fetch already.
+        for own, name in cut.fetched.items():
+            block.vars.add(name=name, type=types[own])
+            add("assign", own, name)
+            add("fetch", name, "fetch")
+        for own, name in cut.fed.items():
+            block.vars.add(name=name, type=types[own])
+            add("feed", "feed", name)
+            if cut.removes:
+                add("assign", name, own)
+        if not cut.removes:
+            for slot in op.inputs:
+                slot.arguments[:] = [cut.fed.get(name, name) for name in slot.arguments]
             ops.append(op)
-            continue
-        cuts.append(cut := CutOut(f"{CUT_PREFIX}{len(cuts)}", op.type, _attributes(op)))
-        given = {slot.parameter: slot.arguments for slot in op.inputs}
-        made = {slot.parameter: slot.arguments for slot in op.outputs}
-        for name, slot in zip(cut.inputs, CUT_SLOTS[op.type][0], strict=True):
-            connect("fetch", name, given[slot][0])
-        for name, slot in zip(cut.outputs, CUT_SLOTS[op.type][1], strict=True):
-            if made.get(slot) and made[slot][0] in variables:
-                connect("feed", name, made[slot][0])
     copies = messages()["Block"](ops=ops).ops
     del block.ops[:]
     block.ops.extend(copies)
-    return program.SerializeToString(), cuts
+    return bytes(program.SerializeToString())
+
+
+def _variable(var: Any) -> Variable:
+    tensor = var.type.dense.tensor
+    if var.type.type != _DENSE or tensor.data_type not in TYPE_NAMES:
+        return Variable(var.name)
+    return Variable(var.name, np.dtype(TYPE_NAMES[tensor.data_type]), tuple(tensor.dims))
 
 
 def _attributes(op: Any) -> dict[str, Any]:
-    known = (each for each in op.attrs if each.type in _ATTRIBUTE_VALUES)
-    return {each.name: getattr(each, _ATTRIBUTE_VALUES[each.type][2]) for each in known}
+    settings = {}
+    for each in op.attrs:
+        if each.type in _ATTRIBUTE_VALUES:
+            _, kind, field = _ATTRIBUTE_VALUES[each.type]
+            value = getattr(each, field)
+            value = value.decode(errors="replace") if kind == "bytes" else value
+            settings[each.name] = list(value) if kind.endswith("[]") else value
+    return settings
 
 
 def _ends(block: Any, kind: str) -> list[str]:

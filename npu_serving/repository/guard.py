@@ -1,4 +1,4 @@
-"""Checking a compiled model's answers against the CPU's, once for each thing compiled."""
+"""Checking a compiled model's answers against its source's, once for each thing compiled."""
 
 import json
 import logging
@@ -9,16 +9,18 @@ from importlib import import_module
 from typing import Any
 
 from npu_serving.backends.interface import Build
-from npu_serving.convert import accuracy, atc_options, cache, detectors
+from npu_serving.convert import accuracy, agreement, atc_options, cache, detectors
 from npu_serving.convert.examples import (
     Example,
     candidates,
     first_taken,
-    read_examples,
+    own_inputs,
     roomy_shapes,
 )
+from npu_serving.convert.paddle_answers import paddle_answers
 from npu_serving.convert.references import read_references
 from npu_serving.core.background import in_background
+from npu_serving.core.children import Interrupted
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import BeyondFp16, Cause, ServingError
 from npu_serving.core.spec import Format
@@ -30,9 +32,9 @@ from npu_serving.runtime.runner import Loaded, Runner, run_once
 log = logging.getLogger(__name__)
 
 _KIND, _FILE = "accuracy", "check.json"
-_RECIPE = 2
+_RECIPE = 3
 """Raise it when the same model would be given other inputs, or be judged otherwise."""
-_MOST_EXAMPLES = 16
+_NO_EVIDENCE = "its outputs were empty or never varied; give real inputs with --accuracy_inputs"
 
 
 class Inaccurate(ServingError):
@@ -67,9 +69,7 @@ class Guard:
         self._tolerance = accuracy.tolerance_for(
             build.judged_as or build.precision, options.accuracy_tolerance
         )
-        self._own = list(plan.examples)
-        if options.accuracy_inputs and plan.spec.signature:
-            self._own = read_examples(options.accuracy_inputs, plan.spec.signature)[:_MOST_EXAMPLES]
+        self._own = own_inputs(plan.spec)
         self._key = {
             "recipe": _RECIPE,
             "compiled": [build.fingerprint, chip],
@@ -91,7 +91,7 @@ class Guard:
             examples = await in_background(self._examples, loaded)
             answers = [await _answer(runner, each.inputs) for each in examples]
         except ServingError as error:
-            if error.cause in (Cause.CRASH, Cause.DEVICE):
+            if error.cause in (Cause.CRASH, Cause.DEVICE) or isinstance(error, Interrupted):
                 raise
             self._act_on(Check(self._precision, "unchecked", error.message))
             return
@@ -110,10 +110,18 @@ class Guard:
         if len(fitting) < len(self._own):
             log.warning("some of the inputs to check model %r with fit no gear", spec.name)
         shapes = [coverage.example] if coverage else roomy_shapes(loaded.signature)
+        sets = [fitting] if fitting else list(candidates(loaded.signature, shapes))
+        if spec.files.format is not Format.ONNX:
+            try:
+                return paddle_answers(spec, sets)
+            except ServingError as error:
+                if error.cause is not Cause.UNSUPPORTED:
+                    raise
+                # That form was compared with Paddle on another host, or the user accepts it.
+                log.warning("the ONNX form stands in for Paddle: %s", error)
         plain = replace(spec.options, precision=None, use_trt=False)
         engine = import_module("npu_serving.backends.onnxruntime")
         with closing(engine.build(replace(spec, options=plain), CPU).open(CPU)) as on_cpu:
-            sets = [fitting] if fitting else candidates(loaded.signature, shapes)
             return first_taken(sets, on_cpu.run)
 
     def _judge(self, examples: Sequence[Example], answers: Sequence[Tensors]) -> Check:
@@ -121,6 +129,9 @@ class Guard:
         departures = accuracy.measure(expected, answers, detectors.gives_boxes(self._spec))
         reason = accuracy.objection(departures, self._tolerance)
         verdict = "failed" if reason else "passed"
+        are_own = bool(self._own) or self._spec.files.format is Format.OM
+        if not reason and not _is_evidence(expected, are_own):
+            verdict, reason = "unchecked", _NO_EVIDENCE
         check = Check(self._precision, verdict, reason, list(map(asdict, departures)))
         cache.note(self._spec.options.cache_dir, _KIND, self._key, _FILE, asdict(check))
         return check
@@ -135,6 +146,13 @@ class Guard:
             if self._spec.options.accuracy_guard == "enforce":
                 raise Inaccurate(Cause.UNSUPPORTED, message)
             log.warning("%s. It is served all the same (--accuracy_guard warn)", message)
+
+
+def _is_evidence(answers: Sequence[Tensors], are_own: bool) -> bool:
+    """The user's own inputs may all be alike, so their outputs need only not be empty."""
+    if are_own:
+        return any(all(values.size for values in each.values()) for each in answers)
+    return any(agreement.varies([each[name] for each in answers]) for name in answers[0])
 
 
 def _fits(inputs: Tensors, loaded: Loaded) -> bool:

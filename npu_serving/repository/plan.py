@@ -1,13 +1,11 @@
 """What the user asks for one model: where it runs, and how requests queue for it."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npu_serving.backends.interface import Backend
 from npu_serving.core.spec import ModelSpec
-from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.runner import FilesAtHand, MakeRoom
 from npu_serving.scheduling.batcher import Linger
 
@@ -52,5 +50,3 @@ class ModelPlan:
     """The one backend that reads Format.OTHER."""
     files_at_hand: FilesAtHand = nullcontext
     make_room: MakeRoom | None = None
-    examples: Sequence[Tensors] = ()
-    """Real inputs, from a config's warm-up, to check its accuracy with."""

@@ -82,7 +82,8 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
     accuracy_guard: str = setting(
         "enforce",
         one_of("enforce", "warn", "off"),
-        "what to do about a compiled model whose answers are off: enforce, warn or off",
+        "what to do about a compiled model whose answers are off, or a conversion that could not "
+        "be compared with Paddle: enforce, warn or off",
     )
     accuracy_tolerance: float | None = setting(
         None, values.share, "the error that it allows, as a share of an output's largest value"

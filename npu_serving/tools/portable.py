@@ -12,19 +12,18 @@ from npu_serving.convert.examples import (
     Example,
     candidates,
     first_taken,
-    read_examples,
+    own_inputs,
     roomy_shapes,
 )
 from npu_serving.convert.om_manifest import Compiled, facts_of
+from npu_serving.convert.paddle_answers import paddle_answers
 from npu_serving.convert.references import write_references
 from npu_serving.core.device import Device
-from npu_serving.core.errors import bad_setup
-from npu_serving.core.spec import ModelSpec
+from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats import portable
 from npu_serving.tools.running import Running
 from npu_serving.tools.simulating import Graph
-
-_MOST_EXAMPLES = 16
 
 
 def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
@@ -62,12 +61,18 @@ def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
 
 def _examples(spec: ModelSpec, compiled: Compiled) -> tuple[list[Example], str]:
     assert spec.signature
-    if path := spec.options.accuracy_inputs:
-        sets = iter([read_examples(path, spec.signature)[:_MOST_EXAMPLES]])
+    if own := own_inputs(spec):
+        sets = [own]
     else:
         roomy = roomy_shapes(spec.signature)
         fitting = [{**roomy[0], **compiled.example}] if compiled.example else roomy
-        sets = candidates(spec.signature, fitting)
+        sets = list(candidates(spec.signature, fitting))
+    if spec.files.format is not Format.ONNX:
+        try:
+            return paddle_answers(spec, sets), "paddle on cpu, fp32"
+        except ServingError as error:
+            if error.cause is not Cause.UNSUPPORTED or spec.options.accuracy_guard == "enforce":
+                raise
     with Running(replace(spec, options=replace(spec.options, precision=None))) as model:
         return first_taken(sets, model.run), model.label
 

@@ -1,4 +1,3 @@
-import json
 import logging
 import sys
 from pathlib import Path
@@ -6,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npu_serving.convert.to_onnx import REPORT_FILE, to_onnx
+from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.convert.verdicts import read_verdict
 from npu_serving.core.errors import Cause
 from tests.support import paddle_models as models
 from tests.support.engines import (
@@ -18,7 +18,7 @@ from tests.support.engines import (
     without_paddle,
 )
 
-PLAIN_INSTALL = """
+TRY_EACH_ENGINE = """
 import pathlib, sys
 from npu_serving.backends import onnxruntime, paddle
 from npu_serving.core.device import CPU
@@ -34,11 +34,11 @@ for backend in (onnxruntime, paddle):
     except ServingError as error:
         print(error)
 """
-PADDLE_EXTRA = "pip install paddlepaddle==3.2.2"
+INSTALL_PADDLE = "pip install paddlepaddle==3.2.2"
 
 
 def was_compared_with_paddle(model):
-    return json.loads(model.path.with_name(REPORT_FILE).read_text())["unchecked"] is None
+    return read_verdict(model.path.parent).outcome == "passed"
 
 
 def unsupported(spec):
@@ -90,18 +90,13 @@ def test_offsets_have_no_onnx_form():
     assert "(LoD) on 'words'" in unsupported(spec_of(models.lod_model()))
 
 
-def test_a_plain_install_converts_a_legacy_model(tmp_path):
-    printed = without_paddle(PLAIN_INSTALL, models.linear_model("separate"), tmp_path)
-
-    assert printed.startswith("served\n")
-
-
-def test_a_plain_install_names_the_extra_for_the_rest(tmp_path):
-    printed = without_paddle(PLAIN_INSTALL, models.unconvertible_model(), tmp_path)
+def test_a_host_without_paddle_serves_no_conversion_that_is_new(tmp_path):
+    printed = without_paddle(TRY_EACH_ENGINE, models.linear_model("separate"), tmp_path)
 
     by_onnxruntime, by_paddle = printed.splitlines()
-    assert "lgamma" in by_onnxruntime
-    assert PADDLE_EXTRA in by_paddle
+    assert "could not be compared" in by_onnxruntime
+    assert INSTALL_PADDLE in by_onnxruntime and INSTALL_PADDLE in by_paddle
+    assert to_onnx(spec_of(models.linear_model("separate"), tmp_path))
 
 
 def test_a_pir_model_names_the_command_that_installs_its_converter(tmp_path, monkeypatch):
@@ -118,16 +113,16 @@ def test_a_converted_pir_model_is_served_without_paddle_or_its_converter(tmp_pat
     to_onnx(spec)
     (tmp_path / "onnx").symlink_to(spec.options.cache_dir / "onnx")
 
-    assert without_paddle(PLAIN_INSTALL, spec.files.graph, tmp_path).startswith("served\n")
+    assert without_paddle(TRY_EACH_ENGINE, spec.files.graph, tmp_path).startswith("served\n")
 
 
-def test_the_pir_converter_names_the_extra_that_it_needs():
+def test_the_pir_converter_says_that_it_needs_paddle():
     use_pir_converter()
     spec = spec_of(models.upsampling_model())
 
-    printed = without_paddle(PLAIN_INSTALL, spec.files.graph, spec.options.cache_dir)
+    printed = without_paddle(TRY_EACH_ENGINE, spec.files.graph, spec.options.cache_dir)
 
-    assert PADDLE_EXTRA in printed.splitlines()[0]
+    assert INSTALL_PADDLE in printed.splitlines()[0]
 
 
 def test_a_model_saved_by_paddle_3_3_converts_and_agrees_with_paddle():

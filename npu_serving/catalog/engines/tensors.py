@@ -43,7 +43,6 @@ class TensorEngine(ScheduledEngine):
         self._keeps_own_state = bool(backend) and self.config.HasField("sequence_batching")
         self._seats: list[TensorSeat] = []
         self._run_stats = RunStats()
-        self._examples: list[Tensors] = []
 
     @property
     def is_ready(self) -> bool:
@@ -110,7 +109,7 @@ class TensorEngine(ScheduledEngine):
         changes_inputs = "aipp_config" in order.parameters
         if spec.signature and not changes_inputs:
             settle(draft, spec.signature)
-            self._examples = real_inputs(draft, spec.signature)
+            spec = replace(spec, examples=real_inputs(draft, spec.signature))
         optional = (
             [each for _, each in inputs_of(draft.config) if each.optional] if spec.signature else []
         )
@@ -157,7 +156,6 @@ class TensorEngine(ScheduledEngine):
             engine=self._backend,
             files_at_hand=order.files_at_hand,
             make_room=order.make_room,
-            examples=self._examples,
         )
 
     def _hold_batching_to_graph(self) -> None:

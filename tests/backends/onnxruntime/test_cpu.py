@@ -18,7 +18,6 @@ from tests.support.engines import (
     save_onnx,
     spec_of,
     use_pir_converter,
-    without_paddle,
 )
 from tests.support.paths import ROOT, shared
 from tests.support.real_models import ocr_model, paddle_reference
@@ -35,19 +34,6 @@ from npu_serving.formats import read_model
 spec = read_model(pathlib.Path(sys.argv[1]), None, EngineOptions(pathlib.Path(sys.argv[2])))
 onnxruntime.build(spec, CPU).open(CPU)
 print(children, {"onnx", "paddle", "paddle2onnx"} & set(sys.modules))
-"""
-DETECTOR = """
-import numpy as np
-from tests.support.engines import on_onnxruntime
-from tests.support.paddle_models import detector_model
-
-instance = on_onnxruntime(detector_model())
-boxes = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5], [6, 6, 7, 7]]])
-scores = np.float32([[[0.75, 0, 0, 0], [0, 1, 0, 0]]])
-outputs = instance.run({"boxes": boxes, "scores": scores})
-print(sorted(outputs["Out"].tolist()), outputs["Out.lod"].tolist())
-outputs = instance.run({"boxes": boxes.repeat(2, 0), "scores": scores.repeat(2, 0)})
-print(outputs["Out"].tolist(), outputs["Out.lod"].tolist())
 """
 
 
@@ -109,14 +95,17 @@ def test_a_model_whose_rows_are_boxes_is_never_batched():
     assert "NonZero" in build.why_not_batch
 
 
-def test_a_plain_install_serves_a_detector_with_offsets_for_each_image():
-    models.detector_model()
+def test_a_detector_gives_offsets_for_each_image():
+    instance = on_onnxruntime(models.detector_model())
+    boxes = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5], [6, 6, 7, 7]]])
+    scores = np.float32([[[0.75, 0, 0, 0], [0, 1, 0, 0]]])
+    rows = [[0, 0.75, 0, 0, 1, 1], [1, 1, 2, 2, 3, 3]]
 
-    one_image, two_images = without_paddle(DETECTOR).splitlines()
+    one = instance.run({"boxes": boxes, "scores": scores})
+    two = instance.run({"boxes": boxes.repeat(2, 0), "scores": scores.repeat(2, 0)})
 
-    rows = "[0.0, 0.75, 0.0, 0.0, 1.0, 1.0], [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]"
-    assert one_image == f"[{rows}] [0, 2]"
-    assert two_images == f"[{rows}, {rows}] [0, 2, 4]"
+    assert (one["Out"].tolist(), one["Out.lod"].tolist()) == (rows, [0, 2])
+    assert (two["Out"].tolist(), two["Out.lod"].tolist()) == (rows * 2, [0, 2, 4])
 
 
 def test_external_data_is_used_and_a_failed_run_harms_nothing(tmp_path):

@@ -1,0 +1,1 @@
+"""Paddle's operators, converted one setting at a time and compared with Paddle."""
