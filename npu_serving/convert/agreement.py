@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from npu_serving.core.tensors import Array
+from npu_serving.core.tensors import Array, Tensors
 
 # Shares of a tensor's largest value: far above rounding, and far below a wrong operator.
 TOLERANCE = 1e-3
@@ -13,6 +13,7 @@ _HALF_TOLERANCE = 1e-2
 _LEAST_SCALE = 1e-2
 _MASKED = -9000
 """Attention masks add -10,000 or less. As a scale, that would hide any error."""
+_NUDGE = 1e-6
 _CLEAR_CHANGE = 10
 """In tolerances."""
 
@@ -50,6 +51,16 @@ def varies(results: Sequence[Array]) -> bool:
         if (changed & np.isfinite(first) & np.isfinite(second)).any():
             return True
     return False
+
+
+def nudged(inputs: Tensors) -> Tensors:
+    """The inputs with their last digits changed, to see how far rounding can move a result."""
+    random, changed = np.random.default_rng(0), dict(inputs)
+    for name, values in inputs.items():
+        if values.dtype.kind == "f":
+            noise = random.uniform(-_NUDGE, _NUDGE, values.shape)
+            changed[name] = np.asarray(values * (1 + noise), values.dtype)
+    return changed
 
 
 def _allowed_error(expected: Array, share: float, by_column: bool = False) -> Array:

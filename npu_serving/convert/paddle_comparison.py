@@ -18,7 +18,7 @@ from npu_serving.convert.verdicts import Verdict
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.spec import ModelSpec
-from npu_serving.core.tensors import Tensors
+from npu_serving.core.tensors import Array, Tensors
 
 _SMALL_BYTES = 2 << 20
 _SAMPLES_FOR_EVIDENCE = 3
@@ -28,6 +28,7 @@ _SAMPLES_FOR_EVIDENCE = 3
 class _Sample:
     inputs: Tensors
     expected: Tensors
+    actual: Tensors
     difference: str | None
 
 
@@ -81,6 +82,10 @@ class Comparison:
                 if not differing:
                     reason = f"no input made output {constant[0]!r} vary, and {error}"
                     return Verdict("unchecked", reason)
+        # With no converter there are no segments. One sample that agrees must then vouch for ties.
+        has_ties = self._is_detector and all(map(_has_same_scores, differing))
+        if has_ties and not constant and len(differing) < len(self._samples):
+            return Verdict("passed")
         operators = converters.operators_of(self._spec)
         return Verdict("wrong", f"{differing[0].difference} (its operators: {operators})")
 
@@ -101,7 +106,7 @@ class Comparison:
             return False
         if isinstance(actual, ServingError):
             raise Differs(f"it fails on inputs that Paddle takes: {one_line(actual, 300)}")
-        self._samples.append(_Sample(inputs, expected, self._difference(expected, actual)))
+        self._samples.append(_Sample(inputs, expected, actual, self._difference(expected, actual)))
         return True
 
     def _difference(self, expected: Tensors, actual: Tensors) -> str | None:
@@ -121,8 +126,9 @@ class Comparison:
             if not agreement.varies([each.expected[tensor.name] for each in self._samples])
         ]
         # A detector may always fill its quota of boxes. Those are the evidence for its counts.
-        if self._is_detector and all(tensor.dtype.kind == "i" for tensor in constant):
-            return []
+        floats = {tensor for tensor in self._signature.outputs if tensor.dtype.kind == "f"}
+        if self._is_detector and floats.difference(constant):
+            constant = [tensor for tensor in constant if tensor in floats]
         return [tensor.name for tensor in constant]
 
     def _judge_segments(
@@ -140,6 +146,18 @@ class Comparison:
                 "unchecked", f"no input made the result of its operators {operators} vary"
             )
         return Verdict("passed")
+
+
+def _has_same_scores(sample: _Sample) -> bool:
+    """Whether a detector's sides differ only in which of equally good boxes they chose."""
+
+    def scores(values: Array) -> Array:
+        return np.sort(values[:, 1]) if values.ndim == 2 and values.shape[1] == 6 else values
+
+    return not any(
+        agreement.departure(scores(sample.expected[name]), scores(values))
+        for name, values in sample.actual.items()
+    )
 
 
 def _attempt(side: Forked, inputs: Tensors, is_extreme: bool) -> Tensors | ServingError:

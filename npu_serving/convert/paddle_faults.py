@@ -107,12 +107,6 @@ def _aligns_at_an_axis(node: Node) -> bool:
     return not (is_converted and len(node.x.shape) == max(ranks))
 
 
-def _rolls_past_the_end(node: Node) -> bool:
-    shifts, shape = node.setting("shifts", 1) or (), node.x.shape
-    pairs = zip(shifts, node.attributes.get("axis") or (), strict=False)
-    return any(shape[axis] != OPEN and abs(shift) > shape[axis] for shift, axis in pairs)
-
-
 def _has_unordered_axes(node: Node) -> bool:
     axes = node.setting("axes", 1) or []
     return min(axes, default=0) >= 0 and axes != sorted(set(axes))
@@ -130,6 +124,10 @@ def _is_other_norm(node: Node) -> bool:
 def _transposes_beside_a_vector(node: Node) -> bool:
     transposes = any(value for name, value in node.attributes.items() if name.startswith("trans"))
     return transposes and any(len(each.shape) == 1 for each in node.all_inputs)
+
+
+def _has_one_step(node: Node) -> bool:
+    return node.setting("num", 2) == 1 or node.results("Out", 0)[0].shape == (1,)
 
 
 def _sets(*names: str) -> Callable[[Node], bool]:
@@ -183,9 +181,8 @@ _FAULTS: list[tuple[str, Callable[[Node], bool], str]] = [
     ),
     ("round", _sets("decimals"), "has decimals"),
     ("thresholded_relu", _sets("value"), "has a value other than 0"),
-    ("roll", _rolls_past_the_end, "shifts by more than the size of its axis"),
     (r"unsqueeze2?", _has_unordered_axes, "has axes that are out of order"),
-    ("linspace", lambda node: node.results("Out", 0)[0].shape == (1,), "has a single step"),
+    ("linspace", _has_one_step, "has a single step"),
     (r"matmul(_v2)?", lambda node: node.x.is_integer and node.x.is_data, "multiplies integers"),
     (r"matmul(_v2)?", _transposes_beside_a_vector, "has a vector and a transposition"),
     (

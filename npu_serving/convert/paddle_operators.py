@@ -187,6 +187,28 @@ def _gather(node: Node, graph: NodeBuilder) -> list[str]:
     return [graph.op("Gather", node.x.name, graph.op("Reshape", index.name, [-1]), axis=int(axis))]
 
 
+def _roll(node: Node, graph: NodeBuilder) -> list[str]:
+    """The converter's form does nothing where the shift is longer than the axis."""
+    x, shifts = node.x, node.setting("shifts", 1) or ()
+    moves = list(zip(node.attributes.get("axis") or (), shifts, strict=False))
+    if node.inputs.get("ShiftsTensor") or all(abs(by) <= x.shape[axis] for axis, by in moves):
+        return []
+    values = x.name
+    for axis, by in moves:
+        size = graph.op("Squeeze", graph.size(x.name, axis))
+        places = graph.op("Mod", graph.op("Sub", graph.op("Range", 0, size, 1), by), size)
+        values = graph.op("Gather", values, places, axis=axis)
+    return [values]
+
+
+def _expand_as(node: Node, graph: NodeBuilder) -> list[str]:
+    """The converter takes the target's shape as it was saved, with -1 for an open axis."""
+    target = node.operands("Y", 1)
+    if not target or OPEN not in target[0].shape:
+        return []
+    return [graph.op("Expand", node.x.name, graph.op("Shape", target[0].name))]
+
+
 def has_uneven_windows(node: Node) -> bool:
     """Whether an adaptive pool's windows may differ in size, which no ONNX pool can express."""
     sizes = node.setting("ksize", 1) or node.attributes.get("kernel_size")
@@ -240,6 +262,8 @@ _FORMS: dict[str, Callable[[Node, NodeBuilder], Sequence[str]]] = {
     "deformable_conv": _deformable_convolution,
     "dot": _dot,
     "elementwise_floordiv": _floor_divide,
+    "expand_as": _expand_as,
+    "expand_as_v2": _expand_as,
     "fill_constant": _integer_constant,
     "floor_divide": _floor_divide,
     "gather": _gather,
@@ -256,6 +280,7 @@ _FORMS: dict[str, Callable[[Node, NodeBuilder], Sequence[str]]] = {
     "pool3d": _adaptive_average,
     "pow": _power,
     "rnn": rnn,
+    "roll": _roll,
     "scale": _scale,
     "softplus": _softplus,
     "sum": _add_n,

@@ -25,7 +25,7 @@ from npu_serving.formats.program import NMS_KINDS, Cut
 
 _TOLERANCE = agreement.TOLERANCE / 10
 """Rounding has little chance to add up within one segment."""
-_NUDGE, _TIMES_THE_NUDGE = 1e-6, 10
+_TIMES_THE_NUDGE = 10
 _FIRED_VALUES, _FIRED_SCALES = 64, (1, 10, 1e3, 1e6)
 _ALWAYS_FIRED = 2
 """The larger scales are unlike real values, so they are tried only until a result varies."""
@@ -113,12 +113,7 @@ class SegmentComparison(ExitStack):
         """Whether Paddle's own result moves as far when the last digit of its inputs changes."""
         if expected.dtype.kind != "f" or expected.shape != actual.shape:
             return False
-        random, nudged = np.random.default_rng(0), dict(feed)
-        for each, values in feed.items():
-            if values.dtype.kind == "f":
-                noise = random.uniform(-_NUDGE, _NUDGE, values.shape)
-                nudged[each] = np.asarray(values * (1 + noise), values.dtype)
-        moved = self._paddle.run(nudged)[name]
+        moved = self._paddle.run(agreement.nudged(feed))[name]
         known = np.isfinite(expected) & np.isfinite(moved)
         error, change = (np.abs(each - expected)[known].max(initial=0) for each in (actual, moved))
         return bool(0 < error <= _TIMES_THE_NUDGE * change)

@@ -82,7 +82,7 @@ def to_onnx(spec: ModelSpec) -> OnnxModel:
 
 
 def recipe_in_use(spec: ModelSpec) -> int:
-    """That of the model's ONNX form, for the key of what is compiled from it."""
+    """The recipe of the model's ONNX form, for the key of what is compiled from it."""
     if spec.files.format is Format.ONNX:
         return FIRST_RECIPE
     known = verdicts.recall(spec, _key(spec, _RECIPE))
@@ -115,7 +115,7 @@ def _key(spec: ModelSpec, recipe: int) -> cache.Key:
 
 
 def _choose_entry(spec: ModelSpec) -> tuple[int, Path]:
-    """With its recipe."""
+    """The recipe and the folder of the ONNX form to use. A stored one is kept if it is right."""
     if spec.files.format is Format.OM or spec.signature is None:
         raise _unsupported(spec, "is an .om, which runs only on an Ascend card")
     is_detector = detectors.is_detector(spec)
@@ -126,11 +126,11 @@ def _choose_entry(spec: ModelSpec) -> tuple[int, Path]:
         return FIRST_RECIPE, _entry(spec, first)
     folder = cache.find(spec.options.cache_dir, "onnx", key)
     if not folder and (earlier := cache.find(spec.options.cache_dir, "onnx", first)):
+        # A detector is converted again if it can be, since paddle2onnx's own NMS takes one image.
+        if not is_detector and _verdict(spec, first, earlier).outcome == "passed":
+            return FIRST_RECIPE, earlier
         if not _extension(spec):
             _accept(spec, _verdict(spec, first, earlier))
-            return FIRST_RECIPE, earlier
-        # A detector is converted again, since paddle2onnx's own NMS takes one image.
-        if not is_detector and _verdict(spec, first, earlier).outcome == "passed":
             return FIRST_RECIPE, earlier
     folder = folder or _convert_once(spec, key)
     _accept(spec, _verdict(spec, key, folder))

@@ -44,6 +44,13 @@ RECURRENT = [
     "recurrent('SimpleRNN', 2, 'forward', activation='relu')",
 ]
 """A model each, since Paddle cannot load a PIR model that it saved with two of them."""
+IN_ONE_FORM = {
+    "pdmodel": [
+        "op('roll', X=sized(2, 4, 5), shifts=[7], axis=[1])",
+        "op('norm', {'Out': 'float32', 'Norm': 'float32'}, X=x(2, 4) * 1e-5, axis=1)[0]",
+    ],
+    "pir": ["P.roll(sized(2, 4, 5), 7, 1)", "P.expand_as(x(2, 1), x(2, 5))"],
+}
 NEAR_A_FAULT = [
     "F.avg_pool2d(sized(2, 2, 7, 9), 2, 2, ceil_mode=True)",
     "F.max_pool2d(sized(2, 2, 8, 9), 3, 2, 1, ceil_mode=True)",
@@ -84,7 +91,7 @@ FORMS = ["pdmodel", "pir"]
 def test_what_the_converter_gets_wrong_is_converted_rightly(tmp_path, form):
     use_pir_converter()
     environment = {**os.environ, "FLAGS_enable_pir_api": str(int(form == "pir"))}
-    models = [CORRECTED + NEAR_A_FAULT, *([case] for case in RECURRENT)]
+    models = [CORRECTED + IN_ONE_FORM[form] + NEAR_A_FAULT, *([case] for case in RECURRENT)]
     jobs = [(RECURRENT[:1], False), *((cases, True) for cases in models)]
     command = [sys.executable, "-c", JUDGE, tmp_path, json.dumps(jobs)]
 

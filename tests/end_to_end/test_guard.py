@@ -1,10 +1,13 @@
 """The accuracy guard, on emulated cards."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
+from tests.support.paddle_models import copy_of, unconvertible_model
 from tests.support.server import failed_start, serving
 from tests.support.triton import Repository, tensor
 
@@ -79,6 +82,26 @@ def test_real_inputs_show_what_made_up_ones_cannot(tmp_path, emulator):
         assert verdicts(server) == [("fp16", "passed")]
     with on_card(emulator, model, "--accuracy_inputs", tmp_path / "real.npz") as server:
         assert verdicts(server) == [("fp16", "failed"), ("fp32", "passed")]
+
+
+def test_outputs_that_never_vary_do_not_pass(tmp_path, emulator):
+    graph = "(float[N, 4] x) => (float[N, 4] y) <float far = {99}> { s = Sub(x, far) y = Relu(s) }"
+
+    with on_card(emulator, onnx_models.save(tmp_path, "silent", graph)) as server:
+        assert verdicts(server) == [("fp16", "unchecked")] and "never varied" in server.log
+
+
+def test_a_paddle_models_om_is_judged_by_paddle_and_not_by_a_conversion(tmp_path, emulator):
+    folder = copy_of(unconvertible_model(), tmp_path)
+    other = onnx_models.save(tmp_path, "other", SQUARE.replace("4", "3"))
+    compile = ("atc", f"--model={other}", "--framework=5", "--soc_version=Ascend910B3")
+    emulator.run(
+        *compile, f"--output={folder}/own", "--input_shape=x:1,3", check=True, cwd=tmp_path
+    )
+
+    with on_card(emulator, folder) as server:
+        assert verdicts(server) == [("fp16", "failed")]
+        assert "libpaddle" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
 def test_a_configs_warm_up_file_is_such_an_input(tmp_path, emulator):
