@@ -87,7 +87,7 @@ def _cut_for(node: Node) -> Cut | None:
 def _put_back(model: onnx.ModelProto, cuts: Sequence[tuple[Node, Cut]]) -> None:
     graph = model.graph
     for node, cut in cuts:
-        builder = NodeBuilder(f"{node.kind}_{node.place}", opset_of(model))
+        builder = NodeBuilder(f"{_CUT_PREFIX}{node.place}/{node.kind}", opset_of(model))
         inputs: Slots = {
             slot: tuple(replace(each, name=cut.fetched.get(each.name, "")) for each in variables)
             for slot, variables in node.inputs.items()

@@ -42,6 +42,9 @@ def read_nodes(form: Format, staged: Path) -> list[Node]:
         }
 
     for node in (pir if form is Format.PIR else program_desc).read_nodes(staged.read_bytes()):
+        if node.place is None:  # Inside a loop, its counter would be taken for data.
+            nodes.append(node)
+            continue
         node = replace(node, inputs=marked(node.inputs))
         reads_data = any(each.is_data for each in node.all_inputs) and node.kind not in _SHAPE_ONLY
         if reads_data or node.kind in _READ_ANYTHING:

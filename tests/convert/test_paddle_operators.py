@@ -60,6 +60,8 @@ NEAR_A_FAULT = [
     "F.conv2d_transpose(x(2, 4, 5, 6), w(4, 1, 3, 3), stride=2, output_size=[11, 13])",
     "F.interpolate(sized(2, 2, 6, 9), scale_factor=[1.5, 1.7], mode='bilinear')",
     "F.embedding(ints(0, 5, 2, 9), w(5, 3), padding_idx=2)",
+    "P.static.nn.while_loop(lambda n, y: n < 3, lambda n, y: [n + 1, y * 2], "
+    "[P.zeros([1], 'int64'), x(2, 3) * 1.5])[1]",
 ]
 LEFT_TO_PADDLE = {
     "F.batch_norm(x(2, 4, 4, 4), w(4), w(4), w(4), w(4), data_format='NHWC')": "batch_norm",

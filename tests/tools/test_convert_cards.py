@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from npu_serving.convert.references import read_references
 from npu_serving.core.spec import EngineOptions
 from npu_serving.formats import read_model
 from npu_serving.tools.convert import amct
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.language import cases_of, client_of, served_tokens, spelt, tiny
+from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.server import failed_start, serving
 
 
@@ -47,6 +49,15 @@ def test_the_portable_folder_serves_as_it_is(builder, tmp_path):
     flags = ("--model", tmp_path / "out", "--cache_dir", tmp_path / "empty")
     with serving(*flags, prefix=host.prefix) as server:
         assert (server.predict({"x": x})["doubled"] == 2 * x).all()
+
+
+def test_a_paddle_models_folder_keeps_paddles_own_answers(builder, tmp_path):
+    report_of(convert(builder, linear_model(), "--batch_gears", "1"))
+
+    examples, label = read_references(tmp_path / "out/references.npz")
+    assert label.startswith("paddle")
+    for inputs, outputs in examples:
+        assert next(iter(outputs.values())) == pytest.approx(linear_answer(inputs["x"]), abs=1e-5)
 
 
 def test_a_failure_of_atc_is_one_line_whose_log_is_kept(builder, tmp_path):
