@@ -18,7 +18,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from npu_serving.convert import stand_ins
+from npu_serving.core import stand_ins
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.shortages import NO_ROOM, cannot, is_shortage
 from npu_serving.core.spec import ModelFiles

@@ -102,7 +102,7 @@ def from_facts(folder: Path, facts: dict[str, Any]) -> Compiled:
         padding=facts["padding"] and Padding.from_json(facts["padding"]),
         unbatchable=_unbatchable(facts),
         is_proved="unbatchable" in facts,
-        fp16_inputs=tuple(facts["fp16_inputs"]) if "fp16_inputs" in facts else None,
+        fp16_inputs=None if (rounded := facts.get("fp16_inputs")) is None else tuple(rounded),
         gears=tuple(facts.get("gears", ())),
         example=example or None,
         cut=Cut(**facts["cut"]) if facts.get("cut") else None,

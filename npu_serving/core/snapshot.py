@@ -6,10 +6,12 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
+from npu_serving.core import stand_ins
 from npu_serving.core.errors import bad_setup
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,7 @@ _PREFIX = "npu_serving-loaded-"
 
 
 class Snapshot:
-    """Private copies of some files, which go with this object.
+    """Private copies of some files, which go with this object or when it is closed.
 
     Files that are too large to copy, or have no room, stay in place and are only watched.
     """
@@ -33,9 +35,10 @@ class Snapshot:
             os.path.commonpath([path.parent for path in self._stamps] or [Path("/")])
         )
         self._folder: Path | None = None
+        self._remove: Callable[[], object] = lambda: None
         size = sum(stamp[1] for stamp in self._stamps.values() if stamp)
         if cache_dir and self._stamps and size <= _MOST_BYTES:
-            self._copy([cache_dir.absolute() / "loaded", None], size)
+            self._copy(cache_dir, size)
         if self._folder and (changed := self.changed):
             raise bad_setup(f"{changed} changed as it was read; try again")
 
@@ -53,10 +56,15 @@ class Snapshot:
         if not self._folder and (changed := self.changed):
             raise bad_setup(f"{changed} has changed since it was loaded; load the model again")
 
-    def _copy(self, parents: Sequence[Path | None], size: int) -> None:
-        for parent in parents:
+    def close(self) -> None:
+        self._remove()
+        self._folder = None
+
+    def _copy(self, cache_dir: Path, size: int) -> None:
+        """The last stand-in is memory, which a spare copy is not worth."""
+        for root in chain([cache_dir], islice(stand_ins.candidates(cache_dir), 1)):
             try:
-                self._copy_under(parent or Path(tempfile.gettempdir()), size)
+                self._copy_under(root.absolute() / "loaded", size)
                 return
             except OSError as error:
                 log.debug("cannot keep a copy of a model's files: %s", error)
@@ -68,7 +76,7 @@ class Snapshot:
             raise OSError(f"{parent} has too little room")
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         lock = os.open(folder, os.O_RDONLY)
-        remove = weakref.finalize(self, _remove, folder, lock, os.getpid())
+        self._remove = weakref.finalize(self, _remove, folder, lock, os.getpid())
         try:
             fcntl.flock(lock, fcntl.LOCK_SH)
             for path in self._stamps:
@@ -76,7 +84,7 @@ class Snapshot:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, target)
         except OSError:
-            remove()
+            self._remove()
             raise
         self._folder = folder
 

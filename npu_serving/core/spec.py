@@ -112,6 +112,8 @@ class EngineOptions:
     pools: Pools = field(default_factory=Pools)
     pads: bool = True
     """False once an audit has found that padding changes the model's answers."""
+    watches_fp16: bool = True
+    """False for a tool that must see the card's own answer, even a wrong one."""
 
 
 @dataclass(frozen=True)

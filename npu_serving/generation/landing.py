@@ -86,6 +86,15 @@ class Lander:
             self._checkpoint = Checkpoint(self._path, adapters, cache_dir)
             self._layout(self.wanted).check()
 
+    def close(self) -> None:
+        """Removes the snapshots."""
+        if self._export:
+            self._snapshot.close()
+            return
+        self._checkpoint.tensors.close()
+        for adapter in self._checkpoint.adapters:
+            adapter.tensors.close()
+
     def land(self, kind: str) -> Landing:
         plan = self._plan
         options = replace(plan.options, spins=self._devices == 1)

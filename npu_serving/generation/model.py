@@ -77,8 +77,8 @@ class LanguageModel:
         self._traffic = traffic
 
     async def load(self) -> None:
-        lander = await in_background(self._read)
-        self.keeper = Keeper(self.plan, lander, self._take, self._follow)
+        self._lander = await in_background(self._read)
+        self.keeper = Keeper(self.plan, self._lander, self._take, self._follow)
         await self.keeper.start()
         process = self.keeper.process
         self.limits = Limits(
@@ -90,6 +90,7 @@ class LanguageModel:
             self._end(each, ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
         if hasattr(self, "keeper"):
             await self.keeper.stop()
+            await in_background(self._lander.close)
 
     async def prepare(self, prompt: Any, given: Mapping[str, Any], adapter: str | None) -> Prepared:
         """Raises ServingError for a request that is wrong. `prompt` is a Chat, a text or tokens."""

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from npu_serving.convert.om_manifest import TAIL_FILE
-from npu_serving.convert.stand_ins import is_private
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format
+from npu_serving.core.stand_ins import is_private
 from npu_serving.formats import portable
 from npu_serving.formats.folder import file_named
 from npu_serving.repository.plan import ModelPlan
 
 
-def with_own_files(plan: ModelPlan) -> ModelPlan:
-    """The plan, reading from a snapshot that lives as long as the plan does."""
+def with_own_files(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
+    """The plan, reading from a snapshot that the caller must close."""
     files = plan.spec.files
     if is_private(files.graph):  # An encrypted model keeps its own, still encrypted.
-        return plan
+        return plan, None
     # Another's backend may find further files by the path that it is given.
     is_ours = files.format is not Format.OTHER or plan.placement.backend in ("openvino", "pytorch")
     paths = [files.graph, *files.weights, *files.compiled, *_companions(files.graph, files.format)]
@@ -38,7 +38,7 @@ def with_own_files(plan: ModelPlan) -> ModelPlan:
         weights=tuple(map(snapshot.path_of, files.weights)),
         compiled=tuple(map(snapshot.path_of, files.compiled)),
     )
-    return replace(plan, spec=replace(plan.spec, files=own), files_at_hand=files_at_hand)
+    return replace(plan, spec=replace(plan.spec, files=own), files_at_hand=files_at_hand), snapshot
 
 
 def _companions(graph: Path, form: Format) -> list[Path]:

@@ -93,7 +93,8 @@ class Guard:
         except ServingError as error:
             if error.cause in (Cause.CRASH, Cause.DEVICE) or isinstance(error, Interrupted):
                 raise
-            self._act_on(Check(self._precision, "unchecked", error.message))
+            verdict = "failed" if isinstance(error, BeyondFp16) else "unchecked"
+            self._act_on(Check(self._precision, verdict, error.message))
             return
         check = await in_background(self._judge, examples, answers)
         self._act_on(check)

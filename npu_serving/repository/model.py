@@ -12,6 +12,7 @@ from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import BeyondFp16, Cause, NoRoom, ServingError, invalid
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
+from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.repository.audit.auditor import Auditor, Findings
@@ -56,6 +57,7 @@ class Model:
         """On the CPU, for the requests that the model's own device would answer wrongly."""
         self._auditor: Auditor | None = None
         self._curing: asyncio.Task[None] | None = None
+        self._snapshot: Snapshot | None = None
         self._is_distrusted = False
         self._routes = routes_for(plan)
         self._wanted = wanted_kind(plan)
@@ -119,7 +121,7 @@ class Model:
         return not (is_sampled or self.findings.turned_off)
 
     async def load(self) -> None:
-        self.plan = await in_background(with_own_files, self.plan)
+        self.plan, self._snapshot = await in_background(with_own_files, self.plan)
         async with self.plan.files_at_hand():
             landing = await self._land(self._routes)
         if landing.deployment is None:
@@ -142,6 +144,8 @@ class Model:
         await self._in_fp32.stop()
         if self.main:
             await self.main.stop()
+        if self._snapshot:
+            await in_background(self._snapshot.close)
 
     def submit(self, request: Request) -> None:
         if self.stats.traffic:

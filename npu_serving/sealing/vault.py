@@ -69,6 +69,7 @@ class Vault:
 
     def discard(self) -> None:
         self._private.remove()
+        self._snapshot.close()
 
     def _open(self) -> None:
         self._snapshot.check()

@@ -17,9 +17,11 @@ class Running:
     """Use it in a `with`. The accuracy guard is off, since the caller is the judge."""
 
     def __init__(self, spec: ModelSpec, placement: Placement | None = None) -> None:
-        unguarded = replace(spec, options=replace(spec.options, accuracy_guard="off"))
+        unguarded = replace(spec.options, accuracy_guard="off", watches_fp16=False)
         self._plan = ModelPlan(
-            unguarded, replace(placement or Placement(), instances=1), run_timeout=600
+            replace(spec, options=unguarded),
+            replace(placement or Placement(), instances=1),
+            run_timeout=600,
         )
         self._loop = asyncio.new_event_loop()
 

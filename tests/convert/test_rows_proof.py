@@ -9,6 +9,8 @@ from tests.convert.random_graphs import KINDS, Grower, run
 from tests.support.engines import onnx_model
 
 BRANCHES = "<then_branch = a () => (float[] p) { p = %s }, else_branch = b () => (float[] q) { q = Abs(x) }>"  # noqa: E501
+LOOP = """<body = b (int64 n, bool go, int64[1] old) => (bool more, int64[1] new)
+    { more = Identity(go)  new = ReduceMax(k) }>"""
 CONSTANTS = "bool flag = {1}, int64 zero = {0}, int64 one = {1}, int64[1] first = {0}"
 
 
@@ -86,6 +88,7 @@ def test_the_batch_is_followed_through_shapes_and_other_axes(nodes):
         ("y, s, z = DynamicQuantizeLinear(x)", Objection.MIXES, "DynamicQuantizeLinear"),
         ("y = own.Unheard(x)", Objection.UNPROVED, "Unheard"),
         ("y = If(flag) " + BRANCHES % "Softmax<axis = 0>(x)", Objection.MIXES, "Softmax"),
+        (f's = Loop(one, "", first) {LOOP} y = Add(k, s)', Objection.UNPROVED, "Loop"),
         ("c = IsNaN(x) y = If(c) " + BRANCHES % "Neg(x)", Objection.UNPROVED, "If"),
     ],
 )

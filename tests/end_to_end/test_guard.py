@@ -74,9 +74,10 @@ def test_the_guard_can_be_told_only_to_warn(tmp_path, emulator):
         assert "served all the same" in server.log
 
 
-def test_real_inputs_show_what_made_up_ones_cannot(tmp_path, emulator):
+@pytest.mark.parametrize("value", [1000, 85_000])
+def test_real_inputs_show_what_made_up_ones_cannot(tmp_path, emulator, value):
     model = onnx_models.save(tmp_path, "square", SQUARE)
-    np.savez(tmp_path / "real.npz", x=np.full((2, 4), 1000))
+    np.savez(tmp_path / "real.npz", x=np.full((2, 4), value))
 
     with on_card(emulator, model) as server:
         assert verdicts(server) == [("fp16", "passed")]

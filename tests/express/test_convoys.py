@@ -149,7 +149,7 @@ def test_paddles_clients_get_their_own_answers_over_json_and_brpc(affine_server)
 
 def test_the_queues_bound_holds_for_known_requests(tmp_path):
     flags = ["--max_queue_size", 4, "--batch_infer_size", 2]
-    with serving("--model", onnx_models.slow(tmp_path, 300, 10), *flags) as server:
+    with serving("--model", onnx_models.slow_by_row(tmp_path), *flags) as server:
         for _ in range(3):
             burst(server, "/v2/models/slow/infer", [kserve(1)])
 

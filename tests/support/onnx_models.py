@@ -50,6 +50,20 @@ def slow(folder, size=700, depth=40):
     )
 
 
+def slow_by_row(folder, size=300, depth=10):
+    """As `slow`, but each row does its own arithmetic, so that requests may share a batch."""
+    steps = "".join(f"m{step + 1} = MatMul(m{step}, m0) " for step in range(depth))
+    return save(
+        folder,
+        "slow",
+        f"""(float[N, 1] x) => (float[N, 1] y)
+        <int64[3] shape = {{1, {size}, {size}}}, int64[1] last = {{2}}>
+        {{ nothing = Sub(x, x)  zero = Unsqueeze(nothing, last)  m0 = Expand(zero, shape)  {steps}
+           most = ReduceMax<axes = [1, 2]>(m{depth})  still_zero = Squeeze(most, last)
+           y = Add(x, still_zero) }}""",
+    )
+
+
 def overflowing(folder):
     """`x` [N, 8] gives `y`. Of its 24 nodes, `square` alone gives values too large for fp16."""
     before = "".join(f"a{n + 1} = Add(a{n}, step) " for n in range(10))

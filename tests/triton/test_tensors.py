@@ -133,7 +133,11 @@ def server(tmp_path_factory):
         "(int64[N, 1] x) => (float[N, 1] y) <float[2] table = {10, 20}> { y = Gather(table, x) }"
     )
     models.onnx("lookup", lookup, "max_batch_size: 4 " + PAIRS)
-    boxes = "(float[N, 4] x) => (int64[M, 2] y) { found = NonZero(x)  y = Transpose(found) }"
+    # Inside a loop, only a run shows that the rows are boxes.
+    boxes = """(float[N, 4] x) => (int64[M, 2] y) <int64 once = {1}, int64[1, 2] none = {0, 0}> {
+        y = Loop(once, "", none) <body = step (int64 n, bool go, int64[A, 2] old) =>
+            (bool more, int64[B, 2] new) {
+                more = Identity(go)  found = NonZero(x)  new = Transpose(found) }> }"""
     models.onnx("boxes", boxes, "max_batch_size: 4 " + PAIRS)
     models.onnx("bare_boxes", boxes)
     models.copy("sequences", paddle_models.lod_model())

@@ -80,7 +80,7 @@ class AscendInstance:
                 message = f"cannot use {compiled.files[0]}: {error}"
                 raise ServingError(error.cause, message) from None
             self._cleanup: ExitStack | None = cleanup.pop_all()
-        self._is_exact = compiled.is_exact
+        self._is_watched = spec.options.watches_fp16 and not compiled.is_exact
         # With no source, -inf may be the model's own answer, and nothing could give another.
         self._allows_minus_infinity = spec.files.format is Format.OM
         self._fp16_inputs = _fp16_inputs(compiled, self.signature)
@@ -110,7 +110,8 @@ class AscendInstance:
             raise ServingError(Cause.UNAVAILABLE, "the model has been unloaded")
         specs = self.signature.outputs
         unwanted = [s.name for s in specs if wanted and s.name not in wanted]
-        fp16_watch.check_inputs(inputs, self._fp16_inputs)
+        if self._is_watched:
+            fp16_watch.check_inputs(inputs, self._fp16_inputs)
         self._session.make_current()
         try:
             outputs = self._run_in_best_file(inputs, unwanted)
@@ -121,7 +122,7 @@ class AscendInstance:
         for name in unwanted:
             outputs[name] = np.empty((*outputs[name].shape[:1], 0))
         outputs = {spec.name: outputs[spec.name].astype(spec.dtype, copy=False) for spec in specs}
-        if not self._is_exact:
+        if self._is_watched:
             fp16_watch.check_outputs(inputs, outputs, self._allows_minus_infinity)
         return outputs
 
@@ -145,7 +146,7 @@ class AscendInstance:
 
 def _fp16_inputs(compiled: Compiled, signature: Signature) -> list[str]:
     if compiled.fp16_inputs is not None:
-        return [] if compiled.is_exact else list(compiled.fp16_inputs)
+        return list(compiled.fp16_inputs)
     floats = [spec.name for spec in signature.inputs if spec.dtype.kind == "f"]
     return [] if compiled.precision == "fp32" else floats
 

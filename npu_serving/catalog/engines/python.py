@@ -13,12 +13,12 @@ from npu_serving.catalog.engines import groups
 from npu_serving.catalog.engines.order import Order
 from npu_serving.catalog.engines.scheduled import ScheduledEngine
 from npu_serving.catalog.statistics import Statistics
-from npu_serving.convert.stand_ins import is_private
 from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
 from npu_serving.core.snapshot import Snapshot
+from npu_serving.core.stand_ins import is_private
 from npu_serving.formats.triton.documents import as_document
 from npu_serving.formats.triton.reading import config_from_json
 from npu_serving.formats.triton.rules import check_whole
@@ -95,6 +95,7 @@ class PythonEngine(ScheduledEngine):
     async def _place(self) -> None:
         order = self._order
         snapshot = await in_background(_snapshot_of, order)
+        self._files.push_async_callback(in_background, snapshot.close)
         for group in self.config.instance_group:
             if group.passive:
                 continue

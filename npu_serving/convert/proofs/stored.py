@@ -9,7 +9,7 @@ from typing import Any
 
 from npu_serving.convert import cache
 from npu_serving.convert.gears import Padding
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.convert.to_onnx import recipe_in_use, to_onnx
 from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.children import Interrupted, python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
@@ -52,7 +52,7 @@ def _prove(spec: ModelSpec, padding: Padding | None) -> Any:
                 Cause.UNSUPPORTED, f"its proof {child.ending}: {one_line(child.stderr[-200:])}"
             )
 
-    key = {"model": cache.digest(spec.files), "groups": groups}
+    key = {"model": cache.digest(spec.files), "recipe": recipe_in_use(spec), "groups": groups}
     return json.loads((cache.cached(spec.options.cache_dir, _KIND, key, make) / _FILE).read_bytes())
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
-from npu_serving.convert.onnx_nodes import MOST_VALUES, evaluate_node
+from npu_serving.convert.onnx_nodes import MOST_VALUES, evaluate_node, subgraphs
 from npu_serving.convert.proofs.axes import ELEMENTWISE
 from npu_serving.convert.proofs.sizes import ONE, Size, as_size, product
 from npu_serving.convert.proofs.tensors import Step, Term
@@ -48,6 +48,8 @@ def _values(step: Step) -> list[Array] | None:
     if step.kind in ("Shape", "Size") and shape is not None:
         part = shape[step.settings.get("start") : step.settings.get("end")]
         return [np.array(part if step.kind == "Shape" else product(shape), object)]
+    if subgraphs(step.node):  # They may read more than its inputs.
+        return None
     given = [each for each in step.inputs if each]
     sizes = (size.number or 1 for output in step.outputs for size in output.shape or ())
     if any(each.value is None for each in given) or product(map(Size, sizes)).factor > MOST_VALUES:

@@ -62,6 +62,10 @@ class Tensors:
         self.check_unchanged()
         return digest
 
+    def close(self) -> None:
+        self._homes = {}
+        self._snapshot.close()
+
     def check_unchanged(self) -> None:
         self._snapshot.check()
 
