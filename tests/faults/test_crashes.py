@@ -145,6 +145,7 @@ def test_kill_9_leaves_no_process_file_or_held_card_and_the_next_start_is_clean(
         assert kind in commands
     assert (emulator.pids(), emulator.memory_used()) == ([], 0)
     wait_until(lambda: not list(temporary.glob("npu_serving-*")), what="the cache's removal")
+    emulator.atc(delay=0)
     with on(host, *flags, "--port", server.port) as server:
         assert doubles(Client(server, "http"), "card", 5)
     assert "WARNING" not in server.log.replace("WARNING listening", "")
