@@ -14,6 +14,7 @@ _PASSING = """
 _COUNTING = "Abs Add Ceil Clip CumSum Div Floor Max Min Mod Mul Neg Round Sub"
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _NOT_NUMBERS = (0, TensorProto.BOOL)
+_MOST_EXACT = 2048
 _INDEXED = ("Gather", "GatherElements", "GatherND", "OneHot")
 
 
@@ -37,8 +38,9 @@ class Fp16Flow:
         # A whole number that is an output as a float, as a detector's class is.
         labels = [s for s in (*from_whole, *passed_on) if self._outputs.intersection(s.node.output)]
         carrying = {id(step) for step in (*from_whole, *passed_on)}
+        matching = [s for s in self._steps if s.kind == "Equal" and _may_match_large_ids(s)]
         found = [
-            *self._backward(to_whole, lambda step: step.kind in self._counting),
+            *self._backward([*to_whole, *matching], lambda step: step.kind in self._counting),
             *self._backward(labels, lambda step: id(step) in carrying),
         ]
         return list(dict.fromkeys(step.node.name for step in found if step.node.name))
@@ -87,6 +89,11 @@ def _values_read(step: Step) -> Sequence[str]:
     if step.kind in _INDEXED:
         return step.node.input[1:] if step.kind == "OneHot" else step.node.input[:1]
     return step.node.input
+
+
+def _may_match_large_ids(step: Step) -> bool:
+    known = (each.numbers for each in step.inputs if each and each.numbers)
+    return _is_float(step.input(0)) and all(max(map(abs, each)) >= _MOST_EXACT for each in known)
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -23,6 +23,8 @@ class Padding:
     """Each output axis that grows with the padding, and the input axis whose size it has."""
     ones: tuple[str, ...] = ()
     """The inputs that are padded with ones, as a mask of the padded places is. Others get zeros."""
+    masks: tuple[str, ...] = ()
+    """The inputs that hide padded places from a softmax. A row must leave one place unhidden."""
 
     @classmethod
     def from_json(cls, facts: Mapping[str, Any]) -> "Padding":
@@ -30,6 +32,7 @@ class Padding:
             groups=tuple(tuple(map(tuple, group)) for group in facts["groups"]),
             crops=tuple((tuple(output), tuple(source)) for output, source in facts["crops"]),
             ones=tuple(facts.get("ones", ())),
+            masks=tuple(facts.get("masks", ())),
         )
 
 

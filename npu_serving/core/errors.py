@@ -49,8 +49,8 @@ class NoRoom(ServingError):
     """A model does not fit in what is free of a device's memory."""
 
 
-class BeyondFp16(ServingError):
-    """A run's inputs or outputs have values that fp16 cannot hold, so fp32 must answer."""
+class WrongOnCard(ServingError):
+    """The card's answer to these inputs cannot be trusted, so the CPU must answer in fp32."""
 
     outputs: Any = None
     """What the device gave, if it ran."""

@@ -112,7 +112,7 @@ class EngineOptions:
     pools: Pools = field(default_factory=Pools)
     pads: bool = True
     """False once an audit has found that padding changes the model's answers."""
-    watches_fp16: bool = True
+    checks_each_run: bool = True
     """False for a tool that must see the card's own answer, even a wrong one."""
 
 

@@ -22,7 +22,7 @@ from npu_serving.convert.references import read_references
 from npu_serving.core.background import in_background
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import CPU
-from npu_serving.core.errors import BeyondFp16, Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, WrongOnCard
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
 from npu_serving.formats import portable
@@ -93,7 +93,7 @@ class Guard:
         except ServingError as error:
             if error.cause in (Cause.CRASH, Cause.DEVICE) or isinstance(error, Interrupted):
                 raise
-            verdict = "failed" if isinstance(error, BeyondFp16) else "unchecked"
+            verdict = "failed" if isinstance(error, WrongOnCard) else "unchecked"
             self._act_on(Check(self._precision, verdict, error.message))
             return
         check = await in_background(self._judge, examples, answers)
@@ -163,7 +163,7 @@ def _fits(inputs: Tensors, loaded: Loaded) -> bool:
 
 async def _answer(runner: Runner, inputs: Tensors) -> Tensors:
     outcome = await run_once(runner.start, inputs)
-    if isinstance(outcome, BeyondFp16) and outcome.outputs:
+    if isinstance(outcome, WrongOnCard) and outcome.outputs:
         outcome = outcome.outputs
     if isinstance(outcome, ServingError):
         raise outcome

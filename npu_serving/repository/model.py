@@ -9,7 +9,7 @@ from functools import partial
 
 from npu_serving.core.background import in_background
 from npu_serving.core.backoff import growing_delays
-from npu_serving.core.errors import BeyondFp16, Cause, NoRoom, ServingError, invalid
+from npu_serving.core.errors import Cause, NoRoom, ServingError, WrongOnCard, invalid
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
 from npu_serving.core.snapshot import Snapshot
@@ -202,22 +202,20 @@ class Model:
             request.finish(refusal)
 
     def _refused(self, request: Request, error: ServingError) -> None:
-        if not isinstance(error, BeyondFp16):
+        if not isinstance(error, WrongOnCard):
             request.finish(error)
             return
-        if not self.stats.beyond_fp16 and self._in_fp32.is_possible:
+        if not self.stats.answered_in_fp32 and self._in_fp32.is_possible:
             log.warning(
-                "model %r answers some requests in fp32 on the CPU, since %s; "
-                "--precision fp32 may keep them on the card",
-                *(self.name, error),
+                "model %r answers some requests in fp32 on the CPU, since %s", self.name, error
             )
-        self.stats.beyond_fp16 += 1
-        self._answer_in_fp32(request)
+        self.stats.answered_in_fp32 += 1
+        self._answer_in_fp32(request, error.message)
 
-    def _answer_in_fp32(self, request: Request) -> None:
+    def _answer_in_fp32(self, request: Request, reason: str = "the card could be wrong") -> None:
         message = (
-            f"model {self.name!r} meets values in this request that fp16 cannot hold, and has no "
-            "form that could answer in fp32; compile it with --precision fp32"
+            f"model {self.name!r} cannot answer this request, since {reason} and it has no form "
+            "for the CPU; serve its source, or an fp32 file with --precision fp32"
         )
         self._divert(request, ServingError(Cause.ENGINE, message), self._in_fp32)
 

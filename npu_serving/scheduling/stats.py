@@ -18,7 +18,7 @@ class RunStats:
     requests: int = 0
     seconds: float = 0.0
     retried: int = 0
-    beyond_fp16: int = 0
+    answered_in_fp32: int = 0
     """Requests with values that fp16 cannot hold."""
     observe: Callable[[Sequence[Request], float, float], None] | None = None
     """Told of each batch that succeeds, with its start and its end."""

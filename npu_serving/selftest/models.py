@@ -38,7 +38,7 @@ class BuiltIn:
             model.graph.initializer.append(onnx.numpy_helper.from_array(made_up(shape), name))
         path = folder / f"{model.graph.name}.onnx"
         onnx.save(model, path)
-        options = EngineOptions(cache_dir, max_batch_size=1, watches_fp16=False, **self.options)
+        options = EngineOptions(cache_dir, max_batch_size=1, checks_each_run=False, **self.options)
         return read_model(path, self.name, options)
 
 

@@ -92,7 +92,7 @@ def measure_working_memory(files: Files, session: Session, device: Device) -> Ch
 
 
 def _spec(path: Path) -> ModelSpec:
-    return read_model(path, None, EngineOptions(path.parent, watches_fp16=False))
+    return read_model(path, None, EngineOptions(path.parent, checks_each_run=False))
 
 
 def _shown(values: Array) -> str:

@@ -29,7 +29,7 @@ def model_status(model: Model) -> Document:
         "split": serving and serving.build.split,
         "accuracy": list(map(asdict, model.checks)),
         "audit": model.findings.as_json(),
-        "answered_in_fp32": model.stats.beyond_fp16,
+        "answered_in_fp32": model.stats.answered_in_fp32,
         "max_batch_size": serving and (1 if serving.why_not_batch else serving.layouts.max_rows),
         "unbatched_because": serving and serving.why_not_batch,
         "queued": model.queued,

@@ -17,7 +17,7 @@ class Running:
     """Use it in a `with`. The accuracy guard is off, since the caller is the judge."""
 
     def __init__(self, spec: ModelSpec, placement: Placement | None = None) -> None:
-        unguarded = replace(spec.options, accuracy_guard="off", watches_fp16=False)
+        unguarded = replace(spec.options, accuracy_guard="off", checks_each_run=False)
         self._plan = ModelPlan(
             replace(spec, options=unguarded),
             replace(placement or Placement(), instances=1),

@@ -11,7 +11,11 @@ from tests.support.engines import onnx_model
 BRANCHES = "<then_branch = a () => (float[] p) { p = %s }, else_branch = b () => (float[] q) { q = Abs(x) }>"  # noqa: E501
 LOOP = """<body = b (int64 n, bool go, int64[1] old) => (bool more, int64[1] new)
     { more = Identity(go)  new = ReduceMax(k) }>"""
-CONSTANTS = "bool flag = {1}, int64 zero = {0}, int64 one = {1}, int64[1] first = {0}"
+OWN_ROW = """s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) row = Unsqueeze(r, last)
+    column = %s at = Concat<axis = 1>(row, column) y = GatherND(x, at)"""
+CONSTANTS = (
+    "bool flag = {1}, int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] last = {-1}"
+)
 
 
 def objection(nodes):
@@ -63,6 +67,9 @@ def test_a_random_graph_that_is_proved_gives_each_row_what_it_gives_alone():
     "nodes",
     [
         "s = Shape(x) y = Reshape(x, s)",
+        OWN_ROW % "ArgMax<axis = 1>(x)",
+        "t = Transpose(x) u = Gather(t, first) i = Unsqueeze(first, first) v = Neg(u) "
+        "w = ScatterND(t, i, v) y = Transpose(w)",
         "c = NonZero(flag) y = Relu(x)",
         "t = Transpose(x) u = Softmax<axis = 0>(t) y = Transpose(u)",
     ],
@@ -78,6 +85,13 @@ def test_the_batch_is_followed_through_shapes_and_other_axes(nodes):
         ("y = Softmax<axis = 0>(x)", Objection.MIXES, "Softmax node that gives 'y'"),
         ("y = CumSum(x, zero)", Objection.MIXES, "CumSum"),
         ("s = Size(x) n = Cast<to = 1>(s) y = Div(x, n)", Objection.MIXES, "number of rows"),
+        (f"m = Softmax<axis = 0>(x) {OWN_ROW % 'ArgMax<axis = 1>(m)'}", Objection.MIXES, "Softmax"),
+        ("u = Unsqueeze(k, last) y = ScatterND(x, u, x)", Objection.MIXES, "ScatterND"),
+        (
+            "c = Constant<value = float[1, 1] {2}>() y = Concat<axis = 1>(x, c)",
+            Objection.MIXES,
+            "Concat",
+        ),
         ("y = Gather(x, k)", Objection.MIXES, "Gather"),
         ("y = Transpose(x)", Objection.NO_ROWS, "first axis of output 'y'"),
         ("y = ReduceSum(x, first)", Objection.NO_ROWS, "ReduceSum"),

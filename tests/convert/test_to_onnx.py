@@ -1,5 +1,6 @@
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +67,9 @@ def test_new_weights_are_converted_anew(tmp_path):
     assert after == pytest.approx(before + 1)
 
 
-def test_an_unknown_operator_is_named_and_not_tried_twice(caplog):
+def test_an_unknown_operator_is_named_and_not_tried_twice(caplog, tmp_path):
     spec = spec_of(models.unconvertible_model())
+    spec = replace(spec, options=replace(spec.options, cache_dir=tmp_path))
     first = unsupported(spec)
     caplog.set_level(logging.INFO, "npu_serving")
 

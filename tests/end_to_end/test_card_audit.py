@@ -190,3 +190,30 @@ def test_a_random_model_raises_no_alarm(tmp_path, emulator):
 
         assert where(server) == ["npu:0"]
         assert_audited_with_no_alarm(server)
+
+
+def test_a_label_map_with_a_few_ties_raises_no_alarm(tmp_path, emulator):
+    graph = """(int64[N, 2, 500] x) => (int64[N, 1, 500] y) <float by = {4096.0}>
+        { f = Cast<to = 1>(x)  d = Div(f, by)  t = Tanh(d)  y = ArgMax<axis = 1>(t) }"""
+    random, wrong = np.random.default_rng(0), 0
+
+    with on_cards(emulator, onnx_models.save(tmp_path, "map", graph)) as server:
+        for x in random.integers(1800, 2000, (12, 1, 2, 500)):
+            x[0, :, :3] = [[4096], [4097]]
+            wrong += np.any(server.predict({"x": x})["y"][:, 0] != x.argmax(axis=1))
+
+        assert wrong == 12
+        assert_audited_with_no_alarm(server)
+
+
+def test_a_label_map_that_an_overflow_spoils_is_not_excused_by_its_ties(tmp_path, emulator):
+    graph = """(float[N, 2, 500] x) => (int64[N, 1, 500] y)
+        { squared = Mul(x, x)  y = ArgMax<axis = 1>(squared) }"""
+
+    with on_cards(emulator, onnx_models.save(tmp_path, "map", graph)) as server:
+
+        def is_right(n):
+            x = np.random.default_rng(n).uniform(300, 900, (1, 2, 500)).astype("f")
+            return np.array_equal(server.predict({"x": x})["y"][:, 0], x.argmax(axis=1))
+
+        assert_cured(server, "fp16", is_right)

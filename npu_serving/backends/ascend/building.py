@@ -90,10 +90,12 @@ def _supplied(spec: ModelSpec) -> Compiled:
     if spec.files.format is Format.OM and (manifest := read_portable(spec.files.graph)):
         return _portable(spec.files.graph.parent, manifest)
     files = tuple(path.absolute() for path in spec.files.compiled)
-    if spec.files.format is Format.OM:  # Nothing tells its precision, so no input is refused.
+    if spec.files.format is Format.OM:
         reason = "a bare .om has no graph that could prove its rows independent"
         unbatchable = Unbatchable(Objection.NO_GRAPH, reason)
-        return Compiled(files, is_supplied=True, unbatchable=unbatchable, fp16_inputs=())
+        # Only the user can tell that it is not in fp16, which is atc's default.
+        rounded = () if spec.options.precision == "fp32" else None
+        return Compiled(files, is_supplied=True, unbatchable=unbatchable, fp16_inputs=rounded)
     return Compiled(files, is_supplied=True, unbatchable=stored.why_not_batch(spec))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from npu_serving.core.errors import BeyondFp16, Cause
+from npu_serving.core.errors import Cause, WrongOnCard
 from npu_serving.core.tensors import Array, Tensors
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -21,7 +21,7 @@ def check_inputs(inputs: Tensors, names: Iterable[str]) -> None:
         if not np.isfinite(peaks).all():  # fp16 holds an infinity, but what lies beside it?
             peaks = np.abs(np.where(np.isfinite(rows), rows, 0)).max(axis=1)
         if (peaks > _LARGEST).any() or ((peaks < _SMALLEST_NORMAL) & (peaks > 0)).any():
-            raise BeyondFp16(Cause.ENGINE, f"input {name!r} has values that fp16 cannot hold")
+            raise WrongOnCard(Cause.ENGINE, f"input {name!r} has values that fp16 cannot hold")
 
 
 def check_outputs(inputs: Tensors, outputs: Tensors, allows_minus_infinity: bool) -> None:
@@ -35,7 +35,7 @@ def check_outputs(inputs: Tensors, outputs: Tensors, allows_minus_infinity: bool
 
     for name, values in outputs.items():
         if values.dtype.kind == "f" and overflows(values) and overflows(_of_finite(inputs, values)):
-            error = BeyondFp16(Cause.ENGINE, f"output {name!r} overflowed in fp16")
+            error = WrongOnCard(Cause.ENGINE, f"output {name!r} overflowed in fp16")
             error.outputs = {each: outputs[each].copy() for each in outputs}
             raise error
 

@@ -17,7 +17,7 @@ from npu_serving.cann.acl import AclError
 from npu_serving.convert.gears import AnyShapeUnbatched, Gears
 from npu_serving.convert.om_manifest import Compiled
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, WrongOnCard
 from npu_serving.core.samples import likely_shapes
 from npu_serving.core.spec import Format, ModelSpec, Signature
 from npu_serving.core.tensors import OPEN, Array, Shapes, Tensors
@@ -80,7 +80,8 @@ class AscendInstance:
                 message = f"cannot use {compiled.files[0]}: {error}"
                 raise ServingError(error.cause, message) from None
             self._cleanup: ExitStack | None = cleanup.pop_all()
-        self._is_watched = spec.options.watches_fp16 and not compiled.is_exact
+        self._may_refuse = spec.options.checks_each_run
+        self._is_watched = self._may_refuse and not compiled.is_exact
         # With no source, -inf may be the model's own answer, and nothing could give another.
         self._allows_minus_infinity = spec.files.format is Format.OM
         self._fp16_inputs = _fp16_inputs(compiled, self.signature)
@@ -110,27 +111,33 @@ class AscendInstance:
             raise ServingError(Cause.UNAVAILABLE, "the model has been unloaded")
         specs = self.signature.outputs
         unwanted = [s.name for s in specs if wanted and s.name not in wanted]
+        left_on_card = unwanted
         if self._is_watched:
             fp16_watch.check_inputs(inputs, self._fp16_inputs)
+            # A label does not show an overflow, but the scores beside it do.
+            if unwanted and any(s.dtype.kind != "f" for s in specs if s.name in wanted):
+                left_on_card = []
         self._session.make_current()
         try:
-            outputs = self._run_in_best_file(inputs, unwanted)
+            outputs = self._run_in_best_file(inputs, left_on_card)
         except ServingError as error:
             if error.cause is not Cause.TOO_LARGE:
                 raise
             raise ServingError(Cause.ENGINE, f"this input is too large: {error}") from None
+        if self._is_watched:
+            fetched = {name: outputs[name] for name in outputs if name not in left_on_card}
+            fp16_watch.check_outputs(inputs, fetched, self._allows_minus_infinity)
         for name in unwanted:
             outputs[name] = np.empty((*outputs[name].shape[:1], 0))
-        outputs = {spec.name: outputs[spec.name].astype(spec.dtype, copy=False) for spec in specs}
-        if self._is_watched:
-            fp16_watch.check_outputs(inputs, outputs, self._allows_minus_infinity)
-        return outputs
+        return {spec.name: outputs[spec.name].astype(spec.dtype, copy=False) for spec in specs}
 
     def _run_in_best_file(self, inputs: Tensors, unwanted: Collection[str]) -> dict[str, Array]:
         shapes = {name: values.shape for name, values in inputs.items()}
         gears = self._gears
         # Beside a range, nobody has checked that rows may be padded.
         if gears and (chosen := gears.choose(shapes, pad_rows=not self._ranged)) is not None:
+            if self._may_refuse:
+                _check_masks(inputs, gears, chosen)
             file, gear = self._routes[chosen]
             return gears.cropped(file.run(inputs, gear, unwanted, gears.filler), shapes, chosen)
         if self._ranged:
@@ -142,6 +149,15 @@ class AscendInstance:
         if cleanup is not None:
             release(self._session.make_current)
             cleanup.close()
+
+
+def _check_masks(inputs: Tensors, gears: Gears, chosen: int) -> None:
+    """If a mask hides every place, a softmax spreads its weight over the padded ones too."""
+    for name in gears.padding.masks if gears.padding else ():
+        mask = inputs[name]
+        is_padded = mask.shape[1:] != gears.shapes[chosen][name][1:]
+        if is_padded and not (mask != gears.filler(name)).reshape(len(mask), -1).any(axis=1).all():
+            raise WrongOnCard(Cause.ENGINE, f"input {name!r} hides every place of a row")
 
 
 def _fp16_inputs(compiled: Compiled, signature: Signature) -> list[str]:

@@ -197,6 +197,15 @@ def _gather_nd(step: Step) -> list[Map] | None:
     return [[*range(shared), *[None] * depth, *after], [*range(indices.rank - 1), None]]
 
 
+def _scatter_nd(step: Step) -> list[Map] | None:
+    """The axes that the indices address are mixed. Those after them are copied alike."""
+    source, indices = step.input(0), step.input(1)
+    if (depth := (indices.shape or (ONE,))[-1].number) is None:
+        return None
+    updates: Map = [*[None] * (indices.rank - 1), *range(depth, source.rank)]
+    return [_kept(source, range(depth)), [], updates]
+
+
 def slices(step: Step) -> dict[int, tuple[Size, Size, Size]] | None:
     """The start, end and step along each axis that a Slice names."""
     parts = [
@@ -333,6 +342,7 @@ RULES: dict[str, Rule] = {
     "QLinearMatMul": lambda step: _matmul(step, second=3),
     "STFT": _samples_in(0),
     "ScatterElements": _along(0, 3),
+    "ScatterND": _scatter_nd,
     "Slice": _slice,
     "Split": _along(0),
     "Squeeze": _squeeze,

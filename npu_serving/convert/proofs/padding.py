@@ -2,8 +2,8 @@
 
 A padded place may reach a real one only as a neutral value: as a zero in a sum or a product of
 matrices, or as a score so low that Softmax gives it no weight. So the proof follows what the
-padded places hold, from a mask's own padding onwards. It assumes that a request leaves at least
-one place unmasked, and that real scores are far above those of masked places.
+padded places hold, from a mask's own padding onwards. It assumes that real scores are far above
+those of masked places. Each run is checked to leave at least one place unmasked.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +30,7 @@ _LOW = -5000
 """Exporters mask a score by adding -10000 or less."""
 _SUMS = ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
 _ABSORBING = {"And": False, "Mul": 0, "Or": True}
+_NEED_AN_OPEN_PLACE = ("LogSoftmax", "ReduceMax", "Softmax")
 _MOST_PADDED_WITH_ONES = 2
 
 
@@ -156,9 +157,12 @@ def prove_padding(
 
 def prove_groups(model: ModelProto, groups: Groups) -> Padding | None:
     shapes = Shapes(model, _with_symbols(model, groups))
-    for ones in _choices([name for group in groups for name, _ in group]):
+    names = list(dict.fromkeys(name for group in groups for name, _ in group))
+    for ones in _choices(names):
         if (crops := _crops(model, shapes, groups, ones)) is not None:
-            return Padding(groups, crops, ones)
+            is_masking = any(step.kind in _NEED_AN_OPEN_PLACE for step in shapes.steps)
+            masks = (n for n in names if _crops(model, shapes, groups, ones, unknown=n) is None)
+            return Padding(groups, crops, ones, tuple(masks) if is_masking else ())
     return None
 
 
@@ -173,18 +177,22 @@ def _with_symbols(model: ModelProto, groups: Groups) -> Mapping[str, tuple[Size,
 def _choices(names: list[str]) -> Iterator[tuple[str, ...]]:
     """The inputs to pad with ones. A mask may mark the real places, or the padded ones."""
     for count in range(_MOST_PADDED_WITH_ONES + 1):
-        yield from combinations(dict.fromkeys(names), count)
+        yield from combinations(names, count)
 
 
 def _crops(
-    model: ModelProto, shapes: Shapes, groups: Groups, ones: tuple[str, ...]
+    model: ModelProto, shapes: Shapes, groups: Groups, ones: tuple[str, ...], unknown: str = ""
 ) -> tuple[tuple[Axis, Axis], ...] | None:
-    """Each output axis that grows, with the input axis that it follows. None if it is unproved."""
+    """Each output axis that grows, with the input axis that it follows. None if it is unproved.
+
+    The input `unknown` is taken to be padded with any values.
+    """
     crops: list[tuple[Axis, Axis]] = []
     for number, group in enumerate(groups):
         inputs: dict[str, Trace[Fill]] = {}
         for name, axis in group:
-            fill = Fill(_typed(name in ones, shapes.tensors[name].kind))
+            kind = shapes.tensors[name].kind
+            fill = None if name == unknown else Fill(_typed(name in ones, kind))
             inputs.setdefault(name, Trace()).places.append(Place(axis, note=fill))
         tracer = PaddingTracer(shapes, f"length {number}", inputs)
         for name in (output.name for output in model.graph.output):

@@ -10,7 +10,8 @@ from npu_serving.core.batching import Objection, Unbatchable
 
 _REASONS = {
     Fault.MIXES: "works across the rows",
-    Fault.USES_SIZE: "uses the number of rows, or a row's number",
+    Fault.USES_SIZE: "uses the number of rows",
+    Fault.NUMBERS: "numbers the rows, and what follows is not known to keep them apart",
     Fault.SIZED_BY_DATA: "has an output shape or a course that depends on the data",
     Fault.NOT_UNDERSTOOD: "is not known to keep rows apart",
 }

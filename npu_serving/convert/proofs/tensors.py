@@ -31,6 +31,8 @@ class Tensor:
     """The one value that every element has."""
     indices: tuple[tuple[Term, ...], ...] = ()
     """If it counts along its own axes: a sum of terms, or one for each place in its last axis."""
+    other_columns: tuple[str, ...] = ()
+    """The tensors that fill the places of its last axis that have no terms."""
 
     @property
     def rank(self) -> int:

@@ -24,11 +24,20 @@ _SIZING = {
 }
 """The input of each that may hold the size itself, since only the result's shape shows it."""
 _BROADCASTS = ("ConstantOfShape", "Expand", "Tile")
+_PRODUCTS = ("Attention", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
+_STRETCHING = axes.ELEMENTWISE | {
+    *_BROADCASTS,
+    *_PRODUCTS,
+    "LayerNormalization",
+    "RMSNormalization",
+}
+"""These repeat an input's axis of one place to the others' size."""
 
 
 class Fault(Enum):
     MIXES = "mixes"
     USES_SIZE = "uses size"
+    NUMBERS = "numbers"
     SIZED_BY_DATA = "sized by data"
     NOT_UNDERSTOOD = "not understood"
 
@@ -100,7 +109,9 @@ class Tracer(Generic[Note]):
         flaws = [self.traces[name].flaw for name in names if name in self.traces]
         try:
             if (own := self._own_lookup(step)) is not None:
-                return Trace(own, self.traces[step.node.input[0]].flaw)
+                read = (step.node.input[0], *step.input(1).other_columns)
+                flaws = [self.traces[name].flaw for name in read if name in self.traces]
+                return Trace(own, next(filter(None, flaws), None))
             trace = self._trace_alone(step, number)
         except _Flawed as error:
             trace = Trace(flaw=Flaw(step, error.fault))
@@ -123,13 +134,14 @@ class Tracer(Generic[Note]):
             places = self._carried(step, axes.for_output(step, maps, number), output.shape)
         born = self._born(step, output.shape, places)
         is_numbered = born and step.kind not in _BROADCASTS and not self.may_number()
-        uses_size = is_numbered or any(
+        uses_size = any(
             self._holds_size(each) and place != _SIZING.get(step.kind)
             for place, each in enumerate(step.inputs)
             if each
         )
         places = sorted([*places, *born], key=lambda each: each.axis)
-        return Trace(places, Flaw(step, Fault.USES_SIZE) if uses_size else None)
+        fault = Fault.USES_SIZE if uses_size else Fault.NUMBERS if is_numbered else None
+        return Trace(places, Flaw(step, fault) if fault else None)
 
     def _holds_size(self, tensor: Tensor) -> bool:
         elements = () if tensor.value is None else tensor.value.flat
@@ -151,7 +163,10 @@ class Tracer(Generic[Note]):
         for axis, alongs in sources.items():
             for place, own in enumerate(maps):
                 for size, target in zip(step.input(place).shape or (), own, strict=False):
-                    if target == axis and size != (shape[axis] if place in alongs else ONE):
+                    is_stretched = size == ONE and step.kind in _STRETCHING
+                    if target == axis and not (
+                        size == shape[axis] if place in alongs else is_stretched
+                    ):
                         raise _Flawed(Fault.MIXES)
             if len({each.outer for each in alongs.values()}) > 1:
                 raise _Flawed(Fault.MIXES)
@@ -201,7 +216,9 @@ class Tracer(Generic[Note]):
         counting = [each for each in counted if each.counts]
         if len(own) != 1 or len(counting) != 1 or own[0].axis >= len(indices.indices):
             return None
-        if step.kind == "Gather" and len(indices.indices) > 1:
+        if (step.kind == "Gather" and len(indices.indices) > 1) or (
+            indices.other_columns and self.may_number()  # They could point into the padding.
+        ):
             return None
         terms = [term for column in indices.indices for term in column]
         inner = source.shape[own[0].axis].divided_by(own[0].outer * self.size)
@@ -213,6 +230,8 @@ class Tracer(Generic[Note]):
         if any(term.stride.depends_on(self.symbol) for term in others):
             return None
         if product(term.limit for term in column) != source.shape[own[0].axis]:
+            return None
+        if indices.other_columns and (len(counted) > 1 or len(column) > 1):
             return None
         return [
             replace(each, counts=False, note=own[0].note if each.counts else None)

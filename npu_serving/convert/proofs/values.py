@@ -41,6 +41,9 @@ def set_values(step: Step) -> None:
         filled = evaluate(step, [np.zeros(0, np.int64)])
         result.uniform = filled[0] if filled else None
     result.indices = _indices(step)
+    if step.kind == "Concat":
+        columns = zip(step.node.input, result.indices, strict=False)
+        result.other_columns = tuple(name for name, terms in columns if not terms)
 
 
 def _values(step: Step) -> list[Array] | None:
@@ -146,9 +149,11 @@ def _indices(step: Step) -> tuple[tuple[Term, ...], ...]:
     if step.kind == "Concat" and step.axis(0) == first.rank - 1:
         columns = [step.input(place) for place in range(len(step.inputs))]
         is_plain = all(
-            len(each.indices) == 1 and (each.shape or ())[-1:] == (ONE,) for each in columns
+            len(each.indices) <= 1 and (each.shape or ())[-1:] == (ONE,) for each in columns
         )
-        return tuple(each.indices[0] for each in columns) if is_plain else ()
+        if not (is_plain and any(each.indices for each in columns)):
+            return ()
+        return tuple(each.indices[0] if each.indices else () for each in columns)
     if step.kind == "Add" and len(first.indices) == len(second.indices) == 1:
         return (first.indices[0] + second.indices[0],)
     if len(first.indices) != 1:

@@ -147,7 +147,8 @@ class Auditor:
         has_rows = not (deployment.why_not_batch or deployment.loaded.answers_each)
         for sample in samples_of(batch, outcome, has_rows):
             is_changed = sample.was_batched or self._changes_lone_requests
-            if is_changed and sample.size + sum(each.size for each in samples) <= _MOST_BYTES:
+            has_room = sample.size + sum(each.size for each in samples) <= _MOST_BYTES
+            if is_changed and (has_room or not samples):
                 samples.append(copied(sample))
                 self._has_sample.set()
         if len(samples) >= _MOST_SAMPLES:

@@ -52,7 +52,7 @@ class Blamer:
             return None
         if await self._differs(expected, await self.own.run(sample.inputs), "fp32"):
             return None
-        if found.may_be_a_tie and await self._is_near_a_tie(sample, expected):
+        if found.may_be_a_tie and await self._is_near_a_tie(sample, expected, found):
             return None
         is_certain = self.precision == "fp32" and not found.may_be_a_tie
         if sample.was_batched and (alone := await self._served_alone(sample.inputs)):
@@ -75,13 +75,14 @@ class Blamer:
             return None
         return await in_background(self.comparer.difference, expected, actual, precision)
 
-    async def _is_near_a_tie(self, sample: Sample, expected: Tensors) -> bool:
-        """Whether a change of the inputs that is as small as rounding changes the answer too."""
+    async def _is_near_a_tie(self, sample: Sample, expected: Tensors, found: Difference) -> bool:
+        """Whether a change of the inputs as small as rounding changes the answer about as much."""
         wanted = {name: expected[name] for name in sample.outputs if name in expected}
         for inputs in await in_background(nudged, sample.inputs, self.precision):
             if (outputs := await self.own.run(inputs)) is None:
                 continue
-            if await self._differs(outputs, wanted, self.precision):
+            moved = await self._differs(outputs, wanted, self.precision)
+            if moved and moved.extent >= found.extent / 3:
                 return True
         return False
 

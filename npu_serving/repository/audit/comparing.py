@@ -9,8 +9,11 @@ from npu_serving.core.tensors import Array, Tensors
 
 _LIMITS = {"fp32": (0.01, 1e-4), "fp16": (0.1, 1e-3), "bf16": (0.2, 1e-2), "int8": (0.5, 1e-2)}
 """The length of the error as a share of the answer's, and the largest error that always passes."""
+_LABELS, _RANKED_LABELS = 0.3, 3
+"""The share of labels that may differ, as a multiple of that share. Rankings end in near ties."""
 _NOISE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 3e-2}
 _PAIRS_OF_NUDGES = 2
+_LONGEST_RANKING = 1000
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Difference:
     output: str
     may_be_a_tie: bool
     """Only whole numbers or shapes differ, as when rounding decides between two equal scores."""
+    extent: float = 1.0
+    """The share of the labels that differ."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,11 @@ class Comparer:
             if wanted.shape != got.shape and not wanted.size == got.size == 1:
                 found.append(Difference(name, may_be_a_tie=True))
             elif wanted.dtype.kind != "f":
-                if not _are_as_good(wanted.ravel(), got.ravel(), expected, share):
-                    found.append(Difference(name, may_be_a_tie=True))
+                if extent := _share_wrong(wanted, got.reshape(wanted.shape), expected, share):
+                    found.append(Difference(name, may_be_a_tie=True, extent=extent))
             elif _is_far(wanted.ravel(), got.ravel(), share, floor):
                 found.append(Difference(name, may_be_a_tie=self.are_boxes))
-        return min(found, key=lambda each: each.may_be_a_tie, default=None)
+        return min(found, key=lambda each: (each.may_be_a_tie, -each.extent), default=None)
 
 
 def nudged(inputs: Tensors, precision: str) -> list[Tensors]:
@@ -63,21 +68,34 @@ def nudged(inputs: Tensors, precision: str) -> list[Tensors]:
     return copies
 
 
-def _are_as_good(wanted: Array, got: Array, expected: Tensors, share: float) -> bool:
-    """Whether the labels are equal, or differ only where an output scores both nearly alike."""
-    if not len(places := np.flatnonzero(wanted != got)):
-        return True
-    if wanted.dtype.kind not in "iu":
-        return False
-    labels = np.stack([wanted[places], got[places]])
-    for scores in (each for each in expected.values() if each.dtype.kind == "f" and each.ndim):
-        table = scores.reshape(-1, scores.shape[-1]) if scores.size else np.empty((1, 0))
-        if len(wanted) % len(table) == 0 and labels.min() >= 0 and labels.max() < table.shape[1]:
-            rows = places // (len(wanted) // len(table))
+def _share_wrong(wanted: Array, got: Array, expected: Tensors, share: float) -> float:
+    """The share of the labels that differ. It is 0 if near ties could explain them."""
+    wrong, most = np.asarray(wanted != got), _LABELS * share
+    if wrong.any() and wanted.dtype.kind in "iu":
+        wrong = wrong & ~_score_alike(wanted, got, expected, share)
+        if _is_ranking(wanted):
+            wrong &= (got[..., None] != wanted[..., None, :]).all(axis=-1)
+            most = _RANKED_LABELS * share
+    return float(wrong.mean()) if wrong.sum() > most * wrong.size else 0.0
+
+
+def _is_ranking(labels: Array) -> bool:
+    """As TopK gives: no label comes twice in a row."""
+    is_list = labels.ndim > 1 and 3 <= labels.shape[-1] <= _LONGEST_RANKING
+    return is_list and bool(np.diff(np.sort(labels)).all())
+
+
+def _score_alike(wanted: Array, got: Array, expected: Tensors, share: float) -> Array:
+    """Where an output with a score for each class gives both labels nearly the same."""
+    labels = np.stack([wanted.ravel(), got.ravel()])
+    for scores in (a for a in expected.values() if a.dtype.kind == "f" and a.ndim and a.size):
+        table = scores.reshape(-1, scores.shape[-1])
+        if wanted.size % len(table) == 0 and labels.min() >= 0 and labels.max() < table.shape[1]:
+            rows = np.arange(wanted.size) // (wanted.size // len(table))
             first, second = table[rows, labels]
-            if np.all(np.abs(first - second) <= share * np.abs(table[rows]).max(axis=1)):
-                return True
-    return False
+            is_near = np.abs(first - second) <= share * np.abs(table).max(axis=1)[rows]
+            return np.reshape(is_near, wanted.shape)
+    return np.zeros(wanted.shape, bool)
 
 
 def _is_far(expected: Array, actual: Array, share: float, floor: float) -> bool:
