@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.children import Interrupted
+from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
 from npu_serving.generation.landing import Lander, Landing
 from npu_serving.generation.options import LanguagePlan
@@ -16,6 +18,9 @@ from npu_serving.generation.worker.jobs import Event
 from npu_serving.runtime.runner import as_serving_error
 
 log = logging.getLogger(__name__)
+
+_OF_ONE_DEVICE = (Cause.DEVICE, Cause.CRASH, Cause.UNAVAILABLE)
+"""Causes that another device may not share."""
 
 
 class Keeper:
@@ -36,6 +41,7 @@ class Keeper:
         self._plan, self._lander = plan, lander
         self._on_events, self._on_change = on_events, on_change
         self._processes: set[ModelProcess] = set()
+        self._failed_at: dict[str, float] = {}
         self._tasks = Tasks()
 
     async def start(self) -> None:
@@ -56,7 +62,7 @@ class Keeper:
         reasons = [self.fallback] if self.fallback and kinds[0] != self._lander.wanted else []
         for kind in kinds:
             try:
-                process = await self._land_on(kind)
+                process = await self._on_any(kind, self._land_on)
             except ServingError as error:
                 # Flags that have worked are no mistake: a card that they need has gone.
                 is_mistake = error.cause is Cause.BAD_SETUP and not self.errors
@@ -85,17 +91,29 @@ class Keeper:
             *(name, devices, landing.precision, landing.context),
         )
 
-    async def _land_on(self, kind: str) -> ModelProcess:
+    async def _on_any(
+        self, kind: str, load: Callable[[str, list[Device]], Awaitable[ModelProcess]]
+    ) -> ModelProcess:
+        *others, last = await in_background(self._lander.choices, kind, dict(self._failed_at))
+        for devices in others:
+            try:
+                return await load(kind, devices)
+            except ServingError as error:
+                if error.cause not in _OF_ONE_DEVICE or isinstance(error, Interrupted):
+                    raise
+                names = ", ".join(map(str, devices))
+                log.warning("model %r does not load on %s: %s", self._plan.name, names, error)
+        return await load(kind, last)
+
+    async def _land_on(self, kind: str, devices: list[Device]) -> ModelProcess:
         make_room, is_rebuilt = self._plan.make_room, False
         while True:
             landing = None
             try:
-                landing = await in_background(self._lander.land, kind)
+                landing = await in_background(self._lander.land, kind, devices)
                 return await self._load(landing)
             except NoRoom as error:
-                if make_room and await make_room(
-                    await in_background(self._lander.devices_for, kind)
-                ):
+                if make_room and await make_room(devices):
                     continue
                 if landing and landing.explain_no_room:
                     raise NoRoom(
@@ -148,6 +166,7 @@ class Keeper:
             "model %r is out of service, and its worker restarts: %s", self._plan.name, fault
         )
         self.is_up, self.errors = False, self.errors + 1
+        self._failed_at |= dict.fromkeys(self.process.landing.device_names, time.monotonic())
         self._on_change(fault)
         await self.process.stop()
         for delay in growing_delays(0.25, 30):
@@ -170,11 +189,15 @@ class Keeper:
 
     async def _keep_trying(self, kind: str) -> ModelProcess:
         """It evicts no other model, since this one is served meanwhile."""
+
+        async def load(kind: str, devices: list[Device]) -> ModelProcess:
+            return await self._load(await in_background(self._lander.land, kind, devices))
+
         delays = growing_delays(1, 30)
         while True:
             await asyncio.sleep(next(delays))
             try:
-                return await self._load(await in_background(self._lander.land, kind))
+                return await self._on_any(kind, load)
             except Exception as error:
                 why = as_serving_error(error, Cause.UNSUPPORTED)
                 log.warning("model %r stays off the %s: %s", self._plan.name, kind.upper(), why)

@@ -95,13 +95,14 @@ class Lander:
         for adapter in self._checkpoint.adapters:
             adapter.tensors.close()
 
-    def land(self, kind: str) -> Landing:
+    def land(self, kind: str, devices: list[Device] | None = None) -> Landing:
+        """`devices` is one of `choices`, by default the first."""
         plan = self._plan
         options = replace(plan.options, spins=self._devices == 1)
         if self._export:
-            return self._land_export(kind)
+            return self._land_export(kind, devices)
         layout = self._layout(kind)
-        devices = self.devices_for(kind)
+        devices = devices or self.choices(kind, {})[0]
         self._check_room(layout, devices)
         if kind == "cpu":
             options = replace(options, threads=max(options.threads // layout.ranks, 1))
@@ -132,15 +133,18 @@ class Lander:
             opener, devices, layout.precision, layout.context, environment, explain, discard
         )
 
-    def devices_for(self, kind: str) -> list[Device]:
-        """Fallback is to one device, since the sizes were chosen for others."""
+    def choices(self, kind: str, failed_at: Mapping[str, float]) -> list[list[Device]]:
+        """The sets of devices to try, in order. After a fault, they include the spare devices.
+
+        Fallback is to one device, since the sizes were chosen for others.
+        """
         placement, count = self._plan.placement, self._devices if kind == self.wanted else 1
         if kind == "cpu":
-            return [CPU] * count
+            return [[CPU] * count]
         is_named = (
             placement.npu_ids not in (None, "auto") or placement.runtime_ids or placement.shares
         )
-        if count > 1 and not is_named:
+        if (count > 1 or (failed_at and kind == self.wanted)) and not is_named:
             placement = replace(placement, npu_ids=None, shares=(Share(None, 1),))
         found = list(spread(kind, placement))
         if kind == "gpu":
@@ -152,24 +156,26 @@ class Lander:
             raise bad_setup(
                 f"the parallel sizes need {count} devices, but those to be had are {listed}"
             )
-        if len(found) > count and is_named:
+        if len(found) == count:
+            return [found]
+        if is_named and not failed_at:
             log.warning("model %r takes the first %d of %s", self._plan.name, count, listed)
-        elif kind == "npu":
-            free = _free_on_cards()
-            found = sorted(
-                sorted(found, key=lambda each: -free.get(each.runtime_id, 0))[:count],
-                key=found.index,
-            )
-        return found[:count]
+        free = _free_on_cards() if kind == "npu" and not is_named else {}
+        ranked = sorted(
+            found, key=lambda each: (failed_at.get(str(each), 0), -free.get(each.runtime_id, 0))
+        )
+        # Each device is left out of some set, since it is not known which of a set has failed.
+        starts = range(len(found) if failed_at else 1)
+        return [sorted((ranked * 2)[at : at + count], key=found.index) for at in starts]
 
-    def _land_export(self, kind: str) -> Landing:
+    def _land_export(self, kind: str, devices: list[Device] | None) -> Landing:
         assert self._export
         if kind == "npu":
             message = (
                 "an exported decoder's cache grows, which atc cannot compile; give its safetensors"
             )
             raise ServingError(Cause.UNSUPPORTED, message)
-        plan, [device] = self._plan, self.devices_for(kind)
+        plan, [device] = self._plan, devices or self.choices(kind, {})[0]
         self._snapshot.check()
         config = self._config
         own = next((config[key] for key in _CONTEXT_KEYS if type(config.get(key)) is int), None)

@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.request import Caller, why_unwanted
+from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.keeper import Keeper
@@ -25,11 +28,13 @@ from npu_serving.generation.text.stream import Piece, TextStream
 from npu_serving.generation.text.templates import template_for
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Event, Job
+from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
 from npu_serving.scheduling.traffic import SECONDS, Histogram, Traffic
 
 Listener = Callable[[Piece | ServingError], None]
 """Called until a piece has a finish_reason, or with an error."""
+_MOST_WORKERS_LOST = 3
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,10 @@ class _Open:
     arrived: float
     has_begun: bool = False
     process: ModelProcess | None = None
-    """None while it waits for a restart."""
+    """None while it waits for a restart, or for the suspects to be tried."""
+    workers_lost: int = 0
+    is_suspect: bool = False
+    """It had a slot, and no token yet, when a worker failed. Its prompt is tried alone first."""
 
 
 class LanguageModel:
@@ -66,6 +74,8 @@ class LanguageModel:
         self._keys = itertools.count()
         self._traffic: Traffic | None = None
         self._sweep_is_due = False
+        self._quarantine = Quarantine(plan.run_timeout)
+        self._has_suspects = False
 
     @property
     def open_requests(self) -> int:
@@ -124,10 +134,10 @@ class LanguageModel:
                 self.tokenizer, prepared.stops, job.prompt if prepared.continues_text else ()
             )
             self._open[job.key] = _Open(job, text, caller, deadline, listen, time.monotonic())
-            if self.keeper.is_up:
-                self._order(self._open[job.key])
-            else:
+            if not self.keeper.is_up:
                 self._sweep_later()
+            elif not self._has_suspects:
+                self._order(self._open[job.key])
 
     def _read(self) -> Lander:
         lander = Lander(self.plan, keeps_files=True)
@@ -148,8 +158,24 @@ class LanguageModel:
         return lander
 
     def _order(self, each: _Open) -> None:
+        if self._quarantine.culprits:
+            prompt, terms = _input_of(each.job)
+            if refusal := self._quarantine.refusal([prompt], terms):
+                self._end(each, refusal)
+                return
         each.process = self.keeper.process
-        each.process.add(each.job)
+        each.process.add(replace(each.job, most_tokens=1) if each.is_suspect else each.job)
+
+    def _order_waiting(self) -> None:
+        """Suspects go first, one at a time, so that a bad prompt ends no other's second try."""
+        for each in [each for each in self._open.values() if each.is_suspect]:
+            if not each.process:
+                self._order(each)
+            if each.process:
+                return
+        self._has_suspects = False
+        for each in [each for each in self._open.values() if not each.process]:
+            self._order(each)
 
     def _sweep_later(self) -> None:
         if not self._sweep_is_due:
@@ -171,7 +197,7 @@ class LanguageModel:
 
     def _follow(self, fault: ServingError | None) -> None:
         if fault:
-            self._fail_stranded(fault)
+            self._take_back(fault)
         else:
             self._hand_over()
 
@@ -186,28 +212,42 @@ class LanguageModel:
                 del self._open[each.job.key]
                 each.job, each.process = replace(each.job, key=next(self._keys)), None
                 self._open[each.job.key] = each
-        for each in self._open.values():
-            if not each.process:
-                self._order(each)
+        self._order_waiting()
 
-    def _fail_stranded(self, fault: ServingError) -> None:
-        """Those that wait for a restart go on waiting, unless it has failed."""
-        stranded = [
-            each
-            for each in self._open.values()
-            if (each.process.fault.done() if each.process else fault is self.keeper.fault)
-        ]
-        if stranded and stranded[0].process and fault.cause is not Cause.UNAVAILABLE:
-            self._log_fault(fault, stranded[0].process, stranded)
-        cause = Cause.CRASH if fault.cause is Cause.ENGINE else fault.cause
-        for each in stranded:
-            self._end(each, ServingError(cause, fault.message))
+    def _take_back(self, fault: ServingError) -> None:
+        """A failed worker's requests wait for the next worker, unless the restart has failed."""
+        error = ServingError(Cause.CRASH, fault.message) if fault.cause is Cause.ENGINE else fault
+        lost = [each for each in self._open.values() if each.process and each.process.fault.done()]
+        in_slots = lost[: self.plan.language.max_streams]
+        if lost and (process := lost[0].process):
+            if fault.cause is not Cause.UNAVAILABLE:
+                self._log_fault(fault, process, in_slots)
+            for each in in_slots:
+                self._retry_or_fail(each, process, error)
+        for each in lost:
+            each.process = None
+        if fault is self.keeper.fault:
+            for each in [each for each in self._open.values() if not each.process]:
+                self._end(each, fault)
+        if self.keeper.is_up:
+            self._hand_over()
+        else:
+            self._sweep_later()
+
+    def _retry_or_fail(self, each: _Open, process: ModelProcess, error: ServingError) -> None:
+        each.workers_lost += 1
+        if not each.has_begun and error.cause is not Cause.DEVICE:
+            prompt, terms = _input_of(each.job)
+            self._quarantine.blame(prompt, process.pid, error, terms)
+        if each.has_begun or each.is_suspect or each.workers_lost == _MOST_WORKERS_LOST:
+            self._end(each, error)
+        else:
+            each.is_suspect = self._has_suspects = True
 
     def _log_fault(self, fault: ServingError, process: ModelProcess, lost: list[_Open]) -> None:
         devices = ",".join(process.landing.device_names)
-        streams = lost[: self.plan.language.max_streams]
-        shapes = {"prompts": [len(each.job.prompt) for each in streams]}
-        log_failed_run(self.name, devices, shapes, [each.caller for each in streams], fault)
+        shapes = {"prompts": [len(each.job.prompt) for each in lost]}
+        log_failed_run(self.name, devices, shapes, [each.caller for each in lost], fault)
 
     def _take(self, events: list[Event]) -> None:
         now = time.monotonic()
@@ -218,8 +258,18 @@ class LanguageModel:
             if each := self._open.get(event.key):
                 self._pass_on(each, event, now)
         self._end_unwanted(now)
+        if self._has_suspects and self.keeper.is_up:
+            self._order_waiting()
 
     def _pass_on(self, each: _Open, event: Event, now: float) -> None:
+        if self._quarantine.culprits and not each.has_begun:
+            prompt, terms = _input_of(each.job)
+            self._quarantine.pardon([prompt], terms)
+        if each.is_suspect and each.process:
+            # Its token is dropped, so that it can still run again if the next suspect is bad.
+            each.process.remove(each.job)
+            each.is_suspect, each.process = False, None
+            return
         if event.ending == "overflow":
             precision = (each.process or self.keeper.process).landing.precision
             message = f"model {self.name!r} overflowed {precision}"
@@ -249,6 +299,11 @@ class LanguageModel:
             if each.process:
                 each.process.remove(each.job)
             each.listen(last)
+
+
+def _input_of(job: Job) -> tuple[Tensors, str]:
+    """Returns the prompt and the other terms by which the quarantine knows a job."""
+    return {"prompt": np.array([job.prompt])}, repr(replace(job, key=0, prompt=(), most_tokens=0))
 
 
 def _tokens_in(value: Any) -> frozenset[int]:

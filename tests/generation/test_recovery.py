@@ -41,11 +41,9 @@ def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):
         client_of(server) as client,
     ):
         emulator.hang(2, times=1)
-        with pytest.raises(openai.APIStatusError, match="run_timeout"):
-            complete(client, 8)
-        wait_until(server.is_ready)
 
         assert complete(client, 8).usage.completion_tokens == 8
+        assert "a step (--run_timeout) took over 3 s" in server.log
 
 
 def test_a_restart_on_a_card_that_still_hangs_is_timed_out_too(tmp_path):
@@ -64,8 +62,6 @@ def test_a_restart_on_a_card_that_still_hangs_is_timed_out_too(tmp_path):
 def driven_to_the_cpu(emulator):
     with on(emulator, tiny(), falls_back=True) as server, client_of(server) as client:
         emulator.fail(0, 507010)
-        with pytest.raises(openai.APIStatusError, match="507010"):
-            complete(client, 8)
         assert complete(client, 8).usage.completion_tokens == 8
         assert status_of(server)["devices"] == ["cpu"] and "507010" in status_of(server)["fallback"]
         [worker] = [each for each in language_workers(server) if is_for_the_cpu(each)]
@@ -108,10 +104,9 @@ def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_pat
         assert not any(each.done() for each in in_slots)
         if is_killed:
             on_cpu.kill()
-            assert all("worker on cpu" in str(each.exception()) for each in in_slots)
         else:
             on_cpu.resume()
-            assert [each.result().choices[0].text for each in in_slots] == [expected] * 4
+        assert [each.result().choices[0].text for each in in_slots] == [expected] * 4
         wait_until(lambda: not on_cpu.is_running())
         assert complete(client, 8).usage.completion_tokens == 8
         assert status_of(server)["fallback"] is None
@@ -129,8 +124,7 @@ def test_the_fallback_and_the_returning_card_serve_the_files_that_were_loaded(tm
         )
         shutil.rmtree(poet)
         emulator.fail(0, 507010)
-        with pytest.raises(openai.APIStatusError, match="507010"):
-            complete(client, 8)
+        assert complete(client, 8).usage.completion_tokens == 8
         for device in ("cpu", "npu:0"):
             wait_until(lambda device=device: status_of(server)["devices"] == [device])
             assert served_tokens(client, "poet", case["prompt"]) == spelt(tiny(), case["answer"])
