@@ -75,6 +75,8 @@ class Build:
     """For `/status`, if the end of the graph runs on the host."""
     objection: Objection | None = None
     """The kind of reason that `why_not_batch` is."""
+    most_rows_in_server: int | None = None
+    """Where not `isolated`: a run of more rows, or of none, goes to a worker all the same."""
 
 
 class Backend(Protocol):

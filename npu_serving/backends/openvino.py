@@ -51,7 +51,7 @@ class OpenVinoInstance:
         self.signature = Signature(
             _specs(compiled.inputs, "input"), _specs(compiled.outputs, "output")
         )
-        self._request = compiled.create_infer_request()
+        self._compiled, self._request = compiled, compiled.create_infer_request()
 
     def run(self, inputs: Tensors) -> Tensors:
         try:
@@ -61,8 +61,12 @@ class OpenVinoInstance:
             raise ServingError(Cause.ENGINE, message) from None
         return {each.name: results[index] for index, each in enumerate(self.signature.outputs)}
 
+    def release_memory(self) -> None:
+        self._request = self._compiled.create_infer_request()
+        self._compiled.release_memory()
+
     def close(self) -> None:
-        del self._request
+        del self._request, self._compiled
 
 
 def _specs(ports: list[Any], side: str) -> tuple[TensorSpec, ...]:

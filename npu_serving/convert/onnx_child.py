@@ -19,6 +19,7 @@ from npu_serving.convert.paddle_conversion import Unconvertible, convert
 from npu_serving.convert.paddle_faults import known_fault
 from npu_serving.convert.paddle_install import INSTALL_ADVICE, has_paddle
 from npu_serving.convert.paddle_predictor import import_paddle
+from npu_serving.convert.proofs.bounded import bytes_for_a_row
 from npu_serving.convert.proofs.rows import why_not_batch
 from npu_serving.convert.to_onnx import JOB_FILE, MODEL_FILE, REPORT_FILE, SCRATCH_FOLDER, Job
 from npu_serving.convert.verdicts import Verdict, checksum_of_inputs
@@ -114,7 +115,10 @@ def _facts(model: onnx.ModelProto) -> dict[str, Any]:
     return {
         "opset": opset_of(model),
         "operators": sorted({node.op_type for node in all_nodes(model.graph)}),
-        "proofs": {"rows": (found := why_not_batch(model)) and asdict(found)},
+        "proofs": {
+            "rows": (found := why_not_batch(model)) and asdict(found),
+            "bytes_for_a_row": bytes_for_a_row(model),
+        },
     }
 
 

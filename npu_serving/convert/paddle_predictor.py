@@ -62,6 +62,9 @@ class Predictor:
                 Cause.ENGINE, f"model {self._name!r} failed in Paddle: {_gist(error)}"
             ) from None
 
+    def release_memory(self) -> None:
+        self._predictor.try_shrink_memory()
+
     def _run_on_tensors(self, inputs: Tensors) -> Tensors:
         paddle, feeds = import_paddle(), []
         for name in self._predictor.get_input_names():

@@ -105,6 +105,8 @@ class EngineOptions:
     accuracy_inputs: Path | None = None
     spins: bool = False
     """Idle threads wait hot, which pays only in a process that does nothing else."""
+    keeps_cpu_arena: bool = False
+    """ONNX Runtime's arena never shrinks, which suits only runs that are alike, as a decoder's."""
     scratch: Path | None = None
     """For copies of the weights, if the usual temporary folder will not do."""
     graph_level: str | None = None

@@ -176,9 +176,8 @@ class Deployment:
 
     def _new_runner(self, device: Device, instances: int) -> Runner:
         build, plan = self._builds[device.chip], self._plan
-        if build.isolated:
-            return SupervisedRunner(build, device, instances, plan.run_timeout, plan.files_at_hand)
-        return ThreadRunner(build, device, instances)
+        kind = SupervisedRunner if build.isolated else ThreadRunner
+        return kind(build, device, instances, plan.run_timeout, plan.files_at_hand)
 
     async def _probe(self, build: Build) -> Tensors | None:
         if self._plan.engine:  # It may be a user's own code, or keep state.

@@ -18,6 +18,7 @@ from npu_serving.core.tensors import Array, Shape, Tensors
 _ALIGNMENT = 64
 # Less is quickly copied, and a copy never stands in the way of the next batch.
 _LEAST_LENT = 64 * 1024
+_KEPT_BYTES = 8 << 20
 
 
 class _Placed(NamedTuple):
@@ -36,6 +37,19 @@ class Arena:
         self._memory: mmap.mmap | bytes = b""
         self._loans: list[tuple[weakref.ref[Array], int]] = []
         """Each view that `keep` gave out, and where it ends."""
+        self._used = self._used_lately = 0
+
+    @property
+    def is_large(self) -> bool:
+        return self._used > _KEPT_BYTES
+
+    def trim(self) -> None:
+        """Gives back the pages that nothing has used since the last call."""
+        kept = max(self._used_lately, self.first_free, _KEPT_BYTES)
+        start = -(-kept // mmap.PAGESIZE) * mmap.PAGESIZE
+        if isinstance(self._memory, mmap.mmap) and start < self._used:
+            self._memory.madvise(mmap.MADV_REMOVE, start)
+        self._used, self._used_lately = min(self._used, kept), 0
 
     @property
     def first_free(self) -> int:
@@ -97,7 +111,7 @@ class Arena:
         return tensors
 
     def close(self) -> None:
-        self._memory = b""
+        self._memory, self._used, self._used_lately = b"", 0, 0
         os.close(self.descriptor)
 
     def _view(self, placed: _Placed) -> Array:
@@ -105,8 +119,10 @@ class Arena:
         size = math.prod(placed.shape) * dtype.itemsize
         if size == 0:
             return np.empty(placed.shape, dtype)
-        if placed.offset + size > len(self._memory):
-            self._map(placed.offset + size)
+        if (end := placed.offset + size) > self._used_lately:
+            if end > len(self._memory):
+                self._map(end)
+            self._used, self._used_lately = max(self._used, end), end
         return np.ndarray(placed.shape, dtype, self._memory, placed.offset)
 
     def _map(self, needed: int) -> None:

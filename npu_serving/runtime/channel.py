@@ -9,6 +9,8 @@ from typing import Any, cast
 from npu_serving.runtime.arena import Arena
 from npu_serving.runtime.framing import framed, take_messages
 
+_TRIM_SECONDS = 3
+
 
 class Channel(asyncio.Protocol):
     """One question at a time, and its answer."""
@@ -23,6 +25,8 @@ class Channel(asyncio.Protocol):
         self._on_answer: Callable[[Any], None] | None = None
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
+        self._trimming: asyncio.TimerHandle | None = None
+        self._is_trim_due = False
 
     @property
     def worker_descriptors(self) -> tuple[int, int, int]:
@@ -43,6 +47,20 @@ class Channel(asyncio.Protocol):
         on_answer, self._on_answer = self._on_answer, None
         if on_answer:
             on_answer(message)
+
+    def trim_when_due(self) -> None:
+        """Call between runs, when the worker uses neither arena."""
+        if self._is_trim_due:
+            self._is_trim_due, self._trimming = False, None
+            self.inputs.trim()
+            self.outputs.trim()
+        if not self._trimming and (self.inputs.is_large or self.outputs.is_large):
+            self._trimming = asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim_soon)
+
+    def _trim_soon(self) -> None:
+        self._is_trim_due = True
+        if not self._on_answer:
+            self.trim_when_due()
 
     def hang_up(self) -> None:
         if self._transport:

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from npu_serving.core.children import describe_exit, python_module
@@ -13,6 +13,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.janitor import ProcessGroups
 from npu_serving.devices.numa import pin_beside
+from npu_serving.runtime.watchdog import RunWatchdog
 
 CLEAN_EXIT_SECONDS = 15
 # A process stuck in a driver call can outlast SIGKILL; nobody should wait on it for ever.
@@ -76,6 +77,14 @@ class Child(ABC):
     def _watch(self, seconds: float, work: str) -> asyncio.TimerHandle:
         message = f"{self._subject} hung: {work} took over {seconds:g} s"
         return self._loop.call_later(seconds, self.kill, ServingError(Cause.CRASH, message))
+
+    def _watch_run(
+        self, seconds: float, is_awaited: Callable[[], bool] | None = None
+    ) -> RunWatchdog:
+        return RunWatchdog(self.pid, seconds, self._end_run, is_awaited)
+
+    def _end_run(self, fault: str) -> None:
+        self.kill(ServingError(Cause.CRASH, f"{self._subject} {fault}"))
 
     def _end(self, reason: ServingError | None = None, patience: float = 1) -> None:
         if self._ending is None:

@@ -11,6 +11,10 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.runtime.child import CLEAN_EXIT_SECONDS
 from npu_serving.runtime.line_child import LineChild
+from npu_serving.runtime.watchdog import RunWatchdog
+
+_ABANDONED_SECONDS = 300
+"""With no `--run_timeout`, how long `execute` may go on after all of its callers have gone."""
 
 Answer: TypeAlias = Callable[[Any, bool], None]
 """Takes a value, and whether it is the last."""
@@ -52,8 +56,12 @@ class PythonWorker(LineChild):
         keys = [next(self._keys) for _ in batch]
         self._open.update(zip(keys, batch, strict=True))
         sent = [(key, dict(each.inputs), each.terms) for key, each in zip(keys, batch, strict=True)]
-        limit = self.run_timeout
-        watchdog = self._watch(limit, "execute (--run_timeout)") if limit else None
+        if self.run_timeout:
+            watchdog = self._watch_run(self.run_timeout)
+        else:
+            watchdog = self._watch_run(
+                _ABANDONED_SECONDS, lambda: not all(each.caller.gone for each in batch)
+            )
         self._order(("execute", sent), partial(self._executed, keys, watchdog, executed))
 
     async def finalize(self) -> None:
@@ -91,12 +99,11 @@ class PythonWorker(LineChild):
     def _executed(
         self,
         keys: list[int],
-        watchdog: asyncio.TimerHandle | None,
+        watchdog: RunWatchdog,
         executed: Executed,
         outcomes: list[Outcome | None] | ServingError | None,
     ) -> None:
-        if watchdog:
-            watchdog.cancel()
+        watchdog.cancel()
         lost = []
         if isinstance(outcomes, ServingError) and outcomes.cause is Cause.CRASH:
             lost = [self._open.pop(k) for k in keys if k in self._open and k not in self._begun]

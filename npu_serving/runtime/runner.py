@@ -96,5 +96,7 @@ def as_serving_error(error: Exception, cause: Cause) -> ServingError:
         return error
     if isinstance(error, OSError) and is_shortage(error):
         return cannot("go on", error)
+    if isinstance(error, FileNotFoundError):
+        return ServingError(cause, f"{error.filename} is missing")
     log.error("unexpected error in an engine", exc_info=error)
     return ServingError(cause, f"{type(error).__name__}: {one_line(error)}")

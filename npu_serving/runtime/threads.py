@@ -1,19 +1,25 @@
-"""Instances in threads of the server, for engines that release the GIL and do not crash."""
+"""Instances in threads of the server, for models that cannot crash, hang or grow large."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from npu_serving.backends.interface import Build, Instance
+from npu_serving.core.background import Tasks
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome
+from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
-from npu_serving.runtime.runner import Done, Loaded, State, as_serving_error, run_once
+from npu_serving.runtime.runner import Done, FilesAtHand, Loaded, State, as_serving_error, run_once
+from npu_serving.runtime.worker import Worker
 
 # A trip to a thread and back costs about this much, so quicker batches run on the loop.
 _QUICK_SECONDS = 200e-6
@@ -21,14 +27,23 @@ _QUICK_SECONDS = 200e-6
 _SLOW_SECONDS = 1e-3
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Slot:
     instance: Instance
     thread: ThreadPoolExecutor
+    worker: Worker | None = None
+    """For the rare run that is too large for the server's process."""
 
 
 class ThreadRunner:
-    def __init__(self, build: Build, device: Device, instances: int) -> None:
+    def __init__(
+        self,
+        build: Build,
+        device: Device,
+        instances: int,
+        run_timeout: float,
+        files_at_hand: FilesAtHand = nullcontext,
+    ) -> None:
         self.label = str(device)
         self.state = State.STARTING
         self.fault: str | None = None
@@ -42,6 +57,9 @@ class ThreadRunner:
         # Where shapes depend on values, so does time, and no measurement can be trusted.
         self._may_run_on_loop = device.kind == "cpu" and build.why_not_batch is None
         self._largest_quick_bytes = -1
+        self._new_worker = partial(Worker, build, device, 1, run_timeout)
+        self._files_at_hand = files_at_hand
+        self._tasks = Tasks()
 
     @property
     def free(self) -> int:
@@ -73,6 +91,11 @@ class ThreadRunner:
             await asyncio.gather(*(run_once(self.start, known_good) for _ in self._slots))
 
     def start(self, parts: Sequence[Tensors], done: Done, wanted: Collection[str] = ()) -> None:
+        most = self._build.most_rows_in_server
+        # Several parts are one batch, for which there is always room.
+        if most and len(parts) == 1 and not 0 < _rows(parts[0]) <= most:
+            self._tasks.start(self._run_in_worker(self._idle.pop(), parts[0], done))
+            return
         size = sum([array.nbytes for part in parts for array in part.values()])
         if size > self._largest_quick_bytes:
             slot = self._idle.pop()
@@ -92,6 +115,19 @@ class ThreadRunner:
             self._finish, slot, size if was_quick else -1, outcome, done
         )
 
+    async def _run_in_worker(self, slot: _Slot, inputs: Tensors, done: Done) -> None:
+        try:
+            if not (slot.worker and slot.worker.is_alive):
+                async with self._files_at_hand():
+                    slot.worker = self._new_worker()
+                    await slot.worker.load()
+            outcome = await run_once(partial(slot.worker.run, slot.worker.idle[0]), inputs)
+        except (OSError, ServingError) as error:
+            outcome = cannot("start a worker", error) if isinstance(error, OSError) else error
+            if slot.worker:
+                await slot.worker.stop()
+        self._finish(slot, -1, outcome, done)
+
     def _finish(self, slot: _Slot, quick_bytes: int, outcome: Outcome, done: Done) -> None:
         self._idle.append(slot)
         if self._may_run_on_loop:
@@ -101,8 +137,15 @@ class ThreadRunner:
     async def stop(self) -> None:
         slots, self._slots, self._idle = self._slots, [], []
         for slot in slots:
+            if slot.worker:
+                await slot.worker.stop()
             await self._loop.run_in_executor(slot.thread, slot.instance.close)
             slot.thread.shutdown(wait=False)
+
+
+def _rows(inputs: Tensors) -> int:
+    """Inputs whose first axes differ may be broadcast against each other."""
+    return math.prod({len(array) for array in inputs.values() if array.ndim})
 
 
 def _run(instance: Instance, parts: Sequence[Tensors]) -> Outcome:

@@ -15,7 +15,9 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.child import Child
+from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.runner import Done, Loaded
+from npu_serving.runtime.watchdog import RunWatchdog
 
 _MAIN = "npu_serving.runtime.worker_main"
 _LOAD_SECONDS = 900
@@ -49,7 +51,7 @@ class Worker(Child):
 
     async def _open(self, channel: Channel) -> Loaded:
         answer: asyncio.Future[Loaded | ServingError] = self._loop.create_future()
-        channel.ask((self._build.open, self._device), answer.set_result)
+        channel.ask((self._build.open, self._device, RUN_LIMITS), answer.set_result)
         either: list[asyncio.Future[Any]] = [answer, self.ended]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         result = answer.result() if answer.done() else self.ended.result()
@@ -70,7 +72,7 @@ class Worker(Child):
         except OSError as error:
             done(cannot("share the inputs with the worker", error))
             return
-        watchdog = self._watch(self._run_timeout, "a run (--run_timeout)")
+        watchdog = self._watch_run(self._run_timeout)
         rows = [len(next(iter(part.values()))) for part in parts] if len(parts) > 1 else []
         order = contents, rows, wanted, channel.outputs.first_free
         channel.ask(order, partial(_deliver, channel, watchdog, done))
@@ -87,7 +89,7 @@ class Worker(Child):
 
 def _deliver(
     channel: Channel,
-    watchdog: asyncio.TimerHandle,
+    watchdog: RunWatchdog,
     done: Done,
     answer: Contents | list[Contents] | ServingError,
 ) -> None:
@@ -100,4 +102,5 @@ def _deliver(
             outcome = answer if isinstance(answer, ServingError) else channel.outputs.keep(answer)
     except OSError as error:
         outcome = cannot("take the outputs from the worker", error)
+    channel.trim_when_due()
     done(outcome)

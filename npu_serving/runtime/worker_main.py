@@ -7,18 +7,28 @@ Messages are pickled; they come from our own parent, never from the network.
 import logging
 import os
 import pickle
+import re
+import select
 import signal
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 from npu_serving.backends.interface import Instance
 from npu_serving.core.children import die_with_parent
-from npu_serving.core.errors import Cause
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.logs import log_to_stderr
+from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Arena
+from npu_serving.runtime.memory import RunLimits
 from npu_serving.runtime.runner import Loaded, as_serving_error
+from npu_serving.runtime.worker_memory import Trimmer, bound_heap
+
+_NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(Failed|Fail|Unable|can't) (to )?alloc")
 
 
 def _host_instance(channel: Connection, inputs: Arena, outputs: Arena) -> None:
@@ -26,31 +36,70 @@ def _host_instance(channel: Connection, inputs: Arena, outputs: Arena) -> None:
         # The parent asks one thread at a time, so no two imports or loads overlap.
         order = channel.recv_bytes()
         try:
-            open_instance, device = pickle.loads(order)
+            open_instance, device, limits = pickle.loads(order)
             instance: Instance = open_instance(device)
         except Exception as error:
             channel.send(as_serving_error(error, Cause.UNSUPPORTED))
             return
         try:
+            trimmer = Trimmer(instance)
             channel.send(Loaded.of(instance))
-            while True:
-                channel.send(_run(instance, channel, inputs, outputs))
+            for order in _orders(channel, trimmer):
+                if device.kind == "cpu":
+                    bound_heap(limits.memory)  # Only now has every instance loaded.
+                try:
+                    answer = _run(instance, pickle.loads(order), inputs, outputs, limits)
+                except Exception as error:
+                    answer = _failure(error, limits if device.kind == "cpu" else None)
+                channel.send(answer)
         finally:
             instance.close()
 
 
-def _run(instance: Instance, channel: Connection, inputs: Arena, outputs: Arena) -> object:
-    contents, rows, wanted, first_free = channel.recv()
-    try:
-        tensors = inputs.read(contents)
-        if rows and (run_each := getattr(instance, "run_each", None)):
-            return outputs.write_each(run_each(tensors, rows), first_free)
-        # An engine has `run_for` if it can save the work of fetching the other outputs.
-        run_for = getattr(instance, "run_for", None) if wanted else None
-        results = run_for(tensors, wanted) if run_for else instance.run(tensors)
-        return outputs.write([results], first_free)
-    except Exception as error:
-        return as_serving_error(error, Cause.ENGINE)
+def _orders(channel: Connection, trimmer: Trimmer) -> Iterator[bytes]:
+    poll = select.poll()
+    poll.register(channel.fileno(), select.POLLIN)
+    while True:
+        if trimmer.due is not None:
+            left = trimmer.due - time.monotonic()
+            if left <= 0 or not poll.poll(1000 * left):
+                trimmer.check()
+        yield channel.recv_bytes()
+        trimmer.note_run()
+
+
+def _run(
+    instance: Instance, order: Any, inputs: Arena, outputs: Arena, limits: RunLimits
+) -> object:
+    contents, rows, wanted, first_free = order
+    tensors = inputs.read(contents)
+    if rows and (run_each := getattr(instance, "run_each", None)):
+        each = run_each(tensors, rows)
+        for results in each:
+            _check_size(results, limits.outputs)
+        return outputs.write_each(each, first_free)
+    # An engine has `run_for` if it can save the work of fetching the other outputs.
+    run_for = getattr(instance, "run_for", None) if wanted else None
+    results = run_for(tensors, wanted) if run_for else instance.run(tensors)
+    _check_size(results, limits.outputs * sum(rows) // max(rows) if any(rows) else limits.outputs)
+    return outputs.write([results], first_free)
+
+
+def _check_size(results: Tensors, limit: int) -> None:
+    size = sum(
+        each.nbytes + (sum(map(len, each.flat)) if each.dtype.hasobject else 0)
+        for each in results.values()
+    )
+    if size > limit:
+        problem = f"the outputs have {size} bytes, past the limit of {limit} (--max_body_size)"
+        raise ServingError(Cause.TOO_LARGE, problem)
+
+
+def _failure(error: Exception, heap_limits: RunLimits | None) -> ServingError:
+    """Each engine has its own words for an allocation that failed."""
+    if heap_limits and (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+        return ServingError(Cause.TOO_LARGE, f"this input {heap_limits.past_memory}")
+    return as_serving_error(error, Cause.ENGINE)
 
 
 def _host_or_exit(descriptors: str) -> None:

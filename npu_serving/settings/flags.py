@@ -60,6 +60,9 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
     max_queue_size: int = setting(1024, whole(1), "requests that may wait for one model")
     request_timeout: float = setting(200.0, values.seconds, "seconds that a request may wait")
     run_timeout: float = setting(60.0, values.seconds, "seconds before a worker counts as hung")
+    run_memory_mb: int | None = setting(
+        None, whole(16, 1 << 27), "MiB that one run may take (default: half of the memory)"
+    )
     request_cache_size: int = stock(0, whole(0), "bytes of replies to remember; 0 is none")
 
     cache_dir: Path | None = setting(

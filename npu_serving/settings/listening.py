@@ -1,6 +1,7 @@
 """From settings to a server's own options."""
 
 from npu_serving.core.errors import bad_setup
+from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
 from npu_serving.settings.guards import (
@@ -25,6 +26,9 @@ def server_options(settings: Settings) -> ServerOptions:
     if exit_timeout is None and settings.model_repository:
         exit_timeout = _TRITONS_EXIT_SECONDS
     set_process_limits(settings)
+    if settings.run_memory_mb:
+        RUN_LIMITS.memory = settings.run_memory_mb << 20
+    RUN_LIMITS.outputs = max(settings.max_body_size, RUN_LIMITS.outputs)
     return ServerOptions(
         ports,
         settings.host,

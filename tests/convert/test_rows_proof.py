@@ -89,7 +89,7 @@ def test_the_batch_is_followed_through_shapes_and_other_axes(nodes):
         ("u = Unsqueeze(k, last) y = ScatterND(x, u, x)", Objection.MIXES, "ScatterND"),
         (
             "c = Constant<value = float[1, 1] {2}>() y = Concat<axis = 1>(x, c)",
-            Objection.MIXES,
+            Objection.NO_ROWS,
             "Concat",
         ),
         ("y = Gather(x, k)", Objection.MIXES, "Gather"),

@@ -1,4 +1,4 @@
-"""ONNX Runtime, in a thread of the server: on the CPU, on CUDA, or on TensorRT."""
+"""ONNX Runtime on the CPU, on CUDA, or on TensorRT. All but the smallest models run in a worker."""
 
 import logging
 from functools import partial
@@ -19,6 +19,9 @@ from npu_serving.core.spec import Format, ModelSpec
 
 log = logging.getLogger(__name__)
 
+_MOST_FILE_BYTES_IN_SERVER = 1 << 20
+_MOST_RUN_BYTES_IN_SERVER = 32 << 20
+
 
 def build(spec: ModelSpec, device: Device) -> Build:
     if device.kind == "npu":
@@ -33,13 +36,26 @@ def build(spec: ModelSpec, device: Device) -> Build:
     if detectors.is_detector(spec):
         # A cache that an earlier release filled has the converter's own NMS, with no loop.
         detector = DetectorInstance if "Loop" in model.operators else OneImageInstance
+    most_rows = _most_rows_in_server(spec) if device.kind == "cpu" else None
     built = Build(
         open=partial(open_instance, spec, path, precision, detector),
-        isolated=False,
+        isolated=most_rows is None,
+        most_rows_in_server=most_rows,
         precision=precision,
         fingerprint=None if precision == "fp32" else f"TensorRT {precision}",
     )
     return with_proof(built, stored.why_not_batch(spec))
+
+
+def _most_rows_in_server(spec: ModelSpec) -> int | None:
+    """None unless the model is small, and proved harmless for a whole batch."""
+    size = sum(file.stat().st_size for file in (spec.files.graph, *spec.files.weights))
+    if size > _MOST_FILE_BYTES_IN_SERVER or spec.optional_inputs:
+        return None
+    if (row := stored.bytes_for_a_row(spec)) is None:
+        return None
+    rows = _MOST_RUN_BYTES_IN_SERVER // max(row, 1)
+    return rows if rows >= spec.options.max_batch_size else None
 
 
 def _precision(spec: ModelSpec, model: OnnxModel, device: Device) -> str:

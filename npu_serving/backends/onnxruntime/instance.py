@@ -15,6 +15,8 @@ from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import STRING, Array, Tensors
 
 _SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ ")
+_GPU_FAULT = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)(?!.*(out of memory|ALLOC_FAILED))")
+"""After some of these every later run fails too, so the supervisor must try a good input."""
 
 
 def open_instance(
@@ -61,7 +63,8 @@ class Instance:
 
     def _failure(self, error: Exception) -> ServingError:
         detail = one_line(_SOURCE_PLACE.sub("", str(error)))
-        return ServingError(Cause.ENGINE, f"model {self._name!r} failed in ONNX Runtime: {detail}")
+        cause = Cause.CRASH if _GPU_FAULT.search(detail) else Cause.ENGINE
+        return ServingError(cause, f"model {self._name!r} failed in ONNX Runtime: {detail}")
 
 
 class DetectorInstance(Instance):

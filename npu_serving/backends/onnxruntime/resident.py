@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,8 @@ class CpuPlace:
     """Gathering a head's keys in runs this long costs about as much as reading them."""
 
     def __init__(self, name: str, options: EngineOptions, device: Device) -> None:
-        self._name, self._options, self._device = name, options, device
+        self._name, self._device = name, device
+        self._options = replace(options, keeps_cpu_arena=True)
         self._at_first = self._in_use()
 
     def load(self, path: Path, outputs: Sequence[str]) -> _Graph:

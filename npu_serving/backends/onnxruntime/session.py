@@ -74,6 +74,7 @@ def _options(onnxruntime: Any, spec: ModelSpec) -> Any:
     options.intra_op_num_threads = spec.options.threads
     options.inter_op_num_threads = 1
     options.enable_mem_reuse = options.enable_mem_pattern = spec.options.reuse_memory
+    options.enable_cpu_mem_arena = spec.options.keeps_cpu_arena
     if level := spec.options.graph_level:
         options.graph_optimization_level = getattr(
             onnxruntime.GraphOptimizationLevel, _LEVELS[level]

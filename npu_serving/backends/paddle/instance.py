@@ -49,6 +49,10 @@ class PaddleInstance:
             return detectors.with_offsets(self.signature, inputs, outputs)
         return outputs
 
+    def release_memory(self) -> None:
+        if self._device.kind == "cpu":
+            self._predictor.release_memory()
+
     def close(self) -> None:
         vars(self).pop("_predictor", None)
 

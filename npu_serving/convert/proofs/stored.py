@@ -30,6 +30,12 @@ def why_not_batch(spec: ModelSpec) -> Unbatchable | None:
     return Unbatchable.from_json(proved["rows"])
 
 
+def bytes_for_a_row(spec: ModelSpec) -> int | None:
+    """What a run computes for each row, if no input can make it crash, hang or grow further."""
+    found: int | None = (to_onnx(spec).proofs or _prove(spec, None)).get("bytes_for_a_row")
+    return found
+
+
 def confirmed(spec: ModelSpec, padding: Padding) -> Padding | None:
     """The proved form of a padding that an earlier release only tried on samples."""
     facts = _prove(spec, padding)["padding"]
@@ -59,13 +65,14 @@ def _prove(spec: ModelSpec, padding: Padding | None) -> Any:
 def _main(exchange: Path) -> None:
     from npu_serving.convert.fp16_flow import Fp16Flow
     from npu_serving.convert.preparation.preparing import with_plain_nodes
-    from npu_serving.convert.proofs import padding, rows
+    from npu_serving.convert.proofs import bounded, padding, rows
     from npu_serving.formats.onnx_outline import read_outline
 
     path, groups = pickle.loads(exchange.read_bytes())
     model = with_plain_nodes(read_outline(path))
     found = {
         "rows": rows.why_not_batch(model),
+        "bytes_for_a_row": bounded.bytes_for_a_row(model),
         "padding": padding.prove_groups(model, groups) if groups else None,
         "carries_ids": bool(Fp16Flow(model).nodes_for_ids()),
     }

@@ -117,7 +117,9 @@ class Tracer(Generic[Note]):
             trace = Trace(flaw=Flaw(step, error.fault))
         except (LookupError, ValueError, TypeError, ZeroDivisionError):  # A broken node.
             trace = Trace(flaw=Flaw(step, Fault.NOT_UNDERSTOOD))
-        return Trace(trace.places, next(filter(None, flaws), trace.flaw))
+        # Numbering the rows is harmless in itself, so it must not hide a worse flaw beside it.
+        found = sorted(filter(None, flaws), key=lambda flaw: flaw.fault is Fault.NUMBERS)
+        return Trace(trace.places, found[0] if found else trace.flaw)
 
     def _trace_alone(self, step: Step, number: int) -> Trace[Note]:
         output = step.outputs[number]

@@ -15,8 +15,6 @@ from npu_serving.scheduling.traffic import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.wire.connection import for_caller
 
-_LARGEST_COPIED_MODEL = 1 << 20
-
 
 @dataclass(slots=True)
 class _Asker:
@@ -50,8 +48,9 @@ class Desk:
 
     async def unload(self) -> None:
         await self._tasks.cancel()
-        for model in self.models:
-            await model.unload()
+        unloads = [asyncio.ensure_future(model.unload()) for model in self.models]
+        await asyncio.gather(*unloads, return_exceptions=True)  # One failure must stop no other.
+        await asyncio.gather(*unloads)
 
     def count_own_run(self, number: int, rows: int, seconds: float) -> None:
         stats = self.models[number].stats
@@ -97,8 +96,5 @@ class Desk:
 
 def _opener_of_copies(model: Model) -> object:
     """A tiny model on the CPU runs sooner in the worker than its tensors could get here."""
-    files, build = model.plan.spec.files, model.main and model.main.quick_build
-    if not build or model.may_move or model.plan.linger:
-        return None
-    size = sum(file.stat().st_size for file in (files.graph, *files.weights))
-    return build.open if size <= _LARGEST_COPIED_MODEL else None
+    build = model.main and model.main.quick_build
+    return build.open if build and not (model.may_move or model.plan.linger) else None

@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.peers import peer_of
 from npu_serving.core.request import Outcome
 from npu_serving.pipeline.lines import TOO_LATE, Line
 from npu_serving.pipeline.plan import Node
 from npu_serving.pipeline.running.journey import VISIT, Visit
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.runtime.memory import RUN_LIMITS, resident_bytes
+from npu_serving.runtime.watchdog import POLL_SECONDS
 
 Done = Callable[[Outcome], None]
 # To a queue, this cause means that the request is blameless and keeps its turn.
@@ -34,6 +37,8 @@ class _Job:
     done: Done
     begin_by: float
     """Past this the worker refuses it."""
+    memory: int = 0
+    """What the worker held when the job was first seen to run."""
 
     def give_back(self) -> None:
         done, self.done, self.begin_by = self.done, lambda _: None, math.inf
@@ -86,11 +91,13 @@ class Lane:
         self._on_hang = on_hang
         self._alive_at = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
+        self._pid = 0
         self._job_seconds = math.inf
         self._recall: asyncio.TimerHandle | None = None
 
     def attach(self, line: Line) -> None:
         self.line = line
+        self._pid = peer_of(line.transport.get_extra_info("socket")).pid
         line.on_message, line.on_close = self.end_set_up, self.withdraw
 
     def end_set_up(self, failure: ServingError | None) -> None:
@@ -118,7 +125,7 @@ class Lane:
         job = _Job(values.pop(VISIT), done, math.inf)
         if not self.jobs:
             self._alive_at = time.monotonic()
-            self._watchdog = self._watchdog or self._watch(self._node.patience)
+            self._watchdog = self._watchdog or self._loop.call_later(POLL_SECONDS, self._check_job)
         else:
             job.begin_by = self._alive_at + _SECONDS_BEHIND_OTHERS
             self._recall = self._recall or self._recall_soon()
@@ -174,18 +181,22 @@ class Lane:
         waits = any(job.begin_by < math.inf for job in behind)
         self._recall = self._recall_soon() if waits else None
 
-    def _watch(self, seconds: float) -> asyncio.TimerHandle:
-        return self._loop.call_later(max(seconds, 0.01), self._check_for_hang)
-
-    def _check_for_hang(self) -> None:
+    def _check_job(self) -> None:
         self._watchdog = None
-        left = self._alive_at + self._node.patience - time.monotonic()
-        if self.jobs and left > 0:
-            self._watchdog = self._watch(left)
-        elif self.jobs:
-            ids = self.jobs[0].visit.journey.ids
-            message = (
-                f"op {self._node.name!r} timed out {ids}: it hung for {self._node.patience:g} s"
+        if not self.jobs:
+            return
+        job, held, node = self.jobs[0], resident_bytes(self._pid), self._node
+        job.memory = job.memory or held
+        if time.monotonic() - self._alive_at > node.patience:
+            code, fault = (
+                ChannelDataErrcode.TIMEOUT,
+                f"timed out %s: it hung for {node.patience:g} s",
             )
-            self.fail(PipelineError(ChannelDataErrcode.TIMEOUT, message))
-            self._on_hang(message)
+        elif held - job.memory > RUN_LIMITS.memory:
+            code, fault = ChannelDataErrcode.UNKNOW, f"was ended %s: it {RUN_LIMITS.past_memory}"
+        else:
+            self._watchdog = self._loop.call_later(POLL_SECONDS, self._check_job)
+            return
+        message = f"op {node.name!r} {fault % job.visit.journey.ids}"
+        self.fail(PipelineError(code, message))
+        self._on_hang(message)
