@@ -138,7 +138,7 @@ class Served(Joinable):
 
     def _answer_from(self, replies: Replies, request: Request, visit: _Visit) -> bool:
         scope = (self.name, self.version, visit.outputs, sorted(request.terms.parameters.items()))
-        key = replies.key_of(request.inputs, scope)
+        key = replies.key_of(request, scope)
         known = replies.get(key)
         spent = time.monotonic() - visit.arrived
         self.statistics.phases["cache_miss" if known is None else "cache_hit"].add(spent)

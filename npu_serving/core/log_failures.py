@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from npu_serving.core.errors import Barred, Cause, ServingError, WrongOnCard
+from npu_serving.core.redaction import redacted
 from npu_serving.core.request import Caller, Callers, Request
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ def log_failed_run(
     }
     if whole_text := getattr(error, "detail", ""):  # The message has only its beginning.
         fields["ascend_text"] = whole_text
-    log.error("a run failed: %s", error, extra={"fields": fields})
+    # An engine that refuses an input may quote it. A card's own errors come with a code.
+    may_quote = error.cause is Cause.ENGINE and not hasattr(error, "detail")
+    log.error("a run failed: %s", redacted(error) if may_quote else error, extra={"fields": fields})
 
 
 def _request_ids(callers: Iterable[Caller]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.request import Caller, why_unwanted
+from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.defaults import read_defaults
@@ -129,7 +130,7 @@ class LanguageModel:
             message = f"model {self.name!r} is overloaded (--max_queue_size); try again later"
             listen(ServingError(Cause.OVERLOADED, message))
         else:
-            job = replace(prepared.job, key=next(self._keys))
+            job = replace(prepared.job, key=next(self._keys), tenant=tenant_of(caller))
             text = TextStream(
                 self.tokenizer, prepared.stops, job.prompt if prepared.continues_text else ()
             )

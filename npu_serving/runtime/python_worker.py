@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
+from npu_serving.core.tenants import common_tenant, is_shared
 from npu_serving.runtime.child import CLEAN_EXIT_SECONDS
 from npu_serving.runtime.line_child import LineChild
 from npu_serving.runtime.watchdog import RunWatchdog
@@ -26,6 +27,7 @@ Executed: TypeAlias = Callable[[list[Request]], None]
 
 @dataclass
 class _Question:
+    tenant: bytes = b""
     gone: bool = False
 
 
@@ -62,7 +64,9 @@ class PythonWorker(LineChild):
             watchdog = self._watch_run(
                 _ABANDONED_SECONDS, lambda: not all(each.caller.gone for each in batch)
             )
-        self._order(("execute", sent), partial(self._executed, keys, watchdog, executed))
+        self._order(
+            ("execute", sent, is_shared(batch)), partial(self._executed, keys, watchdog, executed)
+        )
 
     async def finalize(self) -> None:
         """While the line is still open, so that the model can log."""
@@ -130,7 +134,7 @@ class PythonWorker(LineChild):
         elif verb == "cancel":
             self._questions.get(arguments[0], _Question()).gone = True
         else:
-            question = _Question()
+            question = _Question(common_tenant(self._open.values()) if verb == "infer" else b"")
             if number is not None:
                 self._questions[number] = question
             self._services(verb, arguments, question, answer)

@@ -12,6 +12,7 @@ from typing import Protocol, TypeAlias
 from npu_serving.backends.interface import Coverage, Instance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.redaction import redacted_traceback
 from npu_serving.core.request import BatchOutcome, Outcome
 from npu_serving.core.shortages import cannot, is_shortage
 from npu_serving.core.spec import Signature
@@ -98,5 +99,5 @@ def as_serving_error(error: Exception, cause: Cause) -> ServingError:
         return cannot("go on", error)
     if isinstance(error, FileNotFoundError):
         return ServingError(cause, f"{error.filename} is missing")
-    log.error("unexpected error in an engine", exc_info=error)
+    log.error("unexpected error in an engine", extra={"traceback": redacted_traceback(error)})
     return ServingError(cause, f"{type(error).__name__}: {one_line(error)}")

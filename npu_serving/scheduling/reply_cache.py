@@ -7,6 +7,7 @@ from functools import partial
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Outcome, Request, Servable, with_parameters_of
 from npu_serving.core.spec import Signature
+from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import STRING, Tensors
 from npu_serving.scheduling.traffic import traffic_of
 
@@ -19,9 +20,10 @@ class Replies:
         self._replies: OrderedDict[bytes, Tensors] = OrderedDict()
         self._era = 0
 
-    def key_of(self, inputs: Tensors, scope: object = None) -> bytes:
-        digest = hashlib.sha256(repr((self._era, scope)).encode())
-        for name, array in sorted(inputs.items()):
+    def key_of(self, request: Request, scope: object = None) -> bytes:
+        """Each API key has its own replies, or a quick one would tell what another had asked."""
+        digest = hashlib.sha256(repr((self._era, tenant_of(request.caller), scope)).encode())
+        for name, array in sorted(request.inputs.items()):
             digest.update(repr((name, array.dtype.str, array.shape)).encode())
             is_text = array.dtype == STRING
             digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
@@ -61,7 +63,7 @@ class ReplyCache:
 
     def submit(self, request: Request) -> None:
         self._traffic.follow(request)
-        key = self._replies.key_of(request.inputs)
+        key = self._replies.key_of(request)
         if (known := self._replies.get(key)) is not None:
             request.finish(known)
         else:

@@ -10,6 +10,7 @@ import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.request import PLAIN, Layout, Outcome, Patient, Request, why_unwanted
+from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import STRING, Array
 from npu_serving.scheduling.controls import Controls
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
@@ -34,6 +35,7 @@ class SequenceRule:
 @dataclass(eq=False)
 class _Sequence:
     id: int | str
+    tenant: bytes
     idle_since: float
     waiting: deque[Request] = field(default_factory=deque)
     state: dict[str, Array] = field(default_factory=dict)
@@ -79,9 +81,10 @@ class Sequences:
         if sequence and self._has_idled(sequence, now):
             self._close(sequence)
             sequence = None
-        self._check(request, is_known=sequence is not None)
+        tenant = tenant_of(request.caller)
+        self._check(request, is_known=sequence is not None and sequence.tenant == tenant)
         if sequence is None:
-            sequence = self._open[terms.sequence] = _Sequence(terms.sequence, now)
+            sequence = self._open[terms.sequence] = _Sequence(terms.sequence, tenant, now)
             self._backlog.append(sequence)
         if terms.ends:
             del self._open[terms.sequence]
@@ -138,6 +141,10 @@ class Sequences:
                 f"{subject}, for sequence {quoted(terms.sequence)}, must specify the START flag "
                 "on the first request of the sequence; one that has idled too long is forgotten"
             )
+        # Keys cannot each have the same id, since a model may keep its own state by that id.
+        if not is_known and self.holds(terms.sequence):
+            message = f"{subject}: sequence {quoted(terms.sequence)} is in use; choose another id"
+            raise ServingError(Cause.ALREADY_EXISTS, message)
         self._controls.check(terms, self._model)
         if self._count >= self._rule.capacity:
             raise ServingError(

@@ -14,6 +14,7 @@ from npu_serving.core.json_text import read_json
 from npu_serving.wire.call import check_may_manage
 from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import HttpCall
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.statuses import STATUS_OF
 
@@ -38,7 +39,7 @@ class KeyExchange:
 
     async def wait_for_key(self) -> None:
         if self.key is None:
-            log.info("waiting for a client on this host, or an admin, to send the model's key")
+            log.info("waiting for a client that may manage the server to send the model's key")
             await self._has_key.wait()
 
     def _start(self, call: HttpCall) -> None:
@@ -48,7 +49,7 @@ class KeyExchange:
         try:
             await self._take(call, _key_in(call.body))
         except Exception as error:
-            refusal = for_caller(error)
+            refusal = counted(for_caller(error))
             document = {"message": refusal.message, "error": refusal.message}
             call.respond(orjson.dumps(document), status=STATUS_OF[refusal.cause].http)
         else:

@@ -13,6 +13,7 @@ from npu_serving.scheduling.stats import CallStats
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document
 from npu_serving.server.workload import Samples, Workload
+from npu_serving.wire.refusals import REFUSALS
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -64,9 +65,10 @@ def _stock_metrics(workload: Workload, calls: CallStats) -> Iterator[Metric]:
 
 
 def _call_metrics(calls: CallStats) -> Iterator[Metric]:
-    counts = {cause: calls.failed[cause] for cause in Cause}  # A rate misses a series' first step.
+    # Every cause has a series from the start, since a rate misses a series' first step.
+    counts = {cause: calls.failed[cause] + REFUSALS[cause] for cause in Cause}
     failures = [({"cause": cause.name.lower()}, count) for cause, count in counts.items()]
-    yield family("npu_serving_failures_total", "Requests failed, by cause", failures)
+    yield family("npu_serving_failures_total", "Calls failed or refused, by cause", failures)
 
 
 def _model_metrics(models: Sequence[Document]) -> Iterator[Metric]:

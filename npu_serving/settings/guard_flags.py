@@ -1,14 +1,16 @@
 """The settings that guard the server: its limits, and who may call it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core import values
 from npu_serving.core.bounds import Bounds
 from npu_serving.core.values import one_of, truth, whole
-from npu_serving.settings.flag import setting, stock
+from npu_serving.settings.flag import repeated, setting, stock
 from npu_serving.wire.journal import CHOICES
 from npu_serving.wire.limits import Limits
+from npu_serving.wire.origins import read_origin
 
 _WIRE, _CODECS = Limits(), Bounds()
 
@@ -55,9 +57,14 @@ class GuardSettings:
         None, values.path, "keys, one a line, without which no call is taken"
     )
     admin_token_file: Path | None = setting(
-        None, values.path, "the token that lets another host change the server"
+        None, values.path, "the token that a call needs to change the server"
     )
-    trust_loopback: bool = setting(True, truth, "let this host's programs change it without that")
+    trust_loopback: bool = setting(
+        True, truth, "with no key and no token, let this host's programs change it"
+    )
+    allow_origin: Sequence[str] = repeated(
+        read_origin, "an origin whose web pages may call it, such as https://app.example"
+    )
     tls_cert: Path | None = setting(
         None, values.path, "a PEM certificate; ports then take only TLS"
     )

@@ -42,6 +42,7 @@ def take_access_rules(settings: Settings) -> AccessRules:
         _secrets(settings.api_keys_file, "NPU_SERVING_API_KEYS"),
         _secrets(settings.admin_token_file, "NPU_SERVING_ADMIN_TOKEN"),
         settings.trust_loopback,
+        tuple(settings.allow_origin),
     )
 
 

@@ -12,6 +12,7 @@ from npu_serving.settings.flag import setting
 @dataclass(frozen=True)
 class LogSettings:
     log_verbose: int = setting(0, values.verbosity, "1 or more logs details")
+    log_bodies: bool = setting(False, None, "for debugging: log messages that may quote a request")
     log_info: bool = setting(True, truth, "log what happens")
     log_warning: bool = setting(True, truth, "log warnings")
     log_error: bool = setting(True, truth, "log errors")

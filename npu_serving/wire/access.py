@@ -1,11 +1,15 @@
 """Who may call the server, and who may change it."""
 
+import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.text import read_text
+from npu_serving.wire.origins import Origins
 from npu_serving.wire.secret_lists import digests_in_file
 from npu_serving.wire.secrets import Digests, FromFiles, digest
 
@@ -22,6 +26,12 @@ OPEN_METHODS = {
 # A browser names the page that made it call, and a proxy the client that it calls for.
 # native/receive.c lists these too.
 _FOR_ANOTHER = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip")
+# Any other name is a proxy's, or one that a web page has pointed at loopback (DNS rebinding).
+_OWN_NAME = re.compile(
+    rb"(|[\d.]+|\[.*\]|([\w.-]+\.)?localhost\.?|%b)(:\d*)?"
+    % re.escape(socket.gethostname().encode()),
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -45,12 +55,16 @@ class AccessRules:
     api_keys: Secrets = Secrets()
     admin_tokens: Secrets = Secrets()
     trusts_loopback: bool = True
+    """It counts only while there is no key and no token."""
+    origins: tuple[str, ...] = ()
 
 
 class Access:
     def __init__(self, rules: AccessRules) -> None:
         self.needs_key = bool(rules.api_keys)
-        self._trusts_loopback = rules.trusts_loopback
+        self.origins = Origins(rules.origins)
+        self._has_tokens = bool(rules.admin_tokens)
+        self._trusts_loopback = rules.trusts_loopback and not (self.needs_key or self._has_tokens)
         self._keys = FromFiles(rules.api_keys.read, [rules.api_keys.file])
         self._tokens = FromFiles(rules.admin_tokens.read, [rules.admin_tokens.file])
 
@@ -63,13 +77,29 @@ class Access:
             raise ServingError(Cause.UNAUTHENTICATED, "the API key is not one of this server's")
 
     def may_manage(self, headers: Headers, is_loopback: bool) -> bool:
-        if is_loopback and self._trusts_loopback and headers.keys().isdisjoint(_FOR_ANOTHER):
-            return True
-        return _bearer(headers) in self._tokens.value
+        if self._has_tokens:
+            return _bearer(headers) in self._tokens.value
+        return is_loopback and self._trusts_loopback and _is_direct(headers)
+
+    def tenant(self, headers: Headers) -> bytes:
+        return (self.needs_key and _bearer(headers)) or b""
 
 
 def is_open_page(method: bytes, path: bytes) -> bool:
     return method in (b"GET", b"HEAD") and (path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER))
+
+
+def is_page_file(method: bytes, path: bytes) -> bool:
+    return method == b"GET" and path.startswith(_OPEN_FOLDER)
+
+
+def _is_direct(headers: Headers) -> bool:
+    return headers.keys().isdisjoint(_FOR_ANOTHER) and _is_own_name(headers.get(b"host", b"")[:300])
+
+
+@lru_cache(maxsize=16)
+def _is_own_name(host: bytes) -> bool:
+    return _OWN_NAME.fullmatch(host) is not None
 
 
 def _bearer(headers: Headers) -> bytes | None:

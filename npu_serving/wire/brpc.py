@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.redaction import redacted
 from npu_serving.wire.access import Headers
 from npu_serving.wire.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
 from npu_serving.wire.call import Call
 from npu_serving.wire.compression import decompress
 from npu_serving.wire.connection import Connection, RpcCall, for_caller
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.site import Site
 from npu_serving.wire.statuses import STATUS_OF, Statuses
 
@@ -48,7 +50,7 @@ class BrpcCall(Call):
         self._connection.send(success(self._meta.correlation_id, message))
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.close_tab(error.message)
+        self.close_tab(redacted(error))
         response = {"error_code": statuses[error.cause].brpc, "error_text": error.message}
         meta = RpcMeta(correlation_id=self._meta.correlation_id, response=response)
         self._connection.send(frame(meta))
@@ -103,7 +105,9 @@ class BrpcConnection(Connection):
 
     def refuse_arrivals(self, reason: ServingError) -> None:
         """Calls that came whole are still answered."""
-        BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).fail(reason)
+        BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).fail(
+            counted(reason)
+        )
         self._reader, self._is_lost_in_framing = FrameReader(self.site.limits), True
         self.count_buffers()
         self._flush()
@@ -117,7 +121,7 @@ class BrpcConnection(Connection):
             self._check_meta(meta)
             self.check_room(size)
         except ServingError as error:
-            BrpcCall(self, meta).fail(error)
+            BrpcCall(self, meta).fail(counted(error))
             self._reader.skip_unfinished()
             self.count_buffers()
 
@@ -138,6 +142,7 @@ class BrpcConnection(Connection):
         try:
             if self.is_gated:
                 self._check_meta(meta)
+                call.headers = self.credentials
             if self.open_calls > site.limits.max_calls_per_connection:
                 raise site.limits.too_many_calls()
             if kind := meta.compress_type:
@@ -148,7 +153,7 @@ class BrpcConnection(Connection):
             call.body = message
             self._handler(request.service_name, request.method_name)(call)
         except Exception as error:
-            call.fail(for_caller(error))
+            call.fail(counted(for_caller(error)))
 
     def _handler(self, service: str, method: str) -> Callable[[RpcCall], None]:
         routes = self.site.routes.rpc

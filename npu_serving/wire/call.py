@@ -36,6 +36,10 @@ class Call:
         return connection.site.access.may_manage(self.headers, connection.is_loopback)
 
     @property
+    def tenant(self) -> bytes:
+        return self._connection.site.access.tenant(self.headers)
+
+    @property
     def request_id(self) -> str:
         if not self._id:
             self._id = self._connection.site.journal.request_id(self.given_id())
@@ -74,5 +78,6 @@ def check_may_manage(call: HasRights) -> None:
         raise ServingError(
             Cause.FORBIDDEN,
             "a call that changes the server is taken only with the admin token "
-            "(--admin_token_file), or from a program on the server's own host, over loopback",
+            "(--admin_token_file), or, if the server has no key and no token, from a program on "
+            "its own host that calls localhost",
         )

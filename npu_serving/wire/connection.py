@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Protocol, cast
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.redaction import redacted_traceback
 from npu_serving.wire.access import Headers
 from npu_serving.wire.budget import Share
 from npu_serving.wire.site import Site
@@ -208,5 +209,5 @@ def for_caller(error: Exception) -> ServingError:
     if isinstance(error, MemoryError):
         log.warning("out of memory for a request; a lower --max_queued_bytes would refuse sooner")
         return ServingError(Cause.OVERLOADED, "the server has no memory for this request now")
-    log.error("a request hit a bug in the server", exc_info=error)
+    log.error("a request hit a bug in the server", extra={"traceback": redacted_traceback(error)})
     return ServingError(Cause.INTERNAL, "internal error; the server's log has the details")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError, invalid
+from npu_serving.core.redaction import redacted
 from npu_serving.wire.access import OPEN_METHODS, Headers
 from npu_serving.wire.call import Call
 from npu_serving.wire.connection import for_caller
@@ -18,6 +19,7 @@ from npu_serving.wire.grpc_messages import (
 )
 from npu_serving.wire.http2.session import Trailers
 from npu_serving.wire.journal import ID_HEADER
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.statuses import STATUS_OF, Statuses
 
 if TYPE_CHECKING:
@@ -58,6 +60,8 @@ class GrpcCall(Call):
 
     def check_entry(self) -> None:
         connection, routes = self._connection, self._connection.site.routes
+        if b"origin" in self.headers:  # Through a proxy for gRPC-Web. Our own page speaks HTTP.
+            connection.site.access.origins.check(b"POST", {b"origin": self.headers[b"origin"]})
         if connection.is_gated:
             connection.check_entry(self.headers, self.path in OPEN_METHODS)
         if self.path not in routes.rpc and self.path not in routes.streams:
@@ -65,11 +69,11 @@ class GrpcCall(Call):
 
     def refuse(self, error: ServingError) -> None:
         """What has still to come of it."""
-        self.fail(error)
+        self.fail(counted(error))
 
     def start(self) -> None:
         connection = self._connection
-        if connection.is_gated:
+        if connection.is_gated or b"origin" in self.headers:
             self.check_entry()
         if (handler := connection.site.routes.rpc.get(self.path)) is None:
             raise no_method(self.path)
@@ -84,7 +88,7 @@ class GrpcCall(Call):
         self._connection.send(self.stream, message, _OK + self._id_trailer() if is_named else _OK)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.close_tab(error.message)
+        self.close_tab(redacted(error))
         trailers = error_trailers(error, statuses) + self._id_trailer()
         self._connection.send(self.stream, None, trailers)
 
@@ -172,7 +176,7 @@ class GrpcStream(PiecemealCall):
 
     def refuse(self, error: ServingError) -> None:
         """The messages that were accepted are answered first."""
-        self._refusal, self._received = error, bytearray()
+        self._refusal, self._received = counted(error), bytearray()
         if self.is_idle:
             self.fail(error)
 
@@ -196,7 +200,7 @@ class GrpcStream(PiecemealCall):
             if self.is_idle and not self.gone:
                 self._end_if_due()
         except Exception as error:
-            self.fail(for_caller(error))
+            self.fail(counted(for_caller(error)))
 
     def _next_message(self) -> bytes | None:
         connection, end = self._connection, PREFIX.size + self._next_size()
@@ -219,6 +223,6 @@ class GrpcStream(PiecemealCall):
         if self._refusal:
             self.fail(self._refusal)
         elif self.has_arrived and self._received:
-            self.fail(invalid("the stream ended inside a message"))
+            self.fail(counted(invalid("the stream ended inside a message")))
         elif self.has_arrived:
             self.reply(None)

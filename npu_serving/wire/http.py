@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from npu_serving.core.errors import ServingError
-from npu_serving.wire.access import is_open_page
+from npu_serving.wire.access import is_open_page, is_page_file
 from npu_serving.wire.compression import decompress
 from npu_serving.wire.connection import Connection, for_caller
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
 from npu_serving.wire.http_parsing import Parsing
 from npu_serving.wire.inflow import BULK_BYTES, Inflow
+from npu_serving.wire.origins import preflight_lines
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.routes import path_of
 from npu_serving.wire.site import Site
 
@@ -82,8 +84,13 @@ class HttpConnection(Connection):
 
     def check_head(self, head: Head) -> None:
         """Before a body is taken in, so that a stranger's costs no memory."""
+        # Behind a proxy, the page's requests for its own scripts may seem to be another origin's.
+        if head.is_from_browser and not is_page_file(head.method, head.url):
+            self.site.access.origins.check(head.method, head.headers)
         if self.is_gated:
-            is_open = not head.body_size and is_open_page(head.method, path_of(head.url))
+            is_open = not head.body_size and (
+                is_open_page(head.method, path_of(head.url)) or _is_preflight(head)
+            )
             self.check_entry(head.headers, is_open)
         self.site.limits.check_body(head.body_size)
         if head.body_size > self.site.limits.max_queued_bytes:
@@ -160,8 +167,11 @@ class HttpConnection(Connection):
         self._takes_more, self.lull = head.keeps_alive, None
         self._calls.append(call)
         try:
-            if self.is_gated:
+            if self.is_gated or head.is_from_browser:
                 self.check_head(head)
+                if _is_preflight(head):
+                    call.respond(b"", extra=preflight_lines(head.headers))
+                    return
             if encoding := head.headers.get(b"content-encoding"):
                 name = encoding.decode("latin-1").strip().lower()
                 call.body = decompress(call.body, name, site.limits.max_inflated_size)
@@ -169,7 +179,7 @@ class HttpConnection(Connection):
                 call.open_tab(size)
             site.routes.serve_http(call)
         except Exception as error:
-            call.fail(for_caller(error))
+            call.fail(counted(for_caller(error)))
 
     def _why_no_more(self) -> ServingError | None:
         """Small requests in a pipeline may ask for large answers."""
@@ -194,4 +204,10 @@ class HttpConnection(Connection):
         self._parsing.forget()
         self.count_buffers()
         self._calls.append(call := HttpCall(self, head, b""))
-        call.fail(error)
+        call.fail(counted(error))
+
+
+def _is_preflight(head: Head) -> bool:
+    """A browser asks this, with no key, before it lets a page call another origin."""
+    asks = b"access-control-request-method" in head.headers
+    return head.is_from_browser and head.method == b"OPTIONS" and asks

@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.redaction import logs_bodies, redacted
 from npu_serving.wire.call import Call
 from npu_serving.wire.compression import deflate, gzip, preferred_encoding
 from npu_serving.wire.http_errors import error_body, reason_in
@@ -29,6 +30,7 @@ _EVENTS_HEAD = (
 class HttpCall(Call):
     _connection: "HttpConnection"
     timeout: float | None = None
+    _error: ServingError | None = None
 
     def __init__(
         self, connection: "HttpConnection", head: Head, body: bytes, bulk: memoryview | None = None
@@ -73,7 +75,7 @@ class HttpCall(Call):
         self._finish(_head(200, content_type), extra, body)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        status = statuses[error.cause].http
+        status, self._error = statuses[error.cause].http, error
         self.respond(error_body(self.head.url, status, error.message), JSON, status)
 
     def send_event(self, line: bytes) -> None:
@@ -114,6 +116,8 @@ class HttpCall(Call):
         """The header lines that depend on the request and not on its answer."""
         headers, connection = self.headers, self._connection
         lines = self._id_line() if ID_HEADER in headers else b""
+        if self.head.is_from_browser:
+            lines += connection.site.access.origins.reply_lines(headers)
         if not self.head.keeps_alive or (connection.is_last_round and connection.ends_with(self)):
             return lines + b"Connection: close\r\n"
         if b"connection" in headers:
@@ -125,6 +129,8 @@ class HttpCall(Call):
         if not (reason := reason_in(body)):  # A probe's "not ready" is an answer.
             self.close_tab()
             return b""
+        if not logs_bodies():
+            reason = redacted(self._error) if self._error else HTTPStatus(status).phrase
         self.close_tab(f"{status} {reason}")
         lines = b"" if ID_HEADER in self.headers else self._id_line()
         return lines + b"WWW-Authenticate: Bearer\r\n" * (status == 401)

@@ -1,7 +1,7 @@
 """A request's line and headers. A client repeats its own, so each is parsed once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import httptools
@@ -21,6 +21,10 @@ class Head:
     """Names are in lower case."""
     keeps_alive: bool
     body_size: int = 0
+    is_from_browser: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_from_browser = b"origin" in self.headers or b"sec-fetch-site" in self.headers
 
 
 @lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ from functools import partial
 
 from npu_serving.core.background import Tasks
 from npu_serving.wire.certificates import TlsFiles
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.secrets import FromFiles
 from npu_serving.wire.site import Site
 from npu_serving.wire.sniffer import Sniffer
@@ -26,7 +27,7 @@ class Porch:
         site = self.site
         excess = len(site.connections) + self._arriving - site.limits.max_connections
         if excess >= 0 and not site.watchdog.drop_a_spare() and excess >= STANDING_ROOM:
-            site.journal.note_drop("unknown", site.limits.too_many_connections())
+            site.journal.note_drop("unknown", counted(site.limits.too_many_connections()))
             client.close()
             return
         self._arriving += 1

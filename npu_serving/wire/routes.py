@@ -9,6 +9,7 @@ import httptools
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.wire.http_errors import error_body
 from npu_serving.wire.http_head import LONGEST_REMEMBERED
+from npu_serving.wire.refusals import REFUSALS
 
 if TYPE_CHECKING:
     from npu_serving.wire.connection import RpcCall
@@ -46,6 +47,7 @@ class Routes:
         methods = self.http.get(url) or self._found.get(url) or self._find(url)
         handler = methods.get(b"GET" if method == b"HEAD" else method)
         if handler is None:
+            REFUSALS[Cause.INVALID_INPUT] += 1
             allowed = b", ".join(methods)
             body = error_body(url, 405, f"this path takes only {allowed.decode()}")
             call.respond(body, status=405, extra=b"Allow: %b\r\n" % allowed)

@@ -8,8 +8,15 @@ from npu_serving.wire.secrets import Digests, digest
 _SHORTEST = 16
 _RULE = f"secrets of {_SHORTEST} or more ASCII characters, one a line"
 _NOTE = re.compile(r"(?:^|[\s,])#.*")
-_GENERATED = re.compile(r"(?=[A-Za-z]{0,19}\d)[A-Za-z\d]{20}|-[\da-f]{4}-[\da-f]{12}")
-_WORDS = re.compile(r"[A-Za-z]+(?:[-_.](?:[A-Za-z]+|\d{1,4}))+")
+_DATE_OR_ABBREVIATION = re.compile(
+    r"(?:19|20)\d\d(?:-?[01]\d-?[0-3]\d(?:T[\d:]+Z?)?)?(?![A-Za-z\d])"
+    r"|(?<![^-_./])(?:[a-z\d]{1,3}|[A-Z\d]{1,3}|\d{4})(?![^-_./])"
+)
+_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_NO_NAME = re.compile(r"(?:\d[A-Za-z]+\d*){3}|[A-Z\d]{29}|[a-z\d]{29}")
+_NO_WORD = re.compile(r".{,2}|[a-f]+|(.)\1+")
+# In characters that are no part of a word. Beside generated secrets, a line is held to more.
+_LEAST_RANDOM, _LEAST_BESIDE_GENERATED, _GENERATED = 7, 12, 20
 _NOT_SECRETS = {
     "an email or web address": r"[\w.+-]+@[\w-]+(\.[\w-]+)*\.[A-Za-z]+|https?://.*",
     "a title or a ruled line": r".*:|\[.*\]|<.*>|\W+|_+|(\W)\1\1.*",
@@ -28,14 +35,29 @@ def digests_in_file(text: str, source: object) -> Digests:
     """A file is stricter than a variable, since people write names and titles in it."""
     lines = _lines(text)
     digests = _digests(lines, source)
-    has_generated = _GENERATED.search(" ".join(map(" ".join, lines)))
+    generated = {len(each) for line in lines for each in line if _randomness(each) >= _GENERATED}
     for number, secrets in enumerate(lines, 1):
         # Secrets from one generator are alike, and a secret and its owner's name are not.
         if len({(len(each), any(map(str.isdigit, each))) for each in secrets}) > 1:
             raise _refusal(source, number, "values of different forms, and one may be a name")
-        if has_generated and any(map(_WORDS.fullmatch, secrets)):
-            raise _refusal(source, number, "plain words, which may be a name or a title")
+        for each in secrets:
+            stands_out = generated and len(each) not in generated
+            if _randomness(each) < (_LEAST_BESIDE_GENERATED if stands_out else _LEAST_RANDOM):
+                raise _refusal(source, number, "text that reads as words, and may be a name")
     return digests
+
+
+def _randomness(text: str) -> int:
+    """How many of its letters and digits are not words, abbreviations or dates."""
+    if _NO_NAME.search(text):
+        return len(text)
+    parts = _PART.findall(_DATE_OR_ABBREVIATION.sub(" ", text))
+    return sum(len(part) for part in parts if not _is_word(part.lower()))
+
+
+def _is_word(part: str) -> bool:
+    has_vowels = 6 * sum(map(part.count, "aeiouy")) >= len(part)
+    return has_vowels and not _NO_WORD.fullmatch(part)
 
 
 def _lines(text: str) -> list[list[str]]:

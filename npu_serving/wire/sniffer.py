@@ -7,6 +7,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.wire.brpc import BrpcConnection
 from npu_serving.wire.connection import Connection
 from npu_serving.wire.http import HttpConnection
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.site import Site
 
 if TYPE_CHECKING:
@@ -61,7 +62,9 @@ class Sniffer(Connection):
         layer.data_received(hello)
 
     def _note_failure(self, reason: str) -> None:
-        self.site.journal.note_drop(self.client, reason)
+        self.site.journal.note_drop(
+            self.client, counted(ServingError(Cause.UNAUTHENTICATED, reason))
+        )
 
 
 def _connection_type(opening: bytes) -> type[Connection]:

@@ -2,9 +2,12 @@
 
 import json
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.shared_memory import SharedMemory
 
 import grpc
+import numpy as np
 import openai
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -12,8 +15,10 @@ from tritonclient.utils import InferenceServerException
 from npu_serving.client import Client as PaddleClient
 from npu_serving.client import HttpClient
 from npu_serving.core.errors import ServingError
+from npu_serving.wire.access import Access, AccessRules, Secrets
 from npu_serving.wire.brpc_frames import RpcMeta, frame
-from tests.support.server import INFERENCE, RefusedError, failed_start
+from tests.support.language import tiny
+from tests.support.server import INFERENCE, RefusedError, failed_start, serving
 from tests.support.triton import TRANSPORTS, Client, Repository, refused, row, streaming, x_to_y
 from tests.support.wire import (
     brpc_frame,
@@ -32,6 +37,25 @@ SPY = """
     def execute(self, requests):
         raise ValueError(f"variables: {[n for n in os.environ if 'KEYS' in n or 'TOKEN' in n]}")
 """
+COUNTER = """
+    runs = 0
+
+    def execute(self, requests):
+        self.runs += 1
+        return [reply(y=np.full((1, 4), self.runs, "float32"))]
+"""
+RELAY = """
+    def execute(self, requests):
+        inputs = requests[0].inputs()
+        return [pb.InferenceRequest(model_name="counter", inputs=inputs).exec()]
+"""
+SUM = """
+    def execute(self, requests):
+        self.total = get(requests[0]) + (0 if requests[0].flags() & 1 else self.total)
+        return [reply(y=self.total)]
+"""
+QUOTER = "def execute(self, requests): raise ValueError(get(requests[0]))"
+IN_PAIRS = "dynamic_batching { max_queue_delay_microseconds: 60000000 }"
 
 
 def bearer(secret, **more):
@@ -43,10 +67,15 @@ def server(request, tmp_path_factory):
     repository = Repository(folder := tmp_path_factory.mktemp("access"))
     repository.scale("double", config=x_to_y())
     repository.python("spy", SPY, x_to_y())
+    repository.python("counter", COUNTER, x_to_y() + "response_cache { enable: true }")
+    repository.python("relay", RELAY, x_to_y())
+    repository.python("sum", SUM, x_to_y(rows=1) + "sequence_batching {}")
+    repository.python("quoter", QUOTER, x_to_y(rows=2) + IN_PAIRS)
     keys = folder / "keys"
     keys.write_bytes(f"\ufeff# the shop\r\n{KEY}\r\n\r\n{OTHER_KEY}\r\n".encode())
     flags = ["--api_keys_file", keys, "--model-control-mode=explicit", "--load-model=*"]
     flags += ["--default_model=double", "--allow-client-shm", "--log_requests=all"]
+    flags += ["--response-cache-byte-size=100000"]
     env = {"NPU_SERVING_ADMIN_TOKEN": TOKEN, "NPU_SERVING_API_KEYS": ENV_KEY}
     with repository.serving(*flags, "--workers", request.param, env=env) as server:
         server.keys = keys
@@ -150,20 +179,127 @@ def test_a_strangers_body_is_refused_before_it_is_sent(server):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("sign", ["origin", "x-forwarded-for", "forwarded", "x-real-ip"])
-def test_a_call_made_for_a_page_or_by_a_proxy_needs_the_token(server, transport, sign):
+def test_a_key_manages_nothing_even_over_loopback(server, transport):
     client, change = Client(server, transport), {"log_verbose_level": 0}
 
     with refused(403, "admin token"):
-        client.update_log_settings(change, headers=bearer(KEY, **{sign: "http://elsewhere"}))
-    client.update_log_settings(change, headers=bearer(TOKEN, **{sign: "http://elsewhere"}))
-    client.update_log_settings(change, headers=bearer(KEY))
+        client.update_log_settings(change, headers=bearer(KEY))
+    client.update_log_settings(change, headers=bearer(TOKEN, forwarded="for=192.0.2.1"))
+
+
+@pytest.mark.parametrize("secrets", [(True, False), (False, True)], ids=["key", "token"])
+def test_either_kind_of_secret_ends_the_rights_of_loopback(secrets):
+    rules = AccessRules(*(Secrets(given=frozenset([b"a"] * has)) for has in secrets))
+
+    assert not Access(rules).may_manage({}, is_loopback=True)
+
+
+def test_with_no_secret_only_a_direct_call_over_loopback_manages():
+    may_manage = Access(AccessRules()).may_manage
+
+    assert may_manage({}, True) and not may_manage({}, False)
+    for host in (b"localhost:9393", b"127.0.0.1", b"[::1]:80", socket.gethostname().encode()):
+        assert may_manage({b"host": host}, True)
+    for host in (b"rebound.example:9393", b"localhost.example", b"127.0.0.1.example"):
+        assert not may_manage({b"host": host}, True)
+    for sign in (b"origin", b"x-forwarded-for", b"forwarded", b"x-real-ip"):
+        assert not may_manage({sign: b"elsewhere"}, True)
+
+
+def test_each_refused_call_is_counted_once(server):
+    def counts():
+        causes = ("unauthenticated", "forbidden", "not_found", "invalid_input")
+        return np.array([server.metric("npu_serving_failures_total", cause=c) for c in causes])
+
+    # Once each front end's next refusal has been counted, so have all its earlier ones.
+    for _ in range(2):
+        with connected(server) as line:
+            line.sendall(b"GET /metrics HTTP/1.1\r\nA: %b\r\n\r\n" % (b"a" * 70_000))
+            read_to_end(line)
+    server.wait_for(lambda: server.metric("npu_serving_failures_total", cause="too_large") == 2)
+    before = counts()
+    for transport in TRANSPORTS:
+        client = Client(server, transport)
+        with refused(401):
+            client.run("double", FEED)
+        with refused(403):
+            client.unload_model("double", headers=bearer(KEY))
+        with refused(403, "--allow_origin"):
+            client.run("double", FEED, headers=bearer(KEY, origin="http://elsewhere.test"))
+        with refused(400):
+            client.run("double", {"x": row(1, width=3)}, headers=bearer(KEY))
+    with pytest.raises(RefusedError):
+        over_brpc(server, b"")
+    with streaming(server) as (_, receive):
+        receive()
+    server.request("GET", "/nothing", None, bearer(KEY))
+
+    server.wait_for(lambda: (counts() - before).tolist() == [4, 4, 1, 2], 10)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_each_key_has_its_own_cached_replies_even_through_another_model(server, transport):
+    client = Client(server, transport)
+
+    for value, model in enumerate(["counter", "relay"], 10 * TRANSPORTS.index(transport)):
+        feed = {"x": row(value)}
+        runs = [
+            client.run(model, feed, headers=bearer(key))["y"][0, 0]
+            for key in (KEY, ENV_KEY, KEY, ENV_KEY)
+        ]
+        assert [each - runs[0] for each in runs] == [0, 1, 0, 1]
+
+
+def test_the_request_cache_is_apart_by_key_from_brpcs_first_call(affine_model):
+    flags = ["--model", affine_model, "--request_cache_size=100000"]
+    with serving(*flags, env={"NPU_SERVING_API_KEYS": f"{KEY},{OTHER_KEY}"}) as server:
+        for key in (KEY, OTHER_KEY, KEY, OTHER_KEY):
+            over_brpc(server, encoded(floats(1, 2, 3, 4)), authentication_data=key.encode())
+
+        assert server.metric("npu_serving_requests_total") == 2
+
+
+def test_a_prompt_is_cached_for_its_own_key_alone():
+    def cached(key):
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=key) as client:
+            reply = client.completions.create(model="m", prompt=list(range(5, 25)), max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    flags = ["--model", tiny(), "--model_name=m", "--thread=1"]
+    with serving(*flags, env={"NPU_SERVING_API_KEYS": f"{KEY},{OTHER_KEY}"}) as server:
+        assert list(map(cached, [KEY, OTHER_KEY, KEY, OTHER_KEY])) == [0, 0, 19, 19]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_another_key_can_neither_go_on_with_a_sequence_nor_restart_it(server, transport):
+    def step(key, **flags):
+        client = Client(server, transport)
+        return client.run("sum", FEED, headers=bearer(key), sequence_id=5, **flags)["y"][0, 0]
+
+    assert step(KEY, sequence_start=True) == 1
+    with refused(400, "must specify the START flag"):
+        step(ENV_KEY, sequence_end=True)
+    with refused(400, "is in use"):
+        step(ENV_KEY, sequence_start=True)
+    assert step(KEY, sequence_end=True) == 2
+    assert step(ENV_KEY, sequence_start=True, sequence_end=True) == 1
+
+
+@pytest.mark.parametrize(("other", "is_told"), [(KEY, True), (ENV_KEY, False)])
+def test_a_batchs_error_is_told_only_if_one_key_sent_all_of_it(server, other, is_told):
+    def error(key):
+        with pytest.raises(InferenceServerException) as caught:
+            Client(server, "http").run("quoter", {"x": row(8642)}, headers=bearer(key))
+        return caught.value.message()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert ["8642" in each for each in pool.map(error, [KEY, other])] == [is_told] * 2
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_stranger_cannot_see_or_use_a_registered_region(server, transport):
     client, memory = Client(server, transport), SharedMemory(create=True, size=16)
-    local, stranger = bearer(KEY), bearer(KEY, forwarded="for=192.0.2.1")
+    local, stranger = bearer(TOKEN), bearer(KEY)
     given = client.library.InferInput("x", [1, 4], "FP32")
     given.set_shared_memory("mine", 16)
     try:

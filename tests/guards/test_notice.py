@@ -48,7 +48,7 @@ def test_a_failure_has_an_id_that_finds_its_line_in_the_log(affine_server):
         channel.unary_unary(GRPC_PATH)(BAD)
 
     [entry] = logged(affine_server, made_up)
-    assert re.search(rf"a request failed.*127.0.0.1.*POST {INFERENCE}.*400 .*shape", entry)
+    assert re.search(rf"a request failed.*127.0.0.1.*POST {INFERENCE}.*400 invalid_input", entry)
     [entry] = logged(affine_server, dict(caught.value.trailing_metadata())["x-request-id"])
     assert re.search(rf"a request failed.*gRPC {GRPC_PATH}", entry)
 

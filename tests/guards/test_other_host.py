@@ -63,7 +63,7 @@ def hosts():
             yield home, away
 
 
-def test_another_host_may_infer_but_manages_only_with_the_token(hosts, tmp_path):
+def test_any_host_may_infer_but_manages_only_with_the_token(hosts, tmp_path):
     home, away = hosts
     repository = Repository(tmp_path)
     repository.scale("double", config=x_to_y())
@@ -77,7 +77,7 @@ def test_another_host_may_infer_but_manages_only_with_the_token(hosts, tmp_path)
         return json.loads(home.run(*words, *tokens))
 
     far = outcomes(*away, address=SERVER, tokens=["none", "u" * 32, TOKEN])
-    near = outcomes(address="127.0.0.1", tokens=["none"])
+    near = outcomes(address="127.0.0.1", tokens=["none", TOKEN])
 
     for transport, forbidden, absent in [
         ("http", "403", "400"),
@@ -86,4 +86,5 @@ def test_another_host_may_infer_but_manages_only_with_the_token(hosts, tmp_path)
         refused = {"infer": "ok", **dict.fromkeys(MANAGEMENT, forbidden)}
         taken = {**dict.fromkeys(refused, "ok"), "register": absent}
         assert far[f"{transport} none"] == far[f"{transport} {'u' * 32}"] == refused
-        assert far[f"{transport} {TOKEN}"] == near[f"{transport} none"] == taken
+        assert near[f"{transport} none"] == refused
+        assert far[f"{transport} {TOKEN}"] == near[f"{transport} {TOKEN}"] == taken

@@ -29,7 +29,15 @@ def test_a_note_is_no_key(tmp_path, text):
     assert read(tmp_path, text) == digests(ONE, TWO)
 
 
-@pytest.mark.parametrize("key", ["my-own-long-passphrase", "P@ss#w0rd!and:more", "q+Z/" * 5 + "=="])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "JBSWYADPEHPK3PXPOTUNIZAVERQ7WOLE",
+        "sk-Vb7xQ2mLp9TzR4wNc8Ye",
+        "P@ss#w0rd!and:more",
+        "q+Z/" * 5 + "==",
+    ],
+)
 def test_a_key_need_not_be_hex(tmp_path, key):
     assert read(tmp_path, key) == digests(key)
 
@@ -53,6 +61,26 @@ def test_other_text_is_refused_by_its_line_and_is_not_shown(tmp_path, line):
         read(tmp_path, f"{ONE}\n{line}\n")
 
     assert ONE not in refusal.value.message and TWO not in refusal.value.message
+
+
+@pytest.mark.parametrize("text", ["{name}", "{name}\n# {one}", "{name}\n{one}", "{one}\n{name}"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("the-warehouse-scanners", "MargaretOyelaran", "johannesschwarzkopf", "PUT_YOUR_KEY_HERE"),
+        *("WarehouseScanners2025", "k8s-prod-cluster-eu1", "ml-ops-ci-cd-us-west-2"),
+        *("2025-01-15T10:00:00Z", "/etc/npu-serving/keys.txt", "192.168.100.200/24"),
+        "the-scanners-of-the-warehouse-no",  # As long as the key.
+    ],
+)
+def test_a_name_on_a_line_of_its_own_is_refused(tmp_path, text, name):
+    with pytest.raises(ServingError, match="reads as words"):
+        read(tmp_path, text.format(name=name, one=ONE))
+
+
+def test_a_name_with_a_long_number_is_refused_beside_a_generated_key(tmp_path):
+    with pytest.raises(ServingError, match="line 1 has text that reads as words"):
+        read(tmp_path, f"liwei-13900001111\n{ONE}")
 
 
 def test_a_variable_holds_keys_of_any_form_between_commas():

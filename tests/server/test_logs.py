@@ -29,7 +29,7 @@ LOGGING_OP = """
 def test_a_python_models_text_is_one_line_and_its_traceback_several(tmp_path):
     repository = Repository(tmp_path)
     repository.python("m", TALKATIVE, x_to_y())
-    with repository.serving(env={"SERVING_LOG_PATH": str(tmp_path)}) as server:
+    with repository.serving("--log_bodies", env={"SERVING_LOG_PATH": str(tmp_path)}) as server:
         server.post_json(kserve(1, 2, 3, 4) | {"id": "a\nb\x1b[2J"}, "/v2/models/m/infer")
 
     assert " INFO a\\nb\\x1b[2J\n" in server.log

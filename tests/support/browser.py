@@ -19,12 +19,12 @@ _QUIET = [
 
 
 @contextmanager
-def chromium():
+def chromium(*flags):
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if not program:
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
+        browser = playwright.chromium.launch(executable_path=program, args=[*_QUIET, *flags])
         yield browser
         browser.close()
 

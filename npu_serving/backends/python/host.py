@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Coroutine
-from functools import cached_property
+from collections.abc import Callable, Coroutine
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,9 @@ from npu_serving.backends.python.responses import as_outcome
 from npu_serving.backends.python.services import Logger
 from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.redaction import redacted_traceback
 from npu_serving.core.request import Outcome, Terms
+from npu_serving.core.tenants import WITHHELD
 from npu_serving.core.tensors import Tensors
 
 _READY_POLL_SECONDS = 0.2
@@ -74,19 +76,22 @@ class _Host:
             LINK.send("ready", is_ready := self._is_ready())
             threading.Thread(target=self._watch_readiness, args=(is_ready,), daemon=True).start()
 
-    def execute(self, batch: list[tuple[int, Tensors, Terms]]) -> list[Outcome | None] | None:
-        """None stands for a reply that goes by a sender."""
+    def execute(
+        self, batch: list[tuple[int, Tensors, Terms]], is_shared: bool
+    ) -> list[Outcome | None] | None:
+        """None stands for a reply that goes by a sender. A shared batch is for several API keys."""
         requests = [IncomingRequest(*each, self._outputs, self._is_decoupled) for each in batch]
+        fail = partial(_fail, requests, is_shared)
         try:
             responses = self._model.execute(list(requests))
             if inspect.iscoroutine(responses):
                 if self._is_decoupled:
-                    asyncio.run_coroutine_threadsafe(_beside(responses, requests), self._loop)
+                    asyncio.run_coroutine_threadsafe(_beside(responses, fail), self._loop)
                     return None
                 responses = asyncio.run_coroutine_threadsafe(responses, self._loop).result()
             return self._outcomes(requests, responses)
         except Exception as error:
-            _fail(requests, error)
+            fail(error)
             return None
 
     def finalize(self) -> None:
@@ -128,25 +133,25 @@ class _Host:
                 LINK.send("ready", was_ready)
 
 
-async def _beside(work: Coroutine[Any, Any, Any], requests: list[IncomingRequest]) -> None:
+async def _beside(work: Coroutine[Any, Any, Any], fail: Callable[[Exception], None]) -> None:
     try:
         await work
     except Exception as error:
-        _fail(requests, error)
+        fail(error)
 
 
-def _fail(requests: list[IncomingRequest], error: Exception) -> None:
-    failure = _failure(error)
+def _fail(requests: list[IncomingRequest], is_shared: bool, error: Exception) -> None:
+    Logger.log_error(redacted_traceback(error))
+    failure = _failure(error, WITHHELD if is_shared else error)
     for request in requests:
         if request._sender:
             request._sender._is_closed = True
         LINK.send("reply", request._key, failure, True)
 
 
-def _failure(error: Exception) -> ServingError:
+def _failure(error: Exception, message: object) -> ServingError:
     """The traceback goes to the log. The caller learns only what was raised."""
-    Logger.log_error("".join(traceback.format_exception(error)).rstrip())
-    text = f"{type(error).__name__}: {one_line(error, 2000)}"
+    text = f"{type(error).__name__}: {one_line(message, 2000)}"
     return ServingError(Cause.INTERNAL, as_text(text))
 
 
@@ -164,7 +169,8 @@ def main(parent: str, descriptor: str) -> None:
         try:
             LINK.send("done", getattr(host, order)(*arguments))
         except Exception as error:
-            LINK.send("done", _failure(error))
+            Logger.log_error("".join(traceback.format_exception(error)).rstrip())
+            LINK.send("done", _failure(error, error))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 from npu_serving.catalog.interface import Catalog
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Caller, Request, Terms
+from npu_serving.core.request import Caller, Callers, Request, Terms
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
@@ -52,6 +52,8 @@ class PythonServices:
         streams: bool,
     ) -> None:
         deadline = time.monotonic() + self._request_timeout
+        if terms.sequence:  # It is the model's own, whichever tenants its steps are for.
+            caller = Callers([caller])
         request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, terms)
         request.counted_by = ITS_MAKER
         if streams:

@@ -9,6 +9,7 @@ from npu_serving.catalog.engines.wiring import Wiring
 from npu_serving.catalog.statistics import Statistics
 from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import Callers, Outcome, Request, wanted_by
+from npu_serving.core.tenants import WITHHELD, is_shared
 from npu_serving.repository.model import Model
 from npu_serving.runtime.runner import as_serving_error
 
@@ -90,6 +91,8 @@ class TensorSeat:
                 request.suspect = casts_suspicion(error)
             self._run_apart(batch, release)
             return
+        if error.cause is Cause.ENGINE and is_shared(batch):
+            error = ServingError(error.cause, f"the engine refused a batch; {WITHHELD}")
         try:
             for request in batch:
                 request.finish(error)

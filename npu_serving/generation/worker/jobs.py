@@ -19,6 +19,8 @@ class Job:
     adapter: int | None = None
     forced: Sequence[int] = ()
     """Tokens to take in place of the model's own choices, so as to score a text."""
+    tenant: bytes = b""
+    """It reuses only what the cache holds of this tenant's own prompts."""
 
 
 class Event(NamedTuple):

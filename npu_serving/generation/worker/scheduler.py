@@ -16,6 +16,7 @@ class _Slot:
     tokens: list[int] = field(default_factory=list)
     """Those whose keys and values it holds, or will once the steps under way have ended."""
     adapter: int | None = None
+    tenant: bytes = b""
 
 
 @dataclass(eq=False)
@@ -84,7 +85,7 @@ class Scheduler:
         slot = max(continued, key=kept.__getitem__, default=self._free[0])
         self._free.remove(slot)
         del slot.tokens[kept[slot] :]
-        slot.adapter = job.adapter
+        slot.adapter, slot.tenant = job.adapter, job.tenant
         sampler = Sampler(job.sampling, job.prompt)
         self._running[job.key] = _Running(
             job, slot, sampler, list(job.prompt[kept[slot] :]), kept[slot]
@@ -92,7 +93,8 @@ class Scheduler:
 
     def _keeps(self, slot: _Slot, job: Job) -> int:
         """The prompt's last token always runs, since its logits are needed."""
-        count = min(len(slot.tokens), len(job.prompt) - 1) if slot.adapter == job.adapter else 0
+        is_own = (slot.adapter, slot.tenant) == (job.adapter, job.tenant)
+        count = min(len(slot.tokens), len(job.prompt) - 1) if is_own else 0
         differs = np.flatnonzero(np.not_equal(slot.tokens[:count], job.prompt[:count]))
         return self._decoder.reusable(int(differs[0]) if len(differs) else count, len(slot.tokens))
 

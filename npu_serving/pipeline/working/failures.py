@@ -5,6 +5,7 @@ from enum import Enum
 from numbers import Integral
 
 from npu_serving.core.errors import Cause, ServingError, one_line, quoted
+from npu_serving.core.redaction import redacted, redacted_traceback
 from npu_serving.pipeline.channel import CustomException
 from npu_serving.pipeline.working.job import CURRENT_JOB
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
@@ -24,14 +25,18 @@ def failure_of(
     where, is_ours = f"op {op!r} failed in {hook}{ids}", isinstance(error, ServingError)
     cause = one_line(error) if is_ours else f"{type(error).__name__}: {one_line(error)}"
     cause = cause.encode(errors="replace").decode()
-    whose = {"request_id": job and job.request_id}
-    log.error("%s: %s", where, cause, exc_info=None if is_ours else error, extra=whose)
+    if job:
+        traceback = None if is_ours else redacted_traceback(error)
+        extra = {"request_id": job.request_id, "traceback": traceback}
+        log.error("%s: %s", where, redacted(error), extra=extra)
+    else:
+        log.error("%s: %s", where, cause, exc_info=None if is_ours else error)
     if isinstance(error, PipelineError):
         return PipelineError(error.code, f"{where}: {cause}", error.err_no)
     if isinstance(error, ServingError) and error.cause is Cause.DEADLINE:
         code = ChannelDataErrcode.TIMEOUT
     if isinstance(error, CustomException):
-        told = cause if error.is_for_caller else "the server's log has the cause"
+        told = cause if error.is_for_caller else "the server's log says where"
         return PipelineError(code, f"{where}: {told}", error_number(error.code))
     return PipelineError(code, f"{where}: {cause}")
 

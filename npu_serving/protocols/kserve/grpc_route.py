@@ -14,6 +14,7 @@ from npu_serving.protocols.kserve.messages import parse
 from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.repeats import KServeGuide, may_repeat
 from npu_serving.wire.connection import RpcCall
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
 
@@ -31,7 +32,7 @@ class ModelInferRoute:
         try:
             request = parse("ModelInferRequest", body)
         except ServingError as error:
-            call.fail(error, TRITON_STATUS_OF)
+            call.fail(counted(error), TRITON_STATUS_OF)
             return
         where = (self._plane, request.model_name, request.model_version)
         teach = partial(self._teach, where, body) if self._express.is_due_a_lesson(body) else None

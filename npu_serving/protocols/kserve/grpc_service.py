@@ -20,6 +20,7 @@ from npu_serving.protocols.kserve.plane import (
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.wire.call import check_may_manage
 from npu_serving.wire.connection import RpcCall
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
@@ -160,4 +161,4 @@ def _reply(call: RpcCall, kind: str, document: Document) -> None:
 
 
 def _fail(call: RpcCall, error: ServingError) -> None:
-    call.fail(error, TRITON_STATUS_OF)
+    call.fail(counted(error), TRITON_STATUS_OF)

@@ -20,6 +20,7 @@ from npu_serving.protocols.kserve.json_tensors import member, read_object
 from npu_serving.protocols.kserve.plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
 from npu_serving.wire.call import check_may_manage
 from npu_serving.wire.http_call import HttpCall
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.routes import Methods, Routes
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
@@ -167,4 +168,4 @@ def _guarded(handle: Callable[[HttpCall], None], call: HttpCall) -> None:
 
 
 def _fail(call: HttpCall, error: ServingError) -> None:
-    call.fail(error, TRITON_STATUS_OF)
+    call.fail(counted(error), TRITON_STATUS_OF)

@@ -59,6 +59,10 @@ class Answer:
         return self._call.request_id
 
     @property
+    def tenant(self) -> bytes:
+        return self._call.tenant
+
+    @property
     def gone(self) -> bool:
         """One choice's failure ends the others."""
         return self._call.gone or self.ended.done()

@@ -22,9 +22,10 @@ from npu_serving.runtime.worker_main import live_and_die_with
 from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
 from npu_serving.wire.call import Call
 from npu_serving.wire.certificates import TlsFiles
-from npu_serving.wire.connection import SLOW_READER_SECONDS, RpcCall, for_caller
+from npu_serving.wire.connection import SLOW_READER_SECONDS, for_caller
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.porch import Porch
+from npu_serving.wire.refusals import REFUSALS
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.site import HouseRules, Site
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from npu_serving.wire.grpc_calls import GrpcStream
 
 _SWEEP_SECONDS = 0.05
+_REPORT_SECONDS = 0.2
 _FOR_EVER = 1e6  # None would make the socket block for the event loop too.
 _STOPPING = "the server is shutting down"
 
@@ -81,8 +83,15 @@ class _FrontEnd(Link, Routes):
         self.rpc = {path: partial(self._serve_rpc, path) for path in methods}
         self.streams = {path: partial(self._open_stream, path) for path in streams}
         self.porch.set_result(Porch(Site(self, rules), tls))
+        self._report_refusals()
 
-    def _serve_rpc(self, path: str, call: RpcCall) -> None:
+    def _report_refusals(self) -> None:
+        if REFUSALS:
+            self.send(("refused", -1, REFUSALS.copy()))
+            REFUSALS.clear()
+        asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report_refusals)
+
+    def _serve_rpc(self, path: str, call: Any) -> None:
         body, call.body = call.body, b""
         self.send(("rpc", self._keep(call), _who(call), path, call.timeout, body), len(body))
 
@@ -110,8 +119,8 @@ class _FrontEnd(Link, Routes):
             asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
 
-def _who(call: "RpcCall | Call") -> Who:
-    return call.may_manage, call.request_id
+def _who(call: Call) -> Who:
+    return call.may_manage, call.request_id, call.tenant
 
 
 async def _serve(link: socket.socket, sockets: socket.socket) -> None:

@@ -6,8 +6,8 @@ from typing import Any, cast
 from npu_serving.runtime.framing import framed, take_messages
 
 Note = tuple[Any, ...]
-Who = tuple[bool, str]
-"""Whether a caller may manage the server, and its request's id."""
+Who = tuple[bool, str, bytes]
+"""Whether a caller may manage the server, its request's id, and its tenant."""
 PLAIN, SECURE = b"+", b"S"
 """What goes with a client's socket: whether its port takes TLS."""
 WIND_DOWN = b"-"

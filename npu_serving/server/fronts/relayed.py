@@ -3,6 +3,7 @@
 What a handler does to a stand-in is sent back, and done to the real call.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
@@ -12,6 +13,7 @@ from npu_serving.wire.access import Headers
 from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import JSON, HttpCall
 from npu_serving.wire.http_head import Head
+from npu_serving.wire.refusals import REFUSALS, counted
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.statuses import STATUS_OF, Statuses
 
@@ -41,7 +43,7 @@ class MainEnd(Link):
             except Exception as error:
                 refusal = for_caller(error)
                 if call := self.calls.get(number):
-                    call.fail(refusal)
+                    call.fail(counted(refusal))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.calls.clear()
@@ -70,6 +72,9 @@ class MainEnd(Link):
     def _gone(self, number: int) -> None:
         self.calls.pop(number, None)
 
+    def _refused(self, number: int, counts: Counter[Cause]) -> None:
+        REFUSALS.update(counts)
+
 
 _TAKE: dict[str, Callable[..., None]] = {
     "http": MainEnd._http,
@@ -77,6 +82,7 @@ _TAKE: dict[str, Callable[..., None]] = {
     "open": MainEnd._open,
     "message": MainEnd._message,
     "gone": MainEnd._gone,
+    "refused": MainEnd._refused,
 }
 
 
@@ -100,6 +106,10 @@ class _StandIn:
     @property
     def request_id(self) -> str:
         return self._who[1]
+
+    @property
+    def tenant(self) -> bytes:
+        return self._who[2]
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self._end("fail", (error, statuses))

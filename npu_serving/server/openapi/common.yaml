@@ -17,7 +17,7 @@ paths: {}
 refusals:
   400: The request is malformed, or does not suit the model. The message says how.
   401: The server has API keys, and the request has none of them.
-  403: It changes the server, which only the admin token or a direct call from loopback may do.
+  403: It changes the server without the right to, or comes from a web page of another origin.
   404: There is no such model, version, region or route.
   408: The request came too slowly.
   413: The request is past a limit on its size. The message names the limit.

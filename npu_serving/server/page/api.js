@@ -24,6 +24,8 @@ function reasonIn(body) {
 }
 
 async function call(path, { headers = {}, ...options }) {
+  // Tells the server that this is its own page, where a proxy has hidden the page's host.
+  headers["X-Npu-Serving-Page"] = "1";
   if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store", redirect: "error" });
   if (!response.ok) throw new Refusal(response.status, await response.text());
