@@ -15,7 +15,7 @@ from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.catalog.store.store import Store
 from npu_serving.core.errors import Cause, NoRoom
 from npu_serving.core.request import Request
-from npu_serving.runtime.threads import ThreadRunner
+from npu_serving.runtime.supervisor import SupervisedRunner
 from tests.support.triton import Repository, row, x_to_y
 
 ON_CPU = "instance_group { kind: KIND_CPU }"
@@ -80,7 +80,7 @@ def test_a_load_that_found_its_device_full_is_tried_again(repository, monkeypatc
 
     async def scenario():
         async with polling(repository) as store:
-            monkeypatch.setattr(ThreadRunner, "load", without_room)
+            monkeypatch.setattr(SupervisedRunner, "load", without_room)
             await until(lambda: failure_of(store, "m"))
             monkeypatch.undo()
             await until(lambda: store.is_model_ready("m"))

@@ -257,3 +257,20 @@ def test_kill_9_of_the_server_leaves_no_worker_and_none_of_their_children(tmp_pa
         server.process.wait()
 
     wait_until(lambda: all(map(has_ended, family)))
+
+
+def test_an_op_that_balloons_fails_its_request_and_is_replaced(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        class Grows(Op):
+            def postprocess(self, inputs, fed, data_id, log_id):
+                kept = [(np.ones(1 << 20), time.sleep(0.005)) for _ in range(int(fed["n"]))]
+                return {"n": str(len(kept))}, None, ""
+
+        serve(Grows("grows", [read]))
+        """,
+    )
+    with running_script(script, "--run_memory_mb", "100") as server:
+        assert "more than 100 MiB of memory" in ask(server, {"n": 200})["err_msg"]
+        assert ask(server, {"n": 2})["n"] == "2"
