@@ -1,16 +1,18 @@
-"""Soak a real server on emulated cards with mixed load and faults. It exits 1 on any breach."""
+"""Soak two real servers on emulated cards with mixed load and faults. It exits 1 on any breach."""
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from tests.soak import gauges, models
+from tests.soak import gauges, models, pipeline
 from tests.soak.drops import DROPS
 from tests.soak.judge import Record, Upset, breaches
 from tests.soak.load import PROTOCOLS, Load
@@ -18,12 +20,11 @@ from tests.soak.report import tables
 from tests.soak.upsets import Upsets
 from tests.support.emulator import Emulator
 from tests.support.paths import CACHE
+from tests.support.pipelines import running_script
 from tests.support.server import serving
 
-_FLAGS = (
-    *("--model-control-mode", "explicit", "--load-model", "*", "--use_ascend_cl"),
-    *("--run_timeout", 5, "--request_timeout", 60, "--thread", 1),
-)
+_REPOSITORY = ("--model-control-mode=explicit", "--load-model=*", "--use_ascend_cl", "--thread=1")
+_LIMITS = ("--run_timeout=5", "--request_timeout=60", "--run_memory_mb=256")
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "ORT_DISABLE_TELEMETRY": "1"}
 _WARM_UP_ROUNDS = 2
 
@@ -31,9 +32,10 @@ _WARM_UP_ROUNDS = 2
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="of load (default: 20)")
+    parser.add_argument("--once", action="store_true", help="each upset once, with no samples")
     parser.add_argument("--seed", type=int, default=0, help="of the schedule and the requests")
     parser.add_argument("--out", type=Path, default=CACHE / "soak", help="for the log and samples")
-    parser.add_argument("flags", nargs="*", metavar="-- FLAG", help="further flags for the server")
+    parser.add_argument("flags", nargs="*", metavar="-- FLAG", help="further flags for the servers")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
         record = soak(Path(folder), options)
@@ -41,7 +43,8 @@ def main():
     (options.out / "server.log").write_text(record.log)
     (options.out / "samples.json").write_text(json.dumps(record.samples, indent=1))
     found = breaches(record)
-    print(f"\n{options.minutes:g} minutes on emulated cards, seed {options.seed}.\n")
+    length = "One round" if options.once else f"{options.minutes:g} minutes"
+    print(f"\n{length} on emulated cards, seed {options.seed}.\n")
     print(tables(record), "", *(f"BREACH: {each}" for each in found), sep="\n")
     print(f"{'Failed' if found else 'Passed'}. The log and the samples are in {options.out}")
     return 1 if found else 0
@@ -51,23 +54,31 @@ def soak(folder, options):
     root = models.build(folder)
     emulator = Emulator(folder / "host", f"910B3:{models.SOUND_CARD},{models.FAULTY_CARD}")
     emulator.poison(models.POISON)
-    record = Record([*PROTOCOLS, *DROPS, *(each.name for each in models.USUAL)])
-    flags = ["--model-repository", root, *_FLAGS, *options.flags]
+    names = [*PROTOCOLS, *DROPS, *(each.name for each in models.USUAL)]
+    record = Record(names, judges_growth=not options.once)
+    flags, script = [*_LIMITS, *options.flags], pipeline.build(folder)
+    stored = ["--model-repository", root, *_REPOSITORY]
     print("Loading the models", file=sys.stderr)
-    with serving(*flags, prefix=emulator.prefix, env=_ENVIRONMENT) as server:
-        pid, random = emulator.command_pid(server.process), np.random.default_rng(options.seed)
-        with Load(server, options.seed) as load:
-            upsets = Upsets(server, emulator, root, load, random)
-            record.planned += upsets.all
-            try:
+    with (
+        serving(*stored, *flags, prefix=emulator.prefix, env=_ENVIRONMENT) as server,
+        running_script(script, *flags, prefix=emulator.prefix) as ops,
+    ):
+        pids = [emulator.command_pid(each.process) for each in (server, ops)]
+        load = Load(server, ops, options.seed)
+        upsets = Upsets(server, ops, emulator, root, load, np.random.default_rng(options.seed))
+        record.planned += upsets.all
+        try:
+            with load:
                 schedule = _schedule(list(upsets.all), options)
-                _upset(upsets, schedule, record, lambda: gauges.sample(pid, emulator))
-            except (AssertionError, OSError, psutil.Error) as error:
-                record.mishaps.append(f"{record.upsets[-1].name}: {error}")
-        family = server.descendants if server.process.poll() is None else []
-        record.exit_status = server.stop()
-        record.survivors = _survivors(family)
-        record.log = server.log
+                _upset(upsets, schedule, record, partial(gauges.sample, pids, emulator))
+            upsets.wait_until_all_are_answered()
+        except (AssertionError, OSError, psutil.Error) as error:
+            record.mishaps.append(f"{record.upsets[-1].name}: {error}")
+        for each in (ops, server):
+            family = each.descendants if each.process.poll() is None else []
+            record.exit_statuses.append(each.stop())
+            record.survivors += _survivors(family)
+        record.log = f"{server.log}\nThe pipeline's server:\n{ops.log}"
     record.exchanges, record.drops = load.exchanges, load.drops
     record.mishaps += [f"a client stopped: {error}" for error in load.errors]
     record.emulator_report = emulator.report()
@@ -77,7 +88,9 @@ def soak(folder, options):
 def _schedule(names, options):
     """Rounds of every upset, each in an order of its own."""
     random, end = np.random.default_rng(options.seed), time.monotonic() + 60 * options.minutes
-    while True:
+    if options.once:
+        yield from random.permutation(names).tolist()
+    while not options.once:
         for name in random.permutation(names).tolist():
             if time.monotonic() > end:
                 return
@@ -85,7 +98,7 @@ def _schedule(names, options):
 
 
 def _upset(upsets, schedule, record, take_sample):
-    started = time.monotonic()
+    started, sample = time.monotonic(), {"processes": math.inf}
     for name in schedule:
         (act, may_fail), began = upsets.all[name], time.monotonic()
         try:
@@ -93,11 +106,12 @@ def _upset(upsets, schedule, record, take_sample):
             upsets.wait_for_recovery()
         finally:
             record.upsets.append(Upset(name, began, time.monotonic(), may_fail))
-        sample = take_sample()
+        if record.judges_growth:
+            sample = take_sample(sample["processes"])
+            name += f"; then {sample['all memory, MB']:.0f} MB, {sample['processes']} processes"
         if len(record.upsets) > _WARM_UP_ROUNDS * len(upsets.all):
             record.samples.append(sample)
-        held = f"{sample['all memory, MB']:.0f} MB, {sample['descriptors']} descriptors"
-        print(f"{time.monotonic() - started:5.0f} s  {name}; then {held}", file=sys.stderr)
+        print(f"{time.monotonic() - started:5.0f} s  {name}", file=sys.stderr)
 
 
 def _survivors(family):

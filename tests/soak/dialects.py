@@ -1,10 +1,12 @@
 """Questions as each protocol's bytes, and its replies as arrays."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
+from npu_serving.protocols.pipeline import messages as pipeline
 from tests.soak.questions import Refusal
 from tests.support.server import INFERENCE, from_json
 from tests.support.wire import Response, encoded
@@ -79,19 +81,9 @@ class KserveProto:
 
 
 class OpenAi:
-    """Prompts for an even number of tokens are streamed."""
-
     @staticmethod
     def request(prompt):
-        document = {
-            "model": prompt.model,
-            "prompt": " ".join(prompt.words),
-            "max_tokens": prompt.count,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": prompt.count % 2 == 0,
-        }
-        return "/v1/completions", {}, json.dumps(document).encode()
+        return _generation("/v1/completions", prompt, prompt=" ".join(prompt.words))
 
     @staticmethod
     def answer(headers, body):
@@ -100,7 +92,60 @@ class OpenAi:
         events = [json.loads(text) for text in texts if text != b"[DONE]"]
         if error := events[-1].get("error"):
             return Refusal("an event", error["message"])
-        return "".join(event["choices"][0]["text"] for event in events)
+        choices = [event["choices"][0] for event in events]
+        ends = [at for at, each in enumerate(choices) if each["finish_reason"]]
+        assert ends == [len(choices) - 1], f"it must end once, but its choices are {choices}"
+        return "".join(map(_text_of, choices))
+
+
+class OpenAiChat(OpenAi):
+    @staticmethod
+    def request(prompt):
+        messages = [{"role": "user", "content": " ".join(prompt.words)}]
+        return _generation("/v1/chat/completions", prompt, messages=messages)
+
+
+class PipelineJson:
+    @staticmethod
+    def request(question):
+        return "/test/prediction", {}, json.dumps(_pipeline_request(question)).encode()
+
+    @staticmethod
+    def answer(headers, body):
+        return _pipeline_answer(SimpleNamespace(**json.loads(body)))
+
+
+class PipelineProto:
+    @staticmethod
+    def body(question):
+        return pipeline.Request(**_pipeline_request(question)).SerializeToString()
+
+    @staticmethod
+    def answer(body):
+        return _pipeline_answer(pipeline.Response.FromString(body))
+
+
+def _generation(path, asked, **given):
+    terms = {"max_tokens": asked.count, "temperature": 0, "ignore_eos": True}
+    document = {"model": asked.model, "stream": asked.is_streamed, **terms, **given}
+    return path, {}, json.dumps(document).encode()
+
+
+def _text_of(choice):
+    message = choice.get("message") or choice.get("delta") or {}
+    return choice.get("text") or message.get("content") or ""
+
+
+def _pipeline_request(question):
+    name, shape, values = question.tensor
+    return {"key": [name, "shape"], "value": [json.dumps(values.tolist()), json.dumps(shape)]}
+
+
+def _pipeline_answer(reply):
+    if reply.err_no:
+        return Refusal(reply.err_no, reply.err_msg)
+    [y] = reply.value
+    return np.array(json.loads(y))
 
 
 def _paddle_tensor(question):

@@ -52,7 +52,7 @@ def mid_reply(server, random):
 
 def mid_generation(server, random):
     prompt = Prompt(random)
-    prompt.count = 40
+    prompt.count, prompt.is_streamed = 40, True
     with _leaving(server, random) as connection:
         connection.sendall(http_bytes(dialects.OpenAi, prompt))
         connection.recv(1)

@@ -1,4 +1,4 @@
-"""What the server and all its descendants hold."""
+"""What the servers and all their descendants hold."""
 
 import re
 import time
@@ -7,16 +7,24 @@ from pathlib import Path
 
 import psutil
 
-_READINGS, _SECONDS_APART = 8, 0.25
+_READINGS, _MOST_READINGS, _SECONDS_APART = 8, 60, 0.25
 
 
-def sample(pid, emulator):
-    """The least of several readings, which leaves out passing connections and probes."""
-    readings = []
-    for _ in range(_READINGS):
+def sample(pids, emulator, usual_processes):
+    """The least of several readings, which leaves out passing connections and probes.
+
+    While there are more processes than usual it reads on, since an audit's worker soon ends.
+    """
+    least = {}
+    for count in range(1, _MOST_READINGS + 1):
         time.sleep(_SECONDS_APART)
-        readings.append({**read(pid), "card memory, MB": emulator.memory_used() / 1e6})
-    return {name: min(each[name] for each in readings) for name in readings[0]}
+        now = {"card memory, MB": emulator.memory_used() / 1e6}
+        for pid in pids:
+            now |= {name: now.get(name, 0) + value for name, value in read(pid).items()}
+        least = {name: min(value, least.get(name, value)) for name, value in now.items()}
+        if count >= _READINGS and least["processes"] <= usual_processes:
+            break
+    return least
 
 
 def read(pid):

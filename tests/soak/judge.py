@@ -28,6 +28,7 @@ class Exchange(NamedTuple):
     ended: float
     verdict: Verdict
     detail: str = ""
+    is_owed_a_retry: bool = False
 
 
 class Upset(NamedTuple):
@@ -50,7 +51,9 @@ class Record:
     mishaps: list = field(default_factory=list)
     """What stopped a client or an upset."""
     log: str = ""
-    exit_status: int | None = None
+    exit_statuses: list = field(default_factory=list)
+    """Of each server."""
+    judges_growth: bool = True
     emulator_report: list = field(default_factory=list)
     survivors: list = field(default_factory=list)
 
@@ -60,8 +63,7 @@ def breaches(record):
     found += [f"the log has: {line}" for line in dict.fromkeys(_TROUBLE.findall(record.log))]
     found += [f"the emulator reports: {line}" for line in record.emulator_report]
     found += [f"a process outlived the server: {each}" for each in record.survivors]
-    if record.exit_status != 0:
-        found.append(f"the server's exit status was {record.exit_status}")
+    found += [f"a server's exit status was {each}" for each in record.exit_statuses if each]
     return found
 
 
@@ -89,7 +91,8 @@ def _of_requests(record):
 
 
 def _is_excused(exchange, upsets):
-    return any(exchange.model in each.may_fail and _overlap(exchange, each) for each in upsets)
+    excuses = (each for each in upsets if exchange.model in each.may_fail)
+    return not exchange.is_owed_a_retry and any(_overlap(exchange, each) for each in excuses)
 
 
 def _overlap(exchange, upset):
@@ -104,6 +107,8 @@ def _of_coverage(record):
 
 
 def _of_growth(record):
+    if not record.judges_growth:
+        return
     if len(record.samples) < LEAST_SAMPLES:
         count = len(record.samples)
         yield f"too short to judge growth: {count} samples after warm-up, of {LEAST_SAMPLES} needed"

@@ -11,7 +11,8 @@ from contextlib import suppress
 import grpc
 from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelStreamInferResponse
 
-from tests.soak.dialects import KserveProto, PaddleProto
+from npu_serving.protocols.pipeline.messages import RPC_PATH
+from tests.soak.dialects import KserveProto, PaddleProto, PipelineProto
 from tests.soak.questions import Prompt, Refusal
 from tests.support.wire import GRPC_PATH, brpc_frame, brpc_replies, grpc_channel
 
@@ -85,7 +86,8 @@ class Http:
             if response.status == 200:
                 yield self._dialect.answer(response.headers, body)
             else:
-                yield Refusal(response.status, json.loads(body)["error"])
+                refusal = json.loads(body)
+                yield Refusal(response.status, refusal.get("error") or refusal["message"])
 
     def close(self):
         self._reader.file.close()
@@ -143,6 +145,14 @@ class KserveGrpc(_Grpc):
 
     def answer(self, body):
         return KserveProto.answer(ModelInferResponse.FromString(body))
+
+
+class PipelineGrpc(_Grpc):
+    path = RPC_PATH
+    answer = staticmethod(PipelineProto.answer)
+
+    def body(self, question):
+        return question.as_sent(PipelineProto.body(question))
 
 
 class KserveStream:

@@ -10,10 +10,10 @@ import numpy as np
 from tests.soak import dialects, lines
 from tests.soak.drops import DROPS
 from tests.soak.judge import Exchange
-from tests.soak.models import USUAL
+from tests.soak.models import MODELS, PIPELINE, USUAL
 from tests.soak.questions import FLAWS, Prompt, Question, Silence, Verdict, verdict_on
 
-PROTOCOLS = {
+FOR_TENSORS = {
     "Paddle, HTTP JSON": partial(lines.Http, dialects.PaddleJson),
     "Paddle, HTTP protobuf": partial(lines.Http, dialects.PaddleProto),
     "Paddle, brpc": lines.Brpc,
@@ -22,8 +22,16 @@ PROTOCOLS = {
     "KServe, HTTP binary": partial(lines.Http, dialects.KserveBinary),
     "KServe, gRPC": lines.KserveGrpc,
     "KServe, gRPC stream": lines.KserveStream,
-    "OpenAI": partial(lines.Http, dialects.OpenAi),
 }
+FOR_TEXT = {
+    "OpenAI, completions": partial(lines.Http, dialects.OpenAi),
+    "OpenAI, chat": partial(lines.Http, dialects.OpenAiChat),
+}
+FOR_PIPELINE = {
+    "Pipeline, HTTP": partial(lines.Http, dialects.PipelineJson),
+    "Pipeline, gRPC": lines.PipelineGrpc,
+}
+PROTOCOLS = FOR_TENSORS | FOR_TEXT | FOR_PIPELINE
 _BAD_SHARE, _COMPRESSED_SHARE = 0.1, 0.2
 _BURSTS = (1, 1, 2, 4, 8)
 _KEPT_PAUSE, _FRESH_PAUSE, _DROP_PAUSE = 0.2, 1.0, 0.4
@@ -31,12 +39,12 @@ _KEPT_PAUSE, _FRESH_PAUSE, _DROP_PAUSE = 0.2, 1.0, 0.4
 
 
 class Load:
-    def __init__(self, server, seed):
+    def __init__(self, server, pipeline, seed):
         self.exchanges = []
         self.drops = Counter(dict.fromkeys(DROPS, 0))
         self.errors = []
         """Of the clients themselves."""
-        self._server, self._enough = server, threading.Event()
+        self._server, self._pipeline, self._enough = server, pipeline, threading.Event()
         work = [partial(self._call, name, keeps) for name in PROTOCOLS for keeps in (True, False)]
         self._threads = [
             threading.Thread(target=self._run, args=[each, [seed, index]], daemon=True)
@@ -53,6 +61,9 @@ class Load:
         for thread in self._threads:
             thread.join()
 
+    def connect(self, protocol):
+        return PROTOCOLS[protocol](self._pipeline if protocol in FOR_PIPELINE else self._server)
+
     def ask(self, protocol, line, questions, compressed=False):
         """Records each exchange. False if the line is of no further use."""
         sent, replies = time.monotonic(), []
@@ -64,8 +75,12 @@ class Load:
             replies += [silence] * (len(questions) - len(replies))
         for question, (reply, ended) in zip(questions, replies, strict=True):
             verdict = verdict_on(question, reply)
-            detail = "" if verdict in (Verdict.RIGHT, Verdict.BAD_REFUSED) else repr(reply)[:300]
-            self.exchanges.append(Exchange(protocol, question.model, sent, ended, verdict, detail))
+            is_usual = verdict in (Verdict.RIGHT, Verdict.BAD_REFUSED) and question.flaw != "poison"
+            detail = "" if is_usual else repr(reply)[:300]
+            is_owed = verdict is Verdict.REFUSED and question.is_owed_a_retry(reply)
+            self.exchanges.append(
+                Exchange(protocol, question.model, sent, ended, verdict, detail, is_owed)
+            )
         return not isinstance(replies[-1][0], Silence)
 
     def _run(self, work, seed):
@@ -77,7 +92,7 @@ class Load:
     def _call(self, protocol, keeps, random):
         line, pause = None, _KEPT_PAUSE if keeps else _FRESH_PAUSE
         while not self._enough.wait(random.exponential(pause)):
-            line = line or PROTOCOLS[protocol](self._server)
+            line = line or self.connect(protocol)
             compressed = random.random() < _COMPRESSED_SHARE
             if not (self.ask(protocol, line, _burst(protocol, random), compressed) and keeps):
                 line.close()
@@ -104,9 +119,11 @@ def _burst(protocol, random):
     def flaw():
         return random.choice(flaws) if random.random() < _BAD_SHARE else None
 
-    if protocol == "OpenAI":
+    if protocol in FOR_TEXT:
         return [Prompt(random, flaw() and "too long")]
     count = random.choice(_BURSTS)
+    if protocol in FOR_PIPELINE:
+        return [Question(MODELS[PIPELINE], random, flaw()) for _ in range(count)]
     if random.random() < 0.5:  # Requests that look alike take the server's express path.
         model = random.choice(USUAL)
         return [Question(model, random, flaw(), rows=1) for _ in range(count)]

@@ -6,7 +6,7 @@ from enum import Enum
 
 import numpy as np
 
-from tests.soak.models import LANGUAGE, POISON, WORDS, continuation
+from tests.soak.models import LANGUAGE, WORDS, continuation
 
 FLAWS = ("wrong name", "wrong shape", "too few values", "cut body")
 _LARGEST = 500  # So that fp16 holds every answer of a card exactly.
@@ -47,8 +47,11 @@ class Question:
         x[0, :3] = [self.serial // _LARGEST**place % _LARGEST + 1 for place in range(3)]
         self.x = x.astype(np.float32)
 
-    def poison(self):
-        self.x[0, -1], self.flaw = POISON, "poison"
+    def poison(self, value):
+        self.x[0, -1], self.flaw = value, "poison"
+
+    def is_owed_a_retry(self, reply):
+        return False
 
     @property
     def tensor(self):
@@ -74,6 +77,11 @@ class Prompt:
         self.flaw = flaw
         self.words = list(random.choice(WORDS, 100 if flaw else random.integers(1, 9)))
         self.count = int(random.integers(1, 5))
+        self.is_streamed = bool(random.integers(2))
+
+    def is_owed_a_retry(self, reply):
+        """Whether it is known to have had no token, so that no upset excuses its refusal."""
+        return self.count == 1 or (self.is_streamed and reply.status != "an event")
 
     def is_answered_by(self, text):
         return text.split() == continuation(self.words[-1], self.count)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.soak import gauges
 from tests.soak.judge import ALLOWED_GROWTH, Exchange, Record, Upset, breaches
-from tests.soak.load import PROTOCOLS, Load
+from tests.soak.load import FOR_TENSORS, Load
 from tests.soak.models import MODELS
 from tests.soak.questions import Prompt, Question, Refusal, Silence, Verdict, verdict_on
 from tests.soak.report import tables
@@ -27,7 +27,7 @@ SOUND = Record(
     upsets=[Upset("kill", 10, 20, ["python"])],
     samples=[LEVEL] * 30,
     log="INFO ready\nWARNING npu:1 is out of service\n",
-    exit_status=0,
+    exit_statuses=[0, 0],
 )
 
 
@@ -47,7 +47,7 @@ def test_a_sound_record_has_no_breach_and_its_figures_are_printed():
     [
         ({"log": "x\nTraceback (most recent call last):\n"}, "the log has: Traceback"),
         ({"log": "ERROR a request hit a bug in the server"}, "hit a bug"),
-        ({"exit_status": 70}, "exit status was 70"),
+        ({"exit_statuses": [0, 70]}, "exit status was 70"),
         ({"emulator_report": ["leak: a stream"]}, "leak: a stream"),
         ({"survivors": [123]}, "outlived the server: 123"),
         ({"mishaps": ["it never recovered"]}, "never recovered"),
@@ -74,6 +74,15 @@ def test_a_refusal_is_excused_only_during_an_upset_that_may_fail_its_model():
     assert not breaches(with_exchange(Verdict.REFUSED, sent=9, ended=11))
     assert breaches(with_exchange(Verdict.REFUSED, sent=21, ended=22))
     assert breaches(with_exchange(Verdict.REFUSED, model="cpu"))
+
+
+def test_no_upset_excuses_the_refusal_of_a_prompt_that_had_no_token():
+    prompt, at_once, later = Prompt(RANDOM), Refusal(500, "lost"), Refusal("an event", "lost")
+    prompt.count, prompt.is_streamed = 3, True
+    refused = Exchange("brpc", "python", 12, 13, Verdict.REFUSED, is_owed_a_retry=True)
+
+    assert prompt.is_owed_a_retry(at_once) and not prompt.is_owed_a_retry(later)
+    assert breaches(replace(SOUND, exchanges=[*SOUND.exchanges, refused]))
 
 
 @pytest.mark.parametrize("gauge", ALLOWED_GROWTH)
@@ -103,6 +112,12 @@ def test_the_gauges_see_what_a_descendant_takes():
     assert after["server's memory, MB"] < 5
 
 
+def test_a_sample_outwaits_a_process_that_soon_ends():
+    no_cards = SimpleNamespace(memory_used=lambda: 0)
+    with subprocess.Popen(["sh", "-c", "sleep 3; read line"], stdin=subprocess.PIPE) as parent:
+        assert gauges.sample([parent.pid], no_cards, usual_processes=1)["processes"] == 1
+
+
 def test_only_its_own_answer_is_right():
     mine, other = (Question(MODELS["cpu"], RANDOM, rows=2) for _ in range(2))
     prompt = Prompt(RANDOM)
@@ -125,19 +140,19 @@ def test_a_refusal_must_say_why_and_a_bad_request_must_get_one():
 
 
 def test_every_client_tells_right_from_wrong_and_a_dead_server_from_a_refusal(tmp_path):
-    repository, protocols = Repository(tmp_path), [name for name in PROTOCOLS if name != "OpenAI"]
+    repository = Repository(tmp_path)
     for name, body in [("cpu", "Mul(cpu_in, k)"), ("python", "Mul(python_in, k)")]:
         ends = f"(float[N, 8] {name}_in) => (float[N, 8] y) <float k = {{5.0}}>"
         repository.onnx(name, f"{ends} {{ y = {body} }}")
 
     def verdicts(protocol, line):
-        load = Load(SimpleNamespace(), 0)
+        load = Load(None, None, 0)
         asked = [("cpu", None), ("python", None), ("cpu", "wrong shape")]
         load.ask(protocol, line, [Question(MODELS[m], RANDOM, flaw) for m, flaw in asked], True)
         return [each.verdict for each in load.exchanges]
 
     with repository.serving() as server:
-        lines = {name: PROTOCOLS[name](server) for name in protocols}
+        lines = {name: connect(server) for name, connect in FOR_TENSORS.items()}
         for name, line in lines.items():
             assert verdicts(name, line) == [Verdict.RIGHT, Verdict.WRONG, Verdict.BAD_REFUSED], name
         server.close()

@@ -1,5 +1,7 @@
 """What is done to the server, one thing at a time. Each must be seen to take effect."""
 
+import platform
+import re
 import shutil
 import time
 from contextlib import closing
@@ -7,19 +9,26 @@ from functools import partial
 
 import psutil
 
-from tests.soak.load import PROTOCOLS
-from tests.soak.models import FAULTY_CARD, HOMES, LANGUAGE, MODELS
+from tests.soak.load import FOR_PIPELINE, FOR_TENSORS
+from tests.soak.models import FAULTY_CARD, HARMED_BY, HOMES, LANGUAGE, MODELS, PIPELINE, POISON
 from tests.soak.questions import Question
 from tests.support.server import wait_until
 
 _HEARTBEAT_LOST, _KERNEL_FAILED = 507010, 507011
 _RECOVERY_SECONDS = 120
+_OF_DIVISION = "SIGFPE" if platform.machine() == "x86_64" else "Gather"
+_SIGNS = {
+    "crashing": f"{_OF_DIVISION}|exited with status 1",
+    "hanging": "hung",
+    "ballooning": "--run_memory_mb",
+}
+"""What the refusal of each harmful input must say."""
 
 
 class Upsets:
-    def __init__(self, server, emulator, root, load, random):
+    def __init__(self, server, pipeline, emulator, root, load, random):
         self._server, self._emulator, self._root = server, emulator, root
-        self._load, self._random = load, random
+        self._pipeline, self._load, self._random = pipeline, load, random
         self._process = psutil.Process(emulator.command_pid(server.process))
         fail, reloaded = partial(emulator.fail, FAULTY_CARD), ("both_cards", "cpu", "python")
         self.all = {
@@ -27,23 +36,38 @@ class Upsets:
             "reload language": (partial(self._reload, LANGUAGE), ()),
             "reload a broken version": (self._reload_broken, ()),
             "kill a card's worker": (self._kill_on_card, [LANGUAGE]),
-            "kill Paddle's worker": (self._kill_paddle, ()),
-            "kill the Python model": (self._kill_python, ["python"]),
+            "kill a worker on the CPU": (self._kill_on_cpu, ()),
+            "kill the Python model": (partial(self._kill_named, server, "python"), ["python"]),
+            "kill an op's worker": (partial(self._kill_named, pipeline, "op"), [PIPELINE]),
             "a card's heartbeat is lost": (partial(self._fault, fail, _HEARTBEAT_LOST), [LANGUAGE]),
             "a card's kernels fault": (partial(self._fault, fail, _KERNEL_FAILED), [LANGUAGE]),
             "a card hangs": (partial(self._fault, emulator.hang, FAULTY_CARD), [LANGUAGE]),
-            "an input faults a card": (partial(self._poison, "both_cards"), ()),
-            "an input ends the Python model": (partial(self._poison, "python"), ()),
+            "an input faults a card": (partial(self._poison, "both_cards", POISON, "507011"), ()),
+            **{
+                f"{harm}: {subject}": (partial(self._poison, name, value, _SIGNS[harm]), ())
+                for harm, value in HARMED_BY.items()
+                for name, subject in [
+                    (harm, "an ONNX model"),
+                    ("python", "the Python model"),
+                    (PIPELINE, "an op"),
+                ]
+            },
         }
         """By name: the deed, and the models whose valid requests it may fail."""
 
     def wait_for_recovery(self):
         def is_well():
-            models = self._server.status()["models"]
+            models = [*self._server.status()["models"], *self._pipeline.status()["models"]]
             places = {each["name"]: each["devices"] for each in models if each["ready"]}
-            return HOMES.items() <= places.items()
+            is_ready = self._server.is_ready() and self._pipeline.is_ready()
+            return is_ready and HOMES.items() <= places.items()
 
         _wait(is_well, "every model's return to its own devices")
+
+    def wait_until_all_are_answered(self):
+        """By the servers' own count, which has the requests of clients that left too."""
+        servers, gauge = (self._server, self._pipeline), "npu_serving_requests_in_flight"
+        _wait(lambda: all(each.metric(gauge) == 0 for each in servers), "the last answer")
 
     def _reload(self, name):
         unloaded = f"a copy of model {name!r}"
@@ -69,13 +93,13 @@ class Upsets:
         on_card = self._emulator.pids(FAULTY_CARD)
         self._kill([each for each in self._process.children() if each.pid in on_card])
 
-    def _kill_paddle(self):
+    def _kill_on_cpu(self):
         on_cards = self._emulator.pids()
         self._kill([each for each in self._server.workers if each.pid not in on_cards])
 
-    def _kill_python(self):
-        pid = int((self._root.parent / "python.pid").read_text())
-        self._kill([each for each in self._process.children() if each.pid == pid])
+    def _kill_named(self, server, name):
+        pid = int((self._root.parent / f"{name}.pid").read_text())
+        self._kill([each for each in server.descendants if each.pid == pid])
 
     def _kill(self, workers):
         assert workers, "there is no such worker"
@@ -93,13 +117,16 @@ class Upsets:
         finally:
             self._emulator.clear(FAULTY_CARD)
 
-    def _poison(self, name):
+    def _poison(self, name, value, sign):
         """It goes amid good requests, which must not suffer for it."""
-        protocol = self._random.choice([each for each in PROTOCOLS if each != "OpenAI"])
+        protocol = self._random.choice(list(FOR_PIPELINE if name == PIPELINE else FOR_TENSORS))
         questions = [Question(MODELS[name], self._random, rows=1) for _ in range(5)]
-        questions[2].poison()
-        with closing(PROTOCOLS[protocol](self._server)) as line:
+        questions[2].poison(value)
+        before = len(self._load.exchanges)
+        with closing(self._load.connect(protocol)) as line:
             self._load.ask(protocol, line, questions)
+        told = [e.detail for e in self._load.exchanges[before:] if e.model == name and e.detail]
+        assert any(re.search(sign, each) for each in told), f"no refusal says {sign}: {told}"
 
 
 def _wait(condition, what):
