@@ -1,4 +1,5 @@
 from importlib import metadata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from npu_serving.backends import onnxruntime
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.gpu_builds import SWAP_COMMAND
+from npu_serving.backends.onnxruntime.instance import Instance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause
 from npu_serving.core.onnxruntime_import import import_onnxruntime
@@ -42,6 +44,23 @@ def test_a_mix_of_the_two_packages_is_detected(cpu_build, tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
 
     assert "both installed" in refusal(Cause.UNAVAILABLE, gpu.check_installation)
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("CUDA failure 700: an illegal memory access was encountered ; GPU=0", Cause.CRASH),
+        ("CUDA failure 2: out of memory ; GPU=0", Cause.ENGINE),
+        ("indices element out of data bounds", Cause.ENGINE),
+    ],
+)
+def test_a_fault_that_may_have_broken_the_gpus_context_counts_as_a_crash(said, cause):
+    def fail(*_):
+        raise RuntimeError(said)
+
+    session = SimpleNamespace(run=fail, get_inputs=list, get_overridable_initializers=list)
+
+    assert said in refusal(cause, Instance(spec_of(models.linear_model()), session).run, {})
 
 
 def test_tensorrt_engines_are_kept_apart_by_model_and_precision(tmp_path):
