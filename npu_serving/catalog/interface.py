@@ -33,7 +33,12 @@ class Catalog(ABC):
         """Those that are loaded."""
 
     @abstractmethod
-    def index(self) -> list[Row]: ...
+    def index(self) -> list[Row]:
+        """A repository's folders are those that the last `scan` found."""
+
+    async def scan(self) -> ServingError | None:
+        """Looks at which models are on disk. Gives the reason if some cannot be listed."""
+        return None
 
     def rows_of(self, name: str) -> list[Row]:
         """Those that have a state."""

@@ -7,12 +7,14 @@ import time
 from contextlib import suppress
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.streams import never_block_server
 from npu_serving.server.registry import RunningServer, running_servers
 from npu_serving.settings.command_line import add_flags, given_in, spell_out
 
 __all__ = ["add_arguments", "run", "spell_out"]
 
 _SIGNAL_OF = {"stop": signal.SIGTERM, "kill": signal.SIGKILL}
+_WORKLOADS = {"pipeline", "model_repository", "model"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = given_in(args)
+    if args.word == "start" and _WORKLOADS & given.keys() and not given.get("dry_run"):
+        never_block_server()  # Reading the settings may log already.
     if args.word in _SIGNAL_OF:
         _end_servers(args.word, given.get("port"))
     elif args.word == "check":

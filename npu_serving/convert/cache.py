@@ -1,7 +1,8 @@
 """Results of slow work, kept on disk: `<cache_dir>/<kind>/<hash of the key>/`.
 
 An entry is made in a folder of its own under a lock, and renamed into place. Its manifest holds
-the key and a checksum of each file, so a damaged entry counts as absent.
+the key and a checksum of each file, so a damaged entry counts as absent. Whoever finds or makes an
+entry holds it, which keeps it from being removed to make room.
 """
 
 import hashlib
@@ -19,6 +20,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from npu_serving.core import stand_ins
+from npu_serving.core.cache_holds import hold, unheld
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.shortages import NO_ROOM, cannot, is_shortage
 from npu_serving.core.spec import ModelFiles
@@ -28,6 +30,9 @@ log = logging.getLogger(__name__)
 
 Key = Mapping[str, object]
 """Everything that the result depends on, as JSON values. Tuples are read back as lists."""
+
+ANY_NAME = "[0-9a-f]" * 32
+"""A pattern for an entry's name."""
 
 _VERSION = 1
 _MANIFEST = "manifest.json"
@@ -90,7 +95,7 @@ def note(cache_dir: Path, kind: str, key: Key, name: str, value: object) -> None
 def find(cache_dir: Path, kind: str, key: Key) -> Path | None:
     """The entry's folder, if it exists and is undamaged."""
     folders = (shelf / _name(key) for shelf in _shelves(cache_dir, kind))
-    return next(filter(_is_whole, folders), None)
+    return next(filter(_hold_if_whole, folders), None)
 
 
 def entries(cache_dir: Path, kind: str) -> list[tuple[dict[str, Any], Path]]:
@@ -103,6 +108,25 @@ def entries(cache_dir: Path, kind: str) -> list[tuple[dict[str, Any], Path]]:
     ]
     manifests.sort(key=lambda pair: pair[0]["made"], reverse=True)
     return [(manifest["key"], folder) for manifest, folder in manifests]
+
+
+def all_entries(cache_dir: Path) -> list[Path]:
+    """The folders of every kind. It also removes what killed processes left half made."""
+    for shelf in {each.parent for each in cache_dir.glob(f"*/{ANY_NAME}{_PARTIAL}")}:
+        _sweep(shelf)
+    return list(filter(_read_manifest, cache_dir.glob(f"*/{ANY_NAME}")))
+
+
+def keep(folder: Path) -> None:
+    """Holds an entry that was read with no `find`."""
+    hold(folder, folder / _MANIFEST)
+
+
+def evict(folder: Path) -> None:
+    """Raises OSError if the entry is held, or is being made."""
+    with _lock(folder, timeout=0), unheld(folder / _MANIFEST):
+        removed = folder.rename(folder.with_name(folder.name + _PARTIAL))
+        shutil.rmtree(removed, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:
@@ -163,8 +187,9 @@ def _make_in(shelf: Path, key: Key, make: Callable[[Path], None]) -> Path:
             tempfile.TemporaryFile(dir=each).close()
         can_write = True
         with _lock(folder):
-            if not _is_whole(folder):
+            if not _hold_if_whole(folder):
                 _make_entry(folder, key, make)
+                keep(folder)
     except OSError as error:
         if error.errno in NO_ROOM or not (can_write or is_shortage(error)):
             raise _Unwritable(error.strerror) from None
@@ -213,7 +238,8 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def _is_whole(folder: Path) -> bool:
+def _hold_if_whole(folder: Path) -> bool:
+    keep(folder)  # First, or it could go as it is checked.
     if not (manifest := _read_manifest(folder)):
         return False
     try:

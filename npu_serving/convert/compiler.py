@@ -1,13 +1,14 @@
 """`atc` set up for one model and one chip: its flags, its operator cache, its log and progress."""
 
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.convert import atc_options
 from npu_serving.convert.atc import is_plain, run_atc
 from npu_serving.convert.atc_options import Flags
+from npu_serving.core.cache_holds import Holds, hold_folder
 from npu_serving.core.device import Device
 from npu_serving.core.progress import working
 
@@ -23,14 +24,19 @@ class Compiler:
         with suppress(OSError):
             self._log.unlink()
         # Kernels take most of a compile, and other gears, models and tries need the same ones.
-        self._kernels = cache_dir.resolve() / "operators" / toolkit.version
-        with suppress(OSError):
-            self._kernels.mkdir(parents=True, exist_ok=True)
-        if not (is_plain(self._kernels) and os.access(self._kernels, os.W_OK)):
-            self._kernels = scratch / "operators"
+        self._shared_kernels = cache_dir.resolve() / "operators" / toolkit.version
 
     def compile(self, graph: Path, flags: Flags, what: str) -> Path:
         """`what` is for the progress line, which also counts the kernels that have been built."""
+        with closing(Holds()) as holds, holds.collecting():
+            self._kernels = self._shared_kernels
+            with suppress(OSError):
+                hold_folder(self._kernels)
+            if not (is_plain(self._kernels) and os.access(self._kernels, os.W_OK)):
+                self._kernels = self._scratch / "operators"
+            return self._compile(graph, flags, what)
+
+    def _compile(self, graph: Path, flags: Flags, what: str) -> Path:
         own: Flags = {
             "op_compiler_cache_mode": "enable",
             "op_compiler_cache_dir": str(self._kernels),

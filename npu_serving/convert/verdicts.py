@@ -52,12 +52,15 @@ def keep(spec: ModelSpec, conversion: cache.Key, verdict: Verdict) -> None:
 
 def recall(spec: ModelSpec, conversion: cache.Key) -> Verdict | None:
     """None if it must be compared now. This reads no ONNX file, which a card has no use for."""
-    known = [
-        verdict
+    folders = [
+        folder
         for kind in (_KIND, "onnx")
         for key, folder in cache.entries(spec.options.cache_dir, kind)
-        if conversion.items() <= key.items() and (verdict := read_verdict(folder))
+        if conversion.items() <= key.items()
     ]
+    for folder in folders:
+        cache.keep(folder)
+    known = list(filter(None, map(read_verdict, folders)))
     if wrong := next((each for each in known if each.outcome == "wrong"), None):
         return wrong
     inputs, passed = checksum_of_inputs(spec), [each for each in known if each.outcome == "passed"]

@@ -1,6 +1,7 @@
 """Slow, blocking work beside the event loop, which must never hold up a shutdown."""
 
 import asyncio
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -24,8 +25,21 @@ async def in_background(work: Callable[..., _Result], *arguments: object) -> _Re
         except BaseException as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    _start(contextvars.copy_context().run, run)
     return await asyncio.wrap_future(result)
+
+
+def off_loop(work: Callable[..., object], *arguments: object) -> None:
+    """For a finalizer, which runs in whichever thread drops the last reference."""
+    try:
+        asyncio.get_running_loop()
+        _start(work, *arguments)
+    except RuntimeError:  # This thread has no loop, or no other thread can be had.
+        work(*arguments)
+
+
+def _start(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name=_THREAD_NAME, daemon=True).start()
 
 
 class Tasks:

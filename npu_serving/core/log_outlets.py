@@ -3,11 +3,15 @@
 import fcntl
 import logging
 import os
-import sys
+import select
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
+
+from npu_serving.core.log_queue import LogQueue, in_pieces
+from npu_serving.core.streams import to_stderr
 
 
 @dataclass(frozen=True)
@@ -16,15 +20,29 @@ class Rotation:
     backups: int = 5
 
 
-class StandardError(logging.Handler):
+class _Outlet(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Without the handler's lock, which would make one thread wait for another's line."""
+        if is_wanted := bool(self.filter(record)):
+            self.emit(record)
+        return is_wanted
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            _to_stderr(self.format(record))
+            self.put(f"{self.format(record)}\n".encode())
         except Exception:
             self.handleError(record)
 
+    def put(self, line: bytes) -> None:
+        raise NotImplementedError
 
-class SharedFile(logging.Handler):
+
+class StandardError(_Outlet):
+    def put(self, line: bytes) -> None:
+        to_stderr(line)
+
+
+class SharedFile(_Outlet):
     """A file that any number of processes append to, and that whichever finds it full rotates.
 
     The standard library's handler would rotate it once for each process, and so lose records.
@@ -41,23 +59,27 @@ class SharedFile(logging.Handler):
         self._falls_back = falls_back
         self._descriptor: int | None = None
         self._is_mid_line = False
+        self._queue = LogQueue(self._write)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            line = self.format(record)
-        except Exception:
-            self.handleError(record)
-            return
-        try:
-            self._append(b"\n" * self._is_mid_line + f"{line}\n".encode())
-        except OSError as error:
-            self._tell_once(error)
-            if self._falls_back:
-                _to_stderr(line)
+    def put(self, line: bytes) -> None:
+        self._queue.put(line)
 
     def close(self) -> None:
-        self._let_go()
+        if self._queue.is_idle:
+            self._let_go()
         super().close()
+
+    def _write(self, lines: Sequence[bytes]) -> None:
+        # A file is rotated between pieces, and a pipe mixes longer writes with other processes'.
+        is_file = os.path.isfile(self.path)  # noqa: PTH113  # Path's own may raise.
+        most = self._rotation.max_size >> 8 if is_file else select.PIPE_BUF
+        for piece in in_pieces(lines, most):
+            try:
+                self._append(b"\n" * self._is_mid_line + piece)
+            except OSError as error:
+                self._tell_once(error)
+                if self._falls_back:
+                    to_stderr(piece)
 
     def _append(self, data: bytes) -> None:
         descriptor = self._current()
@@ -112,15 +134,4 @@ class SharedFile(logging.Handler):
                 "to standard error until that is mended"
             )
             warning = logging.LogRecord(__name__, logging.WARNING, __file__, 0, message, (), None)
-            _to_stderr(self.format(warning))
-
-
-def _to_stderr(line: str) -> None:
-    with suppress(OSError, ValueError):
-        if sys.stderr is not sys.__stderr__:
-            print(line, file=sys.stderr, flush=True)
-        elif sys.stderr:
-            # Past the stream's buffer: what a full disk left in it would fail the exit.
-            data = f"{line}\n".encode()
-            while data:
-                data = data[os.write(sys.stderr.fileno(), data) :]
+            to_stderr(f"{self.format(warning)}\n".encode())

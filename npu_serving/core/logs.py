@@ -13,6 +13,7 @@ from typing import Any
 from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.log_lines import json_line, plain_line
 from npu_serving.core.log_outlets import Rotation, SharedFile, StandardError
+from npu_serving.core.streams import never_block_worker
 
 _BEQUEST = "_NPU_SERVING_LOG"
 _TIME_FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
@@ -58,6 +59,7 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     """
     _logger.setLevel(logging.DEBUG if _settings["log_verbose_level"] else level)
     if not _logger.handlers:
+        never_block_worker()
         _inherit()
         _open_outlets()
 

@@ -12,10 +12,13 @@ from itertools import chain, islice
 from pathlib import Path
 
 from npu_serving.core import stand_ins
+from npu_serving.core.background import off_loop
+from npu_serving.core.cache_holds import Holds
 from npu_serving.core.errors import bad_setup
 
 log = logging.getLogger(__name__)
 
+FOLDER = "loaded"
 _MOST_BYTES = 4 << 30
 _PREFIX = "npu_serving-loaded-"
 
@@ -30,6 +33,8 @@ class Snapshot:
         self, files: Iterable[Path], cache_dir: Path | None, root: Path | None = None
     ) -> None:
         """With no `cache_dir`, nothing is copied. `root` is a folder above all the files."""
+        self.holds = Holds()
+        """For the cache's entries that are made from these files."""
         self._stamps = {path: _stamp(path) for path in files}
         self._root = root or Path(
             os.path.commonpath([path.parent for path in self._stamps] or [Path("/")])
@@ -59,24 +64,25 @@ class Snapshot:
     def close(self) -> None:
         self._remove()
         self._folder = None
+        self.holds.close()
 
     def _copy(self, cache_dir: Path, size: int) -> None:
         """The last stand-in is memory, which a spare copy is not worth."""
         for root in chain([cache_dir], islice(stand_ins.candidates(cache_dir), 1)):
             try:
-                self._copy_under(root.absolute() / "loaded", size)
+                self._copy_under(root.absolute() / FOLDER, size)
                 return
             except OSError as error:
                 log.debug("cannot keep a copy of a model's files: %s", error)
 
     def _copy_under(self, parent: Path, size: int) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        _sweep(parent)
+        sweep(parent)
         if shutil.disk_usage(parent).free < 2 * size:
             raise OSError(f"{parent} has too little room")
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         lock = os.open(folder, os.O_RDONLY)
-        self._remove = weakref.finalize(self, _remove, folder, lock, os.getpid())
+        self._remove = weakref.finalize(self, off_loop, _remove, folder, lock, os.getpid())
         try:
             fcntl.flock(lock, fcntl.LOCK_SH)
             for path in self._stamps:
@@ -102,7 +108,7 @@ def _remove(folder: Path, lock: int, owner: int) -> None:
         os.close(lock)
 
 
-def _sweep(parent: Path) -> None:
+def sweep(parent: Path) -> None:
     """Removes the copies that killed servers left. A living one locks its folder, then fills it."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):

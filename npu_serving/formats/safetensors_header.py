@@ -18,25 +18,26 @@ class Entry(NamedTuple):
     shape: Shape
     start: int
     end: int
+    """Both are offsets in the file."""
 
 
-def read_header(path: Path) -> list[Entry]:
+def read_header(path: Path) -> dict[str, Entry]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
             header = json.loads(file.read(length) if length <= _LONGEST_HEADER else b"")
-            entries = [
-                Entry(
+            entries = {
+                name: Entry(
                     _TYPE_NAMES.get(each["dtype"], each["dtype"].lower()),
                     tuple(map(int, each["shape"])),
-                    *map(int, each["data_offsets"]),
+                    *(8 + length + int(offset) for offset in each["data_offsets"]),
                 )
                 for name, each in header.items()
                 if name != "__metadata__"
-            ]
+            }
         except _MALFORMED:
             raise damaged(path, "it is cut off, or not a safetensors file") from None
-    size, whole = path.stat().st_size, 8 + length + max((e.end for e in entries), default=0)
+    size, whole = path.stat().st_size, max((e.end for e in entries.values()), default=0)
     if size < whole:
         raise damaged(path, f"it is cut off, at {size:,} of {whole:,} bytes")
     return entries

@@ -91,6 +91,8 @@ class _Deployer:
     async def _start_making_room(
         self, plan: ModelPlan, route: Route, devices: dict[Device, int]
     ) -> Deployment:
+        if not plan.engine:
+            await in_background(route.load_backend)  # Its first import reads the disk.
         async with plan.files_at_hand():
             while True:
                 deployment = Deployment(plan, route, self.stats)

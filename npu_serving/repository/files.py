@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from npu_serving.convert.om_manifest import TAIL_FILE
+from npu_serving.core.background import in_background
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format
 from npu_serving.core.stand_ins import is_private
@@ -28,9 +29,10 @@ def with_own_files(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
 
     @asynccontextmanager
     async def files_at_hand() -> AsyncIterator[None]:
-        snapshot.check()
+        await in_background(snapshot.check)
         async with plan.files_at_hand():
-            yield
+            with snapshot.holds.collecting():
+                yield
 
     own = replace(
         files,

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.request import Joinable, Request
 from npu_serving.core.spec import Signature
@@ -21,17 +22,18 @@ TOUCH_POLL_SECONDS = 1
 _DRAIN_POLL_SECONDS = 0.01
 
 
-def touched_at(folder: Path) -> int | None:
-    with suppress(OSError):
-        return (folder / TOUCH_FILE).stat().st_ctime_ns
+async def touched_at(folder: Path) -> int | None:
+    with suppress(OSError, RuntimeError):  # The latter if no thread can be had now.
+        return (await in_background((folder / TOUCH_FILE).stat)).st_ctime_ns
     return None
 
 
 class Reloading(Joinable):
-    def __init__(self, plan: ModelPlan, folder: Path) -> None:
+    def __init__(self, plan: ModelPlan, folder: Path, seen: int | None) -> None:
+        """`seen` is when the folder was last touched."""
         self.name = plan.spec.name
         self._folder = folder
-        self._seen = touched_at(folder)
+        self._seen = seen
         self.model = Model(plan)
 
     @property
@@ -53,7 +55,7 @@ class Reloading(Joinable):
         """A model that `is_linked` to others must keep its inputs and outputs."""
         while True:
             await asyncio.sleep(TOUCH_POLL_SECONDS)
-            if (now := touched_at(self._folder)) not in (None, self._seen):
+            if (now := await touched_at(self._folder)) not in (None, self._seen):
                 self._seen = now
                 try:
                     await self._reload(await read_plan(), is_linked, on_swap)

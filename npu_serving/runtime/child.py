@@ -12,6 +12,7 @@ from npu_serving.core.children import describe_exit, python_module
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.janitor import ProcessGroups
+from npu_serving.core.streams import STDERR, STDOUT, for_workers
 from npu_serving.devices.numa import pin_beside
 from npu_serving.runtime.watchdog import RunWatchdog
 
@@ -67,6 +68,8 @@ class Child(ABC):
         self._process = subprocess.Popen(
             python_module(module, str(os.getpid()), *arguments),
             stdin=subprocess.DEVNULL,
+            stdout=for_workers(STDOUT),
+            stderr=for_workers(STDERR),
             pass_fds=[descriptor for group in descriptor_groups for descriptor in group],
             env={**os.environ, **environment},
             start_new_session=True,

@@ -144,7 +144,7 @@ class PythonSeat:
         self._worker, self._has_run = self._new_worker(), False
         try:
             if await in_background(lambda: self._snapshot.changed):
-                self._move_to_snapshot()
+                await in_background(self._move_to_snapshot)
             await self.read_script()
             await self._worker.order("initialize", self._arguments)
         except ServingError as error:

@@ -93,6 +93,7 @@ class Vault:
 
     def _open_cache(self) -> None:
         self.cache_dir.mkdir()
+        self._snapshot.holds.add(self._entry, self._entry)
         try:
             if self._entry.exists():
                 unseal(self._entry, self.cache_dir, self._key)
@@ -107,6 +108,7 @@ class Vault:
                 self._shelf.mkdir(parents=True, exist_ok=True)
                 try:
                     seal(self.cache_dir, [path for path, _ in listing], partial_entry, self._key)
+                    self._snapshot.holds.add(self._entry, partial_entry)
                     partial_entry.replace(self._entry)
                 finally:
                     partial_entry.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 
 from npu_serving.catalog.custom_metrics import histogram
+from npu_serving.core import dropped_lines
 from npu_serving.core.errors import Cause
 from npu_serving.runtime.runner import ERRORS_BY_DEVICE
 from npu_serving.scheduling.stats import CallStats
@@ -27,6 +28,11 @@ def render(workload: Workload, devices: Sequence[Document], calls: CallStats) ->
         *_token_metrics(workload.model_statuses()),
         *(family(*each) for each in workload.metrics()),
         *_device_metrics(devices),
+        family(
+            "npu_serving_log_lines_dropped_total",
+            "Lines that a slow reader or disk did not take",
+            [({}, dropped_lines.total())],
+        ),
         *ProcessCollector(registry=None).collect(),
     ]
     return generate_latest(_Collected(families))

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from npu_serving.catalog.fixed import FixedCatalog
-from npu_serving.core.background import Tasks
+from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Servable
 from npu_serving.protocols.paddle.service import Choice, GeneralModelService, add_methods
 from npu_serving.repository.model import Model
 from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.reloading import Reloading
+from npu_serving.repository.reloading import Reloading, touched_at
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.chain import Chain
 from npu_serving.scheduling.reply_cache import Replies, ReplyCache
@@ -55,8 +55,11 @@ class ModelChain(Workload):
         order = self._order
         if order.key_exchange:
             await order.key_exchange.wait_for_key()
-        folders = [path if path.is_dir() else path.parent for path in order.paths]
-        self._steps = list(map(Reloading, await order.read_plans(), folders))
+        folders = [
+            path if await in_background(path.is_dir) else path.parent for path in order.paths
+        ]
+        touches = [await touched_at(folder) for folder in folders]
+        self._steps = list(map(Reloading, await order.read_plans(), folders, touches))
         self.catalog.aliases = {
             str(path): step.name for path, step in zip(order.paths, self._steps, strict=True)
         }

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import orjson
@@ -34,6 +35,7 @@ class Reports:
         self._cards = CardWatch()
         self._answering = Tasks()
         self._api, self._reading_api = b"", asyncio.Lock()
+        self._has_imported_metrics, self._importing = False, asyncio.Lock()
 
     @property
     def is_ready(self) -> bool:
@@ -62,7 +64,7 @@ class Reports:
         call.respond(orjson.dumps({"ready": ready}), status=200 if ready else 400)
 
     async def _status(self, routes: Routes, call: HttpCall) -> None:
-        devices = await self._devices()
+        devices, _ = await asyncio.gather(self._devices(), self._workload.catalog.scan())
         status = {
             "version": __version__,
             "ready": self.is_ready,
@@ -76,6 +78,11 @@ class Reports:
         call.respond(orjson.dumps(status, option=orjson.OPT_INDENT_2))
 
     async def _metrics(self, call: HttpCall) -> None:
+        if not self._has_imported_metrics:
+            async with self._importing:
+                for name in ("metrics", "nv_metrics"):
+                    await in_background(import_module, f"npu_serving.server.{name}")
+                self._has_imported_metrics = True
         from npu_serving.server import metrics
 
         devices = await self._devices()
@@ -83,11 +90,9 @@ class Reports:
         call.respond(text + self._tritons.render(devices), metrics.CONTENT_TYPE)
 
     async def _describe_api(self, call: HttpCall) -> None:
-        from npu_serving.server.openapi.document import openapi_json
-
         if not self._api:
             async with self._reading_api:  # One thread, however many ask.
-                self._api = self._api or await in_background(openapi_json)
+                self._api = self._api or await in_background(_openapi_json)
         call.respond(self._api)
 
     @cached_property
@@ -100,7 +105,7 @@ class Reports:
         in_use = [device for each in self._workload.model_statuses() for device in each["devices"]]
         wants_cards = any(wanted_kind(model.plan) == "npu" for model in self._workload.models)
         wants_cards |= any(device.startswith("npu") for device in in_use)
-        cards = await self._cards.cards() if wants_cards else []
+        cards = await self._cards.fresh() if wants_cards else []
         return device_statuses(self._workload.models, cards, in_use)
 
     def _in_task(self, answer: Callable[[HttpCall], Awaitable[None]]) -> Callable[[HttpCall], None]:
@@ -114,3 +119,9 @@ class Reports:
             self._answering.start(answer_or_fail(call))
 
         return start
+
+
+def _openapi_json() -> bytes:
+    from npu_serving.server.openapi.document import openapi_json
+
+    return openapi_json()

@@ -8,6 +8,7 @@ from npu_serving.catalog.store import folders, watching
 from npu_serving.catalog.store.on_demand import OnDemandStore
 from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.catalog.store.store import Store
+from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.repository.model import Model
@@ -56,7 +57,8 @@ class Repository(Workload):
             store.entries[name].is_named = True
             return None
 
-        loads = [store.tasks.start(load_one(name)) for name in self._names_at_start()]
+        names, _ = await asyncio.gather(in_background(self._names_at_start), store.scan())
+        loads = [store.tasks.start(load_one(name)) for name in names]
         failures = [each for each in await asyncio.gather(*loads) if each]
         if failures and self._options.exits_on_error:
             others = f" (and {len(failures) - 1} more, above)" if failures[1:] else ""

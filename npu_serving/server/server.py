@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-import signal
+import math
 import socket
 import threading
 import time
@@ -15,7 +15,10 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from npu_serving.core.background import end_background_work
+from npu_serving.convert.cache_limit import CacheLimit
+from npu_serving.core.background import Tasks, end_background_work, in_background
+from npu_serving.core.cache_holds import Holds
+from npu_serving.core.streams import never_block_server
 from npu_serving.protocols.kserve.grpc_service import GrpcService
 from npu_serving.protocols.kserve.http_service import HttpService
 from npu_serving.protocols.kserve.plane import Plane
@@ -23,9 +26,11 @@ from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.fronts.pool import Fronts
 from npu_serving.server.listeners import Acceptor, describe, is_loopback, open_port
+from npu_serving.server.preloading import preload
 from npu_serving.server.registry import registered
 from npu_serving.server.reports import Reports
 from npu_serving.server.status import model_outline
+from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
 from npu_serving.wire.certificates import TlsFiles
 from npu_serving.wire.connection import LINGER_SECONDS, SLOW_READER_SECONDS
@@ -38,7 +43,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_UNLOAD_SECONDS = 30
 _CLEAN_UP_SECONDS = 3
 _PROBE_PATHS = (b"/metrics", b"/v2/health/live", b"/v2/health/ready")
 
@@ -67,16 +72,27 @@ class ServerOptions:
     extra_metrics: frozenset[str] = frozenset()
     workers: int = 1
     """Processes that hold the clients' sockets. One is this process itself."""
+    cache_limit: CacheLimit | None = None
+
+    @property
+    def seconds_to_answer(self) -> float:
+        """How long a stop waits for the accepted requests."""
+        return self.request_timeout if self.exit_timeout is None else self.exit_timeout
 
 
 def serve(options: ServerOptions, make_workload: Callable[[], Workload]) -> None:
     """Returns after SIGTERM or SIGINT. `make_workload` is called on the event loop."""
+    deadline = StopDeadline(options.drain_delay + options.seconds_to_answer)
 
     async def run() -> None:
-        workload = make_workload()
-        await (rehearse(options, workload) if options.dry_run else _Server(options, workload).run())
+        if options.dry_run:
+            await rehearse(options, make_workload())
+        else:
+            never_block_server()
+            await _Server(options, make_workload()).run(deadline)
 
     uvloop.run(run())
+    deadline.limit_unloading(math.inf)  # A script may have work of its own to finish.
 
 
 async def rehearse(options: ServerOptions, workload: Workload) -> None:
@@ -106,6 +122,7 @@ class _Server:
         self._fronts = Fronts(self._site.routes, options.rules, options.tls)
         self._asked_to_stop = asyncio.Event()
         self._asked_twice = False
+        self._holds, self._upkeep = Holds(), Tasks()
 
     def _add_common_doors(self, routes: Routes) -> None:
         options, reports = self._options, self._reports
@@ -129,17 +146,19 @@ class _Server:
 
         return OpenAiService(self._workload.catalog, self._admission)
 
-    async def run(self) -> None:
-        for number in (
-            _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        ):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+    async def run(self, deadline: StopDeadline) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            deadline.watch()
         with ExitStack() as opened:
             await self._listen(opened)
             try:
                 await self._load_and_serve()
                 await self._drain()
             finally:
+                deadline.limit_unloading(_UNLOAD_SECONDS)
+                await self._upkeep.cancel()
                 await self._workload.unload()
                 await end_background_work(_CLEAN_UP_SECONDS)
                 await self._hang_up()
@@ -181,7 +200,7 @@ class _Server:
 
     async def _load_and_serve(self) -> None:
         stopping = asyncio.create_task(self._asked_to_stop.wait())
-        loading = asyncio.create_task(self._workload.load())
+        loading = asyncio.create_task(self._load())
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if loading.cancel():
             await asyncio.wait([loading])
@@ -192,6 +211,14 @@ class _Server:
         log.info("ready")
         await stopping
         await self._give_notice()
+
+    async def _load(self) -> None:
+        preloading = asyncio.create_task(in_background(preload))
+        with self._holds.collecting():
+            await self._workload.load()
+        await preloading
+        if self._options.cache_limit:
+            self._upkeep.start(self._options.cache_limit.enforce())
 
     async def _give_notice(self) -> None:
         """A proxy goes on sending until it has seen readiness fail."""
@@ -213,8 +240,7 @@ class _Server:
         self._admission.is_open = False
         log.info("stopping once the accepted requests are answered; signal again to stop at once")
         connections = self._site.connections
-        limit = self._options.exit_timeout
-        patience = self._options.request_timeout if limit is None else limit
+        patience = self._options.seconds_to_answer
 
         def is_idle() -> bool:
             return self._fronts.is_idle and all(each.is_idle for each in connections)

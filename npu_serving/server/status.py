@@ -6,7 +6,6 @@ from typing import Any
 
 from npu_serving.catalog.interface import Catalog
 from npu_serving.catalog.served import Served
-from npu_serving.core.errors import ServingError
 from npu_serving.devices.card import Card
 from npu_serving.formats.triton.schema import Config
 from npu_serving.repository.model import Model
@@ -84,16 +83,10 @@ def _wiring_of(step: Config) -> Document:
 
 
 def index_of(catalog: Catalog) -> list[Document]:
-    """Whatever has become of a repository's folder, `/status` still answers."""
-    try:
-        rows = catalog.index()
-    except ServingError:
-        names = dict.fromkeys(each.name for each in catalog.served())
-        rows = [row for name in names for row in catalog.rows_of(name)]
     # A folder's name need not be UTF-8.
     return [
         {key: text.encode(errors="replace").decode() for key, text in row._asdict().items() if text}
-        for row in rows
+        for row in catalog.index()
     ]
 
 

@@ -1,6 +1,6 @@
 """The routes of the status page, whose files are in `page/`."""
 
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from npu_serving.wire.http_call import HttpCall
@@ -33,15 +33,12 @@ def add_page_to(routes: Routes) -> None:
     for file in _FOLDER.iterdir():
         if file.suffix in _TYPE_OF:
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
-            routes.http.setdefault(path.encode(), {})[b"GET"] = partial(_send, file)
+            routes.http.setdefault(path.encode(), {})[b"GET"] = partial(
+                _send, file.read_bytes(), _TYPE_OF[file.suffix]
+            )
     # A path loses its last slash, so `/?anything` is looked up as no path at all.
     routes.finders.append(lambda path: None if path else routes.http[b"/"])
 
 
-def _send(file: Path, call: HttpCall) -> None:
-    call.respond(_content_of(file), _TYPE_OF[file.suffix], extra=_HEADERS)
-
-
-@cache
-def _content_of(file: Path) -> bytes:
-    return file.read_bytes()
+def _send(content: bytes, content_type: bytes, call: HttpCall) -> None:
+    call.respond(content, content_type, extra=_HEADERS)

@@ -58,25 +58,27 @@ class _Reader:
         first, self._first = self._first, None
         if first:
             return first
-        sent = self.exchange.key if self.exchange else None
-        keys = {
-            path: key_for(path, self._settings.model_key_file) or sent for path in self._encrypted
-        }
-        vaults = {path: self._vault(path, key) for path, key in keys.items()}
+        vaults = await in_background(self._vaults)
         async with AsyncExitStack() as opened:
             for vault in vaults.values():
                 await opened.enter_async_context(vault.opened())
             return await in_background(model_plans, self._settings, vaults)
 
     async def _try_key(self, key: bytes) -> None:
-        vault = self._vault(self._encrypted[0], key)
+        vault = await in_background(self._vault, self._encrypted[0], key)
         try:
             async with vault.opened():
                 pass
         except ServingError as error:
             raise ServingError(Cause.FORBIDDEN, error.message) from None
         finally:
-            vault.discard()
+            await in_background(vault.discard)
+
+    def _vaults(self) -> dict[Path, "Vault"]:
+        sent, key_file = self.exchange.key if self.exchange else None, self._settings.model_key_file
+        return {
+            path: self._vault(path, key_for(path, key_file) or sent) for path in self._encrypted
+        }
 
     def _vault(self, path: Path, key: bytes | None) -> "Vault":
         cache_dir = engine_options(self._settings, 0).cache_dir

@@ -68,6 +68,9 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
     cache_dir: Path | None = setting(
         None, values.path, "for converted and compiled models (default: ~/.cache/npu_serving)"
     )
+    cache_max_size: int = setting(
+        50 << 30, whole(1), "bytes of cache to keep; what went unused for longest is removed"
+    )
     batch_gears: tuple[int, ...] | None = setting(
         None, values.sizes, "batch sizes to compile for a card, such as 1,4,16"
     )

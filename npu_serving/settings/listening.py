@@ -1,6 +1,8 @@
 """From settings to a server's own options."""
 
+from npu_serving.convert.cache_limit import CacheLimit
 from npu_serving.core.errors import bad_setup
+from npu_serving.core.spec import default_cache_dir
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
@@ -44,6 +46,9 @@ def server_options(settings: Settings) -> ServerOptions:
         exit_timeout=exit_timeout,
         server_id=settings.id,
         workers=settings.workers,
+        cache_limit=CacheLimit(
+            (settings.cache_dir or default_cache_dir()).absolute(), settings.cache_max_size
+        ),
         allows_shared_memory=settings.allow_client_shm,
         extra_metrics=frozenset(
             each.lower().removesuffix("=true") for each in settings.metrics_config

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -29,21 +31,17 @@ class FromFiles(Generic[_Value]):
         self._read = read
         self._paths = [path for path in paths if path]
         self._stamps = self._unsound_stamps = self._stamps_now()
-        self._looked_at = time.monotonic()
-        self._value = read()
-
-    @property
-    def value(self) -> _Value:
-        if (now := time.monotonic()) - self._looked_at > _SECONDS_BETWEEN_LOOKS:
-            self._looked_at = now
-            self._refresh()
-        return self._value
+        self.value = read()
+        if self._paths:
+            threading.Thread(
+                target=_follow, args=[weakref.ref(self)], name="npu_serving-secrets", daemon=True
+            ).start()
 
     def _refresh(self) -> None:
         if (stamps := self._stamps_now()) == self._stamps:
             return
         try:
-            self._value = self._read()
+            self.value = self._read()
         except ServingError as error:
             if stamps != self._unsound_stamps:
                 log.warning("%s; what was read before stays in force", error)
@@ -54,6 +52,17 @@ class FromFiles(Generic[_Value]):
 
     def _stamps_now(self) -> list[object]:
         return list(map(_stamp, self._paths))
+
+
+def _follow(reference: "weakref.ref[FromFiles[_Value]]") -> None:
+    """In a thread, so that no request waits for the disk."""
+    while followed := reference():
+        try:
+            followed._refresh()
+        except OSError as error:
+            log.debug("cannot look at the keys or certificates: %s", error)
+        del followed
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def _stamp(path: Path) -> object:

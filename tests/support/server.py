@@ -42,18 +42,19 @@ class RefusedError(Exception):
 
 
 class Server:
-    def __init__(self, command, env=None, cwd=None):
+    def __init__(self, command, env=None, cwd=None, output=None, port=None):
+        """The port is read from the log, so give it if the log goes elsewhere, as to `output`."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        self._ports = []
+        self._ports = [port] if port else []
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 env={**os.environ, "NPU_SERVING_CACHE": str(CACHE / "served"), **(env or {})},
                 cwd=cwd or self._folder.name,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output or log,
+                stderr=output or log,
             )
 
     @property

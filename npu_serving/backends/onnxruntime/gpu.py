@@ -11,6 +11,7 @@ from typing import Any
 
 from npu_serving.backends.onnxruntime.gpu_builds import install_advice
 from npu_serving.convert.cache import digest
+from npu_serving.core.cache_holds import hold_folder
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.onnxruntime_import import import_onnxruntime
@@ -101,7 +102,7 @@ def _tensorrt_options(spec: ModelSpec, device: Device, precision: str) -> dict[s
     )
     folder = spec.options.cache_dir / "tensorrt" / "-".join(map(str, parts))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        hold_folder(folder)
     except OSError as error:
         log.warning("cannot keep TensorRT engines in %s: %s", folder, error.strerror)
         return options

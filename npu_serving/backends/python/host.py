@@ -31,6 +31,7 @@ from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.redaction import redacted_traceback
 from npu_serving.core.request import Outcome, Terms
+from npu_serving.core.streams import never_block_worker
 from npu_serving.core.tenants import WITHHELD
 from npu_serving.core.tensors import Tensors
 
@@ -160,6 +161,7 @@ def main(parent: str, descriptor: str) -> None:
     # systemd signals every process of a service. A handler, unlike SIG_IGN, is not inherited.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
+    never_block_worker()
     sys.dont_write_bytecode = True  # It would look like a change to the repository.
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
     del sys.argv[1:]

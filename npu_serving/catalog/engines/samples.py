@@ -12,6 +12,7 @@ import numpy as np
 from npu_serving.catalog.contract import Contract
 from npu_serving.catalog.engines.completion import supplied_by_server
 from npu_serving.catalog.engines.order import Order
+from npu_serving.core.background import in_background
 from npu_serving.core.datatypes import dtype_in_config, from_raw
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import PLAIN, Outcome, Patient, Request
@@ -71,7 +72,7 @@ async def warm_up(order: Order, seats: Sequence[Seat], controls: Controls) -> No
         rows, most = sample.batch_size or 1, max(order.config.max_batch_size, 1)
         require(rows <= most, (*place, "batch_size"), f"it may be at most {most}")
         try:
-            inputs = _inputs(order, place, sample, controls)
+            inputs = await in_background(_inputs, order, place, sample, controls)
             for _ in range(sample.count or 1):
                 await asyncio.gather(*(_run(seat, inputs, rows) for seat in seats))
         except Mistake:

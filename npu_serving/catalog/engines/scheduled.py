@@ -9,6 +9,7 @@ from npu_serving.catalog.engines.engine import Engine
 from npu_serving.catalog.engines.order import Order
 from npu_serving.catalog.engines.samples import made_up, warm_up
 from npu_serving.catalog.engines.wiring import control_spec
+from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
@@ -53,7 +54,7 @@ class ScheduledEngine(Engine):
     async def _start_feeding(self, seats: Sequence[Seat]) -> None:
         order, config = self._order, self.config
         _fill_in_defaults(config)
-        controls, capacity = _controls(order), order.defaults.max_queue_size
+        controls, capacity = await in_background(_controls, order), order.defaults.max_queue_size
         await warm_up(order, seats, controls)
         policy: Policy
         if config.HasField("sequence_batching"):

@@ -22,6 +22,7 @@ from npu_serving.catalog.store import detection
 from npu_serving.catalog.store.blueprint import Blueprint
 from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.core.background import in_background
+from npu_serving.core.cache_holds import Holds
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.labels import Labels, read_labels
 from npu_serving.core.plugins import find_plugin
@@ -51,11 +52,13 @@ class Copy:
     essence: object
     files: Path
     vault: "Vault | None"
+    holds: Holds
 
     async def unload(self) -> None:
         await self.served.engine.unload()
+        await in_background(self.holds.close)
         if self.vault:
-            self.vault.discard()
+            await in_background(self.vault.discard)
 
 
 @dataclass(frozen=True)
@@ -70,24 +73,27 @@ class Assembler:
         config = copy_of(blueprint.config)
         order = Order(config, version, blueprint.folder, files, self.options.defaults)
         order.idle, order.make_room = idle_fields(config), self.make_room
-        engine, vault = None, self._open_if_encrypted(order, blueprint)
+        engine, holds = None, Holds()
+        vault = await in_background(self._open_if_encrypted, order, blueprint)
         try:
             async with order.files_at_hand():
-                engine = await in_background(self._engine, order)
-                await engine.load()
-            served = Served(version, engine, _labels(order), self.replies)
+                with holds.collecting():
+                    engine = await in_background(self._engine, order)
+                    await engine.load()
+            served = Served(version, engine, await in_background(_labels, order), self.replies)
         except BaseException as error:
             if engine:
                 await asyncio.shield(engine.unload())
+            await in_background(holds.close)
             if vault:
-                vault.discard()
+                await in_background(vault.discard)
             raise (
                 blueprint.source.explain(error) if isinstance(error, Mistake) else error
             ) from None
         if config.response_cache.enable and not self.replies:
             order.idle["response_cache"] = "it needs --cache-config local,size=BYTES"
         order.warn_of_idle()
-        return Copy(served, blueprint, blueprint.essence(version), files, vault)
+        return Copy(served, blueprint, blueprint.essence(version), files, vault, holds)
 
     def _open_if_encrypted(self, order: Order, blueprint: Blueprint) -> "Vault | None":
         if not is_encrypted(order.files):

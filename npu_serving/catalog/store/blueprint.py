@@ -1,7 +1,9 @@
 """A model as it stands on disk, read but not loaded."""
 
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from npu_serving.catalog.engines.order import check_is_inside
 from npu_serving.catalog.store import folders
 from npu_serving.catalog.store.agents import Agents
 from npu_serving.catalog.store.options import StoreOptions
+from npu_serving.core.background import off_loop
 from npu_serving.core.errors import Cause, ServingError, bad_setup, invalid, quoted
 from npu_serving.formats.folder import file_named
 from npu_serving.formats.triton.reading import (
@@ -23,12 +26,20 @@ from npu_serving.formats.triton.rules import check_before_loading
 from npu_serving.formats.triton.schema import Config, copy_of, new_config
 
 
+class Upload:
+    """A folder for a load call's files, which goes with this object."""
+
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp(prefix="npu_serving-upload-")
+        self.cleanup = weakref.finalize(self, off_loop, shutil.rmtree, self.name, True)
+
+
 @dataclass(frozen=True)
 class Override:
     """What a load call gives in place of the model's config, and perhaps of its folder."""
 
     config: str
-    upload: "tempfile.TemporaryDirectory[str] | None" = None
+    upload: Upload | None = None
     """It is removed with the last copy that was loaded from it."""
 
 
@@ -97,7 +108,7 @@ def override_from(
         raise ServingError(Cause.FORBIDDEN, message)
     if not config:
         raise invalid("a load call that has files needs the config parameter too")
-    upload = tempfile.TemporaryDirectory(prefix="npu_serving-upload-")
+    upload = Upload()
     for place, content in files.items():
         try:
             check_is_inside((), place)

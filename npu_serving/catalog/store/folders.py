@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from npu_serving.core.errors import bad_setup, invalid, quoted
+from npu_serving.core.errors import ServingError, bad_setup, invalid, quoted
 from npu_serving.core.shortages import cannot, is_shortage
 from npu_serving.formats.triton.schema import Config
 
@@ -28,6 +28,17 @@ def check_name(name: str) -> None:
 
 def names_in(roots: Sequence[Path]) -> list[str]:
     return sorted({folder.name for root in roots for folder in _subfolders(root)})
+
+
+def listing_of(roots: Sequence[Path]) -> tuple[set[str], ServingError | None]:
+    """The models' names, and the error of any root that cannot be read."""
+    names, failure = set(), None
+    for root in roots:
+        try:
+            names.update(names_in([root]))
+        except ServingError as error:
+            failure = error
+    return names, failure
 
 
 def locate(roots: Sequence[Path], name: str) -> Path:

@@ -14,6 +14,7 @@ from npu_serving.catalog.store.blueprint import Blueprint
 from npu_serving.catalog.store.entry import Entry
 from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.catalog.store.store import Store
+from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 
@@ -41,7 +42,7 @@ class OnDemandStore(Store):
         fail: Callable[[ServingError], None],
     ) -> None:
         if name not in self._waiting:
-            if self.versions(name) or not self._exists(name):
+            if self.versions(name) or not _is_name(name):
                 super().open(name, version, use, fail)
                 return
             self._waiting[name] = {}
@@ -64,11 +65,7 @@ class OnDemandStore(Store):
         return await super().contract_of(name, version)
 
     def _exists(self, name: str) -> bool:
-        try:
-            folders.check_name(name)
-        except ServingError:
-            return False
-        return any((root / name).is_dir() for root in self.options.roots)
+        return name in self._listing.last[0] and _is_name(name)
 
     def _expire(self, name: str, waiter: _Waiter) -> None:
         del self._waiting[name][waiter]
@@ -78,8 +75,13 @@ class OnDemandStore(Store):
     async def _load_for_waiters(self, name: str) -> None:
         failure: ServingError | None = ServingError(Cause.UNAVAILABLE, "the server is stopping")
         is_recent = time.monotonic() < self._failed_at.get(name, -math.inf) + _RETRY_SECONDS
+        serve = self.open
         try:
-            await (self.bring_if_changed(name) if is_recent else self.bring(name))
+            await self.scan()
+            if self._exists(name):
+                await (self.bring_if_changed(name) if is_recent else self.bring(name))
+            else:
+                serve = super().open
             failure = None
         except ServingError as error:
             failure = error
@@ -89,11 +91,13 @@ class OnDemandStore(Store):
         finally:
             for (version, use, fail), timer in self._waiting.pop(name).items():
                 timer.cancel()
-                fail(failure) if failure else self.open(name, version, use, fail)
+                fail(failure) if failure else serve(name, version, use, fail)
 
     async def _load_versions(self, entry: Entry, blueprint: Blueprint) -> None:
         """Python and ensembles take no turn: they ask for other loads as they start."""
-        is_python = blueprint.config.backend == "python" or any(blueprint.folder.glob("*/model.py"))
+        is_python = blueprint.config.backend == "python" or await in_background(
+            lambda: any(blueprint.folder.glob("*/model.py"))
+        )
         async with nullcontext() if is_python or blueprint.members else self._one_at_a_time:
             await super()._load_versions(entry, blueprint)
 
@@ -114,6 +118,14 @@ class OnDemandStore(Store):
                 break
             await asyncio.sleep(_POLL_SECONDS)
         return False
+
+
+def _is_name(name: str) -> bool:
+    try:
+        folders.check_name(name)
+    except ServingError:
+        return False
+    return True
 
 
 def _holds_memory(entry: Entry, labels: set[str]) -> bool:

@@ -8,6 +8,7 @@ import asyncio
 import gc
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from npu_serving.catalog.engines.python import PythonEngine
@@ -21,6 +22,7 @@ from npu_serving.catalog.store.entry import Entry
 from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.reading import Reading
 from npu_serving.core.shortages import tells_of_shortage
 from npu_serving.runtime.runner import MakeRoom, as_serving_error
 from npu_serving.scheduling.reply_cache import Replies
@@ -43,6 +45,7 @@ class Store(Catalog):
         self._assembler = Assembler(options, self, services, self._replies, make_room)
         self._retiring = Tasks()
         self._is_closing = False
+        self._listing = Reading(partial(folders.listing_of, options.roots), folders.listing_of(()))
 
     def versions(self, name: str) -> Mapping[int, Served]:
         return entry.served if (entry := self.entries.get(name)) else _NONE
@@ -54,11 +57,14 @@ class Store(Catalog):
         return self.entries[name].rows() if name in self.entries else []
 
     def index(self) -> list[Row]:
-        on_disk = folders.names_in(self.options.roots)
+        on_disk, _ = self._listing.last
         in_use = [name for name, entry in self.entries.items() if entry.copies or entry.leaving]
         return [
             row for name in sorted({*on_disk, *in_use}) for row in self.rows_of(name) or [Row(name)]
         ]
+
+    async def scan(self) -> ServingError | None:
+        return (await self._listing.fresh())[1]
 
     async def load(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
         self._check_control(name)
@@ -213,8 +219,8 @@ class Store(Catalog):
         finally:
             entry.loading.remove(str(number))
         try:
-            after = folders.stamp_of(files)
-        except ServingError:
+            after = await in_background(folders.stamp_of, files)
+        except BaseException:
             await copy.unload()
             raise
         # A Python model may write files of its own as it starts.

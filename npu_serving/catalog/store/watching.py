@@ -75,11 +75,16 @@ async def follow_touches(store: Store) -> None:
     seen: dict[object, int | None] = {}
     while True:
         await asyncio.sleep(TOUCH_POLL_SECONDS)
+        if store.options.mode == "on_demand":  # A model that is on disk counts as ready.
+            await store.scan()
         copies = [(e, c) for e in store.entries.values() for c in e.copies.values()]
         paddles = {copy: entry for entry, copy in copies if copy.served.config.backend == "paddle"}
         seen = {copy: seen.get(copy, _touched_before(copy)) for copy in paddles}
         for copy, entry in paddles.items():
-            if (now := touched_at(copy.files)) not in (None, seen[copy]):
+            if (now := await touched_at(copy.files)) not in (
+                None,
+                seen[copy],
+            ) and copy in entry.copies.values():
                 seen[copy] = now
                 log.info("%s was touched", copy.files / TOUCH_FILE)
                 await _attempt(store, entry.name, store.bring(entry.name, copy.blueprint.override))

@@ -1,10 +1,11 @@
 """The tensors of a folder's safetensors files, read a part at a time."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format, ModelFiles
 from npu_serving.core.tensors import Array, Shape
 from npu_serving.formats.damage import check_is_there, damaged
+from npu_serving.formats.safetensors_header import Entry, read_header
 from npu_serving.generation.checkpoint.files import read_object
 
 ALL = slice(None)
-_FLOATS = ("F32", "F16", "BF16", "F64")
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
 _ROWS_AT_ONCE = 4096
 
 
@@ -41,19 +43,17 @@ class Tensors:
         """With a `cache_dir`, it reads a snapshot that is kept there."""
         try:
             import ml_dtypes  # noqa: F401  # NumPy knows bfloat16 only once this is imported.
-            from safetensors import safe_open
         except ImportError:
             raise missing_extra("llm", "reading safetensors needs more") from None
         self.folder = files[0].parent
         self._snapshot = Snapshot(files, cache_dir)
         self._files = list(map(self._snapshot.path_of, files))
-        self._homes: dict[str, Any] = {}
-        for path in files:
+        self._homes: dict[str, tuple[Path, Entry]] = {}
+        for path in self._files:
             try:
-                file: Any = safe_open(self._snapshot.path_of(path), "np")
-            except Exception as error:
+                self._homes |= {name: (path, each) for name, each in read_header(path).items()}
+            except OSError as error:
                 raise damaged(path, one_line(error, 100)) from None
-            self._homes |= dict.fromkeys(file.keys(), file)
 
     @cached_property
     def digest(self) -> str:
@@ -77,7 +77,7 @@ class Tensors:
         return name in self._homes
 
     def shape(self, name: str) -> Shape:
-        return tuple(self._slice(name).get_shape())
+        return self._find(name)[1].shape
 
     def check(self, name: str, expected: Shape) -> None:
         if self.shape(name) != expected:
@@ -91,7 +91,7 @@ class Tensors:
         for name in self._homes:
             if name in used or idle.search(name):
                 continue
-            if not name.endswith(".bias") or np.any(self._slice(name)[ALL]):
+            if not name.endswith(".bias") or np.any(self.read(name)):
                 raise bad_setup(
                     f"{self.folder} has the tensor {name}, which the model in its config.json does "
                     "not use; correct the config, or remove the tensor if it is not needed"
@@ -106,12 +106,25 @@ class Tensors:
 
     def read(self, name: str, *parts: slice) -> Array:
         """As float32."""
-        return np.asarray(self._slice(name)[parts or ALL], np.float32)
+        path, entry = self._find(name)
+        dtype, (rows, *rest) = np.dtype(entry.type_name), entry.shape or (1,)
+        first, last, step = (parts[0] if parts else ALL).indices(rows)
+        values = np.empty((max(last - first, 0), *rest), dtype)
+        # Not mapped: a file that is then cut short would end the server with SIGBUS.
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(entry.start + first * math.prod(rest) * dtype.itemsize)
+            if file.readinto(values.reshape(-1).view(np.uint8).data) == values.nbytes:
+                chosen = values[(slice(None, None, step), *parts[1:])]
+                return np.ascontiguousarray(chosen, np.float32)
+        raise bad_setup(f"{path} changed as it was read; try again")
 
-    def _slice(self, name: str) -> Any:
+    def _find(self, name: str) -> tuple[Path, Entry]:
         if name not in self._homes:
             raise bad_setup(f"the weights in {self.folder} lack {name}")
-        tensor = self._homes[name].get_slice(name)
-        if tensor.get_dtype() not in _FLOATS:
-            raise bad_setup(f"in {self.folder}, {name} is {tensor.get_dtype()}, not a float")
-        return tensor
+        path, entry = self._homes[name]
+        if entry.type_name not in _FLOATS:
+            raise bad_setup(f"in {self.folder}, {name} is {entry.type_name}, not a float")
+        size = math.prod(entry.shape) * np.dtype(entry.type_name).itemsize
+        if min(entry.start, *entry.shape, 0) < 0 or entry.end - entry.start != size:
+            raise damaged(path, f"the size of {name} does not match its shape")
+        return path, entry

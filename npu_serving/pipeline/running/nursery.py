@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
 
 from npu_serving.core.children import describe_exit, die_with_parent
+from npu_serving.core.streams import STDERR, STDOUT, flush_streams, for_workers
 from npu_serving.pipeline.lines import Line
 
 Work = Callable[[int, int], None]
@@ -40,12 +41,16 @@ class Nursery(Protocol):
 class ForkingNursery:
     def __init__(self, work: Work) -> None:
         self._socket, far = socket.socketpair()
-        _flush()
+        flush_streams()
+        streams = {each: for_workers(each) for each in (STDOUT, STDERR)}
         gc.freeze()  # A collection in a worker would otherwise unshare every page.
         self._pid = os.fork()
         if self._pid == 0:
             self._socket.close()
             far.setblocking(True)
+            for descriptor, relay in streams.items():
+                if relay is not None:
+                    os.dup2(relay, descriptor)
             _exit_after(lambda: _Parent(Connection(far.detach()), work).run())
         far.close()
         self._line = Line(lambda _: None)
@@ -162,12 +167,6 @@ def _kill_with_children(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-
-
 def _exit_after(work: Callable[[], None]) -> NoReturn:
     """A forked child must never return into the script."""
     status = 1
@@ -177,5 +176,5 @@ def _exit_after(work: Callable[[], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        _flush()
+        flush_streams()
         os._exit(status)

@@ -5,6 +5,7 @@ import os
 import threading
 from contextvars import copy_context
 
+from npu_serving.core.streams import never_block_server
 from npu_serving.pipeline.log_files import log_users_lines_to_files
 from npu_serving.pipeline.plan import PipelinePlan
 from npu_serving.pipeline.running.door import new_address
@@ -22,6 +23,7 @@ def serve_pipeline(plan: PipelinePlan, options: ServerOptions, add_routes: AddRo
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     model_calls.stop_private_server()
     if not options.dry_run:
+        never_block_server()  # Before the fork, so that the workers inherit it.
         log_users_lines_to_files()
     address, context = new_address(), copy_context()
 

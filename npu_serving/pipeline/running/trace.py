@@ -4,13 +4,15 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from io import FileIO
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from npu_serving.core.log_queue import LogQueue
 from npu_serving.pipeline.running.journey import PHASES, Journey
 
 log = logging.getLogger(__name__)
@@ -27,21 +29,25 @@ class TraceFile:
         self._path = path
         self._tracks: dict[str, int] = {}
         self._due: list[dict[str, Any]] = []
+        self._file: FileIO | None = None
+        self._has_ended = False
+        self._queue = LogQueue(self._write)
         first = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "pipeline"}}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("wb", buffering=0)
-        self._file.write(b"[\n" + orjson.dumps(first) + _ENDING)
-        log.info("the trace goes to %s; open it at ui.perfetto.dev", path)
+        self._queue.put(b"[\n" + orjson.dumps(first))
 
     def add(self, journey: Journey) -> None:
-        if not self._file.closed:
+        if not self._has_ended:
             if not self._due:
-                asyncio.get_running_loop().call_later(_WRITE_SECONDS, self._write)
+                asyncio.get_running_loop().call_later(_WRITE_SECONDS, self.flush)
             self._due += self._events(journey)
 
-    def close(self) -> None:
-        self._write()
-        self._file.close()
+    def flush(self) -> None:
+        due, self._due = self._due, []
+        try:
+            if due:
+                self._queue.put(b"".join([b",\n" + orjson.dumps(event) for event in due]))
+        except TypeError as error:
+            self._end(error)
 
     def _events(self, journey: Journey) -> Iterator[dict[str, Any]]:
         ids = {"pid": 1, "args": {"log_id": journey.log_id, "data_id": journey.data_id}}
@@ -63,27 +69,28 @@ class TraceFile:
                 span = {"ts": start, "dur": end - start, "tid": self._tracks[visit.lane]}
                 yield {"ph": "X", "name": f"{visit.op} {phase}", **span, **ids}
 
-    def _write(self) -> None:
-        due, self._due = self._due, []
-        if self._file.closed or not due:
+    def _write(self, events: Sequence[bytes]) -> None:
+        if self._has_ended:
             return
         try:
-            self._file.seek(-len(_ENDING), os.SEEK_END)
-            self._file.write(b"".join([b",\n" + orjson.dumps(event) for event in due]) + _ENDING)
-            problem = "it has reached 256 MiB" if self._file.tell() > _LARGEST_FILE else None
-        except (OSError, TypeError) as error:
-            problem = str(error)
-        if problem:
-            log.warning("the trace in %s ends here: %s", self._path, problem)
-            self._file.close()
+            if self._file:
+                self._file.seek(-len(_ENDING), os.SEEK_END)
+            else:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self._path.open("wb", buffering=0)
+                log.info("the trace goes to %s; open it at ui.perfetto.dev", self._path)
+            self._file.write(b"".join([*events, _ENDING]))
+            if self._file.tell() > _LARGEST_FILE:
+                self._end("it has reached 256 MiB")
+        except OSError as error:
+            self._end(error.strerror)
 
-
-def open_trace(path: Path) -> TraceFile | None:
-    try:
-        return TraceFile(path)
-    except OSError as error:
-        log.warning("cannot write the trace to %s: %s. Serving goes on", path, error.strerror)
-        return None
+    def _end(self, reason: object) -> None:
+        self._has_ended = True
+        if self._file:
+            log.warning("the trace in %s ends here: %s", self._path, reason)
+        else:
+            log.warning("cannot write the trace to %s: %s. Serving goes on", self._path, reason)
 
 
 def profile_text(journey: Journey) -> str:

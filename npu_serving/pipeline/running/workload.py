@@ -21,7 +21,7 @@ from npu_serving.pipeline.running.journey import Journey
 from npu_serving.pipeline.running.lane import Occupancy
 from npu_serving.pipeline.running.nursery import Nursery
 from npu_serving.pipeline.running.stage import Stage
-from npu_serving.pipeline.running.trace import TraceFile, open_trace
+from npu_serving.pipeline.running.trace import TraceFile
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.repository.deployment import LoopClock
@@ -117,7 +117,7 @@ class RunningPipeline(Workload):
 
     async def load(self) -> None:
         plan, workers = self._plan, self._workers
-        self._trace = open_trace(plan.trace_file) if plan.trace_file else None
+        self._trace = TraceFile(plan.trace_file) if plan.trace_file else None
         self._door.greeters = {
             "models": self._desk.greet,
             "lane": workers.greet_lane,
@@ -144,7 +144,7 @@ class RunningPipeline(Workload):
             await asyncio.sleep(0.01)
         await self._desk.unload()
         if self._trace:
-            self._trace.close()
+            self._trace.flush()
 
     @property
     def is_ready(self) -> bool:

@@ -60,10 +60,7 @@ class GrpcService:
             "ModelMetadata": ("Named", self._metadata),
             "ModelConfig": ("Named", self._config),
             "ModelStatistics": ("Named", tell("ModelStatisticsResponse", self._statistics)),
-            "RepositoryIndex": (
-                "RepositoryIndexRequest",
-                tell("RepositoryIndexResponse", self._index),
-            ),
+            "RepositoryIndex": ("RepositoryIndexRequest", self._index),
             "RepositoryModelLoad": ("ControlRequest", partial(self._control, plane.load)),
             "RepositoryModelUnload": ("ControlRequest", partial(self._control, plane.unload)),
             "SystemSharedMemoryStatus": ("Named", self._regions),
@@ -112,8 +109,12 @@ class GrpcService:
     def _statistics(self, request: Any) -> Document:
         return self._plane.statistics(request.name, request.version)
 
-    def _index(self, request: Any) -> Document:
-        return {"models": self._plane.index(request.ready)}
+    def _index(self, call: RpcCall, request: Any) -> None:
+        async def answer() -> None:
+            rows = await self._plane.index(request.ready)
+            _reply(call, "RepositoryIndexResponse", {"models": rows})
+
+        self._plane.when_done(answer(), lambda: None, partial(_fail, call))
 
     def _control(self, act: Callable[..., Any], call: RpcCall, request: Any) -> None:
         check_may_manage(call)

@@ -42,7 +42,7 @@ class HttpService:
         routes.http |= {
             b"/v2": _get(plane.server_metadata),
             b"/v2/models/stats": _get(partial(plane.statistics, "", "")),
-            b"/v2/repository/index": _post(self._index),
+            b"/v2/repository/index": {b"POST": partial(_guarded, self._index)},
             b"/v2/logging": _get(partial(change_log_settings, {})) | _post(_set_logging),
             b"/v2/trace/setting": _refuse(NO_TRACES),
         }
@@ -91,8 +91,13 @@ class HttpService:
             orjson.dumps({"name": name, "ready": is_ready}), status=200 if is_ready else 400
         )
 
-    def _index(self, call: HttpCall) -> object:
-        return self._plane.index(member(_body(call), "ready", bool))
+    def _index(self, call: HttpCall) -> None:
+        plane, only_ready = self._plane, member(_body(call), "ready", bool)
+
+        async def answer() -> None:
+            call.respond(orjson.dumps(await plane.index(only_ready)))
+
+        plane.when_done(answer(), lambda: None, partial(_fail, call))
 
     def _control(self, name: str, action: str) -> Methods:
         def start(call: HttpCall) -> None:

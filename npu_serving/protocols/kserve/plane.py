@@ -65,7 +65,9 @@ class Plane:
             ]
         }
 
-    def index(self, only_ready: bool) -> list[Document]:
+    async def index(self, only_ready: bool) -> list[Document]:
+        if failure := await self.catalog.scan():
+            raise failure
         return [
             {key: value for key, value in row._asdict().items() if value}
             for row in self.catalog.index()

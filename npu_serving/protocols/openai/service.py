@@ -13,7 +13,7 @@ import orjson
 
 from npu_serving.catalog.interface import Catalog
 from npu_serving.catalog.served import Served
-from npu_serving.core.background import Tasks
+from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.json_text import read_json
 from npu_serving.generation.parameters import BadParameter, refusal
@@ -43,14 +43,27 @@ class OpenAiService:
             b"/v1/chat/completions": self._post(partial(self._complete, True)),
             b"/v1/completions": self._post(partial(self._complete, False)),
             b"/v1/embeddings": self._post(self._embed),
-            b"/v1/models": {b"GET": self._list},
+            b"/v1/models": self._get(self._list),
         }
 
     def find(self, path: bytes) -> Methods | None:
         if path.startswith(_ONE_MODEL):
             name = unquote(path.removeprefix(_ONE_MODEL).decode(errors="replace"))
-            return {b"GET": partial(self._describe, name)}
+            return self._get(partial(self._describe, name))
         return self._routes.get(path)
+
+    def _get(self, handle: Callable[[HttpCall], None]) -> Methods:
+        async def answer(call: HttpCall) -> None:
+            try:
+                await self._catalog.scan()
+                handle(call)
+            except Exception as error:
+                fail(call, for_caller(error))
+
+        def start(call: HttpCall) -> None:
+            self._tasks.start(answer(call))
+
+        return {b"GET": start}
 
     def _post(self, handle: _Handler) -> Methods:
         async def answer(call: HttpCall) -> None:
@@ -104,7 +117,7 @@ class OpenAiService:
         name, served, _ = await self._open(document)
         with served.held():
             if (embedder := self._embedders.get(served)) is None:
-                embedder = self._embedders[served] = await asyncio.to_thread(Embedder, served)
+                embedder = self._embedders[served] = await in_background(Embedder, served)
             reply = await embedder.answer(document, call, deadline)
         call.respond(orjson.dumps({**reply, "model": name}, option=orjson.OPT_SERIALIZE_NUMPY))
 
@@ -114,6 +127,7 @@ class OpenAiService:
             name = self._catalog.aliases.get(asked, asked)
             if self._catalog.is_model_ready(name):  # Listing the names reads the repository.
                 return asked, self._catalog.find(name), None
+        await self._catalog.scan()
         names = self._names()
         if asked is None and len(names) == 1:
             [asked] = names

@@ -57,7 +57,9 @@ async def opened(
     worker = None
     try:
         async with plan.files_at_hand():
-            build = await in_background(Route("cpu", backend).load_backend().build, spec, CPU)
+            build = await in_background(
+                lambda: Route("cpu", backend).load_backend().build(spec, CPU)
+            )
             worker = Worker(
                 replace(build, open=partial(_politely, build.open)), CPU, 1, _RUN_SECONDS
             )

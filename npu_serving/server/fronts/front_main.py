@@ -20,6 +20,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.runtime.worker_main import live_and_die_with
 from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
+from npu_serving.server.preloading import preload
 from npu_serving.wire.call import Call
 from npu_serving.wire.certificates import TlsFiles
 from npu_serving.wire.connection import SLOW_READER_SECONDS, for_caller
@@ -155,6 +156,7 @@ async def _hang_up(site: Site) -> None:
 def main(parent: str, descriptors: str) -> None:
     live_and_die_with(int(parent))
     log_to_stderr()
+    preload(handles_requests=False)
     uvloop.run(_serve(*(socket.socket(fileno=int(each)) for each in descriptors.split(","))))
 
 

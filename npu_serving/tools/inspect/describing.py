@@ -60,7 +60,7 @@ def _exported_decoder(subject: Subject) -> Description:
 
 
 def _checkpoint(subject: Subject) -> Description:
-    entries = [entry for path in weight_files(subject.path) for entry in read_header(path)]
+    entries = [entry for path in weight_files(subject.path) for entry in read_header(path).values()]
     weights = Weights.of((each.type_name, each.shape, each.end - each.start) for each in entries)
     described = _graph(subject, onnx_facts.signature_of(subject.outline.graph), weights)
     if subject.kind is Kind.ENCODER:

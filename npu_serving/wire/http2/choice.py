@@ -2,13 +2,23 @@
 
 import logging
 import os
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 
 from npu_serving.wire.http2.session import NewSession
 
 log = logging.getLogger(__name__)
 
 VARIABLE = "NPU_SERVING_HTTP2"
+
+
+def preload_library() -> None:
+    with suppress(ImportError):
+        if os.environ.get(VARIABLE) != "h2":
+            import_module("npu_serving.wire.http2._nghttp2")
+            return
+    import_module("npu_serving.wire.http2.on_h2")
 
 
 @cache
