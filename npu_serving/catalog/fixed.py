@@ -27,14 +27,22 @@ class FixedCatalog(Catalog):
         return [each for model in self._models() for each in self.versions(model.name).values()]
 
     def index(self) -> list[Row]:
-        return [
-            Row(model.name, "1", "READY" if self.versions(model.name) else "LOADING")
-            for model in self._models()
-        ]
+        return [only_row(self, model.name) for model in self._models()]
 
     def _serve(self, model: Servable) -> Served:
         """A reload puts another model under the same name."""
         known = self._served.get(model.name)
         if known is None or known[0] is not model:
-            known = self._served[model.name] = (model, Served(1, DirectEngine(model)))
+            known = self._served[model.name] = (model, Served(1, DirectEngine(model, self._models)))
         return known[1]
+
+
+def only_row(catalog: Catalog, name: str) -> Row:
+    """Returns the index's row for a model that has one version, and is never unloaded."""
+    if not (served := catalog.versions(name).get(1)):
+        return Row(name, "1", "LOADING")
+    return (
+        Row(name, "1", "READY")
+        if served.engine.is_ready
+        else Row(name, "1", "UNAVAILABLE", "not ready")
+    )

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from npu_serving.core.background import in_background
-from npu_serving.core.backoff import growing_delays
+from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, NoRoom, ServingError, WrongOnCard, invalid
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
@@ -59,6 +60,7 @@ class Model:
         self._curing: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None
         self._is_distrusted = False
+        self._rerouted_at = 0.0
         self._routes = routes_for(plan)
         self._wanted = wanted_kind(plan)
         self._fell_back_because: str | None = None
@@ -81,7 +83,12 @@ class Model:
 
     @property
     def is_ready(self) -> bool:
-        return self.serving is not None
+        usable = [self.main, self.standby.deployment]
+        if self._is_distrusted:
+            if not self._in_fp32.deployment:
+                return self._in_fp32.is_possible
+            usable = [self._in_fp32.deployment]
+        return any(each and (each.is_up or self._is_back_soon(each)) for each in usable)
 
     @property
     def queued(self) -> int:
@@ -173,6 +180,11 @@ class Model:
         is_free = main.is_up and main.dispatcher.would_start_at_once
         return min(count, layout.max_rows // layout.rows) if is_free else 0
 
+    def _is_back_soon(self, deployment: Deployment) -> bool:
+        """A card's worker may have ended with its card, so only its return shows that."""
+        is_recent = time.monotonic() < self._rerouted_at + RESTART_SECONDS
+        return is_recent and deployment.is_restarting and deployment.route.kind != "npu"
+
     def _offer(self, deployment: Deployment, request: Request) -> None:
         verdict = deployment.layouts.of(request.inputs)
         if isinstance(verdict, Layout):
@@ -230,6 +242,7 @@ class Model:
 
     def _reroute(self) -> None:
         """A device came or went: move the requests that now wait in the wrong place."""
+        self._rerouted_at = time.monotonic()
         stranded = self.standby.waiting.queue.remove_all()
         self._tell_of_any_move()
         if self.main and not self.main.is_up:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from npu_serving.catalog.engines.language import LanguageEngine
+from npu_serving.catalog.fixed import only_row
 from npu_serving.catalog.interface import Catalog, Row
 from npu_serving.catalog.served import Served
 from npu_serving.generation.options import LanguagePlan
@@ -24,7 +25,7 @@ class _One(Catalog):
         return dict(enumerate(self.loaded, start=1)) if name == self.name else {}
 
     def index(self) -> list[Row]:
-        return [Row(self.name, "1", "READY" if self.loaded else "LOADING")]
+        return [only_row(self, self.name)]
 
     def served(self) -> list[Served]:
         return self.loaded

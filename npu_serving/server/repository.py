@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 
+from npu_serving.catalog.engines.ensemble import EnsembleEngine
 from npu_serving.catalog.store import folders, watching
 from npu_serving.catalog.store.on_demand import OnDemandStore
 from npu_serving.catalog.store.options import StoreOptions
@@ -34,12 +35,16 @@ class Repository(Workload):
 
     @property
     def is_ready(self) -> bool:
-        """Under on_demand, one model that will not load must not take the whole server out."""
+        """Replicas share a repository, so no change to it may take them all out at once.
+
+        An ensemble is therefore left out. Its members that are loaded count for themselves.
+        """
         if not self._options.is_strictly_ready:
             return True
-        entries = () if self._options.mode == "on_demand" else self._store.entries.values()
-        has_failed = any(entry.failure and not entry.copies for entry in entries)
-        return not has_failed and all(each.engine.is_ready for each in self._store.served())
+        if any(entry.failed_at_start for entry in self._store.entries.values()):
+            return False
+        engines = (each.engine for each in self._store.served())
+        return all(each.is_ready for each in engines if not isinstance(each, EnsembleEngine))
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
         Chooser(self.catalog, admission, self._default_model).add_to(routes)
@@ -63,6 +68,10 @@ class Repository(Workload):
         if failures and self._options.exits_on_error:
             others = f" (and {len(failures) - 1} more, above)" if failures[1:] else ""
             raise bad_setup(f"{failures[0]}{others}; --exit-on-error=false would serve the rest")
+        for entry in store.entries.values() if self._options.mode != "on_demand" else ():
+            # As in Triton, a model whose config is refused does not count.
+            has_failed = bool(entry.failure) and not entry.copies
+            entry.failed_at_start = has_failed and entry.has_tried_versions
         follow = watching.poll if self._options.mode == "poll" else watching.follow_touches
         store.tasks.start(follow(store))
 

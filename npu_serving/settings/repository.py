@@ -35,6 +35,7 @@ def store_options(settings: Settings, times_python: bool) -> StoreOptions:
         settings.backend_directory,
         _by_owner("--backend-config", settings.backend_config),
         settings.language,
+        settings.request_timeout,
     )
     return StoreOptions(
         roots=tuple(dict.fromkeys(root.absolute() for root in settings.model_repository)),

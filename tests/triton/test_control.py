@@ -289,7 +289,7 @@ def test_one_broken_model_stops_the_others_only_under_exit_on_error(repository):
     with repository.serving("--exit-on-error=false", wait=False) as server:
         server.wait_for(lambda: "INFO ready" in server.log)
         assert factor(Client(server, "http")) == 2
-        assert not server.is_ready()
+        assert server.is_ready()  # As in Triton, which counts no model whose config it refused.
         assert list(server.status()["repository"]["errors"]) == ["broken"]
 
 

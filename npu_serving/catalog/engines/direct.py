@@ -1,6 +1,6 @@
 """A model that has no `config.pbtxt`, and batches by its own proof, given a config to show."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from npu_serving.catalog.engines.completion import can_batch, complete_tensors
@@ -26,8 +26,9 @@ _NAMES = {
 class DirectEngine(Engine):
     limits_rows = False
 
-    def __init__(self, model: Servable) -> None:
-        """Raises ServingError until the model has loaded."""
+    def __init__(self, model: Servable, neighbours: Callable[[], Sequence[Servable]]) -> None:
+        """Raises ServingError until the model has loaded. A chain is made of its `neighbours`."""
+        self._neighbours = neighbours
         self.graph = model.signature
         self._model = model
         super().__init__(new_config(name=model.name, platform="ensemble"))
@@ -48,7 +49,8 @@ class DirectEngine(Engine):
 
     @property
     def is_ready(self) -> bool:
-        return all(model.is_ready for model in self.models)
+        parts = self.models or self._neighbours()
+        return all(each.is_ready for each in parts if isinstance(each, Model))
 
     def submit(self, request: Request) -> None:
         try:

@@ -30,6 +30,7 @@ class Defaults:
     backend_config: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By backend. What is under the empty name is for all."""
     language: LanguageOptions = field(default_factory=LanguageOptions)
+    request_timeout: float = 200.0
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
@@ -14,6 +15,7 @@ from npu_serving.catalog.engines.order import Order
 from npu_serving.catalog.engines.scheduled import ScheduledEngine
 from npu_serving.catalog.statistics import Statistics
 from npu_serving.core.background import in_background
+from npu_serving.core.backoff import RESTART_SECONDS
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
@@ -34,15 +36,26 @@ class _Instance:
     ) -> None:
         self.seat, self.name, self.kind, self.device = seat, name, kind, device
         self._statistics = statistics
+        self.busy_since = math.inf
+        self.changed_at = math.inf
+        """When its process last ended, or came back."""
 
     @property
     def is_up(self) -> bool:
         return self.seat.is_up
 
     def run(self, batch: list[Request], release: Callable[[], None]) -> None:
-        self.seat.run(batch, partial(self._ran, batch, time.monotonic(), release))
+        self.busy_since = time.monotonic()
+        self.seat.run(batch, partial(self._ran, batch, self.busy_since, release))
+
+    def is_ready(self, request_timeout: float) -> bool:
+        """A user's `initialize` or `execute` may never return."""
+        now = time.monotonic()
+        is_late = self.seat.state is State.STARTING and now > self.changed_at + RESTART_SECONDS
+        return self.seat.is_ready and not is_late and now < self.busy_since + request_timeout
 
     def _ran(self, batch: list[Request], started: float, release: Callable[[], None]) -> None:
+        self.busy_since = math.inf
         self._statistics.ran(batch, started, 0, time.monotonic() - started, 0)
         release()
 
@@ -58,7 +71,7 @@ class PythonEngine(ScheduledEngine):
 
     @property
     def is_ready(self) -> bool:
-        return any(each.seat.is_ready for each in self._instances)
+        return any(each.is_ready(self._order.defaults.request_timeout) for each in self._instances)
 
     def status(self) -> dict[str, Any]:
         devices = dict.fromkeys(str(each.device) for each in self._instances if each.is_up)
@@ -149,6 +162,7 @@ class PythonEngine(ScheduledEngine):
 
     def _follow(self, index: int, seat: PythonSeat) -> None:
         assert self._feeder
+        self._instances[index].changed_at = time.monotonic()
         if seat.fault:
             self._lose(index, seat.fault)
         if self._is_down:

@@ -182,12 +182,13 @@ class TensorEngine(ScheduledEngine):
         assert self._feeder
         own = [seat for seat in self._seats if seat.model is model]
         if self._sequences is None:
+            takes_batches = bool(model.serving) or not any(each.serving for each in self.models)
             for _ in range(len(own), _instances(model)):
                 own.append(seat := self._new_seat(model))
                 self._seats.append(seat)
                 self._feeder.add_seat(seat)
             for index, seat in enumerate(own):
-                seat.is_up = index < _instances(model) and (model.is_ready or not self.is_ready)
+                seat.is_up = index < _instances(model) and takes_batches
         elif self._keeps_own_state and model.main and not model.main.is_up:
             self._lose(self._seats.index(own[0]), ServingError(Cause.CRASH, model.main.faults))
         self._feeder.wake()

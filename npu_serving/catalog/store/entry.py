@@ -28,6 +28,10 @@ class Entry:
     tried: Stamp | None = None
     """The folder, as the last load found it."""
     failure: ServingError | None = None
+    has_tried_versions: bool = False
+    """A load has got past its config, and it is no ensemble."""
+    failed_at_start: bool = False
+    """It has been neither loaded nor unloaded since."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why each version that has been tried is unavailable. The empty version is the whole model."""
     loading: list[str] = field(default_factory=list)
@@ -65,7 +69,7 @@ class Entry:
         old = {
             number: each for number, each in self.copies.items() if copies.get(number) is not each
         }
-        self.copies, self.failure = copies, None
+        self.copies, self.failure, self.failed_at_start = copies, None, False
         self.stop_retrying()
         self.served = {number: each.served for number, each in copies.items()}
         self.reasons = {

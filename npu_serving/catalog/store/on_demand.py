@@ -57,7 +57,10 @@ class OnDemandStore(Store):
             fail(ServingError(Cause.OVERLOADED, message))
 
     def can_serve(self, name: str, version: str) -> bool:
-        return self.is_model_ready(name, version) if self.versions(name) else self._exists(name)
+        if self.versions(name):
+            return self.is_model_ready(name, version)
+        entry = self.entries.get(name)
+        return self._exists(name) and not (entry and entry.failure)
 
     async def contract_of(self, name: str, version: str) -> Contract:
         """One member may have evicted another, if they do not fit together."""

@@ -148,7 +148,7 @@ class Store(Catalog):
             blueprint = await in_background(read_blueprint, name, self.options, override)
             await self._bring_members(blueprint, (*trail, name), retries)
             async with entry.lock:
-                entry.tried = stamp
+                entry.tried, entry.has_tried_versions = stamp, not blueprint.members
                 await self._load_versions(entry, blueprint)
         except Exception as error:
             failure = self._note_failure(entry, stamp, as_serving_error(error, Cause.INTERNAL))

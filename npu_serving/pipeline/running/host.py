@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
 
-from npu_serving.core.backoff import growing_delays
+from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import HostPlan, Node
@@ -114,6 +116,8 @@ class Host:
         self.restarts = 0
         self.fault: str | None = None
         """Why its worker cannot be replaced."""
+        self.ready_until = math.inf
+        """It is finite while a new worker is due, whose `init_op` may never return."""
         self._on_change = on_change
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -129,10 +133,12 @@ class Host:
         while True:
             log.warning("%s; a new worker takes over", await worker.is_unfit)
             self.restarts += 1
+            self.ready_until = time.monotonic() + RESTART_SECONDS
             self._keep(asyncio.create_task(worker.retire()))
             for delay in growing_delays(0.25, 30):
                 try:
                     worker, self.fault = await self._new_worker(workers), None
+                    self.ready_until = math.inf
                     break
                 except ServingError as error:
                     log.error("%s cannot restart, and will be tried again: %s", self.name, error)

@@ -47,6 +47,10 @@ class Stage:
         """Why none of its workers can run."""
         return self.hosts[0].fault if all(host.fault for host in self.hosts) else None
 
+    @property
+    def is_ready(self) -> bool:
+        return any(not host.fault and time.monotonic() < host.ready_until for host in self.hosts)
+
     def new_station(self, occupancy: Occupancy) -> Station:
         self._stations.append(Station(self.node.name, self._dispatcher.wake, occupancy))
         return self._stations[-1]

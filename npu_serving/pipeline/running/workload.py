@@ -148,7 +148,7 @@ class RunningPipeline(Workload):
 
     @property
     def is_ready(self) -> bool:
-        return super().is_ready and not any(stage.fault for stage in self._stages.values())
+        return super().is_ready and all(stage.is_ready for stage in self._stages.values())
 
     def status(self) -> dict[str, Any]:
         ops = [insight.op_status(stage, self._desk) for stage in self._stages.values()]
