@@ -19,6 +19,12 @@ class Bounds:
     """Levels of brackets, in JSON and in arrays written as text."""
     max_listed_values: int = 2**23
     """In one request, outside raw bytes. Two bytes of such a list can take fifty once read."""
+    max_structure_size: int = 32 << 20
+    """What a request takes once read, apart from its tensors' numbers and bytes."""
+    max_body_size: int = 512 << 20
+    """Of an encoded reply. A lower flag is meant for requests, and leaves this as it is."""
+    max_queued_bytes: int = 4 << 30
+    """Of the outputs that wait to be encoded."""
 
 
 BOUNDS = Bounds()
@@ -26,6 +32,22 @@ BOUNDS = Bounds()
 
 OBJECT_WEIGHT = 4
 """A string, a list or a message costs as much as so many numbers."""
+OBJECT_BYTES, NUMBER_BYTES = 128, 32
+"""About what Python takes for a string, list or message, and for a number outside an array."""
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a reader has met so far in one request."""
+
+    listed: int = 0
+    structure: int = 0
+
+    def add(self, listed: int, structure: int) -> None:
+        self.listed += listed
+        self.structure += structure
+        check_listed(self.listed)
+        check_structure(self.structure)
 
 
 def check_tensor_count(count: int, what: str = "tensors") -> None:
@@ -49,6 +71,30 @@ def check_listed(weight: int) -> None:
     if weight > BOUNDS.max_listed_values:
         problem = f"the request lists too many values, counting a string or list as {OBJECT_WEIGHT}"
         raise _past("max_listed_values", problem, "; send numbers as raw bytes, or fewer at once")
+
+
+def check_strings(count: int) -> None:
+    """Those of tensors, each of which becomes an object."""
+    check_listed(count * OBJECT_WEIGHT)
+    check_structure(count * OBJECT_BYTES)
+
+
+def check_structure(size: int) -> None:
+    if size > BOUNDS.max_structure_size:
+        problem = "the request's strings, lists and other fields take too many bytes once read"
+        raise _past("max_structure_size", problem, "; send fewer or shorter ones at once")
+
+
+def check_reply_size(size: int) -> None:
+    if size > BOUNDS.max_body_size:
+        advice = "; ask for fewer values, or for binary data in place of JSON"
+        raise _past("max_body_size", "the reply has too many bytes", advice)
+
+
+def check_unencoded_size(size: int) -> None:
+    if size > BOUNDS.max_queued_bytes:
+        refusal = _past("max_queued_bytes", "replies of too many bytes wait to be encoded")
+        raise ServingError(Cause.OVERLOADED, refusal.message)
 
 
 def _past(flag: str, problem: str, advice: str = "") -> ServingError:

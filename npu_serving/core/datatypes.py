@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.core.bounds import OBJECT_WEIGHT, check_listed
+from npu_serving.core.bounds import check_strings
 from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes, as_bytes, joined
 from npu_serving.core.tensors import STRING, Array, Shape
 
 _NUMPY_NAMES = {
@@ -73,6 +74,15 @@ def to_raw(values: Array) -> bytes:
     return values.tobytes()
 
 
+def raw_view(values: Array) -> Bytes:
+    """As `to_raw`, with no long copy in one call."""
+    if values.dtype.hasobject:
+        return joined(part for text in values.flat for part in (_LENGTH.pack(len(text)), text))
+    if values.nbytes < LONG_RAW_BYTES:
+        return values.tobytes()
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
 def text_array(texts: list[bytes], shape: Shape) -> Array:
     """Without a stop at fixed-width text, which would lose trailing NULs."""
     values = np.empty(len(texts), STRING)
@@ -84,11 +94,11 @@ def _split_text(name: str, count: int, data: bytes | memoryview) -> list[bytes]:
     texts: list[bytes] = []
     at, end = 0, len(data)
     if count * _LENGTH.size <= end:
-        check_listed(count * OBJECT_WEIGHT)
+        check_strings(count)
         while len(texts) < count and at + _LENGTH.size <= end:
             start = at + _LENGTH.size
             at = start + _LENGTH.unpack_from(data, at)[0]
-            texts.append(bytes(data[start:at]))
+            texts.append((bytes if at - start < LONG_RAW_BYTES else as_bytes)(data[start:at]))
     if len(texts) != count or at != end:
         raise invalid(
             f"input byte size mismatch for input {quoted(name)}: expected {count} string "

@@ -1,7 +1,10 @@
 """The one error type. It carries a cause, which each protocol maps to a status of its own."""
 
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
+
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
 
 
 class Cause(Enum):
@@ -81,11 +84,31 @@ def missing_extra(extra: str, need: str) -> ServingError:
 
 def quoted(value: object, limit: int = 80) -> str:
     """A caller's value for use in a message: escaped, and cut short if it is long."""
-    text = repr(value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    text = ""
+    for part in _repr_parts(value, limit):
+        if len(text := text + part) > limit:
+            return text[: limit - 3] + "..."
+    return text
+
+
+def _repr_parts(value: Any, limit: int) -> Iterator[str]:
+    """The whole `repr` of a large value would take seconds."""
+    if type(value) in (str, bytes, memoryview):
+        yield repr(bytes(value[:limit]) if type(value) is memoryview else value[:limit])
+    elif brackets := _BRACKETS.get(type(value)):
+        yield brackets[0]
+        for at, item in enumerate(value):
+            yield ", " * bool(at)
+            yield from _repr_parts(item, limit)
+            if type(value) is dict:
+                yield ": "
+                yield from _repr_parts(value[item], limit)
+        yield "," * (type(value) is tuple and len(value) == 1) + brackets[1]
+    else:
+        yield repr(value)
 
 
 def one_line(text: object, limit: int = 400) -> str:
     """Another program's message, folded onto one line of bounded length."""
-    line = " ".join(str(text).split())
+    line = " ".join(str(text)[: limit << 10].split())
     return line if len(line) <= limit else line[: limit - 3] + "..."

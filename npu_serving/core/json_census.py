@@ -1,17 +1,32 @@
 """Holding JSON to the bounds while it is still text, at a small part of the cost of reading it."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 
 from npu_serving.core.bounds import BOUNDS, OBJECT_WEIGHT, check_listed, check_nesting
+from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes
 from npu_serving.core.tensors import Array
 
+_FEW_COMMAS = 1024
 _SHORT = 8192
 _PIECE = 128 << 10
 _COMMA, _QUOTE, _OPEN = b',"{'
 _AS_BRACE = 0x20  # The bit that a square bracket lacks.
 _UNCOUNTED = bytes(set(range(256)) - set(b',"[]{}'))
+
+
+def is_long_json(body: Bytes) -> bool:
+    """Whether it may take more than milliseconds to read. A picture in base64 does not."""
+    if not LONG_BYTES < len(body) <= LONG_RAW_BYTES:
+        return len(body) > LONG_BYTES
+    return has_many_values(body)
+
+
+def has_many_values(body: Bytes) -> bool:
+    commas = accumulate(np.count_nonzero(piece == _COMMA) for piece in _pieces(body))
+    return any(count > _FEW_COMMAS for count in commas)
 
 
 def check_json(body: bytes) -> None:
@@ -54,6 +69,6 @@ def _count(body: bytes, mark: int, ignored_bits: int = 0) -> int:
     return sum(int(np.count_nonzero(piece | ignored_bits == mark)) for piece in _pieces(body))
 
 
-def _pieces(text: bytes) -> Iterator[Array]:
+def _pieces(text: Bytes) -> Iterator[Array]:
     whole = np.frombuffer(text, np.uint8)
     return (whole[start : start + _PIECE] for start in range(0, len(whole), _PIECE))

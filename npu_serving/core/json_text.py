@@ -3,18 +3,40 @@
 import codecs
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from npu_serving.core.errors import invalid, one_line
-from npu_serving.core.json_census import check_json
+from npu_serving.core.json_census import check_json, is_long_json
+from npu_serving.core.long_json import LongJson, LongList, LongText, Path
+from npu_serving.core.pieces import LONG_BYTES, Bytes
+
+LISTS = (list, LongList)
+TEXTS = (str, LongText)
 
 
-def read_json(body: bytes) -> Any:
+def read_json(body: Bytes, is_tensor: Callable[[Path], bool] = lambda path: False) -> Any:
+    """Where `is_tensor` holds, a list may come as a `LongList`, and a string as a `LongText`."""
+    if len(body) > LONG_BYTES and is_long_json(body):
+        return LongJson(body, _parse, is_tensor).read()
+    return read_whole_json(body if type(body) is bytes else bytes(body))
+
+
+def read_whole_json(body: bytes) -> Any:
+    """In one call, which for a long body only a worker can afford."""
     check_json(body)
+    return _parse(body)
+
+
+def pieces_in(value: Any) -> Iterable[Any]:
+    """Of a list or a string, long or not."""
+    return value.pieces() if type(value) in (LongList, LongText) else (value,)
+
+
+def _parse(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:

@@ -6,17 +6,20 @@ build is counted first, stepping over raw bytes, strings and packed floats.
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from npu_serving.core.bounds import OBJECT_WEIGHT, check_listed, check_tensor_count
+from npu_serving.core.bounds import OBJECT_BYTES, OBJECT_WEIGHT, Tally, check_tensor_count
+from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, MANY_VALUES, Bytes, pieces_of
 
-_HARMLESS_BYTES = 1 << 20
-_PIECE = 1 << 20
-_VARINT, _DELIMITED = 0, 2
+_LONGEST_MATCH = 1024
+_VARINT, DELIMITED = 0, 2
 _VALUE_OF_WIRE_TYPE = {0: rb"[\x80-\xff]{0,9}[\x00-\x7f]", 1: rb".{8}", 3: b"", 4: b"", 5: rb".{4}"}
 _NO_LARGER_ONCE_READ = (
     FieldDescriptor.TYPE_STRING,
@@ -27,35 +30,69 @@ _NO_LARGER_ONCE_READ = (
 _CONTINUING = bytes(range(0x80, 0x100))
 
 
-def read_message(kind: Any, body: bytes) -> Any:
-    """Raises DecodeError, or ServingError for a message past the bounds."""
-    if len(body) > _HARMLESS_BYTES:
-        weigh(kind.DESCRIPTOR, memoryview(body))
-    return kind.FromString(body)
+class Field(NamedTuple):
+    """One that is delimited, or a run of numbers that each have the same tag."""
+
+    number: int
+    wire_type: int
+    value: memoryview
+    """What follows the length, or the whole run."""
+    run: int = 0
 
 
-def weigh(descriptor: Any, data: memoryview, weight: int = 0) -> int:
-    """`weight`, plus that of the values that the message lists."""
-    fields, tensors, at = _fields_that_list(descriptor), Counter[int](), 0
+class _Heavy(Exception):
+    pass
+
+
+class _Glance(Tally):
+    def add(self, listed: int, structure: int) -> None:
+        super().add(listed, structure)
+        if self.listed > MANY_VALUES:
+            raise _Heavy
+
+
+def is_heavy(kind: Any, body: Bytes) -> bool:
+    """Whether the library may take more than milliseconds to read it. A picture is not."""
+    if not LONG_BYTES < len(body) <= LONG_RAW_BYTES:
+        return len(body) > LONG_BYTES
+    try:
+        weigh(kind.DESCRIPTOR, memoryview(body), _Glance())
+    except (_Heavy, DecodeError, ServingError):
+        return True
+    return False
+
+
+def weigh(descriptor: Any, data: memoryview, tally: Tally | None = None) -> int:
+    """The weight of the values that the message lists, added to that in `tally`."""
+    fields, tensors, tally = _fields_that_list(descriptor), Counter[int](), tally or Tally()
+    for (number, wire_type, value, run), _ in fields_in(data):
+        tally.add(max(run, OBJECT_WEIGHT), OBJECT_BYTES)
+        if wire_type != DELIMITED or not (field := fields.get(number)):
+            continue
+        if not field.message_type:
+            tally.add(varint_count(value), 0)
+            continue
+        if not field.message_type.GetOptions().map_entry:
+            tensors[number] += 1
+            check_tensor_count(tensors[number], f"or more {field.name}")
+        weigh(field.message_type, value, tally)
+    return tally.listed
+
+
+def fields_in(data: memoryview) -> Iterator[tuple[Field, memoryview]]:
+    """Each with all its bytes."""
+    at = 0
     while at < len(data):
         tag, start = _varint(data, at)
-        if tag & 7 != _DELIMITED:
-            count, at = _skip_numbers(data, tag & 7, at, start - at)
-            check_listed(weight := weight + max(count, OBJECT_WEIGHT))
-            continue
-        length, start = _varint(data, start)
-        if (at := start + length) > len(data):
-            raise DecodeError
-        field, weight = fields.get(tag >> 3), weight + OBJECT_WEIGHT
-        if field and field.message_type:
-            if not field.message_type.GetOptions().map_entry:
-                tensors[field.number] += 1
-                check_tensor_count(tensors[field.number], f"or more {field.name}")
-            weight = weigh(field.message_type, data[start:at], weight)
-        elif field:
-            weight += _varint_count(data[start:at])
-        check_listed(weight)
-    return weight
+        if tag & 7 == DELIMITED:
+            length, start = _varint(data, start)
+            if (end := start + length) > len(data):
+                raise DecodeError
+            yield Field(tag >> 3, DELIMITED, data[start:end]), data[at:end]
+        else:
+            count, end = _skip_numbers(data, tag & 7, at, start - at)
+            yield Field(tag >> 3, tag & 7, data[at:end], count), data[at:end]
+        at = end
 
 
 @cache
@@ -82,16 +119,22 @@ def _skip_numbers(data: memoryview, wire_type: int, at: int, tag_size: int) -> t
         raise DecodeError
     if wire_type == _VARINT:
         return len(run[0].translate(None, _CONTINUING)) // 2, run.end()
-    return (run.end() - at) // (run.end(2) - at), run.end()
+    step = run.end(2) - at
+    if (count := (run.end() - at) // step) == _LONGEST_MATCH:  # NumPy is quicker over a picture.
+        most = min((len(data) - at) // step, MANY_VALUES)
+        tags = np.frombuffer(data, np.uint8, most * step, at).reshape(most, step)[:, :tag_size]
+        count = int(np.argmax((tags != tags[0]).any(axis=1))) or most
+    return count, at + count * step
 
 
 @cache
 def _run_of(wire_type: int, tag_size: int) -> re.Pattern[bytes]:
     if (value := _VALUE_OF_WIRE_TYPE.get(wire_type)) is None:
         raise DecodeError
-    return re.compile(rb"(.{%d})(%b)(?:\1%b){0,1023}" % (tag_size, value, value), re.DOTALL)
+    pattern = rb"(.{%d})(%b)(?:\1%b){0,%d}" % (tag_size, value, value, _LONGEST_MATCH - 1)
+    return re.compile(pattern, re.DOTALL)
 
 
-def _varint_count(data: memoryview) -> int:
-    pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+def varint_count(data: memoryview) -> int:
+    pieces = pieces_of(data, LONG_BYTES)
     return sum(len(bytes(piece).translate(None, _CONTINUING)) for piece in pieces)

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.request import PLAIN, Joinable, Terms
 from npu_serving.core.tensors import Tensors
 from npu_serving.express.mould import Encode
 
 
 class Call(Protocol):
-    body: bytes
+    body: Bytes
     timeout: float | None
 
     @property
@@ -22,6 +23,8 @@ class Guide(ABC):
 
     terms: Terms = PLAIN
     wanted: tuple[str, ...] = ()
+    raw_kinds = ""
+    """The kinds of NumPy type that its replies only copy."""
 
     @abstractmethod
     def find_model(self) -> Joinable | None:
@@ -33,6 +36,10 @@ class Guide(ABC):
     @abstractmethod
     def encoder(self, model: Any, seconds: float) -> Encode:
         """For calls that arrived so long ago. It gives the same outputs the same bytes."""
+
+    def long_encoder(self, model: Any, seconds: float) -> Encode:
+        """For outputs that are slow to encode. It runs in a thread."""
+        return self.encoder(model, seconds)
 
     @abstractmethod
     def send(self, call: Any, body: bytes, json_length: int | None) -> None: ...

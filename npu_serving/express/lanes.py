@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable
 from npu_serving.core.tensors import Tensors
 from npu_serving.express.guide import Call, Guide
@@ -33,7 +34,7 @@ class Express:
         if self._lanes and not self._is_departure_due:
             self._is_departure_due = True
             asyncio.get_running_loop().call_soon(self._depart_all)
-        for lane in self._lanes:
+        for lane in self._lanes if len(call.body) <= LONG_BYTES else ():
             if match := lane.stencil.match(call.body):
                 lane.calls.append(call)
                 lane.fillings.append(match.groups())

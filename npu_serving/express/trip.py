@@ -5,13 +5,15 @@ is paid for once. The rest queue one by one: the model is then the limit, and th
 """
 
 import time
+from contextlib import suppress
 from functools import partial
 
 from npu_serving.core.errors import Cause, ServingError, casts_suspicion
+from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.request import Callers, Joinable, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.express.guide import Call, Guide
-from npu_serving.express.mould import Encode, Foundry
+from npu_serving.express.mould import Encode, Encoded, Foundry
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.rows import has_rows
 from npu_serving.wire.connection import for_caller
@@ -93,9 +95,11 @@ class Trip:
             if name in wanted
         }
         calls, send = self._calls[members.start : members.stop], self._guide.send
-        try:
-            replies = self._foundry.replies(self._encoder(), stacked, count)
-        except Exception:  # One caller's outputs may be to blame.
+        replies = None
+        if not is_slow_to_encode(stacked, self._guide.raw_kinds):
+            with suppress(Exception):  # One caller's outputs may be to blame.
+                replies = self._foundry.replies(self._encoder(), stacked, count)
+        if replies is None:
             for at, call in enumerate(calls):
                 self._ran_alone(call, {name: each[at] for name, each in stacked.items()})
             return
@@ -104,15 +108,27 @@ class Trip:
         self._count_successes(count)
 
     def _ran_alone(self, call: Call, outcome: Outcome) -> None:
-        if not isinstance(outcome, ServingError):
-            try:
+        if isinstance(outcome, ServingError):
+            self._fail(call, outcome)
+            return
+        try:
+            if is_slow_to_encode(outcome, self._guide.raw_kinds):
+                encode = self._guide.long_encoder(self._model, time.monotonic() - self._started)
+                send, fail = partial(self._send, call), partial(self._fail, call)
+                offload(call, partial(encode, outcome), send, fail, outcome)
+            else:
                 self._guide.send(call, *self._encoder()(outcome))
                 self._count_successes(1)
-                return
-            except Exception as error:
-                outcome = for_caller(error)
-        self._admission.stats.failed[outcome.cause] += 1
-        self._guide.fail(call, outcome)
+        except Exception as error:
+            self._fail(call, error)
+
+    def _send(self, call: Call, reply: Encoded) -> None:
+        self._guide.send(call, *reply)
+        self._count_successes(1)
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1
+        self._guide.fail(call, refusal)
 
     def _encoder(self) -> Encode:
         return self._guide.encoder(self._model, time.monotonic() - self._started)

@@ -10,6 +10,7 @@ from npu_serving.generation.worker.sampling import Sampling
 
 MOST_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 16, 256
+_MOST_LISTED = {"eos_token_id": 1024, "stop_token_ids": 1024, "logit_bias": 1 << 15}
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 2),
     "top_p": (float, 0, 1),
@@ -116,6 +117,8 @@ def checked(name: str, value: Any, called: str | None = None) -> Any:
         )
     if name in _SWITCHES and type(value) is not bool:
         raise refusal(called, f"{called} is true or false, but got {quoted(value)}")
+    if isinstance(value, list | dict) and len(value) > _MOST_LISTED.get(name, math.inf):
+        raise refusal(called, f"{called} takes up to {_MOST_LISTED[name]} tokens, not {len(value)}")
     if name in _RANGES:
         kind, lowest, highest = _RANGES[name]
         if type(value) not in (int, kind) or not lowest <= value <= highest:

@@ -7,10 +7,10 @@ from typing import Any
 from npu_serving.core.errors import quoted
 from npu_serving.generation.parameters import Limits, refusal
 from npu_serving.generation.text.templates import Template
-from npu_serving.generation.text.tokenizer import Tokenizer
+from npu_serving.generation.text.tokenizer import PIECE, Tokenizer
 
 # No tokenizer packs more into a token over a whole text, so longer ones need not be tokenised.
-_MOST_CHARACTERS_A_TOKEN = 64
+_MOST_CHARACTERS_A_TOKEN = 16
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
@@ -29,7 +29,7 @@ def tokens_of(
     if isinstance(prompt, Chat):
         tokens = _chat_tokens(prompt, tokenizer, template, limits)
     elif isinstance(prompt, str):
-        _check_length(len(prompt), limits, parameter)
+        _check_length(prompt, tokenizer, limits, parameter)
         tokens = tokenizer.encode(prompt)
     elif isinstance(prompt, list | tuple):
         tokens = list(prompt)
@@ -56,13 +56,17 @@ def _chat_tokens(
     if len(chat.messages) > limits.context:
         raise limits.too_long(f"there are {len(chat.messages)} messages", "messages")
     read = [_message(f"messages[{at}]", each) for at, each in enumerate(chat.messages)]
-    _check_length(sum(len(text) for _, text in read), limits, "messages")
+    _check_length("".join(text for _, text in read), tokenizer, limits, "messages")
     # Templates look for the likes of `</think>` in earlier answers.
     messages = [
         {"role": role, "content": tokenizer.defuse(text, keeps_markup=role != "user")}
         for role, text in read
     ]
-    return tokenizer.encode_chat(template.render(messages, chat.switches), template.adds_specials)
+    rendered = template.render(messages, chat.switches)
+    # The template adds tokens of its own to each message.
+    if tokenizer.has_far_more(tokenizer.undefused(rendered), limits.context):
+        raise limits.too_long(f"its {len(messages)} messages have more", "messages")
+    return tokenizer.encode_chat(rendered, template.adds_specials)
 
 
 def _message(place: str, message: Any) -> tuple[str, str]:
@@ -93,6 +97,7 @@ def _is_text(part: Any) -> bool:
     )
 
 
-def _check_length(characters: int, limits: Limits, parameter: str) -> None:
-    if characters > limits.context * _MOST_CHARACTERS_A_TOKEN:
-        raise limits.too_long(f"the prompt has {characters} characters", parameter)
+def _check_length(text: str, tokenizer: Tokenizer, limits: Limits, parameter: str) -> None:
+    is_past_any = len(text) > max(limits.context * _MOST_CHARACTERS_A_TOKEN, PIECE)
+    if is_past_any or tokenizer.has_far_more(text, limits.context):
+        raise limits.too_long(f"the prompt has {len(text)} characters", parameter)

@@ -52,10 +52,11 @@ def unpack_query(query: Query) -> dict[str, Any]:
     return _unpack(query.as_message()) if query.others else _paired(query.keys, query.values)
 
 
-def _paired(keys: list[str], values: list[str]) -> dict[str, Any]:
+def _paired(keys: list[str], values: list[str | bytes]) -> dict[str, Any]:
     if len(values) < len(keys):
         raise ValueError(f"the request has {len(keys)} keys, but {len(values)} values")
-    return dict(zip(keys, values, strict=False))
+    texts = [value.decode() if type(value) is bytes else value for value in values]
+    return dict(zip(keys, texts, strict=False))
 
 
 def _unpack(request: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from typing import Any, cast
 
-from npu_serving.runtime.framing import LENGTH, framed, take_messages
+from npu_serving.runtime.framing import LENGTH, framed, framed_parts, take_messages
 
 TOO_LATE = "too late"
 """A worker's answer to a job that it did not begin in time."""
@@ -31,12 +31,12 @@ class Line(asyncio.Protocol):
         """The messages of one turn of the loop go in one write, and wake the worker once."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._write)
-        self._unsent.append(framed(message))
+        self._unsent += framed_parts(message)
 
     def _write(self) -> None:
         frames, self._unsent = self._unsent, []
         if not self.transport.is_closing():
-            self.transport.write(b"".join(frames))
+            self.transport.writelines(frames)
 
     def let_messages_gather(self) -> None:
         """Waking for each of many quick answers costs more than reading them."""

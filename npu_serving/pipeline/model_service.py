@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, invalid
-from npu_serving.core.json_text import read_json
+from npu_serving.core.json_text import read_whole_json
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.plan import MESSAGE, Handler, ModelOrder, Node, PipelinePlan, Seat, lanes
@@ -127,7 +127,7 @@ def _copy_for(service: ModelService, order: ModelOrder, seat: Seat) -> Callable[
 
 
 def _answer(service: ModelService, job: Job) -> Mapping[str, Any]:
-    answer = service.get_prediction(SimpleNamespace(json=read_json(job.values[MESSAGE])))
+    answer = service.get_prediction(SimpleNamespace(json=read_whole_json(job.values[MESSAGE])))
     return {service.name: json.dumps(answer, sort_keys=True, default=_plain).encode()}
 
 

@@ -7,7 +7,8 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,9 @@ _ALIGNMENT = 64
 # Less is quickly copied, and a copy never stands in the way of the next batch.
 _LEAST_LENT = 64 * 1024
 _KEPT_BYTES = 8 << 20
+
+
+Copy = Callable[[], None]
 
 
 class _Placed(NamedTuple):
@@ -56,8 +60,13 @@ class Arena:
         """Where the other side may write, clear of what `keep` has lent."""
         return max([end for view, end in self._loans if view() is not None], default=0)
 
-    def write(self, parts: Sequence[Tensors], start: int = 0) -> Contents:
-        """Join `parts` along their first axis, straight into the shared memory."""
+    def write(
+        self, parts: Sequence[Tensors], start: int = 0, later: list[Copy] | None = None
+    ) -> Contents:
+        """Join `parts` along their first axis, straight into the shared memory.
+
+        Long copies are added to `later`, if it is given, for the caller to make.
+        """
         contents: Contents = {}
         end = start
         for name, first in parts[0].items():
@@ -67,10 +76,11 @@ class Arena:
                 continue
             rows = (sum(map(len, arrays)),) if first.ndim else ()
             contents[name] = placed = _Placed(first.dtype.str, rows + first.shape[1:], end)
-            if len(arrays) > 1:
-                target = np.concatenate(arrays, out=self._view(placed))
+            target = self._view(placed)
+            if later is not None and target.nbytes > _KEPT_BYTES:
+                later.append(partial(_copy, arrays, target))
             else:
-                np.copyto(target := self._view(placed), first)
+                _copy(arrays, target)
             end += _aligned(target.nbytes)
         return contents
 
@@ -130,6 +140,13 @@ class Arena:
         if os.fstat(self.descriptor).st_size < needed:
             os.ftruncate(self.descriptor, 2 * needed)
         self._memory = mmap.mmap(self.descriptor, 0)
+
+
+def _copy(arrays: list[Array], target: Array) -> None:
+    if len(arrays) > 1:
+        np.concatenate(arrays, out=target)
+    else:
+        np.copyto(target, arrays[0])
 
 
 def _aligned(size: int) -> int:

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, cast
 
-from npu_serving.runtime.arena import Arena
-from npu_serving.runtime.framing import framed, take_messages
+from npu_serving.core.background import in_background
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.runtime.arena import Arena, Copy
+from npu_serving.runtime.framing import framed, framed_parts, take_messages
 
+_NO_MEMORY = "the server has no memory or thread to hand these inputs to the worker"
 _TRIM_SECONDS = 3
 
 
@@ -41,6 +44,28 @@ class Channel(asyncio.Protocol):
         self._on_answer = on_answer
         if self._transport and not self._transport.is_closing():
             self._transport.write(framed(message))
+
+    def ask_at_length(
+        self, message: object, on_answer: Callable[[Any], None], copies: list[Copy]
+    ) -> None:
+        """As `ask`, with the copies and the pickling beside the loop."""
+
+        def prepare() -> list[bytes]:
+            for copy in copies:
+                copy()
+            return framed_parts(message)
+
+        async def send() -> None:
+            try:
+                parts = await in_background(prepare)
+            except (MemoryError, RuntimeError):
+                self.answer(ServingError(Cause.OVERLOADED, _NO_MEMORY))
+                return
+            if self._transport and not self._transport.is_closing():
+                self._transport.writelines(parts)
+
+        self._on_answer = on_answer
+        self._sending = asyncio.create_task(send())
 
     def answer(self, message: object) -> None:
         """End the open question, if there is one."""

@@ -13,6 +13,17 @@ def framed(message: object) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
+class _Parts(list[bytes]):
+    def write(self, part: Any) -> None:
+        self.append(part if type(part) is bytes else bytes(part))
+
+
+def framed_parts(message: object) -> list[bytes]:
+    """As `framed`, but a long `bytes` in the message is a part of its own, and is not copied."""
+    pickle.dump(message, parts := _Parts(), pickle.HIGHEST_PROTOCOL)
+    return [LENGTH.pack(sum(map(len, parts))), *parts]
+
+
 def take_messages(received: bytearray) -> Iterator[Any]:
     """Each whole message at the front of `received`, which loses it."""
     while len(received) >= LENGTH.size:

@@ -6,13 +6,16 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from npu_serving.backends.interface import Build
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.offload import is_slow_to_encode
 from npu_serving.core.request import BatchOutcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
-from npu_serving.runtime.arena import Contents
+from npu_serving.runtime.arena import Contents, Copy
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.child import Child
 from npu_serving.runtime.memory import RUN_LIMITS
@@ -67,15 +70,21 @@ class Worker(Child):
         if self.ended.done():
             done(self.ended.result())
             return
+        copies: list[Copy] = []
         try:
-            contents = channel.inputs.write(parts)
+            contents = channel.inputs.write(parts, later=copies)
         except OSError as error:
             done(cannot("share the inputs with the worker", error))
             return
         watchdog = self._watch_run(self._run_timeout)
         rows = [len(next(iter(part.values()))) for part in parts] if len(parts) > 1 else []
         order = contents, rows, wanted, channel.outputs.first_free
-        channel.ask(order, partial(_deliver, channel, watchdog, done))
+        deliver = partial(_deliver, channel, watchdog, done)
+        pickled = {name: each for name, each in contents.items() if isinstance(each, np.ndarray)}
+        if copies or (pickled and is_slow_to_encode(pickled, "V")):
+            channel.ask_at_length(order, deliver, copies)
+        else:
+            channel.ask(order, deliver)
 
     def _hang_up(self) -> None:
         for channel in self._channels:

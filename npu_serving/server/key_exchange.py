@@ -5,12 +5,15 @@ import base64
 import hmac
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import orjson
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError, invalid
 from npu_serving.core.json_text import read_json
+from npu_serving.core.offload import result_of
+from npu_serving.core.pieces import Bytes
 from npu_serving.wire.call import check_may_manage
 from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import HttpCall
@@ -47,7 +50,7 @@ class KeyExchange:
 
     async def _answer(self, call: HttpCall) -> None:
         try:
-            await self._take(call, _key_in(call.body))
+            await self._take(call, await result_of(call, partial(_key_in, call.body)))
         except Exception as error:
             refusal = counted(for_caller(error))
             document = {"message": refusal.message, "error": refusal.message}
@@ -67,7 +70,7 @@ class KeyExchange:
             raise ServingError(Cause.FORBIDDEN, "this is not the model's key")
 
 
-def _key_in(body: bytes) -> bytes:
+def _key_in(body: Bytes) -> bytes:
     try:
         return base64.b64decode(read_json(body)["key"])
     except (LookupError, TypeError, ValueError):

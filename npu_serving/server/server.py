@@ -18,6 +18,7 @@ import uvloop
 from npu_serving.convert.cache_limit import CacheLimit
 from npu_serving.core.background import Tasks, end_background_work, in_background
 from npu_serving.core.cache_holds import Holds
+from npu_serving.core.heap import keep_heap_small, use_one_heap
 from npu_serving.core.streams import never_block_server
 from npu_serving.protocols.kserve.grpc_service import GrpcService
 from npu_serving.protocols.kserve.http_service import HttpService
@@ -88,6 +89,7 @@ def serve(options: ServerOptions, make_workload: Callable[[], Workload]) -> None
         if options.dry_run:
             await rehearse(options, make_workload())
         else:
+            use_one_heap()
             never_block_server()
             await _Server(options, make_workload()).run(deadline)
 
@@ -207,6 +209,7 @@ class _Server:
             return
         loading.result()
         gc.freeze()  # What exists now lasts, and collections under load need not visit it.
+        keep_heap_small()
         self._reports.has_loaded = True
         log.info("ready")
         await stopping

@@ -34,6 +34,9 @@ class GuardSettings:
     max_listed_values: int = setting(
         _CODECS.max_listed_values, whole(1, 1 << 40), "values in a request, outside raw bytes"
     )
+    max_structure_size: int = setting(
+        _CODECS.max_structure_size, whole(16 << 20), "bytes that a request's strings and lists take"
+    )
     max_connections: int = setting(_WIRE.max_connections, whole(1, 1 << 20), "open connections")
     max_calls_per_connection: int = setting(
         _WIRE.max_calls_per_connection, whole(1, 1 << 20), "streams or pipelined requests on one"

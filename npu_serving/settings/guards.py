@@ -31,6 +31,8 @@ def set_process_limits(settings: Settings) -> None:
     """Its bounds on a request, and as many descriptors as its connections need and may have."""
     for bound in fields(BOUNDS):
         setattr(BOUNDS, bound.name, getattr(settings, bound.name))
+    BOUNDS.max_body_size = max(settings.max_body_size, Limits.max_body_size)
+    BOUNDS.max_queued_bytes = _queued_bytes(settings)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = settings.max_connections + STANDING_ROOM + _OWN_DESCRIPTORS
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
@@ -104,9 +106,13 @@ def _limits(settings: Settings) -> Limits:
         settings.max_header_size,
         settings.max_calls_per_connection,
         _connections_that_fit(settings.max_connections),
-        settings.max_queued_bytes or usable_memory() // _MEMORY_SHARE,
+        _queued_bytes(settings),
         settings.client_timeout,
     )
+
+
+def _queued_bytes(settings: Settings) -> int:
+    return settings.max_queued_bytes or usable_memory() // _MEMORY_SHARE
 
 
 def _connections_that_fit(wanted: int) -> int:

@@ -1,14 +1,15 @@
 """A brpc connection. Calls may overlap, and each answer carries its call's id."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.redaction import redacted
 from npu_serving.wire.access import Headers
 from npu_serving.wire.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
 from npu_serving.wire.call import Call
-from npu_serving.wire.compression import decompress
 from npu_serving.wire.connection import Connection, RpcCall, for_caller
 from npu_serving.wire.refusals import counted
 from npu_serving.wire.site import Site
@@ -22,7 +23,7 @@ _NO_KEY = (
 
 class BrpcCall(Call):
     _connection: "BrpcConnection"
-    body = b""
+    body: Bytes = b""
     timeout: float | None = None
 
     def __init__(self, connection: "BrpcConnection", meta: Any) -> None:
@@ -47,13 +48,21 @@ class BrpcCall(Call):
     def reply(self, message: bytes) -> None:
         if self.tab:
             self.close_tab()
-        self._connection.send(success(self._meta.correlation_id, message))
+        if len(message) <= LONG_BYTES:
+            self._connection.send(success(self._meta.correlation_id, message))
+        else:
+            self._connection.send_long(
+                success(self._meta.correlation_id, b"", len(message)), message
+            )
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self.close_tab(redacted(error))
         response = {"error_code": statuses[error.cause].brpc, "error_text": error.message}
         meta = RpcMeta(correlation_id=self._meta.correlation_id, response=response)
         self._connection.send(frame(meta))
+
+    def refuse(self, error: Exception) -> None:
+        self.fail(counted(for_caller(error)))
 
 
 class BrpcConnection(Connection):
@@ -83,6 +92,11 @@ class BrpcConnection(Connection):
         if not self._unsent:
             self.site.write_soon(self._flush)
         self._unsent.append(answer)
+
+    def send_long(self, head: bytes, message: bytes) -> None:
+        """Joining the two would copy the message."""
+        self.send(b"")
+        self.write(head, message)
 
     def _flush(self) -> None:
         data, self._unsent = b"".join(self._unsent), []
@@ -134,7 +148,7 @@ class BrpcConnection(Connection):
             raise ServingError(Cause.UNAUTHENTICATED, _NO_KEY)
         self.check_entry(self.credentials, is_open=False)
 
-    def _dispatch(self, meta: Any, message: bytes) -> None:
+    def _dispatch(self, meta: Any, message: Bytes) -> None:
         call, site, self.lull = BrpcCall(self, meta), self.site, None
         request = meta.request
         if (milliseconds := request.timeout_ms) > 0:
@@ -147,13 +161,17 @@ class BrpcConnection(Connection):
                 raise site.limits.too_many_calls()
             if kind := meta.compress_type:
                 encoding = COMPRESSIONS.get(kind, f"type {kind}")
-                message = decompress(message, encoding, site.limits.max_inflated_size)
-            if len(message) >= site.smallest_tab:
-                call.open_tab(len(message))
-            call.body = message
-            self._handler(request.service_name, request.method_name)(call)
+                call.inflate(message, encoding, partial(self._serve, call, request), call.refuse)
+            else:
+                self._serve(call, request, message)
         except Exception as error:
-            call.fail(counted(for_caller(error)))
+            call.refuse(error)
+
+    def _serve(self, call: BrpcCall, request: Any, message: Bytes) -> None:
+        if len(message) >= self.site.smallest_tab:
+            call.open_tab(len(message))
+        call.body = message
+        self._handler(request.service_name, request.method_name)(call)
 
     def _handler(self, service: str, method: str) -> Callable[[RpcCall], None]:
         routes = self.site.routes.rpc

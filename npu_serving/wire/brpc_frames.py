@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from npu_serving.core.errors import invalid
+from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes
 from npu_serving.core.protobuf import message_classes
 from npu_serving.wire.limits import Limits
 
@@ -38,17 +39,19 @@ RpcMeta = message_classes(
 )["RpcMeta"]
 
 
-def frame(meta: Any, message: bytes = b"") -> bytes:
+def frame(meta: Any, message: bytes = b"", more: int = 0) -> bytes:
+    """`more` is the size of a further part of the message, which the caller writes itself."""
     head = meta.SerializeToString()
-    return b"".join([_HEADER.pack(_MAGIC, len(head) + len(message), len(head)), head, message])
+    size = len(head) + len(message) + more
+    return b"".join([_HEADER.pack(_MAGIC, size, len(head)), head, message])
 
 
 _SUCCESS = RpcMeta(response={"error_code": 0})
 
 
-def success(correlation_id: int, message: bytes) -> bytes:
+def success(correlation_id: int, message: bytes, more: int = 0) -> bytes:
     _SUCCESS.correlation_id = correlation_id  # A new meta would cost more than all the rest.
-    return frame(_SUCCESS, message)
+    return frame(_SUCCESS, message, more)
 
 
 class FrameReader:
@@ -77,7 +80,7 @@ class FrameReader:
         self._unwanted = self._needed - len(self._held)
         self._held, self.unfinished = bytearray(), None
 
-    def feed(self, data: bytes) -> Iterator[tuple[Any, bytes]]:
+    def feed(self, data: Bytes) -> Iterator[tuple[Any, Bytes]]:
         """Raises ServingError if the stream can no longer be followed."""
         if self._unwanted:
             data, self._unwanted = data[self._unwanted :], max(self._unwanted - len(data), 0)
@@ -85,7 +88,8 @@ class FrameReader:
             self._held += data
             if len(self._held) < self._needed:
                 return
-            data, self._held, self.unfinished = bytes(self._held), bytearray(), None
+            data = memoryview(self._held) if self._needed > LONG_RAW_BYTES else bytes(self._held)
+            self._held, self.unfinished = bytearray(), None
         start, needed = 0, _HEADER.size
         while len(data) - start >= _HEADER.size:
             magic, body_size, meta_size = _HEADER.unpack_from(data, start)
@@ -109,7 +113,7 @@ class FrameReader:
         if start < len(data):
             self._held, self._needed = bytearray(memoryview(data)[start:]), needed
 
-    def _meta(self, data: bytes) -> Any:
+    def _meta(self, data: Bytes) -> Any:
         try:
             meta = RpcMeta.FromString(data)
         except DecodeError:

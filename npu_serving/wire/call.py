@@ -1,11 +1,16 @@
 """What a call has on every transport: its caller's rights, its id, and its place in the books."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.offload import Fail, offload
+from npu_serving.core.pieces import Bytes
 from npu_serving.wire.access import Headers
 from npu_serving.wire.budget import Share
+from npu_serving.wire.compression import decompress, decompress_if_quick
 from npu_serving.wire.journal import ID_HEADER
 
 if TYPE_CHECKING:
@@ -58,6 +63,21 @@ class Call:
         if self.tab is None:
             self.tab, self._began = Share(connection.site.budget), time.monotonic()
         self.tab.resize(self.tab.size + size)
+
+    def inflate(self, data: Bytes, encoding: str, use: Callable[[Bytes], None], fail: Fail) -> None:
+        """At once if that is quick, and then it raises its errors and does not call `fail`."""
+        limit = self._connection.site.limits.max_inflated_size
+        if (plain := decompress_if_quick(data, encoding, limit)) is not None:
+            use(plain)
+            return
+
+        def use_uncounted(plain: Bytes) -> None:
+            if self.tab:
+                self.tab.resize(max(self.tab.size - size, 0))
+            use(plain)
+
+        self.open_tab(size := len(data))
+        offload(self, partial(decompress, data, encoding, limit), use_uncounted, fail)
 
     def close_tab(self, error: str | None = None) -> None:
         if self.tab:

@@ -2,18 +2,21 @@
 
 import re
 import zlib
+from collections.abc import Iterator
 from functools import lru_cache
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, joined, pieces_of
 
 _ZLIB_OR_GZIP_HEADER = 32 + zlib.MAX_WBITS
 _GZIP_HEADER = 16 + zlib.MAX_WBITS
+_USUAL_GROWTH, _SHORT_BYTES = 16, 1024
 _OFFER = re.compile(rb"(gzip|deflate|identity)(?:;q=(\d(?:\.\d*)?))?")
 
 
-def decompress(data: bytes, encoding: str, limit: int) -> bytes:
+def decompress(data: Bytes, encoding: str, limit: int) -> Bytes:
     if encoding in ("gzip", "x-gzip", "deflate"):
-        return _inflate(data, encoding, limit)
+        return joined(_inflated(data, encoding, limit))
     if encoding == "snappy":
         return _unsnap(data, limit)
     if encoding == "identity":
@@ -21,13 +24,31 @@ def decompress(data: bytes, encoding: str, limit: int) -> bytes:
     raise invalid(f"the body's encoding is {quoted(encoding)}; expected gzip, deflate or none")
 
 
+def decompress_if_quick(data: Bytes, encoding: str, limit: int) -> Bytes | None:
+    """None for a body that is long, or that grows so much that one read could bring many."""
+    if len(data) > LONG_BYTES and encoding != "identity":
+        return None
+    most = _USUAL_GROWTH * len(data) + _SHORT_BYTES
+    try:
+        return decompress(data, encoding, min(most, limit))
+    except ServingError as error:
+        if error.cause is Cause.TOO_LARGE and most < limit:
+            return None
+        raise
+
+
 def gzip(data: bytes) -> bytes:
-    packer = zlib.compressobj(1, wbits=_GZIP_HEADER)
-    return packer.compress(data) + packer.flush()
+    return joined(_deflated(data, _GZIP_HEADER))
 
 
 def deflate(data: bytes) -> bytes:
-    return zlib.compress(data, 1)
+    return joined(_deflated(data, zlib.MAX_WBITS))
+
+
+def _deflated(data: bytes, header: int) -> Iterator[bytes]:
+    packer = zlib.compressobj(1, wbits=header)
+    yield from map(packer.compress, pieces_of(memoryview(data), LONG_BYTES))
+    yield packer.flush()
 
 
 @lru_cache(maxsize=64)
@@ -42,28 +63,32 @@ def preferred_encoding(accepted: bytes) -> bytes | None:
     return name if weight and name != b"identity" else None
 
 
-def _inflate(data: bytes, encoding: str, limit: int) -> bytes:
-    inflater = zlib.decompressobj(_ZLIB_OR_GZIP_HEADER)
-    try:
-        plain = inflater.decompress(data, limit + 1)
-    except zlib.error as error:
-        raise invalid(f"the body is marked {encoding}, but does not inflate: {error}") from None
-    if len(plain) > limit:
-        raise _too_large(limit)
-    if not inflater.eof:
-        raise invalid(f"the {encoding} body is cut off")
-    return plain
+def _inflated(data: Bytes, encoding: str, limit: int) -> Iterator[bytes]:
+    inflater, room = zlib.decompressobj(_ZLIB_OR_GZIP_HEADER), limit
+    for piece in pieces_of(memoryview(data), LONG_BYTES):
+        try:
+            while plain := inflater.decompress(piece, min(room + 1, LONG_RAW_BYTES)):
+                if (room := room - len(plain)) < 0:
+                    raise _too_large(limit)
+                yield plain
+                piece = memoryview(inflater.unconsumed_tail)
+        except zlib.error as error:
+            raise invalid(f"the body is marked {encoding}, but does not inflate: {error}") from None
+        if inflater.eof:
+            return
+    raise invalid(f"the {encoding} body is cut off")
 
 
-def _unsnap(data: bytes, limit: int) -> bytes:
+def _unsnap(data: Bytes, limit: int) -> Bytes:
     import cramjam
 
     try:
         if cramjam.snappy.decompress_raw_len(data) > limit:
             raise _too_large(limit)
-        return bytes(cramjam.snappy.decompress_raw(data))
+        plain = memoryview(cramjam.snappy.decompress_raw(data))
     except cramjam.DecompressionError as error:
         raise invalid(f"the body is marked snappy, but does not inflate: {error}") from None
+    return plain if len(plain) > LONG_BYTES else bytes(plain)
 
 
 def _too_large(limit: int) -> ServingError:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Protocol, cast
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import redacted_traceback
 from npu_serving.wire.access import Headers
 from npu_serving.wire.budget import Share
@@ -28,7 +29,7 @@ SLOW_READER_SECONDS = 10
 class RpcCall(Protocol):
     """One message in and one out, over any transport."""
 
-    body: bytes
+    body: Bytes
     timeout: float | None
     """Seconds that the caller says it will wait."""
 
@@ -120,12 +121,26 @@ class Connection(asyncio.Protocol):
         if whole_size > self.site.limits.max_queued_bytes or not self.site.budget.has_room():
             raise self.site.limits.no_room_for(whole_size)
 
-    def write(self, data: bytes | bytearray) -> None:
+    def write(self, data: bytes | bytearray, more: bytes = b"") -> None:
         if self._is_backed_up:
             self.drop_if_far_behind(0)
         if not self.closed:
             self.traffic += len(data)
             self.transport.write(data)
+            if more:
+                self.traffic += len(more)
+                self.transport.write(more)
+
+    def read_on_next_turn(self) -> None:
+        """After a read that was slow to handle. The loop would take dozens more in this turn."""
+
+        def resume() -> None:
+            if not (self._is_backed_up or self.transport.is_closing()):
+                self.transport.resume_reading()
+
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(resume)
 
     def drop_if_far_behind(self, more: int) -> None:
         """Replies keep coming, whether or not their client reads them."""

@@ -4,6 +4,7 @@ import asyncio
 import struct
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import LONG_RAW_BYTES
 from npu_serving.wire.connection import Connection, for_caller
 from npu_serving.wire.grpc_calls import GrpcCall, GrpcStream, PiecemealCall
 from npu_serving.wire.http2.choice import session_type
@@ -27,6 +28,7 @@ from npu_serving.wire.site import Site
 # A GOAWAY that names the highest stream there can be: calls under way go on, and no more begin.
 _FAREWELL = struct.pack("!xHBBIII", 8, 7, 0, 0, 2**31 - 1, 0)
 _LATE_STAY_SECONDS = 0.25
+_MANY_EVENTS = 1024
 _UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no room.
 
 
@@ -104,11 +106,17 @@ class GrpcConnection(Connection):
             self._piecemeal.popitem()[1].abandon()
         self._session.forget()
 
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.site.write_soon(self._write)
+
     def data_received(self, data: bytes) -> None:
         if self.closed:
             return
         self.traffic += len(data)
-        for event in self._session.receive(data):
+        if len(events := self._session.receive(data)) > _MANY_EVENTS:
+            self.read_on_next_turn()
+        for event in events:
             try:
                 if event[0] == CALL:
                     _, stream, path, headers, body = event
@@ -202,5 +210,7 @@ class GrpcConnection(Connection):
         self._is_write_due = False
         if not self.closed and (data := self._session.output()):
             self.write(data)
+            if len(data) >= LONG_RAW_BYTES and not self._is_backed_up:  # The session has paused.
+                self.site.write_soon(self._write)
         if self.buffers.size or self._session.unsent(CONNECTION):
             self.count_buffers()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError, invalid
+from npu_serving.core.offload import Fail, offload
+from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes
 from npu_serving.core.redaction import redacted
 from npu_serving.wire.access import OPEN_METHODS, Headers
 from npu_serving.wire.call import Call
@@ -37,7 +39,7 @@ class GrpcCall(Call):
     has_arrived = True
 
     def __init__(
-        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers, body: bytes
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers, body: Bytes
     ) -> None:
         self._connection = connection
         self.stream = stream
@@ -128,24 +130,37 @@ class PiecemealCall(GrpcCall):
 
     def complete(self) -> None:
         """The caller has sent all that it will."""
-        self.body = self._take_message(len(self._received))
+        self._take_message(len(self._received), self._start_with)
+
+    def _start_with(self, message: Bytes) -> None:
+        self.body = message
         self.start()
 
     def _next_size(self) -> int:
         return PREFIX.unpack_from(self._received)[1] if len(self._received) >= PREFIX.size else 0
 
-    def _take_message(self, end: int) -> bytes:
-        encoding = self.headers.get(b"grpc-encoding", b"identity").decode(errors="replace")
-        with memoryview(self._received)[:end] as data:
-            message = unwrap(data, encoding, self._limits)
-        del self._received[:end]
-        return message
+    def _take_message(self, end: int, use: Callable[[Bytes], None]) -> None:
+        if end > LONG_RAW_BYTES:  # Its message stays where it is, and what follows is moved.
+            data, self._received = memoryview(self._received)[:end], self._received[end:]
+            is_compressed, message = unwrap(data)
+        else:
+            with memoryview(self._received)[:end] as data:
+                is_compressed, message = unwrap(data)
+            del self._received[:end]
+        if is_compressed:
+            encoding = self.headers.get(b"grpc-encoding", b"identity").decode(errors="replace")
+            self.inflate(message, encoding, use, self._refuse_message)
+        else:
+            use(message)
+
+    def _refuse_message(self, error: Exception) -> None:
+        self.refuse(for_caller(error))
 
 
 class GrpcStream(PiecemealCall):
     """It ends once the caller has sent its last message, and each has been answered."""
 
-    on_message: Callable[[bytes], None]
+    on_message: Callable[[Bytes], None]
     """For each message, its handler calls `send` any number of times, and then `answered`."""
 
     def __init__(
@@ -155,10 +170,11 @@ class GrpcStream(PiecemealCall):
         self._open_sizes: deque[int] = deque()
         """Of the messages that are unanswered, as far as they are counted."""
         self._refusal: ServingError | None = None
+        self._is_inflating = False
 
     @property
     def is_idle(self) -> bool:
-        return not self._open_sizes
+        return not (self._open_sizes or self._is_inflating)
 
     @property
     def is_midway(self) -> bool:
@@ -195,29 +211,43 @@ class GrpcStream(PiecemealCall):
 
     def _go_on(self) -> None:
         try:
-            while not self.gone and (message := self._next_message()) is not None:
-                self.on_message(message)
+            while not (self.gone or self._is_inflating) and self._take_next():
+                pass
             if self.is_idle and not self.gone:
                 self._end_if_due()
         except Exception as error:
             self.fail(counted(for_caller(error)))
 
-    def _next_message(self) -> bytes | None:
+    def _take_next(self) -> bool:
         connection, end = self._connection, PREFIX.size + self._next_size()
         if len(self._received) < end or len(self._open_sizes) >= _MOST_OPEN_MESSAGES:
-            return None
-        connection.lull = None
+            return False
+        connection.lull, self._is_inflating = None, True
         try:
             if connection.is_gated:
                 self.check_entry()  # A stream may outlast its key.
-            message = self._take_message(end)
-            if size := len(message) * (len(message) >= connection.site.smallest_tab):
-                self.open_tab(size)
+            self._take_message(end, self._pass_on)
         except ServingError as error:
-            self.refuse(error)
-            return None
+            self._refuse_message(error)
+            return False
+        return True
+
+    def _pass_on(self, message: Bytes) -> None:
+        if size := len(message) * (len(message) >= self._connection.site.smallest_tab):
+            self.open_tab(size)
         self._open_sizes.append(size)
-        return message
+        self._is_inflating = False
+        self.on_message(message)
+
+    def _refuse_message(self, error: Exception) -> None:
+        self._is_inflating = False
+        super()._refuse_message(error)
+
+    def inflate(self, data: Bytes, encoding: str, use: Callable[[Bytes], None], fail: Fail) -> None:
+        """The messages that follow wait for it."""
+        super().inflate(data, encoding, use, fail)
+        if self._is_inflating:
+            offload(self, None, lambda _: self._go_on(), fail)
 
     def _end_if_due(self) -> None:
         if self._refusal:

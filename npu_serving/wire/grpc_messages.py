@@ -5,9 +5,8 @@ import struct
 from urllib.parse import quote
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.wire.compression import decompress
+from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes
 from npu_serving.wire.http2.session import Trailers
-from npu_serving.wire.limits import Limits
 from npu_serving.wire.statuses import Statuses
 
 PREFIX = struct.Struct("!?I")
@@ -23,15 +22,15 @@ def wrap(message: bytes) -> bytes:
     return PREFIX.pack(False, len(message)) + message
 
 
-def unwrap(data: bytes | memoryview, encoding: str, limits: Limits) -> bytes:
-    """The one message of a unary call."""
+def unwrap(data: memoryview) -> tuple[bool, Bytes]:
+    """The one message of a unary call, and whether it is compressed. A long one is a view."""
     if len(data) < PREFIX.size:
         raise invalid(f"expected one gRPC message, but got {len(data)} bytes")
     is_compressed, size = PREFIX.unpack_from(data)
-    message = bytes(data[PREFIX.size :])
-    if size != len(message):
-        raise invalid(f"expected one gRPC message of {size} bytes, but got {len(message)} bytes")
-    return decompress(message, encoding, limits.max_inflated_size) if is_compressed else message
+    if size != (got := len(data) - PREFIX.size):
+        raise invalid(f"expected one gRPC message of {size} bytes, but got {got} bytes")
+    message = data[PREFIX.size :]
+    return is_compressed, message if size > LONG_RAW_BYTES else bytes(message)
 
 
 def timeout_seconds(header: bytes) -> float | None:

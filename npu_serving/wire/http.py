@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import has_jobs, offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.wire.access import is_open_page, is_page_file
-from npu_serving.wire.compression import decompress
 from npu_serving.wire.connection import Connection, for_caller
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
@@ -45,7 +46,9 @@ class HttpConnection(Connection):
 
     @property
     def _bytes_in_line(self) -> int:
-        return sum(len(call.response or call.streamed or b"") for call in self._calls)
+        return sum(
+            len(call.response or call.streamed or b"") + len(call.long_body) for call in self._calls
+        )
 
     @property
     def is_waited_for(self) -> bool:
@@ -96,7 +99,7 @@ class HttpConnection(Connection):
         if head.body_size > self.site.limits.max_queued_bytes:
             raise self.site.limits.no_room_for(head.body_size)
 
-    def take_parsed(self, head: Head, body: bytes, head_size: int) -> None:
+    def take_parsed(self, head: Head, body: Bytes, head_size: int) -> None:
         if self._takes_more:
             self._begin(HttpCall(self, head, body), head_size)
 
@@ -111,8 +114,7 @@ class HttpConnection(Connection):
         """Answers leave in the order that their requests came."""
         calls = self._calls
         while calls and (response := calls[0].response) is not None:
-            calls.popleft()
-            self.write(response)
+            self.write(response, calls.popleft().long_body)
         if calls and calls[0].streamed:
             self.write(calls[0].take_streamed())
         if self.buffers.size:
@@ -136,6 +138,8 @@ class HttpConnection(Connection):
         self._calls.clear()  # Now, since others may use their share of the budget in this turn.
 
     def _parse(self, data: bytes) -> None:
+        if len(data) > LONG_BYTES:  # Each byte may be a chunk of its own.
+            self.read_on_next_turn()
         try:
             self._parsing.feed(data)
         except Exception as error:
@@ -154,10 +158,7 @@ class HttpConnection(Connection):
     def _begin_with(self, head: Head, body: memoryview) -> None:
         self._inflow = None
         self.count_buffers()
-        if len(body) < BULK_BYTES or b"content-encoding" in head.headers:
-            self._begin(HttpCall(self, head, bytes(body)))
-        else:
-            self._begin(HttpCall(self, head, b"", body))
+        self._begin(HttpCall(self, head, bytes(body) if len(body) < BULK_BYTES else body))
 
     def _begin(self, call: HttpCall, head_size: int = 0) -> None:
         head, site = call.head, self.site
@@ -172,14 +173,35 @@ class HttpConnection(Connection):
                 if _is_preflight(head):
                     call.respond(b"", extra=preflight_lines(head.headers))
                     return
-            if encoding := head.headers.get(b"content-encoding"):
-                name = encoding.decode("latin-1").strip().lower()
-                call.body = decompress(call.body, name, site.limits.max_inflated_size)
-            if (size := len(call.bulk or call.body) + head_size) >= site.smallest_tab:
-                call.open_tab(size)
-            site.routes.serve_http(call)
+            if len(self._calls) > 1 and has_jobs(self._calls[-2]):
+                # Requests reach their models in order, as those of a sequence must.
+                call.open_tab(len(call.body) + head_size)
+                offload(call, None, lambda _: self._resume(call, head_size), partial(_fail, call))
+            elif b"content-encoding" in head.headers:
+                self._inflate(call, head_size)
+            else:
+                if (size := len(call.body) + head_size) >= site.smallest_tab:
+                    call.open_tab(size)
+                site.routes.serve_http(call)
         except Exception as error:
-            call.fail(counted(for_caller(error)))
+            _fail(call, error)
+
+    def _resume(self, call: HttpCall, head_size: int) -> None:
+        if call.tab:
+            call.tab.resize(0)
+        self._inflate(call, head_size)
+
+    def _inflate(self, call: HttpCall, head_size: int) -> None:
+        def serve(body: Bytes) -> None:
+            call.body = body
+            if (size := len(body) + head_size) >= self.site.smallest_tab:
+                call.open_tab(size)
+            self.site.routes.serve_http(call)
+
+        encoding = call.head.headers.get(b"content-encoding") or b"identity"
+        call.inflate(
+            call.body, encoding.decode("latin-1").strip().lower(), serve, partial(_fail, call)
+        )
 
     def _why_no_more(self) -> ServingError | None:
         """Small requests in a pipeline may ask for large answers."""
@@ -205,6 +227,10 @@ class HttpConnection(Connection):
         self.count_buffers()
         self._calls.append(call := HttpCall(self, head, b""))
         call.fail(counted(error))
+
+
+def _fail(call: HttpCall, error: Exception) -> None:
+    call.fail(counted(for_caller(error)))
 
 
 def _is_preflight(head: Head) -> bool:

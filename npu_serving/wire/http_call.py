@@ -1,11 +1,14 @@
 """One HTTP request, and writing its answer: whole, or as it comes."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.redaction import logs_bodies, redacted
+from npu_serving.wire.budget import Share
 from npu_serving.wire.call import Call
 from npu_serving.wire.compression import deflate, gzip, preferred_encoding
 from npu_serving.wire.http_errors import error_body, reason_in
@@ -32,15 +35,14 @@ class HttpCall(Call):
     timeout: float | None = None
     _error: ServingError | None = None
 
-    def __init__(
-        self, connection: "HttpConnection", head: Head, body: bytes, bulk: memoryview | None = None
-    ) -> None:
+    long_body = b""
+    """What follows `response`, which is then only the head. Joining them would copy it."""
+
+    def __init__(self, connection: "HttpConnection", head: Head, body: Bytes) -> None:
         self._connection = connection
         self.head = head
         self.headers = head.headers
         self.body = body
-        self.bulk = bulk
-        """A large body in place of `body`, for a handler that is a `ReadsBulk`."""
         self.response: bytes | None = None
         self.streamed: bytearray | None = None
         """Events that have not left yet; None until the first."""
@@ -60,9 +62,9 @@ class HttpCall(Call):
         elif self.tab:
             self.close_tab()
         if len(body) >= _SMALLEST_COMPRESSED_REPLY and self._wants_gzip():
-            body = gzip(body)
-            extra += b"Content-Encoding: gzip\r\n"
-        self._finish(_head(status, content_type), extra, body)
+            self._finish_packed(_head(status, content_type), extra, body, b"gzip")
+        else:
+            self._finish(_head(status, content_type), extra, body)
 
     def respond_as_accepted(self, body: bytes, content_type: bytes, extra: bytes) -> None:
         """Compressed whenever Accept-Encoding allows it."""
@@ -70,9 +72,9 @@ class HttpCall(Call):
             self.close_tab()
         accepted = self.head.headers.get(b"accept-encoding")
         if accepted and (encoding := preferred_encoding(accepted[:200])):
-            body = gzip(body) if encoding == b"gzip" else deflate(body)
-            extra += b"Content-Encoding: %b\r\n" % encoding
-        self._finish(_head(200, content_type), extra, body)
+            self._finish_packed(_head(200, content_type), extra, body, encoding)
+        else:
+            self._finish(_head(200, content_type), extra, body)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         status, self._error = statuses[error.cause].http, error
@@ -101,12 +103,28 @@ class HttpCall(Call):
         data, self.streamed = bytes(self.streamed or b""), bytearray()
         return data
 
+    def _finish_packed(self, opening: bytes, extra: bytes, body: bytes, encoding: bytes) -> None:
+        pack = partial(gzip if encoding == b"gzip" else deflate, body)
+        finish = partial(self._finish, opening, extra + b"Content-Encoding: %b\r\n" % encoding)
+        if len(body) <= LONG_BYTES:
+            finish(pack())
+            return
+
+        def finish_uncounted(packed: bytes) -> None:
+            share.resize(0)
+            finish(packed)
+
+        (share := Share(self._connection.site.budget)).resize(len(body))
+        offload(self, pack, finish_uncounted, lambda error: self._finish(opening, extra, body))
+
     def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:
         connection, size = self._connection, len(body)
         if size >= _SMALLEST_COUNTED_REPLY:
             connection.count_reply(size)
             if connection.closed:
                 return
+            if size > LONG_BYTES and self.head.method != b"HEAD":
+                self.long_body, body = body, b""
         self.response = b"%b%d\r\n%b%b\r\n%b" % (
             (opening, size, extra, self._own_lines(), b"" if self.head.method == b"HEAD" else body)
         )

@@ -85,7 +85,8 @@ class Parsing:
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
-            head, body, head_size = self.head, bytes(self._body), self._head_size
+            head, head_size = self.head, self._head_size
+            body = memoryview(self._body) if len(self._body) >= BULK_BYTES else bytes(self._body)
             self.forget()
             self._connection.take_parsed(head, body, head_size)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import httptools
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.pieces import Bytes
 from npu_serving.wire.http_errors import error_body
 from npu_serving.wire.http_head import LONGEST_REMEMBERED
 from npu_serving.wire.refusals import REFUSALS
@@ -22,10 +23,6 @@ Methods: TypeAlias = dict[bytes, Callable[["HttpCall"], None]]
 _MOST_REMEMBERED = 4096
 
 
-class ReadsBulk:
-    """Marks a handler that takes a large body as `call.bulk`, and so spares a copy of it."""
-
-
 @dataclass
 class Routes:
     """A handler answers its call now or later, or raises ServingError to fail it."""
@@ -34,7 +31,7 @@ class Routes:
     """By path, then by method."""
     rpc: dict[str, Callable[["RpcCall"], None]] = field(default_factory=dict)
     """By `/package.Service/method`, for gRPC and brpc alike."""
-    streams: dict[str, Callable[["GrpcStream"], Callable[[bytes], None]]] = field(
+    streams: dict[str, Callable[["GrpcStream"], Callable[[Bytes], None]]] = field(
         default_factory=dict
     )
     """gRPC methods that stream both ways. Each gives what takes that stream's messages."""
@@ -52,8 +49,6 @@ class Routes:
             body = error_body(url, 405, f"this path takes only {allowed.decode()}")
             call.respond(body, status=405, extra=b"Allow: %b\r\n" % allowed)
             return
-        if call.bulk and not isinstance(handler, ReadsBulk):
-            call.body, call.bulk = bytes(call.bulk), None
         handler(call)
 
     def _find(self, url: bytes) -> Methods:

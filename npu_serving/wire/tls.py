@@ -6,9 +6,12 @@ unsent. The sniffer, refusals and the limits need those three.
 
 import asyncio
 import ssl
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, cast
+
+from npu_serving.core.pieces import LONG_RAW_BYTES, pieces_of
 
 _PIECE_BYTES = 32 << 10  # OpenSSL's buffers never shrink.
 
@@ -27,6 +30,11 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._has_said_goodbye = False
+        self._unsent: deque[memoryview] = deque()
+        """A large reply, and what follows it, is encrypted only as the socket takes it."""
+        self._unsent_size = 0
+        self._is_paused = False
+        self._once_sent: Callable[[], None] | None = None
         socket.set_protocol(self)
 
     def data_received(self, data: bytes) -> None:
@@ -48,27 +56,36 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         return self._inner.eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._unsent.clear()
+        self._unsent_size, self._once_sent = 0, None
         self._inner.connection_lost(exc)
         self._inner = asyncio.Protocol()  # The two would otherwise wait for the collector.
 
     def pause_writing(self) -> None:
+        self._is_paused = True
         self._inner.pause_writing()
 
     def resume_writing(self) -> None:
-        self._inner.resume_writing()
+        self._is_paused = False
+        self._send_more() if self._unsent else self._inner.resume_writing()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        if self._has_said_goodbye or self.is_closing():
+        if self._has_said_goodbye or self._once_sent or self.is_closing():
             return
-        self._socket.writelines([self._encrypt(piece) for piece in _cut(data)])
+        if not self._unsent and len(data) <= LONG_RAW_BYTES:
+            self._send(data)
+            return
+        if not (self._unsent or self._is_paused):
+            asyncio.get_running_loop().call_soon(self._send_more)
+        self._unsent += pieces_of(memoryview(data), LONG_RAW_BYTES)
+        self._unsent_size += len(data)
+        self._inner.pause_writing()
 
     def write_eof(self) -> None:
-        self._say_goodbye()
-        self._socket.write_eof()
+        self._end_with(self._socket.write_eof)
 
     def close(self) -> None:
-        self._say_goodbye()
-        self._socket.close()
+        self._end_with(self._socket.close)
 
     def abort(self) -> None:
         self._socket.abort()
@@ -83,7 +100,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         return self._tls if name == "ssl_object" else self._socket.get_extra_info(name, default)
 
     def get_write_buffer_size(self) -> int:
-        return self._socket.get_write_buffer_size()
+        return self._socket.get_write_buffer_size() + self._unsent_size
 
     def pause_reading(self) -> None:
         self._socket.pause_reading()
@@ -99,6 +116,28 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
                 pieces.append(piece)
             return True
         return False
+
+    def _send(self, data: bytes | bytearray | memoryview) -> None:
+        self._socket.writelines([self._encrypt(piece) for piece in _cut(data)])
+
+    def _send_more(self) -> None:
+        if self._is_paused or not self._unsent or self.is_closing():
+            return
+        self._unsent_size -= len(piece := self._unsent.popleft())
+        self._send(piece)
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._send_more)
+            return
+        if not self._is_paused:
+            self._inner.resume_writing()
+        if self._once_sent:
+            self._end_with(self._once_sent)
+
+    def _end_with(self, end: Callable[[], None]) -> None:
+        self._once_sent = end if self._unsent else None
+        if not self._unsent:
+            self._say_goodbye()
+            end()
 
     def _encrypt(self, data: memoryview) -> bytes:
         self._tls.write(data)

@@ -7,11 +7,12 @@ from itertools import pairwise
 from random import Random
 from zlib import crc32
 
+from npu_serving.core import offload
 from npu_serving.core.errors import invalid
 from npu_serving.wire.access import AccessRules, Secrets
 from npu_serving.wire.grpc import GrpcConnection
 from npu_serving.wire.limits import Limits
-from npu_serving.wire.routes import ReadsBulk, Routes
+from npu_serving.wire.routes import Routes
 from npu_serving.wire.secrets import digest
 from npu_serving.wire.site import HouseRules, Site
 from npu_serving.wire.sniffer import Sniffer
@@ -41,7 +42,7 @@ class Line(asyncio.Transport):
         routes = Routes(
             http={
                 b"/echo": {b"GET": self._http, b"POST": self._http},
-                b"/bulk": {b"POST": _Bulk(self._http)},
+                b"/bulk": {b"POST": self._http},
                 b"/events": {b"POST": self._events},
             },
             rpc={"/a.S/echo": self._rpc, "/a.S/fail": _refuse},
@@ -83,7 +84,7 @@ class Line(asyncio.Transport):
 
     def _http(self, call):
         head = call.head
-        call.respond(self._record(call.bulk or call.body, head.method, head.url, head.headers))
+        call.respond(self._record(call.body, head.method, head.url, head.headers))
 
     def _events(self, call):
         call.send_event(self._record(call.body))
@@ -135,14 +136,6 @@ class Line(asyncio.Transport):
         self._is_reading = True
 
 
-class _Bulk(ReadsBulk):
-    def __init__(self, handle):
-        self._handle = handle
-
-    def __call__(self, call):
-        self._handle(call)
-
-
 def _has_answered(connection):
     """An HTTP/2 client may leave no window for its replies, so there only the calls count."""
     if isinstance(connection, GrpcConnection):
@@ -157,6 +150,8 @@ def _refuse(call):
 async def _turns(count):
     for _ in range(count):
         await asyncio.sleep(0)
+        while offload._queues:
+            await asyncio.sleep(0.001)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from npu_serving.convert import cache
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.generation.checkpoint.tensors import Tensors
+from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.graph.encoder import encoder_graph
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.tools.convert.companions import copy_companions
@@ -96,6 +97,25 @@ def client(repository):
 def test_each_setting_gives_the_vectors_of_sentence_transformers(client, name):
     check(client, name, vectors_of(name)[""])
     check(client, name, vectors_of(name)["document"], prompt_name="document")
+
+
+def test_many_vectors_come_in_order(client):
+    expected = vectors_of("dense")[""]
+
+    got = embed(client, "dense", list(expected) * 40)
+
+    np.testing.assert_allclose(got, list(expected.values()) * 40, atol=2e-5)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("gap", [0, 40_000])
+def test_a_long_text_is_cut_as_if_it_were_tokenised_whole(side, gap):
+    tokenizer = EncoderTokenizer(made("dense"), lowers_case=False)
+    tokenizer.config["truncation_side"] = side
+    tokenizer.cut_at(16)
+    text = " " * gap + "a cat " * 9000 + "the dog" + " " * gap
+
+    assert tokenizer.encode_cut(text) == tokenizer.encode(text)
 
 
 def test_a_converted_model_takes_its_modules_along(client):

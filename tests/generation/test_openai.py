@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pytest
 
+from npu_serving.generation.text.tokenizer import Tokenizer
 from tests.support.language import cases_of, client_of, served_tokens, spelt, tiny, user
 from tests.support.server import serving, wait_until
 from tests.support.triton import Client, streaming
@@ -100,6 +101,19 @@ def test_logprobs_name_the_likeliest_tokens(client):
         assert np.exp(odds).sum() < 1
 
 
+def test_many_logprobs_come_whole(client):
+    choices = chat(client, user("Hi"), n=2, max_tokens=70, logprobs=True, top_logprobs=20).choices
+
+    assert [[len(e.top_logprobs) for e in c.logprobs.content] for c in choices] == [[20] * 70] * 2
+
+
+def test_a_text_far_past_the_context_is_found_in_pieces():
+    tokenizer = Tokenizer(tiny())
+
+    assert tokenizer.has_far_more("a" * 50_000, 20_000)
+    assert not tokenizer.has_far_more("a" * 50_000, 50_000)
+
+
 def test_any_of_several_end_tokens_ends_the_answer(client):
     case = cases_of(tiny())[2]
     ends = {"eos_token_id": [case["answer"][9], case["answer"][4]]}
@@ -170,6 +184,8 @@ def test_a_users_text_never_becomes_a_control_token(client):
         ({"max_tokens": 0}, "max_tokens", "from 1"),
         ({"n": 1000}, "n", "from 1 to 64"),
         ({"logit_bias": {"999": 1}}, "logit_bias", "from 0 to 258"),
+        ({"logit_bias": dict.fromkeys(range(40_000), 1)}, "logit_bias", "up to 32768 tokens"),
+        ({"extra_body": {"stop_token_ids": [1] * 1025}}, "stop_token_ids", "up to 1024 tokens"),
         ({"messages": []}, "messages", "one or more"),
         ({"messages": [{"role": "king", "content": ""}]}, "messages[0]", "needs a role"),
         ({"messages": user([{"type": "image_url"}])}, "messages[0]", "must be text"),

@@ -1,10 +1,12 @@
 """A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
 
+import asyncio
 import time
 from typing import Any
 
 from npu_serving.catalog.engines.engine import Engine
 from npu_serving.core.background import Tasks
+from npu_serving.core.bounds import check_structure
 from npu_serving.core.datatypes import text_array
 from npu_serving.core.errors import Cause, ServingError, invalid, one_line
 from npu_serving.core.json_text import read_json
@@ -93,7 +95,7 @@ class LanguageEngine(Engine):
 
     async def _start(self, request: Request) -> None:
         try:
-            text, given = _read(request)
+            text, given = await asyncio.to_thread(_read, request)
             streams, echoes = (
                 given.pop("stream", False),
                 not given.pop("exclude_input_in_output", True),
@@ -124,6 +126,8 @@ class LanguageEngine(Engine):
 
 def _read(request: Request) -> tuple[str, dict[str, Any]]:
     given = {name: values.item() for name, values in request.inputs.items()}
+    # One wide character makes each take four bytes.
+    check_structure(4 * sum(len(value) for value in given.values() if type(value) is bytes))
     try:
         text, further = (
             given.pop("text_input").decode(),

@@ -5,9 +5,9 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.wire.compression import decompress
 
 
-def inflated(data: bytes, encoding: str, limit: int) -> bytes:
+def inflated(data: bytes | memoryview, encoding: str, limit: int) -> bytes:
     try:
-        return decompress(data, encoding, limit)
+        return bytes(decompress(data, encoding, limit))
     except ServingError as error:
         if error.cause is Cause.TOO_LARGE:
             raise too_large("reply", limit) from None

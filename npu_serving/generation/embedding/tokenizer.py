@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from npu_serving.generation.text.tokenizer import Tokenizer
+from npu_serving.generation.text.tokenizer import PIECE, Tokenizer
 
 _OF_BERTS_NORMALIZER = {
     "do_lower_case": "lowercase",
@@ -33,6 +33,19 @@ class EncoderTokenizer(Tokenizer):
     def cut_at(self, length: int) -> None:
         """From now on a longer text loses its end, but not the special token that closes it."""
         self._inner.enable_truncation(length, direction=self.config.get("truncation_side", "right"))
+
+    def encode_cut(self, text: str) -> list[int]:
+        """As `encode`, without tokenising much more of a long text than `cut_at` keeps."""
+        cut, size, before = self._inner.truncation, PIECE // 2, None
+        while cut and size < len(text):
+            tokens = self.encode(text[:size] if cut["direction"] == "right" else text[-size:])
+            if tokens == before and len(tokens) == cut["max_length"]:
+                return tokens
+            size, before = 2 * size, tokens
+        return self.encode(text)
+
+    def has_far_more(self, text: str, count: int) -> bool:
+        return not self._inner.truncation and super().has_far_more(text, count)
 
     def prompt_length(self, prompt: str) -> int:
         """Returns how many of a text's first tokens are those of this prompt, such as `[CLS]`."""

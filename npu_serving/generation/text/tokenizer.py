@@ -5,14 +5,18 @@ import re
 import secrets
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from npu_serving.core.errors import bad_setup, invalid, missing_extra, one_line
+from npu_serving.core.pieces import pieces_of
 from npu_serving.core.text import read_text
 from npu_serving.formats.folder import file_named
 from npu_serving.generation.checkpoint.files import read_object
 
+PIECE = 1 << 14
+"""So many characters are tokenised in milliseconds."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 """Such as `<think>`: a control token that is not marked special, so that answers show it."""
@@ -59,20 +63,33 @@ class Tokenizer:
         """A raw prompt, as `transformers` would: its control tokens count."""
         return self._encode(self._inner, text, True)
 
+    def has_far_more(self, text: str, count: int) -> bool:
+        """Whether `text` has over twice `count` tokens.
+
+        Tokenising takes hundreds of bytes for each, so a long text is first tried in pieces.
+        Cutting it adds a few tokens, which the margin covers.
+        """
+        pieces = pieces_of(text, PIECE) if len(text) > PIECE else ()
+        totals = accumulate(len(self._encode(self._inner, piece, False)) for piece in pieces)
+        return any(total > 2 * count for total in totals)
+
     def defuse(self, text: str, keeps_markup: bool = False) -> str:
         """A user's text, marked so that `encode_chat` reads no control token in it."""
         return self._risky[keeps_markup].sub(lambda match: match[0] + self._breaker, text)
 
+    def undefused(self, text: str) -> str:
+        return text.replace(self._breaker, "")
+
     def encode_chat(self, rendered: str, adds_specials: bool) -> list[int]:
         parts = self._controls.split(rendered)
-        whole = self._encode(self._inner, rendered.replace(self._breaker, ""), False)
+        whole = self._encode(self._inner, self.undefused(rendered), False)
         controls = set(self._control.values())
         if [each for each in whole if each in controls] != [
             self._control[each] for each in parts[1::2]
         ]:
             whole = []
             for at, part in enumerate(parts):
-                text = part.replace(self._breaker, "")
+                text = self.undefused(part)
                 whole += [self._control[part]] if at % 2 else self._encode(self._plain, text, False)
         return (
             [*self._opening, *whole] if adds_specials and whole[:1] != self._opening[:1] else whole

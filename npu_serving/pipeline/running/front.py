@@ -6,6 +6,8 @@ from typing import Any
 from urllib.parse import quote
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes
 from npu_serving.core.request import Caller
 from npu_serving.pipeline.running.journey import Journey
 from npu_serving.pipeline.running.trace import profile_text
@@ -14,6 +16,7 @@ from npu_serving.protocols.pipeline.codec import Query, Reply
 from npu_serving.protocols.pipeline.messages import PROFILE_KEY
 from npu_serving.protocols.pipeline.service import Finish, PipelineService
 from npu_serving.scheduling.admission import Admission
+from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.routes import Routes
 
@@ -52,7 +55,15 @@ def add_json_service(
     name: str, pipeline: RunningPipeline, routes: Routes, admission: Admission
 ) -> None:
     def serve(call: HttpCall) -> None:
-        pipeline.run(call.body, 0, False, call, admission.deadline(None), partial(answer, call))
+        body, call.body, deadline = call.body, b"", admission.deadline(None)
+
+        def run(message: bytes) -> None:
+            pipeline.run(message, 0, False, call, deadline, partial(answer, call))
+
+        if len(body) > LONG_RAW_BYTES:
+            offload(call, partial(as_bytes, body), run, lambda error: call.fail(for_caller(error)))
+        else:
+            run(bytes(body))
 
     def answer(call: HttpCall, journey: Journey, body: bytes | ServingError) -> None:
         if isinstance(body, bytes):

@@ -2,13 +2,17 @@
 
 import time
 from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any
 
 from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import has_jobs, is_slow_to_encode, offload
 from npu_serving.core.request import Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.plane import Plane
+from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.wire.connection import RpcCall, for_caller
 from npu_serving.wire.http_call import HttpCall
 
@@ -21,11 +25,23 @@ class Exchange(ABC):
     @abstractmethod
     def caller(self) -> "RpcCall | HttpCall": ...
 
-    @abstractmethod
-    def read(self) -> Ask: ...
+    @property
+    def gone(self) -> bool:
+        return self.caller.gone
 
     @abstractmethod
-    def write(self, outputs: Tensors, is_last: bool) -> None: ...
+    def is_slow_to_read(self) -> bool:
+        """If so, `read` runs in a thread."""
+
+    @abstractmethod
+    def read(self, regions: Regions) -> Ask: ...
+
+    @abstractmethod
+    def encode(self, outputs: Tensors, is_last: bool) -> Any:
+        """It may run in a thread."""
+
+    @abstractmethod
+    def write(self, encoded: Any, is_last: bool) -> None: ...
 
     @abstractmethod
     def write_error(self, error: ServingError, is_last: bool) -> None: ...
@@ -38,39 +54,67 @@ class Exchange(ABC):
         except ServingError as error:
             self._finish(error)
         else:
-            plane.catalog.open(name, version, self._submit, self._finish)
+            plane.catalog.open(name, version, partial(self._read_for, name, version), self._finish)
 
-    def _submit(self, served: Served) -> None:
+    def use(self, served: Served) -> None:
         self.served = served
+
+    def _read_for(self, name: str, version: str, served: Served) -> None:
+        self.use(served)
         try:
-            self.ask = ask = self.read()
+            regions = self.plane.regions.as_seen_by(self.caller)
+            if self.is_slow_to_read():
+                submit = partial(self._open_again, name, version)
+                offload(self.caller, partial(self.read, regions), submit, self._refuse)
+                return
+            ask = self.read(regions)
         except Exception as error:
-            served.statistics.failed((refusal := for_caller(error)).cause, 0)
-            self._finish(refusal)
-            return
+            self._refuse(error)
+        else:
+            self._submit(ask, served)
+
+    def _open_again(self, name: str, version: str, ask: Ask) -> None:
+        """The model may have been replaced meanwhile."""
+        self.plane.catalog.open(name, version, partial(self._submit, ask), self._finish)
+
+    def _refuse(self, error: Exception) -> None:
+        self.served.statistics.failed((refusal := for_caller(error)).cause, 0)
+        self._finish(refusal)
+
+    def _submit(self, ask: Ask, served: Served) -> None:
+        self.ask, self.served = ask, served
         request = Request(ask.inputs, self.caller, self._finish, self._deadline, ask.terms)
         if self.takes_many_replies:
-            request.on_reply = self._reply
+            request.on_reply = partial(self._finish, is_last=False)
         ask.inputs = {}
         served.submit(request)
 
-    def _reply(self, outcome: Outcome) -> None:
-        self._send(outcome, False)
+    def _finish(self, outcome: Outcome, is_last: bool = True) -> None:
+        """Replies that follow one that is being encoded wait behind it."""
+        must_wait = self.takes_many_replies and has_jobs(self)
+        if isinstance(outcome, ServingError):
+            if must_wait:
+                fail = partial(self._fail, is_last)
+                offload(self, None, lambda _: fail(outcome), fail)
+            else:
+                self._fail(is_last, outcome)
+            return
+        try:
+            if must_wait or is_slow_to_encode(outcome, self.ask.raw_kinds):
+                write, fail = partial(self._succeed, is_last), partial(self._fail, is_last)
+                offload(self, partial(self.encode, outcome, is_last), write, fail, outcome)
+            else:
+                self._succeed(is_last, self.encode(outcome, is_last))
+        except Exception as error:
+            self._fail(is_last, error)
 
-    def _finish(self, outcome: Outcome) -> None:
-        stats = self.plane.admission.stats
-        if error := self._send(outcome, True):
-            stats.failed[error.cause] += 1
-        else:
+    def _succeed(self, is_last: bool, encoded: Any) -> None:
+        self.write(encoded, is_last)
+        if is_last:
+            stats = self.plane.admission.stats
             stats.succeeded += 1
             stats.microseconds += round((time.monotonic() - self._arrived) * 1e6)
 
-    def _send(self, outcome: Outcome, is_last: bool) -> ServingError | None:
-        if not isinstance(outcome, ServingError):
-            try:
-                self.write(outcome, is_last)
-                return None
-            except Exception as error:
-                outcome = for_caller(error)
-        self.write_error(outcome, is_last)
-        return outcome
+    def _fail(self, is_last: bool, error: Exception) -> None:
+        self.write_error(refusal := for_caller(error), is_last)
+        self.plane.admission.stats.failed[refusal.cause] += is_last

@@ -8,16 +8,20 @@ import orjson
 from npu_serving.catalog.served import Served
 from npu_serving.core.bounds import check_elements
 from npu_serving.core.errors import invalid
+from npu_serving.core.json_text import LISTS
+from npu_serving.core.json_writing import dumps
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
 from npu_serving.protocols.kserve.http_codec import head_of
 from npu_serving.protocols.kserve.inference import Ask, make_ask
-from npu_serving.protocols.kserve.json_tensors import dumps, from_json, member, read_object, to_json
+from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
 
 
-def decode(body: bytes, served: Served, streams: bool) -> Ask:
+def decode(body: Bytes, served: Served, streams: bool) -> Ask:
     contract = served.contract
-    document = read_object(body)
+    numbers = {(name,) for name, spec in contract.inputs.items() if not spec.dtype.hasobject}
+    document = read_object(body, (set() if served.engine.language else numbers).__contains__)
     request_id = member(document, "id", str) if "id" not in contract.inputs else ""
     given = {**member(document, "parameters", dict), **document}
     if served.engine.language:
@@ -46,8 +50,9 @@ def _object(value: Any) -> dict[str, Any]:
 
 def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:
     """One row. The last open axis takes the values that the fixed ones leave."""
-    data = value if type(value) is list else [value]
-    data = [orjson.dumps(each).decode() if type(each) is dict else each for each in data]
+    data = value if type(value) in LISTS else [value]
+    if spec.dtype.hasobject:
+        data = [orjson.dumps(each).decode() if type(each) is dict else each for each in data]
     declared = list(spec.shape or ())
     shape = [abs(size) for size in declared]
     if open_axes := [at for at in range(has_rows, len(shape)) if declared[at] == OPEN]:
@@ -59,6 +64,8 @@ def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:
 def encode(served: Served, ask: Ask, outputs: Tensors) -> bytes:
     document = head_of(served, ask) | getattr(outputs, "parameters", {})
     for name, values in outputs.items():
-        text = dumps(to_json(name, values))
-        document[name] = orjson.Fragment(text[1:-1] if values.size == 1 else text)
+        listed = to_json(name, values)
+        if values.size == 1:
+            listed = listed[0] if type(listed) is list else orjson.Fragment(dumps(listed)[1:-1])
+        document[name] = listed
     return dumps(document)

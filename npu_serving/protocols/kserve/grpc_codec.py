@@ -7,8 +7,10 @@ import numpy as np
 
 from npu_serving.catalog.served import Served
 from npu_serving.core.bounds import check_tensor_count
-from npu_serving.core.datatypes import from_raw, name_of, text_array, to_raw
+from npu_serving.core.datatypes import from_raw, name_of, raw_view, text_array
 from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.long_protobuf import delimited
+from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes, joined, within_reply_size
 from npu_serving.core.tensors import Array, Shape, Tensors
 from npu_serving.protocols.kserve.inference import (
     Ask,
@@ -20,6 +22,7 @@ from npu_serving.protocols.kserve.inference import (
 from npu_serving.protocols.kserve.messages import message, values_of
 from npu_serving.protocols.kserve.shared_memory import Regions
 
+FINAL = "triton_final_response"
 _CONTENTS_OF = {
     "BOOL": "bool_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
@@ -60,7 +63,9 @@ def decode(request: Any, regions: Regions) -> Ask:
     if next(raws, None) is not None:
         raise invalid("raw_input_contents has more entries than there are inputs for them")
     wanted = [wanted_output(each.name, values_of(each.parameters), True, regions) for each in asked]
-    return make_ask(inputs, request.id, values_of(request.parameters), wanted)
+    ask = make_ask(inputs, request.id, values_of(request.parameters), wanted)
+    ask.is_binary = True
+    return ask
 
 
 def _from_contents(tensor: Any, dtype: np.dtype[Any], shape: Shape) -> Array:
@@ -71,38 +76,52 @@ def _from_contents(tensor: Any, dtype: np.dtype[Any], shape: Shape) -> Array:
             f"input byte size mismatch for input {quoted(tensor.name)}: shape {list(shape)} takes "
             f"{count} values in {field or 'raw_input_contents'}, but got {len(values)}"
         )
-    if dtype.kind == "f":  # Not through a list, which would take eight times the bytes.
-        return np.fromiter(values, dtype, count).reshape(shape)
-    values = values[:]
     if dtype.kind == "O":
-        return text_array(values, shape)
-    if dtype.kind in "iu" and values:
+        return text_array(list(map(as_bytes, values)), shape)
+    if type(values) is not np.ndarray and dtype.kind == "f":
+        return np.fromiter(values, dtype, count).reshape(shape)  # A list takes eight times more.
+    if type(values) is not np.ndarray:
+        values = np.array(values[:], np.uint64 if dtype.kind == "u" else np.int64)
+    if dtype.kind in "iu" and count:
         limits = np.iinfo(dtype)
-        if min(values) < limits.min or max(values) > limits.max:
+        if values.min() < limits.min or values.max() > limits.max:
             raise invalid(
                 f"input {quoted(tensor.name)} has values that {tensor.datatype} cannot hold"
             )
-    return np.array(values, dtype).reshape(shape)
+    return np.asarray(values, dtype).reshape(shape)
 
 
-def encode(response: Any, served: Served, ask: Ask, outputs: Tensors) -> None:
-    """Every output has an entry in `raw_output_contents`, since clients go by position."""
+def has_texts(request: Any) -> bool:
+    return any(tensor.datatype == "BYTES" for tensor in request.inputs)
+
+
+def encoded(served: Served, ask: Ask, outputs: Tensors, is_final: bool | None = None) -> bytes:
+    """Every output has an entry in `raw_output_contents`, since clients go by position.
+
+    With `is_final`, it is a message of a stream.
+    """
+    whole = message("ModelInferResponse" if is_final is None else "ModelStreamInferResponse")()
+    response = whole if is_final is None else whole.infer_response
     response.model_name, response.model_version = served.name, served.version
     response.id = ask.terms.id
+    raws, size = [], 0
     for wanted, values, parameters in ask.give(served, outputs):
         tensor = response.outputs.add(
             name=wanted.name, datatype=name_of(values.dtype), shape=values.shape
         )
-        response.raw_output_contents.append(b"" if parameters else to_raw(values))
+        raws.append(raw := b"" if parameters else raw_view(values))
+        size += len(raw)
         if parameters:
             set_parameters(tensor, parameters)
     if own := getattr(outputs, "parameters", None):
         set_parameters(response, own)
-
-
-def encoded(served: Served, ask: Ask, outputs: Tensors) -> bytes:
-    encode(response := message("ModelInferResponse")(), served, ask, outputs)
-    return bytes(response.SerializeToString())
+    if is_final is not None:
+        response.parameters[FINAL].bool_param = is_final
+    if size < LONG_RAW_BYTES:
+        response.raw_output_contents.extend(raws)
+        return bytes(whole.SerializeToString())
+    parts = [response.SerializeToString(), *(p for raw in raws for p in delimited(6, [raw]))]
+    return joined(within_reply_size(parts if is_final is None else delimited(2, parts)))
 
 
 def set_parameters(owner: Any, parameters: dict[str, Any]) -> None:

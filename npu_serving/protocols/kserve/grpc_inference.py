@@ -4,42 +4,76 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes
+from npu_serving.core.protobuf_census import is_heavy
 from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
 from npu_serving.protocols.kserve import grpc_codec
 from npu_serving.protocols.kserve.exchange import Exchange
 from npu_serving.protocols.kserve.inference import Ask
-from npu_serving.protocols.kserve.messages import message
+from npu_serving.protocols.kserve.messages import message, parse
+from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.ordering import Hold, InOrder
-from npu_serving.wire.connection import RpcCall
+from npu_serving.wire.connection import RpcCall, for_caller
+from npu_serving.wire.refusals import counted
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
 if TYPE_CHECKING:
     from npu_serving.wire.grpc_calls import GrpcStream
 
 
+def receive(call: RpcCall, body: Bytes, start: Callable[[Any, bool], None]) -> None:
+    """Gives `start` the request, and whether that is slow to read. A damaged one fails the call."""
+
+    def fail(error: Exception) -> None:
+        call.fail(counted(for_caller(error)), TRITON_STATUS_OF)
+
+    is_long = len(body) > LONG_BYTES
+    if is_long and is_heavy(message("ModelInferRequest"), body):
+        offload(call, partial(parse, "ModelInferRequest", body), lambda r: start(r, True), fail)
+        return
+    try:
+        request = parse("ModelInferRequest", body)
+    except ServingError as error:
+        fail(error)
+    else:
+        start(request, is_long and grpc_codec.has_texts(request))
+
+
 class Unary(Exchange):
-    __slots__ = ("_call", "_request", "_teach")
+    __slots__ = ("_call", "_is_slow", "_request", "_teach")
 
     def __init__(
-        self, call: RpcCall, request: Any, teach: Callable[[Ask], None] | None = None
+        self,
+        call: RpcCall,
+        request: Any,
+        is_slow: bool,
+        teach: Callable[[Ask], None] | None = None,
     ) -> None:
-        self._call, self._request, self._teach = call, request, teach
+        self._call, self._request, self._is_slow, self._teach = call, request, is_slow, teach
 
     @property
     def caller(self) -> RpcCall:
         return self._call
 
-    def read(self) -> Ask:
+    def is_slow_to_read(self) -> bool:
+        return self._is_slow
+
+    def read(self, regions: Regions) -> Ask:
         request, self._request = self._request, None
-        ask = grpc_codec.decode(request, self.plane.regions.as_seen_by(self._call))
+        ask = grpc_codec.decode(request, regions)
         if self._teach:
             self._teach(ask)
         return ask
 
-    def write(self, outputs: Tensors, is_last: bool) -> None:
-        self._call.reply(grpc_codec.encoded(self.served, self.ask, outputs))
+    def encode(self, outputs: Tensors, is_last: bool) -> bytes | None:
+        return grpc_codec.encoded(self.served, self.ask, outputs)
+
+    def write(self, encoded: bytes, is_last: bool) -> None:
+        self._call.reply(encoded)
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
         self._call.fail(error, TRITON_STATUS_OF)
@@ -50,24 +84,25 @@ class Streamed(Unary):
 
     takes_many_replies = True
 
-    def __init__(self, stream: "GrpcStream", request: Any, order: InOrder) -> None:
-        super().__init__(stream, request)
+    def __init__(self, stream: "GrpcStream", request: Any, is_slow: bool, order: InOrder) -> None:
+        super().__init__(stream, request, is_slow)
         self._stream, self._id = stream, request.id
         self._hold: Hold | None = order.take_turn()
 
-    def read(self) -> Ask:
-        if self._hold and self.served.contract.is_decoupled:
+    def use(self, served: Served) -> None:
+        super().use(served)
+        if self._hold and served.contract.is_decoupled:
             hold, self._hold = self._hold, None
             hold(lambda: None, True)
-        return super().read()
 
-    def write(self, outputs: Tensors, is_last: bool) -> None:
-        reply = None
+    def encode(self, outputs: Tensors, is_last: bool) -> bytes | None:
         is_a_reply = outputs or isinstance(outputs, Reply) or not self.served.contract.is_decoupled
         if is_a_reply or (is_last and self.ask.wants_empty_final):
-            reply = message("ModelStreamInferResponse")()
-            grpc_codec.encode(reply.infer_response, self.served, self.ask, outputs)
-        self._in_turn(reply, is_last)
+            return grpc_codec.encoded(self.served, self.ask, outputs, is_last)
+        return None
+
+    def write(self, encoded: bytes | None, is_last: bool) -> None:
+        self._in_turn(encoded, is_last)
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
         """The stream stays open, unless its client asked for errors as statuses."""
@@ -76,7 +111,8 @@ class Streamed(Unary):
         else:
             reply = message("ModelStreamInferResponse")(error_message=error.message)
             reply.infer_response.id = self._id
-            self._in_turn(reply, is_last)
+            reply.infer_response.parameters[grpc_codec.FINAL].bool_param = is_last
+            self._in_turn(reply.SerializeToString(), is_last)
 
     def _in_turn(self, reply: Any, is_last: bool) -> None:
         if self._hold:
@@ -88,7 +124,6 @@ class Streamed(Unary):
         if isinstance(reply, ServingError):
             self._stream.fail(reply, TRITON_STATUS_OF)
         elif reply is not None:
-            reply.infer_response.parameters["triton_final_response"].bool_param = is_last
-            self._stream.send(reply.SerializeToString())
+            self._stream.send(reply)
         if is_last:
             self._stream.answered()

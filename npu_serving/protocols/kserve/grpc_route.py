@@ -1,21 +1,20 @@
 """`ModelInfer`, with the express lanes of the requests that its clients repeat."""
 
 from functools import partial
+from typing import Any
 
 from npu_serving.catalog.served import Served
-from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.tensors import Tensors
 from npu_serving.express.lanes import Express
 from npu_serving.express.mould import Encode
 from npu_serving.protocols.kserve import grpc_codec
-from npu_serving.protocols.kserve.grpc_inference import Unary
+from npu_serving.protocols.kserve.grpc_inference import Unary, receive
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.messages import parse
 from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.repeats import KServeGuide, may_repeat
 from npu_serving.wire.connection import RpcCall
-from npu_serving.wire.refusals import counted
-from npu_serving.wire.statuses import TRITON_STATUS_OF
 
 
 class ModelInferRoute:
@@ -29,14 +28,13 @@ class ModelInferRoute:
 
     def _take_the_long_way(self, call: RpcCall) -> None:
         body, call.body = call.body, b""
-        try:
-            request = parse("ModelInferRequest", body)
-        except ServingError as error:
-            call.fail(counted(error), TRITON_STATUS_OF)
-            return
+        receive(call, body, partial(self._start, call, body))
+
+    def _start(self, call: RpcCall, body: Bytes, request: Any, is_slow: bool) -> None:
         where = (self._plane, request.model_name, request.model_version)
-        teach = partial(self._teach, where, body) if self._express.is_due_a_lesson(body) else None
-        Unary(call, request, teach).start(*where)
+        is_due = self._express.is_due_a_lesson(body)
+        teach = partial(self._teach, where, bytes(body)) if is_due else None
+        Unary(call, request, is_slow, teach).start(*where)
 
     def _teach(self, where: tuple[Plane, str, str], body: bytes, ask: Ask) -> None:
         if may_repeat(ask):

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import change_log_settings
-from npu_serving.protocols.kserve.grpc_inference import Streamed
+from npu_serving.core.offload import has_jobs, offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes, as_bytes
+from npu_serving.protocols.kserve.grpc_inference import Streamed, receive
 from npu_serving.protocols.kserve.grpc_route import ModelInferRoute
+from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.messages import SERVICE, message, parse, values_of
 from npu_serving.protocols.kserve.plane import (
     NO_CUDA_MEMORY,
@@ -19,7 +22,7 @@ from npu_serving.protocols.kserve.plane import (
 )
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.wire.call import check_may_manage
-from npu_serving.wire.connection import RpcCall
+from npu_serving.wire.connection import RpcCall, for_caller
 from npu_serving.wire.refusals import counted
 from npu_serving.wire.routes import Routes
 from npu_serving.wire.statuses import TRITON_STATUS_OF
@@ -39,6 +42,8 @@ class GrpcService:
     def add_to(self, routes: Routes) -> None:
         for name, (takes, method) in self._methods().items():
             routes.rpc[f"/{SERVICE}/{name}"] = partial(_handle, takes, method)
+        for name, act in (("Load", self._plane.load), ("Unload", self._plane.unload)):
+            routes.rpc[f"/{SERVICE}/RepositoryModel{name}"] = partial(self._control, act)
         routes.rpc[f"/{SERVICE}/ModelInfer"] = ModelInferRoute(self._plane)
         routes.streams[f"/{SERVICE}/ModelStreamInfer"] = self._open_stream
         routes.rpc["/grpc.health.v1.Health/Check"] = partial(_handle, "Empty", self._health)
@@ -61,8 +66,6 @@ class GrpcService:
             "ModelConfig": ("Named", self._config),
             "ModelStatistics": ("Named", tell("ModelStatisticsResponse", self._statistics)),
             "RepositoryIndex": ("RepositoryIndexRequest", self._index),
-            "RepositoryModelLoad": ("ControlRequest", partial(self._control, plane.load)),
-            "RepositoryModelUnload": ("ControlRequest", partial(self._control, plane.unload)),
             "SystemSharedMemoryStatus": ("Named", self._regions),
             "SystemSharedMemoryRegister": ("SystemSharedMemoryRegisterRequest", self._register),
             "SystemSharedMemoryUnregister": ("Named", self._unregister),
@@ -73,14 +76,21 @@ class GrpcService:
             "LogSettings": ("LogSettings", _log_settings),
         }
 
-    def _open_stream(self, stream: "GrpcStream") -> Callable[[bytes], None]:
+    def _open_stream(self, stream: "GrpcStream") -> Callable[[Bytes], None]:
         order = InOrder()
 
-        def take(body: bytes) -> None:
-            request = parse("ModelInferRequest", body)
-            Streamed(stream, request, order).start(
+        def start(request: Any, is_slow: bool) -> None:
+            Streamed(stream, request, is_slow, order).start(
                 self._plane, request.model_name, request.model_version
             )
+
+        def take(body: Bytes) -> None:
+            if has_jobs(stream):  # Messages reach their models in order.
+                offload(
+                    stream, None, lambda _: receive(stream, body, start), partial(_fail, stream)
+                )
+            else:
+                receive(stream, body, start)
 
         return take
 
@@ -116,10 +126,19 @@ class GrpcService:
 
         self._plane.when_done(answer(), lambda: None, partial(_fail, call))
 
-    def _control(self, act: Callable[..., Any], call: RpcCall, request: Any) -> None:
-        check_may_manage(call)
-        work = act(request.model_name, values_of(request.parameters))
-        self._plane.when_done(work, partial(call.reply, b""), partial(_fail, call))
+    def _control(self, act: Callable[..., Any], call: RpcCall) -> None:
+        def start(named: tuple[str, dict[str, Any]]) -> None:
+            self._plane.when_done(act(*named), partial(call.reply, b""), partial(_fail, call))
+
+        try:
+            check_may_manage(call)
+            body, call.body = call.body, b""
+            if len(body) <= LONG_BYTES:
+                start(_control_request(body))
+            else:
+                offload(call, partial(_control_request, body), start, partial(_fail, call))
+        except ServingError as error:
+            _fail(call, error)
 
     def _regions(self, call: RpcCall, request: Any) -> None:
         listed = self._plane.regions.as_seen_by(call).status(request.name)
@@ -137,6 +156,12 @@ class GrpcService:
         call.reply(b"")
 
 
+def _control_request(body: Bytes) -> tuple[str, dict[str, Any]]:
+    given = values_of((request := parse("ControlRequest", body)).parameters)
+    files = {name: as_bytes(value) for name, value in given.items() if type(value) is memoryview}
+    return request.model_name, given | files
+
+
 def _log_settings(call: RpcCall, request: Any) -> None:
     if changes := values_of(request.settings):
         check_may_manage(call)
@@ -151,6 +176,7 @@ def _refuse(why: str, call: RpcCall, request: Any) -> None:
 
 def _handle(takes: str, method: _Method, call: RpcCall) -> None:
     try:
+        check_short(call.body)
         request, call.body = parse(takes, call.body), b""
         method(call, request)
     except ServingError as error:
@@ -161,5 +187,5 @@ def _reply(call: RpcCall, kind: str, document: Document) -> None:
     call.reply(message(kind)(**document).SerializeToString())
 
 
-def _fail(call: RpcCall, error: ServingError) -> None:
-    call.fail(counted(error), TRITON_STATUS_OF)
+def _fail(call: RpcCall, error: Exception) -> None:
+    call.fail(counted(for_caller(error)), TRITON_STATUS_OF)

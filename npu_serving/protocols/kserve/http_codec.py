@@ -1,13 +1,18 @@
 """An inference call's HTTP bodies: JSON, then any tensors that travel as bytes."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from npu_serving.catalog.contract import Contract
 from npu_serving.catalog.served import Served
-from npu_serving.core.bounds import check_elements, check_tensor_count
-from npu_serving.core.datatypes import from_raw, name_of, text_array, to_raw
+from npu_serving.core.bounds import check_elements, check_reply_size, check_tensor_count
+from npu_serving.core.datatypes import from_raw, name_of, raw_view, text_array
 from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.json_census import is_long_json
+from npu_serving.core.json_text import LISTS
+from npu_serving.core.json_writing import dumps
+from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, as_bytes, joined
 from npu_serving.core.request import PLAIN
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
 from npu_serving.protocols.kserve.inference import (
@@ -19,11 +24,21 @@ from npu_serving.protocols.kserve.inference import (
     wanted_output,
     whole,
 )
-from npu_serving.protocols.kserve.json_tensors import dumps, from_json, member, read_object, to_json
+from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
 from npu_serving.protocols.kserve.known_headers import KnownHeaders
 from npu_serving.protocols.kserve.shared_memory import Regions
 
 _KNOWN = KnownHeaders()
+_IS_TENSOR = {("inputs",), ("inputs", "data")}.__contains__
+
+
+def is_slow_to_decode(body: Bytes, header_length: bytes | None) -> bool:
+    """Numbers that come as bytes are only viewed. An escape could hide the word BYTES."""
+    if len(body) > LONG_RAW_BYTES or not (header_length and header_length.isdigit()):
+        return is_long_json(body)
+    header = bytes(body[: min(int(header_length[:20]), LONG_BYTES + 1)])
+    has_texts = len(body) > LONG_BYTES and (b"BYTES" in header or b"\\" in header)
+    return has_texts or len(header) > LONG_BYTES
 
 
 def decode(
@@ -32,7 +47,10 @@ def decode(
     split = len(body) if header_length is None else _json_length(header_length, len(body))
     if header_length and not split:
         return Ask(_one_raw_tensor(body, contract), PLAIN, (), is_binary=True)
-    header, binary = bytes(body[:split]), memoryview(body)[split:]
+    binary = memoryview(body)[split:]
+    if split > LONG_BYTES:
+        return _read(memoryview(body)[:split], binary, regions)
+    header = bytes(body[:split])
     if not binary:
         return _read(header, binary, regions)
     if (ask := _KNOWN.recall(header, binary)) is None:
@@ -40,9 +58,9 @@ def decode(
     return ask
 
 
-def _read(header: bytes, binary: memoryview, regions: Regions) -> Ask:
-    document = read_object(header)
-    if type(document.get("inputs")) is not list:
+def _read(header: Bytes, binary: memoryview, regions: Regions) -> Ask:
+    document = read_object(header, _IS_TENSOR)
+    if type(document.get("inputs")) not in LISTS:
         raise invalid(
             f'expected a JSON object with an "inputs" list, but got {quoted(header[:200])}'
         )
@@ -70,7 +88,7 @@ def _json_length(header: bytes, whole_length: int) -> int:
     return int(header)
 
 
-def _inputs(items: list[Any], binary: memoryview, regions: Regions) -> dict[str, Array]:
+def _inputs(items: Iterable[Any], binary: memoryview, regions: Regions) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
     for item in items:
         parameters, name = member(item, "parameters", dict), item.get("name")
@@ -112,7 +130,7 @@ def _one_raw_tensor(body: bytes | memoryview, contract: Contract) -> dict[str, A
         )
     name, dtype = specs[0].name, specs[0].dtype
     if dtype == STRING:
-        return {name: text_array([bytes(body)], (1,) * len(shape))}
+        return {name: text_array([as_bytes(body)], (1,) * len(shape))}
     rest = abs(math.prod(shape)) * dtype.itemsize
     filled = tuple(len(body) // rest if size == OPEN else size for size in shape)
     check_elements(name, filled)
@@ -122,14 +140,14 @@ def _one_raw_tensor(body: bytes | memoryview, contract: Contract) -> dict[str, A
 def encode(served: Served, ask: Ask, outputs: Tensors) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if bytes follow that."""
     described: list[dict[str, Any]] = []
-    raws: list[bytes] = []
+    raws: list[Bytes] = []
     for wanted, values, parameters in ask.give(served, outputs):
         each = {"name": wanted.name, "datatype": name_of(values.dtype), "shape": values.shape}
         described.append(each)
         if parameters:
             described[-1]["parameters"] = parameters
         elif wanted.is_binary:
-            raws.append(to_raw(values))
+            raws.append(raw_view(values))
             described[-1]["parameters"] = {"binary_data_size": len(raws[-1])}
         else:
             described[-1]["data"] = to_json(wanted.name, values)
@@ -138,7 +156,10 @@ def encode(served: Served, ask: Ask, outputs: Tensors) -> tuple[bytes, int | Non
         document["parameters"] = own
     document["outputs"] = described
     header = dumps(document)
-    return (b"".join([header, *raws]), len(header)) if raws else (header, None)
+    if not raws:
+        return header, None
+    check_reply_size(size := len(header) + sum(map(len, raws)))
+    return (b"".join if size < LONG_RAW_BYTES else joined)([header, *raws]), len(header)
 
 
 def head_of(served: Served, ask: Ask) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """The three ways to infer over HTTP: `/infer`, `/generate` and `/generate_stream`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import orjson
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.json_census import is_long_json
+from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.tensors import Tensors
 from npu_serving.protocols.kserve import generate, http_codec
 from npu_serving.protocols.kserve.exchange import Exchange
 from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.wire.http_call import JSON, HttpCall
 from npu_serving.wire.statuses import TRITON_STATUS_OF
 
@@ -36,18 +40,27 @@ class Infer(Exchange):
     def caller(self) -> HttpCall:
         return self._call
 
-    def read(self) -> Ask:
+    def is_slow_to_read(self) -> bool:
         call = self._call
-        body, call.body, call.bulk = call.bulk or call.body, b"", None
+        if len(call.body) <= LONG_BYTES:
+            return False
+        self._teach = None
+        return http_codec.is_slow_to_decode(call.body, call.head.headers.get(JSON_LENGTH))
+
+    def read(self, regions: Regions) -> Ask:
+        call = self._call
+        body, call.body = call.body, b""
         length = call.head.headers.get(JSON_LENGTH)
-        regions = self.plane.regions.as_seen_by(call)
         ask = http_codec.decode(body, length, self.served.contract, regions)
         if self._teach:
             self._teach(body, length, ask)
         return ask
 
-    def write(self, outputs: Tensors, is_last: bool) -> None:
-        send_reply(self._call, *http_codec.encode(self.served, self.ask, outputs))
+    def encode(self, outputs: Tensors, is_last: bool) -> Any:
+        return http_codec.encode(self.served, self.ask, outputs)
+
+    def write(self, encoded: Any, is_last: bool) -> None:
+        send_reply(self._call, *encoded)
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
         self._call.fail(error, TRITON_STATUS_OF)
@@ -57,12 +70,19 @@ class GenerateStream(Infer):
     takes_many_replies = True
     _streams = True
 
-    def read(self) -> Ask:
-        return generate.decode(self._call.body, self.served, self._streams)
+    def is_slow_to_read(self) -> bool:
+        return is_long_json(self._call.body)
 
-    def write(self, outputs: Tensors, is_last: bool) -> None:
-        if outputs:
-            self._call.send_event(generate.encode(self.served, self.ask, outputs))
+    def read(self, regions: Regions) -> Ask:
+        body, self._call.body = self._call.body, b""
+        return generate.decode(body, self.served, self._streams)
+
+    def encode(self, outputs: Tensors, is_last: bool) -> bytes:
+        return generate.encode(self.served, self.ask, outputs) if outputs else b""
+
+    def write(self, encoded: bytes, is_last: bool) -> None:
+        if encoded:
+            self._call.send_event(encoded)
         if is_last:
             self._call.end_events()
 
@@ -71,7 +91,7 @@ class GenerateStream(Infer):
             super().write_error(error, is_last)
         else:
             self._call.send_event(orjson.dumps({"error": error.message}))
-            self.write({}, is_last)
+            self.write(b"", is_last)
 
 
 class Generate(GenerateStream):
@@ -81,9 +101,9 @@ class Generate(GenerateStream):
     _replies = 0
     _reply_given: bytes | ServingError = b""
 
-    def write(self, outputs: Tensors, is_last: bool) -> None:
-        if outputs:
-            self._keep(generate.encode(self.served, self.ask, outputs))
+    def write(self, encoded: bytes, is_last: bool) -> None:
+        if encoded:
+            self._keep(encoded)
         if is_last:
             self._answer()
 

@@ -13,12 +13,11 @@ from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.repeats import KServeGuide, may_repeat
 from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.routes import ReadsBulk
 
 _MOST_JSON_LENGTHS = 16
 
 
-class InferRoute(ReadsBulk):
+class InferRoute:
     def __init__(self, plane: Plane, name: str, version: str) -> None:
         self._where = (plane, name, version)
         self._express: dict[bytes | None, Express] = {}

@@ -1,7 +1,5 @@
 """The routes under `/v2`."""
 
-import base64
-import binascii
 import re
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +10,19 @@ import orjson
 
 from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError, invalid, quoted
+from npu_serving.core.json_text import pieces_in
 from npu_serving.core.logs import change_log_settings
+from npu_serving.core.long_json import Path
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes, from_base64
 from npu_serving.formats.triton.documents import as_document
 from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream
 from npu_serving.protocols.kserve.http_route import InferRoute
+from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.json_tensors import member, read_object
 from npu_serving.protocols.kserve.plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
 from npu_serving.wire.call import check_may_manage
+from npu_serving.wire.connection import for_caller
 from npu_serving.wire.http_call import HttpCall
 from npu_serving.wire.refusals import counted
 from npu_serving.wire.routes import Methods, Routes
@@ -102,7 +106,14 @@ class HttpService:
     def _control(self, name: str, action: str) -> Methods:
         def start(call: HttpCall) -> None:
             check_may_manage(call)
-            parameters = _with_files_decoded(member(_body(call), "parameters", dict))
+            body, call.body = call.body, b""
+            if len(body) <= LONG_BYTES:
+                act(call, _control_parameters(body))
+            else:
+                read = partial(_control_parameters, body)
+                offload(call, read, partial(act, call), partial(_fail, call))
+
+        def act(call: HttpCall, parameters: dict[str, Any]) -> None:
             work = (self._plane.load if action == "load" else self._plane.unload)(name, parameters)
             self._plane.when_done(work, partial(call.respond, b""), partial(_fail, call))
 
@@ -135,18 +146,25 @@ def _set_logging(call: HttpCall) -> object:
     return change_log_settings(changes)
 
 
-def _with_files_decoded(parameters: dict[str, Any]) -> dict[str, Any]:
+def _control_parameters(body: Bytes) -> dict[str, Any]:
+    document = _document(body, lambda path: len(path) == 2 and path[1].startswith("file:"))
+    parameters: dict[str, Any] = member(document, "parameters", dict)
     for key, value in parameters.items():
         if key.startswith("file:"):
             try:
-                parameters[key] = base64.b64decode(value)
-            except (binascii.Error, TypeError, ValueError):
+                parameters[key] = from_base64("".join(text.split()) for text in pieces_in(value))
+            except (AttributeError, ValueError):
                 raise invalid(f"parameter {quoted(key)} is not base64") from None
     return parameters
 
 
 def _body(call: HttpCall) -> dict[str, Any]:
-    return read_object(call.body) if call.body.strip() else {}
+    check_short(call.body)
+    return _document(call.body, lambda path: False)
+
+
+def _document(body: Bytes, is_file: Callable[[Path], bool]) -> dict[str, Any]:
+    return read_object(body, is_file) if bytes(body[:LONG_BYTES]).strip() else {}
 
 
 def _get(document: Callable[[], object]) -> Methods:
@@ -172,5 +190,5 @@ def _guarded(handle: Callable[[HttpCall], None], call: HttpCall) -> None:
         _fail(call, error)
 
 
-def _fail(call: HttpCall, error: ServingError) -> None:
-    call.fail(counted(error), TRITON_STATUS_OF)
+def _fail(call: HttpCall, error: Exception) -> None:
+    call.fail(counted(for_caller(error)), TRITON_STATUS_OF)

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_serving.catalog.served import Served
-from npu_serving.core.bounds import OBJECT_WEIGHT, check_elements, check_listed
+from npu_serving.core.bounds import check_elements, check_strings
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.datatypes import dtype_named, to_raw
-from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.request import PLAIN, Terms
 from npu_serving.core.tensors import Array, Shape, Tensors
 from npu_serving.protocols.kserve.classification import classify
 from npu_serving.protocols.kserve.shared_memory import Regions, Span
 
+_LONGEST_NAME = 4096
 _NUMBERS = frozenset({int})
 _SCALARS = (bool, int, float, str)
 
@@ -43,6 +45,13 @@ class Ask:
     is_binary: bool = False
     wants_empty_final: bool = False
 
+    @property
+    def raw_kinds(self) -> str:
+        """The kinds of NumPy type that its reply only copies."""
+        if not self.wanted:
+            return "biufV" * self.is_binary
+        return "biufV" * all(each.is_binary and not each.classes for each in self.wanted)
+
     def give(self, served: Served, outputs: Tensors) -> list[Given]:
         if not self.wanted:
             return [Given(Wanted(name, self.is_binary), each) for name, each in outputs.items()]
@@ -64,6 +73,8 @@ def checked_tensor(name: Any, datatype: Any, shape: Any) -> tuple[np.dtype[Any],
     """Nothing is allocated for a shape until its data has proved to be that long."""
     if type(name) is not str:
         raise invalid(f"each input needs a name, but got {quoted(name)}")
+    if len(name) > _LONGEST_NAME:
+        raise invalid(f"the name of input {quoted(name)} has over {_LONGEST_NAME} characters")
     dtype = dtype_named(datatype) if type(datatype) is str else None
     if dtype is None:
         raise invalid(f"input {quoted(name)}: {quoted(datatype)} is not a datatype, such as FP32")
@@ -79,12 +90,19 @@ def checked_tensor(name: Any, datatype: Any, shape: Any) -> tuple[np.dtype[Any],
     return dtype, tuple(shape)
 
 
+def check_short(body: Bytes) -> None:
+    """For the calls that carry neither tensors nor files, and are read on the event loop."""
+    if len(body) > LONG_BYTES:
+        message = f"this call takes a body of up to {LONG_BYTES} bytes, but got {len(body)}"
+        raise ServingError(Cause.TOO_LARGE, message)
+
+
 def add_input(inputs: dict[str, Array], name: str, values: Array) -> None:
     if name in inputs:
         raise invalid(f"input {quoted(name)} already exists in the request")
     inputs[name] = values
     if values.dtype.hasobject:
-        check_listed(OBJECT_WEIGHT * sum(v.size for v in inputs.values() if v.dtype.hasobject))
+        check_strings(sum(v.size for v in inputs.values() if v.dtype.hasobject))
 
 
 def wanted_output(

@@ -3,23 +3,32 @@
 import array
 import json
 import math
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import orjson
 
+from npu_serving.core.bounds import check_listed, check_strings
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.datatypes import name_of, text_array
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.json_text import read_json
+from npu_serving.core.json_writing import number_list, text_list
+from npu_serving.core.long_json import LongList, Path
+from npu_serving.core.pieces import Bytes, is_utf8
 from npu_serving.core.tensors import Array, Shape
 
 _LISTS = frozenset({list})
+_FEW_VALUES = 1024
+"""In so few, it is quicker to look for NaN in the text."""
 
 
-def read_object(body: bytes) -> dict[str, Any]:
-    if type(document := read_json(body)) is not dict:
+def read_object(
+    body: Bytes, is_tensor: Callable[[Path], bool] = lambda path: False
+) -> dict[str, Any]:
+    if type(document := read_json(body, is_tensor)) is not dict:
         raise invalid(f"expected a JSON object, but got {quoted(body[:200])}")
     return document
 
@@ -37,19 +46,53 @@ def member(document: Any, key: str, kind: type) -> Any:
 
 def from_json(name: str, dtype: np.dtype[Any], shape: Shape, data: Any) -> Array:
     """`data` is flat or nested."""
-    if type(data) is not list:
+    if type(data) is list:
+        _check_count(name, shape, len(data := _flat(data)))
+        return _converted(name, dtype, data).reshape(shape)
+    if type(data) is not LongList:
         raise invalid(f"input {quoted(name)} needs its values as a list in 'data', or as binary")
+    size, count = math.prod(shape), 0
+    check_strings(size) if dtype.hasobject else check_listed(size)
+    values = np.empty(size, dtype)
+    for piece in _flat_pieces(data):
+        if (count := count + len(piece)) <= size:
+            values[count - len(piece) : count] = _converted(name, dtype, piece)
+    _check_count(name, shape, count)
+    return values.reshape(shape)
+
+
+def _flat(data: list[Any]) -> list[Any]:
     for _ in range(MAX_RANK):
         if not (data and type(data[0]) is list and _LISTS.issuperset(map(type, data))):
             break
         data = list(chain.from_iterable(data))
-    if len(data) != math.prod(shape):
+    return data
+
+
+def _flat_pieces(data: LongList) -> Iterator[list[Any]]:
+    for piece in data.pieces():
+        yield from _flat_pieces(piece[0]) if type(piece[0]) is LongList else [_flat(piece)]
+
+
+def _check_count(name: str, shape: Shape, count: int) -> None:
+    if count != math.prod(shape):
         raise invalid(
             f"input {quoted(name)}: shape {list(shape)} takes {math.prod(shape)} values, but "
-            f"'data' has {len(data)}"
+            f"'data' has {count}"
         )
+
+
+def _converted(name: str, dtype: np.dtype[Any], data: list[Any]) -> Array:
+    """Unlike NumPy, `array` refuses text, null, fractions and overflow."""
     try:
-        return _converted(dtype, shape, data)
+        if dtype.kind == "O":
+            return text_array([text.encode() for text in data], (len(data),))
+        if dtype.kind == "b":
+            return np.array(array.array("B", data), dtype)
+        if dtype.kind in "iu" or dtype.itemsize > 2:
+            return np.frombuffer(array.array(dtype.char, data), dtype)
+        with np.errstate(over="ignore"):
+            return np.array(array.array("d", data)).astype(dtype)
     except (AttributeError, TypeError, ValueError, OverflowError):
         message = (
             f"input {quoted(name)}: expected {name_of(dtype)} values, but got {quoted(data[:20])}"
@@ -57,34 +100,21 @@ def from_json(name: str, dtype: np.dtype[Any], shape: Shape, data: Any) -> Array
         raise invalid(message) from None
 
 
-def _converted(dtype: np.dtype[Any], shape: Shape, data: list[Any]) -> Array:
-    """Unlike NumPy, `array` refuses text, null, fractions and overflow."""
-    if dtype.kind == "O":
-        return text_array([text.encode() for text in data], shape)
-    if dtype.kind == "b":
-        return np.array(array.array("B", data), dtype).reshape(shape)
-    if dtype.kind in "iu" or dtype.itemsize > 2:
-        return np.frombuffer(array.array(dtype.char, data), dtype).reshape(shape)
-    with np.errstate(over="ignore"):
-        return np.array(array.array("d", data)).astype(dtype).reshape(shape)
-
-
 def to_json(name: str, values: Array) -> Any:
     """Flat, for `dumps`."""
-    kind = values.dtype.kind
-    if kind == "O":
-        try:
-            return [text.decode() for text in values.flat]
-        except UnicodeDecodeError:
-            message = f"output {name!r} is not UTF-8, so JSON cannot hold it; ask for it as binary"
-            raise ServingError(Cause.INVALID_INPUT, message) from None
-    flat = values.ravel()
-    if kind not in "fV":
+    if not values.dtype.hasobject:
+        return number_list(values.ravel(), _spelt)
+    if not all(map(is_utf8, values.flat)):
+        message = f"output {name!r} is not UTF-8, so JSON cannot hold it; ask for it as binary"
+        raise ServingError(Cause.INVALID_INPUT, message)
+    return text_list(values, "strict")
+
+
+def _spelt(flat: Array) -> Any:
+    if flat.dtype.kind not in "fV":
         return flat
     flat = flat if flat.itemsize > 2 else flat.astype(np.float32)
-    text = dumps(flat)
+    if len(flat) > _FEW_VALUES and np.isfinite(flat).all():
+        return flat
+    text = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
     return orjson.Fragment(json.dumps(flat.tolist()) if b"null" in text else text)
-
-
-def dumps(document: object) -> bytes:
-    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -9,8 +9,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from npu_serving.core.errors import invalid
+from npu_serving.core.long_protobuf import read_message
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.protobuf import Schema, message_classes
-from npu_serving.core.protobuf_census import read_message
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -158,7 +159,7 @@ def _classes() -> dict[str, Any]:
     return message_classes("inference", _SCHEMA, "proto3")
 
 
-def parse(kind: str, body: bytes) -> Any:
+def parse(kind: str, body: Bytes) -> Any:
     try:
         return read_message(message(kind), body)
     except DecodeError:

@@ -31,6 +31,7 @@ class KServeGuide(Guide):
     def __post_init__(self) -> None:
         self.ask = replace(self.ask, inputs={})
         self.terms, self.wanted = self.ask.terms, self.ask.terms.outputs
+        self.raw_kinds = self.ask.raw_kinds
 
     def find_model(self) -> Served:
         return self.plane.catalog.find(self.name, self.version)

@@ -129,11 +129,13 @@ class Embedder:
             )
         coded, limits = [], self._limits
         for each in listed:
-            if len(each) > limits.context * _MOST_CHARACTERS_A_TOKEN:
-                raise limits.too_long(f"an input has {len(each)} characters", "input")
             is_text = type(each) is str
+            if len(each) > limits.context * _MOST_CHARACTERS_A_TOKEN or (
+                is_text and self._tokenizer.has_far_more(each, limits.context)
+            ):
+                raise limits.too_long(f"an input has {len(each)} characters", "input")
             coded.append(
-                self._tokenizer.encode(prompt + each) if is_text else self._ids(each, prompt)
+                self._tokenizer.encode_cut(prompt + each) if is_text else self._ids(each, prompt)
             )
             if len(coded[-1]) > limits.context:
                 raise limits.too_long(f"an input has {len(coded[-1])}", "input")

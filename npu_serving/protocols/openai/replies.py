@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
 from npu_serving.core.errors import ServingError
+from npu_serving.core.json_writing import dumps, long_list
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import MANY_VALUES, pieces_of
 from npu_serving.generation.text.stream import Piece
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.protocols.openai.requests import Completion
 from npu_serving.wire.http_call import HttpCall
 
 Document = dict[str, Any]
+_FEW_PIECES = 64
 
 
 @dataclass
 class _Choice:
-    echo: str
+    echo: str | Sequence[int]
     pieces: list[Piece] = field(default_factory=list)
     sent: int = 0
     offset: int = 0
@@ -39,13 +41,7 @@ class Answer:
         self._call, self._asked, self._tokenizer = call, asked, tokenizer
         self._prompt_tokens = sum(map(len, prompts))
         self._choices = [
-            _Choice(
-                ""
-                if not asked.echoes
-                else text
-                if isinstance(text, str)
-                else tokenizer.decode(tokens)
-            )
+            _Choice((text if isinstance(text, str) else tokens) if asked.echoes else "")
             for text, tokens in zip(asked.prompts, prompts, strict=True)
             for _ in range(asked.choices)
         ]
@@ -81,24 +77,42 @@ class Answer:
                 **({"usage": None} if self._asked.tells_usage else {}),
             )
         self._unfinished -= bool(piece.finish_reason)
-        if not self._unfinished:
-            self._end()
+        if self._unfinished:
+            return
+        if self._asked.streams:
+            self._end_events()
+        elif self._is_slow_to_encode():
+            offload(self._call, self._whole, self._respond, self._fail)
+        else:
+            self._respond(self._whole())
+
+    def _is_slow_to_encode(self) -> bool:
+        count = sum(len(choice.pieces) + len(choice.echo) for choice in self._choices)
+        likeliest: int = self._asked.parameters.get("logprobs", 0)
+        return count * (1 + 16 * likeliest) > MANY_VALUES
+
+    def _whole(self) -> bytes:
+        choices = long_list([self._unsent(index)] for index in range(len(self._choices)))
+        return dumps({**self._head, "choices": choices, "usage": self._usage()})
+
+    def _respond(self, body: bytes) -> None:
+        self._call.respond(body)
+        if not self.ended.done():
             self.ended.set_result(None)
 
-    def _end(self) -> None:
-        if not self._asked.streams:
-            choices = [self._unsent(index) for index in range(len(self._choices))]
-            self._call.respond(
-                orjson.dumps({**self._head, "choices": choices, "usage": self._usage()})
-            )
-            return
+    def _fail(self, error: Exception) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error)
+
+    def _end_events(self) -> None:
         if self._asked.tells_usage:
             self._send(choices=[], usage=self._usage())
         self._call.send_event(b"[DONE]")
         self._call.end_events()
+        self.ended.set_result(None)
 
     def _send(self, **members: object) -> None:
-        self._call.send_event(orjson.dumps({**self._head, **members}))
+        self._call.send_event(dumps({**self._head, **members}))
 
     def _unsent(self, index: int) -> Document:
         choice, asked = self._choices[index], self._asked
@@ -118,7 +132,9 @@ class Answer:
                 self._chat_odds(pieces) if asked.is_chat else self._text_odds(choice, pieces)
             )
         if not asked.is_chat:
-            return {**document, "text": choice.echo * is_first + text}
+            echo = choice.echo if is_first else ""
+            echo = echo if isinstance(echo, str) else self._tokenizer.decode(echo)
+            return {**document, "text": echo + text}
         role = {"role": "assistant"} if is_first else {}
         return {**document, "delta" if asked.streams else "message": {**role, "content": text}}
 
@@ -130,16 +146,19 @@ class Answer:
                 "bytes": list(self._tokenizer.bytes_of(token)),
             }
 
-        return {
-            "content": [
+        def entries(some: list[Piece]) -> list[Document]:
+            return [
                 {
                     **described(token, odds.chosen),
                     "top_logprobs": [described(*each) for each in odds.likeliest],
                 }
-                for piece in pieces
+                for piece in some
                 for token, odds in zip(piece.tokens, piece.odds, strict=False)
             ]
-        }
+
+        if len(pieces) <= _FEW_PIECES:
+            return {"content": entries(pieces)}
+        return {"content": long_list(filter(None, map(entries, pieces_of(pieces, _FEW_PIECES))))}
 
     def _text_odds(self, choice: _Choice, pieces: list[Piece]) -> Document:
         columns: Document = {

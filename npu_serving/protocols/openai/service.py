@@ -15,7 +15,11 @@ from npu_serving.catalog.interface import Catalog
 from npu_serving.catalog.served import Served
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.core.json_census import is_long_json
 from npu_serving.core.json_text import read_json
+from npu_serving.core.json_writing import dumps, long_list
+from npu_serving.core.offload import result_of
+from npu_serving.core.pieces import pieces_of
 from npu_serving.generation.parameters import BadParameter, refusal
 from npu_serving.protocols.openai.embeddings import Embedder
 from npu_serving.protocols.openai.errors import fail
@@ -28,6 +32,7 @@ from npu_serving.wire.routes import Methods
 
 Document = dict[str, Any]
 _Handler = Callable[[HttpCall, Document, float], Awaitable[None]]
+_FEW_VECTORS = 32
 _ONE_MODEL = b"/v1/models/"
 
 
@@ -70,9 +75,7 @@ class OpenAiService:
             stats, arrived = self._admission.stats, time.monotonic()
             try:
                 deadline = self._admission.deadline(None)
-                if type(document := read_json(call.body)) is not dict:
-                    raise invalid(f"expected a JSON object, but got {quoted(call.body[:200])}")
-                await handle(call, document, deadline)
+                await handle(call, await _document_in(call), deadline)
             except Exception as error:
                 stats.failed[(refused := for_caller(error)).cause] += 1
                 fail(call, refused)
@@ -119,7 +122,12 @@ class OpenAiService:
             if (embedder := self._embedders.get(served)) is None:
                 embedder = self._embedders[served] = await in_background(Embedder, served)
             reply = await embedder.answer(document, call, deadline)
-        call.respond(orjson.dumps({**reply, "model": name}, option=orjson.OPT_SERIALIZE_NUMPY))
+        reply["model"] = name
+        if len(reply["data"]) <= _FEW_VECTORS:
+            call.respond(dumps(reply))
+        else:
+            reply["data"] = long_list(pieces_of(reply["data"], _FEW_VECTORS))
+            call.respond(await result_of(call, partial(dumps, reply)))
 
     async def _open(self, document: Document) -> tuple[str, Served, str | None]:
         """The name that was asked for, the model, and its adapter."""
@@ -176,6 +184,15 @@ class OpenAiService:
             "owned_by": "npu_serving",
             **parent,
         }
+
+
+async def _document_in(call: HttpCall) -> Document:
+    body, call.body = call.body, b""
+    is_long = is_long_json(body)
+    document = await result_of(call, partial(read_json, body)) if is_long else read_json(body)
+    if type(document) is not dict:
+        raise invalid(f"expected a JSON object, but got {quoted(body[:200])}")
+    return document
 
 
 def _unknown(name: str, names: dict[str, Any]) -> ServingError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.core.bounds import check_elements
+from npu_serving.core.bounds import OBJECT_BYTES, check_elements, check_structure
 from npu_serving.core.checks import MAX_RANK, check_lod, fitted_shape
 from npu_serving.core.errors import ServingError, invalid, quoted
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE
@@ -117,13 +117,14 @@ def _converted(spec: TensorSpec, sent: SentTensor) -> Array:
             f"input {spec.public_name!r} is empty: expected {type_name(declared)} values in "
             f"{FIELD_OF_DTYPE.get(declared, RAW_FIELD)}, but got none"
         )
-    if sent.type_number or isinstance(values, bytes):
+    if sent.type_number or not isinstance(values, np.ndarray):
         _check_type_number(spec, sent.type_number)
-    if isinstance(values, bytes):
+    if not isinstance(values, np.ndarray):
         dtype = DTYPE_OF_NUMBER[sent.type_number]
         if dtype == STRING or len(values) % dtype.itemsize:
             raise _wrong_type(spec, f"{len(values)} raw bytes")
         values = np.frombuffer(values, dtype)
+        values = values if values.flags.aligned else values.copy()
     elif FIELD_OF_DTYPE.get(values.dtype) != FIELD_OF_DTYPE.get(declared):
         raise _wrong_type(spec, type_name(values.dtype))
     if (values.dtype == STRING) != (spec.dtype == STRING):
@@ -179,6 +180,7 @@ def _add_lod(inputs: dict[str, Array], spec: TensorSpec, lod: list[int], rows: i
             f"input {spec.public_name!r} is a sequence: expected lod offsets such as "
             f"[0, {rows}], but got none"
         )
+    check_structure(len(lod) * OBJECT_BYTES)  # Each may become a list, as a level of its own.
     offsets = np.array(lod, np.int32)
     check_lod(spec, offsets, rows)
     if spec.has_lod:

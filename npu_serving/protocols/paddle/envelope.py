@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import Array, Shape
 
@@ -16,7 +17,7 @@ class SentTensor:
     type_number: int
     shape: Shape
     lod: list[int]
-    values: Array | bytes | None
+    values: Array | Bytes | None
     """Flat. Bytes are raw content, whose type only `type_number` tells."""
 
 

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.json_census import is_long_json
+from npu_serving.core.pieces import Bytes
 from npu_serving.core.tensors import Array, Tensors, lod_levels
 from npu_serving.protocols.paddle import json_codec, proto_codec
 from npu_serving.protocols.paddle.envelope import Envelope, Fetch, Reply
@@ -19,15 +21,31 @@ _PROTO_CONTENT_TYPES = (PROTO_CONTENT_TYPE, b"application/x-protobuf")
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    decode: Callable[[bytes], Envelope]
+    decode: Callable[[Bytes], Envelope]
+    is_slow_to_decode: Callable[[Bytes], bool]
     encode: Callable[[Reply], bytes]
+    encode_long: Callable[[Reply], bytes]
+    raw_kinds: str
+    """The kinds of NumPy type that its replies only copy."""
     send: Callable[[Any, bytes], None]
 
 
-RPC = Form(proto_codec.decode_request, proto_codec.encode_reply, lambda c, body: c.reply(body))
-HTTP_PROTO = Form(RPC.decode, RPC.encode, lambda call, body: call.respond(body, PROTO_CONTENT_TYPE))
+RPC = Form(
+    proto_codec.decode_request,
+    proto_codec.is_slow_to_decode,
+    proto_codec.encode_reply,
+    proto_codec.encode_long_reply,
+    "fc",
+    lambda call, body: call.reply(body),
+)
+HTTP_PROTO = replace(RPC, send=lambda call, body: call.respond(body, PROTO_CONTENT_TYPE))
 HTTP_JSON = Form(
-    json_codec.decode_request, json_codec.encode_reply, lambda c, body: c.respond(body)
+    json_codec.decode_request,
+    is_long_json,
+    json_codec.encode_reply,
+    json_codec.encode_long_reply,
+    "",
+    lambda call, body: call.respond(body),
 )
 
 
@@ -71,6 +89,6 @@ def _output(fetch: Fetch, outputs: Tensors) -> tuple[Fetch, Array, Array | None]
         raise ServingError(Cause.INTERNAL, f"the model gave no {fetch.spec.public_name!r}")
     if values.dtype is not fetch.dtype:
         # The stock client reads the field that its own config names, whatever we label.
-        values = values.astype(fetch.dtype)
+        values = values.astype(fetch.dtype, copy=False)
     offsets = outputs.get(fetch.lod_key)
     return fetch, values, None if offsets is None else np.array(lod_levels(offsets)[0], np.int32)

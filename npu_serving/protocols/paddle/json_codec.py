@@ -2,16 +2,19 @@
 
 import array
 import base64
-import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import orjson
 
-from npu_serving.core.bounds import check_tensor_count
+from npu_serving.core.bounds import OBJECT_BYTES, Tally, check_strings, check_tensor_count
+from npu_serving.core.datatypes import raw_view
 from npu_serving.core.errors import ServingError, invalid, quoted
-from npu_serving.core.json_text import read_json
+from npu_serving.core.json_text import LISTS, pieces_in, read_json
+from npu_serving.core.json_writing import dumps, long_base64, number_list, text_list
+from npu_serving.core.long_json import LongList
+from npu_serving.core.pieces import Bytes, from_base64
 from npu_serving.core.tensors import STRING, Array
 from npu_serving.protocols.paddle.envelope import Envelope, Reply, SentTensor
 from npu_serving.protocols.paddle.messages import FIELD_DTYPES, RAW_FIELD
@@ -28,13 +31,16 @@ _TYPECODES = {
     "complex128_data": "d",
 }
 _VALUE_FIELDS = frozenset({*FIELD_DTYPES, RAW_FIELD})
+_IS_TENSOR = {("tensor",), *(("tensor", field) for field in _VALUE_FIELDS)}.__contains__
 _TEXT = frozenset({str})
 _NO_ITEMS: list[Any] = []
+_NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
-def decode_request(body: bytes) -> Envelope:
-    document = read_json(body)
-    if type(document) is not dict or type(items := document.get("tensor")) is not list:
+def decode_request(body: Bytes) -> Envelope:
+    document = read_json(body, _IS_TENSOR)
+    items: Any = document.get("tensor") if type(document) is dict else None
+    if type(items) not in LISTS:
         raise invalid(f'expected a JSON object with a "tensor" list, but got {quoted(body[:200])}')
     fetch = document.get("fetch_var_names") or _NO_ITEMS
     if type(fetch) is not list or not _TEXT.issuperset(map(type, fetch)):
@@ -45,7 +51,20 @@ def decode_request(body: bytes) -> Envelope:
     if type(log_id) is not int or not 0 <= log_id < 1 << 64:
         log_id = _log_id(log_id)
     profile = document.get("profile_server") is True
-    return Envelope([read_tensor(item) for item in items], tuple(fetch), profile, log_id)
+    tensors = [read_tensor(item) for item in items] if type(items) is list else _read_many(items)
+    return Envelope(tensors, tuple(fetch), profile, log_id)
+
+
+def _read_many(items: LongList) -> list[SentTensor]:
+    """What is bounded in one tensor is bounded in their sum."""
+    tensors, tally = [], Tally()
+    for item in items:
+        tensors.append(sent := read_tensor(item))
+        texts = sent.values if isinstance(sent.values, np.ndarray) else None
+        count = texts.size if texts is not None and texts.dtype.hasobject else 0
+        names = 4 * (len(sent.name) + len(sent.alias))
+        tally.add(0, OBJECT_BYTES * (count + len(sent.shape) + len(sent.lod)) + names)
+    return tensors
 
 
 def _log_id(value: object) -> int:
@@ -81,8 +100,9 @@ def _values(item: dict[str, Any], field: str) -> Array | bytes:
         if typecode := _TYPECODES.get(field):
             return np.frombuffer(_numbers(item, field, typecode), FIELD_DTYPES[field])
         if field == RAW_FIELD:
-            return base64.b64decode(item[field], validate=True)
-        if type(item[field]) is list:
+            return from_base64(pieces_in(item[field]))
+        if type(item[field]) in LISTS:
+            check_strings(len(item[field]))
             return np.array([text.encode() for text in item[field]], STRING)
     except (AttributeError, TypeError, ValueError):
         pass
@@ -91,19 +111,26 @@ def _values(item: dict[str, Any], field: str) -> Array | bytes:
 
 
 def _numbers(item: dict[str, Any], field: str, typecode: str) -> "array.array[Any]":
-    values = item[field]
-    if type(values) is list:
-        try:
-            return array.array(typecode, values)
-        except (TypeError, OverflowError):
-            pass
+    try:
+        if type(values := item[field]) is list:
+            return _converted(values, typecode)
+        if type(values) is LongList:
+            numbers = array.array(typecode)
+            for piece in values.pieces():
+                numbers += _converted(piece, typecode)
+            return numbers
+    except (TypeError, OverflowError, ValueError):
+        pass
+    raise _wrong(item, field, f"a flat list of {np.dtype(typecode).name} numbers")
+
+
+def _converted(values: list[Any], typecode: str) -> "array.array[Any]":
+    try:
+        return array.array(typecode, values)
+    except (TypeError, OverflowError):
         # Protobuf's JSON writes int64, NaN and the infinities as strings.
         parse = float if typecode in "fd" else int
-        try:
-            return array.array(typecode, [parse(v) if type(v) is str else v for v in values])
-        except (TypeError, OverflowError, ValueError):
-            pass
-    raise _wrong(item, field, f"a flat list of {np.dtype(typecode).name} numbers")
+        return array.array(typecode, [parse(v) if type(v) is str else v for v in values])
 
 
 def _wrong(item: dict[str, Any], field: str, expected: str) -> ServingError:
@@ -114,10 +141,20 @@ def _wrong(item: dict[str, Any], field: str, expected: str) -> ServingError:
 
 
 def encode_reply(reply: Reply) -> bytes:
+    body = dumps(_document(reply, json_values))
+    return encode_long_reply(reply) if b"null" in body else body
+
+
+def encode_long_reply(reply: Reply) -> bytes:
+    """It also names NaN and the infinities."""
+    return dumps(_document(reply, _long_values))
+
+
+def _document(reply: Reply, write: Callable[[str, Array], Any]) -> dict[str, Any]:
     tensors = []
     for fetch, values, offsets in reply.outputs:
         tensor = {
-            fetch.field: json_values(fetch.field, values),
+            fetch.field: write(fetch.field, values),
             "elem_type": fetch.type_number,
             "shape": values.shape,
             "name": fetch.spec.name,
@@ -130,12 +167,7 @@ def encode_reply(reply: Reply) -> bytes:
     document: dict[str, Any] = {"outputs": outputs, "profile_time": reply.profile_time}
     if reply.log_id:
         document["log_id"] = reply.log_id
-    body = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" not in body:
-        return body
-    for tensor in tensors:
-        _spell_out_non_finite(tensor)
-    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+    return document
 
 
 def json_values(field: str, values: Array) -> Any:
@@ -147,8 +179,16 @@ def json_values(field: str, values: Array) -> Any:
     return flat.view(flat.real.dtype) if field.startswith("complex") else flat
 
 
-def _spell_out_non_finite(tensor: dict[str, Any]) -> None:
+def _long_values(field: str, values: Array) -> Any:
+    if field == RAW_FIELD:
+        return long_base64(raw_view(values))
+    if field == "data":
+        return text_list(values, "replace")
+    return number_list(json_values(field, values), _spelt)
+
+
+def _spelt(flat: Array) -> Any:
     """orjson writes NaN and the infinities as null; protobuf's JSON names them."""
-    for key, values in tensor.items():
-        if isinstance(values, np.ndarray) and values.dtype.kind == "f":
-            tensor[key] = [v if math.isfinite(v) else json.dumps(v) for v in values.tolist()]
+    if np.isfinite(flat).all():
+        return flat
+    return [v if math.isfinite(v) else _NON_FINITE[str(v)] for v in flat.tolist()]

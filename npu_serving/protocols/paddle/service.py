@@ -8,6 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import is_slow_to_encode, offload
+from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable, Outcome, Request, Servable
 from npu_serving.core.tensors import Tensors
 from npu_serving.express.guide import Guide
@@ -61,11 +63,14 @@ class GeneralModelService:
         arrived = time.monotonic()
         try:
             deadline = self._admission.deadline(call.timeout)
+            if len(call.body) > LONG_BYTES and form.is_slow_to_decode(call.body):
+                self._offload_decoding(call, form, arrived, deadline)
+                return
             envelope = form.decode(call.body)
             use = partial(self._submit, call, form, envelope, arrived, deadline)
             self._open(envelope, use, partial(self._fail, call))
         except Exception as error:
-            self._fail(call, for_caller(error))
+            self._fail(call, error)
 
     def find(self, envelope: Envelope) -> Choice:
         assert self._only
@@ -79,6 +84,23 @@ class GeneralModelService:
     ) -> None:
         use(self.find(envelope))
 
+    def _offload_decoding(self, call: Call, form: Form, arrived: float, deadline: float) -> None:
+        """Converting to the model's types is slow too. The model may be replaced meanwhile."""
+        body, call.body, fail = call.body, b"", partial(self._fail, call)
+
+        def bind(envelope: Envelope, choice: Choice) -> None:
+            work = partial(self._binding_of(choice.model).inputs, envelope.tensors)
+            offload(call, work, partial(submit, envelope), fail)
+
+        def submit(envelope: Envelope, inputs: Tensors) -> None:
+            use = partial(self._submit, call, form, envelope, arrived, deadline, inputs=inputs)
+            self._open(envelope, use, fail)
+
+        def find_model(envelope: Envelope) -> None:
+            self._open(envelope, partial(bind, envelope), fail)
+
+        offload(call, partial(form.decode, body), find_model, fail)
+
     def _submit(
         self,
         call: Call,
@@ -87,18 +109,20 @@ class GeneralModelService:
         arrived: float,
         deadline: float,
         choice: Choice,
+        inputs: Tensors | None = None,
     ) -> None:
         body, call.body = call.body, b""
         try:
             binding = self._binding_of(choice.model)
-            inputs = binding.inputs(envelope.tensors)
+            if inputs is None:
+                inputs = binding.inputs(envelope.tensors)
             steps = choice.steps * envelope.profile
             wish = Wish(binding.fetches(envelope.fetch), choice.engine_name, steps, envelope.log_id)
-            if self._express[form].is_due_a_lesson(body):
+            if body and self._express[form].is_due_a_lesson(body):
                 guide = _Guide(self, form, envelope, binding, wish)
-                self._express[form].learn(body, inputs, guide)
+                self._express[form].learn(bytes(body), inputs, guide)
         except Exception as error:
-            self._fail(call, for_caller(error))
+            self._fail(call, error)
             return
         finish = partial(self._finish, call, form, wish, arrived)
         choice.model.submit(Request(inputs, call, finish, deadline, wanted=wish.outputs))
@@ -115,17 +139,30 @@ class GeneralModelService:
             return
         seconds = time.monotonic() - arrived
         try:
-            form.send(call, form.encode(wish.reply(outcome, wish.times(seconds))))
+            if is_slow_to_encode(outcome, form.raw_kinds):
+                work = partial(_long_reply, form, wish, seconds, outcome)
+                send = partial(self._send, call, form, seconds)
+                offload(call, work, send, partial(self._fail, call), outcome)
+            else:
+                self._send(
+                    call, form, seconds, form.encode(wish.reply(outcome, wish.times(seconds)))
+                )
         except Exception as error:
-            self._fail(call, for_caller(error))
-            return
+            self._fail(call, error)
+
+    def _send(self, call: Call, form: Form, seconds: float, body: bytes) -> None:
+        form.send(call, body)
         stats = self._admission.stats
         stats.succeeded += 1
         stats.microseconds += round(seconds * 1e6)
 
-    def _fail(self, call: Call, error: ServingError) -> None:
-        self._admission.stats.failed[error.cause] += 1
-        call.fail(error)
+    def _fail(self, call: Call, error: Exception) -> None:
+        self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1
+        call.fail(refusal)
+
+
+def _long_reply(form: Form, wish: Wish, seconds: float, outputs: Tensors) -> bytes:
+    return form.encode_long(wish.reply(outputs, wish.times(seconds)))
 
 
 @dataclass
@@ -137,7 +174,7 @@ class _Guide(Guide):
     wish: Wish
 
     def __post_init__(self) -> None:
-        self.wanted = self.wish.outputs
+        self.wanted, self.raw_kinds = self.wish.outputs, self.form.raw_kinds
 
     def find_model(self) -> Joinable | None:
         model = self.service.find(self.envelope).model
@@ -150,6 +187,9 @@ class _Guide(Guide):
     def encoder(self, model: Servable, seconds: float) -> Encode:
         times = self.wish.times(seconds)
         return lambda outputs: (self.form.encode(self.wish.reply(outputs, times)), None)
+
+    def long_encoder(self, model: Servable, seconds: float) -> Encode:
+        return lambda outputs: (_long_reply(self.form, self.wish, seconds, outputs), None)
 
     def send(self, call: Call, body: bytes, json_length: int | None) -> None:
         self.form.send(call, body)

@@ -1,25 +1,56 @@
 """Requests and replies, in protobuf and in the JSON of the stock server's gateway."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
-import orjson
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from npu_serving.core.bounds import check_elements, check_tensor_count
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.errors import invalid, one_line, quoted
-from npu_serving.core.json_text import read_json
-from npu_serving.core.protobuf_census import read_message
-from npu_serving.protocols.pipeline.messages import Request, Response
+from npu_serving.core.json_census import has_many_values
+from npu_serving.core.json_text import LISTS, read_json
+from npu_serving.core.json_writing import dumps, long_text
+from npu_serving.core.long_json import LongList, LongText
+from npu_serving.core.long_protobuf import delimited, read_long_message
+from npu_serving.core.pieces import (
+    LONG_BYTES,
+    LONG_RAW_BYTES,
+    MANY_VALUES,
+    Bytes,
+    as_bytes,
+    from_base64,
+    is_utf8,
+    joined,
+    pieces_of,
+    within_reply_size,
+)
+from npu_serving.core.protobuf_census import fields_in, is_heavy, weigh
+from npu_serving.protocols.pipeline.messages import Outline, Request, Response, Tensor
+
+_FEW_BYTES = 8192
+_OTHER_FIELDS = (3, 7)
+_IS_TENSOR = {
+    ("value",),
+    ("tensors",),
+    *(
+        ("tensors", name)
+        for field in Tensor.DESCRIPTOR.fields
+        if field.name.endswith("_data")
+        for name in (field.name, field.json_name)
+    ),
+}.__contains__
 
 
 class Query(NamedTuple):
     """Most requests are only keys and values, and never need to become a protobuf message."""
 
     keys: list[str]
-    values: list[str]
+    values: list[str | bytes]
+    """Those of a long request stay UTF-8, which a `str` may take four times the bytes of."""
     name: str
     method: str
     log_id: int = 0
@@ -64,35 +95,92 @@ class Reply(NamedTuple):
         return response
 
 
-def query_from_protobuf(body: bytes) -> Query:
+def is_slow_to_decode(body: Bytes, is_json: bool) -> bool:
+    """Protobuf reads JSON's numbers one by one, in Python."""
+    if not is_json:
+        return is_heavy(Request, body)
+    return len(body) > LONG_RAW_BYTES or (len(body) > _FEW_BYTES and has_many_values(body))
+
+
+def query_from_protobuf(body: Bytes) -> Query:
     try:
-        return Query.taken_from(read_message(Request, body))
+        if len(body) > LONG_BYTES and is_heavy(Request, body):
+            return _long_query(memoryview(body))
+        return Query.taken_from(Request.FromString(body))
     except DecodeError:
         raise invalid(
             f"expected a protobuf Request, but these {len(body)} bytes are cut off or damaged"
         ) from None
 
 
-def query_from_json(body: bytes, name: str, method: str) -> Query:
+def _long_query(body: memoryview) -> Query:
+    weigh(Request.DESCRIPTOR, body)
+    _check_bounds(request := read_long_message(Outline, body))
+    if not all(map(is_utf8, request.value)):
+        raise DecodeError
+    values: list[str | bytes] = list(map(as_bytes, request.value))
+    others = joined(data for sent, data in fields_in(body) if sent.number in _OTHER_FIELDS)
+    return Query(request.key[:], values, request.name, request.method, request.logid, others)
+
+
+def query_from_json(body: Bytes, name: str, method: str) -> Query:
     """The name and method are the URL's, and win over any in the body."""
-    document = read_json(body or b"{}")
+    document = read_json(body or b"{}", _IS_TENSOR)
     if type(document) is not dict:
         got = quoted(body[:200])
         raise invalid(f'expected a JSON object with "key" and "value", but got {got}')
     keys, values = _pop_texts(document, "key"), _pop_texts(document, "value")
-    check_tensor_count(pairs := max(len(keys), len(values)))
     if not document:
         return Query(keys, values, name, method)
-    if type(tensors := document.get("tensors")) is list:
-        check_tensor_count(pairs + len(tensors))
-        for tensor in tensors:  # Protobuf would blame a huge size on its own 32 bits.
-            if type(tensor) is dict and type(shape := tensor.get("shape")) is list:
-                _check_shape(tensor.get("name", ""), [size for size in shape if type(size) is int])
+    tensors = document.pop("tensors") if type(document.get("tensors")) in LISTS else ()
+    check_tensor_count(max(len(keys), len(values)) + len(tensors))
+    query = Query.taken_from(_as_request(document))
+    fields = (part for tensor in tensors for part in delimited(3, _serialized(tensor)))
+    others = joined(chain([query.others], fields))
+    return query._replace(keys=keys, values=values, name=name, method=method, others=others)
+
+
+def _as_request(document: dict[str, Any]) -> Any:
     try:
-        request = json_format.ParseDict(document, Request(), ignore_unknown_fields=True)
+        return json_format.ParseDict(_quotable(document), Request(), ignore_unknown_fields=True)
     except (json_format.ParseError, TypeError, ValueError, OverflowError) as error:
         raise invalid(f"the JSON is not a Request: {one_line(error)}") from None
-    return Query.taken_from(request)._replace(keys=keys, values=values, name=name, method=method)
+
+
+def _quotable(members: dict[str, Any]) -> dict[str, Any]:
+    """No field takes an object, and protobuf's refusal would spell out all of it."""
+    return {key: {} if type(value) is dict else value for key, value in members.items()}
+
+
+def _serialized(tensor: Any) -> Iterator[Bytes]:
+    """Messages that follow each other merge, so a long field is written a piece at a time."""
+    long = {}
+    if type(tensor) is dict:
+        if type(shape := tensor.get("shape")) is list:  # Protobuf would blame its own 32 bits.
+            _check_shape(tensor.get("name", ""), [size for size in shape if type(size) is int])
+        long = {key: v for key, v in tensor.items() if type(v) in (LongList, LongText)}
+        tensor = _quotable({key: value for key, value in tensor.items() if key not in long})
+    _check_bounds(request := _as_request({"tensors": [tensor]}))
+    yield request.tensors[0].SerializeToString()
+    for key, value in long.items():
+        if type(value) is LongText and key in ("byte_data", "byteData"):
+            yield from delimited(10, [_from_any_base64(value)])
+            continue
+        for piece in value.pieces():
+            if type(piece[0]) is LongText and key in ("str_data", "strData"):
+                yield from delimited(9, [piece[0].encode()])
+            else:
+                yield _as_request({"tensors": [{key: piece}]}).tensors[0].SerializeToString()
+
+
+def _from_any_base64(text: LongText) -> bytes:
+    """Protobuf's JSON also allows the alphabet for URLs, and no padding."""
+    padding = "=" * (-sum(map(len, text.pieces())) % 4)
+    pieces = (piece.replace("-", "+").replace("_", "/") for piece in text.pieces())
+    try:
+        return from_base64(chain(pieces, [padding]))
+    except ValueError:
+        raise invalid(f"expected byte_data to be base64, but got {quoted(text)}") from None
 
 
 def _check_bounds(request: Any) -> None:
@@ -108,11 +196,33 @@ def _check_shape(name: str, shape: Sequence[int]) -> None:
     check_elements(name, shape)
 
 
-def _pop_texts(document: dict[str, Any], name: str) -> list[str]:
+def _pop_texts(document: dict[str, Any], name: str) -> list[Any]:
     texts = document.pop(name, None) or []
-    if type(texts) is not list or not {str}.issuperset(map(type, texts)):
-        raise invalid(f'expected "{name}" to be a list of strings, but got {quoted(texts)}')
-    return texts
+    if type(texts) is list and {str}.issuperset(map(type, texts)):
+        check_tensor_count(len(texts))
+        return texts
+    if type(texts) is LongList:
+        check_tensor_count(len(texts))
+        with suppress(AttributeError):
+            return [text.encode() for text in texts]
+    raise invalid(f'expected "{name}" to be a list of strings, but got {quoted(texts)}')
+
+
+def is_slow_to_encode(reply: Reply) -> bool:
+    return (
+        sum(map(len, reply.values)) > LONG_RAW_BYTES or sum(map(len, reply.tensors)) > MANY_VALUES
+    )
+
+
+def reply_as_protobuf(reply: Reply) -> bytes:
+    if not is_slow_to_encode(reply):
+        return bytes(reply.as_message().SerializeToString())
+    parts = [reply._replace(values=[], tensors=()).as_message().SerializeToString()]
+    for value in reply.values:
+        parts += delimited(4, map(str.encode, pieces_of(value, LONG_BYTES)))
+    for tensor in reply.tensors:
+        parts += delimited(5, [tensor])
+    return joined(within_reply_size(parts))
 
 
 def reply_as_json(reply: Reply) -> bytes:
@@ -120,14 +230,14 @@ def reply_as_json(reply: Reply) -> bytes:
         json_format.MessageToDict(
             tensor, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
         )
-        for tensor in (reply.as_message().tensors if reply.tensors else ())
+        for tensor in (map(Tensor.FromString, reply.tensors))
     ]
-    return orjson.dumps(
+    return dumps(
         {
             "err_no": reply.err_no,
             "err_msg": reply.err_msg,
             "key": reply.keys,
-            "value": reply.values,
+            "value": [long_text(v) if len(v) > LONG_BYTES else v for v in reply.values],
             "tensors": tensors,
         }
     )

@@ -49,3 +49,20 @@ _CLASSES = message_classes(
 Tensor: Any = _CLASSES["Tensor"]
 Request: Any = _CLASSES["Request"]
 Response: Any = _CLASSES["Response"]
+
+Outline: Any = message_classes(
+    PACKAGE,
+    {
+        "Label": [(21, "int32[]", "shape"), (23, "string", "name")],
+        "Outline": [
+            (1, "string[]", "key"),
+            (2, "bytes[]", "value"),
+            (3, "Label[]", "tensors"),
+            (4, "string", "name"),
+            (5, "string", "method"),
+            (6, "int64", "logid"),
+        ],
+    },
+    "proto3",
+)["Outline"]
+"""What the server reads of a long Request. A worker reads the rest."""

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import orjson
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.offload import offload
 from npu_serving.core.request import Caller
 from npu_serving.protocols.pipeline import codec
 from npu_serving.protocols.pipeline.codec import Query, Reply
@@ -47,20 +48,28 @@ class PipelineService:
 
     def _serve(self, words: tuple[str, str] | None, send: Any, call: HttpCall | RpcCall) -> None:
         finish = partial(self._finish, call, send, self._admission.now())
+        body, call.body = call.body, b""
+        if words:
+            decode = partial(codec.query_from_json, body, *words)
+        else:
+            decode = partial(codec.query_from_protobuf, body)
         try:
-            deadline = self._admission.deadline(call.timeout)
-            if words:
-                query = codec.query_from_json(call.body, *words)
-            else:
-                query = codec.query_from_protobuf(call.body)
-            if self._name and query.name not in ("", self._name):
-                text = f"there is no service {quoted(query.name)}; this one is {self._name!r}"
-                raise PipelineError(ChannelDataErrcode.NO_SERVICE, text)
+            submit = partial(self._submit, call, self._admission.deadline(call.timeout), finish)
+            if codec.is_slow_to_decode(body, is_json=bool(words)):
+                offload(call, decode, submit, lambda error: finish(for_caller(error)))
+                return
+            query = decode()
         except Exception as error:
             finish(for_caller(error))
-            return
-        call.body = b""
-        self._pipeline.submit(query, call, deadline, finish)
+        else:
+            submit(query)
+
+    def _submit(self, call: Caller, deadline: float, finish: Finish, query: Query) -> None:
+        if self._name and query.name not in ("", self._name):
+            text = f"there is no service {quoted(query.name)}; this one is {self._name!r}"
+            finish(PipelineError(ChannelDataErrcode.NO_SERVICE, text))
+        else:
+            self._pipeline.submit(query, call, deadline, finish)
 
     def _finish(
         self, call: HttpCall | RpcCall, send: Any, arrived: float, answer: Reply | ServingError
@@ -82,7 +91,7 @@ def _send_rpc(call: RpcCall, answer: Reply | ServingError) -> None:
     if isinstance(answer, ServingError):
         call.fail(answer)
     else:
-        call.reply(answer.as_message().SerializeToString())
+        _encode_and_send(call, answer, codec.reply_as_protobuf, call.reply, _send_rpc)
 
 
 def _send_http(call: HttpCall, answer: Reply | ServingError) -> None:
@@ -91,4 +100,17 @@ def _send_http(call: HttpCall, answer: Reply | ServingError) -> None:
         body = {"error": text, "code": status.grpc, "message": text, "details": []}
         call.respond(orjson.dumps(body), JSON, status.http)
     else:
-        call.respond(codec.reply_as_json(answer))
+        _encode_and_send(call, answer, codec.reply_as_json, call.respond, _send_http)
+
+
+def _encode_and_send(
+    call: Caller,
+    reply: Reply,
+    encode: Callable[[Reply], bytes],
+    send: Callable[[bytes], None],
+    refuse: Callable[[Any, ServingError], None],
+) -> None:
+    if codec.is_slow_to_encode(reply):
+        offload(call, partial(encode, reply), send, lambda error: refuse(call, for_caller(error)))
+    else:
+        send(encode(reply))

@@ -1,8 +1,10 @@
 """Taking a request and its answer out of a batch that has just run."""
 
 import random
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -39,20 +41,18 @@ def samples_of(
         return
     outputs = {name: outcome[name] for name in wanted_by(batch) or outcome if name in outcome}
     counts = [{len(each) if each.ndim else 0 for each in r.inputs.values()} for r in batch]
-    rows = [
-        (request, at)
-        for request, own in zip(batch, counts, strict=True)
-        for at in range(min(own, default=0))
-    ]
+    starts = [0, *accumulate(min(own, default=0) for own in counts)]
+    rows = starts[-1]
     is_regular = all(len(own) == 1 for own in counts) and rows
     if not (
-        has_rows and is_regular and all(each.shape[:1] == (len(rows),) for each in outputs.values())
+        has_rows and is_regular and all(each.shape[:1] == (rows,) for each in outputs.values())
     ):
         yield Sample(batch[0].inputs, outputs, was_batched=False)
         return
-    for number in random.sample(range(len(rows)), min(len(rows), _ROWS_OF_A_BATCH)):
-        request, at = rows[number]
-        yield Sample(_row(request.inputs, at), _row(outputs, number), was_batched=len(rows) > 1)
+    for number in random.sample(range(rows), min(rows, _ROWS_OF_A_BATCH)):
+        at = bisect(starts, number) - 1
+        inputs = _row(batch[at].inputs, number - starts[at])
+        yield Sample(inputs, _row(outputs, number), was_batched=rows > 1)
 
 
 def copied(sample: Sample) -> Sample:

@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.heap import keep_heap_small
 from npu_serving.core.logs import log_to_stderr
+from npu_serving.core.pieces import Bytes
 from npu_serving.runtime.worker_main import live_and_die_with
 from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
 from npu_serving.server.preloading import preload
@@ -75,7 +77,7 @@ class _FrontEnd(Link, Routes):
             self._calls.popitem()[1].fail(ServingError(Cause.UNAVAILABLE, _STOPPING))
 
     def serve_http(self, call: HttpCall) -> None:
-        body, call.body, call.bulk = bytes(call.bulk or call.body), b"", None
+        body, call.body = bytes(call.body), b""
         self.send(("http", self._keep(call), _who(call), call.head, body), len(body))
 
     def _set_up(
@@ -93,13 +95,13 @@ class _FrontEnd(Link, Routes):
         asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report_refusals)
 
     def _serve_rpc(self, path: str, call: Any) -> None:
-        body, call.body = call.body, b""
+        body, call.body = bytes(call.body), b""
         self.send(("rpc", self._keep(call), _who(call), path, call.timeout, body), len(body))
 
-    def _open_stream(self, path: str, stream: "GrpcStream") -> Callable[[bytes], None]:
+    def _open_stream(self, path: str, stream: "GrpcStream") -> Callable[[Bytes], None]:
         number = self._keep(stream)
         self.send(("open", number, _who(stream), path, stream.timeout, stream.headers))
-        return lambda body: self.send(("message", number, body), len(body))
+        return lambda body: self.send(("message", number, bytes(body)), len(body))
 
     def _keep(self, call: object) -> int:
         if self.has_closed.is_set():
@@ -140,6 +142,7 @@ async def _serve(link: socket.socket, sockets: socket.socket) -> None:
 
     loop.add_reader(sockets, adopt)
     gc.freeze()
+    keep_heap_small()
     await front.has_closed.wait()
     await _hang_up(porch.site)
 

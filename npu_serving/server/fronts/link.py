@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, cast
 
-from npu_serving.runtime.framing import framed, take_messages
+from npu_serving.runtime.framing import framed, framed_parts, take_messages
 
 Note = tuple[Any, ...]
 Who = tuple[bool, str, bytes]
@@ -31,12 +31,13 @@ class Link(asyncio.Protocol):
             asyncio.get_running_loop().call_soon(self.flush)
         self._unsent.append(note)
         if size > _LARGE_BYTES:
-            self.flush()
+            self.flush(is_large=True)
 
-    def flush(self) -> None:
+    def flush(self, is_large: bool = False) -> None:
         notes, self._unsent = self._unsent, []
         if notes and not self.transport.is_closing():
-            self.write(framed(notes))
+            for part in framed_parts(notes) if is_large else [framed(notes)]:
+                self.write(part)
 
     def write(self, data: bytes) -> None:
         self.transport.write(data)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.pieces import Bytes
 from npu_serving.server.fronts.link import Link, Note, Who
 from npu_serving.wire.access import Headers
 from npu_serving.wire.connection import for_caller
@@ -93,7 +94,7 @@ class _StandIn:
         self._link = link
         self._number = number
         self._who = who
-        self.body = body
+        self.body: Bytes = body
 
     @property
     def gone(self) -> bool:
@@ -127,7 +128,6 @@ class _StandIn:
 
 
 class _Http(_StandIn, HttpCall):
-    bulk = None
     streamed = None
 
     def respond(
@@ -153,7 +153,7 @@ class _Rpc(_StandIn):
 
 class _Stream(_StandIn):
     headers: Headers
-    on_message: Callable[[bytes], None]
+    on_message: Callable[[Bytes], None]
     unanswered = 0
 
     def send(self, message: bytes) -> None:

@@ -15,9 +15,10 @@ from npu_serving.client.dialects.http import Http
 from npu_serving.client.dialects.interface import Call
 from npu_serving.core.datatypes import dtype_named, name_of, to_raw
 from npu_serving.core.errors import bad_setup, invalid, one_line, quoted
+from npu_serving.core.json_writing import dumps
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Array, Tensors, lod_key
-from npu_serving.protocols.kserve.json_tensors import dumps, to_json
+from npu_serving.protocols.kserve.json_tensors import to_json
 from npu_serving.protocols.kserve.messages import SERVICE, message
 from npu_serving.tools.bench.target import Target, parsed
 

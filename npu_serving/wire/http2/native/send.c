@@ -1,7 +1,7 @@
 /* Replies to frames. A message is copied once, from the handler's bytes into the output. */
 #include "session.h"
 
-enum { FRAME_HEADER_SIZE = 9, MOST_TRAILERS = 8 };
+enum { FRAME_HEADER_SIZE = 9, MOST_TRAILERS = 8, LONG_OUTPUT = 4 << 20 };
 
 #define FIXED(name, value) \
     {(uint8_t *)name, (uint8_t *)value, sizeof name - 1, sizeof value - 1, \
@@ -65,8 +65,10 @@ static int write_data(ng_session *session, ng_frame *frame, const uint8_t *heade
     for (ssize_t written; size; size -= written)
         if ((written = write_piece(self, stream, size)) < 0) return NG_ERR_CALLBACK_FAILURE;
     /* Not sooner, or they would overtake the data. */
-    return outcome(!stream->unsent && stream->trailers &&
-                   submit_trailers(self, stream, stream->trailers));
+    if (!stream->unsent && stream->trailers && submit_trailers(self, stream, stream->trailers))
+        return NG_ERR_CALLBACK_FAILURE;
+    /* A client's wide window would have a whole large reply copied in one call. */
+    return self->output.size >= LONG_OUTPUT && !self->is_over ? NG_ERR_PAUSE : 0;
 }
 
 /* Once a call has ended, stops the rest of its upload. */
