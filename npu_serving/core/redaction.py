@@ -1,9 +1,13 @@
 """Keeps requests' bodies out of the log. Any error that a request causes may quote its body."""
 
+import logging
 import os
 import traceback
+from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError
+
+log = logging.getLogger(__name__)
 
 _SWITCH = "_NPU_SERVING_LOG_BODIES"  # In the environment, so that every worker inherits it.
 _LEFT_OUT = "(--log_bodies shows the message)"
@@ -43,3 +47,11 @@ def redacted_traceback(error: BaseException) -> str:
         parts[id(link)] = f"Traceback (most recent call last):\n{frames}{redacted(link)}"
         link = link.__cause__ if link.__suppress_context__ else link.__context__
     return "\nThat led to:\n".join(reversed(parts.values()))
+
+
+def log_loop_error(loop: object, context: dict[str, Any]) -> None:
+    """The event loop's own report would show a callback's arguments, such as tensors."""
+    if (error := context.get("exception")) is None:
+        log.error("%s", context["message"])
+    else:
+        log.error("a callback or task failed", extra={"traceback": redacted_traceback(error)})

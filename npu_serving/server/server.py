@@ -19,6 +19,7 @@ from npu_serving.convert.cache_limit import CacheLimit
 from npu_serving.core.background import Tasks, end_background_work, in_background
 from npu_serving.core.cache_holds import Holds
 from npu_serving.core.heap import keep_heap_small, use_one_heap
+from npu_serving.core.redaction import log_loop_error
 from npu_serving.core.streams import never_block_server
 from npu_serving.protocols.kserve.grpc_service import GrpcService
 from npu_serving.protocols.kserve.http_service import HttpService
@@ -86,6 +87,7 @@ def serve(options: ServerOptions, make_workload: Callable[[], Workload]) -> None
     deadline = StopDeadline(options.drain_delay + options.seconds_to_answer)
 
     async def run() -> None:
+        asyncio.get_running_loop().set_exception_handler(log_loop_error)
         if options.dry_run:
             await rehearse(options, make_workload())
         else:

@@ -63,7 +63,9 @@ class GrpcCall(Call):
     def check_entry(self) -> None:
         connection, routes = self._connection, self._connection.site.routes
         if b"origin" in self.headers:  # Through a proxy for gRPC-Web. Our own page speaks HTTP.
-            connection.site.access.origins.check(b"POST", {b"origin": self.headers[b"origin"]})
+            origin = {b"origin": self.headers[b"origin"]}
+            if refusal := connection.site.access.origins.refusal(b"POST", origin):
+                raise refusal
         if connection.is_gated:
             connection.check_entry(self.headers, self.path in OPEN_METHODS)
         if self.path not in routes.rpc and self.path not in routes.streams:

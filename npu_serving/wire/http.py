@@ -87,9 +87,8 @@ class HttpConnection(Connection):
 
     def check_head(self, head: Head) -> None:
         """Before a body is taken in, so that a stranger's costs no memory."""
-        # Behind a proxy, the page's requests for its own scripts may seem to be another origin's.
-        if head.is_from_browser and not is_page_file(head.method, head.url):
-            self.site.access.origins.check(head.method, head.headers)
+        if head.is_from_browser and (refusal := self._why_not_from_page(head)):
+            raise refusal
         if self.is_gated:
             is_open = not head.body_size and (
                 is_open_page(head.method, path_of(head.url)) or _is_preflight(head)
@@ -165,6 +164,9 @@ class HttpConnection(Connection):
         if self._calls and (refusal := self._why_no_more()):
             self._refuse(refusal, head)
             return
+        if head.is_from_browser and (refusal := self._why_not_from_page(head)):
+            self._refuse(refusal, head)  # As it would be if its body had not come yet.
+            return
         self._takes_more, self.lull = head.keeps_alive, None
         self._calls.append(call)
         try:
@@ -202,6 +204,12 @@ class HttpConnection(Connection):
         call.inflate(
             call.body, encoding.decode("latin-1").strip().lower(), serve, partial(_fail, call)
         )
+
+    def _why_not_from_page(self, head: Head) -> ServingError | None:
+        """Behind a proxy, our page's requests for its scripts may seem to be another origin's."""
+        if is_page_file(head.method, head.url):
+            return None
+        return self.site.access.origins.refusal(head.method, head.headers)
 
     def _why_no_more(self) -> ServingError | None:
         """Small requests in a pipeline may ask for large answers."""

@@ -29,14 +29,14 @@ class Origins:
     def __init__(self, allowed: Iterable[str]) -> None:
         self._allowed = {each.encode() for each in allowed}
 
-    def check(self, method: bytes, headers: _Headers) -> None:
+    def refusal(self, method: bytes, headers: _Headers) -> ServingError | None:
         """For a call that a browser made."""
         if self._allows(headers) or _is_same_origin(headers) or _follows_a_link(method, headers):
-            return
+            return None
         origin = headers.get(b"origin", b"").decode(errors="replace")
         page = f"of {quoted(origin)}" if origin else "of another origin"
         message = f"a web page {page} may not call this server; allow it with --allow_origin"
-        raise ServingError(Cause.FORBIDDEN, message)
+        return ServingError(Cause.FORBIDDEN, message)
 
     def reply_lines(self, headers: _Headers) -> bytes:
         if not self._allows(headers):

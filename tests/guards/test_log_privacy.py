@@ -6,6 +6,7 @@ import pytest
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.log_lines import plain_line
+from npu_serving.core.redaction import log_loop_error
 from npu_serving.wire.connection import for_caller
 from tests.support.pipelines import ask, running_script, write_script
 from tests.support.server import INFERENCE, RefusedError
@@ -68,7 +69,9 @@ def test_a_bug_and_an_engines_refusal(monkeypatch):
     monkeypatch.setattr("logging.Logger.handle", lambda _, record: records.append(record))
 
     for_caller(KeyError(PRIVATE))
+    log_loop_error(None, {"message": f"in callback f({PRIVATE})", "exception": OSError(PRIVATE)})
     log_failed_run("m", "gpu:0", {}, [], ServingError(Cause.ENGINE, PRIVATE))
 
     text = "".join(plain_line(record, "") for record in records)
-    assert "KeyError" in text and "a run failed: engine" in text and PRIVATE not in text
+    assert all(each in text for each in ("KeyError", "OSError", "a run failed: engine"))
+    assert PRIVATE not in text

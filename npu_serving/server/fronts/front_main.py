@@ -20,6 +20,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.heap import keep_heap_small
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.pieces import Bytes
+from npu_serving.core.redaction import log_loop_error
 from npu_serving.runtime.worker_main import live_and_die_with
 from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
 from npu_serving.server.preloading import preload
@@ -128,6 +129,7 @@ def _who(call: Call) -> Who:
 
 async def _serve(link: socket.socket, sockets: socket.socket) -> None:
     loop = asyncio.get_running_loop()
+    loop.set_exception_handler(log_loop_error)
     _, front = await loop.create_unix_connection(partial(_FrontEnd, link.dup()), sock=link)
     porch = await front.porch
 
