@@ -20,7 +20,6 @@ from tests.support.triton import Client, Repository, row, x_to_y
 
 DROPPED = "npu_serving_log_lines_dropped_total"
 KEY = "9f2c41d07be35a68c1e4f7a2d5b80369"
-ON_CPU = "instance_group { kind: KIND_CPU }"
 LOUD_MODEL = """
     def execute(self, requests):
         for _ in range(5):
@@ -136,7 +135,7 @@ def doubled(server, model):
 
 def test_a_repository_on_a_hung_disk_serves_reports_and_stops(tmp_path):
     models = Repository(tmp_path)
-    models.scale("m", config=ON_CPU)
+    models.scale("m")
     flags = ["--model-control-mode=on_demand", "--exit-timeout-secs=0"]
 
     with on_hanging_disk(tmp_path, "--model-repository", models.root, *flags) as server:
@@ -157,7 +156,7 @@ def test_loading_and_unloading_touch_no_file_on_the_loop(tmp_path):
     warm_up = """model_warmup { name: "w" inputs { key: "x"
         value { data_type: TYPE_FP32 dims: 4 input_data_file: "x" } } }"""
     config = x_to_y().replace('name: "y"', 'name: "y" label_filename: "labels"') + warm_up
-    folder = models.scale("m", config=config + ON_CPU).parents[1]
+    folder = models.scale("m", config=config).parents[1]
     (folder / "labels").write_text("a\nb\nc\nd\n")
     (folder / "warmup").mkdir()
     (folder / "warmup" / "x").write_bytes(bytes(16))

@@ -89,7 +89,7 @@ class PythonEngine(ScheduledEngine):
         if "EXECUTION_ENV_PATH" in self.config.parameters:
             why = "models run in the server's own Python, so install their packages there"
             self._order.idle["parameter EXECUTION_ENV_PATH"] = why
-        groups.complete_groups(self._order)
+        await in_background(groups.complete_groups, self._order)
         await self._place()
         await self._all(each.seat.read_script() for each in self._instances)
         if self._order.defaults.completes_configs:

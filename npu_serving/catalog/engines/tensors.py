@@ -69,7 +69,7 @@ class TensorEngine(ScheduledEngine):
         return self._asks_for_batches and not self.config.dynamic_batching.preserve_ordering
 
     async def load(self) -> None:
-        groups.complete_groups(self._order)
+        await in_background(groups.complete_groups, self._order)
         spec = await in_background(self._read_spec)
         places = await in_background(self._placements)
         self.models = [Model(self._plan(spec, place), self._run_stats) for place in places]
