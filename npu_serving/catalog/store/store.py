@@ -7,6 +7,7 @@ one then finishes what it has accepted.
 import asyncio
 import gc
 import logging
+import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -74,8 +75,12 @@ class Store(Catalog):
 
     async def unload(self, name: str, with_dependents: bool) -> None:
         self._check_control(name)
-        if retiring := await self.remove(name, with_dependents):
-            await asyncio.wait(retiring, timeout=_UNLOAD_PATIENCE_SECONDS)
+        retiring = await self.remove(name, with_dependents)
+        # A copy that a reload has just replaced may be leaving too.
+        leaving = self.entries[name].leaving if name in self.entries else []
+        give_up = time.monotonic() + _UNLOAD_PATIENCE_SECONDS
+        while (leaving or not all(each.done() for each in retiring)) and time.monotonic() < give_up:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def bring(self, name: str, override: Override | None = None) -> None:
         """Make what is loaded agree with the folder. On an error, nothing changes."""
