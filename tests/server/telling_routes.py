@@ -15,7 +15,7 @@ _add_usual = Reports.add_to
 def _add_to(reports, routes):
     def tell(call):
         found = {path: methods for path, methods in routes.http.items() if path != b"/routes"}
-        for path in map(str.encode, json.loads(call.body)):
+        for path in map(str.encode, json.loads(bytes(call.body))):
             found.setdefault(path, next(filter(None, (find(path) for find in routes.finders)), ()))
         pairs = [[method.decode(), path.decode()] for path in found for method in found[path]]
         call.respond(json.dumps(pairs).encode())
