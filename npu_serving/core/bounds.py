@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.tensors import Tensors
 
 
 @dataclass(slots=True)
@@ -22,7 +23,7 @@ class Bounds:
     max_structure_size: int = 32 << 20
     """What a request takes once read, apart from its tensors' numbers and bytes."""
     max_body_size: int = 512 << 20
-    """Of an encoded reply. A lower flag is meant for requests, and leaves this as it is."""
+    """Of outputs and of an encoded reply. A lower flag is for requests, and leaves this alone."""
     max_queued_bytes: int = 4 << 30
     """Of the outputs that wait to be encoded."""
 
@@ -83,6 +84,20 @@ def check_structure(size: int) -> None:
     if size > BOUNDS.max_structure_size:
         problem = "the request's strings, lists and other fields take too many bytes once read"
         raise _past("max_structure_size", problem, "; send fewer or shorter ones at once")
+
+
+def size_of_tensors(tensors: Tensors) -> int:
+    """In bytes, once the server holds them."""
+    return sum(
+        each.size * OBJECT_BYTES + sum(map(len, each.flat)) if each.dtype.hasobject else each.nbytes
+        for each in tensors.values()
+    )
+
+
+def check_output_size(size: int) -> None:
+    """A worker asks, so that too much never reaches the server's process."""
+    if size > BOUNDS.max_body_size:
+        raise _past("max_body_size", f"the outputs take {size} bytes")
 
 
 def check_reply_size(size: int) -> None:

@@ -36,8 +36,11 @@ class LogQueue:
         self._reset()
         _queues.add(self)
 
-    def put(self, line: bytes) -> None:
-        """Queueing takes no lock, since a finalizer or a signal handler may log at any point."""
+    def put(self, line: bytes, is_patient: bool = False) -> None:
+        """Queueing takes no lock, since a finalizer or a signal handler may log at any point.
+
+        A patient caller goes at the writer's pace for as long as that does not stall.
+        """
         if not self.is_on:
             with self._writing:
                 self._write([line])
@@ -48,7 +51,9 @@ class LogQueue:
             was_idle, size = self.is_idle, len(line)
             self._bytes_put += size
             self._lines.append(line)
-            if was_idle:
+            if was_idle and is_patient:
+                self.wait(_LONGEST_WAIT_SECONDS)
+            elif was_idle:
                 _allowance.spend(self.wait)
             elif self._wakeups.empty():
                 self.wait(0)

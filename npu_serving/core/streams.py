@@ -38,12 +38,13 @@ _relays: dict[int, "_Relay"] = {}
 
 
 class _Queued(io.RawIOBase):
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, is_patient: bool) -> None:
         self._descriptor, self.name = descriptor, f"<{_NAMES[descriptor]}>"
+        self._is_patient = is_patient
 
     def write(self, data: Any) -> int:
         if line := bytes(data):
-            _queues[self._descriptor].put(line)
+            _queues[self._descriptor].put(line, self._is_patient)
         return len(line)
 
     def writable(self) -> bool:
@@ -81,13 +82,13 @@ def never_block_server() -> None:
     """From now on, logs and Python's streams are written from threads."""
     if not LogQueue.is_on:
         dropped_lines.share_with_workers()
-        _use_queues()
+        _use_queues(is_patient=False)
 
 
 def never_block_worker() -> None:
     """The same, if this process is a server's worker."""
     if not LogQueue.is_on and dropped_lines.join_server():
-        _use_queues()
+        _use_queues(is_patient=True)
 
 
 def for_workers(descriptor: int) -> int | None:
@@ -116,7 +117,7 @@ def flush_streams() -> None:
     flush_queues()
 
 
-def _use_queues() -> None:
+def _use_queues(is_patient: bool) -> None:
     flush_streams()
     LogQueue.is_on = True
     with suppress(OSError):
@@ -124,7 +125,7 @@ def _use_queues() -> None:
             _queues[STDOUT] = _queues[STDERR]
     for descriptor, name in _NAMES.items():
         if (usual := getattr(sys, name)) and usual is getattr(sys, f"__{name}__"):
-            raw: Any = _Queued(descriptor)
+            raw: Any = _Queued(descriptor, is_patient)
             stream = io.TextIOWrapper(raw, usual.encoding, usual.errors, line_buffering=True)
             setattr(sys, name, stream)
             setattr(sys, f"__{name}__", stream)

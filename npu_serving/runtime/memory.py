@@ -1,4 +1,4 @@
-"""The bounds on a run's memory and on its outputs, and how much memory a process holds."""
+"""The bound on a run's memory, and how much memory a process holds."""
 
 import mmap
 from dataclasses import dataclass, field
@@ -11,8 +11,6 @@ from npu_serving.devices.cpu import usable_memory
 class RunLimits:
     memory: int = field(default_factory=lambda: usable_memory() // 2)
     """The bytes by which a run may grow its worker."""
-    outputs: int = 512 << 20
-    """The bytes of one request's outputs."""
 
     @property
     def past_memory(self) -> str:

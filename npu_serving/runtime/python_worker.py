@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tenants import common_tenant, is_shared
@@ -65,7 +66,8 @@ class PythonWorker(LineChild):
                 _ABANDONED_SECONDS, lambda: not all(each.caller.gone for each in batch)
             )
         self._order(
-            ("execute", sent, is_shared(batch)), partial(self._executed, keys, watchdog, executed)
+            ("execute", sent, is_shared(batch), BOUNDS.max_body_size),
+            partial(self._executed, keys, watchdog, executed),
         )
 
     async def finalize(self) -> None:

@@ -91,12 +91,12 @@ class ThreadRunner:
             await asyncio.gather(*(run_once(self.start, known_good) for _ in self._slots))
 
     def start(self, parts: Sequence[Tensors], done: Done, wanted: Collection[str] = ()) -> None:
+        size = sum([array.nbytes for part in parts for array in part.values()])
         most = self._build.most_rows_in_server
         # Several parts are one batch, for which there is always room.
-        if most and len(parts) == 1 and not 0 < _rows(parts[0]) <= most:
-            self._tasks.start(self._run_in_worker(self._idle.pop(), parts[0], done))
+        if most and not (size if len(parts) > 1 else 0 < _rows(parts[0]) <= most):
+            self._tasks.start(self._run_in_worker(self._idle.pop(), _joined(parts), done))
             return
-        size = sum([array.nbytes for part in parts for array in part.values()])
         if size > self._largest_quick_bytes:
             slot = self._idle.pop()
             slot.thread.submit(self._run_in_thread, slot, parts, size, done)
@@ -148,10 +148,14 @@ def _rows(inputs: Tensors) -> int:
     return math.prod({len(array) for array in inputs.values() if array.ndim})
 
 
+def _joined(parts: Sequence[Tensors]) -> Tensors:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 def _run(instance: Instance, parts: Sequence[Tensors]) -> Outcome:
     try:
-        if len(parts) == 1:
-            return instance.run(parts[0])
-        return instance.run({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
+        return instance.run(_joined(parts))
     except Exception as error:
         return as_serving_error(error, Cause.ENGINE)

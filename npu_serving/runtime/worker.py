@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.backends.interface import Build
+from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import is_slow_to_encode
@@ -54,7 +55,8 @@ class Worker(Child):
 
     async def _open(self, channel: Channel) -> Loaded:
         answer: asyncio.Future[Loaded | ServingError] = self._loop.create_future()
-        channel.ask((self._build.open, self._device, RUN_LIMITS), answer.set_result)
+        limits = RUN_LIMITS.memory, BOUNDS.max_body_size
+        channel.ask((self._build.open, self._device, *limits), answer.set_result)
         either: list[asyncio.Future[Any]] = [answer, self.ended]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         result = answer.result() if answer.done() else self.ended.result()

@@ -13,21 +13,25 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
+
 from npu_serving.backends.interface import Instance
+from npu_serving.core.bounds import BOUNDS, check_output_size, size_of_tensors
 from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.logs import log_to_stderr
-from npu_serving.core.tensors import Tensors
+from npu_serving.core.tensors import Array
 from npu_serving.runtime.arena import Arena
-from npu_serving.runtime.memory import RunLimits
+from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.runner import Loaded, as_serving_error
-from npu_serving.runtime.worker_memory import Trimmer, bound_heap
+from npu_serving.runtime.worker_memory import Trimmer, bound_heap, keep_freed_memory
 
+_SMALL_BYTES = 1 << 20
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(Failed|Fail|Unable|can't) (to )?alloc")
 
 
@@ -36,24 +40,38 @@ def _host_instance(channel: Connection, inputs: Arena, outputs: Arena) -> None:
         # The parent asks one thread at a time, so no two imports or loads overlap.
         order = channel.recv_bytes()
         try:
-            open_instance, device, limits = pickle.loads(order)
+            open_instance, device, RUN_LIMITS.memory, BOUNDS.max_body_size = pickle.loads(order)
             instance: Instance = open_instance(device)
         except Exception as error:
             channel.send(as_serving_error(error, Cause.UNSUPPORTED))
             return
         try:
-            trimmer = Trimmer(instance)
-            channel.send(Loaded.of(instance))
-            for order in _orders(channel, trimmer):
-                if device.kind == "cpu":
-                    bound_heap(limits.memory)  # Only now has every instance loaded.
-                try:
-                    answer = _run(instance, pickle.loads(order), inputs, outputs, limits)
-                except Exception as error:
-                    answer = _failure(error, limits if device.kind == "cpu" else None)
-                channel.send(answer)
+            _serve(instance, channel, inputs, outputs, is_bounded=device.kind == "cpu")
         finally:
             instance.close()
+
+
+def _serve(
+    instance: Instance, channel: Connection, inputs: Arena, outputs: Arena, is_bounded: bool
+) -> None:
+    trimmer = Trimmer(instance)
+    channel.send(Loaded.of(instance))
+    for number, order in enumerate(_orders(channel, trimmer)):
+        if is_bounded and number == 0:  # Only now has every instance loaded.
+            keep_freed_memory()
+            bound_heap(RUN_LIMITS.memory)
+        started = time.monotonic()
+        try:
+            answer = _run(instance, pickle.loads(order), inputs, outputs)
+        except Exception as error:
+            answer = _failure(error, is_bounded).with_traceback(None)
+        channel.send(answer)
+        may_have_grown = isinstance(answer, ServingError) or time.monotonic() - started > 0.002
+        del answer, order
+        if may_have_grown:
+            trimmer.trim_past(RUN_LIMITS.memory // 4)
+            if is_bounded:
+                bound_heap(RUN_LIMITS.memory)
 
 
 def _orders(channel: Connection, trimmer: Trimmer) -> Iterator[bytes]:
@@ -68,37 +86,33 @@ def _orders(channel: Connection, trimmer: Trimmer) -> Iterator[bytes]:
         trimmer.note_run()
 
 
-def _run(
-    instance: Instance, order: Any, inputs: Arena, outputs: Arena, limits: RunLimits
-) -> object:
+def _run(instance: Instance, order: Any, inputs: Arena, outputs: Arena) -> object:
     contents, rows, wanted, first_free = order
     tensors = inputs.read(contents)
     if rows and (run_each := getattr(instance, "run_each", None)):
         each = run_each(tensors, rows)
         for results in each:
-            _check_size(results, limits.outputs)
+            check_output_size(size_of_tensors(results))
         return outputs.write_each(each, first_free)
     # An engine has `run_for` if it can save the work of fetching the other outputs.
     run_for = getattr(instance, "run_for", None) if wanted else None
     results = run_for(tensors, wanted) if run_for else instance.run(tensors)
-    _check_size(results, limits.outputs * sum(rows) // max(rows) if any(rows) else limits.outputs)
+    if (size := size_of_tensors(results)) > BOUNDS.max_body_size and wanted:
+        results = {name: _if_wanted(name, values, wanted) for name, values in results.items()}
+        size = size_of_tensors(results)
+    check_output_size(size * max(rows) // sum(rows) if any(rows) else size)
     return outputs.write([results], first_free)
 
 
-def _check_size(results: Tensors, limit: int) -> None:
-    size = sum(
-        each.nbytes + (sum(map(len, each.flat)) if each.dtype.hasobject else 0)
-        for each in results.values()
-    )
-    if size > limit:
-        problem = f"the outputs have {size} bytes, past the limit of {limit} (--max_body_size)"
-        raise ServingError(Cause.TOO_LARGE, problem)
+def _if_wanted(name: str, values: Array, wanted: Collection[str]) -> Array:
+    is_kept = name in wanted or values.nbytes < _SMALL_BYTES  # Offsets are small, and needed.
+    return values if is_kept else np.empty((len(values), 0), values.dtype)
 
 
-def _failure(error: Exception, heap_limits: RunLimits | None) -> ServingError:
+def _failure(error: Exception, is_bounded: bool) -> ServingError:
     """Each engine has its own words for an allocation that failed."""
-    if heap_limits and (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
-        return ServingError(Cause.TOO_LARGE, f"this input {heap_limits.past_memory}")
+    if is_bounded and (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+        return ServingError(Cause.TOO_LARGE, f"this input {RUN_LIMITS.past_memory}")
     return as_serving_error(error, Cause.ENGINE)
 
 

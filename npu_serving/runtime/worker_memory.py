@@ -1,9 +1,8 @@
-"""A worker's care of its own memory: a bound on what its runs take, and giving that back."""
+"""A worker's care of its own memory: a bound on what a run takes, and giving that back."""
 
 import ctypes
 import resource
 import time
-from functools import cache
 
 from npu_serving.backends.interface import Instance
 from npu_serving.runtime.memory import data_bytes, resident_bytes
@@ -13,20 +12,27 @@ _LEAST_SECONDS, _MOST_SECONDS = 2.0, 60.0
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 _libc = ctypes.CDLL(None)
+_USERS_LIMITS = resource.getrlimit(resource.RLIMIT_DATA)
 
 
-@cache
+def keep_freed_memory() -> None:
+    """What a run frees stays for the next, which saves its page faults. `Trimmer` gives it back."""
+    # Under a `ulimit`, the holes that this leaves in the heap would use up the address space.
+    if _USERS_LIMITS[0] == resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
 def bound_heap(more: int) -> None:
-    """From now on, an allocation that takes the process past `more` further bytes fails at once.
+    """An allocation that takes the process past `more` further bytes will fail at once.
 
-    It is not for a card or a GPU, whose drivers may map much memory that they never use.
+    Call it again after a large run, since the holes that it leaves in the heap would count. It is
+    not for a card or a GPU, whose drivers may map much memory that they never use.
     """
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if soft == resource.RLIM_INFINITY or data_bytes() + more < soft:
-        resource.setrlimit(resource.RLIMIT_DATA, (data_bytes() + more, hard))
-    # What a run frees stays for the next, which saves its page faults. `Trimmer` gives it back.
-    _libc.mallopt(_M_MMAP_MAX, 0)
-    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    soft, hard = _USERS_LIMITS
+    wanted = data_bytes() + more
+    is_free = soft == resource.RLIM_INFINITY
+    resource.setrlimit(resource.RLIMIT_DATA, (wanted if is_free else min(wanted, soft), hard))
 
 
 class Trimmer:
@@ -37,7 +43,7 @@ class Trimmer:
         self._release = getattr(instance, "release_memory", lambda: None)
         self._seconds = _LEAST_SECONDS
         self._least = 0
-        self._trim()
+        self.trim_past(0)
         self.due: float | None = None
 
     def note_run(self) -> None:
@@ -46,13 +52,15 @@ class Trimmer:
 
     def check(self) -> None:
         self.due = None
-        if (held := resident_bytes()) > self._least + _KEPT_BYTES:
-            self._trim()
-            self._seconds = min(2 * self._seconds, _MOST_SECONDS)
-        else:
-            self._least, self._seconds = min(held, self._least), _LEAST_SECONDS
+        was_large = self.trim_past(_KEPT_BYTES)
+        self._seconds = min(2 * self._seconds, _MOST_SECONDS) if was_large else _LEAST_SECONDS
 
-    def _trim(self) -> None:
+    def trim_past(self, kept: int) -> bool:
+        """False, with nothing done, if the process has grown by no more than `kept` bytes."""
+        if (held := resident_bytes()) <= self._least + kept:
+            self._least = min(held, self._least)
+            return False
         self._release()
         _libc.malloc_trim(0)
         self._least = resident_bytes()
+        return True

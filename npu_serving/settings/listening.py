@@ -30,7 +30,6 @@ def server_options(settings: Settings) -> ServerOptions:
     set_process_limits(settings)
     if settings.run_memory_mb:
         RUN_LIMITS.memory = settings.run_memory_mb << 20
-    RUN_LIMITS.outputs = max(settings.max_body_size, RUN_LIMITS.outputs)
     return ServerOptions(
         ports,
         settings.host,

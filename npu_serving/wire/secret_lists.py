@@ -10,10 +10,12 @@ _RULE = f"secrets of {_SHORTEST} or more ASCII characters, one a line"
 _NOTE = re.compile(r"(?:^|[\s,])#.*")
 _DATE_OR_ABBREVIATION = re.compile(
     r"(?:19|20)\d\d(?:-?[01]\d-?[0-3]\d(?:T[\d:]+Z?)?)?(?![A-Za-z\d])"
-    r"|(?<![^-_./])(?:[a-z\d]{1,3}|[A-Z\d]{1,3}|\d{4})(?![^-_./])"
+    r"|^\+\d+|(?<![^-_./:])(?:[a-z\d]{1,3}|[A-Z\d]{1,3}|[a-z]{4,5}|[A-Z]{4,5}|\d+|x+|X+)(?![^-_./:])"
 )
 _PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
-_NO_NAME = re.compile(r"(?:\d[A-Za-z]+\d*){3}|[A-Z\d]{29}|[a-z\d]{29}")
+_NO_NAME = re.compile(
+    r"(?:\d[A-Za-z]+\d*){3}|[A-Z\d]{29}|[a-z\d]{29}|^\d+$|[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-"
+)
 _NO_WORD = re.compile(r".{,2}|[a-f]+|(.)\1+")
 # In characters that are no part of a word. Beside generated secrets, a line is held to more.
 _LEAST_RANDOM, _LEAST_BESIDE_GENERATED, _GENERATED = 7, 12, 20

@@ -49,6 +49,11 @@ def test_what_can_trap_loop_or_grow_has_no_bound(nodes):
     assert bound(nodes) is None
 
 
+def test_tensors_of_a_fixed_size_have_a_bound_of_their_own():
+    assert bound("y = Relu(x)", "float[1000] x") == 0
+    assert bound("y = Relu(x)", "float[3000000] x") is None
+
+
 def test_a_second_open_axis_has_no_bound():
     assert bound("y = Relu(x)", "float[N, L] x") is None
 
@@ -62,7 +67,8 @@ def test_a_random_graph_keeps_to_its_bound_whatever_its_values():
         graph = Grower(seed, "float[N, 3, 4] x", trials).grow(1 + seed % 3, KINDS)
         if (row := bytes_for_a_row(graph.model)) is not None:
             proved += 1
-            for rows in (1, 50):
-                result = run(graph.model, {"x": random.choice(extremes, (rows, 3, 4))})
-                assert result is None or result.nbytes <= rows * row, graph.text
+            one, many = (
+                run(graph.model, {"x": random.choice(extremes, (rows, 3, 4))}) for rows in (1, 50)
+            )
+            assert one is None or many is None or many.nbytes - one.nbytes <= 49 * row, graph.text
     assert proved > 20

@@ -17,6 +17,11 @@ GRAPHS = {
     "total": """(int64[1] count) => (float[1] y) <float[1] one = {1.0}>
         { many = Expand(one, count)  y = ReduceMax(many) }""",
     "filled": "(int64[1] count) => (float[N] y) <float[1] one = {1.0}> { y = Expand(one, count) }",
+    "words": """(int64[1] count) => (string[N] y) <string[1] word = {"ab"}>
+        { y = Expand(word, count) }""",
+    "both": """(int64[1] count) => (float[1] y, float[N] many) <float[1] one = {1.0}>
+        { many = Expand(one, count)  y = ReduceMax(many) }""",
+    "fixed": "(float[4096] x) => (float[4096] y) { y = Add(x, x) }",
     "widened": f"""(float[N, 1] x) => (float[N, 1] y) <float[1, 4096] w = {{{"2," * 4095}3}}>
         {{ wide = MatMul(x, w)  y = ReduceMax<axes = [1]>(wide) }}""",
 }
@@ -31,6 +36,8 @@ import time, numpy as np, triton_python_backend_utils as pb
 class TritonPythonModel:
     def execute(self, requests):
         count = pb.get_input_tensor_by_name(requests[0], "count").as_numpy()
+        if count[0] < 0:
+            return [pb.InferenceResponse([pb.Tensor("y", np.zeros(-count[0], np.int64))])]
         kept = [(np.ones(1 << 20), time.sleep(0.005)) for _ in range(count[0])]
         return [pb.InferenceResponse([pb.Tensor("y", np.int64([len(kept)]))])]
 """
@@ -107,6 +114,14 @@ def test_the_memory_of_a_large_run_is_given_back(server):
     server.wait_for(lambda: memory(server) < before + 100 * MIB)
 
 
+def test_a_run_under_the_limit_passes_whatever_ran_before_it(server):
+    assert infer(server, "filled", **count(150 * MIB))[0] == 413
+    for megabytes in (100, 200, 300, 400, 500, 600):
+        assert infer(server, "total", **count(megabytes * MIB // 4)) == (200, [1])
+    workers = server.workers
+    server.wait_for(lambda: all(each.memory_info().rss < 200 * MIB for each in workers))
+
+
 def test_the_shared_memory_of_a_large_reply_is_given_back(server):
     before = memory(server)
     document = {
@@ -121,11 +136,23 @@ def test_the_shared_memory_of_a_large_reply_is_given_back(server):
     assert infer(server, "filled", **count(2)) == (200, [1, 1])
 
 
-def test_outputs_past_the_limit_on_a_body_are_refused(server):
-    status, said = infer(server, "filled", **count(129 * MIB))
+@pytest.mark.parametrize(
+    ("model", "value"), [("filled", 129 * MIB), ("words", 5 * MIB), ("script", -65 * MIB)]
+)
+def test_outputs_past_the_limit_on_a_body_never_leave_the_worker(server, model, value):
+    status, said = infer(server, model, **count(value))
 
-    assert status == 413 and "--max_body_size" in said
-    assert infer(server, "filled", **count(2)) == (200, [1, 1])
+    assert status == 413 and "the outputs take" in said and "--max_body_size" in said
+    assert infer(server, model, **count(2))[0] == 200
+
+
+def test_an_output_that_was_not_asked_for_does_not_count(server):
+    given = {"name": "count", "datatype": "INT64", "shape": [1], "data": [140 * MIB]}
+    document = {"inputs": [given], "outputs": [{"name": "y"}]}
+
+    status, reply = server.post_json(document, "/v2/models/both/infer")
+
+    assert (status, reply["outputs"][0]["data"]) == (200, [1])
 
 
 def test_a_small_model_runs_in_the_server_and_its_large_requests_in_a_worker(server):
@@ -134,6 +161,7 @@ def test_a_small_model_runs_in_the_server_and_its_large_requests_in_a_worker(ser
 
     workers = len(server.workers)
     assert widened(2) == (200, [3, 3])
+    assert infer(server, "fixed", x=np.ones(4096, np.float32)) == (200, [2] * 4096)
     assert len(server.workers) == workers
 
     assert widened(5000) == (200, [3] * 5000)

@@ -34,6 +34,7 @@ def test_a_note_is_no_key(tmp_path, text):
     [
         "JBSWYADPEHPK3PXPOTUNIZAVERQ7WOLE",
         "sk-Vb7xQ2mLp9TzR4wNc8Ye",
+        "12345678-1234-4321-8765-123456789012",
         "P@ss#w0rd!and:more",
         "q+Z/" * 5 + "==",
     ],
@@ -70,6 +71,9 @@ def test_other_text_is_refused_by_its_line_and_is_not_shown(tmp_path, line):
         *("the-warehouse-scanners", "MargaretOyelaran", "johannesschwarzkopf", "PUT_YOUR_KEY_HERE"),
         *("WarehouseScanners2025", "k8s-prod-cluster-eu1", "ml-ops-ci-cd-us-west-2"),
         *("2025-01-15T10:00:00Z", "/etc/npu-serving/keys.txt", "192.168.100.200/24"),
+        *("svc-http-grpc-mgmt-prod", "aws-account-123456789012", "+49-170-1234567890"),
+        *("arn:aws:iam::123456789012:role/app", "OPS-123456-JIRA-987654"),
+        "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx",
         "the-scanners-of-the-warehouse-no",  # As long as the key.
     ],
 )

@@ -259,12 +259,14 @@ def test_kill_9_of_the_server_leaves_no_worker_and_none_of_their_children(tmp_pa
     wait_until(lambda: all(map(has_ended, family)))
 
 
-def test_an_op_that_balloons_fails_its_request_and_is_replaced(tmp_path):
+def test_an_op_that_takes_or_gives_too_much_fails_its_request(tmp_path):
     script = write_script(
         tmp_path,
         """
         class Grows(Op):
             def postprocess(self, inputs, fed, data_id, log_id):
+                if fed["n"] == "huge":
+                    return {"n": "x" * (513 << 20)}, None, ""
                 kept = [(np.ones(1 << 20), time.sleep(0.005)) for _ in range(int(fed["n"]))]
                 return {"n": str(len(kept))}, None, ""
 
@@ -274,3 +276,6 @@ def test_an_op_that_balloons_fails_its_request_and_is_replaced(tmp_path):
     with running_script(script, "--run_memory_mb", "100") as server:
         assert "more than 100 MiB of memory" in ask(server, {"n": 200})["err_msg"]
         assert ask(server, {"n": 2})["n"] == "2"
+    with running_script(script) as server:
+        status, reply = server.post_json({"key": ["n"], "value": ["huge"]}, "/test/prediction")
+        assert status == 413 and "the outputs take" in reply["error"]

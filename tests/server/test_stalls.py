@@ -28,6 +28,13 @@ LOUD_MODEL = """
             pb.Logger.log_warn("l" * 200_000)
         return [reply(y=get(request)) for request in requests]
 """
+DYING_MODEL = """
+    def execute(self, requests):
+        for _ in range(50_000):
+            print("p" * 100)
+        print("last words")
+        os._exit(3)
+"""
 LOUD_OP = """
     import logging
 
@@ -71,6 +78,16 @@ def test_a_stalled_reader_costs_only_counted_lines(tmp_path):
 
         assert server.metric(DROPPED) > 0
         assert server.stop() == 0
+
+
+def test_a_healthy_log_gets_all_of_a_burst_of_prints_and_a_workers_last_words(tmp_path):
+    repository = Repository(tmp_path)
+    repository.python("m", DYING_MODEL, x_to_y())
+    with repository.serving() as server:
+        x = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1] * 4}
+
+        assert server.post_json({"inputs": [x]}, "/v2/models/m/infer")[0] == 500
+        assert server.log.count("p" * 100) == 50_000 and "last words" in server.log
 
 
 def test_a_reader_that_returns_is_told_how_many_lines_it_missed(tmp_path):

@@ -54,7 +54,7 @@ def _create(spec: ModelSpec, path: Path, providers: list[gpu.Provider]) -> Any:
         raise RuntimeError(f"this build has no {wanted}")
     try:
         session = onnxruntime.InferenceSession(
-            str(path), _options(onnxruntime, spec), providers, enable_fallback=False
+            str(path), _options(onnxruntime, spec, wanted), providers, enable_fallback=False
         )
     except Exception as error:
         raise RuntimeError(one_line(error)) from None
@@ -68,12 +68,15 @@ def _create(spec: ModelSpec, path: Path, providers: list[gpu.Provider]) -> Any:
     return session
 
 
-def _options(onnxruntime: Any, spec: ModelSpec) -> Any:
+def _options(onnxruntime: Any, spec: ModelSpec, provider: str) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = spec.options.threads
     options.inter_op_num_threads = 1
-    options.enable_mem_reuse = options.enable_mem_pattern = spec.options.reuse_memory
+    options.enable_mem_reuse = spec.options.reuse_memory
+    # A pattern reserves what the last input of the same shape needed, beside what this one needs.
+    has_arena = spec.options.keeps_cpu_arena or provider != "CPUExecutionProvider"
+    options.enable_mem_pattern = spec.options.reuse_memory and has_arena
     options.enable_cpu_mem_arena = spec.options.keeps_cpu_arena
     if level := spec.options.graph_level:
         options.graph_optimization_level = getattr(

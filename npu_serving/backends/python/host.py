@@ -27,6 +27,7 @@ from npu_serving.backends.python.link import LINK
 from npu_serving.backends.python.requests import IncomingRequest
 from npu_serving.backends.python.responses import as_outcome
 from npu_serving.backends.python.services import Logger
+from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.redaction import redacted_traceback
@@ -78,9 +79,10 @@ class _Host:
             threading.Thread(target=self._watch_readiness, args=(is_ready,), daemon=True).start()
 
     def execute(
-        self, batch: list[tuple[int, Tensors, Terms]], is_shared: bool
+        self, batch: list[tuple[int, Tensors, Terms]], is_shared: bool, most_bytes: int
     ) -> list[Outcome | None] | None:
         """None stands for a reply that goes by a sender. A shared batch is for several API keys."""
+        BOUNDS.max_body_size = most_bytes
         requests = [IncomingRequest(*each, self._outputs, self._is_decoupled) for each in batch]
         fail = partial(_fail, requests, is_shared)
         try:

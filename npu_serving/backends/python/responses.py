@@ -9,6 +9,7 @@ from typing import Any
 from npu_serving.backends.python.errors import TritonModelException, for_model, for_server
 from npu_serving.backends.python.link import LINK
 from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
+from npu_serving.core.bounds import check_output_size, size_of_tensors
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Parameters, Reply
 
@@ -52,6 +53,10 @@ def as_outcome(response: InferenceResponse) -> Outcome:
     if response.has_error():
         return for_server(response.error())
     outputs = as_arrays(response.output_tensors())
+    try:
+        check_output_size(size_of_tensors(outputs))
+    except ServingError as error:
+        return error.with_traceback(None)
     if outputs and not response._parameters:
         return outputs
     reply = Reply(outputs)

@@ -16,6 +16,8 @@ _PLAIN = """
 """
 _TOTAL = ELEMENTWISE | {*REDUCTIONS, *_PLAIN.split()}
 """Each gives an answer or an error for all values, in a time that the shapes decide."""
+_MOST_FIXED_BYTES = 8 << 20
+"""Of the tensors that do not grow with the rows."""
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
@@ -27,7 +29,9 @@ def bytes_for_a_row(model: ModelProto) -> int | None:
     shapes = Shapes(model, input_shapes(model))
     if not all(map(_is_bounded, shapes.tensors.values())) or not all(map(_is_total, shapes.steps)):
         return None
-    return sum(_bytes(output) for step in shapes.steps for output in step.outputs)
+    made = [output for step in shapes.steps for output in step.outputs]
+    for_a_row = sum(_bytes(each) for each in made if any(size.symbols for size in each.shape or ()))
+    return for_a_row if sum(map(_bytes, made)) - for_a_row <= _MOST_FIXED_BYTES else None
 
 
 def _is_bounded(tensor: Tensor) -> bool:

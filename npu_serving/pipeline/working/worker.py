@@ -7,12 +7,14 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 
+from npu_serving.core.bounds import check_output_size
 from npu_serving.core.errors import ServingError
 from npu_serving.pipeline.lines import TOO_LATE, BlockingLine
 from npu_serving.pipeline.plan import Handler, HostPlan
 from npu_serving.pipeline.working import model_calls
 from npu_serving.pipeline.working.failures import failure_of
 from npu_serving.pipeline.working.job import CURRENT_JOB, Job
+from npu_serving.runtime.framing import framed
 
 
 def work(lanes: HostPlan, address: str, token: int) -> None:
@@ -66,9 +68,17 @@ class _Lane:
             except BaseException as error:
                 outcome = failure_of(error, self._name, "its work")
             job.mark()
-            line.send((outcome, job.log_id, job.marks, job.own_runs))
+            self._answer(outcome, job)
             del outcome, job, values  # They may be large, and the next job far off.
             CURRENT_JOB.set(None)
+
+    def _answer(self, outcome: object, job: Job) -> None:
+        frame = framed((outcome, job.log_id, job.marks, job.own_runs))
+        try:
+            check_output_size(len(frame))
+        except ServingError as error:
+            frame = framed((error, job.log_id, job.marks, job.own_runs))
+        self._line.socket.sendall(frame)
 
     def _replace_worker(self, reason: str) -> None:
         with suppress(OSError):
