@@ -48,6 +48,10 @@ class HttpCall(Call):
         """Events that have not left yet; None until the first."""
 
     @property
+    def connection_id(self) -> int:
+        return id(self._connection)
+
+    @property
     def route(self) -> str:
         """Without the query, which may hold a secret."""
         line = b"%b %b" % (self.head.method, self.head.url.partition(b"?")[0])

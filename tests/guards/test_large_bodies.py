@@ -1,6 +1,8 @@
 """A large request or reply costs the server about its own size, and holds up nobody."""
 
+import base64
 import gzip
+import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +44,12 @@ def execute(self, requests):
 """
 
 
+def add_counter(repository):
+    repository.python(
+        "counter", COUNTER, tensor("input", "z", dims=[-1]) + tensor("output", "y", dims=[1])
+    )
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = Repository(tmp_path_factory.mktemp("large"))
@@ -50,9 +58,7 @@ def server(tmp_path_factory):
     repository.onnx("ids", "(int64[N] ids) => (int64[N] y) { y = Identity(ids) }")
     repository.onnx("texts", "(string[N] texts) => (string[N] y) { y = Identity(texts) }")
     repository.onnx("fill", "(float[1] v, int64[1] n) => (float[N] y) { y = Expand(v, n) }")
-    repository.python(
-        "counter", COUNTER, tensor("input", "z", dims=[-1]) + tensor("output", "y", dims=[1])
-    )
+    add_counter(repository)
     with repository.serving("--backend-config", "onnxruntime,default-max-batch-size=0") as server:
         yield server
     assert "Traceback" not in server.log
@@ -207,6 +213,17 @@ def test_other_clients_are_answered_while_a_body_is_decoded(server):
 
 
 def test_a_small_request_does_not_overtake_a_large_one_on_its_connection(server):
+    check_order_of_pipelined_requests(server)
+
+
+def test_a_small_request_does_not_overtake_a_large_one_through_a_front_end(tmp_path):
+    repository = Repository(tmp_path)
+    add_counter(repository)
+    with repository.serving("--workers", 2) as server:
+        check_order_of_pipelined_requests(server)
+
+
+def check_order_of_pipelined_requests(server):
     def post(count):
         body = gzip.compress(kserve("z", "FP32", [count], listed(b"0", count)))
         head = b"POST /v2/models/counter/infer HTTP/1.1\r\nContent-Encoding: gzip\r\n"
@@ -260,3 +277,20 @@ def test_a_pipeline_gets_and_gives_long_values(tmp_path):
             body = pipeline.Request(**document).SerializeToString()
             reply = pipeline.Response.FromString(channel.unary_unary(pipeline.RPC_PATH)(body))
         assert reply.value == [text, str(sum(ids))]
+
+
+def test_a_pipeline_takes_long_base64_that_is_wrapped_in_lines(tmp_path):
+    script = """
+    class Measures(Op):
+        def preprocess(self, inputs, data_id, log_id):
+            [feed] = inputs.values()
+            return {"sum": str(int(feed["x"].sum()))}, True, None, ""
+
+    serve(Measures("measures", [read]))
+    """
+    np.save(saved := io.BytesIO(), np.ones(MIB, np.float32))
+    blob = base64.encodebytes(saved.getvalue()).decode()
+    document = {"tensors": [{"name": "x", "elem_type": 13, "byte_data": blob}]}
+
+    with running_script(write_script(tmp_path, script)) as server:
+        assert server.post_json(document, "/test/prediction")[1]["value"] == [str(MIB)]

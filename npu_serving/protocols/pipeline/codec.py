@@ -43,6 +43,7 @@ _IS_TENSOR = {
         for name in (field.name, field.json_name)
     ),
 }.__contains__
+_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
 
 
 class Query(NamedTuple):
@@ -174,9 +175,9 @@ def _serialized(tensor: Any) -> Iterator[Bytes]:
 
 
 def _from_any_base64(text: LongText) -> bytes:
-    """Protobuf's JSON also allows the alphabet for URLs, and no padding."""
-    padding = "=" * (-sum(map(len, text.pieces())) % 4)
-    pieces = (piece.replace("-", "+").replace("_", "/") for piece in text.pieces())
+    """Protobuf's JSON also allows the alphabet for URLs, white space, and no padding."""
+    padding = "=" * (-sum(len(piece.translate(_PLAIN_BASE64)) for piece in text.pieces()) % 4)
+    pieces = (piece.translate(_PLAIN_BASE64) for piece in text.pieces())
     try:
         return from_base64(chain(pieces, [padding]))
     except ValueError:

@@ -79,7 +79,8 @@ class _FrontEnd(Link, Routes):
 
     def serve_http(self, call: HttpCall) -> None:
         body, call.body = bytes(call.body), b""
-        self.send(("http", self._keep(call), _who(call), call.head, body), len(body))
+        note = "http", self._keep(call), _who(call), call.head, body, call.connection_id
+        self.send(note, len(body))
 
     def _set_up(
         self, rules: HouseRules, tls: TlsFiles | None, methods: list[str], streams: list[str]

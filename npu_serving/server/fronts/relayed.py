@@ -6,8 +6,10 @@ What a handler does to a stand-in is sent back, and done to the real call.
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
+from weakref import WeakValueDictionary
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import Bytes
 from npu_serving.server.fronts.link import Link, Note, Who
 from npu_serving.wire.access import Headers
@@ -28,6 +30,8 @@ class MainEnd(Link):
     def __init__(self, routes: Routes, on_close: Callable[[], None]) -> None:
         super().__init__()
         self.calls: dict[int, _StandIn] = {}
+        self._decoding: WeakValueDictionary[int, _Http] = WeakValueDictionary()
+        """By connection, its last call that was not ready for its model at once."""
         self._routes = routes
         self._on_close = on_close
 
@@ -50,10 +54,16 @@ class MainEnd(Link):
         self.calls.clear()
         self._on_close()
 
-    def _http(self, number: int, who: Who, head: Head, body: bytes) -> None:
+    def _http(self, number: int, who: Who, head: Head, body: bytes, connection: int) -> None:
         self.calls[number] = call = _Http(self, number, who, body)
         call.head, call.headers = head, head.headers
-        self._routes.serve_http(call)
+        if self._decoding and (earlier := self._decoding.get(connection)) and has_jobs(earlier):
+            # Requests reach their models in order, as those of a sequence must.
+            offload(call, None, lambda _: self._routes.serve_http(call), call.fail_for)
+        else:
+            self._routes.serve_http(call)
+        if has_jobs(call):
+            self._decoding[connection] = call
 
     def _rpc(self, number: int, who: Who, path: str, timeout: float, body: bytes) -> None:
         self.calls[number] = call = _Rpc(self, number, who, body)
@@ -129,6 +139,9 @@ class _StandIn:
 
 class _Http(_StandIn, HttpCall):
     streamed = None
+
+    def fail_for(self, error: Exception) -> None:
+        self.fail(counted(for_caller(error)))
 
     def respond(
         self, body: bytes, content_type: bytes = JSON, status: int = 200, extra: bytes = b""
