@@ -65,13 +65,13 @@ def _serve(
             answer = _run(instance, pickle.loads(order), inputs, outputs)
         except Exception as error:
             answer = _failure(error, is_bounded).with_traceback(None)
-        channel.send(answer)
         may_have_grown = isinstance(answer, ServingError) or time.monotonic() - started > 0.002
+        if may_have_grown and is_bounded:
+            bound_heap(RUN_LIMITS.memory)  # Before the answer lets another instance's run begin.
+        channel.send(answer)
         del answer, order
         if may_have_grown:
             trimmer.trim_past(RUN_LIMITS.memory // 4)
-            if is_bounded:
-                bound_heap(RUN_LIMITS.memory)
 
 
 def _orders(channel: Connection, trimmer: Trimmer) -> Iterator[bytes]:

@@ -367,14 +367,14 @@ def test_it_tells_when_the_server_is_loading_stopping_or_gone(visit, tmp_path):
 
 
 def test_a_key_is_asked_for_sent_as_a_bearer_and_stored_nowhere(visit, affine_model, tmp_path):
-    (keys := tmp_path / "keys").write_text("the-right-key-0123456789\n")
+    (keys := tmp_path / "keys").write_text("3f9a1c7e5b2d48a6c0e4f7b1d9a35c82\n")
     with serving("--model", affine_model, "--api_keys_file", keys) as server:
         page = visit.open(server)
         expect(page.get_by_label("API key")).to_be_focused()
 
         page.keyboard.type("a-wrong-key\n")
         expect(page.locator("#key-error")).to_have_text("The server refused that key.")
-        page.keyboard.type("the-right-key-0123456789\n")
+        page.keyboard.type("3f9a1c7e5b2d48a6c0e4f7b1d9a35c82\n")
         assert "doubled" in answer_to_send(page)
 
         assert page.context.storage_state(indexed_db=True) == {"cookies": [], "origins": []}
