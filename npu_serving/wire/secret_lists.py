@@ -38,15 +38,26 @@ def digests_in_file(text: str, source: object) -> Digests:
     lines = _lines(text)
     digests = _digests(lines, source)
     generated = {len(each) for line in lines for each in line if _randomness(each) >= _GENERATED}
+    are_passphrases = _are_all_passphrases(text, lines)
     for number, secrets in enumerate(lines, 1):
         # Secrets from one generator are alike, and a secret and its owner's name are not.
         if len({(len(each), any(map(str.isdigit, each))) for each in secrets}) > 1:
             raise _refusal(source, number, "values of different forms, and one may be a name")
-        for each in secrets:
+        for each in () if are_passphrases else secrets:
             stands_out = generated and len(each) not in generated
             if _randomness(each) < (_LEAST_BESIDE_GENERATED if stands_out else _LEAST_RANDOM):
                 raise _refusal(source, number, "text that reads as words, and may be a name")
     return digests
+
+
+def _are_all_passphrases(text: str, lines: list[list[str]]) -> bool:
+    """Words are names only beside something that looks more like a secret, even a withdrawn one."""
+    secrets = [each for line in lines for each in line]
+    return (
+        all(_randomness(each) < _LEAST_RANDOM for each in secrets)
+        and all(_randomness(word) < _GENERATED for word in text.split())
+        and len({any(map(str.isdigit, each)) for each in secrets}) == 1
+    )
 
 
 def _randomness(text: str) -> int:

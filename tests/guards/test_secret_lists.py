@@ -64,7 +64,7 @@ def test_other_text_is_refused_by_its_line_and_is_not_shown(tmp_path, line):
     assert ONE not in refusal.value.message and TWO not in refusal.value.message
 
 
-@pytest.mark.parametrize("text", ["{name}", "{name}\n# {one}", "{name}\n{one}", "{one}\n{name}"])
+@pytest.mark.parametrize("text", ["{name}\n# {one}", "{name}\n{one}", "{one}\n{name}"])
 @pytest.mark.parametrize(
     "name",
     [
@@ -80,6 +80,18 @@ def test_other_text_is_refused_by_its_line_and_is_not_shown(tmp_path, line):
 def test_a_name_on_a_line_of_its_own_is_refused(tmp_path, text, name):
     with pytest.raises(ServingError, match="reads as words"):
         read(tmp_path, text.format(name=name, one=ONE))
+
+
+@pytest.mark.parametrize(
+    "keys", [["my-own-long-passphrase"], ["billing-key-0123456789", "search-key-9876543210"]]
+)
+def test_a_file_of_passphrases_alone_is_taken(tmp_path, keys):
+    assert read(tmp_path, "\n".join(["# Our keys", *keys])) == digests(*keys)
+
+
+def test_a_title_above_a_passphrase_with_digits_is_refused(tmp_path):
+    with pytest.raises(ServingError, match="line 1 has text that reads as words"):
+        read(tmp_path, "the-warehouse-scanners\nbilling-key-0123456789")
 
 
 def test_a_name_with_a_long_number_is_refused_beside_a_generated_key(tmp_path):
