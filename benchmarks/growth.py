@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,12 @@ _TENTH_OF_AN_IMAGE = 3 * 224 * 224 // 10
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in processes)
+    """With that of their children that have ended, as the audit's workers soon do."""
+    total = 0.0
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.cpu_times()[:4])
+    return total
 
 
 def spread(values: Iterable[float], form: str = ".2f") -> str:
@@ -116,10 +121,10 @@ class _Case:
     memory: list[int] = field(default_factory=list)
 
     def turn(self, seconds: int) -> Turn:
-        processes = _processes(self.server)
-        before = cpu_seconds(processes)
+        before = cpu_seconds(_processes(self.server))
         turn = for_seconds(self.post, self.connections, seconds)
-        self.cpu.append((cpu_seconds(processes) - before) / (turn.rate * seconds))
+        spent = cpu_seconds(_processes(self.server)) - before
+        self.cpu.append(spent / (turn.rate * seconds))
         self.memory.append(_peak_memory(self.server))
         return turn
 
