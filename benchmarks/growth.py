@@ -222,8 +222,9 @@ def _processes(server: Server) -> list[psutil.Process]:
 
 
 def _peak_memory(server: Server) -> int:
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in _processes(server))
-    return sum(1024 * int(status.partition("VmHWM:")[2].split()[0]) for status in statuses)
+    """These models run in the server's process, and the audit's workers come and go."""
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def _ratios(more: Sequence[float], less: Sequence[float]) -> str:
