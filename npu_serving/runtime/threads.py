@@ -25,6 +25,7 @@ from npu_serving.runtime.worker import Worker
 _QUICK_SECONDS = 200e-6
 # Well above that, so that one run on cold caches does not send the next to a thread again.
 _SLOW_SECONDS = 1e-3
+_TIMING_RUNS = 8
 
 
 @dataclass
@@ -89,6 +90,10 @@ class ThreadRunner:
     async def enter_service(self, known_good: Tensors | None, notify: Callable[[], None]) -> None:
         if known_good is not None and len(self._slots) > 1:
             await asyncio.gather(*(run_once(self.start, known_good) for _ in self._slots))
+        # A first run is slow, and a pipeline asks at once whether the model is quick.
+        for _ in range(_TIMING_RUNS):
+            if known_good is not None and self._may_run_on_loop and not self.is_quick:
+                await run_once(self.start, known_good)
 
     def start(self, parts: Sequence[Tensors], done: Done, wanted: Collection[str] = ()) -> None:
         size = sum([array.nbytes for part in parts for array in part.values()])
