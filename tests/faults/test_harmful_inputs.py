@@ -11,20 +11,20 @@ from tests.support.server import serving
 
 GRAPHS = {
     "ratio": "(int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }",
-    "steps": """(int64[1] count) => (float[1] y) <float[1] start = {1.0}, bool on = {1}>
-        { y = Loop(count, on, start) <body = b (int64 n, bool go, float[1] old)
-              => (bool more, float[1] new) { more = Identity(go)  new = Neg(old) }> }""",
     "total": """(int64[1] count) => (float[1] y) <float[1] one = {1.0}>
         { many = Expand(one, count)  y = ReduceMax(many) }""",
     "filled": "(int64[1] count) => (float[N] y) <float[1] one = {1.0}> { y = Expand(one, count) }",
-    "words": """(int64[1] count) => (string[N] y) <string[1] word = {"ab"}>
-        { y = Expand(word, count) }""",
     "both": """(int64[1] count) => (float[1] y, float[N] many) <float[1] one = {1.0}>
         { many = Expand(one, count)  y = ReduceMax(many) }""",
     "fixed": "(float[4096] x) => (float[4096] y) { y = Add(x, x) }",
     "widened": f"""(float[N, 1] x) => (float[N, 1] y) <float[1, 4096] w = {{{"2," * 4095}3}}>
         {{ wide = MatMul(x, w)  y = ReduceMax<axes = [1]>(wide) }}""",
 }
+ENDLESS = """(int64[1] count) => (float[1] y) <float[1] start = {1.0}, bool on = {1}>
+        { y = Loop(count, on, start) <body = b (int64 n, bool go, float[1] old)
+              => (bool more, float[1] new) { more = Identity(go)  new = Neg(old) }> }"""
+WORDS = """(int64[1] count) => (string[N] y) <string[1] word = {"ab"}>
+        { y = Expand(word, count) }"""
 WIDENED_CONFIG = """input { name: "x" data_type: TYPE_FP32 dims: [-1, 1] }
 output { name: "y" data_type: TYPE_FP32 dims: [-1, 1] }"""
 PYTHON_CONFIG = """backend: "python"
@@ -55,7 +55,7 @@ def server(tmp_path_factory):
     (root / "widened/config.pbtxt").write_text(WIDENED_CONFIG)
     (root / "script/config.pbtxt").write_text(PYTHON_CONFIG)
     (root / "script/1/model.py").write_text(PYTHON_MODEL)
-    flags = ["--model-repository", root, "--run_timeout", 4, "--run_memory_mb", 700]
+    flags = ["--model-repository", root, "--run_memory_mb", 700]
     with serving(*flags, prefix=["prlimit", "--core=0"]) as server:
         yield server
 
@@ -89,11 +89,13 @@ def test_a_division_that_traps_ends_no_more_than_a_worker(server):
     assert infer(server, "ratio", a=np.int32([6]), b=np.int32([3])) == (200, [2])
 
 
-def test_an_endless_run_is_ended_and_the_model_goes_on(server):
-    status, said = infer(server, "steps", **count(1 << 50))
+def test_an_endless_run_is_ended_and_the_model_goes_on(tmp_path):
+    model = onnx_models.save(tmp_path, "steps", ENDLESS)
+    with serving("--model", model, "--run_timeout", 2) as server:
+        status, said = infer(server, "steps", **count(1 << 50))
 
-    assert status == 500 and "--run_timeout" in said
-    assert infer(server, "steps", **count(3)) == (200, [-1])
+        assert status == 500 and "--run_timeout" in said
+        assert infer(server, "steps", **count(3)) == (200, [-1])
 
 
 def test_a_run_past_the_memory_limit_is_refused_and_costs_no_worker(server):
@@ -136,14 +138,20 @@ def test_the_shared_memory_of_a_large_reply_is_given_back(server):
     assert infer(server, "filled", **count(2)) == (200, [1, 1])
 
 
-@pytest.mark.parametrize(
-    ("model", "value"), [("filled", 129 * MIB), ("words", 5 * MIB), ("script", -65 * MIB)]
-)
+@pytest.mark.parametrize(("model", "value"), [("filled", 129 * MIB), ("script", -65 * MIB)])
 def test_outputs_past_the_limit_on_a_body_never_leave_the_worker(server, model, value):
     status, said = infer(server, model, **count(value))
 
     assert status == 413 and "the outputs take" in said and "--max_body_size" in said
     assert infer(server, model, **count(2))[0] == 200
+
+
+def test_many_short_strings_count_as_the_objects_that_they_become(tmp_path):
+    with serving("--model", onnx_models.save(tmp_path, "words", WORDS)) as server:
+        status, said = infer(server, "words", **count(4 * MIB))
+
+        assert status == 413 and f"the outputs take {130 * 4 * MIB} bytes" in said
+        assert infer(server, "words", **count(2)) == (200, ["ab", "ab"])
 
 
 def test_an_output_that_was_not_asked_for_does_not_count(server):
