@@ -30,6 +30,8 @@ _FIRED_VALUES, _FIRED_SCALES = 64, (1, 10, 1e3, 1e6)
 _ALWAYS_FIRED = 2
 """The larger scales are unlike real values, so they are tried only until a result varies."""
 _VALUES_KEPT = 100_000
+_LARGEST_LOGIT = 30
+"""A YOLO box's size is the exponential of one. No real one comes near to overflowing that."""
 
 
 class Differs(Exception):
@@ -101,6 +103,10 @@ class SegmentComparison(ExitStack):
     def _compare(self, feed: Tensors, names: Iterable[str]) -> None:
         ordered = map(fed_name, self._division.ordered)
         feed = {**feed, **{name: _untied(feed[name]) for name in ordered}}
+        yolo = (each for each in self._segments.values() if "yolo_box" in each.kinds)
+        for head in (fed_name(cut) for each in yolo for cut in each.cuts):
+            if feed[head].ndim == 4:
+                feed[head] = np.clip(feed[head], -_LARGEST_LOGIT, _LARGEST_LOGIT)
         expected, actual = self._paddle.run(feed), self._onnx.run(feed)
         for name in names:
             segment, wanted, got = self._segments[name], expected[name], actual[name]
