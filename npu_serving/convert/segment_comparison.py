@@ -103,6 +103,7 @@ class SegmentComparison(ExitStack):
     def _compare(self, feed: Tensors, names: Iterable[str]) -> None:
         ordered = map(fed_name, self._division.ordered)
         feed = {**feed, **{name: _untied(feed[name]) for name in ordered}}
+        feed |= {name: _with_area(feed[name]) for name in map(fed_name, self._division.boxes)}
         yolo = (each for each in self._segments.values() if "yolo_box" in each.kinds)
         for head in (fed_name(cut) for each in yolo for cut in each.cuts):
             if feed[head].ndim == 4:
@@ -142,6 +143,14 @@ def _sprinkled(values: Array, new: Array, random: np.random.Generator) -> Array:
     places = random.permutation(values.size)[:_FIRED_VALUES]
     changed.flat[places] = np.resize(new, len(places))
     return changed
+
+
+def _with_area(boxes: Array) -> Array:
+    """Made-up inputs can give boxes with no area, whose overlap is 0 over 0, and so undefined."""
+    if boxes.shape[-1:] != (4,):
+        return boxes
+    near, far = boxes[..., :2], boxes[..., 2:]
+    return np.concatenate([near, np.where(far > near, far, near + 1)], axis=-1)
 
 
 def _untied(values: Array) -> Array:
