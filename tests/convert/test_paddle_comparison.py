@@ -38,6 +38,7 @@ RIGHT = {
     "magnified rounding": ("pir", "P.sin(F.linear(P.erf(x(2, 64)), w(64, 64)) * 1e6)"),
     "cancellation": ("pdmodel", f"P.subtract({TWO_WAYS}) * 1e6"),
     "no boxes": ("pdmodel", f"nms({NEVER}, -1)"),
+    "boxes with no area": ("pdmodel", "nms(P.tanh(x(2, 1, 4)), 10, size=0)"),
     "a tensor that two operators read": ("pir", "F.relu(v := P.tanh(x(2, 4)) - 5) * P.exp(v)"),
     "lengths, which Paddle does not check": ("pir", "recurrent('LSTM', 1, 'forward', True)"),
     "a threshold that is never reached": ("pir", f"{NEVER} > 5000"),

@@ -115,9 +115,10 @@ class Names:
         block.append_op(type=kind, inputs=inputs, outputs=made, attrs=settings)
         return list(made.values()) if len(made) > 1 else next(iter(made.values()))
 
-    def nms(self, scores, top_k):
+    def nms(self, scores, top_k, size=1):
         """Of four boxes that lie apart. `scores` are [N, 1, 4]."""
-        boxes = self.w(1, 4, 4, fill=np.arange(16).reshape(4, 4)) + scores.transpose([0, 2, 1]) * 0
+        corners = np.arange(16).reshape(4, 4) * size
+        boxes = self.w(1, 4, 4, fill=corners) + scores.transpose([0, 2, 1]) * 0
         if self.P.framework.in_pir_mode():
             settings = (0.3, top_k, 100, 0.5, True, 1.0, -1)
             return self.P._C_ops.multiclass_nms3(boxes, scores, None, *settings)[0]
