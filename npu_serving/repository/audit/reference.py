@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,8 +73,6 @@ async def opened(
 
 def _politely(open_instance: Callable[[Device], Instance], device: Device) -> Instance:
     os.nice(_NICENESS)
-    with suppress(OSError):  # Outside a container, Linux may share the cores out by session first.
-        Path("/proc/self/autogroup").write_text(str(_NICENESS))
     return open_instance(device)
 
 
