@@ -31,7 +31,7 @@ _ALWAYS_FIRED = 2
 """The larger scales are unlike real values, so they are tried only until a result varies."""
 _VALUES_KEPT = 100_000
 _LARGEST_LOGIT = 30
-"""A YOLO box's size is the exponential of one. No real one comes near to overflowing that."""
+"""A YOLO box's size is exp(logit), which overflows for made-up inputs but not for real ones."""
 
 
 class Differs(Exception):
