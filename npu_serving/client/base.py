@@ -13,6 +13,7 @@ from npu_serving.client.address import Address, parse_address
 from npu_serving.client.dialects.causes import too_large
 from npu_serving.client.dialects.interface import PATH, Call, Dialect, Trust
 from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Signature
 from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
 from npu_serving.wire.compression import gzip
@@ -96,7 +97,7 @@ class BaseClient(ABC):
         try:
             self._key = Path(key_filename).read_bytes()
         except OSError as error:
-            raise bad_setup(f"cannot read the key {key_filename}: {error.strerror}") from None
+            raise cannot_read(f"the key {key_filename}", error) from None
 
     @abstractmethod
     def release(self) -> None:

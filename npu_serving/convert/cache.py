@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 from npu_serving.core import stand_ins
 from npu_serving.core.cache_holds import hold, unheld
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.shortages import NO_ROOM, cannot, is_shortage
+from npu_serving.core.shortages import NO_ROOM, cannot, cannot_read, is_shortage
 from npu_serving.core.spec import ModelFiles
 from npu_serving.core.tensors import Array
 
@@ -143,9 +143,7 @@ def digest(files: ModelFiles) -> str:
     except OSError as error:
         if is_shortage(error):
             raise cannot(f"read {files.graph}", error) from None
-        raise ServingError(
-            Cause.BAD_SETUP, f"cannot read {error.filename}: {error.strerror}"
-        ) from None
+        raise cannot_read(error.filename, error) from None
     return hashlib.sha256(" ".join(checksums).encode()).hexdigest()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.samples import is_image, likely_shapes, picture_facts, sample_inputs
+from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import ModelSpec, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Shape, Shapes, Tensors, lod_key
 
@@ -114,7 +115,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
         with np.load(path, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
-        raise bad_setup(f"cannot read {path}: {error.strerror}") from None
+        raise cannot_read(path, error) from None
     except (ValueError, zipfile.BadZipFile, EOFError) as error:
         raise bad_setup(f"{path} is not an .npz of plain arrays: {one_line(error, 100)}") from None
 

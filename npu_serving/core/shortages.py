@@ -6,7 +6,7 @@ import resource
 import shutil
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, NoRoom, ServingError
+from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _SHORTAGES = (*NO_ROOM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
@@ -21,6 +21,13 @@ def is_shortage(error: BaseException) -> bool:
 def tells_of_shortage(error: ServingError) -> bool:
     """By its words, which are all that is left of an error in a child or in a user's code."""
     return isinstance(error, NoRoom) or any(sign in error.message for sign in _SIGNS)
+
+
+def cannot_read(what: object, error: OSError) -> ServingError:
+    """A shortage can pass. Any other reason is a mistake in the user's files."""
+    if is_shortage(error):
+        return cannot(f"read {what}", error)
+    return bad_setup(f"cannot read {what}: {error.strerror}")
 
 
 def cannot(work: str, error: OSError) -> ServingError:

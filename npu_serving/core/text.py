@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from npu_serving.core.errors import bad_setup
+from npu_serving.core.shortages import cannot_read
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def read_text(path: Path) -> str:
         # chardet names no encoding for text that starts as a binary format does, such as "OTTO".
         text = data.decode(encoding := found["encoding"] or "utf-8")
     except OSError as error:
-        raise bad_setup(f"cannot read {path}: {error.strerror}") from None
+        raise cannot_read(path, error) from None
     except UnicodeError:
         text = None
     if text is None or "\0" in text:

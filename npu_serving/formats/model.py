@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature
 from npu_serving.formats import folder, onnx_graph, paddle_weights, portable, prototxt
 from npu_serving.formats.damage import check_is_there
@@ -23,9 +23,7 @@ def read_model(path: Path, name: str | None, options: EngineOptions) -> ModelSpe
                 overlay(signature, config, config_path, files.format) if signature else config
             )
     except OSError as error:
-        raise ServingError(
-            Cause.BAD_SETUP, f"cannot read {error.filename or path}: {error.strerror}"
-        ) from None
+        raise cannot_read(error.filename or path, error) from None
     return ModelSpec(name or _default_name(path), files, signature, options)
 
 

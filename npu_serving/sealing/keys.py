@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 
 from npu_serving.core.errors import bad_setup
+from npu_serving.core.shortages import cannot_read
 from npu_serving.core.text import read_text
 
 _KEY_BYTES = 32
@@ -16,7 +17,7 @@ def read_key(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise bad_setup(f"cannot read the key {path}: {error.strerror}") from None
+        raise cannot_read(f"the key {path}", error) from None
     if len(data) in _RAW_SIZES:
         return data
     if not re.fullmatch(r"[0-9A-Fa-f]{64}", text := read_text(path).strip()):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from npu_serving.core.errors import bad_setup
+from npu_serving.core.shortages import cannot_read
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -31,7 +32,7 @@ class TlsFiles:
             try:
                 path.open().close()
             except OSError as error:
-                raise bad_setup(f"cannot read {path}: {error.strerror}") from None
+                raise cannot_read(path, error) from None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.options |= ssl.OP_NO_RENEGOTIATION

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from npu_serving.core.errors import ServingError, bad_setup, invalid, quoted
-from npu_serving.core.shortages import cannot, is_shortage
+from npu_serving.core.shortages import cannot, cannot_read, is_shortage
 from npu_serving.formats.triton.schema import Config
 
 log = logging.getLogger(__name__)
@@ -122,4 +122,4 @@ def _subfolders(folder: Path) -> list[Path]:
     try:
         return [each for each in folder.iterdir() if _counts(each.name) and each.is_dir()]
     except OSError as error:
-        raise bad_setup(f"cannot read {folder}: {error.strerror}") from None
+        raise cannot_read(folder, error) from None

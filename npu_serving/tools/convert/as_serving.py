@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature
 from npu_serving.formats import folder, onnx_graph, paddle_weights, program_desc, read_model
 from npu_serving.formats.damage import check_is_there
@@ -33,7 +34,7 @@ def read_source(job: Job, flags: StockFlags) -> tuple[ModelSpec, Signature]:
     try:
         files, signature = _read_files(job.model, flags)
     except OSError as error:
-        raise bad_setup(f"cannot read {error.filename or job.model}: {error.strerror}") from None
+        raise cannot_read(error.filename or job.model, error) from None
     aliases = (flags.feed_alias_names, flags.fetch_alias_names)
     spec = ModelSpec(job.model.absolute().name, files, signature, job.options)
     return spec, serving_conf.as_stock_declares(signature, *aliases)

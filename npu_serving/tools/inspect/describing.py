@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from npu_serving.convert.proofs.rows import why_not_batch
 from npu_serving.core.datatypes import name_of
-from npu_serving.core.errors import ServingError, bad_setup
+from npu_serving.core.errors import ServingError
+from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Format, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.formats.om_file import read_om
@@ -32,7 +33,7 @@ def describe(subject: Subject) -> Description:
         readers = {Format.ONNX: _onnx_file, Format.OM: _compiled}
         return readers.get(subject.spec.files.format, _paddle)(subject)
     except OSError as error:
-        raise bad_setup(f"cannot read {error.filename or subject.path}: {error.strerror}") from None
+        raise cannot_read(error.filename or subject.path, error) from None
 
 
 def _onnx_file(subject: Subject) -> Description:
