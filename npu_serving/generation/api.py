@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 from npu_serving.core.errors import ServingError, bad_setup, invalid
 from npu_serving.core.spec import EngineOptions, default_cache_dir
+from npu_serving.deployment.plan import Placement
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.model import LanguageModel, Prepared
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.prompts import Chat
 from npu_serving.generation.text.stream import Piece
-from npu_serving.repository.plan import Placement
 
 __all__ = ["Generator", "Piece", "from_pretrained"]
 

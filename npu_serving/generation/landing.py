@@ -13,6 +13,8 @@ from npu_serving.convert import cache
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
 from npu_serving.core.snapshot import Snapshot
+from npu_serving.deployment.plan import Share
+from npu_serving.deployment.spread import spread
 from npu_serving.devices.card import Card
 from npu_serving.devices.cuda import has_driver
 from npu_serving.devices.discovery import Survey, survey
@@ -25,8 +27,6 @@ from npu_serving.generation.worker.decoder import BuiltDecoder
 from npu_serving.generation.worker.exported import ExportedDecoder, read_export
 from npu_serving.generation.worker.jobs import Decoder
 from npu_serving.generation.working_memory import working_memory
-from npu_serving.repository.plan import Share
-from npu_serving.repository.spread import spread
 
 log = logging.getLogger(__name__)
 

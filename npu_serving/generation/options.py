@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npu_serving.core.spec import EngineOptions
-from npu_serving.repository.plan import Placement
+from npu_serving.deployment.plan import Placement
 from npu_serving.runtime.runner import MakeRoom
 
 

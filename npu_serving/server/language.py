@@ -6,9 +6,9 @@ from npu_serving.catalog.engines.language import LanguageEngine
 from npu_serving.catalog.fixed import only_row
 from npu_serving.catalog.interface import Catalog, Row
 from npu_serving.catalog.served import Served
+from npu_serving.deployment.model import Model
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.protocols.paddle.chooser import Chooser
-from npu_serving.repository.model import Model
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
 from npu_serving.server.workload import Workload

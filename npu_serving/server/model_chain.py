@@ -9,10 +9,10 @@ from npu_serving.catalog.fixed import FixedCatalog
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Servable
+from npu_serving.deployment.model import Model
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.deployment.reloading import Reloading, touched_at
 from npu_serving.protocols.paddle.service import Choice, GeneralModelService, add_methods
-from npu_serving.repository.model import Model
-from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.reloading import Reloading, touched_at
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.chain import Chain
 from npu_serving.scheduling.reply_cache import Replies, ReplyCache

@@ -10,7 +10,7 @@ import orjson
 
 from npu_serving import __version__
 from npu_serving.core.background import Tasks, in_background
-from npu_serving.repository.routes import wanted_kind
+from npu_serving.deployment.routes import wanted_kind
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.card_watch import CardWatch
 from npu_serving.server.status import Document, device_statuses, index_of

@@ -11,8 +11,8 @@ from npu_serving.catalog.store.options import StoreOptions
 from npu_serving.catalog.store.store import Store
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
+from npu_serving.deployment.model import Model
 from npu_serving.protocols.paddle.chooser import Chooser
-from npu_serving.repository.model import Model
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
 from npu_serving.server.workload import Workload

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.deployment.plan import ModelPlan
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
-from npu_serving.repository.plan import ModelPlan
 from npu_serving.sealing.opening import key_for, vault_for
 from npu_serving.server.key_exchange import KeyExchange
 from npu_serving.server.model_chain import ChainOrder, ModelChain

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.pools import Pools
 from npu_serving.core.spec import EngineOptions, ModelSpec, default_cache_dir
+from npu_serving.deployment.plan import ModelPlan, Placement
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.formats import read_model
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.repository.plan import ModelPlan, Placement
 from npu_serving.settings.flags import FLAGS, Settings
 from npu_serving.settings.idle import without_effect
 from npu_serving.settings.logs import apply_log_settings

@@ -5,12 +5,12 @@ from pathlib import Path
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.device import Device
 from npu_serving.core.spec import EngineOptions
+from npu_serving.deployment.plan import Placement
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.checkpoint.shares import Checkpoint
 from npu_serving.generation.graph.compiling import built_for_card
 from npu_serving.generation.landing import Lander
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
-from npu_serving.repository.plan import Placement
 
 
 class CardDecoder:

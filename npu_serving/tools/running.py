@@ -9,8 +9,8 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Outcome, Patient, Request
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
-from npu_serving.repository.model import Model
-from npu_serving.repository.plan import ModelPlan, Placement
+from npu_serving.deployment.model import Model
+from npu_serving.deployment.plan import ModelPlan, Placement
 
 
 class Running:

@@ -13,7 +13,7 @@ from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Layout, Request
-from npu_serving.repository.deployment import LoopClock
+from npu_serving.deployment.deployment import LoopClock
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.scheduling.dispatcher import Dispatcher

@@ -10,8 +10,8 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Layout, Outcome, Request, Servable
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.model import Model
 from npu_serving.formats.triton.schema import new_config
-from npu_serving.repository.model import Model
 from npu_serving.scheduling.stats import RunStats
 from npu_serving.scheduling.traffic import Traffic
 

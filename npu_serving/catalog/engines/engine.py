@@ -8,8 +8,8 @@ from npu_serving.catalog.statistics import Statistics
 from npu_serving.core.request import Layout, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.model import Model
 from npu_serving.formats.triton.schema import Config
-from npu_serving.repository.model import Model
 from npu_serving.scheduling.traffic import Traffic
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from npu_serving.catalog.engines.order import Order
 from npu_serving.core import values
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.deployment.plan import Placement, Share
+from npu_serving.deployment.spread import spread
 from npu_serving.devices.cuda import has_driver
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.schema import SCHEMA, Config, word
-from npu_serving.repository.plan import Placement, Share
-from npu_serving.repository.spread import spread
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from npu_serving.core.spec import EngineOptions
+from npu_serving.deployment.plan import Placement
 from npu_serving.formats.triton.reading import Mistake, Place
 from npu_serving.formats.triton.schema import Config
 from npu_serving.generation.options import LanguageOptions
-from npu_serving.repository.plan import Placement
 from npu_serving.runtime.runner import FilesAtHand, MakeRoom
 
 log = logging.getLogger(__name__)

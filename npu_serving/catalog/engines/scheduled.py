@@ -12,9 +12,9 @@ from npu_serving.catalog.engines.wiring import control_spec
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
+from npu_serving.deployment.deployment import LoopClock
 from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
-from npu_serving.repository.deployment import LoopClock
 from npu_serving.scheduling.controls import Controls, Signal, State
 from npu_serving.scheduling.feeder import Feeder, Policy, Seat
 from npu_serving.scheduling.forming import BatchRule

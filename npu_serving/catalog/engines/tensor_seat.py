@@ -10,7 +10,7 @@ from npu_serving.catalog.statistics import Statistics
 from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import Callers, Outcome, Request, wanted_by
 from npu_serving.core.tenants import WITHHELD, is_shared
-from npu_serving.repository.model import Model
+from npu_serving.deployment.model import Model
 from npu_serving.runtime.runner import as_serving_error
 
 _MAY_BE_ONES_FAULT = (Cause.ENGINE, Cause.INVALID_INPUT, Cause.CRASH)

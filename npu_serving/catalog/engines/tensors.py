@@ -22,12 +22,12 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Layout
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec, Signature
 from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.model import Model
+from npu_serving.deployment.plan import ModelPlan, Placement
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.repository.model import Model
-from npu_serving.repository.plan import ModelPlan, Placement
 from npu_serving.scheduling.stats import RunStats
 
 log = logging.getLogger(__name__)

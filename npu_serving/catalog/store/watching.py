@@ -10,7 +10,7 @@ from npu_serving.catalog.store.assembly import Copy
 from npu_serving.catalog.store.store import Store
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
-from npu_serving.repository.reloading import TOUCH_FILE, TOUCH_POLL_SECONDS, touched_at
+from npu_serving.deployment.reloading import TOUCH_FILE, TOUCH_POLL_SECONDS, touched_at
 
 log = logging.getLogger(__name__)
 

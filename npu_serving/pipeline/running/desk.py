@@ -8,9 +8,9 @@ from typing import Any
 
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.request import Request
+from npu_serving.deployment.model import Model
 from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import ModelOrder
-from npu_serving.repository.model import Model
 from npu_serving.scheduling.traffic import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.wire.connection import for_caller

@@ -9,12 +9,12 @@ from typing import Any, cast
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request
+from npu_serving.deployment.deployment import LoopClock
 from npu_serving.pipeline.plan import Node
 from npu_serving.pipeline.running.desk import Desk
 from npu_serving.pipeline.running.host import Host
 from npu_serving.pipeline.running.journey import PHASES, VISIT, Journey, Visit
 from npu_serving.pipeline.running.lane import Occupancy, Station
-from npu_serving.repository.deployment import LoopClock
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats
 

@@ -12,6 +12,8 @@ from typing import Any
 from npu_serving.catalog.fixed import FixedCatalog
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
+from npu_serving.deployment.deployment import LoopClock
+from npu_serving.deployment.model import Model
 from npu_serving.pipeline.plan import MESSAGE, HostPlan, PipelinePlan
 from npu_serving.pipeline.running import insight
 from npu_serving.pipeline.running.desk import Desk
@@ -24,8 +26,6 @@ from npu_serving.pipeline.running.stage import Stage
 from npu_serving.pipeline.running.trace import TraceFile
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
-from npu_serving.repository.deployment import LoopClock
-from npu_serving.repository.model import Model
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.graph import Graph, Step

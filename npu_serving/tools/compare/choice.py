@@ -7,8 +7,8 @@ from pathlib import Path
 from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.spec import EngineOptions, Format
+from npu_serving.deployment.plan import Placement
 from npu_serving.devices.cuda import has_driver
-from npu_serving.repository.plan import Placement
 
 _PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 _ON_THE_CPU = Placement(fallback=False)

@@ -19,8 +19,8 @@ from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions, Format, ModelSpec
 from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.plan import Placement
 from npu_serving.formats import read_model
-from npu_serving.repository.plan import Placement
 from npu_serving.tools.convert.report import Check
 from npu_serving.tools.running import Running
 

@@ -8,13 +8,13 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Format, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
+from npu_serving.deployment.probe import signature_objection
 from npu_serving.formats.om_file import read_om
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.formats.safetensors_header import read_header
 from npu_serving.generation.checkpoint.architecture import read_architecture
 from npu_serving.generation.checkpoint.files import Kind, read_object
 from npu_serving.generation.checkpoint.tensors import weight_files
-from npu_serving.repository.probe import signature_objection
 from npu_serving.tools.inspect import onnx_facts, paddle_batching, starter
 from npu_serving.tools.inspect.description import Batching, Description, Tensor, Weights, counted
 from npu_serving.tools.inspect.subject import Subject

@@ -7,7 +7,7 @@ from typing import cast
 from npu_serving.backends.interface import Backend
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format
-from npu_serving.repository.plan import ModelPlan, Placement
+from npu_serving.deployment.plan import ModelPlan, Placement
 
 _FORMATS = {
     "ascend": {Format.PADDLE, Format.PIR, Format.ONNX, Format.OM},

@@ -9,11 +9,11 @@ from npu_serving.core.background import in_background
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
-from npu_serving.repository.deployment import Deployment
-from npu_serving.repository.guard import Check, Inaccurate, stricter
-from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.routes import Route
-from npu_serving.repository.spread import spread
+from npu_serving.deployment.deployment import Deployment
+from npu_serving.deployment.guard import Check, Inaccurate, stricter
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.deployment.routes import Route
+from npu_serving.deployment.spread import spread
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.stats import RunStats
 

@@ -2,7 +2,7 @@
 
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import bad_setup
-from npu_serving.repository.plan import Placement
+from npu_serving.deployment.plan import Placement
 
 
 def spread(kind: str, placement: Placement) -> dict[Device, int]:

@@ -16,18 +16,18 @@ from npu_serving.core.request import Layout, Request
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
-from npu_serving.repository.audit.auditor import Auditor, Findings
-from npu_serving.repository.audit.blaming import Step
-from npu_serving.repository.audit.reference import in_fp32_on_cpu, own_framework
-from npu_serving.repository.cures import without
-from npu_serving.repository.deployment import Deployment
-from npu_serving.repository.fallback import Landing, land
-from npu_serving.repository.files import with_own_files
-from npu_serving.repository.guard import Check, Inaccurate
-from npu_serving.repository.layouts import Misfit, Oversized
-from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.routes import Route, routes_for, wanted_kind
-from npu_serving.repository.standby import Standby
+from npu_serving.deployment.audit.auditor import Auditor, Findings
+from npu_serving.deployment.audit.blaming import Step
+from npu_serving.deployment.audit.reference import in_fp32_on_cpu, own_framework
+from npu_serving.deployment.cures import without
+from npu_serving.deployment.deployment import Deployment
+from npu_serving.deployment.fallback import Landing, land
+from npu_serving.deployment.files import with_own_files
+from npu_serving.deployment.guard import Check, Inaccurate
+from npu_serving.deployment.layouts import Misfit, Oversized
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.deployment.routes import Route, routes_for, wanted_kind
+from npu_serving.deployment.standby import Standby
 from npu_serving.scheduling.rows import Pieces
 from npu_serving.scheduling.stats import RunStats
 from npu_serving.scheduling.traffic import traffic_of

@@ -13,11 +13,11 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import ALONE
 from npu_serving.core.tensors import Tensors
-from npu_serving.repository.guard import Check, Guard, Inaccurate
-from npu_serving.repository.layouts import Layouts
-from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.probe import find_known_good, may_pad_rows, signature_objection
-from npu_serving.repository.routes import Route
+from npu_serving.deployment.guard import Check, Guard, Inaccurate
+from npu_serving.deployment.layouts import Layouts
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.deployment.probe import find_known_good, may_pad_rows, signature_objection
+from npu_serving.deployment.routes import Route
 from npu_serving.runtime.runner import Loaded, Runner, State, as_serving_error
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.runtime.threads import ThreadRunner

@@ -25,8 +25,8 @@ from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError, WrongOnCard
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.plan import ModelPlan
 from npu_serving.formats import portable
-from npu_serving.repository.plan import ModelPlan
 from npu_serving.runtime.runner import Loaded, Runner, run_once
 
 log = logging.getLogger(__name__)

@@ -14,13 +14,13 @@ from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.repository.audit import reference
-from npu_serving.repository.audit.blaming import STEPS, Blamer, Disagreement, Step
-from npu_serving.repository.audit.comparing import Comparer
-from npu_serving.repository.audit.evidence import Evidence
-from npu_serving.repository.audit.samples import Sample, copied, samples_of
-from npu_serving.repository.deployment import Deployment
-from npu_serving.repository.plan import ModelPlan
+from npu_serving.deployment.audit import reference
+from npu_serving.deployment.audit.blaming import STEPS, Blamer, Disagreement, Step
+from npu_serving.deployment.audit.comparing import Comparer
+from npu_serving.deployment.audit.evidence import Evidence
+from npu_serving.deployment.audit.samples import Sample, copied, samples_of
+from npu_serving.deployment.deployment import Deployment
+from npu_serving.deployment.plan import ModelPlan
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Outcome, Patient, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.repository.audit.comparing import Comparer, Difference, nudged
-from npu_serving.repository.audit.reference import Reference
-from npu_serving.repository.audit.samples import Sample
-from npu_serving.repository.deployment import Deployment
+from npu_serving.deployment.audit.comparing import Comparer, Difference, nudged
+from npu_serving.deployment.audit.reference import Reference
+from npu_serving.deployment.audit.samples import Sample
+from npu_serving.deployment.deployment import Deployment
 
 Step = Literal["batching", "padding", "fp16", "conversion"]
 STEPS: tuple[Step, ...] = ("batching", "padding", "fp16", "conversion")

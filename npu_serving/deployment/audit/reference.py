@@ -13,8 +13,8 @@ from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
-from npu_serving.repository.plan import ModelPlan, Placement
-from npu_serving.repository.routes import Route
+from npu_serving.deployment.plan import ModelPlan, Placement
+from npu_serving.deployment.routes import Route
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.worker import Worker
 

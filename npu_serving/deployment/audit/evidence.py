@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from npu_serving.repository.audit.blaming import Disagreement
+from npu_serving.deployment.audit.blaming import Disagreement
 
 _REMEMBERED = 32
 _LEAST_INPUTS = 3

@@ -12,8 +12,8 @@ from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.request import Joinable, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
-from npu_serving.repository.model import Model
-from npu_serving.repository.plan import ModelPlan
+from npu_serving.deployment.model import Model
+from npu_serving.deployment.plan import ModelPlan
 
 log = logging.getLogger(__name__)
 

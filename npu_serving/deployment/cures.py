@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from npu_serving.repository.audit.blaming import Step
-from npu_serving.repository.guard import stricter
-from npu_serving.repository.plan import ModelPlan
-from npu_serving.repository.routes import Route
+from npu_serving.deployment.audit.blaming import Step
+from npu_serving.deployment.guard import stricter
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.deployment.routes import Route
 
 
 def without(step: Step, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan, list[Route]]:

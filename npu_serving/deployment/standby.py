@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
-from npu_serving.repository.deployment import Deployment, LoopClock
-from npu_serving.repository.fallback import Landing
-from npu_serving.repository.plan import ModelPlan
+from npu_serving.deployment.deployment import Deployment, LoopClock
+from npu_serving.deployment.fallback import Landing
+from npu_serving.deployment.plan import ModelPlan
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats
