@@ -7,11 +7,11 @@ from pathlib import Path
 
 from setuptools import Distribution, Extension, setup
 
-NATIVE = Path("npu_serving/wire/http2/native")
+NATIVE = Path("npu_serving/transport/http2/native")
 
 # Optional: where it does not compile, the install goes on and gRPC uses the h2 library.
 nghttp2 = Extension(
-    "npu_serving.wire.http2._nghttp2",
+    "npu_serving.transport.http2._nghttp2",
     sources=sorted(map(str, NATIVE.glob("*.c"))),
     depends=sorted(map(str, NATIVE.glob("*.h"))),
     libraries=["dl"],

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rounds import Turn
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.spec import EngineOptions
 from npu_serving.formats import read_model
 from tests.support.paths import CACHE

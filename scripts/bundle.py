@@ -14,7 +14,7 @@ from pathlib import Path
 from build_wheel import ROOT, build_wheel
 
 from npu_serving import __version__
-from npu_serving.convert.converters import PIR_CONVERTER
+from npu_serving.compiler.converters import PIR_CONVERTER
 
 FORMAT_VERSION = 1
 GLIBC_MINOR = 28

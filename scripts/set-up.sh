@@ -11,7 +11,7 @@ dev) project='.[dev]' proof=pytest ;;
 *) echo "usage: $0 base|tools|dev" >&2 && exit 2 ;;
 esac
 stamps=.venv/set-up
-wanted=$(cat pyproject.toml constraints.txt setup.py npu_serving/wire/http2/native/* | cksum)
+wanted=$(cat pyproject.toml constraints.txt setup.py npu_serving/transport/http2/native/* | cksum)
 
 # An environment that someone filled by hand is theirs to keep up.
 [ ! -d $stamps ] && [ -x .venv/bin/npu-serving ] && [ -x ".venv/bin/$proof" ] && exit

@@ -96,7 +96,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace, settings: "Settings", stack: ExitStack) -> "Findings | None":
-    from npu_serving.convert.references import write_references
+    from npu_serving.compiler.references import write_references
     from npu_serving.settings.resolve import engine_options
     from npu_serving.tools.compare.choice import own_engine, read_choice
     from npu_serving.tools.compare.comparison import Comparison

@@ -41,10 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from npu_serving.devices.placement import parse_npu_ids
-    from npu_serving.doctor.docker import docker_run
-    from npu_serving.doctor.examine import examine
-    from npu_serving.doctor.host import read_host
-    from npu_serving.doctor.report import as_json, write_bundle
+    from npu_serving.tools.doctor.docker import docker_run
+    from npu_serving.tools.doctor.examine import examine
+    from npu_serving.tools.doctor.host import read_host
+    from npu_serving.tools.doctor.report import as_json, write_bundle
 
     wanted = None if args.npu_ids is None else parse_npu_ids(args.npu_ids)
     host, line = read_host(), None

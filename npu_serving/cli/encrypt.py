@@ -7,8 +7,8 @@ from pathlib import Path
 
 from npu_serving.core import values
 from npu_serving.core.errors import bad_setup
+from npu_serving.encryption.keys import read_key, write_new_key
 from npu_serving.formats.folder import SEALED, is_encrypted
-from npu_serving.sealing.keys import read_key, write_new_key
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,8 +60,8 @@ def _encrypt(model: Path, output: Path, key: bytes) -> None:
 
 def _seal(source: Path, output: Path, key: bytes) -> None:
     from npu_serving.core.spec import EngineOptions
+    from npu_serving.encryption.sealed import seal
     from npu_serving.formats import read_model
-    from npu_serving.sealing.sealed import seal
 
     if is_encrypted(source):
         raise bad_setup(f"{source} is encrypted already")

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from npu_serving.convert import converters
+    from npu_serving.compiler import converters
 
     folder = converters.install_pir_converter(args.cache_dir)
     print(f"{converters.PIR_CONVERTER} is in {folder}")

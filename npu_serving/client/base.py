@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from npu_serving.client.address import Address, parse_address
-from npu_serving.client.dialects.causes import too_large
-from npu_serving.client.dialects.interface import PATH, Call, Dialect, Trust
+from npu_serving.client.transports.causes import too_large
+from npu_serving.client.transports.interface import PATH, Call, Dialect, Trust
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Signature
 from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
-from npu_serving.wire.compression import gzip
+from npu_serving.transport.compression import gzip
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Endpoints: TypeAlias = str | Sequence[str]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from npu_serving.client import replies, requests
 from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, at_least, bad_setup
 from npu_serving.client.cluster import Cluster
-from npu_serving.client.dialects.brpc import Brpc
 from npu_serving.client.feeds import Feed, FetchNames, fed_tensors, fetch_names
+from npu_serving.client.transports.brpc import Brpc
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
 
 _DRAW = random.SystemRandom()  # The caller's seeded generator is not ours to advance.

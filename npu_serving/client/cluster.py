@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from npu_serving.client.address import Address
-from npu_serving.client.dialects.interface import Call
 from npu_serving.client.pool import Pool
+from npu_serving.client.transports.interface import Call
 from npu_serving.client.waiting import Waiter
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from npu_serving.client.address import Address
-from npu_serving.client.dialects.interface import Answer, Call, Dialect
+from npu_serving.client.transports.interface import Answer, Call, Dialect
 from npu_serving.client.waiting import Waiter, seconds_until
 
 _CONNECT_SECONDS = 2.0  # As the stock client; then the next server gets its turn.

@@ -8,7 +8,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 import orjson
 
 from npu_serving.client.address import Address
-from npu_serving.client.dialects.interface import Trust
+from npu_serving.client.transports.interface import Trust
 from npu_serving.core.errors import Cause, ServingError, quoted
 
 

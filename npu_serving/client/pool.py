@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from npu_serving.client.address import Address
 from npu_serving.client.connection import Connection, open_socket
-from npu_serving.client.dialects.grpc import Grpc
-from npu_serving.client.dialects.interface import Answer, Call, Dialect, Trust
+from npu_serving.client.transports.grpc import Grpc
+from npu_serving.client.transports.interface import Answer, Call, Dialect, Trust
 from npu_serving.client.waiting import Waiter
 
 _MOST_IDLE = 100

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.convert.om_manifest import TAIL_FILE
+from npu_serving.compiler.om_manifest import TAIL_FILE
 from npu_serving.core.background import in_background
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format

@@ -9,16 +9,16 @@ from importlib import import_module
 from typing import Any
 
 from npu_serving.backends.interface import Build
-from npu_serving.convert import accuracy, agreement, atc_options, cache, detectors
-from npu_serving.convert.examples import (
+from npu_serving.compiler import accuracy, agreement, atc_options, cache, detectors
+from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,
     own_inputs,
     roomy_shapes,
 )
-from npu_serving.convert.paddle_answers import paddle_answers
-from npu_serving.convert.references import read_references
+from npu_serving.compiler.paddle_answers import paddle_answers
+from npu_serving.compiler.references import read_references
 from npu_serving.core.background import in_background
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import CPU

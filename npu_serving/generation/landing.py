@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.convert import cache
+from npu_serving.compiler import cache
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
 from npu_serving.core.snapshot import Snapshot

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.client.base import BaseClient, Endpoints, bad_setup
 from npu_serving.client.cluster import Cluster
-from npu_serving.client.dialects.grpc import Grpc
+from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.waiting import Blocking, run_blocking
 from npu_serving.core.tensors import lod_key
 from npu_serving.protocols.pipeline.messages import PROFILE_KEY, RPC_PATH, Request, Response

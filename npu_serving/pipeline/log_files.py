@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npu_serving.core.log_outlets import SharedFile
 from npu_serving.core.logs import LogFormat, rotation_of_logs
-from npu_serving.pipeline.working.job import CURRENT_JOB
+from npu_serving.pipeline.worker.job import CURRENT_JOB
 
 
 def log_folder() -> Path:

@@ -13,12 +13,12 @@ from npu_serving.core.errors import Cause, ServingError, invalid
 from npu_serving.core.json_text import read_whole_json
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline import launch
+from npu_serving.pipeline.executor.front import add_json_service
+from npu_serving.pipeline.executor.start import serve_pipeline
 from npu_serving.pipeline.plan import MESSAGE, Handler, ModelOrder, Node, PipelinePlan, Seat, lanes
 from npu_serving.pipeline.predictor import LocalPredictor
-from npu_serving.pipeline.running.front import add_json_service
-from npu_serving.pipeline.running.start import serve_pipeline
-from npu_serving.pipeline.working.copies import own_copy
-from npu_serving.pipeline.working.job import Job
+from npu_serving.pipeline.worker.copies import own_copy
+from npu_serving.pipeline.worker.job import Job
 from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import model_plans
 

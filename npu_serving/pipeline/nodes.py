@@ -14,8 +14,8 @@ from npu_serving.pipeline.config import ConfigReader, LocalConfig, OpConfig, dev
 from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.plan import Handler, ModelOrder, Node, Seat
 from npu_serving.pipeline.predictor import LocalPredictor
-from npu_serving.pipeline.working.copies import own_copy
-from npu_serving.pipeline.working.handlers import OpHandler
+from npu_serving.pipeline.worker.copies import own_copy
+from npu_serving.pipeline.worker.handlers import OpHandler
 from npu_serving.scheduling.batcher import Linger
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from npu_serving.pipeline.working.job import Job
+from npu_serving.pipeline.worker.job import Job
 from npu_serving.scheduling.batcher import Linger
 from npu_serving.settings.flags import Settings
 

@@ -15,7 +15,7 @@ from npu_serving.pipeline.log_files import log_folder
 from npu_serving.pipeline.nodes import NodeMaker
 from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.plan import MESSAGE, HostPlan, Node, PipelinePlan, lanes
-from npu_serving.pipeline.working.handlers import PACKER, UNPACKER, pack_with, unpack_with
+from npu_serving.pipeline.worker.handlers import PACKER, UNPACKER, pack_with, unpack_with
 from npu_serving.scheduling.graph import in_order
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.config_file import parse_settings

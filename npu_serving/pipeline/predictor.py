@@ -15,8 +15,8 @@ from npu_serving.core.tensors import Array, Tensors, lod_key, lod_levels
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.feeds import checked_inputs, with_open_images
 from npu_serving.pipeline.plan import ModelOrder
-from npu_serving.pipeline.working import model_calls
-from npu_serving.pipeline.working.job import CURRENT_JOB
+from npu_serving.pipeline.worker import model_calls
+from npu_serving.pipeline.worker.job import CURRENT_JOB
 from npu_serving.settings.resolve import model_plans
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from npu_serving.core.errors import Cause, ServingError, invalid
 from npu_serving.core.json_text import read_json
 from npu_serving.core.offload import result_of
 from npu_serving.core.pieces import Bytes
-from npu_serving.wire.call import check_may_manage
-from npu_serving.wire.connection import for_caller
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.refusals import counted
-from npu_serving.wire.routes import Routes
-from npu_serving.wire.statuses import STATUS_OF
+from npu_serving.transport.call import check_may_manage
+from npu_serving.transport.connection import for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import Routes
+from npu_serving.transport.statuses import STATUS_OF
 
 log = logging.getLogger(__name__)
 

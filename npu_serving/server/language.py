@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from npu_serving.catalog.engines.language import LanguageEngine
-from npu_serving.catalog.fixed import only_row
-from npu_serving.catalog.interface import Catalog, Row
-from npu_serving.catalog.served import Served
 from npu_serving.deployment.model import Model
 from npu_serving.generation.options import LanguagePlan
+from npu_serving.models.fixed import only_row
+from npu_serving.models.interface import Catalog, Row
+from npu_serving.models.kinds.language import LanguageEngine
+from npu_serving.models.served import Served
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
 from npu_serving.server.workload import Workload
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.routes import Routes
 
 
 class _One(Catalog):

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 
-from npu_serving.catalog.custom_metrics import histogram
 from npu_serving.core import dropped_lines
 from npu_serving.core.errors import Cause
+from npu_serving.models.custom_metrics import histogram
 from npu_serving.runtime.runner import ERRORS_BY_DEVICE
 from npu_serving.scheduling.stats import CallStats
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document
 from npu_serving.server.workload import Samples, Workload
-from npu_serving.wire.refusals import REFUSALS
+from npu_serving.transport.refusals import REFUSALS
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from npu_serving.catalog.fixed import FixedCatalog
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Servable
 from npu_serving.deployment.model import Model
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.reloading import Reloading, touched_at
+from npu_serving.models.fixed import FixedCatalog
 from npu_serving.protocols.paddle.service import Choice, GeneralModelService, add_methods
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.chain import Chain
@@ -19,7 +19,7 @@ from npu_serving.scheduling.reply_cache import Replies, ReplyCache
 from npu_serving.server.key_exchange import KeyExchange
 from npu_serving.server.ocr_chain import OcrChain
 from npu_serving.server.workload import Workload
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.routes import Routes
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.catalog.custom_metrics import Family, Labels, Sample, histogram
-from npu_serving.catalog.interface import Catalog
-from npu_serving.catalog.served import Served
-from npu_serving.catalog.statistics import COMPUTE, FIRST_REPLY_BOUNDS_MS, REASONS, Duration
+from npu_serving.models.custom_metrics import Family, Labels, Sample, histogram
+from npu_serving.models.interface import Catalog
+from npu_serving.models.served import Served
+from npu_serving.models.statistics import COMPUTE, FIRST_REPLY_BOUNDS_MS, REASONS, Duration
 from npu_serving.server.status import Document
 
 _TIMED = {"request": "success", "queue": "queue", **{name: name for name in COMPUTE}}

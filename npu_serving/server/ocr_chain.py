@@ -15,7 +15,7 @@ from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
 from npu_serving.scheduling.traffic import traffic_of
-from npu_serving.wire.connection import for_caller
+from npu_serving.transport.connection import for_caller
 
 _USUAL_LINE_HEIGHT = 32
 _MOST_PAGES = 256

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from importlib import import_module
 
-from npu_serving.wire.http2.choice import preload_library
+from npu_serving.transport.http2.choice import preload_library
 
-_FOR_CONNECTIONS = ("npu_serving.wire.grpc", "npu_serving.wire.tls", "cramjam")
+_FOR_CONNECTIONS = ("npu_serving.transport.grpc", "npu_serving.transport.tls", "cramjam")
 _FOR_REQUESTS = ("npu_serving.protocols.openai.service", "ml_dtypes")
 
 

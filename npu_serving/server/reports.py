@@ -16,9 +16,9 @@ from npu_serving.server.card_watch import CardWatch
 from npu_serving.server.status import Document, device_statuses, index_of
 from npu_serving.server.status_page import add_page_to
 from npu_serving.server.workload import Workload
-from npu_serving.wire.connection import for_caller
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.connection import for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.routes import Routes
 
 if TYPE_CHECKING:
     from npu_serving.server.nv_metrics import NvMetrics

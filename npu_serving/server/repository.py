@@ -4,19 +4,19 @@ import asyncio
 import logging
 from collections.abc import Iterable
 
-from npu_serving.catalog.engines.ensemble import EnsembleEngine
-from npu_serving.catalog.store import folders, watching
-from npu_serving.catalog.store.on_demand import OnDemandStore
-from npu_serving.catalog.store.options import StoreOptions
-from npu_serving.catalog.store.store import Store
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.deployment.model import Model
+from npu_serving.models.kinds.ensemble import EnsembleEngine
 from npu_serving.protocols.paddle.chooser import Chooser
+from npu_serving.repository import folders, watching
+from npu_serving.repository.on_demand import OnDemandStore
+from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.store import Store
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
 from npu_serving.server.workload import Workload
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.routes import Routes
 
 log = logging.getLogger(__name__)
 

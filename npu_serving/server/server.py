@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from npu_serving.convert.cache_limit import CacheLimit
+from npu_serving.compiler.cache_limit import CacheLimit
 from npu_serving.core.background import Tasks, end_background_work, in_background
 from npu_serving.core.cache_holds import Holds
 from npu_serving.core.heap import keep_heap_small, use_one_heap
@@ -34,11 +34,11 @@ from npu_serving.server.reports import Reports
 from npu_serving.server.status import model_outline
 from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
-from npu_serving.wire.certificates import TlsFiles
-from npu_serving.wire.connection import LINGER_SECONDS, SLOW_READER_SECONDS
-from npu_serving.wire.porch import Porch
-from npu_serving.wire.routes import Routes
-from npu_serving.wire.site import HouseRules, Site
+from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.connection import LINGER_SECONDS, SLOW_READER_SECONDS
+from npu_serving.transport.porch import Porch
+from npu_serving.transport.routes import Routes
+from npu_serving.transport.site import HouseRules, Site
 
 if TYPE_CHECKING:
     from npu_serving.protocols.openai.service import OpenAiService

@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.routes import Routes
 
 _FOLDER = Path(__file__).with_name("page")
 _TYPE_OF = {

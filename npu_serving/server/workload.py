@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from npu_serving.catalog.interface import Catalog
 from npu_serving.deployment.model import Model
+from npu_serving.models.interface import Catalog
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document, model_status
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.routes import Routes
 
 Samples = Iterable[tuple[Mapping[str, str], float]]
 """A metric's values, each with its labels."""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.deployment.plan import ModelPlan
+from npu_serving.encryption.opening import key_for, vault_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
-from npu_serving.sealing.opening import key_for, vault_for
 from npu_serving.server.key_exchange import KeyExchange
 from npu_serving.server.model_chain import ChainOrder, ModelChain
 from npu_serving.server.server import serve
@@ -20,7 +20,7 @@ from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import engine_options, model_plans, settle
 
 if TYPE_CHECKING:
-    from npu_serving.sealing.vault import Vault
+    from npu_serving.encryption.vault import Vault
 
 
 def serve_models(given: Mapping[str, Any]) -> None:

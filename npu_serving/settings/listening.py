@@ -1,6 +1,6 @@
 """From settings to a server's own options."""
 
-from npu_serving.convert.cache_limit import CacheLimit
+from npu_serving.compiler.cache_limit import CacheLimit
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import default_cache_dir
 from npu_serving.runtime.memory import RUN_LIMITS

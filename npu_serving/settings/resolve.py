@@ -21,7 +21,7 @@ from npu_serving.settings.idle import without_effect
 from npu_serving.settings.logs import apply_log_settings
 
 if TYPE_CHECKING:
-    from npu_serving.sealing.vault import Vault
+    from npu_serving.encryption.vault import Vault
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.convert import accuracy, cache, detectors, om
-from npu_serving.convert.examples import (
+from npu_serving.compiler import accuracy, cache, detectors, om
+from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,
     own_inputs,
     roomy_shapes,
 )
-from npu_serving.convert.om_manifest import Compiled, facts_of
-from npu_serving.convert.paddle_answers import paddle_answers
-from npu_serving.convert.references import write_references
+from npu_serving.compiler.om_manifest import Compiled, facts_of
+from npu_serving.compiler.paddle_answers import paddle_answers
+from npu_serving.compiler.references import write_references
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.spec import Format, ModelSpec

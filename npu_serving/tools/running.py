@@ -4,7 +4,7 @@ import asyncio
 import math
 from dataclasses import replace
 
-from npu_serving.convert.examples import roomy_shapes
+from npu_serving.compiler.examples import roomy_shapes
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Outcome, Patient, Request
 from npu_serving.core.spec import ModelSpec, Signature

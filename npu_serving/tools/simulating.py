@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from npu_serving.convert import halving
-from npu_serving.convert.half_range import shrink_masks, shrink_variances
-from npu_serving.convert.preparation.preparing import with_plain_nodes
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler import halving
+from npu_serving.compiler.half_range import shrink_masks, shrink_variances
+from npu_serving.compiler.preparation.preparing import with_plain_nodes
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.progress import working

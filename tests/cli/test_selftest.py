@@ -12,9 +12,9 @@ from npu_serving.backends import onnxruntime
 from npu_serving.cann.abi import FUNCTIONS
 from npu_serving.cann.hccl import SIGNATURES
 from npu_serving.core.device import CPU
-from npu_serving.selftest.checks import Trial
-from npu_serving.selftest.models import BUILT_IN
-from npu_serving.selftest.trials import cases_of
+from npu_serving.tools.selftest.checks import Trial
+from npu_serving.tools.selftest.models import BUILT_IN
+from npu_serving.tools.selftest.trials import cases_of
 from tests.support.emulator import Emulator
 from tests.support.paths import ROOT
 
@@ -32,7 +32,7 @@ class Noted:
             print(self.name, file=file)
         return self.function(*arguments)
 
-if "npu_serving.selftest.on_card" in sys.orig_argv:
+if "npu_serving.tools.selftest.on_card" in sys.orig_argv:
     find = ctypes.CDLL.__getitem__
     ctypes.CDLL.__getitem__ = lambda self, name: Noted(name, find(self, name))
 """

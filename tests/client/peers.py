@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler
 import grpc
 
 from npu_serving.protocols.paddle.messages import EXACT
-from npu_serving.wire.brpc_frames import RpcMeta
+from npu_serving.transport.brpc_frames import RpcMeta
 
 SERVICE = "baidu.paddle_serving.predictor.general_model.GeneralModelService"
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.deploy.programs import reserved_ports, started
-from tests.express.bursts import kserve
+from tests.fast_path.bursts import kserve
 from tests.support.emulator import Emulator
 from tests.support.language import tiny
 from tests.support.paths import ROOT

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from tritonclient.grpc.service_pb2 import LogSettingsRequest
 
-from npu_serving.wire.brpc_frames import RpcMeta, frame
+from npu_serving.transport.brpc_frames import RpcMeta, frame
 from tests.deploy.load import Load
 from tests.deploy.programs import reserved_ports, started
 from tests.packaging.installing import need

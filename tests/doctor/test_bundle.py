@@ -6,10 +6,10 @@ import zipfile
 import pytest
 
 from npu_serving.core.errors import ServingError
-from npu_serving.doctor.host import Host
-from npu_serving.doctor.logs import recent_logs
-from npu_serving.doctor.report import write_bundle
-from npu_serving.doctor.scrub import scrub
+from npu_serving.tools.doctor.host import Host
+from npu_serving.tools.doctor.logs import recent_logs
+from npu_serving.tools.doctor.report import write_bundle
+from npu_serving.tools.doctor.scrub import scrub
 
 ERROR = (
     "[ERROR] RUNTIME(812,python3):2025-03-01-10:02:11.123.456 [stream.cc:1510]812 GetError: "

@@ -6,8 +6,8 @@ import pytest
 from npu_serving.core.errors import ServingError
 from npu_serving.devices.card import Card
 from npu_serving.devices.discovery import Survey
-from npu_serving.doctor.docker import docker_run, image_for
-from npu_serving.doctor.host import CONTROL_NODES, Host, Node, NpuSmi
+from npu_serving.tools.doctor.docker import docker_run, image_for
+from npu_serving.tools.doctor.host import CONTROL_NODES, Host, Node, NpuSmi
 
 CARDS = [Card(id=n, name="310P3", health="OK") for n in (4, 5, 6)]
 PATHS = ("/dev/davinci4", "/dev/davinci5", "/dev/davinci6", *CONTROL_NODES)

@@ -4,8 +4,8 @@ import pytest
 
 from npu_serving.devices.card import Card
 from npu_serving.devices.discovery import Survey
-from npu_serving.doctor.driver import check_driver, check_nodes, check_permissions
-from npu_serving.doctor.host import CONTROL_NODES, Host, Node, read_host
+from npu_serving.tools.doctor.driver import check_driver, check_nodes, check_permissions
+from npu_serving.tools.doctor.host import CONTROL_NODES, Host, Node, read_host
 from tests.devices.hosts import needs_bare_host
 
 pytestmark = needs_bare_host

@@ -7,14 +7,14 @@ import pytest
 
 from npu_serving.cann import abi
 from npu_serving.cann.toolkit import Toolkit
-from npu_serving.doctor.atc import (
+from npu_serving.tools.doctor.atc import (
     Interpreter,
     check_atc,
     check_atc_libpython,
     check_atc_python,
     judge_interpreter,
 )
-from npu_serving.doctor.cann import check_features, check_libraries, check_toolkit
+from npu_serving.tools.doctor.cann import check_features, check_libraries, check_toolkit
 from tests.devices.hosts import build_library, needs_bare_host
 
 pytestmark = needs_bare_host

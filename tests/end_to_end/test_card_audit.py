@@ -8,8 +8,8 @@ import onnx
 import onnx.parser
 import pytest
 
-from npu_serving.convert import cache
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler import cache
+from npu_serving.compiler.to_onnx import to_onnx
 from tests.end_to_end.cards import on_cards, where
 from tests.end_to_end.test_batching import at_once
 from tests.support import onnx_models, paddle_models

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import Cause
-from tests.convert.sweep.programs import saved
+from tests.compiler.sweep.programs import saved
 from tests.end_to_end.cards import on_cards
 from tests.support.emulator import Emulator
 from tests.support.engines import RUN_CACHE, refusal, spec_of, use_pir_converter

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.end_to_end.cards import check_affine, device, on_cards, steady_load, where
-from tests.express.bursts import burst, first_outputs, kserve
+from tests.fast_path.bursts import burst, first_outputs, kserve
 from tests.support import onnx_models, paddle_models
 from tests.support.emulator import Emulator
 from tests.support.server import RefusedError, failed_start, serving

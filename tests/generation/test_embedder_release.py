@@ -7,9 +7,9 @@ import shutil
 import weakref
 from types import SimpleNamespace
 
-from npu_serving.catalog.store.options import StoreOptions
-from npu_serving.catalog.store.store import Store
 from npu_serving.protocols.openai.service import OpenAiService
+from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.store import Store
 from tests.support.language import tiny
 from tests.support.triton import Repository
 

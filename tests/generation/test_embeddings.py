@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from safetensors.numpy import load_file
 
-from npu_serving.convert import cache
+from npu_serving.compiler import cache
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.generation.checkpoint.tensors import Tensors

@@ -15,8 +15,8 @@ from tritonclient.utils import InferenceServerException
 from npu_serving.client import Client as PaddleClient
 from npu_serving.client import HttpClient
 from npu_serving.core.errors import ServingError
-from npu_serving.wire.access import Access, AccessRules, Secrets
-from npu_serving.wire.brpc_frames import RpcMeta, frame
+from npu_serving.transport.access import Access, AccessRules, Secrets
+from npu_serving.transport.brpc_frames import RpcMeta, frame
 from tests.support.language import tiny
 from tests.support.server import INFERENCE, RefusedError, failed_start, serving
 from tests.support.triton import TRANSPORTS, Client, Repository, refused, row, streaming, x_to_y

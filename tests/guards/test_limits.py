@@ -29,7 +29,7 @@ from tests.support.wire import (
     over_grpc,
     read_to_end,
 )
-from tests.wire.http2_peer import request
+from tests.transport.http2_peer import request
 
 MIB = 1 << 20
 SMALL = encoded(floats(1, 2, 3, 4))

@@ -7,7 +7,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.log_lines import plain_line
 from npu_serving.core.redaction import log_loop_error
-from npu_serving.wire.connection import for_caller
+from npu_serving.transport.connection import for_caller
 from tests.support.pipelines import ask, running_script, write_script
 from tests.support.server import INFERENCE, RefusedError
 from tests.support.triton import Client, Repository, refused, x_to_y

@@ -7,7 +7,7 @@ from contextlib import closing
 import grpc
 import pytest
 
-from npu_serving.wire.journal import Journal
+from npu_serving.transport.journal import Journal
 from tests.support.server import INFERENCE, RefusedError, serving
 from tests.support.wire import (
     GRPC_PATH,
@@ -21,7 +21,7 @@ from tests.support.wire import (
     frame,
     grpc_channel,
 )
-from tests.wire import http2_peer as http2
+from tests.transport import http2_peer as http2
 
 GOOD, BAD = encoded(floats(1, 2, 3, 4)), encoded(floats(1))
 

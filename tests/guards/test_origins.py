@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from npu_serving.wire.origins import Origins, read_origin
+from npu_serving.transport.origins import Origins, read_origin
 from tests.support import onnx_models
 from tests.support.browser import chromium
 from tests.support.server import INFERENCE, as_json, serving

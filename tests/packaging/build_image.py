@@ -85,7 +85,7 @@ def test_the_loader_learns_the_folder_of_a_python_like_that_of_huaweis_base(imag
 
 
 def test_it_has_the_quick_path_for_grpc(image):
-    run(*image.docker_run("python3", "-c", "import npu_serving.wire.http2._nghttp2"))
+    run(*image.docker_run("python3", "-c", "import npu_serving.transport.http2._nghttp2"))
 
 
 def test_a_word_that_is_no_program_is_a_subcommand(image):

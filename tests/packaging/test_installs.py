@@ -11,7 +11,7 @@ from tests.packaging.installing import install, need, required_by, run
 from tests.support.engines import record_package
 from tests.support.paths import ROOT
 
-EXTENSION = "npu_serving/wire/http2/_nghttp2.abi3.so"
+EXTENSION = "npu_serving/transport/http2/_nghttp2.abi3.so"
 
 
 @pytest.fixture(scope="module")

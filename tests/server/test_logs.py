@@ -2,7 +2,7 @@
 
 import json
 
-from tests.express.bursts import kserve
+from tests.fast_path.bursts import kserve
 from tests.support import onnx_models
 from tests.support.pipelines import ask, ask_at_once, running_script, write_script
 from tests.support.server import serving

@@ -92,7 +92,7 @@ def document(servers):
 def words_of_routing_code():
     """What could be a path or a part of one, in every module that knows of `Routes`."""
     sources = (file.read_text() for file in (ROOT / "npu_serving").rglob("*.py"))
-    trees = (ast.parse(source) for source in sources if "wire.routes import" in source)
+    trees = (ast.parse(source) for source in sources if "transport.routes import" in source)
     values = {n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)}
     texts = {v.decode() if type(v) is bytes else v for v in values if type(v) in (str, bytes)}
     paths = {text for text in texts if re.fullmatch(r"[\w./]+", text)}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.express.bursts import burst, first_outputs, kserve
+from tests.fast_path.bursts import burst, first_outputs, kserve
 from tests.support import onnx_models
 from tests.support.server import INFERENCE, serving
 from tests.support.triton import GATED, Client, Gate, Repository, ensemble, row, x_to_y

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.express.bursts import burst, first_outputs, kserve
+from tests.fast_path.bursts import burst, first_outputs, kserve
 from tests.support.language import tiny
 from tests.support.server import serving, wait_until
 from tests.support.triton import (

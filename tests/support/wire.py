@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import grpc
 
 from npu_serving.protocols.paddle.messages import EXACT, PACKAGE, SERVICE
-from npu_serving.wire.brpc_frames import FrameReader, RpcMeta, frame
-from npu_serving.wire.limits import Limits
+from npu_serving.transport.brpc_frames import FrameReader, RpcMeta, frame
+from npu_serving.transport.limits import Limits
 from tests.support.server import INFERENCE, RefusedError
 
 Request, Response = EXACT["Request"], EXACT["Response"]

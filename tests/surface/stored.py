@@ -1,10 +1,10 @@
-from npu_serving.convert import cache, om_manifest, references
-from npu_serving.doctor import report as doctor_report
+from npu_serving.compiler import cache, om_manifest, references
+from npu_serving.encryption import sealed
 from npu_serving.formats import portable
 from npu_serving.generation.graph import manifest as decoder_manifest
-from npu_serving.sealing import sealed
-from npu_serving.selftest import report as selftest_report
 from npu_serving.settings import config_file
+from npu_serving.tools.doctor import report as doctor_report
+from npu_serving.tools.selftest import report as selftest_report
 
 
 def versions():

@@ -3,7 +3,7 @@
 import sys
 
 from npu_serving.cli.main import main
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.routes import Routes
 
 if __name__ == "__main__":
     tables, make = [], Routes.__init__

@@ -3,7 +3,7 @@ import onnx
 import pytest
 import yaml
 
-from npu_serving.convert.accuracy import departure, measure, objection, tolerance_for
+from npu_serving.compiler.accuracy import departure, measure, objection, tolerance_for
 from tests.support import onnx_models
 from tests.support.commands import error_of, npu_serving, reported
 from tests.support.language import tiny

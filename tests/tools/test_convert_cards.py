@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npu_serving.convert.references import read_references
+from npu_serving.compiler.references import read_references
 from npu_serving.core.spec import EngineOptions
 from npu_serving.formats import read_model
 from npu_serving.tools.convert import amct

@@ -13,13 +13,13 @@ from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.backends.ascend.split import SplitInstance
 from npu_serving.backends.interface import Build, Instance, with_proof
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
-from npu_serving.convert import cache, detectors, om
-from npu_serving.convert.atc_options import log_precision
-from npu_serving.convert.gears import spelled
-from npu_serving.convert.gears_plan import has_ranges
-from npu_serving.convert.gears_wanted import wanted_shapes
-from npu_serving.convert.om_manifest import Compiled, from_facts
-from npu_serving.convert.proofs import stored
+from npu_serving.compiler import cache, detectors, om
+from npu_serving.compiler.atc_options import log_precision
+from npu_serving.compiler.gears import spelled
+from npu_serving.compiler.gears_plan import has_ranges
+from npu_serving.compiler.gears_wanted import wanted_shapes
+from npu_serving.compiler.om_manifest import Compiled, from_facts
+from npu_serving.compiler.proofs import stored
 from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup

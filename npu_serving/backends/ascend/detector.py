@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from npu_serving.backends.interface import Coverage, Instance
-from npu_serving.convert import detectors
+from npu_serving.compiler import detectors
 from npu_serving.core.device import Device
 from npu_serving.core.samples import likely_shapes
 from npu_serving.core.tensors import Shapes, Tensors

@@ -14,8 +14,8 @@ from npu_serving.backends.ascend.model import Model
 from npu_serving.backends.ascend.session import Session, release
 from npu_serving.backends.interface import Coverage
 from npu_serving.cann.acl import AclError
-from npu_serving.convert.gears import AnyShapeUnbatched, Gears
-from npu_serving.convert.om_manifest import Compiled
+from npu_serving.compiler.gears import AnyShapeUnbatched, Gears
+from npu_serving.compiler.om_manifest import Compiled
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, WrongOnCard
 from npu_serving.core.samples import likely_shapes

@@ -9,7 +9,7 @@ from npu_serving.backends.ascend.model import LoadSize, Model, memory_to_load
 from npu_serving.backends.ascend.session import Session
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
-from npu_serving.convert.om_manifest import Compiled
+from npu_serving.compiler.om_manifest import Compiled
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
 from npu_serving.core.spec import ModelSpec

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from npu_serving.backends.ascend.layout import Layout, Port
-from npu_serving.convert.gears import common_shape
-from npu_serving.convert.om_manifest import Compiled
+from npu_serving.compiler.gears import common_shape
+from npu_serving.compiler.om_manifest import Compiled
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Shape, Shapes

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from npu_serving.backends.ascend.instance import AscendInstance
-from npu_serving.convert import detectors
-from npu_serving.convert.gears import Gears
-from npu_serving.convert.om_manifest import Compiled
-from npu_serving.convert.onnx_session import open_on_cpu
+from npu_serving.compiler import detectors
+from npu_serving.compiler.gears import Gears
+from npu_serving.compiler.om_manifest import Compiled
+from npu_serving.compiler.onnx_session import open_on_cpu
 from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec, TensorSpec

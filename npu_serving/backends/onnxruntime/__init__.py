@@ -10,9 +10,9 @@ from npu_serving.backends.onnxruntime.instance import (
     OneImageInstance,
     open_instance,
 )
-from npu_serving.convert import detectors
-from npu_serving.convert.proofs import stored
-from npu_serving.convert.to_onnx import OnnxModel, to_onnx
+from npu_serving.compiler import detectors
+from npu_serving.compiler.proofs import stored
+from npu_serving.compiler.to_onnx import OnnxModel, to_onnx
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec

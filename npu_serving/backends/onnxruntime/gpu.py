@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from npu_serving.backends.onnxruntime.gpu_builds import install_advice
-from npu_serving.convert.cache import digest
+from npu_serving.compiler.cache import digest
 from npu_serving.core.cache_holds import hold_folder
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.session import open_session
-from npu_serving.convert import detectors
+from npu_serving.compiler import detectors
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.spec import ModelSpec

@@ -6,10 +6,10 @@ from functools import partial
 from npu_serving.backends.interface import Build, with_proof
 from npu_serving.backends.paddle import npu
 from npu_serving.backends.paddle.instance import PaddleInstance
-from npu_serving.convert.converters import NO_PLUGINS
-from npu_serving.convert.paddle_install import require_paddle
-from npu_serving.convert.paddle_predictor import LOW_PRECISIONS
-from npu_serving.convert.proofs import stored
+from npu_serving.compiler.converters import NO_PLUGINS
+from npu_serving.compiler.paddle_install import require_paddle
+from npu_serving.compiler.paddle_predictor import LOW_PRECISIONS
+from npu_serving.compiler.proofs import stored
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec

@@ -2,9 +2,9 @@
 
 import logging
 
-from npu_serving.convert import detectors
-from npu_serving.convert.paddle_install import gpu_build_advice
-from npu_serving.convert.paddle_predictor import Predictor, import_paddle
+from npu_serving.compiler import detectors
+from npu_serving.compiler.paddle_install import gpu_build_advice
+from npu_serving.compiler.paddle_predictor import Predictor, import_paddle
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import ModelSpec

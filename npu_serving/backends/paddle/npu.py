@@ -4,7 +4,7 @@ import os
 import re
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.convert.converters import last_words
+from npu_serving.compiler.converters import last_words
 from npu_serving.core.children import Finished, python_module, run_child
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, one_line

@@ -2,7 +2,7 @@
 
 import os
 
-from npu_serving.convert.paddle_predictor import import_paddle
+from npu_serving.compiler.paddle_predictor import import_paddle
 
 if __name__ == "__main__":
     cards = import_paddle().device.get_available_custom_device() or ()

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from npu_serving.convert import cache, detectors
+from npu_serving.compiler import cache, detectors
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Request

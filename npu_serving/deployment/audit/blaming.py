@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from npu_serving.convert.gears import Gears
+from npu_serving.compiler.gears import Gears
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Outcome, Patient, Request

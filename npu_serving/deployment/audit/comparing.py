@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_serving.convert.accuracy import paired
+from npu_serving.compiler.accuracy import paired
 from npu_serving.core.tensors import Array, Tensors
 
 _LIMITS = {"fp32": (0.01, 1e-4), "fp16": (0.1, 1e-3), "bf16": (0.2, 1e-2), "int8": (0.5, 1e-2)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.convert import cache
+from npu_serving.compiler import cache
 from npu_serving.core.errors import bad_setup, missing_extra, one_line
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format, ModelFiles

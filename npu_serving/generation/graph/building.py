@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.convert import cache
+from npu_serving.compiler import cache
 from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.shares import Checkpoint, Share
 from npu_serving.generation.graph import manifest

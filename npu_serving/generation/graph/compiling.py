@@ -10,10 +10,10 @@ from pathlib import Path
 
 from npu_serving.cann.releases import EXTERNAL_DATA
 from npu_serving.cann.toolkit import Toolkit
-from npu_serving.convert import atc_options, cache
-from npu_serving.convert.atc import AtcError, host_cpu_of, scratch_folder
-from npu_serving.convert.atc_options import Flags
-from npu_serving.convert.compiler import Compiler
+from npu_serving.compiler import atc_options, cache
+from npu_serving.compiler.atc import AtcError, host_cpu_of, scratch_folder
+from npu_serving.compiler.atc_options import Flags
+from npu_serving.compiler.compiler import Compiler
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.convert import cache
+from npu_serving.compiler import cache
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.adapters import check_has_no_adapter

@@ -19,10 +19,10 @@ from npu_serving.formats import read_model
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.config import ConfigReader
 from npu_serving.pipeline.ends import RequestOp, ResponseOp
+from npu_serving.pipeline.executor.front import add_pipeline_service
+from npu_serving.pipeline.executor.start import serve_pipeline
 from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.planning import plan_pipeline
-from npu_serving.pipeline.running.front import add_pipeline_service
-from npu_serving.pipeline.running.start import serve_pipeline
 from npu_serving.pipeline.steps.flow import Flow
 from npu_serving.pipeline.steps.kinds import KINDS, top_k
 from npu_serving.pipeline.steps.op import Part, StepsOp

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import has_jobs, is_slow_to_encode, offload
 from npu_serving.core.request import Outcome, Request
 from npu_serving.core.tensors import Tensors
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.shared_memory import Regions
-from npu_serving.wire.connection import RpcCall, for_caller
-from npu_serving.wire.http_call import HttpCall
+from npu_serving.transport.connection import RpcCall, for_caller
+from npu_serving.transport.http_call import HttpCall
 
 
 class Exchange(ABC):

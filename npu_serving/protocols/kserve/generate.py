@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import orjson
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.bounds import check_elements
 from npu_serving.core.errors import invalid
 from npu_serving.core.json_text import LISTS
@@ -13,6 +12,7 @@ from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.http_codec import head_of
 from npu_serving.protocols.kserve.inference import Ask, make_ask
 from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json

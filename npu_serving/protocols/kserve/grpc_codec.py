@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.bounds import check_tensor_count
 from npu_serving.core.datatypes import from_raw, name_of, raw_view, text_array
 from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.long_protobuf import delimited
 from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes, joined, within_reply_size
 from npu_serving.core.tensors import Array, Shape, Tensors
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.inference import (
     Ask,
     add_input,

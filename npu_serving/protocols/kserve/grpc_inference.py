@@ -4,25 +4,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.protobuf_census import is_heavy
 from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve import grpc_codec
 from npu_serving.protocols.kserve.exchange import Exchange
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.ordering import Hold, InOrder
-from npu_serving.wire.connection import RpcCall, for_caller
-from npu_serving.wire.refusals import counted
-from npu_serving.wire.statuses import TRITON_STATUS_OF
+from npu_serving.transport.connection import RpcCall, for_caller
+from npu_serving.transport.refusals import counted
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 if TYPE_CHECKING:
-    from npu_serving.wire.grpc_calls import GrpcStream
+    from npu_serving.transport.grpc_calls import GrpcStream
 
 
 def receive(call: RpcCall, body: Bytes, start: Callable[[Any, bool], None]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import change_log_settings
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, as_bytes
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.grpc_inference import Streamed, receive
 from npu_serving.protocols.kserve.grpc_route import ModelInferRoute
 from npu_serving.protocols.kserve.inference import check_short
@@ -21,14 +21,14 @@ from npu_serving.protocols.kserve.plane import (
     unsupported,
 )
 from npu_serving.scheduling.ordering import InOrder
-from npu_serving.wire.call import check_may_manage
-from npu_serving.wire.connection import RpcCall, for_caller
-from npu_serving.wire.refusals import counted
-from npu_serving.wire.routes import Routes
-from npu_serving.wire.statuses import TRITON_STATUS_OF
+from npu_serving.transport.call import check_may_manage
+from npu_serving.transport.connection import RpcCall, for_caller
+from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import Routes
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 if TYPE_CHECKING:
-    from npu_serving.wire.grpc_calls import GrpcStream
+    from npu_serving.transport.grpc_calls import GrpcStream
 
 _SERVING, _NOT_SERVING = 1, 2
 _SETTING_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}

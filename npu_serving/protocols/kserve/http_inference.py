@@ -13,8 +13,8 @@ from npu_serving.protocols.kserve import generate, http_codec
 from npu_serving.protocols.kserve.exchange import Exchange
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.shared_memory import Regions
-from npu_serving.wire.http_call import JSON, HttpCall
-from npu_serving.wire.statuses import TRITON_STATUS_OF
+from npu_serving.transport.http_call import JSON, HttpCall
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 JSON_LENGTH = b"inference-header-content-length"
 

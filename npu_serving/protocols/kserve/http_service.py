@@ -8,7 +8,6 @@ from urllib.parse import unquote
 
 import orjson
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError, invalid, quoted
 from npu_serving.core.json_text import pieces_in
 from npu_serving.core.logs import change_log_settings
@@ -16,17 +15,18 @@ from npu_serving.core.long_json import Path
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, from_base64
 from npu_serving.formats.triton.documents import as_document
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream
 from npu_serving.protocols.kserve.http_route import InferRoute
 from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.json_tensors import member, read_object
 from npu_serving.protocols.kserve.plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
-from npu_serving.wire.call import check_may_manage
-from npu_serving.wire.connection import for_caller
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.refusals import counted
-from npu_serving.wire.routes import Methods, Routes
-from npu_serving.wire.statuses import TRITON_STATUS_OF
+from npu_serving.transport.call import check_may_manage
+from npu_serving.transport.connection import for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import Methods, Routes
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/([a-z_/]+))?")
 _CONTROL = re.compile(r"/v2/repository(?:/[^/]+)?/models/(.+)/(load|unload)")

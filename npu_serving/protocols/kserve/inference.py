@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.bounds import check_elements, check_strings
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.datatypes import dtype_named, to_raw
@@ -14,6 +13,7 @@ from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.request import PLAIN, Terms
 from npu_serving.core.tensors import Array, Shape, Tensors
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.classification import classify
 from npu_serving.protocols.kserve.shared_memory import Regions, Span
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npu_serving import __version__
-from npu_serving.catalog.interface import Catalog
-from npu_serving.catalog.served import Served
 from npu_serving.core.background import Tasks
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.spec import TensorSpec
+from npu_serving.models.interface import Catalog
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
-from npu_serving.wire.connection import for_caller
+from npu_serving.transport.connection import for_caller
 
 Document = dict[str, Any]
 

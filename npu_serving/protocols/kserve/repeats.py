@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError
-from npu_serving.express.guide import Guide
+from npu_serving.fast_path.guide import Guide
+from npu_serving.models.served import Served
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.plane import Plane
-from npu_serving.wire.statuses import TRITON_STATUS_OF
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 
 def may_repeat(ask: Ask) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from npu_serving.core.datatypes import from_raw
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.tensors import STRING, Array, Shape
-from npu_serving.wire.call import HasRights
+from npu_serving.transport.call import HasRights
 
 _FOLDER = "/dev/shm"
 _MOST_REGIONS = 512

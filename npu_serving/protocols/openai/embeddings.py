@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import ServingError, bad_setup, quoted
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tensors import OPEN, Array
@@ -19,6 +18,7 @@ from npu_serving.generation.embedding.modules import Modules
 from npu_serving.generation.embedding.settings import read_settings
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.parameters import Limits, refusal
+from npu_serving.models.served import Served
 from npu_serving.protocols.openai.requests import given_in
 
 _TAKES = {"input_ids", "attention_mask", "token_type_ids"}

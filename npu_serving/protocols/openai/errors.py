@@ -1,9 +1,9 @@
 """Errors in OpenAI's shape."""
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.http_errors import openai_error_body
-from npu_serving.wire.statuses import TRITON_STATUS_OF
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.http_errors import openai_error_body
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 
 def error_body(error: ServingError) -> bytes:

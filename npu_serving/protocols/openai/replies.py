@@ -14,7 +14,7 @@ from npu_serving.core.pieces import MANY_VALUES, pieces_of
 from npu_serving.generation.text.stream import Piece
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.protocols.openai.requests import Completion
-from npu_serving.wire.http_call import HttpCall
+from npu_serving.transport.http_call import HttpCall
 
 Document = dict[str, Any]
 _FEW_PIECES = 64

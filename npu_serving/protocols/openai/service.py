@@ -11,8 +11,6 @@ from weakref import WeakKeyDictionary
 
 import orjson
 
-from npu_serving.catalog.interface import Catalog
-from npu_serving.catalog.served import Served
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.json_census import is_long_json
@@ -21,14 +19,16 @@ from npu_serving.core.json_writing import dumps, long_list
 from npu_serving.core.offload import result_of
 from npu_serving.core.pieces import pieces_of
 from npu_serving.generation.parameters import BadParameter, refusal
+from npu_serving.models.interface import Catalog
+from npu_serving.models.served import Served
 from npu_serving.protocols.openai.embeddings import Embedder
 from npu_serving.protocols.openai.errors import fail
 from npu_serving.protocols.openai.replies import Answer
 from npu_serving.protocols.openai.requests import as_called_in, read_completion
 from npu_serving.scheduling.admission import Admission
-from npu_serving.wire.connection import for_caller
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.routes import Methods
+from npu_serving.transport.connection import for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.routes import Methods
 
 Document = dict[str, Any]
 _Handler = Callable[[HttpCall, Document, float], Awaitable[None]]

@@ -6,9 +6,9 @@ from functools import lru_cache
 from itertools import chain
 from urllib.parse import unquote
 
-from npu_serving.catalog.interface import Catalog
-from npu_serving.catalog.served import Served
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.models.interface import Catalog
+from npu_serving.models.served import Served
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import form_of
 from npu_serving.protocols.paddle.messages import SERVICE
@@ -18,7 +18,7 @@ from npu_serving.protocols.paddle.service import (
     add_methods,
 )
 from npu_serving.scheduling.admission import Admission
-from npu_serving.wire.routes import Methods, Routes
+from npu_serving.transport.routes import Methods, Routes
 
 _NAMED = re.compile(rf"/v2/models/([^/]+)(?:/versions/([^/]+))?/{SERVICE}/inference")
 _MOST_REMEMBERED_LETTERS = 4096

@@ -14,7 +14,7 @@ from npu_serving.core.tensors import Array, Tensors, lod_levels
 from npu_serving.protocols.paddle import json_codec, proto_codec
 from npu_serving.protocols.paddle.envelope import Envelope, Fetch, Reply
 from npu_serving.protocols.paddle.messages import PROTO_CONTENT_TYPE
-from npu_serving.wire.http_call import HttpCall
+from npu_serving.transport.http_call import HttpCall
 
 _PROTO_CONTENT_TYPES = (PROTO_CONTENT_TYPE, b"application/x-protobuf")
 

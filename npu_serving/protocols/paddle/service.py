@@ -12,17 +12,17 @@ from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable, Outcome, Request, Servable
 from npu_serving.core.tensors import Tensors
-from npu_serving.express.guide import Guide
-from npu_serving.express.lanes import Express
-from npu_serving.express.mould import Encode
+from npu_serving.fast_path.guide import Guide
+from npu_serving.fast_path.lanes import Express
+from npu_serving.fast_path.mould import Encode
 from npu_serving.protocols.paddle.binding import Binding
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import RPC, Form, Wish, form_of
 from npu_serving.protocols.paddle.messages import PACKAGE, SERVICE
 from npu_serving.scheduling.admission import Admission
-from npu_serving.wire.connection import RpcCall, for_caller
-from npu_serving.wire.http_call import HttpCall
-from npu_serving.wire.routes import Routes
+from npu_serving.transport.connection import RpcCall, for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.routes import Routes
 
 _METHODS = ("inference", "debug")
 

@@ -15,10 +15,10 @@ from npu_serving.protocols.pipeline.codec import Query, Reply
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.protocols.pipeline.messages import RPC_PATH
 from npu_serving.scheduling.admission import Admission
-from npu_serving.wire.connection import RpcCall, for_caller
-from npu_serving.wire.http_call import JSON, HttpCall
-from npu_serving.wire.routes import Methods, Routes
-from npu_serving.wire.statuses import STATUS_OF
+from npu_serving.transport.connection import RpcCall, for_caller
+from npu_serving.transport.http_call import JSON, HttpCall
+from npu_serving.transport.routes import Methods, Routes
+from npu_serving.transport.statuses import STATUS_OF
 
 Finish = Callable[[Reply | ServingError], None]
 

@@ -12,16 +12,16 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import Bytes
 from npu_serving.server.fronts.link import Link, Note, Who
-from npu_serving.wire.access import Headers
-from npu_serving.wire.connection import for_caller
-from npu_serving.wire.http_call import JSON, HttpCall
-from npu_serving.wire.http_head import Head
-from npu_serving.wire.refusals import REFUSALS, counted
-from npu_serving.wire.routes import Routes
-from npu_serving.wire.statuses import STATUS_OF, Statuses
+from npu_serving.transport.access import Headers
+from npu_serving.transport.connection import for_caller
+from npu_serving.transport.http_call import JSON, HttpCall
+from npu_serving.transport.http_head import Head
+from npu_serving.transport.refusals import REFUSALS, counted
+from npu_serving.transport.routes import Routes
+from npu_serving.transport.statuses import STATUS_OF, Statuses
 
 if TYPE_CHECKING:
-    from npu_serving.wire.grpc_calls import GrpcStream
+    from npu_serving.transport.grpc_calls import GrpcStream
 
 _LARGEST_REPLY = 2 * 10**9  # A frame's length has 31 bits.
 

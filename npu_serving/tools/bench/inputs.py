@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from npu_serving.convert.examples import made_up, read_arrays, read_examples
+from npu_serving.compiler.examples import made_up, read_arrays, read_examples
 from npu_serving.core.errors import bad_setup, one_line, quoted
 from npu_serving.core.samples import likely_shapes
 from npu_serving.core.spec import Signature, TensorSpec

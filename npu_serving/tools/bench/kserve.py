@@ -9,10 +9,10 @@ from urllib.parse import quote
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from npu_serving.client.dialects.causes import garbled
-from npu_serving.client.dialects.grpc import Grpc
-from npu_serving.client.dialects.http import Http
-from npu_serving.client.dialects.interface import Call
+from npu_serving.client.transports.causes import garbled
+from npu_serving.client.transports.grpc import Grpc
+from npu_serving.client.transports.http import Http
+from npu_serving.client.transports.interface import Call
 from npu_serving.core.datatypes import dtype_named, name_of, to_raw
 from npu_serving.core.errors import bad_setup, invalid, one_line, quoted
 from npu_serving.core.json_writing import dumps

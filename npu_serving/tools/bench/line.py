@@ -6,8 +6,8 @@ from functools import cache
 from time import perf_counter
 from typing import Protocol, cast
 
-from npu_serving.client.dialects.grpc import Grpc
-from npu_serving.client.dialects.interface import Answer, Call
+from npu_serving.client.transports.grpc import Grpc
+from npu_serving.client.transports.interface import Answer, Call
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.target import Target
 from npu_serving.tools.bench.workload import Workload

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from npu_serving.client.dialects.causes import garbled
+from npu_serving.client.transports.causes import garbled
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.target import Target, parsed
 from npu_serving.tools.bench.workload import Workload

@@ -9,12 +9,12 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from npu_serving.client import replies, requests
-from npu_serving.client.dialects.brpc import Brpc
-from npu_serving.client.dialects.causes import garbled
-from npu_serving.client.dialects.grpc import Grpc
-from npu_serving.client.dialects.http import Http
-from npu_serving.client.dialects.interface import FULL_SERVICE, METHOD, Call
 from npu_serving.client.feeds import fed_tensors, fetch_names
+from npu_serving.client.transports.brpc import Brpc
+from npu_serving.client.transports.causes import garbled
+from npu_serving.client.transports.grpc import Grpc
+from npu_serving.client.transports.http import Http
+from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, Call
 from npu_serving.core.errors import Cause, ServingError, invalid, one_line
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Tensors

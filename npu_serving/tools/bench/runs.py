@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from time import perf_counter
 
-from npu_serving.client.dialects.interface import Answer
+from npu_serving.client.transports.interface import Answer
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.line import Line
 from npu_serving.tools.bench.load import Arrivals, Clients

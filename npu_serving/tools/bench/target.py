@@ -10,10 +10,10 @@ from typing import Any
 import orjson
 
 from npu_serving.client.address import Address
-from npu_serving.client.dialects.causes import CAUSE_OF_HTTP, garbled, refusal
-from npu_serving.client.dialects.http import Http
-from npu_serving.client.dialects.interface import Call, Dialect
 from npu_serving.client.pool import Pool
+from npu_serving.client.transports.causes import CAUSE_OF_HTTP, garbled, refusal
+from npu_serving.client.transports.http import Http
+from npu_serving.client.transports.interface import Call, Dialect
 from npu_serving.client.waiting import Blocking, run_blocking
 from npu_serving.core.errors import Cause, ServingError, one_line
 

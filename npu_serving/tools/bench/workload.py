@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npu_serving.client.dialects.interface import Call
+from npu_serving.client.transports.interface import Call
 
 
 def _status_tells_all(reply: bytes) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from onnx import GraphProto, TensorProto
 
-from npu_serving.convert import accuracy, detectors, onnx_nodes
-from npu_serving.convert.accuracy import Departure, Tolerance
-from npu_serving.convert.examples import (
+from npu_serving.compiler import accuracy, detectors, onnx_nodes
+from npu_serving.compiler.accuracy import Departure, Tolerance
+from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,
@@ -19,9 +19,9 @@ from npu_serving.convert.examples import (
     read_examples,
     roomy_shapes,
 )
-from npu_serving.convert.gears_plan import is_quantised
-from npu_serving.convert.gears_wanted import wanted_shapes, with_rows
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler.gears_plan import is_quantised
+from npu_serving.compiler.gears_wanted import wanted_shapes, with_rows
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature

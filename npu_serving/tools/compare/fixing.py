@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 
-from npu_serving.convert.accuracy import Tolerance
-from npu_serving.convert.examples import Example
+from npu_serving.compiler.accuracy import Tolerance
+from npu_serving.compiler.examples import Example
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.compare.layers import Layer, layers_of, of_live_floats
 from npu_serving.tools.simulating import Graph

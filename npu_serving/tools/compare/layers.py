@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_serving.convert.accuracy import Departure, Tolerance, departure
+from npu_serving.compiler.accuracy import Departure, Tolerance, departure
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.simulating import Node
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from npu_serving.convert.accuracy import Departure
+from npu_serving.compiler.accuracy import Departure
 from npu_serving.tools.compare.comparison import Findings
 from npu_serving.tools.compare.layers import Layer, first_to_diverge
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from npu_serving.convert.examples import Example
-from npu_serving.convert.references import read_references
+from npu_serving.compiler.examples import Example
+from npu_serving.compiler.references import read_references
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key

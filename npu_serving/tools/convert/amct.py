@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.convert import atc_options
-from npu_serving.convert.examples import read_examples
+from npu_serving.compiler import atc_options
+from npu_serving.compiler.examples import read_examples
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import OPEN, Shapes

@@ -1,11 +1,11 @@
 """`--to om`, for a model that takes tensors: the portable folder."""
 
-from npu_serving.convert.accuracy import Departure
-from npu_serving.convert.atc import AtcError, scratch_folder
-from npu_serving.convert.examples import read_examples
-from npu_serving.convert.gears_plan import is_quantised
-from npu_serving.convert.om_manifest import Cut
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler.accuracy import Departure
+from npu_serving.compiler.atc import AtcError, scratch_folder
+from npu_serving.compiler.examples import read_examples
+from npu_serving.compiler.gears_plan import is_quantised
+from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec
 from npu_serving.tools.convert import amct

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from npu_serving.convert import detectors, halving
-from npu_serving.convert.examples import read_examples
-from npu_serving.convert.gears_plan import is_quantised
-from npu_serving.convert.to_onnx import MODEL_FILE, to_onnx
+from npu_serving.compiler import detectors, halving
+from npu_serving.compiler.examples import read_examples
+from npu_serving.compiler.gears_plan import is_quantised
+from npu_serving.compiler.to_onnx import MODEL_FILE, to_onnx
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.core.spec import Format, ModelSpec

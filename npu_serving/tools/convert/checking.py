@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npu_serving.backends.onnxruntime.instance import open_instance
-from npu_serving.convert import accuracy, detectors
-from npu_serving.convert.examples import (
+from npu_serving.compiler import accuracy, detectors
+from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,

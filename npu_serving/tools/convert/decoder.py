@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from npu_serving.convert.to_onnx import MODEL_FILE
+from npu_serving.compiler.to_onnx import MODEL_FILE
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.shares import Checkpoint

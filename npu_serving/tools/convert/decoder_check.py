@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.convert.accuracy import measure
+from npu_serving.compiler.accuracy import measure
 from npu_serving.core.errors import NoRoom
 from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from npu_serving.convert import onnx_nodes
-from npu_serving.convert.half_range import shrink_masks, shrink_variances
+from npu_serving.compiler import onnx_nodes
+from npu_serving.compiler.half_range import shrink_masks, shrink_variances
 
 _HALF = np.finfo(np.float16)
 _AS_GOOD_AS_INFINITE = 1e9

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx
 
-from npu_serving.convert import onnx_nodes
+from npu_serving.compiler import onnx_nodes
 from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.tensors import Tensors

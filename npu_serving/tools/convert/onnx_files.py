@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnx import GraphProto, ModelProto, TensorProto
 
-from npu_serving.convert import onnx_nodes
+from npu_serving.compiler import onnx_nodes
 from npu_serving.tools.convert.staging import data_file
 
 LARGEST_INLINE = (2 << 30) - (64 << 20)

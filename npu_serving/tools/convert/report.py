@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from npu_serving.convert.accuracy import Departure
+from npu_serving.compiler.accuracy import Departure
 
 
 @dataclass(frozen=True)

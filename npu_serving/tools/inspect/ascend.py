@@ -5,12 +5,12 @@ import re
 from onnx import ModelProto
 
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
-from npu_serving.convert.atc import AtcError
-from npu_serving.convert.gears_wanted import wanted_shapes
-from npu_serving.convert.om import compiled_for
-from npu_serving.convert.om_manifest import Cut
-from npu_serving.convert.preparation.operators import NEWEST_OPSET
-from npu_serving.convert.preparation.preparing import NotForCard, prepare, with_plain_nodes
+from npu_serving.compiler.atc import AtcError
+from npu_serving.compiler.gears_wanted import wanted_shapes
+from npu_serving.compiler.om import compiled_for
+from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.preparation.operators import NEWEST_OPSET
+from npu_serving.compiler.preparation.preparing import NotForCard, prepare, with_plain_nodes
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format

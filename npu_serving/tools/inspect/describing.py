@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from npu_serving.convert.proofs.rows import why_not_batch
+from npu_serving.compiler.proofs.rows import why_not_batch
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import ServingError
 from npu_serving.core.shortages import cannot_read

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from npu_serving.convert import onnx_nodes
+from npu_serving.compiler import onnx_nodes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Shape
 from npu_serving.tools.inspect.description import Weights

@@ -2,8 +2,8 @@
 
 from onnx import ModelProto
 
-from npu_serving.convert import converters
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler import converters
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats.onnx_outline import read_outline

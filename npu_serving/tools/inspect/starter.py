@@ -2,9 +2,9 @@
 
 import json
 
-from npu_serving.catalog.engines.completion import can_batch, complete_tensors
 from npu_serving.core.spec import Signature
 from npu_serving.formats.triton.schema import Config, new_config, word
+from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.tools.inspect.description import Batching
 from npu_serving.tools.inspect.subject import Subject
 

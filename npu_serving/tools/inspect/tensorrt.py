@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.spec import Format

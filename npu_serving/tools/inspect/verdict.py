@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from npu_serving.convert.om_manifest import Cut
+from npu_serving.compiler.om_manifest import Cut
 
 
 @dataclass(frozen=True)

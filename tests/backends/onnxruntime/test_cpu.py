@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from npu_serving.backends import onnxruntime
-from npu_serving.convert.to_onnx import to_onnx
+from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause
 from tests.support import paddle_models as models

@@ -6,13 +6,13 @@ import zlib
 import cramjam
 from google.protobuf.message import DecodeError
 
-from npu_serving.wire.brpc_frames import RpcMeta, frame
-from npu_serving.wire.compression import gzip
+from npu_serving.transport.brpc_frames import RpcMeta, frame
+from npu_serving.transport.compression import gzip
 from tests.fuzz.line import BULK, BULK_SIZE, KEY, conversations
 from tests.fuzz.mutations import mutate_bytes, mutate_message
 from tests.fuzz.targets import Form
 
-COVERS = ["wire/brpc*.py", "wire/compression.py"]
+COVERS = ["transport/brpc*.py", "transport/compression.py"]
 WORDS = ["PRPC", BULK, "echo", "fail", "a.S", b"\xff\xff\xff\xff", b"\0\0\0\0", b"\x1f\x8b\x08"]
 _HEADER = struct.Struct("!4sII")
 

@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 import yaml
 from google.protobuf import text_format
 
-from npu_serving.catalog.contract import Contract
 from npu_serving.core import values
 from npu_serving.core.errors import Cause
 from npu_serving.core.yaml_file import read_mapping
@@ -17,6 +16,7 @@ from npu_serving.formats import prototxt
 from npu_serving.formats.triton import reading, rules
 from npu_serving.formats.triton.documents import as_document
 from npu_serving.formats.triton.schema import SCHEMA, new_config
+from npu_serving.models.contract import Contract
 from npu_serving.pipeline import Op, RequestOp, ResponseOp
 from npu_serving.pipeline.config import DagConfig, LocalConfig, OpConfig, TopConfig
 from npu_serving.pipeline.planning import plan_pipeline

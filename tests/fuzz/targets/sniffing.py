@@ -8,18 +8,23 @@ from unittest.mock import patch
 
 import hpack
 
-from npu_serving.wire.compression import gzip
-from npu_serving.wire.grpc_messages import wrap
-from npu_serving.wire.http2 import choice, on_h2
+from npu_serving.transport.compression import gzip
+from npu_serving.transport.grpc_messages import wrap
+from npu_serving.transport.http2 import choice, on_h2
 from tests.fuzz.line import BULK, BULK_SIZE, KEY, conversations
 from tests.fuzz.mutations import NUMBERS, mutate_bytes
 from tests.fuzz.targets import Form
-from tests.wire import http2_peer as h2
-from tests.wire.http2_peer import frame
+from tests.transport import http2_peer as h2
+from tests.transport.http2_peer import frame
 
 COVERS = [
-    *("wire/sniffer.py", "wire/http.py", "wire/http_head.py", "wire/http_parsing.py"),
-    *("wire/inflow.py", "wire/grpc*.py", "wire/http2/on_h2.py"),
+    *(
+        "transport/sniffer.py",
+        "transport/http.py",
+        "transport/http_head.py",
+        "transport/http_parsing.py",
+    ),
+    *("transport/inflow.py", "transport/grpc*.py", "transport/http2/on_h2.py"),
 ]
 _BEARER = b"Authorization: Bearer %b\r\n" % KEY
 WORDS = [

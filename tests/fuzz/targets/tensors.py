@@ -13,7 +13,7 @@ COVERS = [
     "core/*census.py",
     "core/json_text.py",
     "core/checks.py",
-    "express/stencil.py",
+    "fast_path/stencil.py",
     "protocols/paddle/binding.py",
     "protocols/paddle/*_codec.py",
     "protocols/kserve/*_codec.py",

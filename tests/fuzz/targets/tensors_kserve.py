@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 from google.protobuf import text_format
 
-from npu_serving.catalog.contract import Contract
 from npu_serving.formats.triton.schema import new_config
+from npu_serving.models.contract import Contract
 from npu_serving.protocols.kserve import generate, grpc_codec, http_codec
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions

@@ -1,0 +1,54 @@
+"""brpc's `baidu_std`."""
+
+import math
+
+from npu_serving.client.address import Address
+from npu_serving.client.transports.causes import CAUSE_OF_BRPC, garbled, refusal, too_large
+from npu_serving.client.transports.inflating import inflated
+from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, Answer, Call
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame
+from npu_serving.transport.limits import Limits
+
+_GZIP = 2
+_LONGEST_TIMEOUT_MS = 2**31 - 1
+
+
+class Brpc:
+    def __init__(self, address: Address) -> None:
+        self.is_reusable = True
+        self._id = 0
+        self._outgoing = b""
+
+    def begin(self, call: Call, seconds: float) -> None:
+        self._id += 1
+        self._limit = call.max_reply_size
+        self._reader = FrameReader(Limits(max_body_size=self._limit))
+        meta = RpcMeta(correlation_id=self._id, compress_type=_GZIP if call.is_gzipped else 0)
+        meta.request.service_name, meta.request.method_name = FULL_SERVICE, METHOD
+        meta.request.timeout_ms = min(math.ceil(seconds * 1000), _LONGEST_TIMEOUT_MS)
+        if authorization := call.headers.get("authorization"):
+            meta.authentication_data = authorization.partition(" ")[2].encode()
+        self._outgoing = frame(meta, call.body)
+
+    def outgoing(self) -> bytes:
+        data, self._outgoing = self._outgoing, b""
+        return data
+
+    def receive(self, data: bytes) -> Answer | None:
+        try:
+            frames = list(self._reader.feed(data))
+        except ServingError as error:
+            if error.cause is Cause.TOO_LARGE:
+                raise too_large("reply", self._limit) from None
+            raise garbled("brpc", error) from None
+        if not frames:
+            return None
+        meta, message = frames[0]
+        self.is_reusable = len(frames) == 1 and self._reader.is_between_frames
+        # A server that refuses a frame before reading it whole may not know our id.
+        if code := meta.response.error_code:
+            return refusal(CAUSE_OF_BRPC, code, meta.response.error_text)
+        if meta.correlation_id != self._id:
+            raise garbled("brpc", "it answers another call")
+        return inflated(message, COMPRESSIONS.get(meta.compress_type, "unknown"), self._limit)

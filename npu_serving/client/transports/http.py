@@ -1,0 +1,68 @@
+"""HTTP/1.1, parsed by httptools."""
+
+import httptools
+import orjson
+
+from npu_serving.client.address import Address
+from npu_serving.client.transports.causes import CAUSE_OF_HTTP, garbled, refusal, too_large
+from npu_serving.client.transports.inflating import inflated
+from npu_serving.client.transports.interface import Answer, Call
+from npu_serving.core.errors import one_line
+
+
+class Http:
+    def __init__(self, address: Address) -> None:
+        self.is_reusable = True
+        self._address = address
+        self._outgoing = b""
+
+    def begin(self, call: Call, seconds: float) -> None:
+        headers = {"host": str(self._address), **call.headers, "content-length": len(call.body)}
+        if call.is_gzipped:
+            headers["content-encoding"] = "gzip"
+        lines = [f"POST {call.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
+        self._outgoing = "\r\n".join(lines).encode() + call.body
+        self._limit = call.max_reply_size
+        self._parser = httptools.HttpResponseParser(self)
+        self._encoding = "identity"
+        self._chunks: list[bytes] = []
+        self._size = self._status = 0
+
+    def outgoing(self) -> bytes:
+        data, self._outgoing = self._outgoing, b""
+        return data
+
+    def receive(self, data: bytes) -> Answer | None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            raise garbled("HTTP", error) from None
+        if self._size > self._limit:
+            raise too_large("reply", self._limit)
+        if not self._status:
+            return None
+        body, self._chunks = inflated(b"".join(self._chunks), self._encoding, self._limit), []
+        return body if self._status == 200 else refusal(CAUSE_OF_HTTP, self._status, _reason(body))
+
+    # httptools calls the `on_` methods.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"content-encoding":
+            self._encoding = value.decode("latin-1").strip().lower()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+        self._size += len(chunk)
+
+    def on_message_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:  # Those below are interim.
+            self._status = status
+            self.is_reusable = self._parser.should_keep_alive()
+
+
+def _reason(body: bytes) -> str:
+    """Ours is in JSON; the stock server's and a proxy's are plain text."""
+    try:
+        return str(orjson.loads(body)["error"])
+    except (ValueError, KeyError, TypeError):
+        return one_line(body.decode(errors="replace"))

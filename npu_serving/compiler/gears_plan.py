@@ -1,0 +1,111 @@
+"""The ways to compile a model, best first: gears, a shape range, or one static file a shape."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal
+
+from npu_serving.compiler.gears import common_shape, spelled
+from npu_serving.compiler.gears_wanted import Wanted, batch_sizes, with_rows
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.spec import EngineOptions
+from npu_serving.core.tensors import OPEN, Shapes
+
+_MOST_GEARS = 100
+_MOST_VALUES_IN_A_BATCH = 8 << 20
+_QUANTISED = frozenset({"QuantizeLinear", "DequantizeLinear", "AscendQuant"})
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Literal["gears", "a shape range", "fixed shapes", "the given atc options"]
+    runs: tuple[tuple[str, ...], ...]
+    """The shape flags for each run of `atc`. Each run makes one file."""
+    gears: int = 1
+    """How many sets of shapes each run compiles."""
+
+
+def plans(
+    wanted: Wanted,
+    options: EngineOptions,
+    chip: str,
+    operators: Collection[str],
+    pads: bool,
+    is_sized_by_data: bool = False,
+) -> list[Plan]:
+    """`pads` says that padding the open axes is proved harmless."""
+    shapes = [*wanted.named, *(wanted.guessed if pads or not wanted.named else ())]
+    options = _with_sensible_batch(options, shapes)
+    has_aipp = options.aipp_config is not None
+    can_gear = not is_sized_by_data and not is_quantised(operators)
+    is_open = any(OPEN in shape for shape in wanted.graph.values())
+    geared, ranged, fixed = [], [], []
+    if can_gear and not (has_aipp and len(shapes) > 1):
+        # Each gear is compiled on its own, so with several shapes the batch sizes are thinned.
+        geared = _geared(_crossed(shapes, batch_sizes(options, 2 if len(shapes) == 1 else 4)))
+    if is_open and not has_aipp and has_ranges(chip):
+        ranged = [Plan("a shape range", (_shape_flags(wanted.graph),))]
+    if shapes:
+        # Each file holds its own copy of the weights.
+        is_cheap = len(shapes) == 1 and not is_sized_by_data
+        rows = batch_sizes(options, 8) if options.batch_gears or is_cheap else [1]
+        fixed = [Plan("fixed shapes", tuple(map(_shape_flags, _crossed(shapes, rows))))]
+    if wanted.unlisted_axes and not pads:
+        # Few requests would match a guess exactly, or the sample size in a stock config.
+        return [*ranged, *geared, *fixed]
+    if can_gear and len(_crossed(shapes, batch_sizes(options))) == 1:
+        return [*fixed, *ranged]
+    return [*geared, *ranged, *fixed]
+
+
+def is_quantised(operators: Collection[str]) -> bool:
+    return not _QUANTISED.isdisjoint(operators)
+
+
+def _with_sensible_batch(options: EngineOptions, shapes: Sequence[Shapes]) -> EngineOptions:
+    """The top gear's memory is held for good, and large images gain nothing by being joined."""
+    row_values = (sum(map(prod, with_rows(shape, 1).values())) for shape in shapes)
+    most_rows = _MOST_VALUES_IN_A_BATCH // max([1, *row_values])
+    return replace(options, max_batch_size=min(options.max_batch_size, most_rows))
+
+
+def has_ranges(chip: str) -> bool:
+    """The 310B has none. On the first 310 nearly every node would run on the slow AI CPU."""
+    return not re.fullmatch(r"Ascend310(B\d*)?", chip)
+
+
+def _crossed(shapes: Sequence[Shapes], rows: Sequence[int]) -> list[Shapes]:
+    gears = [with_rows(shape, count) for count in rows for shape in shapes]
+    return list({spelled(gear): gear for gear in gears}.values())
+
+
+def _geared(gears: Sequence[Shapes]) -> list[Plan]:
+    if len(gears) < 2:
+        return []
+    if len(gears) > _MOST_GEARS:
+        raise ServingError(
+            Cause.BAD_SETUP,
+            f"batch_gears and shape_gears make {len(gears)} gears, and atc takes {_MOST_GEARS}; "
+            "list fewer",
+        )
+    common = {name: common_shape(gear[name] for gear in gears) for name in gears[0]}
+    axes = [(name, axis) for name in common for axis, n in enumerate(common[name]) if n == OPEN]
+    values = [[gear[name][axis] for name, axis in axes] for gear in gears]
+    is_batch = all(axis == 0 for _, axis in axes) and all(len(set(s)) == 1 for s in values)
+    if is_batch and () not in common.values():  # With a scalar input, batch gears give E10012.
+        listed = ",".join(str(sizes[0]) for sizes in values)
+        flags = (*_shape_flags(common), f"--dynamic_batch_size={listed}")
+    else:
+        listed = ";".join(",".join(map(str, sizes)) for sizes in values)
+        flags = (
+            f"--input_shape={spelled(common)}",
+            "--input_format=ND",
+            f"--dynamic_dims={listed}",
+        )
+    return [Plan("gears", (flags,), len(gears))]
+
+
+def _shape_flags(shapes: Shapes) -> tuple[str, ...]:
+    layout = "NCHW" if any(len(shape) == 4 for shape in shapes.values()) else "ND"
+    return f"--input_shape={spelled(shapes)}", f"--input_format={layout}"

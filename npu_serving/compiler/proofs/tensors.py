@@ -1,0 +1,84 @@
+"""What the proofs know of each tensor in a graph, for a request of any size."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import NodeProto
+
+from npu_serving.compiler.onnx_nodes import STANDARD_DOMAINS, attributes_of
+from npu_serving.compiler.proofs.sizes import Size, Sizes
+from npu_serving.core.tensors import Array
+
+
+@dataclass(frozen=True)
+class Term:
+    """A Range from 0 up to `limit`, times `stride`."""
+
+    limit: Size
+    stride: Size
+
+
+@dataclass
+class Tensor:
+    kind: int = 0
+    """Its element type, or 0."""
+    shape: Sizes | None = None
+    is_data: bool = False
+    """Whether its values depend on those of a request."""
+    value: Array | None = None
+    """For a small constant, or a shape. An element of a shape may be a Size."""
+    uniform: Array | None = None
+    """The one value that every element has."""
+    indices: tuple[tuple[Term, ...], ...] = ()
+    """If it counts along its own axes: a sum of terms, or one for each place in its last axis."""
+    other_columns: tuple[str, ...] = ()
+    """The tensors that fill the places of its last axis that have no terms."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape or ())
+
+    @property
+    def numbers(self) -> list[Any] | None:
+        """Its values, if they are the same for every request."""
+        if self.value is None or any(isinstance(each, Size) for each in self.value.flat):
+            return None
+        return list(self.value.ravel().tolist())
+
+
+@dataclass
+class Step:
+    """A node, with its tensors. An input that the node leaves out is None."""
+
+    node: NodeProto
+    opset: int
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]
+
+    def __post_init__(self) -> None:
+        node = self.node
+        self.kind = (
+            node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+        )
+        self.settings = attributes_of(node)
+
+    def __str__(self) -> str:
+        name = repr(self.node.name) if self.node.name else f"that gives {self.node.output[0]!r}"
+        return f"its {self.kind} node {name}"
+
+    def input(self, place: int) -> Tensor:
+        """An empty one if the node leaves it out."""
+        return (self.inputs[place] if place < len(self.inputs) else None) or Tensor()
+
+    def has(self, place: int) -> bool:
+        return place < len(self.inputs) and self.inputs[place] is not None
+
+    def listed(self, attribute: str, place: int) -> list[Any] | None:
+        """A setting that is an attribute in older opsets, and an input in newer. [] if absent."""
+        if not self.has(place):
+            return list(self.settings.get(attribute, []))
+        value = self.input(place).value
+        return None if value is None else list(value.ravel().tolist())
+
+    def axis(self, usual: int) -> int:
+        return int(self.settings.get("axis", usual)) % max(self.input(0).rank, 1)

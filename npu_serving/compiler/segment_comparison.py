@@ -1,0 +1,168 @@
+"""Compares a conversion with Paddle segment by segment, where its outputs cannot settle it.
+
+Each segment gets Paddle's own values on both sides, so rounding cannot pass from one to the next.
+A segment whose result never varies is then given values that make it vary.
+"""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from npu_serving.compiler import agreement
+from npu_serving.compiler.forked import Forked
+from npu_serving.compiler.onnx_session import Run
+from npu_serving.compiler.segments import Division, Segment, fed_name
+from npu_serving.core.errors import ServingError
+from npu_serving.core.spec import ModelFiles, ModelSpec
+from npu_serving.core.tensors import Array, Tensors
+from npu_serving.formats.paddle_model import cut_program, read_nodes, read_program, stage
+from npu_serving.formats.program import NMS_KINDS, Cut
+
+_TOLERANCE = agreement.TOLERANCE / 10
+"""Rounding has little chance to add up within one segment."""
+_TIMES_THE_NUDGE = 10
+_FIRED_VALUES, _FIRED_SCALES = 64, (1, 10, 1e3, 1e6)
+_ALWAYS_FIRED = 2
+"""The larger scales are unlike real values, so they are tried only until a result varies."""
+_VALUES_KEPT = 100_000
+_LARGEST_LOGIT = 30
+"""A YOLO box's size is exp(logit), which overflows for made-up inputs but not for real ones."""
+
+
+class Differs(Exception):
+    """The conversion is wrong, and the message says how."""
+
+
+class SegmentComparison(ExitStack):
+    """Use it in a `with`. Its methods raise Differs, or ServingError if a side cannot run."""
+
+    def __init__(self, spec: ModelSpec, scratch: Path) -> None:
+        super().__init__()
+        self._spec, self._scratch = spec, scratch
+        self._nodes = read_nodes(spec.files.format, self._staged().graph)
+        self._division = Division(self._nodes)
+        self._segments = self._division.segments
+        self._seen = defaultdict[str, list[Array]](list)
+
+    def may_fire(self, name: str) -> bool:
+        """Whether that tensor may be constant only because no sample has made it vary."""
+        return name in self._segments and bool(self._segments[name].cuts)
+
+    def load(self, paddle: Callable[[ModelSpec], Run], onnx: Callable[[ModelSpec], Run]) -> None:
+        cuts = self._division.cuts
+        whole = self._with_cuts({place: replace(cut, fed={}) for place, cut in cuts.items()})
+        apart = self._with_cuts(cuts)
+        self._onnx = self.enter_context(closing(Forked(lambda: onnx(apart))))
+        self._paddle = self.enter_context(closing(Forked(lambda: paddle(apart))))
+        self._whole = self.enter_context(closing(Forked(lambda: paddle(whole))))
+
+    def compare(self, inputs: Tensors) -> Tensors:
+        """Returns the inputs, with Paddle's values at the cuts."""
+        inner = self._whole.run(inputs)
+        names = [name for cut in self._division.cuts.values() for name in cut.fetched.values()]
+        feed = {**inputs, **{fed_name(name): inner[name] for name in names}}
+        self._compare(feed, self._segments)
+        return feed
+
+    def fire(self, feed: Tensors, outputs: Sequence[str]) -> Segment | None:
+        """Tries the constant segments before each output. Returns one whose output stays so."""
+        random, waiting = np.random.default_rng(0), list(outputs)
+        for name in waiting:
+            cuts = sorted(self._segments[name].cuts)
+            waiting += [
+                cut
+                for cut in filter(self.may_fire, cuts)
+                if cut not in waiting and not self._varies(cut)
+            ]
+            changed = [fed_name(cut) for cut in cuts if cut not in self._division.boxes]
+            for turn, values in enumerate(self._firing_values(random)):
+                if turn >= _ALWAYS_FIRED and self._varies(name):
+                    break
+                fired = {each: _sprinkled(feed[each], values, random) for each in changed}
+                with suppress(ServingError):
+                    self._compare({**feed, **fired}, [name])
+        return next((self._segments[name] for name in outputs if not self._varies(name)), None)
+
+    def _varies(self, name: str) -> bool:
+        return agreement.varies(self._seen[name])
+
+    def _firing_values(self, random: np.random.Generator) -> Iterator[Array]:
+        """Ever larger ones, and then the program's own numbers, for a test of equality."""
+        for scale in _FIRED_SCALES:
+            yield random.uniform(-scale, scale, _FIRED_VALUES)
+        constants = (node for node in self._nodes if node.kind in ("full", "fill_constant"))
+        numbers = np.unique([0, *(node.attributes.get("value", 0) for node in constants)])
+        for _ in range(min(len(numbers), _FIRED_VALUES)):
+            yield (numbers := np.roll(numbers, 1))
+
+    def _compare(self, feed: Tensors, names: Iterable[str]) -> None:
+        ordered = map(fed_name, self._division.ordered)
+        feed = {**feed, **{name: _untied(feed[name]) for name in ordered}}
+        feed |= {name: _with_area(feed[name]) for name in map(fed_name, self._division.boxes)}
+        yolo = (each for each in self._segments.values() if "yolo_box" in each.kinds)
+        for head in (fed_name(cut) for each in yolo for cut in each.cuts):
+            if feed[head].ndim == 4:
+                feed[head] = np.clip(feed[head], -_LARGEST_LOGIT, _LARGEST_LOGIT)
+        expected, actual = self._paddle.run(feed), self._onnx.run(feed)
+        for name in names:
+            segment, wanted, got = self._segments[name], expected[name], actual[name]
+            how = agreement.departure(wanted, got, _TOLERANCE, bool(segment.kinds & NMS_KINDS))
+            if how and (segment.decides or not self._is_rounding(feed, name, wanted, got)):
+                raise Differs(f"the result of its operators {segment} {how}")
+            self._seen[name].append(wanted.ravel()[:_VALUES_KEPT].copy())
+
+    def _is_rounding(self, feed: Tensors, name: str, expected: Array, actual: Array) -> bool:
+        """Whether Paddle's own result moves as far when the last digit of its inputs changes."""
+        if expected.dtype.kind != "f" or expected.shape != actual.shape:
+            return False
+        moved = self._paddle.run(agreement.nudged(feed))[name]
+        known = np.isfinite(expected) & np.isfinite(moved)
+        error, change = (np.abs(each - expected)[known].max(initial=0) for each in (actual, moved))
+        return bool(0 < error <= _TIMES_THE_NUDGE * change)
+
+    def _staged(self) -> ModelFiles:
+        files = self._spec.files
+        graph, weights = stage(files, Path(tempfile.mkdtemp(dir=self._scratch)))
+        return ModelFiles(files.format, graph, (weights,) if files.weights else ())
+
+    def _with_cuts(self, cuts: Mapping[int, Cut]) -> ModelSpec:
+        files = self._staged()
+        cut_program(files.format, files.graph, cuts)
+        signature = read_program(files.format, files.graph).signature
+        return replace(self._spec, files=files, signature=signature)
+
+
+def _sprinkled(values: Array, new: Array, random: np.random.Generator) -> Array:
+    """Only a few values change, since thousands of boxes that all pass would be slow to sort."""
+    changed = values.copy()
+    places = random.permutation(values.size)[:_FIRED_VALUES]
+    changed.flat[places] = np.resize(new, len(places))
+    return changed
+
+
+def _with_area(boxes: Array) -> Array:
+    """Made-up inputs can give boxes with no area, whose overlap is 0 over 0, and so undefined."""
+    if boxes.shape[-1:] != (4,):
+        return boxes
+    near, far = boxes[..., :2], boxes[..., 2:]
+    return np.concatenate([near, np.where(far > near, far, near + 1)], axis=-1)
+
+
+def _untied(values: Array) -> Array:
+    """With equal values moved apart in their last digits, since any order of those is right."""
+    if values.dtype.kind == "f":
+        # Read as integers, the floats of one sign are in order. A zero would become denormal.
+        bits = np.where(values == 0, 1e-20, values).astype(values.dtype).view(f"i{values.itemsize}")
+        sign = np.iinfo(bits.dtype).min
+        apart = _untied(np.where(bits < 0, sign - bits, bits))
+        floats = np.where(apart < 0, sign - apart, apart).astype(bits.dtype).view(values.dtype)
+        return np.where(np.isfinite(values), floats, values)
+    order, steps = np.argsort(values, axis=None, kind="stable"), np.arange(values.size)
+    result = values.copy()
+    result.flat[order] = np.maximum.accumulate(values.flat[order] - steps) + steps
+    return result

@@ -1,7 +1,0 @@
-"""The child that imports Paddle, which may abort."""
-
-from npu_serving.convert.paddle_predictor import import_paddle
-from npu_serving.devices.probe import answer
-
-if __name__ == "__main__":
-    answer(lambda: import_paddle().__version__)

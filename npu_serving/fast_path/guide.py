@@ -1,0 +1,51 @@
+"""What a protocol tells the express lanes."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import Bytes
+from npu_serving.core.request import PLAIN, Joinable, Terms
+from npu_serving.core.tensors import Tensors
+from npu_serving.fast_path.mould import Encode
+
+
+class Call(Protocol):
+    body: Bytes
+    timeout: float | None
+
+    @property
+    def gone(self) -> bool: ...
+
+
+class Guide(ABC):
+    """What a protocol knows of one kind of request. It must not keep its model alive."""
+
+    terms: Terms = PLAIN
+    wanted: tuple[str, ...] = ()
+    raw_kinds = ""
+    """The kinds of NumPy type that its replies only copy."""
+
+    @abstractmethod
+    def find_model(self) -> Joinable | None:
+        """None, or ServingError, once such a request would mean something else."""
+
+    @abstractmethod
+    def decode(self, body: bytes) -> Tensors: ...
+
+    @abstractmethod
+    def encoder(self, model: Any, seconds: float) -> Encode:
+        """For calls that arrived so long ago. It gives the same outputs the same bytes."""
+
+    def long_encoder(self, model: Any, seconds: float) -> Encode:
+        """For outputs that are slow to encode. It runs in a thread."""
+        return self.encoder(model, seconds)
+
+    @abstractmethod
+    def send(self, call: Any, body: bytes, json_length: int | None) -> None: ...
+
+    @abstractmethod
+    def fail(self, call: Any, error: ServingError) -> None: ...
+
+    @abstractmethod
+    def take_the_long_way(self, call: Any) -> None: ...

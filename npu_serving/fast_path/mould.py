@@ -1,0 +1,94 @@
+"""Many replies from one: the protocol encodes a blank, and each caller's numbers are poured in."""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_serving.core.tensors import Array, Tensors
+from npu_serving.fast_path.probes import are_plain_numbers, as_text, probes_like
+from npu_serving.fast_path.stencil import Span, pieces_around
+
+Encoded = tuple[bytes, int | None]
+"""A reply, and the length of its JSON if bytes follow that."""
+Encode = Callable[[Tensors], Encoded]
+
+_FEWEST_WORTH_A_BLANK = 3
+_LARGEST_REPLY = 64 << 10
+
+
+class _Mould(NamedTuple):
+    holes: dict[str, Span]
+    """By output, in the reply's order."""
+    is_text: bool
+
+    def cast(self, blank: bytes, stacked: Tensors) -> list[bytes] | None:
+        first, *pieces = pieces_around(blank, list(self.holes.values()))
+        columns: list[Iterable[bytes]] = [repeat(first)]
+        for name, piece in zip(self.holes, pieces, strict=True):
+            rows = stacked[name].reshape(len(stacked[name]), -1)
+            if (column := _text_rows(rows) if self.is_text else _raw_rows(rows)) is None:
+                return None
+            columns += [column, repeat(piece)]
+        return list(map(b"".join, zip(*columns, strict=False)))
+
+
+class Foundry:
+    """Keeps the mould of the last replies, since the next are nearly always like them."""
+
+    def __init__(self) -> None:
+        self._made_for: Hashable = None
+        self._mould: _Mould | None = None
+
+    def replies(self, encode: Encode, stacked: Tensors, count: int) -> list[Encoded]:
+        """One for each index of the outputs' first axis."""
+        if count >= _FEWEST_WORTH_A_BLANK and (cast := self._cast(encode, stacked)):
+            return cast
+        return [encode({name: each[at] for name, each in stacked.items()}) for at in range(count)]
+
+    def _cast(self, encode: Encode, stacked: Tensors) -> list[Encoded] | None:
+        zeros = {name: np.zeros(each.shape[1:], each.dtype) for name, each in stacked.items()}
+        if not are_plain_numbers(zeros) or sum([z.nbytes for z in zeros.values()]) > _LARGEST_REPLY:
+            return None
+        blank, json_length = encode(zeros)
+        kind = (len(blank), *[(name, each.dtype, each.shape) for name, each in zeros.items()])
+        if kind != self._made_for:
+            self._made_for, self._mould = kind, _proved_mould(encode, zeros)
+        bodies = self._mould.cast(blank, stacked) if self._mould else None
+        return list(zip(bodies, repeat(json_length))) if bodies else None
+
+
+def _proved_mould(encode: Encode, zeros: Tensors) -> _Mould | None:
+    (blank, json_length), probes = encode(zeros), probes_like(zeros)
+    stacked = {name: each[np.newaxis] for name, each in probes.items()}
+    for is_text in (False, True):
+        mould = _Mould(_find_holes(encode, zeros, blank, is_text), is_text)
+        cast = mould.cast(blank, stacked) if mould.holes else None
+        if cast and (cast[0], json_length) == encode(probes):
+            return mould
+    return None
+
+
+def _find_holes(encode: Encode, zeros: Tensors, blank: bytes, is_text: bool) -> dict[str, Span]:
+    """Each output starts where the reply first changes with it."""
+    holes = {}
+    for name, values in zeros.items():
+        marked = np.ones_like(values)
+        if not is_text:
+            marked.view(np.uint8)[...] = 1
+        pairs = enumerate(zip(blank, encode({**zeros, name: marked})[0], strict=False))
+        if (start := next((at for at, (old, new) in pairs if old != new), None)) is not None:
+            holes[name] = (start, blank.find(b"]", start) if is_text else start + values.nbytes)
+    return dict(sorted(holes.items(), key=lambda hole: hole[1]))
+
+
+def _raw_rows(rows: Array) -> list[bytes]:
+    whole_rows = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")
+    return list(whole_rows.ravel().tolist())
+
+
+def _text_rows(rows: Array) -> list[bytes] | None:
+    """Each protocol has its own way to spell NaN."""
+    text = as_text(rows)
+    return None if b"null" in text else text[2:-2].split(b"],[")

@@ -1,0 +1,116 @@
+"""A request that passed every check, with holes where its numbers were."""
+
+import math
+import re
+import struct
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from npu_serving.core.errors import ServingError
+from npu_serving.core.tensors import Array, Shape, Tensors
+from npu_serving.fast_path.probes import (
+    are_plain_numbers,
+    as_text,
+    probes_like,
+    with_top_bits_flipped,
+)
+
+Span = tuple[int, int]
+
+_JSON_NUMBERS = re.compile(rb'data"\s*:[\s\[]*\[([^\[\]]+)\]')
+_MOST_FIXED_BYTES = 2048  # A longer pattern takes milliseconds to compile.
+
+
+class _Hole(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+
+
+class Stencil:
+    def __init__(self, pieces: Sequence[bytes], inputs: Tensors, is_text: bool) -> None:
+        self._holes = [_Hole(name, each.dtype, each.shape) for name, each in inputs.items()]
+        self._read = _read_text if is_text else _read_raw
+        gaps = [rb"([^\]]*)" if is_text else b"(.{%d})" % each.nbytes for each in inputs.values()]
+        self.match = re.compile(weave(list(map(re.escape, pieces)), gaps), re.DOTALL).fullmatch
+        """Its groups are a body's fillings."""
+
+    def read(self, fillings: Sequence[Sequence[bytes]]) -> dict[str, Array] | None:
+        """Many bodies' tensors, each stacked on a new first axis. None if any has a bad number."""
+        try:
+            return {
+                hole.name: self._read(hole, column).reshape(len(column), *hole.shape)
+                for hole, column in zip(self._holes, zip(*fillings, strict=True), strict=True)
+            }
+        except (ValueError, OverflowError, struct.error):
+            return None
+
+
+def cut_stencil(body: bytes, inputs: Tensors, decode: Callable[[bytes], Tensors]) -> Stencil | None:
+    """`decode` is the long way, which gave `inputs`. The holes are guessed, and it proves them."""
+    if not (inputs and are_plain_numbers(inputs)):
+        return None
+    trials = [probes := probes_like(inputs), with_top_bits_flipped(probes)]
+    for is_text, spans in ((False, _raw_spans(body, inputs)), (True, _text_spans(body))):
+        pieces = pieces_around(body, spans)
+        is_cut = len(spans) == len(inputs) and sum(map(len, pieces)) <= _MOST_FIXED_BYTES
+        if is_cut and all(
+            _gives(each, decode, weave(pieces, _fillings(each, is_text))) for each in trials
+        ):
+            return Stencil(pieces, inputs, is_text)
+    return None
+
+
+def pieces_around(whole: bytes, spans: Sequence[Span]) -> list[bytes]:
+    edges = [0, *(edge for span in spans for edge in span), len(whole)]
+    return [whole[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def weave(pieces: Sequence[bytes], fillings: Sequence[bytes]) -> bytes:
+    return b"".join(map(bytes.__add__, pieces, [*fillings, b""]))
+
+
+def _fillings(tensors: Tensors, is_text: bool) -> list[bytes]:
+    return [as_text(each.ravel())[1:-1] if is_text else each.tobytes() for each in tensors.values()]
+
+
+def _text_spans(body: bytes) -> list[Span]:
+    return [match.span(1) for match in _JSON_NUMBERS.finditer(body)]
+
+
+def _raw_spans(body: bytes, inputs: Tensors) -> list[Span]:
+    """From the end, where most protocols put them, since a run of zeros is found anywhere."""
+    spans, end = [], len(body)
+    for values in reversed(list(inputs.values())):
+        if (end := body.rfind(values.tobytes(), 0, end)) < 0:
+            return []
+        spans.append((end, end + values.nbytes))
+    return spans[::-1]
+
+
+def _gives(expected: Tensors, decode: Callable[[bytes], Tensors], body: bytes) -> bool:
+    def described(tensors: Tensors) -> list[object]:
+        return [(name, each.dtype, each.shape, each.tobytes()) for name, each in tensors.items()]
+
+    try:
+        return described(decode(body)) == described(expected)
+    except ServingError:
+        return False
+
+
+def _read_raw(hole: _Hole, column: Sequence[bytes]) -> Array:
+    return np.frombuffer(b"".join(column), hole.dtype)
+
+
+def _read_text(hole: _Hole, column: Sequence[bytes]) -> Array:
+    """`struct` refuses text, null, overflow and, among whole numbers, fractions."""
+    size = math.prod(hole.shape)
+    if set(map(bytes.count, column, repeat(b","))) != {size - 1}:
+        raise ValueError
+    numbers = orjson.loads(b"[%b]" % b",".join(column))
+    code = f"{size * len(column)}{hole.dtype.char}"
+    return np.frombuffer(struct.pack(code, *numbers), hole.dtype)

@@ -1,0 +1,139 @@
+"""The calls that one turn of the loop brought to a lane, from their departure to their replies.
+
+As many as the model can start at once travel as one request, a convoy, so that every layer below
+is paid for once. The rest queue one by one: the model is then the limit, and the server is not.
+"""
+
+import time
+from contextlib import suppress
+from functools import partial
+
+from npu_serving.core.errors import Cause, ServingError, casts_suspicion
+from npu_serving.core.offload import is_slow_to_encode, offload
+from npu_serving.core.request import Callers, Joinable, Outcome, Request
+from npu_serving.core.tensors import Tensors
+from npu_serving.fast_path.guide import Call, Guide
+from npu_serving.fast_path.mould import Encode, Encoded, Foundry
+from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.rows import has_rows
+from npu_serving.transport.connection import for_caller
+
+
+class Trip:
+    def __init__(
+        self,
+        guide: Guide,
+        foundry: Foundry,
+        model: Joinable,
+        admission: Admission,
+        calls: list[Call],
+        stacked: Tensors,
+    ) -> None:
+        self._guide = guide
+        self._foundry = foundry
+        self._model = model
+        self._admission = admission
+        self._calls = calls
+        self._stacked = stacked
+        self._started = time.monotonic()
+
+    def start(self) -> bool:
+        """False if the model no longer joins such requests."""
+        sample, count, at = self._inputs_of(0), len(self._calls), 0
+        if (room := self._model.room_for(sample, count)) is None:
+            return False
+        while room > 1:
+            self._send_convoy(range(at, at + room))
+            at += room
+            room = (count - at > 1 and self._model.room_for(sample, count - at)) or 0
+        for index in range(at, count):
+            self._send_alone(index)
+        return True
+
+    def _inputs_of(self, index: int) -> Tensors:
+        return {name: each[index] for name, each in self._stacked.items()}
+
+    def _send_convoy(self, members: range) -> None:
+        inputs = {
+            name: each[members.start : members.stop].reshape(-1, *each.shape[2:])
+            for name, each in self._stacked.items()
+        }
+        callers = Callers(self._calls[members.start : members.stop])
+        finish = partial(self._convoy_ran, members, len(next(iter(inputs.values()))))
+        request = Request(
+            inputs,
+            callers,
+            finish,
+            self._started + self._admission.patience(None),
+            self._guide.terms,
+        )
+        request.convoy, request.may_retry, request.wanted = len(members), False, self._guide.wanted
+        self._model.submit(request)
+
+    def _send_alone(self, index: int, after: ServingError | None = None) -> None:
+        call = self._calls[index]
+        deadline = self._started + self._admission.patience(call.timeout)
+        finish = partial(self._ran_alone, call)
+        request = Request(self._inputs_of(index), call, finish, deadline, self._guide.terms)
+        request.wanted = self._guide.wanted
+        if after:
+            request.is_resent, request.suspect = True, casts_suspicion(after)
+        self._model.submit(request)
+
+    def _convoy_ran(self, members: range, rows: int, outcome: Outcome) -> None:
+        if not isinstance(outcome, ServingError) and not has_rows(outcome, rows):
+            # The queue that ran it checks too, unless it was a fallback that does not batch.
+            outcome = ServingError(Cause.ENGINE, "the rows do not match")
+        if isinstance(outcome, ServingError):
+            for index in reversed(members):  # Each goes to the head of the queue.
+                self._send_alone(index, after=outcome)
+            return
+        count, wanted = len(members), self._guide.wanted or outcome
+        stacked = {
+            name: each.reshape(count, rows // count, *each.shape[1:])
+            for name, each in outcome.items()
+            if name in wanted
+        }
+        calls, send = self._calls[members.start : members.stop], self._guide.send
+        replies = None
+        if not is_slow_to_encode(stacked, self._guide.raw_kinds):
+            with suppress(Exception):  # One caller's outputs may be to blame.
+                replies = self._foundry.replies(self._encoder(), stacked, count)
+        if replies is None:
+            for at, call in enumerate(calls):
+                self._ran_alone(call, {name: each[at] for name, each in stacked.items()})
+            return
+        for call, (body, json_length) in zip(calls, replies, strict=True):
+            send(call, body, json_length)
+        self._count_successes(count)
+
+    def _ran_alone(self, call: Call, outcome: Outcome) -> None:
+        if isinstance(outcome, ServingError):
+            self._fail(call, outcome)
+            return
+        try:
+            if is_slow_to_encode(outcome, self._guide.raw_kinds):
+                encode = self._guide.long_encoder(self._model, time.monotonic() - self._started)
+                send, fail = partial(self._send, call), partial(self._fail, call)
+                offload(call, partial(encode, outcome), send, fail, outcome)
+            else:
+                self._guide.send(call, *self._encoder()(outcome))
+                self._count_successes(1)
+        except Exception as error:
+            self._fail(call, error)
+
+    def _send(self, call: Call, reply: Encoded) -> None:
+        self._guide.send(call, *reply)
+        self._count_successes(1)
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1
+        self._guide.fail(call, refusal)
+
+    def _encoder(self) -> Encode:
+        return self._guide.encoder(self._model, time.monotonic() - self._started)
+
+    def _count_successes(self, count: int) -> None:
+        stats = self._admission.stats
+        stats.succeeded += count
+        stats.microseconds += round((time.monotonic() - self._started) * 1e6) * count

@@ -1,0 +1,48 @@
+"""The catalog of a server that was given its models by `--model`, or by a pipeline."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from npu_serving.core.errors import ServingError
+from npu_serving.core.request import Servable
+from npu_serving.models.interface import Catalog, Row
+from npu_serving.models.kinds.direct import DirectEngine
+from npu_serving.models.served import Served
+
+
+class FixedCatalog(Catalog):
+    def __init__(self, models: Callable[[], Sequence[Servable]]) -> None:
+        super().__init__()
+        self._models = models
+        self._served: dict[str, tuple[Servable, Served]] = {}
+
+    def versions(self, name: str) -> Mapping[int, Served]:
+        for model in self._models():
+            if model.name == name:
+                with suppress(ServingError):  # It is still loading.
+                    return {1: self._serve(model)}
+        return {}
+
+    def served(self) -> list[Served]:
+        return [each for model in self._models() for each in self.versions(model.name).values()]
+
+    def index(self) -> list[Row]:
+        return [only_row(self, model.name) for model in self._models()]
+
+    def _serve(self, model: Servable) -> Served:
+        """A reload puts another model under the same name."""
+        known = self._served.get(model.name)
+        if known is None or known[0] is not model:
+            known = self._served[model.name] = (model, Served(1, DirectEngine(model, self._models)))
+        return known[1]
+
+
+def only_row(catalog: Catalog, name: str) -> Row:
+    """Returns the index's row for a model that has one version, and is never unloaded."""
+    if not (served := catalog.versions(name).get(1)):
+        return Row(name, "1", "LOADING")
+    return (
+        Row(name, "1", "READY")
+        if served.engine.is_ready
+        else Row(name, "1", "UNAVAILABLE", "not ready")
+    )

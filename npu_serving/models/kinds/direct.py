@@ -1,0 +1,90 @@
+"""A model that has no `config.pbtxt`, and batches by its own proof, given a config to show."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Layout, Outcome, Request, Servable
+from npu_serving.core.spec import Format
+from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.model import Model
+from npu_serving.formats.triton.schema import new_config
+from npu_serving.models.kinds.completion import can_batch, complete_tensors
+from npu_serving.models.kinds.engine import Engine
+from npu_serving.models.kinds.wiring import Wiring
+from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.traffic import Traffic
+
+_NAMES = {
+    Format.ONNX: {"platform": "onnxruntime_onnx", "backend": "onnxruntime"},
+    Format.PADDLE: {"backend": "paddle"},
+    Format.PIR: {"backend": "paddle"},
+    Format.OM: {"backend": "ascend"},
+}
+
+
+class DirectEngine(Engine):
+    limits_rows = False
+
+    def __init__(self, model: Servable, neighbours: Callable[[], Sequence[Servable]]) -> None:
+        """Raises ServingError until the model has loaded. A chain is made of its `neighbours`."""
+        self._neighbours = neighbours
+        self.graph = model.signature
+        self._model = model
+        super().__init__(new_config(name=model.name, platform="ensemble"))
+        form = model.plan.spec.files.format if isinstance(model, Model) else None
+        if isinstance(model, Model) and form:
+            self.models = [model]
+            self.config = new_config(name=model.name, **_NAMES[form])
+            self._show_batching(model)
+            self._count_runs(model.stats)
+        if any(spec.dtype.kind == "c" for spec in self.graph.inputs + self.graph.outputs):
+            raise ServingError(Cause.UNSUPPORTED, "KServe v2 has no complex types")
+        complete_tensors(self.config, self.graph)
+        for tensor in (*self.config.input, *self.config.output):
+            if tensor.HasField("reshape"):  # With no config to obey, a shape is the graph's own.
+                tensor.ClearField("reshape")
+                tensor.ClearField("dims")
+        self._wiring = Wiring(self.config, self.graph, takes_empty=form is Format.ONNX)
+
+    @property
+    def is_ready(self) -> bool:
+        parts = self.models or self._neighbours()
+        return all(each.is_ready for each in parts if isinstance(each, Model))
+
+    def submit(self, request: Request) -> None:
+        try:
+            inputs = self._wiring.to_graph(request.inputs)
+        except ServingError as error:
+            request.finish(error)
+            return
+        run = request.derive(inputs, partial(self._ran, request))
+        run.queued_at, run.convoy = request.queued_at, request.convoy
+        run.may_retry, run.suspect = request.may_retry, request.suspect
+        run.is_resent = request.is_resent
+        run.wanted = self._wiring.graphs_outputs(request.wanted)
+        self._model.submit(run)
+
+    def count_batches_in(self, traffic: Traffic) -> None:
+        """The model's own queue does, for Paddle Serving's callers too."""
+
+    def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
+        if not self.models:
+            return None
+        return self.models[0].room_for(self._wiring.to_graph(inputs), count)
+
+    def _ran(self, request: Request, outcome: Outcome) -> None:
+        if not isinstance(outcome, ServingError):
+            outcome = self._wiring.from_graph(outcome)
+        request.finish(outcome)
+
+    def _show_batching(self, model: Model) -> None:
+        if model.main and not model.main.why_not_batch and can_batch(self.config, self.graph):
+            self.config.max_batch_size = model.main.layouts.max_rows
+            self.config.dynamic_batching.preferred_batch_size.append(self.config.max_batch_size)
+
+    def _count_runs(self, stats: RunStats) -> None:
+        def observe(batch: Sequence[Request], started: float, ended: float) -> None:
+            self.statistics.ran(batch, started, 0, ended - started, 0)
+
+        stats.observe = observe

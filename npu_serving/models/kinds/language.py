@@ -1,0 +1,145 @@
+"""A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
+
+import asyncio
+import time
+from typing import Any
+
+from npu_serving.core.background import Tasks
+from npu_serving.core.bounds import check_structure
+from npu_serving.core.datatypes import text_array
+from npu_serving.core.errors import Cause, ServingError, invalid, one_line
+from npu_serving.core.json_text import read_json
+from npu_serving.core.request import Request
+from npu_serving.core.tensors import Tensors
+from npu_serving.formats.triton.schema import Config, new_config
+from npu_serving.generation.model import LanguageModel
+from npu_serving.generation.options import LanguagePlan
+from npu_serving.generation.parameters import checked
+from npu_serving.generation.text.stream import Piece
+from npu_serving.models.kinds.engine import Engine
+from npu_serving.runtime.runner import as_serving_error
+from npu_serving.scheduling.traffic import Traffic
+
+_OPTIONAL = {
+    "stream": "TYPE_BOOL",
+    "sampling_parameters": "TYPE_STRING",
+    "exclude_input_in_output": "TYPE_BOOL",
+}
+_COUNTS = (
+    "prompts",
+    "prompt_tokens",
+    "cached_tokens",
+    "generated_tokens",
+    "steps",
+    "first_token_microseconds",
+)
+
+
+class LanguageEngine(Engine):
+    language: LanguageModel
+    answers_plain_calls = True
+
+    def __init__(self, plan: LanguagePlan, config: Config | None = None) -> None:
+        super().__init__(new_config() if config is None else config)
+        self.language = LanguageModel(plan)
+        self._tasks = Tasks()
+        for field in ("input", "output", "max_batch_size"):
+            self.config.ClearField(field)
+        self.config.name, self.config.backend = plan.name, "llm"
+        self.config.model_transaction_policy.decoupled = True
+        self.config.input.add(name="text_input", data_type="TYPE_STRING", dims=[1])
+        for name, kind in _OPTIONAL.items():
+            self.config.input.add(name=name, data_type=kind, dims=[1], optional=True)
+        self.config.output.add(name="text_output", data_type="TYPE_STRING", dims=[-1])
+
+    @property
+    def is_ready(self) -> bool:
+        return self.language.keeper.is_up
+
+    @property
+    def queued(self) -> int:
+        return max(self.language.open_requests - self.language.plan.language.max_streams, 0)
+
+    def status(self) -> dict[str, Any]:
+        model, keeper = self.language, self.language.keeper
+        landing = keeper.process.landing
+        return {
+            "backend": "ascend" if landing.devices[0].kind == "npu" else "onnxruntime",
+            "precision": landing.precision,
+            "devices": landing.device_names * keeper.is_up,
+            "fallback": keeper.fallback,
+            "max_batch_size": model.plan.language.max_streams,
+            "unbatched_because": None,
+            "generation": {
+                "context": model.limits.context,
+                "adapters": model.adapters,
+                "streams": model.open_requests - self.queued,
+                "restarts": keeper.errors,
+                "memory_bytes": keeper.process.memory,
+                **{name: model.counts[name] for name in _COUNTS},
+            },
+        }
+
+    def count_batches_in(self, traffic: Traffic) -> None:
+        self.language.count_in(traffic)
+
+    async def load(self) -> None:
+        await self.language.load()
+
+    async def unload(self) -> None:
+        await self._tasks.cancel()
+        await self.language.unload()
+
+    def submit(self, request: Request) -> None:
+        self._tasks.start(self._start(request))
+
+    async def _start(self, request: Request) -> None:
+        try:
+            text, given = await asyncio.to_thread(_read, request)
+            streams, echoes = (
+                given.pop("stream", False),
+                not given.pop("exclude_input_in_output", True),
+            )
+            if (most := given.pop("max_tokens", None)) is not None:
+                given["max_new_tokens"] = checked("max_new_tokens", most, "max_tokens")
+            if "logprobs" in given:
+                raise invalid("logprobs are given by /v1/completions, and not here")
+            prepared = await self.language.prepare(text, given, given.pop("lora_name", None))
+        except Exception as error:
+            request.finish(as_serving_error(error, Cause.INTERNAL))
+            return
+        unsent, started = [text] * echoes, time.monotonic()
+
+        def listen(piece: Piece | ServingError) -> None:
+            if isinstance(piece, ServingError):
+                request.finish(piece)
+                return
+            unsent.append(piece.text)
+            if piece.finish_reason:
+                self.statistics.ran([request], started, 0, time.monotonic() - started, 0)
+                request.finish(_outputs(unsent))
+            elif streams and request.on_reply and piece.text:
+                request.on_reply(_outputs(unsent))
+
+        self.language.start(prepared, request.caller, request.deadline, listen)
+
+
+def _read(request: Request) -> tuple[str, dict[str, Any]]:
+    given = {name: values.item() for name, values in request.inputs.items()}
+    # One wide character makes each take four bytes.
+    check_structure(4 * sum(len(value) for value in given.values() if type(value) is bytes))
+    try:
+        text, further = (
+            given.pop("text_input").decode(),
+            read_json(given.pop("sampling_parameters", b"{}")),
+        )
+        return text, {**request.terms.parameters, **further, **given}
+    except (ValueError, TypeError, ServingError) as error:
+        message = "text_input must be UTF-8, and sampling_parameters a JSON object"
+        cause = error.cause if isinstance(error, ServingError) else Cause.INVALID_INPUT
+        raise ServingError(cause, f"{message}: {one_line(error)}") from None
+
+
+def _outputs(unsent: list[str]) -> Tensors:
+    text, unsent[:] = "".join(unsent), []
+    return {"text_output": text_array([text.encode()], (1,))}

@@ -1,0 +1,180 @@
+"""A `TritonPythonModel`, in a process for each instance."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from npu_serving.core.background import in_background
+from npu_serving.core.backoff import RESTART_SECONDS
+from npu_serving.core.device import Device
+from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.request import Request
+from npu_serving.core.snapshot import Snapshot
+from npu_serving.core.stand_ins import is_private
+from npu_serving.formats.triton.documents import as_document
+from npu_serving.formats.triton.reading import config_from_json
+from npu_serving.formats.triton.rules import check_whole
+from npu_serving.formats.triton.schema import word
+from npu_serving.models.kinds import groups
+from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.scheduled import ScheduledEngine
+from npu_serving.models.statistics import Statistics
+from npu_serving.runtime.python_seat import PythonSeat
+from npu_serving.runtime.python_worker import PythonWorker, Services
+from npu_serving.runtime.runner import State
+
+
+class _Instance:
+    def __init__(
+        self, seat: PythonSeat, name: str, kind: str, device: Device, statistics: Statistics
+    ) -> None:
+        self.seat, self.name, self.kind, self.device = seat, name, kind, device
+        self._statistics = statistics
+        self.busy_since = math.inf
+        self.changed_at = math.inf
+        """When its process last ended, or came back."""
+
+    @property
+    def is_up(self) -> bool:
+        return self.seat.is_up
+
+    def run(self, batch: list[Request], release: Callable[[], None]) -> None:
+        self.busy_since = time.monotonic()
+        self.seat.run(batch, partial(self._ran, batch, self.busy_since, release))
+
+    def is_ready(self, request_timeout: float) -> bool:
+        """A user's `initialize` or `execute` may never return."""
+        now = time.monotonic()
+        is_late = self.seat.state is State.STARTING and now > self.changed_at + RESTART_SECONDS
+        return self.seat.is_ready and not is_late and now < self.busy_since + request_timeout
+
+    def _ran(self, batch: list[Request], started: float, release: Callable[[], None]) -> None:
+        self.busy_since = math.inf
+        self._statistics.ran(batch, started, 0, time.monotonic() - started, 0)
+        release()
+
+
+class PythonEngine(ScheduledEngine):
+    def __init__(self, order: Order, script: Path, services: Services) -> None:
+        super().__init__(order)
+        self._script = script
+        self._services = services
+        self._instances: list[_Instance] = []
+        self._fallback: str | None = None
+        self._files = AsyncExitStack()
+
+    @property
+    def is_ready(self) -> bool:
+        return any(each.is_ready(self._order.defaults.request_timeout) for each in self._instances)
+
+    def status(self) -> dict[str, Any]:
+        devices = dict.fromkeys(str(each.device) for each in self._instances if each.is_up)
+        return {"backend": "python", "devices": list(devices), "fallback": self._fallback}
+
+    def submit(self, request: Request) -> None:
+        if self._is_down:
+            request.finish(self._refusal())
+        else:
+            super().submit(request)
+
+    async def load(self) -> None:
+        # Python reads its files whenever it likes.
+        await self._files.enter_async_context(self._order.files_at_hand())
+        if "EXECUTION_ENV_PATH" in self.config.parameters:
+            why = "models run in the server's own Python, so install their packages there"
+            self._order.idle["parameter EXECUTION_ENV_PATH"] = why
+        await in_background(groups.complete_groups, self._order)
+        await self._place()
+        await self._all(each.seat.read_script() for each in self._instances)
+        if self._order.defaults.completes_configs:
+            await self._all([self._complete()])
+        check_whole(self.config)
+        await self._all(each.seat.initialize(self._arguments(each)) for each in self._instances)
+        await self._start_feeding(self._instances)
+        for index, each in enumerate(self._instances):
+            each.seat.on_change = partial(self._follow, index, each.seat)
+
+    async def unload(self) -> None:
+        await super().unload()
+        await asyncio.gather(*(each.seat.stop() for each in self._instances))
+        await self._files.aclose()
+
+    async def _place(self) -> None:
+        order = self._order
+        snapshot = await in_background(_snapshot_of, order)
+        self._files.push_async_callback(in_background, snapshot.close)
+        for group in self.config.instance_group:
+            if group.passive:
+                continue
+            devices, fallback = await in_background(groups.devices_of, order, group)
+            self._fallback = self._fallback or fallback
+            for number, device in enumerate(devices):
+                name = f"{group.name}_{number % group.count}"
+                new_worker = partial(
+                    PythonWorker, name, self._services, order.defaults.python_timeout
+                )
+                seat = PythonSeat(
+                    order.name, new_worker, snapshot, self._script, order.files, order.folder
+                )
+                kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
+                self._instances.append(_Instance(seat, name, kind, device, self.statistics))
+
+    async def _complete(self) -> None:
+        if completed := await self._instances[0].seat.complete(
+            json.dumps(as_document(self.config))
+        ):
+            config, _ = config_from_json(completed, "what auto_complete_config returned")
+            self.config.CopyFrom(config)
+
+    def _arguments(self, instance: _Instance) -> dict[str, str]:
+        return {
+            "model_config": json.dumps(as_document(self.config)),
+            "model_name": self._order.name,
+            "model_version": str(self._order.version),
+            "model_repository": str(self._order.folder),
+            "model_instance_name": instance.name,
+            "model_instance_kind": instance.kind,
+            "model_instance_device_id": str(instance.device.runtime_id),
+        }
+
+    async def _all(self, steps: Iterable[Awaitable[None]]) -> None:
+        for result in await asyncio.gather(*steps, return_exceptions=True):
+            if isinstance(result, ServingError):
+                raise bad_setup(f"{self._script}: {result}")
+            if result:
+                raise result
+
+    @property
+    def _is_down(self) -> bool:
+        return all(each.seat.state is State.DOWN for each in self._instances)
+
+    def _refusal(self) -> ServingError:
+        fault = self._instances[0].seat.fault
+        return ServingError(
+            Cause.UNAVAILABLE, f"model {self._order.name!r} does not start: {fault}"
+        )
+
+    def _follow(self, index: int, seat: PythonSeat) -> None:
+        assert self._feeder
+        self._instances[index].changed_at = time.monotonic()
+        if seat.fault:
+            self._lose(index, seat.fault)
+        if self._is_down:
+            self._feeder.give_up(self._refusal())
+        self._feeder.wake()
+
+
+def _snapshot_of(order: Order) -> Snapshot:
+    """Of this version's files, and of those that all versions share."""
+    if is_private(order.files):  # Its decrypted files stay in memory for as long as it serves.
+        return Snapshot([], None)
+    shared = (each for each in order.folder.iterdir() if not each.name.isdecimal())
+    paths = (path for top in (order.files, *shared) for path in (top, *top.rglob("*")))
+    files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
+    return Snapshot(files, order.defaults.options.cache_dir, order.folder)

@@ -1,0 +1,119 @@
+"""Tensors that a config describes: a sequence's first state, and warm-up requests."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npu_serving.core.background import in_background
+from npu_serving.core.datatypes import dtype_in_config, from_raw
+from npu_serving.core.errors import ServingError
+from npu_serving.core.request import PLAIN, Outcome, Patient, Request
+from npu_serving.core.spec import Signature
+from npu_serving.core.tensors import STRING, Array, Shape, Tensors
+from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.scheduler_rules import require
+from npu_serving.formats.triton.schema import Config, word
+from npu_serving.models.contract import Contract
+from npu_serving.models.kinds.completion import supplied_by_server
+from npu_serving.models.kinds.order import Order
+from npu_serving.scheduling.controls import Controls
+from npu_serving.scheduling.feeder import Seat
+
+_MOST_ELEMENTS = 1 << 31
+
+
+def made_up(
+    order: Order, place: Place, typed: Config, dims: Sequence[int], file: str, subfolder: str
+) -> Array:
+    """One row of zeros, or of the raw bytes of `file`."""
+    require(typed.data_type and word(typed, "data_type"), place, "it needs a data_type")
+    is_sized = min(dims, default=0) >= 0 and math.prod(dims) <= _MOST_ELEMENTS
+    require(is_sized, place, f"it needs fixed dims of at most {_MOST_ELEMENTS} elements")
+    dtype = dtype_in_config(word(typed, "data_type"))
+    shape: Shape = (*[1] * bool(order.config.max_batch_size), *dims)
+    if not file:
+        return np.full(shape, b"" if dtype == STRING else 0, dtype)
+    data = order.data_file(place, file, subfolder).read_bytes()
+    try:
+        return from_raw(
+            file,
+            dtype,
+            shape,
+            data if dtype == STRING else data[: math.prod(shape) * dtype.itemsize],
+        )
+    except ServingError as error:
+        raise Mistake(place, error.message) from None
+
+
+def real_inputs(order: Order, graph: Signature) -> list[Tensors]:
+    """The warm-up requests that come from files, as the graph takes them."""
+    examples: list[Any] = []
+    for index, sample in enumerate(order.config.model_warmup):
+        if any(each.input_data_file for each in sample.inputs.values()):
+            with suppress(ServingError):  # The warm-up itself reports a mistake.
+                inputs = _inputs(order, ("model_warmup", index), sample, None)
+                named = {
+                    spec.name: inputs.get(spec.public_name, inputs.get(spec.name))
+                    for spec in graph.inputs
+                }
+                if all(values is not None for values in named.values()):
+                    examples.append(named)
+    return examples
+
+
+async def warm_up(order: Order, seats: Sequence[Seat], controls: Controls) -> None:
+    for index, sample in enumerate(order.config.model_warmup):
+        place = ("model_warmup", index)
+        rows, most = sample.batch_size or 1, max(order.config.max_batch_size, 1)
+        require(rows <= most, (*place, "batch_size"), f"it may be at most {most}")
+        try:
+            inputs = await in_background(_inputs, order, place, sample, controls)
+            for _ in range(sample.count or 1):
+                await asyncio.gather(*(_run(seat, inputs, rows) for seat in seats))
+        except Mistake:
+            raise
+        except ServingError as error:
+            raise Mistake(place, f"the warm-up {sample.name!r} failed: {error}") from None
+
+
+def _inputs(order: Order, place: Place, sample: Config, controls: Controls | None) -> Tensors:
+    inputs = {}
+    for name, each in sample.inputs.items():
+        values = made_up(order, (*place, "inputs"), each, each.dims, each.input_data_file, "warmup")
+        if each.random_data and values.dtype != STRING:
+            # Whole numbers stay at 0 and 1, which are valid as token ids and masks alike.
+            top = 1 if values.dtype.kind in "fV" else 2
+            values = np.random.default_rng(0).uniform(0, top, values.shape).astype(values.dtype)
+        inputs[name] = values
+    supplied = {
+        name: inputs.pop(name) for name in supplied_by_server(order.config) if name in inputs
+    }
+    contract = Contract(order.config, True, ())
+    contract.layout_of(inputs)
+    usual = controls.first_state() | controls.tensors(PLAIN, is_ready=True) if controls else {}
+    return {**contract.for_model(inputs), **usual, **supplied}
+
+
+async def _run(seat: Seat, inputs: Tensors, rows: int) -> None:
+    loop = asyncio.get_running_loop()
+    ends: list[asyncio.Future[Outcome]] = [loop.create_future() for _ in range(rows + 1)]
+    *finishes, release = [partial(_settle, end) for end in ends]
+    early: list[Outcome] = []
+    batch = [
+        Request(inputs, Patient(), finish, math.inf, on_reply=early.append, may_retry=False)
+        for finish in finishes
+    ]
+    seat.run(batch, partial(release, {}))
+    for outcome in [*await asyncio.gather(*ends), *early]:
+        if isinstance(outcome, ServingError):
+            raise outcome
+
+
+def _settle(end: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
+    if not end.done():
+        end.set_result(outcome)

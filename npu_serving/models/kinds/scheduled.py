@@ -1,0 +1,143 @@
+"""An engine whose instances are fed by the scheduler that its config names."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from npu_serving.core.background import in_background
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Request
+from npu_serving.deployment.deployment import LoopClock
+from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
+from npu_serving.formats.triton.schema import Config, word
+from npu_serving.models.kinds.engine import Engine
+from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.samples import made_up, warm_up
+from npu_serving.models.kinds.wiring import control_spec
+from npu_serving.scheduling.controls import Controls, Signal, State
+from npu_serving.scheduling.feeder import Feeder, Policy, Seat
+from npu_serving.scheduling.forming import BatchRule
+from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
+from npu_serving.scheduling.sequences import SequenceRule, Sequences
+
+_MICROSECOND = 1e-6
+
+
+class ScheduledEngine(Engine):
+    def __init__(self, order: Order) -> None:
+        super().__init__(order.config)
+        self._order = order
+        self._feeder: Feeder | None = None
+        self._sequences: Sequences | None = None
+        self._batches = BatchRule()
+
+    @property
+    def queued(self) -> int:
+        return super().queued + (len(self._feeder.policy) if self._feeder else 0)
+
+    @property
+    def has_sequences(self) -> bool:
+        return self._sequences is not None and self._sequences.has_any
+
+    def holds(self, sequence: int | str) -> bool:
+        return self._sequences is not None and self._sequences.holds(sequence)
+
+    def submit(self, request: Request) -> None:
+        assert self._feeder
+        self._feeder.submit(request)
+
+    async def unload(self) -> None:
+        if self._feeder:
+            self._feeder.give_up(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
+
+    async def _start_feeding(self, seats: Sequence[Seat]) -> None:
+        order, config = self._order, self.config
+        _fill_in_defaults(config)
+        controls, capacity = await in_background(_controls, order), order.defaults.max_queue_size
+        await warm_up(order, seats, controls)
+        policy: Policy
+        if config.HasField("sequence_batching"):
+            batching, rule = config.sequence_batching.oldest, _sequence_rule(config, capacity)
+            policy = self._sequences = Sequences(
+                order.name, rule, controls, len(seats), lambda seat: seats[seat].is_up
+            )
+        else:
+            batching, joins = config.dynamic_batching, config.HasField("dynamic_batching")
+            if joins:
+                self._batches = _batch_rule(config, batching)
+            policy = PriorityQueues(order.name, self._batches, _levels(batching, capacity))
+        self._feeder = Feeder(policy, seats, LoopClock(), batching.preserve_ordering)
+
+    def _lose(self, seat: int, fault: ServingError) -> None:
+        if self._sequences is not None:
+            self._sequences.lose(seat, fault)
+
+
+def _fill_in_defaults(config: Config) -> None:
+    """As `/config` shows them."""
+    sequences, batches = config.sequence_batching, []
+    if config.HasField("dynamic_batching"):
+        batches.append(config.dynamic_batching)
+    if config.HasField("sequence_batching"):
+        sequences.max_sequence_idle_microseconds = sequences.max_sequence_idle_microseconds or 10**6
+        batches += [sequences.oldest] * sequences.HasField("oldest")
+    for batching in batches:
+        if config.max_batch_size and not batching.preferred_batch_size:
+            batching.preferred_batch_size.append(config.max_batch_size)
+
+
+def _batch_rule(config: Config, batching: Config) -> BatchRule:
+    delay = batching.max_queue_delay_microseconds * _MICROSECOND
+    return BatchRule(max(config.max_batch_size, 1), frozenset(batching.preferred_batch_size), delay)
+
+
+def _levels(batching: Config, capacity: int) -> Levels:
+    def rule(policy: Config) -> QueueRule:
+        return QueueRule(
+            policy.max_queue_size or capacity,
+            policy.default_timeout_microseconds * _MICROSECOND,
+            word(policy, "timeout_action") == "DELAY",
+            policy.allow_timeout_override,
+        )
+
+    own = {level: rule(policy) for level, policy in batching.priority_queue_policy.items()}
+    usual = rule(batching.default_queue_policy)
+    return Levels(usual, batching.priority_levels, batching.default_priority_level, own)
+
+
+def _sequence_rule(config: Config, capacity: int) -> SequenceRule:
+    batching, rows = config.sequence_batching, max(config.max_batch_size, 1)
+    idle = batching.max_sequence_idle_microseconds * _MICROSECOND
+    if batching.HasField("oldest"):
+        slots = batching.oldest.max_candidate_sequences or rows
+        return SequenceRule(slots, idle, capacity, _batch_rule(config, batching.oldest))
+    delay = batching.direct.max_queue_delay_microseconds * _MICROSECOND
+    least = math.ceil(round(batching.direct.minimum_slot_utilization * rows, 4))
+    return SequenceRule(rows, idle, capacity, BatchRule(rows, delay=delay), True, least)
+
+
+def _controls(order: Order) -> Controls:
+    config = order.config
+    shape = (1, 1) if config.max_batch_size else (1,)
+    signals, id_input = {}, None
+    for each in config.sequence_batching.control_input:
+        [control], dtype = each.control, control_spec(config, each).dtype
+        if values := [value for field in FALSE_TRUE_FIELDS for value in getattr(control, field)]:
+            false, true = (np.full(shape, value, dtype) for value in values)
+            kind = word(control, "kind").rpartition("_")[2].lower()
+            signals[kind] = Signal(each.name, (false, true))
+        else:
+            id_input = (each.name, dtype)
+    states = [_state(order, *each) for each in enumerate(config.sequence_batching.state)]
+    return Controls(shape, signals, id_input, states)
+
+
+def _state(order: Order, index: int, state: Config) -> State:
+    dims, file = [abs(size) for size in state.dims], ""
+    for first in state.initial_state:
+        dims, file = first.dims, first.data_file
+    initial = made_up(
+        order, ("sequence_batching", "state", index), state, dims, file, "initial_state"
+    )
+    return State(state.input_name, state.output_name, initial)

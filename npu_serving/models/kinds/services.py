@@ -1,0 +1,77 @@
+"""What a Python model may ask of the server: other models, the log and metrics."""
+
+import logging
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+from npu_serving.core.background import Tasks
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Caller, Callers, Request, Terms
+from npu_serving.core.tensors import Tensors
+from npu_serving.models.interface import Catalog
+from npu_serving.runtime.python_worker import Answer
+from npu_serving.runtime.runner import as_serving_error
+from npu_serving.scheduling.traffic import ITS_MAKER
+
+log = logging.getLogger("npu_serving.python_models")
+
+
+class PythonServices:
+    def __init__(self, catalog: Catalog, request_timeout: float, tasks: Tasks) -> None:
+        self._catalog = catalog
+        self._request_timeout = request_timeout
+        self._tasks = tasks
+
+    def __call__(
+        self, verb: str, arguments: tuple[Any, ...], caller: Caller, answer: Answer
+    ) -> None:
+        catalog = self._catalog
+        try:
+            if verb == "infer":
+                self._infer(caller, answer, *arguments)
+            elif verb in ("load", "unload"):
+                self._tasks.start(_answer_when_done(getattr(catalog, verb)(*arguments), answer))
+            elif verb == "is_ready":
+                answer(catalog.is_model_ready(*arguments), True)
+            elif verb == "log":
+                _log(*arguments)
+            else:
+                answer(getattr(catalog.custom_metrics, verb)(*arguments), True)
+        except Exception as error:
+            answer(as_serving_error(error, Cause.INTERNAL), True)
+
+    def _infer(
+        self,
+        caller: Caller,
+        answer: Answer,
+        name: str,
+        version: str,
+        inputs: Tensors,
+        terms: Terms,
+        streams: bool,
+    ) -> None:
+        deadline = time.monotonic() + self._request_timeout
+        if terms.sequence:  # It is the model's own, whichever tenants its steps are for.
+            caller = Callers([caller])
+        request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, terms)
+        request.counted_by = ITS_MAKER
+        if streams:
+            request.on_reply = lambda outcome: answer(outcome, False)
+        self._catalog.submit(name, version, request)
+
+
+def _log(level: int, text: str) -> None:
+    if "Traceback (most recent call last):\n" in text:
+        log.log(level, "%s", text.rstrip().rpartition("\n")[2], extra={"traceback": text.rstrip()})
+    else:
+        log.log(level, "%s", text)
+
+
+async def _answer_when_done(work: Awaitable[None], answer: Answer) -> None:
+    try:
+        await work
+    except ServingError as error:
+        answer(error, True)
+    else:
+        answer(None, True)

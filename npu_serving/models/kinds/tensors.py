@@ -1,0 +1,204 @@
+"""A configured model on a backend that takes tensors: ONNX, Paddle, `.om`, or another's."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from npu_serving.backends.interface import Backend
+from npu_serving.core.background import in_background
+from npu_serving.core.batching import Objection
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Layout
+from npu_serving.core.spec import Format, ModelFiles, ModelSpec, Signature
+from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.model import Model
+from npu_serving.deployment.plan import ModelPlan, Placement
+from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.rules import check_whole
+from npu_serving.formats.triton.schema import Config, copy_of
+from npu_serving.generation.opening import read_tensor_model
+from npu_serving.models.kinds import groups
+from npu_serving.models.kinds.joining import Joining
+from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.samples import real_inputs
+from npu_serving.models.kinds.scheduled import ScheduledEngine
+from npu_serving.models.kinds.settling import settle
+from npu_serving.models.kinds.tensor_seat import TensorSeat
+from npu_serving.models.kinds.tuning import tuned
+from npu_serving.models.kinds.wiring import Wiring, inputs_of, outputs_of
+from npu_serving.scheduling.stats import RunStats
+
+log = logging.getLogger(__name__)
+
+
+class TensorEngine(ScheduledEngine):
+    def __init__(self, order: Order, path: Path, backend: Backend | None) -> None:
+        """With no `backend`, the file is one that our own engines read, on any device."""
+        super().__init__(order)
+        self._path = path
+        self._backend = backend
+        self._declares_rows = _declares_rows(self.config)
+        self._keeps_own_state = bool(backend) and self.config.HasField("sequence_batching")
+        self._seats: list[TensorSeat] = []
+        self._run_stats = RunStats()
+
+    @property
+    def is_ready(self) -> bool:
+        return any(model.is_ready for model in self.models)
+
+    def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
+        if not (self._feeder and self._joins_plainly) or (
+            self.models[0].main and self.models[0].main.mixes_rows
+        ):
+            return None
+        is_free = self._feeder.would_start_at_once
+        return self._batches.leaving_at_once(layout.rows, count) if is_free else 0
+
+    @property
+    def _asks_for_batches(self) -> bool:
+        """Of plain rows. A model with batch inputs or outputs tells its requests apart itself."""
+        config = self.config
+        tells_apart = config.batch_input or config.batch_output or not _declares_rows(config)
+        return config.HasField("dynamic_batching") and not tells_apart
+
+    @cached_property
+    def _joins_plainly(self) -> bool:
+        """Whether the model can tell nothing of where one request ends and the next begins."""
+        return self._asks_for_batches and not self.config.dynamic_batching.preserve_ordering
+
+    async def load(self) -> None:
+        await in_background(groups.complete_groups, self._order)
+        spec = await in_background(self._read_spec)
+        places = await in_background(self._placements)
+        self.models = [Model(self._plan(spec, place), self._run_stats) for place in places]
+        for model in self.models:
+            await model.load()
+        self.graph = self.models[0].signature
+        settle(self._order, self.graph)
+        self._hold_batching_to_graph()
+        self._choose_scheduler()
+        wiring = Wiring(self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER))
+        self._new_seat = partial(
+            TensorSeat,
+            joining=Joining(self.config),
+            wiring=wiring,
+            statistics=self.statistics,
+            may_run_apart=self._asks_for_batches,
+        )
+        self._seats = [
+            self._new_seat(model) for model in self.models for _ in range(_instances(model))
+        ]
+        await self._start_feeding(self._seats)
+        for model in self.models:
+            model.on_change = partial(self._follow, model)
+
+    async def unload(self) -> None:
+        await super().unload()
+        await asyncio.gather(*(model.unload() for model in self.models))
+
+    def _read_spec(self) -> ModelSpec:
+        """Completes and checks a copy of the config, so that a mistake comes before a compile."""
+        order = self._order
+        if self._backend:
+            spec = ModelSpec(order.name, ModelFiles(Format.OTHER, self._path), self._declared())
+        else:
+            spec = read_tensor_model(self._path, order.name, order.defaults.options)
+        draft = replace(order, config=copy_of(self.config))
+        changes_inputs = "aipp_config" in order.parameters
+        if spec.signature and not changes_inputs:
+            settle(draft, spec.signature)
+            spec = replace(spec, examples=real_inputs(draft, spec.signature))
+        optional = (
+            [each for _, each in inputs_of(draft.config) if each.optional] if spec.signature else []
+        )
+        if optional and spec.files.format not in (Format.ONNX, Format.OTHER):
+            raise Mistake(
+                ("input",), f"a Paddle model has no optional input, as {optional[0].name!r} is"
+            )
+        is_plugin = bool(self._backend) and self.config.backend not in ("pytorch", "openvino")
+        return replace(
+            spec,
+            options=tuned(draft, None if changes_inputs else spec.signature, is_plugin),
+            version=str(order.version),
+            optional_inputs=tuple(optional),
+            parameters=order.parameters,
+        )
+
+    def _declared(self) -> Signature | None:
+        config = self.config
+        is_whole = all(each.data_type and each.dims for each in (*config.input, *config.output))
+        if config.backend == "pytorch" or (is_whole and config.input and config.output):
+            check_whole(config)
+            if not (config.input and config.output):
+                raise Mistake(("input",), "TorchScript needs its inputs and outputs listed")
+            inputs = tuple(spec for _, spec in inputs_of(config) if not spec.optional)
+            return Signature(inputs, tuple(spec for _, spec in outputs_of(config)))
+        return None
+
+    def _placements(self) -> list[Placement]:
+        if not self._keeps_own_state:
+            return groups.placements(self._order)
+        active = [group for group in self.config.instance_group if not group.passive]
+        devices = [each for group in active for each in groups.devices_of(self._order, group)[0]]
+        fallback = self._order.defaults.placement.fallback
+        return [replace(groups.pinned_to(device), fallback=fallback) for device in devices]
+
+    def _plan(self, spec: ModelSpec, placement: Placement) -> ModelPlan:
+        order = self._order
+        return ModelPlan(
+            spec,
+            replace(placement, backend=self.config.backend) if self._backend else placement,
+            run_timeout=order.defaults.run_timeout,
+            joins_requests=False,
+            rows_are_declared=self._declares_rows or order.parameters.get("static_model") == "1",
+            engine=self._backend,
+            files_at_hand=order.files_at_hand,
+            make_room=order.make_room,
+        )
+
+    def _hold_batching_to_graph(self) -> None:
+        main = self.models[0].main
+        if not (main and main.mixes_rows and self._asks_for_batches):
+            return
+        if main.build.objection is Objection.NO_ROWS and not main.loaded.answers_each:
+            remedy = "remove dynamic_batching, and set max_batch_size to 0"
+            raise Mistake(("dynamic_batching",), f"{main.build.why_not_batch}; {remedy}")
+        log.warning("model %r runs each request alone: %s", self.config.name, main.why_not_batch)
+
+    def _choose_scheduler(self) -> None:
+        """Where the config names none, batching is our choice, and so needs our proof."""
+        config, main = self.config, self.models[0].main
+        may_choose = self._order.defaults.completes_configs and not self._backend
+        if may_choose and main and config.max_batch_size > 1 and not config.WhichOneof("choice"):
+            if main.why_not_batch:
+                log.info("model %r runs each request alone: %s", config.name, main.why_not_batch)
+            else:
+                config.dynamic_batching.SetInParent()
+
+    def _follow(self, model: Model) -> None:
+        """As many batches are under way as the model has instances in service."""
+        assert self._feeder
+        own = [seat for seat in self._seats if seat.model is model]
+        if self._sequences is None:
+            takes_batches = bool(model.serving) or not any(each.serving for each in self.models)
+            for _ in range(len(own), _instances(model)):
+                own.append(seat := self._new_seat(model))
+                self._seats.append(seat)
+                self._feeder.add_seat(seat)
+            for index, seat in enumerate(own):
+                seat.is_up = index < _instances(model) and takes_batches
+        elif self._keeps_own_state and model.main and not model.main.is_up:
+            self._lose(self._seats.index(own[0]), ServingError(Cause.CRASH, model.main.faults))
+        self._feeder.wake()
+
+
+def _declares_rows(config: Config) -> bool:
+    """A ragged batch's first axis counts elements, not rows."""
+    is_ragged = any(each.allow_ragged_batch for each in config.input)
+    return bool(config.max_batch_size and config.WhichOneof("choice") and not is_ragged)
+
+
+def _instances(model: Model) -> int:
+    return model.serving.instances_up if model.serving else 1

@@ -1,0 +1,100 @@
+"""Where workers' calls reach the models. Ops that name one model alike share one copy."""
+
+import asyncio
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from npu_serving.core.background import Tasks, in_background
+from npu_serving.core.request import Request
+from npu_serving.deployment.model import Model
+from npu_serving.pipeline.lines import Line
+from npu_serving.pipeline.plan import ModelOrder
+from npu_serving.scheduling.traffic import ITS_MAKER
+from npu_serving.settings.resolve import model_plans
+from npu_serving.transport.connection import for_caller
+
+
+@dataclass(slots=True)
+class _Asker:
+    line: Line
+    request_id: str
+
+    @property
+    def gone(self) -> bool:
+        """The worker hangs up when its time is over, and the request is then dropped."""
+        return self.line.gone
+
+
+class Desk:
+    def __init__(self) -> None:
+        self.models: list[Model] = []
+        self._loads: dict[str, asyncio.Task[Model]] = {}
+        self._tasks = Tasks()
+
+    def greet(self, line: Line) -> None:
+        line.on_message = partial(self._asked, line)
+
+    def loaded(self, order: ModelOrder) -> Model | None:
+        load = self._loads.get(repr(order))
+        return load.result() if load and load.done() and not load.cancelled() else None
+
+    async def load(self, order: ModelOrder) -> Model:
+        key = repr(order)
+        if key not in self._loads:
+            self._loads[key] = self._tasks.start(self._load(key, order))
+        return await asyncio.shield(self._loads[key])
+
+    async def unload(self) -> None:
+        await self._tasks.cancel()
+        unloads = [asyncio.ensure_future(model.unload()) for model in self.models]
+        await asyncio.gather(*unloads, return_exceptions=True)  # One failure must stop no other.
+        await asyncio.gather(*unloads)
+
+    def count_own_run(self, number: int, rows: int, seconds: float) -> None:
+        stats = self.models[number].stats
+        stats.batches["cpu"] += 1
+        stats.requests += 1
+        stats.seconds += seconds
+        if stats.traffic:
+            stats.traffic.request_seconds.add(seconds)
+            stats.traffic.batch_rows.add(rows)
+
+    async def _load(self, key: str, order: ModelOrder) -> Model:
+        try:
+            [plan] = await in_background(model_plans, order.settings)
+            if any(model.name == plan.spec.name for model in self.models):
+                name = f"{plan.spec.name}_{len(self.models)}"
+                plan = replace(plan, spec=replace(plan.spec, name=name))
+            model = Model(replace(plan, linger=order.linger))
+            await model.load()
+        except BaseException:
+            del self._loads[key]
+            raise
+        self.models.append(model)
+        return model
+
+    def _asked(self, line: Line, question: Any) -> None:
+        if question[0] == "run":
+            _, number, inputs, request_id = question
+            asker = _Asker(line, request_id)
+            request = Request(inputs, asker, line.send, math.inf, counted_by=ITS_MAKER)
+            self.models[number].submit(request)
+        elif question[0] == "may use copy":
+            line.send(self.models[question[1]].may_run_elsewhere)
+        else:
+            self._tasks.start(self._answer_load(line, question[1]))
+
+    async def _answer_load(self, line: Line, order: ModelOrder) -> None:
+        try:
+            model = await self.load(order)
+            line.send((self.models.index(model), model.signature, _opener_of_copies(model)))
+        except Exception as error:
+            line.send(for_caller(error))
+
+
+def _opener_of_copies(model: Model) -> object:
+    """A tiny model on the CPU runs sooner in the worker than its tensors could get here."""
+    build = model.main and model.main.quick_build
+    return build.open if build and not (model.may_move or model.plan.linger) else None

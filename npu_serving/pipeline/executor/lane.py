@@ -1,0 +1,202 @@
+"""The server's view of one thread in a worker, and of an op's threads in one worker.
+
+While its jobs are quick a lane is sent some ahead, so that it never idles between them. A job that
+then waits behind a slow one is taken back.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.peers import peer_of
+from npu_serving.core.request import Outcome
+from npu_serving.pipeline.executor.journey import VISIT, Visit
+from npu_serving.pipeline.lines import TOO_LATE, Line
+from npu_serving.pipeline.plan import Node
+from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.runtime.memory import RUN_LIMITS, resident_bytes
+from npu_serving.runtime.watchdog import POLL_SECONDS
+
+Done = Callable[[Outcome], None]
+# To a queue, this cause means that the request is blameless and keeps its turn.
+_NOT_BEGUN = ServingError(Cause.DEVICE, "its worker did not begin it")
+_MOST_JOBS = 32
+_JOBS_WORTH_GATHERING = 8
+_SECONDS_OF_WORK_AHEAD = 0.004
+_SECONDS_BEHIND_OTHERS = 0.05
+
+
+@dataclass(slots=True)
+class _Job:
+    visit: Visit
+    done: Done
+    begin_by: float
+    """Past this the worker refuses it."""
+    memory: int = 0
+    """What the worker held when the job was first seen to run."""
+
+    def give_back(self) -> None:
+        done, self.done, self.begin_by = self.done, lambda _: None, math.inf
+        done(_NOT_BEGUN)
+
+
+@dataclass(slots=True)
+class Occupancy:
+    """Of one worker, over all its ops: a crash in any of them ends them all."""
+
+    jobs: int = 0
+    has_suspect: bool = False
+
+
+class Station:
+    """What an op's queue feeds. It outlasts the workers whose lanes it holds."""
+
+    def __init__(self, label: str, wake: Callable[[], None], occupancy: Occupancy) -> None:
+        self.label = label
+        self.wake = wake
+        self.occupancy = occupancy
+        self.lanes: list[Lane] = []
+
+    @property
+    def busy(self) -> int:
+        return self.occupancy.jobs
+
+    @property
+    def free(self) -> int:
+        if self.occupancy.has_suspect and self.occupancy.jobs:
+            return 0
+        return sum([lane.has_room() for lane in self.lanes])
+
+    def start(self, parts: Sequence[Mapping[str, Any]], done: Done, wanted: object) -> None:
+        self.occupancy.has_suspect = parts[0][VISIT].is_suspect
+        lane = min(self.lanes, key=lambda lane: (not lane.has_room(), len(lane.jobs)))
+        lane.start(dict(parts[0]), done)
+
+
+class Lane:
+    def __init__(self, node: Node, station: Station, label: str, on_hang: Callable[[str], None]):
+        self.station = station
+        self.jobs: deque[_Job] = deque()
+        """The first is running."""
+        self.line: Line | None = None
+        self._loop = asyncio.get_running_loop()
+        self.is_set_up: asyncio.Future[ServingError | None] = self._loop.create_future()
+        self._node = node
+        self._label = label
+        self._on_hang = on_hang
+        self._alive_at = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._pid = 0
+        self._job_seconds = math.inf
+        self._recall: asyncio.TimerHandle | None = None
+
+    def attach(self, line: Line) -> None:
+        self.line = line
+        self._pid = peer_of(line.transport.get_extra_info("socket")).pid
+        line.on_message, line.on_close = self.end_set_up, self.withdraw
+
+    def end_set_up(self, failure: ServingError | None) -> None:
+        if not self.is_set_up.done():
+            self.is_set_up.set_result(failure)
+
+    def enter_service(self) -> None:
+        if self.line and not self.line.gone:
+            self.line.on_message = self._heard
+            self.station.lanes.append(self)
+            self.station.wake()
+
+    def withdraw(self) -> None:
+        """It gets no more jobs."""
+        if self in self.station.lanes:
+            self.station.lanes.remove(self)
+
+    def has_room(self) -> bool:
+        if not (held := len(self.jobs)):
+            return True
+        seconds = max(held * self._job_seconds, time.monotonic() - self._alive_at)
+        return held < _MOST_JOBS and seconds < _SECONDS_OF_WORK_AHEAD
+
+    def start(self, values: dict[str, Any], done: Done) -> None:
+        job = _Job(values.pop(VISIT), done, math.inf)
+        if not self.jobs:
+            self._alive_at = time.monotonic()
+            self._watchdog = self._watchdog or self._loop.call_later(POLL_SECONDS, self._check_job)
+        else:
+            job.begin_by = self._alive_at + _SECONDS_BEHIND_OTHERS
+            self._recall = self._recall or self._recall_soon()
+        self.jobs.append(job)
+        self.station.occupancy.jobs += 1
+        assert self.line
+        journey = job.visit.journey
+        self.line.send((journey.data_id, journey.log_id, journey.request_id, values, job.begin_by))
+
+    def fail(self, error: ServingError) -> None:
+        """The running job gets `error`. Those sent ahead go back to the queue."""
+        self.withdraw()
+        jobs, self.jobs = list(self.jobs), deque()
+        self.station.occupancy.jobs -= len(jobs)
+        if self.line:
+            self.line.on_message = lambda _: None
+        for job in reversed(jobs[1:]):
+            job.give_back()
+        for job in jobs[:1]:
+            job.visit.is_suspect = error.cause is Cause.CRASH
+            job.done(error)
+
+    def _heard(self, message: Any) -> None:
+        self._alive_at = time.monotonic()
+        if message is None:
+            return
+        job = self.jobs.popleft()
+        self.station.occupancy.jobs -= 1
+        if message == TOO_LATE:
+            job.give_back()
+            self.station.wake()
+            return
+        visit = job.visit
+        outcome, visit.journey.log_id, visit.marks, visit.own_runs = message
+        visit.lane = self._label
+        self._job_seconds = visit.marks[-1] - visit.marks[0]
+        if len(self.jobs) > _JOBS_WORTH_GATHERING and self.line:
+            self.line.let_messages_gather()
+        job.done(outcome)
+
+    def _recall_soon(self) -> asyncio.TimerHandle:
+        return self._loop.call_later(_SECONDS_BEHIND_OTHERS, self._recall_late_jobs)
+
+    def _recall_late_jobs(self) -> None:
+        """None runs twice: the worker answers the running job before it looks at the next."""
+        assert self.line
+        now, behind = time.monotonic(), list(self.jobs)[1:]
+        if not self.line.has_unread():
+            for job in reversed(behind):
+                if job.begin_by < now:
+                    self._job_seconds = math.inf
+                    job.give_back()
+        waits = any(job.begin_by < math.inf for job in behind)
+        self._recall = self._recall_soon() if waits else None
+
+    def _check_job(self) -> None:
+        self._watchdog = None
+        if not self.jobs:
+            return
+        job, held, node = self.jobs[0], resident_bytes(self._pid), self._node
+        job.memory = job.memory or held
+        if time.monotonic() - self._alive_at > node.patience:
+            code, fault = (
+                ChannelDataErrcode.TIMEOUT,
+                f"timed out %s: it hung for {node.patience:g} s",
+            )
+        elif held - job.memory > RUN_LIMITS.memory:
+            code, fault = ChannelDataErrcode.UNKNOW, f"was ended %s: it {RUN_LIMITS.past_memory}"
+        else:
+            self._watchdog = self._loop.call_later(POLL_SECONDS, self._check_job)
+            return
+        message = f"op {node.name!r} {fault % job.visit.journey.ids}"
+        self.fail(PipelineError(code, message))
+        self._on_hang(message)

@@ -1,0 +1,83 @@
+"""One op in the server: its queue, the stations that the queue feeds, and its counters."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any, cast
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Outcome, Request
+from npu_serving.deployment.deployment import LoopClock
+from npu_serving.pipeline.executor.desk import Desk
+from npu_serving.pipeline.executor.host import Host
+from npu_serving.pipeline.executor.journey import PHASES, VISIT, Journey, Visit
+from npu_serving.pipeline.executor.lane import Occupancy, Station
+from npu_serving.pipeline.plan import Node
+from npu_serving.scheduling.dispatcher import Dispatcher
+from npu_serving.scheduling.stats import RunStats
+
+
+@dataclass(slots=True)
+class OpStats:
+    requests: int = 0
+    failures: int = 0
+    queue_seconds: float = 0.0
+    work_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+
+
+class Stage:
+    def __init__(self, node: Node, lanes: int, queue_size: int, desk: Desk) -> None:
+        self.node = node
+        self.lanes = lanes
+        self.stats = OpStats()
+        self.hosts: list[Host] = []
+        self._desk = desk
+        self._stations: list[Station] = []
+        self._dispatcher = Dispatcher(node.name, queue_size, LoopClock(), RunStats(), "op")
+        self._dispatcher.runners = self._stations
+
+    @property
+    def queued(self) -> int:
+        return len(self._dispatcher.queue)
+
+    @property
+    def fault(self) -> str | None:
+        """Why none of its workers can run."""
+        return self.hosts[0].fault if all(host.fault for host in self.hosts) else None
+
+    @property
+    def is_ready(self) -> bool:
+        return any(not host.fault and time.monotonic() < host.ready_until for host in self.hosts)
+
+    def new_station(self, occupancy: Occupancy) -> Station:
+        self._stations.append(Station(self.node.name, self._dispatcher.wake, occupancy))
+        return self._stations[-1]
+
+    def submit(self, request: Request) -> None:
+        visit = Visit(cast(Journey, request.caller), self.node.name, time.monotonic())
+        cast(dict[str, Any], request.inputs)[VISIT] = visit
+        request.finish = partial(self._count, visit, request.finish)
+        self._dispatcher.submit(request)
+        if self.hosts[0].fault:
+            self.refuse_if_down()
+
+    def refuse_if_down(self) -> None:
+        if fault := self.fault:
+            for request in self._dispatcher.queue.remove_all():
+                request.finish(ServingError(Cause.UNAVAILABLE, fault))
+
+    def _count(self, visit: Visit, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
+        stats = self.stats
+        stats.requests += 1
+        stats.failures += isinstance(outcome, ServingError)
+        if visit.marks:
+            stats.queue_seconds += visit.marks[0] - visit.queued
+            for phase, (start, end) in zip(PHASES, pairwise(visit.marks), strict=False):
+                stats.work_seconds[phase] += end - start
+            for run in visit.own_runs:
+                self._desk.count_own_run(*run)
+            if visit.journey.visits is not None:
+                visit.journey.visits.append(visit)
+        finish(outcome)

@@ -1,0 +1,108 @@
+"""Each request's times: as a trace that Perfetto opens, and as the stock client's profile."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from io import FileIO
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from npu_serving.core.log_queue import LogQueue
+from npu_serving.pipeline.executor.journey import PHASES, Journey
+
+log = logging.getLogger(__name__)
+
+_LARGEST_FILE = 256 << 20
+_WRITE_SECONDS = 0.5
+_ENDING = b"\n]\n"
+
+
+class TraceFile:
+    """Chrome's JSON trace format. The file is whole after every write, so it opens at any time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._tracks: dict[str, int] = {}
+        self._due: list[dict[str, Any]] = []
+        self._file: FileIO | None = None
+        self._has_ended = False
+        self._queue = LogQueue(self._write)
+        first = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "pipeline"}}
+        self._queue.put(b"[\n" + orjson.dumps(first))
+
+    def add(self, journey: Journey) -> None:
+        if not self._has_ended:
+            if not self._due:
+                asyncio.get_running_loop().call_later(_WRITE_SECONDS, self.flush)
+            self._due += self._events(journey)
+
+    def flush(self) -> None:
+        due, self._due = self._due, []
+        try:
+            if due:
+                self._queue.put(b"".join([b",\n" + orjson.dumps(event) for event in due]))
+        except TypeError as error:
+            self._end(error)
+
+    def _events(self, journey: Journey) -> Iterator[dict[str, Any]]:
+        ids = {"pid": 1, "args": {"log_id": journey.log_id, "data_id": journey.data_id}}
+        waits = [(f"wait for {v.op}", v.queued, v.marks[0]) for v in journey.visits or ()]
+        for at, (name, *times) in enumerate(
+            [("request", journey.arrived, time.monotonic()), *waits]
+        ):
+            # These overlap, so each is an asynchronous slice with an id of its own.
+            common = {"name": name, "cat": "request", "id": journey.data_id << 8 | at, "tid": 0}
+            for edge, moment in zip("be", times, strict=True):
+                yield {"ph": edge, "ts": moment * 1e6, **common, **ids}
+        for visit in journey.visits or ():
+            if visit.lane not in self._tracks:
+                self._tracks[visit.lane] = len(self._tracks) + 1
+                named = {"name": "thread_name", "args": {"name": visit.lane}}
+                yield {"ph": "M", "pid": 1, "tid": len(self._tracks), **named}
+            for phase, (start, end) in zip(PHASES, pairwise(visit.marks), strict=False):
+                start, end = round(start * 1e6), round(end * 1e6)
+                span = {"ts": start, "dur": end - start, "tid": self._tracks[visit.lane]}
+                yield {"ph": "X", "name": f"{visit.op} {phase}", **span, **ids}
+
+    def _write(self, events: Sequence[bytes]) -> None:
+        if self._has_ended:
+            return
+        try:
+            if self._file:
+                self._file.seek(-len(_ENDING), os.SEEK_END)
+            else:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self._path.open("wb", buffering=0)
+                log.info("the trace goes to %s; open it at ui.perfetto.dev", self._path)
+            self._file.write(b"".join([*events, _ENDING]))
+            if self._file.tell() > _LARGEST_FILE:
+                self._end("it has reached 256 MiB")
+        except OSError as error:
+            self._end(error.strerror)
+
+    def _end(self, reason: object) -> None:
+        self._has_ended = True
+        if self._file:
+            log.warning("the trace in %s ends here: %s", self._path, reason)
+        else:
+            log.warning("cannot write the trace to %s: %s. Serving goes on", self._path, reason)
+
+
+def profile_text(journey: Journey) -> str:
+    """In the form that Paddle Serving's timeline tool reads."""
+    to_epoch = time.time() - time.monotonic()
+    spans = [(f"call_{journey.data_id}#DAG", journey.arrived, time.monotonic())]
+    for visit in journey.visits or ():
+        for phase, times in zip(("prep", "midp", "postp"), pairwise(visit.marks), strict=False):
+            spans.append((f"{phase}#[{visit.op}|0]", *times))
+    stamps = (
+        f"{name}_{edge}:{round((moment + to_epoch) * 1e6)}"
+        for name, *times in spans
+        for edge, moment in enumerate(times)
+    )
+    return f"PROFILE\tpid:{os.getpid()}\t{' '.join(stamps)} \n"

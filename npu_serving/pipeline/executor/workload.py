@@ -1,0 +1,228 @@
+"""A running pipeline: requests pass its gate, then its graph of stages."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Caller, Outcome, Request
+from npu_serving.deployment.deployment import LoopClock
+from npu_serving.deployment.model import Model
+from npu_serving.models.fixed import FixedCatalog
+from npu_serving.pipeline.executor import insight
+from npu_serving.pipeline.executor.desk import Desk
+from npu_serving.pipeline.executor.door import Door
+from npu_serving.pipeline.executor.host import Host, Workers
+from npu_serving.pipeline.executor.journey import Journey
+from npu_serving.pipeline.executor.lane import Occupancy
+from npu_serving.pipeline.executor.nursery import Nursery
+from npu_serving.pipeline.executor.stage import Stage
+from npu_serving.pipeline.executor.trace import TraceFile
+from npu_serving.pipeline.plan import MESSAGE, HostPlan, PipelinePlan
+from npu_serving.protocols.paddle.chooser import Chooser
+from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.dispatcher import Dispatcher
+from npu_serving.scheduling.graph import Graph, Step
+from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.traffic import Traffic
+from npu_serving.server.workload import Samples, Workload
+from npu_serving.transport.routes import Routes
+
+AddRoutes = Callable[["RunningPipeline", Routes, Admission], None]
+Answer = Callable[[Journey, Any], None]
+"""Takes the last value, or a ServingError."""
+
+_CODE_OF = {Cause.DEADLINE: ChannelDataErrcode.TIMEOUT, Cause.CRASH: ChannelDataErrcode.UNKNOW}
+_CLEAN_EXIT_SECONDS = 1
+
+
+class _Gate:
+    """To its queue, a runner with `places` instances."""
+
+    label = "gate"
+
+    def __init__(self, places: int, enter: Callable[[Request], None]) -> None:
+        self.free, self.busy = places, 0
+        self._enter = enter
+
+    def start(
+        self, parts: Sequence[Mapping[str, Any]], done: Callable[[Outcome], None], wanted: object
+    ) -> None:
+        self.free -= 1
+        waiting: Request = parts[0]["request"]
+        self._enter(waiting.derive(waiting.inputs, partial(self._leave, done)))
+
+    def _leave(self, done: Callable[[Outcome], None], outcome: Outcome) -> None:
+        self.free += 1
+        # Wrapped, since the queue would take some errors as a reason to run it again.
+        done({"outcome": outcome})  # type: ignore[dict-item]
+
+
+class RunningPipeline(Workload):
+    stock_labels: Mapping[str, str] = MappingProxyType({})
+
+    def __init__(
+        self, plan: PipelinePlan, nursery: Nursery, address: str, add_routes: AddRoutes
+    ) -> None:
+        self._plan = plan
+        self._add_routes = add_routes
+        self._desk, self._door, self._workers = Desk(), Door(address), Workers(nursery)
+        self.catalog = FixedCatalog(lambda: self.models)
+        lanes = Counter(node for host in plan.hosts for node, _ in host)
+        size = max(plan.queue_size, plan.in_flight)
+        nodes = [*plan.nodes, *filter(None, [plan.packer])]
+        self._stages = {node: Stage(node, lanes[node], size, self._desk) for node in nodes}
+        self._hosts = [self._new_host(index, host) for index, host in enumerate(plan.hosts)]
+        self._result = plan.nodes[-1].name
+        steps = [Step(node.needs, self._stages[node].submit) for node in plan.nodes]
+        self._graph = Graph(steps, [self._result])
+        self._gate: Dispatcher | None = None
+        if len(nodes) > 1 or lanes.total() > plan.in_flight:  # Or else the lanes are the gate.
+            self._gate = Dispatcher(plan.name, plan.queue_size, LoopClock(), RunStats(), "pipeline")
+            self._gate.runners = [_Gate(plan.in_flight, self._graph.submit)]
+        is_one_step = not self._gate and plan.attempts == 1
+        self._enter = self._stages[nodes[0]].submit if is_one_step else self._attempt
+        self._traffic = Traffic(plan.name, "pipeline")
+        self._data_ids = itertools.count()
+        self._trace: TraceFile | None = None
+        self._summaries: asyncio.Task[None] | None = None
+
+    def _new_host(self, index: int, plan: HostPlan) -> Host:
+        stages = [self._stages[node] for node in dict(plan)]
+
+        def on_change() -> None:
+            for stage in stages:
+                stage.refuse_if_down()
+
+        occupancy = Occupancy()
+        stations = {stage.node: stage.new_station(occupancy) for stage in stages}
+        host = Host(index, plan, stations, on_change)
+        for stage in stages:
+            stage.hosts.append(host)
+        return host
+
+    @property
+    def models(self) -> list[Model]:
+        return self._desk.models
+
+    def add_to(self, routes: Routes, admission: Admission) -> None:
+        Chooser(self.catalog, admission, None).add_to(routes)
+        self._add_routes(self, routes, admission)
+
+    async def load(self) -> None:
+        plan, workers = self._plan, self._workers
+        self._trace = TraceFile(plan.trace_file) if plan.trace_file else None
+        self._door.greeters = {
+            "models": self._desk.greet,
+            "lane": workers.greet_lane,
+            "replace": workers.greet_complaint,
+        }
+        await self._door.open()
+        await workers.nursery.open(workers.on_end)
+        for order in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
+            await self._desk.load(order)
+        await asyncio.gather(*(host.start(workers) for host in self._hosts))
+        insight.advise(self._stages.values(), self._desk, plan.in_flight)
+        if plan.summary_seconds:
+            summaries = insight.write_summaries(self._stages.values(), plan.summary_seconds)
+            self._summaries = asyncio.create_task(summaries)
+
+    async def unload(self) -> None:
+        for host in self._hosts:
+            host.stop()
+        if self._summaries:
+            self._summaries.cancel()
+        self._door.close()
+        give_up = time.monotonic() + _CLEAN_EXIT_SECONDS
+        while self._workers.by_token and time.monotonic() < give_up:
+            await asyncio.sleep(0.01)
+        await self._desk.unload()
+        if self._trace:
+            self._trace.flush()
+
+    @property
+    def is_ready(self) -> bool:
+        return super().is_ready and all(stage.is_ready for stage in self._stages.values())
+
+    def status(self) -> dict[str, Any]:
+        ops = [insight.op_status(stage, self._desk) for stage in self._stages.values()]
+        return {"pipeline": {"name": self._plan.name, "queued": self._queued, "ops": ops}}
+
+    def metrics(self) -> Iterable[tuple[str, str, Samples]]:
+        yield "npu_serving_pipeline_queue_length", "Requests waiting to enter", [({}, self._queued)]
+        yield from insight.op_metrics(list(self._stages.values()))
+
+    def traffic(self) -> list[Traffic]:
+        return [*super().traffic(), self._traffic]
+
+    def outline(self) -> Iterable[str]:
+        return [insight.op_outline(stage, self._desk) for stage in self._stages.values()]
+
+    @property
+    def _queued(self) -> int:
+        return len(self._gate.queue) if self._gate else 0
+
+    def run(
+        self,
+        message: object,
+        log_id: int,
+        profiles: bool,
+        caller: Caller,
+        deadline: float,
+        answer: Answer,
+    ) -> None:
+        visits: Any = [] if profiles or self._trace else None
+        journey = Journey(next(self._data_ids), log_id, caller, time.monotonic(), visits)
+        inputs: dict[str, Any] = {MESSAGE: message}
+        self._traffic.in_flight += 1
+        self._enter(Request(inputs, journey, partial(self._end, journey, answer), deadline))
+
+    def _attempt(self, whole: Request, attempt: int = 1) -> None:
+        request = whole.derive(whole.inputs, partial(self._attempted, whole, attempt))
+        if self._gate:
+            waiting: dict[str, Any] = {"request": request}
+            self._gate.submit(request.derive(waiting, partial(_unwrap, request)))
+        else:
+            self._graph.submit(request)
+
+    def _attempted(self, whole: Request, attempt: int, outcome: Outcome) -> None:
+        if isinstance(outcome, PipelineError):
+            if outcome.code is ChannelDataErrcode.TIMEOUT and attempt < self._plan.attempts:
+                self._attempt(whole, attempt + 1)
+                return
+        elif isinstance(outcome, ServingError):
+            outcome = _for_reply(outcome)
+        packer = self._plan.packer
+        if packer and isinstance(outcome, dict | PipelineError):
+            last: Any = outcome if isinstance(outcome, dict) else {self._result: outcome}
+            self._stages[packer].submit(whole.derive(last, whole.finish))
+        else:
+            whole.finish(outcome)
+
+    def _end(self, journey: Journey, answer: Answer, outcome: Outcome) -> None:
+        journey.is_over = True
+        self._traffic.in_flight -= 1
+        if self._trace:
+            self._trace.add(journey)
+        if isinstance(outcome, ServingError):
+            answer(journey, _for_reply(outcome))
+        else:
+            self._traffic.request_seconds.add(time.monotonic() - journey.arrived)
+            answer(journey, *outcome.values())
+
+
+def _unwrap(request: Request, outcome: Any) -> None:
+    request.finish(outcome if isinstance(outcome, ServingError) else outcome["outcome"])
+
+
+def _for_reply(error: ServingError) -> ServingError:
+    """Overload and the like stay the transport's errors, which load balancers understand."""
+    if isinstance(error, PipelineError) or error.cause not in _CODE_OF:
+        return error
+    return PipelineError(_CODE_OF[error.cause], error.message)

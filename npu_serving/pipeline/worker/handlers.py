@@ -1,0 +1,174 @@
+"""What a job does with an op: call its hooks in turn, and make sense of what they return.
+
+A value between ops is (the name that the next op sees, pickled dict). A Query and a Reply travel
+as plain tuples, which pickle several times as fast.
+"""
+
+import pickle
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.pipeline.channel import ChannelData
+from npu_serving.pipeline.ends import REQUEST_NAME, RequestOp, ResponseOp, pack, unpack_query
+from npu_serving.pipeline.op import Op
+from npu_serving.pipeline.plan import MESSAGE
+from npu_serving.pipeline.worker.failures import error_number, failure_of, product_error
+from npu_serving.pipeline.worker.job import Job
+from npu_serving.pipeline.worker.time_limit import OutOfTime, call_within
+from npu_serving.protocols.pipeline.codec import Query, Reply
+from npu_serving.protocols.pipeline.codes import ChannelDataErrcode as Code
+from npu_serving.protocols.pipeline.codes import PipelineError
+
+UNPACKER = "@request"
+PACKER = "@response"
+_RETURNS = {
+    "unpack_request_package": ("dict", "log_id", "code", "text"),
+    "preprocess": ("feed", "skip_process", "code", "text"),
+    "process": ("result", "code", "text"),
+    "postprocess": ("dict", "code", "text"),
+}
+
+
+@dataclass
+class OpHandler:
+    op: Op
+    timeout: float | None
+    attempts: int
+    has_model: bool
+    packs_for: str | None
+    """The last op's name, unless a user's ResponseOp follows it."""
+
+    def __call__(self, job: Job) -> Mapping[str, Any]:
+        op, inputs, hook = self.op, _opened(job), "preprocess"
+        try:
+            feed, skips, code, text = _call(op, hook, inputs, job.data_id, job.log_id)
+            if code is not None:
+                raise product_error(code, text)
+            job.mark()
+            hook = "process"
+            fetched = feed if skips or not self.has_model else self._process_all(job, feed)
+            job.mark()
+            hook = "postprocess"
+            result, code, text = _call(op, hook, inputs, fetched, job.data_id, job.log_id)
+            if not isinstance(result, dict):
+                raise _wrong_type("a dict", result)
+            if code is not None:
+                raise product_error(code, text)
+            hook = "check_jumping"
+            names = self._jumps(job, result) or [op.name]
+        except BaseException as error:
+            raise failure_of(error, op.name, hook) from None
+        return self._hand_on(names, result)
+
+    def _process_all(self, job: Job, feed: object) -> Any:
+        if isinstance(feed, dict):
+            return self._process(job, feed)
+        if isinstance(feed, list) and all(isinstance(each, dict) for each in feed):
+            return [self._process(job, each) for each in feed]
+        raise _wrong_type("preprocess to give a dict or a list of dicts", feed)
+
+    def _process(self, job: Job, feed: dict[str, Any]) -> Any:
+        call = partial(_call, self.op, "process", [feed], job.log_id)
+        result, code, text = self._in_time(job, call, self.timeout) if self.timeout else call()
+        if code and (number := error_number(code)):
+            kind = next((each for each in Code if each.value == number), Code.UNKNOW)
+            raise PipelineError(kind, str(text), number)
+        if result is None:
+            raise _wrong_type("a result", result)
+        return result
+
+    def _in_time(self, job: Job, call: Any, timeout: float) -> Any:
+        stuck = partial(job.replace_worker, f"op {self.op.name!r} is stuck in process")
+        # Ours needs no thread: it only waits on a socket, which has the time limit itself.
+        is_ours = type(self.op).process is Op.process
+        for _ in range(self.attempts):
+            job.show_life()
+            job.give_up_at = time.monotonic() + timeout
+            try:
+                return call() if is_ours else call_within(timeout, call, stuck)
+            except OutOfTime:
+                continue
+            except ServingError as error:
+                if error.cause is not Cause.DEADLINE:
+                    raise
+            finally:
+                job.give_up_at = None
+                job.show_life()
+        tries = f", {self.attempts} times" if self.attempts > 1 else ""
+        raise PipelineError(Code.TIMEOUT, f"it passed its timeout of {timeout * 1000:g} ms{tries}")
+
+    def _jumps(self, job: Job, result: dict[str, Any]) -> list[str]:
+        if not (targets := self.op.get_jump_to_ops()):
+            return []
+        jumps = self.op.check_jumping({job.data_id: ChannelData(job.data_id, job.log_id, result)})
+        return [target.name for target in targets] if jumps else []
+
+    def _hand_on(self, names: list[str], result: dict[str, Any]) -> Mapping[str, Any]:
+        try:
+            if self.packs_for and self.packs_for in names:
+                return {self.packs_for: tuple(pack(result))}
+            return dict.fromkeys(names, _closed(self.op.name, result))
+        except Exception as error:
+            hook = "handing on its result"
+            raise failure_of(error, self.op.name, hook, Code.RPC_PACKAGE_ERROR) from None
+
+
+def unpack_with(op: RequestOp, job: Job) -> Mapping[str, Any]:
+    hook = "unpack_request_package"
+    try:
+        data, log_id, code, text = _call(op, hook, Query(*job.values[MESSAGE]).as_message())
+        if code is not None:
+            raise product_error(code, text)
+        if not isinstance(data, dict):
+            raise _wrong_type("a dict", data)
+        job.log_id = int(log_id or 0)
+        return {UNPACKER: _closed(REQUEST_NAME, data)}
+    except BaseException as error:
+        raise failure_of(error, type(op).__name__, hook, Code.RPC_PACKAGE_ERROR) from None
+
+
+def pack_with(op: ResponseOp, job: Job) -> Mapping[str, Any]:
+    [value] = job.values.values()
+    try:
+        if isinstance(value, PipelineError):
+            data = ChannelData.of_error(job.data_id, job.log_id, value)
+        else:
+            data = ChannelData(job.data_id, job.log_id, pickle.loads(value[1]))
+        return {PACKER: tuple(Reply.of(op.pack_response_package(data)))}
+    except BaseException as error:
+        hook = "pack_response_package"
+        raise failure_of(error, type(op).__name__, hook, Code.RPC_PACKAGE_ERROR) from None
+
+
+def _closed(name: str, data: dict[str, Any]) -> tuple[str, bytes]:
+    return name, pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
+
+
+def _opened(job: Job) -> dict[str, Any]:
+    inputs = {}
+    for name, value in job.values.items():
+        if name != MESSAGE:
+            inputs[value[0]] = pickle.loads(value[1])
+            continue
+        try:
+            inputs[REQUEST_NAME] = unpack_query(Query(*value))
+        except ValueError as error:
+            message = f"the request cannot be unpacked: {error}"
+            raise PipelineError(Code.RPC_PACKAGE_ERROR, message) from None
+    return inputs
+
+
+def _call(op: Op, hook: str, *arguments: object) -> Any:
+    returned, parts = getattr(op, hook)(*arguments), _RETURNS[hook]
+    if not isinstance(returned, tuple | list) or len(returned) != len(parts):
+        message = f"expected it to return ({', '.join(parts)}), but got {quoted(returned)}"
+        raise ServingError(Cause.ENGINE, message)
+    return returned
+
+
+def _wrong_type(expected: str, got: object) -> PipelineError:
+    return PipelineError(Code.TYPE_ERROR, f"expected {expected}, but got a {type(got).__name__}")

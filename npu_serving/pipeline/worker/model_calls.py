@@ -1,0 +1,67 @@
+"""Asking the server to load or run a model, from any thread of any of its workers.
+
+A script that is no server, or not one yet, gets a private one in a thread of its own.
+"""
+
+import atexit
+import os
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.pipeline.lines import BlockingLine
+
+if TYPE_CHECKING:
+    from npu_serving.pipeline.executor.private_desk import PrivateDesk
+
+_server_address: str | None = None
+_private: dict[int, "PrivateDesk"] = {}
+_idle_lines: dict[tuple[int, str], list[BlockingLine]] = defaultdict(list)
+"""By process too: a forked child must not speak on its parent's lines."""
+
+
+def use_server(address: str | None) -> None:
+    global _server_address
+    _server_address = address
+
+
+def has_server() -> bool:
+    return _server_address is not None
+
+
+def address() -> str:
+    if _server_address:
+        return _server_address
+    if os.getpid() not in _private:
+        from npu_serving.pipeline.executor.private_desk import PrivateDesk
+
+        _private.setdefault(os.getpid(), PrivateDesk())
+    return _private[os.getpid()].address
+
+
+@atexit.register
+def stop_private_server() -> None:
+    if private := _private.pop(os.getpid(), None):
+        private.stop()
+
+
+def ask(where: str, question: object, give_up_at: float | None = None) -> Any:
+    idle = _idle_lines[os.getpid(), where]
+    try:
+        line = idle.pop()
+    except IndexError:
+        line = BlockingLine(where, ("models",))
+    try:
+        line.socket.settimeout(give_up_at and max(give_up_at - time.monotonic(), 1e-3))
+        line.send(question)
+        answer = line.receive()
+    except BaseException as error:
+        line.close()  # Which also tells the server to drop the request.
+        if isinstance(error, TimeoutError):
+            raise ServingError(Cause.DEADLINE, "the model did not answer in time") from None
+        raise
+    idle.append(line)
+    if isinstance(answer, ServingError):
+        raise answer
+    return answer

@@ -1,0 +1,85 @@
+"""A worker's life: set up each lane's object, then do jobs until the server hangs up."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+
+from npu_serving.core.bounds import check_output_size
+from npu_serving.core.errors import ServingError
+from npu_serving.pipeline.lines import TOO_LATE, BlockingLine
+from npu_serving.pipeline.plan import Handler, HostPlan
+from npu_serving.pipeline.worker import model_calls
+from npu_serving.pipeline.worker.failures import failure_of
+from npu_serving.pipeline.worker.job import CURRENT_JOB, Job
+from npu_serving.runtime.framing import framed
+
+
+def work(lanes: HostPlan, address: str, token: int) -> None:
+    model_calls.use_server(address)
+    # Every copy is made before any `init_op` has changed the original.
+    set_ups = [node.copy_for(seat) for node, seat in lanes]
+    one_at_a_time = threading.Lock()
+    first, *others = [
+        partial(_Lane(address, token, index, node.name).serve, set_ups[index], one_at_a_time)
+        for index, (node, _) in enumerate(lanes)
+    ]
+    for serve in others:
+        # NumPy's print options live in the context, which a new thread would not inherit.
+        threading.Thread(target=copy_context().run, args=[serve], daemon=True).start()
+    first()
+
+
+class _Lane:
+    def __init__(self, address: str, token: int, index: int, name: str) -> None:
+        self._line = BlockingLine(address, ("lane", token, index))
+        self._address = address
+        self._token = token
+        self._name = name
+
+    def serve(self, set_up: Callable[[], Handler], one_at_a_time: threading.Lock) -> None:
+        with suppress(ConnectionError):
+            try:
+                with one_at_a_time:
+                    handler = set_up()
+            except BaseException as error:
+                self._line.send(failure_of(error, self._name, "init_op"))
+                self._line.receive()
+            else:
+                self._line.send(None)
+                self._do_jobs(handler)
+
+    def _do_jobs(self, handler: Handler) -> None:
+        line, show_life = self._line, partial(self._line.send, None)
+        while True:
+            data_id, log_id, request_id, values, begin_by = line.receive()
+            if time.monotonic() > begin_by:
+                line.send(TOO_LATE)
+                continue
+            job = Job(data_id, log_id, request_id, values, show_life, self._replace_worker)
+            CURRENT_JOB.set(job)
+            job.mark()
+            try:
+                outcome: object = handler(job)
+            except ServingError as error:
+                outcome = error
+            except BaseException as error:
+                outcome = failure_of(error, self._name, "its work")
+            job.mark()
+            self._answer(outcome, job)
+            del outcome, job, values  # They may be large, and the next job far off.
+            CURRENT_JOB.set(None)
+
+    def _answer(self, outcome: object, job: Job) -> None:
+        frame = framed((outcome, job.log_id, job.marks, job.own_runs))
+        try:
+            check_output_size(len(frame))
+        except ServingError as error:
+            frame = framed((error, job.log_id, job.marks, job.own_runs))
+        self._line.socket.sendall(frame)
+
+    def _replace_worker(self, reason: str) -> None:
+        with suppress(OSError):
+            BlockingLine(self._address, ("replace", self._token, reason)).close()

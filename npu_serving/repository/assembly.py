@@ -1,0 +1,162 @@
+"""Loading one version of a model, and taking it apart again."""
+
+import asyncio
+import logging
+import math
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from npu_serving.backends.interface import Backend
+from npu_serving.backends.plugins import find_backend, installed
+from npu_serving.core.background import in_background
+from npu_serving.core.cache_holds import Holds
+from npu_serving.core.errors import ServingError, bad_setup
+from npu_serving.core.labels import Labels, read_labels
+from npu_serving.core.plugins import find_plugin
+from npu_serving.core.tensors import OPEN
+from npu_serving.encryption.opening import key_for, vault_for
+from npu_serving.formats.folder import is_encrypted
+from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.schema import copy_of
+from npu_serving.models.interface import Catalog
+from npu_serving.models.kinds.engine import Engine
+from npu_serving.models.kinds.ensemble import EnsembleEngine
+from npu_serving.models.kinds.idle import idle_fields
+from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.python import PythonEngine
+from npu_serving.models.kinds.tensors import TensorEngine
+from npu_serving.models.served import Served
+from npu_serving.repository import detection
+from npu_serving.repository.blueprint import Blueprint
+from npu_serving.repository.options import StoreOptions
+from npu_serving.runtime.python_worker import Services
+from npu_serving.runtime.runner import MakeRoom
+from npu_serving.scheduling.reply_cache import Replies
+
+if TYPE_CHECKING:
+    from npu_serving.encryption.vault import Vault
+
+log = logging.getLogger(__name__)
+
+_MODULE_OF = {"pytorch": "torchscript", "openvino": "openvino"}
+
+
+@dataclass(eq=False)
+class Copy:
+    """A loaded version, with what it was made from."""
+
+    served: Served
+    blueprint: Blueprint
+    essence: object
+    files: Path
+    vault: "Vault | None"
+    holds: Holds
+
+    async def unload(self) -> None:
+        await self.served.engine.unload()
+        await in_background(self.holds.close)
+        if self.vault:
+            await in_background(self.vault.discard)
+
+
+@dataclass(frozen=True)
+class Assembler:
+    options: StoreOptions
+    catalog: Catalog
+    services: Services
+    replies: Replies | None
+    make_room: MakeRoom | None
+
+    async def assemble(self, blueprint: Blueprint, version: int, files: Path) -> Copy:
+        config = copy_of(blueprint.config)
+        order = Order(config, version, blueprint.folder, files, self.options.defaults)
+        order.idle, order.make_room = idle_fields(config), self.make_room
+        engine, holds = None, Holds()
+        vault = await in_background(self._open_if_encrypted, order, blueprint)
+        try:
+            async with order.files_at_hand():
+                with holds.collecting():
+                    engine = await in_background(self._engine, order)
+                    await engine.load()
+            served = Served(version, engine, await in_background(_labels, order), self.replies)
+        except BaseException as error:
+            if engine:
+                await asyncio.shield(engine.unload())
+            await in_background(holds.close)
+            if vault:
+                await in_background(vault.discard)
+            raise (
+                blueprint.source.explain(error) if isinstance(error, Mistake) else error
+            ) from None
+        if config.response_cache.enable and not self.replies:
+            order.idle["response_cache"] = "it needs --cache-config local,size=BYTES"
+        order.warn_of_idle()
+        return Copy(served, blueprint, blueprint.essence(version), files, vault, holds)
+
+    def _open_if_encrypted(self, order: Order, blueprint: Blueprint) -> "Vault | None":
+        if not is_encrypted(order.files):
+            if blueprint.agents.decrypts:
+                raise bad_setup(f"the config names the decrypt agent, but {order.files} is plain")
+            return None
+        options, key_file = (
+            order.defaults.options,
+            blueprint.agents.key_file or self.options.key_file,
+        )
+        vault = vault_for(
+            order.files, key_for(order.files, key_file), options.cache_dir, self.options.private_dir
+        )
+        order.files, order.files_at_hand = vault.files, vault.opened
+        order.defaults = replace(order.defaults, options=vault.confine(options))
+        return vault
+
+    def _engine(self, order: Order) -> Engine:
+        detection.settle_backend(order)
+        config, directory = order.config, order.defaults.backend_directory
+        if not (name := config.backend):
+            return EnsembleEngine(config, self.catalog)
+        if name == "llm":
+            from npu_serving.models.kinds.language import LanguageEngine
+            from npu_serving.models.kinds.language_order import language_plan
+
+            return LanguageEngine(language_plan(order), config)
+        if name == "python":
+            return PythonEngine(order, detection.model_path(order), self.services)
+        is_ours = name in detection.OWN_FORMATS or name in _MODULE_OF
+        if not is_ours and (script := find_plugin(directory, name, "model.py", alone=False)):
+            return PythonEngine(order, script, self.services)
+        if config.model_transaction_policy.decoupled:
+            raise Mistake(("model_transaction_policy",), "only a Python model can be decoupled")
+        return TensorEngine(
+            order, backend=_backend(name, directory), path=detection.model_path(order)
+        )
+
+
+def _backend(name: str, directory: Path | None) -> Backend | None:
+    if name in detection.OWN_FORMATS:
+        return None
+    if name in _MODULE_OF:
+        return cast(Backend, import_module(f"npu_serving.backends.{_MODULE_OF[name]}"))
+    if plugin := find_backend(name, directory):
+        return plugin
+    known = ", ".join([*detection.OWN_FORMATS, "python", "llm", *_MODULE_OF, *sorted(installed())])
+    unknown = f"{name!r} is none of {known}, and --backend-directory has no {name}/backend.py"
+    raise Mistake(("backend",), detection.ADVICE.get(name, unknown))
+
+
+def _labels(order: Order) -> dict[str, Labels]:
+    """A wrong count fails only the requests for classes, since no other request uses labels."""
+    found = {}
+    for index, output in enumerate(order.config.output):
+        if not (name := output.label_filename):
+            continue
+        path = order.data_file(("output", index, "label_filename"), name)
+        source = f"{name} of model {order.name!r}"
+        found[output.name] = labels = read_labels(path, source, may_be_partial=True)
+        if OPEN not in output.dims:
+            try:
+                labels.names(math.prod(output.dims))
+            except ServingError as error:
+                log.warning("requests for the classes of %r will fail: %s", output.name, error)
+    return found

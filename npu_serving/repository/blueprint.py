@@ -1,0 +1,122 @@
+"""A model as it stands on disk, read but not loaded."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from npu_serving.core.background import off_loop
+from npu_serving.core.errors import Cause, ServingError, bad_setup, invalid, quoted
+from npu_serving.formats.folder import file_named
+from npu_serving.formats.triton.reading import (
+    CONFIG_FILE,
+    Mistake,
+    Source,
+    config_from_json,
+    read_config,
+)
+from npu_serving.formats.triton.rules import check_before_loading
+from npu_serving.formats.triton.schema import Config, copy_of, new_config
+from npu_serving.models.kinds.order import check_is_inside
+from npu_serving.repository import folders
+from npu_serving.repository.agents import Agents
+from npu_serving.repository.options import StoreOptions
+
+
+class Upload:
+    """A folder for a load call's files, which goes with this object."""
+
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp(prefix="npu_serving-upload-")
+        self.cleanup = weakref.finalize(self, off_loop, shutil.rmtree, self.name, True)
+
+
+@dataclass(frozen=True)
+class Override:
+    """What a load call gives in place of the model's config, and perhaps of its folder."""
+
+    config: str
+    upload: Upload | None = None
+    """It is removed with the last copy that was loaded from it."""
+
+
+@dataclass
+class Blueprint:
+    folder: Path
+    config: Config
+    source: Source
+    stamp: folders.Stamp
+    agents: Agents
+    override: Override | None
+
+    @property
+    def members(self) -> list[str]:
+        return list(dict.fromkeys(step.model_name for step in self.config.ensemble_scheduling.step))
+
+    def essence(self, version: int) -> object:
+        """A version whose essence has not changed needs no reload."""
+        config = copy_of(self.config)
+        config.ClearField("version_policy")
+        return self.folder, config, folders.part_for(version, self.stamp)
+
+
+def read_blueprint(name: str, options: StoreOptions, override: Override | None) -> Blueprint:
+    """Its agents have acted, and must be told how the load ends."""
+    upload = override and override.upload
+    folder = Path(upload.name, name) if upload else folders.locate(options.roots, name)
+    stamp = folders.stamp_of(folder)
+    config, source = _config_of(folder, options, override)
+    try:
+        agents = Agents(config, options.agent_directory)
+        if (substitute := agents.before_load(folder)) != folder:
+            folder = substitute
+            if file_named(folder, CONFIG_FILE):
+                config, source = _config_of(folder, options, override)
+        check_before_loading(config, name)
+    except Mistake as mistake:
+        raise source.explain(mistake) from None
+    config.name = name
+    if not config.version_policy.WhichOneof("choice"):
+        config.version_policy.latest.num_versions = 1
+    return Blueprint(folder, config, source, stamp, agents, override)
+
+
+def _config_of(
+    folder: Path, options: StoreOptions, override: Override | None
+) -> tuple[Config, Source]:
+    if override:
+        return config_from_json(override.config, "the config in the load call")
+    named = folder / "configs" / f"{options.config_name}.pbtxt"
+    path = named if options.config_name and named.is_file() else file_named(folder, CONFIG_FILE)
+    if path:
+        return read_config(path)
+    if not options.defaults.completes_configs:
+        raise bad_setup(f"{folder} has no {CONFIG_FILE}, which --strict-model-config=true needs")
+    return new_config(), Source(f"the config completed for {folder}")
+
+
+def override_from(
+    name: str, config: str, files: Mapping[str, bytes], options: StoreOptions
+) -> Override | None:
+    if not files:
+        return Override(config) if config else None
+    if not options.allows_upload:
+        message = "files in a load call may hold code, so they need --allow_model_upload"
+        raise ServingError(Cause.FORBIDDEN, message)
+    if not config:
+        raise invalid("a load call that has files needs the config parameter too")
+    upload = Upload()
+    for place, content in files.items():
+        try:
+            check_is_inside((), place)
+            path = Path(upload.name, name, os.path.normpath(place))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        except (Mistake, OSError, ValueError) as error:
+            upload.cleanup()
+            why = getattr(error, "strerror", None) or error
+            raise invalid(f"cannot store the file {quoted(place)}: {why}") from None
+    return Override(config, upload)

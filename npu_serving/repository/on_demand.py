@@ -1,0 +1,145 @@
+"""A store that loads a model at its first request, and evicts the longest idle to make room."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+
+from npu_serving.core.background import in_background
+from npu_serving.core.device import Device
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.models.contract import Contract
+from npu_serving.models.served import Served
+from npu_serving.repository import folders
+from npu_serving.repository.blueprint import Blueprint
+from npu_serving.repository.entry import Entry
+from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.store import Store
+
+log = logging.getLogger(__name__)
+
+_Waiter = tuple[str, Callable[[Served], None], Callable[[ServingError], None]]
+_PATIENCE_SECONDS = 10
+_RETRY_SECONDS = 5
+_POLL_SECONDS = 0.005
+
+
+class OnDemandStore(Store):
+    def __init__(self, options: StoreOptions) -> None:
+        super().__init__(options, self._make_room)
+        self._waiting: dict[str, dict[_Waiter, asyncio.TimerHandle]] = {}
+        self._failed_at: dict[str, float] = {}
+        # Two loads at once could each take half of the memory that either needs.
+        self._one_at_a_time = asyncio.Lock()
+
+    def open(
+        self,
+        name: str,
+        version: str,
+        use: Callable[[Served], None],
+        fail: Callable[[ServingError], None],
+    ) -> None:
+        if name not in self._waiting:
+            if self.versions(name) or not _is_name(name):
+                super().open(name, version, use, fail)
+                return
+            self._waiting[name] = {}
+            self.tasks.start(self._load_for_waiters(name))
+        if len(self._waiting[name]) < self.options.defaults.max_queue_size:
+            waiter, later = (version, use, fail), asyncio.get_running_loop().call_later
+            self._waiting[name][waiter] = later(
+                self.options.request_timeout, self._expire, name, waiter
+            )
+        else:
+            message = f"Exceeds maximum queue size: model {name!r} is loading; try again later"
+            fail(ServingError(Cause.OVERLOADED, message))
+
+    def can_serve(self, name: str, version: str) -> bool:
+        if self.versions(name):
+            return self.is_model_ready(name, version)
+        entry = self.entries.get(name)
+        return self._exists(name) and not (entry and entry.failure)
+
+    async def contract_of(self, name: str, version: str) -> Contract:
+        """One member may have evicted another, if they do not fit together."""
+        await self.bring_if_changed(name)
+        return await super().contract_of(name, version)
+
+    def _exists(self, name: str) -> bool:
+        return name in self._listing.last[0] and _is_name(name)
+
+    def _expire(self, name: str, waiter: _Waiter) -> None:
+        del self._waiting[name][waiter]
+        message = f"the request's deadline passed while model {name!r} loaded (--request_timeout)"
+        waiter[2](ServingError(Cause.DEADLINE, message))
+
+    async def _load_for_waiters(self, name: str) -> None:
+        failure: ServingError | None = ServingError(Cause.UNAVAILABLE, "the server is stopping")
+        is_recent = time.monotonic() < self._failed_at.get(name, -math.inf) + _RETRY_SECONDS
+        serve = self.open
+        try:
+            await self.scan()
+            if self._exists(name):
+                await (self.bring_if_changed(name) if is_recent else self.bring(name))
+            else:
+                serve = super().open
+            failure = None
+        except ServingError as error:
+            failure = error
+            if not is_recent:
+                self._failed_at[name] = time.monotonic()
+                log.error("%s", error)
+        finally:
+            for (version, use, fail), timer in self._waiting.pop(name).items():
+                timer.cancel()
+                fail(failure) if failure else serve(name, version, use, fail)
+
+    async def _load_versions(self, entry: Entry, blueprint: Blueprint) -> None:
+        """Python and ensembles take no turn: they ask for other loads as they start."""
+        is_python = blueprint.config.backend == "python" or await in_background(
+            lambda: any(blueprint.folder.glob("*/model.py"))
+        )
+        async with nullcontext() if is_python or blueprint.members else self._one_at_a_time:
+            await super()._load_versions(entry, blueprint)
+
+    async def _make_room(self, devices: Collection[Device]) -> bool:
+        labels, give_up = set(map(str, devices)), time.monotonic() + _PATIENCE_SECONDS
+        while there := [each for each in self.entries.values() if _holds_memory(each, labels)]:
+            idle = [each for each in there if _is_idle(each)]
+            # One that is never idle gives way too, once it has answered what it has accepted.
+            is_late = time.monotonic() > give_up
+            if choices := idle or [each for each in there if is_late and not _has_sequences(each)]:
+                oldest = min(choices, key=lambda each: max(s.used_at for s in each.served.values()))
+                log.info(
+                    "evicting model %r to make room on %s", oldest.name, ", ".join(sorted(labels))
+                )
+                await asyncio.wait(await self.remove(oldest.name), timeout=_PATIENCE_SECONDS)
+                return True
+            if is_late:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        return False
+
+
+def _is_name(name: str) -> bool:
+    try:
+        folders.check_name(name)
+    except ServingError:
+        return False
+    return True
+
+
+def _holds_memory(entry: Entry, labels: set[str]) -> bool:
+    models = [model for served in entry.served.values() for model in served.engine.models]
+    runners = [runner for model in models for each in model.deployments for runner in each.runners]
+    return not entry.loading and any(runner.label in labels for runner in runners)
+
+
+def _is_idle(entry: Entry) -> bool:
+    return not (_has_sequences(entry) or any(each.in_flight for each in entry.served.values()))
+
+
+def _has_sequences(entry: Entry) -> bool:
+    return any(each.engine.has_sequences for each in entry.served.values())

@@ -1,0 +1,58 @@
+"""Every check, in the order in which one thing rests on another."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from npu_serving.core.spec import default_cache_dir
+from npu_serving.tools.doctor import atc, cann, driver, system
+from npu_serving.tools.doctor.cards import Wanted, check_cards
+from npu_serving.tools.doctor.check import Check
+from npu_serving.tools.doctor.gpu import check_gpu
+from npu_serving.tools.doctor.host import Host
+from npu_serving.tools.doctor.paddle import check_paddle
+
+
+def examine(host: Host, wanted: Wanted = None) -> list[Check]:
+    # These start children, and any of them may take its whole time limit.
+    slow: list[Callable[[], Check]] = [
+        partial(cann.check_libraries, host.toolkit),
+        partial(atc.check_atc, host.toolkit),
+        partial(atc.check_atc_python, host.toolkit),
+        partial(atc.check_atc_libpython, host.toolkit),
+        check_gpu,
+        check_paddle,
+    ]
+    with ThreadPoolExecutor(len(slow), "doctor") as pool:
+        *of_toolkit, gpu, paddle = pool.map(lambda check: check(), slow)
+    ascend = [
+        driver.check_nodes(host, wanted if isinstance(wanted, tuple) else ()),
+        driver.check_permissions(host),
+        driver.check_driver(host),
+        driver.check_npu_smi(host),
+        cann.check_toolkit(host.toolkit),
+        cann.check_features(host.toolkit),
+        *of_toolkit,
+        check_cards(host, wanted),
+    ]
+    if not host.has_ascend and wanted is None:
+        # Nothing is broken on a host that was never meant to have a card.
+        ascend = [replace(c, status="warn") if c.status == "fail" else c for c in ascend]
+    return [
+        system.check_python(),
+        system.check_glibc(),
+        paddle,
+        *ascend,
+        gpu,
+        system.check_shm(),
+        system.check_cache(default_cache_dir()),
+    ]
+
+
+def best_device(checks: Sequence[Check], host: Host) -> str:
+    """The first of npu, gpu and cpu that a model could use."""
+    statuses = {check.name: check.status for check in checks}
+    if host.works and statuses["cards"] != "fail":
+        return "npu"
+    return "gpu" if statuses["GPU"] == "ok" else "cpu"

@@ -1,0 +1,7 @@
+"""The child that imports Paddle, which may abort."""
+
+from npu_serving.compiler.paddle_predictor import import_paddle
+from npu_serving.devices.probe import answer
+
+if __name__ == "__main__":
+    answer(lambda: import_paddle().__version__)

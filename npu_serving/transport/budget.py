@@ -1,0 +1,49 @@
+"""The bytes held for clients, in total: requests arriving or unanswered, and replies unread."""
+
+from collections.abc import Callable
+
+from npu_serving.transport.limits import Limits
+
+_SPARE_SHARE = 4
+
+
+class Budget:
+    def __init__(self, limits: Limits, drop_a_hoarder: Callable[[], bool]) -> None:
+        """`drop_a_hoarder` hangs up on a stalled client that holds bytes, if there is one."""
+        self.held = 0
+        self._limits = limits
+        self._drop_a_hoarder = drop_a_hoarder
+
+    @property
+    def is_overrun(self) -> bool:
+        """Only replies can bring this about, since nobody knows their size beforehand."""
+        return self.held > 2 * self._limits.max_queued_bytes
+
+    def can_spare(self, size: int) -> bool:
+        """Whether room may be set aside for bytes that are only promised."""
+        return self.held + size <= self._limits.max_queued_bytes // _SPARE_SHARE
+
+    def has_room(self, size: int = 0) -> bool:
+        limit = self._limits.max_queued_bytes
+        while self.held + size > limit:
+            if size > limit or not self._drop_a_hoarder():
+                return False
+        return True
+
+
+class Share:
+    """One holder's part of a budget."""
+
+    __slots__ = ("_budget", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.size = 0
+
+    def resize(self, size: int) -> None:
+        self._budget.held += size - self.size
+        self.size = size
+
+    def __del__(self) -> None:
+        """A call whose client has left may never be answered."""
+        self._budget.held -= self.size

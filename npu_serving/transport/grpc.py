@@ -1,0 +1,216 @@
+"""gRPC in the event loop. grpcio could not share our port."""
+
+import asyncio
+import struct
+
+from npu_serving.core.errors import ServingError
+from npu_serving.core.pieces import LONG_RAW_BYTES
+from npu_serving.transport.connection import Connection, for_caller
+from npu_serving.transport.grpc_calls import GrpcCall, GrpcStream, PiecemealCall
+from npu_serving.transport.http2.choice import session_type
+from npu_serving.transport.http2.session import (
+    CALL,
+    CONNECTION,
+    DATA,
+    ENDED,
+    OPENED,
+    OUTPUT,
+    OVER,
+    RESET,
+    Event,
+    HeldBack,
+    Settings,
+    Trailers,
+    header_size,
+)
+from npu_serving.transport.site import Site
+
+# A GOAWAY that names the highest stream there can be: calls under way go on, and no more begin.
+_FAREWELL = struct.pack("!xHBBIII", 8, 7, 0, 0, 2**31 - 1, 0)
+_LATE_STAY_SECONDS = 0.25
+_MANY_EVENTS = 1024
+_UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no room.
+
+
+class GrpcConnection(Connection):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.calls: dict[int, GrpcCall] = {}
+        """Those that are neither ended by us nor reset by the caller."""
+        self._piecemeal: dict[int, PiecemealCall] = {}
+        """Those of them that may hold part of a message."""
+        self._is_write_due = False
+        self._last_checked = 0
+        limits = site.limits
+        self._session = session_type()(
+            site.routes.streams,
+            Settings(
+                min(limits.max_body_size, limits.max_queued_bytes),
+                limits.max_header_size,
+                limits.max_calls_per_connection,
+            ),
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        if self._is_write_due or self._session.unsent(CONNECTION):
+            return False
+        return all(call.is_idle for call in self.calls.values())
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._session.arriving()) or any(
+            call.is_midway for call in self._piecemeal.values()
+        )
+
+    @property
+    def arriving_bytes(self) -> int:
+        held_back = sum(
+            len(path) + header_size(headers) + size
+            for _, path, headers, size in self._session.arriving()
+        )
+        return held_back + sum(call.arriving_bytes for call in self._piecemeal.values())
+
+    @property
+    def unsent_bytes(self) -> int:
+        return super().unsent_bytes + (
+            0 if self._is_write_due else self._session.unsent(CONNECTION)
+        )
+
+    def refuse_arrivals(self, reason: ServingError) -> None:
+        for call in self._unfinished():
+            self._refuse(call, reason)
+        self._write()
+        self.count_buffers()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if self.site.is_winding_down:  # Not at once, or a client with no other server would spin.
+            asyncio.get_running_loop().call_later(_LATE_STAY_SECONDS, self.ask_to_leave)
+
+    def ask_to_leave(self) -> None:
+        self._write()
+        self.write(_FAREWELL)
+
+    def close(self) -> None:
+        """A client sends window updates for as long as it reads a large reply."""
+        if not (self.closed or self.transport.is_closing()):
+            self._session.close()
+            self._write()
+            self.close_once_heard()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.calls.clear()  # They point back here, so their bodies would wait for the collector.
+        while self._piecemeal:
+            self._piecemeal.popitem()[1].abandon()
+        self._session.forget()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.site.write_soon(self._write)
+
+    def data_received(self, data: bytes) -> None:
+        if self.closed:
+            return
+        self.traffic += len(data)
+        if len(events := self._session.receive(data)) > _MANY_EVENTS:
+            self.read_on_next_turn()
+        for event in events:
+            try:
+                if event[0] == CALL:
+                    _, stream, path, headers, body = event
+                    self.lull = None
+                    call = self.calls[stream] = GrpcCall(self, stream, path, headers, body)
+                    call.start()
+                else:
+                    self._handle(event)
+            except Exception as error:
+                refusal = for_caller(error)
+                if failed := self.calls.get(event[1]):
+                    failed.refuse(refusal)
+        if (held_back := self._session.arriving()) or self._piecemeal:
+            self._check_arrivals(held_back)
+
+    def send(self, stream: int, message: bytes | None, trailers: Trailers | None) -> None:
+        if self.buffers.size and not self._is_write_due:
+            self.drop_if_far_behind(self._session.unsent(CONNECTION))
+        if self.closed or stream not in self.calls:
+            return
+        self._session.send(stream, message, trailers)
+        if trailers:
+            del self.calls[stream]
+            if self._piecemeal:
+                self._piecemeal.pop(stream, None)
+        if not self._is_write_due:
+            self._is_write_due = True
+            self.site.write_soon(self._write)
+
+    def check_backlog(self, stream: int) -> None:
+        # What has waited only for the end of the turn is not the client's fault.
+        if self._session.unsent(stream) > self.site.limits.max_body_size // 2:
+            self._write()
+        self.drop_if_far_behind(self._session.unsent(stream))
+
+    def _check_arrivals(self, held_back: list[HeldBack]) -> None:
+        for stream, path, headers, _ in reversed(held_back):
+            if stream > self._last_checked:
+                self._last_checked, call = stream, GrpcCall(self, stream, path, headers, b"")
+                try:
+                    call.check_entry()
+                except ServingError as error:
+                    self._refuse(call, error)
+        self.count_buffers()
+        if self.buffers.size >= _UNCOUNTED_BYTES and not self.site.budget.has_room():
+            self.refuse_arrivals(self.site.limits.no_room_for(0))
+
+    def _unfinished(self) -> list[GrpcCall]:
+        held_back = [GrpcCall(self, *each[:3], b"") for each in self._session.arriving()]
+        return [*held_back, *(call for call in self._piecemeal.values() if call.is_midway)]
+
+    def _refuse(self, call: GrpcCall, reason: ServingError) -> None:
+        self.calls[call.stream] = call
+        call.refuse(reason)
+
+    def _handle(self, event: Event) -> None:
+        if event[0] == OPENED:
+            self._open(event[1], event[2], event[3])
+        elif event[0] == OUTPUT:
+            if not self._is_write_due:
+                self._write()
+        elif event[0] == OVER:
+            if not self.closed:
+                self._write()
+                self.close_once_heard()
+        elif event[0] == RESET:
+            self.calls.pop(event[1], None)
+            if left := self._piecemeal.pop(event[1], None):
+                left.abandon()
+        elif call := self._piecemeal.get(event[1]):
+            if event[0] == DATA:
+                call.collect(event[2])
+            elif event[0] == ENDED:
+                call.has_arrived, self.lull = True, None
+                if not isinstance(call, GrpcStream):
+                    del self._piecemeal[event[1]]
+                call.complete()
+
+    def _open(self, number: int, path: str, headers: dict[bytes, bytes]) -> None:
+        open_stream = self.site.routes.streams.get(path)
+        call = (GrpcStream if open_stream else PiecemealCall)(self, number, path, headers)
+        self.calls[number] = self._piecemeal[number] = call
+        self.site.limits.check_headers(size := header_size(headers))
+        call.check_entry()
+        if size >= self.site.smallest_tab:
+            call.open_tab(size)
+        if open_stream and isinstance(call, GrpcStream):
+            call.on_message = open_stream(call)
+
+    def _write(self) -> None:
+        self._is_write_due = False
+        if not self.closed and (data := self._session.output()):
+            self.write(data)
+            if len(data) >= LONG_RAW_BYTES and not self._is_backed_up:  # The session has paused.
+                self.site.write_soon(self._write)
+        if self.buffers.size or self._session.unsent(CONNECTION):
+            self.count_buffers()

@@ -1,0 +1,260 @@
+"""The two kinds of gRPC call: one message each way, or a stream each way."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from npu_serving.core.errors import ServingError, invalid
+from npu_serving.core.offload import Fail, offload
+from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes
+from npu_serving.core.redaction import redacted
+from npu_serving.transport.access import OPEN_METHODS, Headers
+from npu_serving.transport.call import Call
+from npu_serving.transport.connection import for_caller
+from npu_serving.transport.grpc_messages import (
+    PREFIX,
+    error_trailers,
+    no_method,
+    timeout_seconds,
+    unwrap,
+)
+from npu_serving.transport.http2.session import Trailers
+from npu_serving.transport.journal import ID_HEADER
+from npu_serving.transport.refusals import counted
+from npu_serving.transport.statuses import STATUS_OF, Statuses
+
+if TYPE_CHECKING:
+    from npu_serving.transport.grpc import GrpcConnection
+
+_OK = ((b"grpc-status", b"0"),)
+# Under a queue's usual bound, so that one eager stream is slowed and not refused.
+_MOST_OPEN_MESSAGES = 512
+
+
+class GrpcCall(Call):
+    """One that came whole."""
+
+    _connection: "GrpcConnection"
+    has_arrived = True
+
+    def __init__(
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers, body: Bytes
+    ) -> None:
+        self._connection = connection
+        self.stream = stream
+        self.path = path
+        self.headers = headers
+        self.timeout = timeout_seconds(headers.get(b"grpc-timeout", b"")) if headers else None
+        self.body = body
+
+    @property
+    def route(self) -> str:
+        return f"gRPC {self.path}"
+
+    @property
+    def gone(self) -> bool:
+        return self._connection.closed or self.stream not in self._connection.calls
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.has_arrived
+
+    def check_entry(self) -> None:
+        connection, routes = self._connection, self._connection.site.routes
+        if b"origin" in self.headers:  # Through a proxy for gRPC-Web. Our own page speaks HTTP.
+            origin = {b"origin": self.headers[b"origin"]}
+            if refusal := connection.site.access.origins.refusal(b"POST", origin):
+                raise refusal
+        if connection.is_gated:
+            connection.check_entry(self.headers, self.path in OPEN_METHODS)
+        if self.path not in routes.rpc and self.path not in routes.streams:
+            raise no_method(self.path)
+
+    def refuse(self, error: ServingError) -> None:
+        """What has still to come of it."""
+        self.fail(counted(error))
+
+    def start(self) -> None:
+        connection = self._connection
+        if connection.is_gated or b"origin" in self.headers:
+            self.check_entry()
+        if (handler := connection.site.routes.rpc.get(self.path)) is None:
+            raise no_method(self.path)
+        if len(self.body) >= connection.site.smallest_tab:
+            self.open_tab(len(self.body))
+        handler(self)
+
+    def reply(self, message: bytes | None) -> None:
+        if self.tab:
+            self.close_tab()
+        is_named = ID_HEADER in self.headers
+        self._connection.send(self.stream, message, _OK + self._id_trailer() if is_named else _OK)
+
+    def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
+        self.close_tab(redacted(error))
+        trailers = error_trailers(error, statuses) + self._id_trailer()
+        self._connection.send(self.stream, None, trailers)
+
+    def _id_trailer(self) -> Trailers:
+        return ((ID_HEADER, self.request_id.encode()),)
+
+
+class PiecemealCall(GrpcCall):
+    """One whose bytes are still to come, and to be checked."""
+
+    def __init__(
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers
+    ) -> None:
+        super().__init__(connection, stream, path, headers, b"")
+        self._limits = connection.site.limits
+        self._received = bytearray()
+        self.has_arrived = False
+
+    @property
+    def arriving_bytes(self) -> int:
+        return len(self._received)
+
+    @property
+    def is_midway(self) -> bool:
+        return not self.has_arrived
+
+    def collect(self, data: bytes) -> None:
+        self._received += data
+        size = max(self._next_size(), len(self._received) - PREFIX.size)
+        self._limits.check_body(size)
+        if size > self._limits.max_queued_bytes:
+            raise self._limits.no_room_for(size)
+
+    def abandon(self) -> None:
+        """The caller has left."""
+        self._received = bytearray()
+
+    def complete(self) -> None:
+        """The caller has sent all that it will."""
+        self._take_message(len(self._received), self._start_with)
+
+    def _start_with(self, message: Bytes) -> None:
+        self.body = message
+        self.start()
+
+    def _next_size(self) -> int:
+        return PREFIX.unpack_from(self._received)[1] if len(self._received) >= PREFIX.size else 0
+
+    def _take_message(self, end: int, use: Callable[[Bytes], None]) -> None:
+        if end > LONG_RAW_BYTES:  # Its message stays where it is, and what follows is moved.
+            data, self._received = memoryview(self._received)[:end], self._received[end:]
+            is_compressed, message = unwrap(data)
+        else:
+            with memoryview(self._received)[:end] as data:
+                is_compressed, message = unwrap(data)
+            del self._received[:end]
+        if is_compressed:
+            encoding = self.headers.get(b"grpc-encoding", b"identity").decode(errors="replace")
+            self.inflate(message, encoding, use, self._refuse_message)
+        else:
+            use(message)
+
+    def _refuse_message(self, error: Exception) -> None:
+        self.refuse(for_caller(error))
+
+
+class GrpcStream(PiecemealCall):
+    """It ends once the caller has sent its last message, and each has been answered."""
+
+    on_message: Callable[[Bytes], None]
+    """For each message, its handler calls `send` any number of times, and then `answered`."""
+
+    def __init__(
+        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers
+    ) -> None:
+        super().__init__(connection, stream, path, headers)
+        self._open_sizes: deque[int] = deque()
+        """Of the messages that are unanswered, as far as they are counted."""
+        self._refusal: ServingError | None = None
+        self._is_inflating = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._open_sizes or self._is_inflating)
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._received)
+
+    def send(self, message: bytes) -> None:
+        self._connection.send(self.stream, message, None)
+        self._connection.check_backlog(self.stream)
+
+    def answered(self) -> None:
+        if (size := self._open_sizes.popleft()) and self.tab:
+            self.tab.resize(max(self.tab.size - size, 0))
+        if self._received or self.has_arrived or self._refusal:
+            asyncio.get_running_loop().call_soon(self._go_on)
+
+    def refuse(self, error: ServingError) -> None:
+        """The messages that were accepted are answered first."""
+        self._refusal, self._received = counted(error), bytearray()
+        if self.is_idle:
+            self.fail(error)
+
+    def collect(self, data: bytes) -> None:
+        if not self._refusal:
+            super().collect(data)
+            self._go_on()
+
+    def abandon(self) -> None:
+        super().abandon()
+        # The handler points back here, so the tab would stay open until the collector came.
+        self.on_message = lambda message: None
+
+    def complete(self) -> None:
+        self._go_on()
+
+    def _go_on(self) -> None:
+        try:
+            while not (self.gone or self._is_inflating) and self._take_next():
+                pass
+            if self.is_idle and not self.gone:
+                self._end_if_due()
+        except Exception as error:
+            self.fail(counted(for_caller(error)))
+
+    def _take_next(self) -> bool:
+        connection, end = self._connection, PREFIX.size + self._next_size()
+        if len(self._received) < end or len(self._open_sizes) >= _MOST_OPEN_MESSAGES:
+            return False
+        connection.lull, self._is_inflating = None, True
+        try:
+            if connection.is_gated:
+                self.check_entry()  # A stream may outlast its key.
+            self._take_message(end, self._pass_on)
+        except ServingError as error:
+            self._refuse_message(error)
+            return False
+        return True
+
+    def _pass_on(self, message: Bytes) -> None:
+        if size := len(message) * (len(message) >= self._connection.site.smallest_tab):
+            self.open_tab(size)
+        self._open_sizes.append(size)
+        self._is_inflating = False
+        self.on_message(message)
+
+    def _refuse_message(self, error: Exception) -> None:
+        self._is_inflating = False
+        super()._refuse_message(error)
+
+    def inflate(self, data: Bytes, encoding: str, use: Callable[[Bytes], None], fail: Fail) -> None:
+        """The messages that follow wait for it."""
+        super().inflate(data, encoding, use, fail)
+        if self._is_inflating:
+            offload(self, None, lambda _: self._go_on(), fail)
+
+    def _end_if_due(self) -> None:
+        if self._refusal:
+            self.fail(self._refusal)
+        elif self.has_arrived and self._received:
+            self.fail(counted(invalid("the stream ended inside a message")))
+        elif self.has_arrived:
+            self.reply(None)

@@ -1,0 +1,247 @@
+"""HTTP/1.1 on httptools: keep-alive, pipelining, chunks and gzip, with no web framework."""
+
+from collections import deque
+from dataclasses import replace
+from functools import partial
+
+from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import has_jobs, offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes
+from npu_serving.transport.access import is_open_page, is_page_file
+from npu_serving.transport.connection import Connection, for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
+from npu_serving.transport.http_parsing import Parsing
+from npu_serving.transport.inflow import BULK_BYTES, Inflow
+from npu_serving.transport.origins import preflight_lines
+from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import path_of
+from npu_serving.transport.site import Site
+
+
+class HttpConnection(Connection):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._calls: deque[HttpCall] = deque()
+        self._takes_more = True
+        self._lingers = False
+        self._parsing = Parsing(self)
+        self._inflow: Inflow | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._calls
+
+    @property
+    def is_midway(self) -> bool:
+        return self._takes_more and (self._parsing.is_midway or self._inflow is not None)
+
+    @property
+    def arriving_bytes(self) -> int:
+        return self._inflow.room if self._inflow else self._parsing.held_bytes
+
+    @property
+    def unsent_bytes(self) -> int:
+        return super().unsent_bytes + self._bytes_in_line
+
+    @property
+    def _bytes_in_line(self) -> int:
+        return sum(
+            len(call.response or call.streamed or b"") + len(call.long_body) for call in self._calls
+        )
+
+    @property
+    def is_waited_for(self) -> bool:
+        """An answer that only waits its turn is not the client's fault."""
+        is_unread = self.transport.get_write_buffer_size() > 0
+        return self.closed or is_unread or (self.is_midway and self.is_idle)
+
+    def data_received(self, data: bytes) -> None:
+        """Plain requests are cut out whole. The parser follows all others."""
+        self.traffic += len(data)
+        at = self._inflow.add(memoryview(data)) if self._inflow else 0
+        while at < len(data) and self._takes_more:
+            start = data.find(END_OF_HEAD, at, at + LONGEST_REMEMBERED) + len(END_OF_HEAD)
+            is_whole = start > at + len(END_OF_HEAD) and not self._parsing.is_midway
+            head = plain_head(data[at:start]) if is_whole else None
+            if head is None or head.body_size > self.site.limits.max_body_size:
+                self._parse(data[at:])
+                return
+            at = start + head.body_size
+            if at <= len(data):
+                self._begin(HttpCall(self, head, data[start:at]))
+            else:
+                self._await_body(head, memoryview(data)[start:])
+
+    def eof_received(self) -> bool:
+        """A probe may stop writing and go on reading. Any other caller has left."""
+        if self._calls and all(call.head.method in (b"GET", b"HEAD") for call in self._calls):
+            self._takes_more = False
+            return True
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._inflow = None
+        self._parsing.forget()
+
+    def check_head(self, head: Head) -> None:
+        """Before a body is taken in, so that a stranger's costs no memory."""
+        if head.is_from_browser and (refusal := self._why_not_from_page(head)):
+            raise refusal
+        if self.is_gated:
+            is_open = not head.body_size and (
+                is_open_page(head.method, path_of(head.url)) or _is_preflight(head)
+            )
+            self.check_entry(head.headers, is_open)
+        self.site.limits.check_body(head.body_size)
+        if head.body_size > self.site.limits.max_queued_bytes:
+            raise self.site.limits.no_room_for(head.body_size)
+
+    def take_parsed(self, head: Head, body: Bytes, head_size: int) -> None:
+        if self._takes_more:
+            self._begin(HttpCall(self, head, body), head_size)
+
+    def count_reply(self, size: int) -> None:
+        """A pipeline's answers may all come in one turn, before the first is written."""
+        if self.site.budget.is_overrun:
+            self.drop_if_far_behind(self._bytes_in_line)
+        if not self.closed:
+            self.buffers.resize(self.buffers.size + size)
+
+    def send_finished(self) -> None:
+        """Answers leave in the order that their requests came."""
+        calls = self._calls
+        while calls and (response := calls[0].response) is not None:
+            self.write(response, calls.popleft().long_body)
+        if calls and calls[0].streamed:
+            self.write(calls[0].take_streamed())
+        if self.buffers.size:
+            self.count_buffers()
+        if not (calls or self._takes_more or self.closed):
+            self.close_once_heard() if self._lingers else self.close()
+
+    def ends_with(self, call: HttpCall) -> bool:
+        """Takes no more after this call, unless a later one has begun to come."""
+        if not self._calls or self._calls[-1] is not call or self.is_midway:
+            return False
+        self._takes_more, self._lingers = False, True
+        return True
+
+    def refuse_arrivals(self, reason: ServingError) -> None:
+        self._refuse(reason)
+        self.send_finished()
+
+    def _leave_site(self) -> None:
+        super()._leave_site()
+        self._calls.clear()  # Now, since others may use their share of the budget in this turn.
+
+    def _parse(self, data: bytes) -> None:
+        if len(data) > LONG_BYTES:  # Each byte may be a chunk of its own.
+            self.read_on_next_turn()
+        try:
+            self._parsing.feed(data)
+        except Exception as error:
+            self._refuse(for_caller(error))
+
+    def _await_body(self, head: Head, opening: memoryview) -> None:
+        try:
+            self.check_head(head)
+        except ServingError as error:
+            self._refuse(error, head)
+            return
+        whole, refuse = partial(self._begin_with, head), partial(self._refuse, head=head)
+        self._inflow = Inflow(self, head.body_size, whole, refuse)
+        self._inflow.add(opening)
+
+    def _begin_with(self, head: Head, body: memoryview) -> None:
+        self._inflow = None
+        self.count_buffers()
+        self._begin(HttpCall(self, head, bytes(body) if len(body) < BULK_BYTES else body))
+
+    def _begin(self, call: HttpCall, head_size: int = 0) -> None:
+        head, site = call.head, self.site
+        if self._calls and (refusal := self._why_no_more()):
+            self._refuse(refusal, head)
+            return
+        if head.is_from_browser and (refusal := self._why_not_from_page(head)):
+            self._refuse(refusal, head)  # As it would be if its body had not come yet.
+            return
+        self._takes_more, self.lull = head.keeps_alive, None
+        self._calls.append(call)
+        try:
+            if self.is_gated or head.is_from_browser:
+                self.check_head(head)
+                if _is_preflight(head):
+                    call.respond(b"", extra=preflight_lines(head.headers))
+                    return
+            if len(self._calls) > 1 and has_jobs(self._calls[-2]):
+                # Requests reach their models in order, as those of a sequence must.
+                call.open_tab(len(call.body) + head_size)
+                offload(call, None, lambda _: self._resume(call, head_size), partial(_fail, call))
+            elif b"content-encoding" in head.headers:
+                self._inflate(call, head_size)
+            else:
+                if (size := len(call.body) + head_size) >= site.smallest_tab:
+                    call.open_tab(size)
+                site.routes.serve_http(call)
+        except Exception as error:
+            _fail(call, error)
+
+    def _resume(self, call: HttpCall, head_size: int) -> None:
+        if call.tab:
+            call.tab.resize(0)
+        self._inflate(call, head_size)
+
+    def _inflate(self, call: HttpCall, head_size: int) -> None:
+        def serve(body: Bytes) -> None:
+            call.body = body
+            if (size := len(body) + head_size) >= self.site.smallest_tab:
+                call.open_tab(size)
+            self.site.routes.serve_http(call)
+
+        encoding = call.head.headers.get(b"content-encoding") or b"identity"
+        call.inflate(
+            call.body, encoding.decode("latin-1").strip().lower(), serve, partial(_fail, call)
+        )
+
+    def _why_not_from_page(self, head: Head) -> ServingError | None:
+        """Behind a proxy, our page's requests for its scripts may seem to be another origin's."""
+        if is_page_file(head.method, head.url):
+            return None
+        return self.site.access.origins.refusal(head.method, head.headers)
+
+    def _why_no_more(self) -> ServingError | None:
+        """Small requests in a pipeline may ask for large answers."""
+        limits = self.site.limits
+        if len(self._calls) >= limits.max_calls_per_connection:
+            self.send_finished()
+            if len(self._calls) >= limits.max_calls_per_connection:
+                return limits.too_many_calls()
+        return (
+            limits.no_room_for(0) if self.buffers.size and not self.site.budget.has_room() else None
+        )
+
+    def _refuse(self, error: ServingError, head: Head | None = None) -> None:
+        """What follows on this connection can no longer be told from the refused request."""
+        if not self._takes_more:
+            return
+        self._takes_more, self._lingers = False, True
+        head = replace(head or self._parsing.head, keeps_alive=False)
+        if self._inflow:
+            self._inflow.abandon()
+        self._inflow = None
+        self._parsing.forget()
+        self.count_buffers()
+        self._calls.append(call := HttpCall(self, head, b""))
+        call.fail(counted(error))
+
+
+def _fail(call: HttpCall, error: Exception) -> None:
+    call.fail(counted(for_caller(error)))
+
+
+def _is_preflight(head: Head) -> bool:
+    """A browser asks this, with no key, before it lets a page call another origin."""
+    asks = b"access-control-request-method" in head.headers
+    return head.is_from_browser and head.method == b"OPTIONS" and asks

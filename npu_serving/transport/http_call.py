@@ -1,0 +1,174 @@
+"""One HTTP request, and writing its answer: whole, or as it comes."""
+
+from functools import lru_cache, partial
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from npu_serving.core.errors import ServingError
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes
+from npu_serving.core.redaction import logs_bodies, redacted
+from npu_serving.transport.budget import Share
+from npu_serving.transport.call import Call
+from npu_serving.transport.compression import deflate, gzip, preferred_encoding
+from npu_serving.transport.http_errors import error_body, reason_in
+from npu_serving.transport.http_head import Head
+from npu_serving.transport.journal import ID_HEADER
+from npu_serving.transport.statuses import STATUS_OF, Statuses
+
+if TYPE_CHECKING:
+    from npu_serving.transport.http import HttpConnection
+
+JSON = b"application/json"
+# Clients accept gzip whether or not they want it, and it costs more than it saves on a LAN.
+# So unless a protocol says otherwise, a reply is compressed only where the request was.
+_SMALLEST_COMPRESSED_REPLY = 512
+_SMALLEST_COUNTED_REPLY = 4096
+_EVENTS_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream; charset=utf-8\r\n"
+    b"Cache-Control: no-cache\r\nTransfer-Encoding: chunked\r\n"
+)
+
+
+class HttpCall(Call):
+    _connection: "HttpConnection"
+    timeout: float | None = None
+    _error: ServingError | None = None
+
+    long_body = b""
+    """What follows `response`, which is then only the head. Joining them would copy it."""
+
+    def __init__(self, connection: "HttpConnection", head: Head, body: Bytes) -> None:
+        self._connection = connection
+        self.head = head
+        self.headers = head.headers
+        self.body = body
+        self.response: bytes | None = None
+        self.streamed: bytearray | None = None
+        """Events that have not left yet; None until the first."""
+
+    @property
+    def connection_id(self) -> int:
+        return id(self._connection)
+
+    @property
+    def route(self) -> str:
+        """Without the query, which may hold a secret."""
+        line = b"%b %b" % (self.head.method, self.head.url.partition(b"?")[0])
+        return line.decode(errors="replace").strip() or "a request"
+
+    def respond(
+        self, body: bytes, content_type: bytes = JSON, status: int = 200, extra: bytes = b""
+    ) -> None:
+        """`extra` is whole header lines."""
+        if status >= 400:
+            extra += self._note_failure(status, body)
+        elif self.tab:
+            self.close_tab()
+        if len(body) >= _SMALLEST_COMPRESSED_REPLY and self._wants_gzip():
+            self._finish_packed(_head(status, content_type), extra, body, b"gzip")
+        else:
+            self._finish(_head(status, content_type), extra, body)
+
+    def respond_as_accepted(self, body: bytes, content_type: bytes, extra: bytes) -> None:
+        """Compressed whenever Accept-Encoding allows it."""
+        if self.tab:
+            self.close_tab()
+        accepted = self.head.headers.get(b"accept-encoding")
+        if accepted and (encoding := preferred_encoding(accepted[:200])):
+            self._finish_packed(_head(200, content_type), extra, body, encoding)
+        else:
+            self._finish(_head(200, content_type), extra, body)
+
+    def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
+        status, self._error = statuses[error.cause].http, error
+        self.respond(error_body(self.head.url, status, error.message), JSON, status)
+
+    def send_event(self, line: bytes) -> None:
+        """A server-sent event. A client that lets too many pile up is dropped."""
+        connection = self._connection
+        if self.streamed is None:
+            self.streamed = bytearray(self._events_head())
+        if connection.closed:
+            return
+        event = b"data: %b\n\n" % line
+        self.streamed += b"%x\r\n%b\r\n" % (len(event), event)
+        connection.site.write_soon(connection.send_finished)
+        connection.drop_if_far_behind(len(self.streamed))
+
+    def end_events(self) -> None:
+        if self.tab:
+            self.close_tab()
+        unsent = self._events_head() if self.streamed is None else self.take_streamed()
+        self.response = unsent + b"0\r\n\r\n"
+        self._connection.site.write_soon(self._connection.send_finished)
+
+    def take_streamed(self) -> bytes:
+        data, self.streamed = bytes(self.streamed or b""), bytearray()
+        return data
+
+    def _finish_packed(self, opening: bytes, extra: bytes, body: bytes, encoding: bytes) -> None:
+        pack = partial(gzip if encoding == b"gzip" else deflate, body)
+        finish = partial(self._finish, opening, extra + b"Content-Encoding: %b\r\n" % encoding)
+        if len(body) <= LONG_BYTES:
+            finish(pack())
+            return
+
+        def finish_uncounted(packed: bytes) -> None:
+            share.resize(0)
+            finish(packed)
+
+        (share := Share(self._connection.site.budget)).resize(len(body))
+        offload(self, pack, finish_uncounted, lambda error: self._finish(opening, extra, body))
+
+    def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:
+        connection, size = self._connection, len(body)
+        if size >= _SMALLEST_COUNTED_REPLY:
+            connection.count_reply(size)
+            if connection.closed:
+                return
+            if size > LONG_BYTES and self.head.method != b"HEAD":
+                self.long_body, body = body, b""
+        self.response = b"%b%d\r\n%b%b\r\n%b" % (
+            (opening, size, extra, self._own_lines(), b"" if self.head.method == b"HEAD" else body)
+        )
+        connection.site.write_soon(connection.send_finished)
+
+    def _own_lines(self) -> bytes:
+        """The header lines that depend on the request and not on its answer."""
+        headers, connection = self.headers, self._connection
+        lines = self._id_line() if ID_HEADER in headers else b""
+        if self.head.is_from_browser:
+            lines += connection.site.access.origins.reply_lines(headers)
+        if not self.head.keeps_alive or (connection.is_last_round and connection.ends_with(self)):
+            return lines + b"Connection: close\r\n"
+        if b"connection" in headers:
+            return lines + b"Connection: keep-alive\r\n"  # HTTP/1.0 clients need to be told.
+        return lines
+
+    def _note_failure(self, status: int, body: bytes) -> bytes:
+        """Gives the header lines that go with it."""
+        if not (reason := reason_in(body)):  # A probe's "not ready" is an answer.
+            self.close_tab()
+            return b""
+        if not logs_bodies():
+            reason = redacted(self._error) if self._error else HTTPStatus(status).phrase
+        self.close_tab(f"{status} {reason}")
+        lines = b"" if ID_HEADER in self.headers else self._id_line()
+        return lines + b"WWW-Authenticate: Bearer\r\n" * (status == 401)
+
+    def _events_head(self) -> bytes:
+        return b"%b%b\r\n" % (_EVENTS_HEAD, self._own_lines())
+
+    def _id_line(self) -> bytes:
+        return b"X-Request-Id: %b\r\n" % self.request_id.encode()
+
+    def _wants_gzip(self) -> bool:
+        headers = self.headers
+        return b"content-encoding" in headers and b"gzip" in headers.get(b"accept-encoding", b"")
+
+
+@lru_cache(maxsize=64)
+def _head(status: int, content_type: bytes) -> bytes:
+    line = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()
+    return b"%b\r\nContent-Type: %b\r\nContent-Length: " % (line, content_type)
