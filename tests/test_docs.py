@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from markdown_it import MarkdownIt
 
-from npu_serving.settings.idle import IDLE_FLAGS
+from npu_serving.settings.ignored_flags import IDLE_FLAGS
 from tests.support.paths import ROOT
 from tests.surface import commands
 

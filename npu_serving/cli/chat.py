@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from npu_serving.cli import speaking
+from npu_serving.cli import generation_flags
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.settings.command_line import spell_out
 
@@ -16,13 +16,13 @@ _EXITS = ("/exit", "/quit")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", help="a system message to begin with")
-    speaking.add_arguments(parser)
+    generation_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     opening = [{"role": "system", "content": args.system}] if args.system else []
     turns: list[dict[str, str]] = []
-    with speaking.load(args) as model:
+    with generation_flags.load(args) as model:
         for line in _lines():
             if line == "/clear":
                 turns = []
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
                     if len(turns) > 1 and not (args.max_new_tokens or args.max_length):
                         # Never read, so it runs nothing: it raises if an answer has little room.
                         model.stream([*opening, *turns], max_new_tokens=model.context // 4)
-                    answer = speaking.show(
-                        model.stream([*opening, *turns], **speaking.parameters(args))
+                    answer = generation_flags.show(
+                        model.stream([*opening, *turns], **generation_flags.parameters(args))
                     )
                     turns.append({"role": "assistant", "content": answer})
                 except KeyboardInterrupt:

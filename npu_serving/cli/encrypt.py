@@ -60,7 +60,7 @@ def _encrypt(model: Path, output: Path, key: bytes) -> None:
 
 def _seal(source: Path, output: Path, key: bytes) -> None:
     from npu_serving.core.spec import EngineOptions
-    from npu_serving.encryption.sealed import seal
+    from npu_serving.encryption.archive import seal
     from npu_serving.formats import read_model
 
     if is_encrypted(source):

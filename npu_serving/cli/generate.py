@@ -5,7 +5,7 @@ import json
 import time
 from typing import TYPE_CHECKING, Any
 
-from npu_serving.cli import speaking
+from npu_serving.cli import generation_flags
 from npu_serving.settings.command_line import spell_out
 
 if TYPE_CHECKING:
@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bench", action="store_true", help="report speed and memory, after a warm-up"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object at the end")
-    speaking.add_arguments(parser)
+    generation_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     prompt = [{"role": "user", "content": args.prompt}] if args.chat else args.prompt
-    parameters = speaking.parameters(args)
-    with speaking.load(args) as model:
+    parameters = generation_flags.parameters(args)
+    with generation_flags.load(args) as model:
         if args.bench:
             report = _bench(model, prompt, parameters)
             print(json.dumps(report, ensure_ascii=False) if args.json else _in_words(report))
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
             report = {"text": model.generate(prompt, **parameters), "devices": model.devices}
             print(json.dumps(report, ensure_ascii=False))
         else:
-            speaking.show(model.stream(prompt, **parameters))
+            generation_flags.show(model.stream(prompt, **parameters))
     return 0
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.streams import never_block_server
-from npu_serving.server.registry import RunningServer, running_servers
+from npu_serving.server.running_servers import RunningServer, running_servers
 from npu_serving.settings.command_line import add_flags, given_in, spell_out
 
 __all__ = ["add_arguments", "run", "spell_out"]

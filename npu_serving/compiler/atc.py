@@ -13,7 +13,7 @@ from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.children import Finished, run_child
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.shortages import check_room
-from npu_serving.core.stand_ins import is_private
+from npu_serving.core.temporary_caches import is_private
 
 _ONNX = 5
 _STEM = "compiled"

@@ -19,7 +19,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from npu_serving.core import stand_ins
+from npu_serving.core import temporary_caches
 from npu_serving.core.cache_holds import hold, unheld
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.shortages import NO_ROOM, cannot, cannot_read, is_shortage
@@ -54,7 +54,7 @@ def cached(cache_dir: Path, kind: str, key: Key, make: Callable[[Path], None]) -
     if found := find(cache_dir, kind, key):
         return found
     reasons = []
-    for root in chain([cache_dir], stand_ins.candidates(cache_dir)):
+    for root in chain([cache_dir], temporary_caches.candidates(cache_dir)):
         try:
             folder = _make_in(root.absolute() / kind, key, make)
         except _Unwritable as reason:
@@ -74,7 +74,7 @@ def cached(cache_dir: Path, kind: str, key: Key, make: Callable[[Path], None]) -
         f"cannot write to the cache {cache_dir} ({reasons[0]}) or to a temporary folder; "
         "give --cache_dir a writable folder with room"
     )
-    if stand_ins.is_private(cache_dir):
+    if temporary_caches.is_private(cache_dir):
         message = (
             f"cannot convert or compile an encrypted model in {cache_dir.parents[1]} "
             f"({reasons[0]}); enlarge it, or give --private_dir"
@@ -270,4 +270,4 @@ def _listing(shelf: Path) -> list[Path]:
 
 
 def _shelves(cache_dir: Path, kind: str) -> list[Path]:
-    return [root.absolute() / kind for root in (cache_dir, *stand_ins.existing(cache_dir))]
+    return [root.absolute() / kind for root in (cache_dir, *temporary_caches.existing(cache_dir))]

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from npu_serving.compiler import cache
-from npu_serving.core import snapshot, stand_ins
+from npu_serving.core import snapshot, temporary_caches
 from npu_serving.core.background import in_background
 from npu_serving.core.cache_holds import FOLDER_LOCK, Holds, unheld
 
@@ -34,7 +34,7 @@ class CacheLimit:
             if seen != Holds.changes:
                 seen = Holds.changes
                 with suppress(OSError, RuntimeError):  # The latter if no thread can be had now.
-                    for stand_in in stand_ins.existing(self.cache_dir):
+                    for stand_in in temporary_caches.existing(self.cache_dir):
                         await in_background(trim, stand_in, self.max_bytes)
                     size = await in_background(trim, self.cache_dir, self.max_bytes)
                     if size > self.max_bytes and not has_warned:

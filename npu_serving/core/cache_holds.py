@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from npu_serving.core.background import off_loop
-from npu_serving.core.stand_ins import is_private
+from npu_serving.core.temporary_caches import is_private
 
 FOLDER_LOCK = ".in_use"
 """In a folder that another program fills."""

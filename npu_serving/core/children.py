@@ -16,7 +16,7 @@ from npu_serving.core.memfd import create_memfd
 from npu_serving.core.shortages import cannot
 
 _PR_SET_PDEATHSIG = 1
-_TETHER = Path(__file__).with_name("tether.py")
+_KILL_WITH_PARENT = Path(__file__).with_name("kill_with_parent.py")
 _PACKAGE_PARENT = Path(__file__).parents[2]
 # `python -m` would put the current folder first on the path, where a user's file can shadow ours.
 _RUN_MODULE = (
@@ -90,7 +90,7 @@ def _run(
         os.fdopen(create_memfd("stdout"), "w+b") as stdout,
         os.fdopen(create_memfd("stderr"), "w+b") as stderr,
         subprocess.Popen(
-            [sys.executable, "-I", "-S", _TETHER, *command],
+            [sys.executable, "-I", "-S", _KILL_WITH_PARENT, *command],
             stdin=subprocess.PIPE,
             stdout=stdout,
             stderr=stderr,

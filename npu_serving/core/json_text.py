@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from npu_serving.core.errors import invalid, one_line
-from npu_serving.core.json_census import check_json, is_long_json
+from npu_serving.core.json_limits import check_json, is_long_json
 from npu_serving.core.long_json import LongJson, LongList, LongText, Path
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.core.errors import invalid, quoted
+from npu_serving.core.log_handlers import Rotation, SharedFile, StandardError
 from npu_serving.core.log_lines import json_line, plain_line
-from npu_serving.core.log_outlets import Rotation, SharedFile, StandardError
 from npu_serving.core.streams import never_block_worker
 
 _BEQUEST = "_NPU_SERVING_LOG"

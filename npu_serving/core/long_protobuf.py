@@ -14,7 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from npu_serving.core.bounds import OBJECT_BYTES, Tally
 from npu_serving.core.pieces import LONG_BYTES, MANY_VALUES, Bytes, joined, within_reply_size
-from npu_serving.core.protobuf_census import (
+from npu_serving.core.protobuf_limits import (
     DELIMITED,
     Field,
     fields_in,

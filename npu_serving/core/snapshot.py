@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from npu_serving.core import stand_ins
+from npu_serving.core import temporary_caches
 from npu_serving.core.background import off_loop
 from npu_serving.core.cache_holds import Holds
 from npu_serving.core.errors import bad_setup
@@ -68,7 +68,7 @@ class Snapshot:
 
     def _copy(self, cache_dir: Path, size: int) -> None:
         """The last stand-in is memory, which a spare copy is not worth."""
-        for root in chain([cache_dir], islice(stand_ins.candidates(cache_dir), 1)):
+        for root in chain([cache_dir], islice(temporary_caches.candidates(cache_dir), 1)):
             try:
                 self._copy_under(root.absolute() / FOLDER, size)
                 return

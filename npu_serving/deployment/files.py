@@ -9,7 +9,7 @@ from npu_serving.compiler.om_manifest import TAIL_FILE
 from npu_serving.core.background import in_background
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format
-from npu_serving.core.stand_ins import is_private
+from npu_serving.core.temporary_caches import is_private
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.formats import portable
 from npu_serving.formats.folder import file_named

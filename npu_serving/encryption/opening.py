@@ -8,7 +8,7 @@ from npu_serving.encryption.keys import read_key
 from npu_serving.formats.folder import SEALED, file_named
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.vault import Vault
+    from npu_serving.encryption.decrypted_model import Vault
 
 
 def key_for(folder: Path, key_file: Path | None) -> bytes | None:
@@ -20,7 +20,7 @@ def key_for(folder: Path, key_file: Path | None) -> bytes | None:
 def vault_for(
     folder: Path, key: bytes | None, cache_dir: Path, private_dir: Path | None
 ) -> "Vault":
-    from npu_serving.encryption.vault import Vault
+    from npu_serving.encryption.decrypted_model import Vault
 
     if key is None:
         raise bad_setup(f"{folder} is encrypted; name its key with --model_key_file")

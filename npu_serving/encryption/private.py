@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from npu_serving.core.errors import bad_setup
-from npu_serving.core.janitor import remove_after
+from npu_serving.core.exit_cleanup import remove_after
 from npu_serving.core.shortages import cannot
-from npu_serving.core.stand_ins import PRIVATE_PREFIX
+from npu_serving.core.temporary_caches import PRIVATE_PREFIX
 
 _IN_MEMORY = ("tmpfs", "ramfs")
 

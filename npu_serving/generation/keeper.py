@@ -11,7 +11,7 @@ from npu_serving.core.backoff import growing_delays
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
-from npu_serving.generation.landing import Lander, Landing
+from npu_serving.generation.loader import Lander, Landing
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.process import ModelProcess
 from npu_serving.generation.worker.jobs import Event

@@ -20,7 +20,7 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.keeper import Keeper
-from npu_serving.generation.landing import Lander
+from npu_serving.generation.loader import Lander
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.parameters import Limits, read_parameters
 from npu_serving.generation.process import ModelProcess

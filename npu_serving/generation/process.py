@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_serving.core.errors import ServingError
-from npu_serving.generation.landing import Landing
+from npu_serving.generation.loader import Landing
 from npu_serving.generation.worker.jobs import Event, Job
 from npu_serving.runtime.line_child import LineChild
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Servable
-from npu_serving.models.interface import Catalog, Row
 from npu_serving.models.kinds.direct import DirectEngine
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog, Row
+from npu_serving.models.served_model import Served
 
 
 class FixedCatalog(Catalog):

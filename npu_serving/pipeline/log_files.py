@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from npu_serving.core.log_outlets import SharedFile
+from npu_serving.core.log_handlers import SharedFile
 from npu_serving.core.logs import LogFormat, rotation_of_logs
 from npu_serving.pipeline.worker.job import CURRENT_JOB
 

@@ -13,7 +13,7 @@ from npu_serving.core.errors import Cause, ServingError, invalid
 from npu_serving.core.json_text import read_whole_json
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline import launch
-from npu_serving.pipeline.executor.front import add_json_service
+from npu_serving.pipeline.executor.routes import add_json_service
 from npu_serving.pipeline.executor.start import serve_pipeline
 from npu_serving.pipeline.plan import MESSAGE, Handler, ModelOrder, Node, PipelinePlan, Seat, lanes
 from npu_serving.pipeline.predictor import LocalPredictor

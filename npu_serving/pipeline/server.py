@@ -10,7 +10,7 @@ from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.yaml_file import read_mapping
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.ends import ResponseOp
-from npu_serving.pipeline.executor.front import add_pipeline_service
+from npu_serving.pipeline.executor.routes import add_pipeline_service
 from npu_serving.pipeline.executor.start import serve_pipeline
 from npu_serving.pipeline.plan import PipelinePlan
 from npu_serving.pipeline.planning import plan_pipeline

@@ -9,7 +9,7 @@ from npu_serving.core.errors import ServingError, bad_setup, one_line
 from npu_serving.core.plugins import find_plugin, import_plugin
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.schema import Config
-from npu_serving.models.kinds.order import check_is_inside
+from npu_serving.models.kinds.load_context import check_is_inside
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from npu_serving.core.spec import Format
 from npu_serving.formats.folder import file_named, find_graph
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.generation.checkpoint.files import Kind, classify
-from npu_serving.models.kinds.order import Order, check_is_inside
+from npu_serving.models.kinds.load_context import Order, check_is_inside
 
 _BACKEND_OF_PLATFORM = {
     "onnxruntime_onnx": "onnxruntime",

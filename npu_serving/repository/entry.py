@@ -6,11 +6,11 @@ import time
 from dataclasses import dataclass, field
 
 from npu_serving.core.errors import ServingError
-from npu_serving.models.interface import Row
-from npu_serving.models.served import Served
-from npu_serving.repository.assembly import Copy
-from npu_serving.repository.blueprint import Blueprint
+from npu_serving.models.registry import Row
+from npu_serving.models.served_model import Served
+from npu_serving.repository.definition import Blueprint
 from npu_serving.repository.folders import Stamp
+from npu_serving.repository.loader import Copy
 
 UNLOADED = "unloaded"
 _LONGEST_RETRY_SECONDS = 300

@@ -11,12 +11,12 @@ from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.models.contract import Contract
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.repository import folders
-from npu_serving.repository.blueprint import Blueprint
+from npu_serving.repository.definition import Blueprint
 from npu_serving.repository.entry import Entry
+from npu_serving.repository.manager import Store
 from npu_serving.repository.options import StoreOptions
-from npu_serving.repository.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from npu_serving.models.kinds.order import Defaults
+from npu_serving.models.kinds.load_context import Defaults
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 from npu_serving.deployment.reloading import TOUCH_FILE, TOUCH_POLL_SECONDS, touched_at
 from npu_serving.repository import folders
-from npu_serving.repository.assembly import Copy
-from npu_serving.repository.store import Store
+from npu_serving.repository.loader import Copy
+from npu_serving.repository.manager import Store
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from npu_serving.core.children import describe_exit, python_module
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.janitor import ProcessGroups
+from npu_serving.core.exit_cleanup import ProcessGroups
 from npu_serving.core.streams import STDERR, STDOUT, for_workers
 from npu_serving.devices.numa import pin_beside
 from npu_serving.runtime.watchdog import RunWatchdog

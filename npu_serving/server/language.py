@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from npu_serving.deployment.model import Model
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.models.fixed import only_row
-from npu_serving.models.interface import Catalog, Row
 from npu_serving.models.kinds.language import LanguageEngine
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog, Row
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status

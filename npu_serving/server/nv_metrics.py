@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from npu_serving.models.custom_metrics import Family, Labels, Sample, histogram
-from npu_serving.models.interface import Catalog
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog
+from npu_serving.models.served_model import Served
 from npu_serving.models.statistics import COMPUTE, FIRST_REPLY_BOUNDS_MS, REASONS, Duration
 from npu_serving.server.status import Document
 

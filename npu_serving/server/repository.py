@@ -10,9 +10,9 @@ from npu_serving.deployment.model import Model
 from npu_serving.models.kinds.ensemble import EnsembleEngine
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.repository import folders, watching
+from npu_serving.repository.manager import Store
 from npu_serving.repository.on_demand import OnDemandStore
 from npu_serving.repository.options import StoreOptions
-from npu_serving.repository.store import Store
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
 from npu_serving.server.workload import Workload

@@ -21,24 +21,24 @@ from npu_serving.core.cache_holds import Holds
 from npu_serving.core.heap import keep_heap_small, use_one_heap
 from npu_serving.core.redaction import log_loop_error
 from npu_serving.core.streams import never_block_server
+from npu_serving.protocols.kserve.control_plane import Plane
 from npu_serving.protocols.kserve.grpc_service import GrpcService
 from npu_serving.protocols.kserve.http_service import HttpService
-from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.fronts.pool import Fronts
 from npu_serving.server.listeners import Acceptor, describe, is_loopback, open_port
 from npu_serving.server.preloading import preload
-from npu_serving.server.registry import registered
 from npu_serving.server.reports import Reports
+from npu_serving.server.running_servers import registered
 from npu_serving.server.status import model_outline
 from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
+from npu_serving.transport.acceptor import Porch
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.connection import LINGER_SECONDS, SLOW_READER_SECONDS
-from npu_serving.transport.porch import Porch
+from npu_serving.transport.context import HouseRules, Site
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.site import HouseRules, Site
 
 if TYPE_CHECKING:
     from npu_serving.protocols.openai.service import OpenAiService

@@ -7,8 +7,8 @@ from typing import Any
 from npu_serving.deployment.model import Model
 from npu_serving.devices.card import Card
 from npu_serving.formats.triton.schema import Config
-from npu_serving.models.interface import Catalog
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog
+from npu_serving.models.served_model import Served
 from npu_serving.runtime.runner import Runner, State
 
 Document = dict[str, Any]

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from npu_serving.deployment.model import Model
-from npu_serving.models.interface import Catalog
+from npu_serving.models.registry import Catalog
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document, model_status

@@ -15,12 +15,12 @@ from npu_serving.server.key_exchange import KeyExchange
 from npu_serving.server.model_chain import ChainOrder, ModelChain
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.idle import is_ocr
+from npu_serving.settings.ignored_flags import is_ocr
 from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import engine_options, model_plans, settle
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.vault import Vault
+    from npu_serving.encryption.decrypted_model import Vault
 
 
 def serve_models(given: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from npu_serving.core import values
 from npu_serving.core.bounds import Bounds
 from npu_serving.core.values import one_of, truth, whole
 from npu_serving.settings.flag import repeated, setting, stock
-from npu_serving.transport.journal import CHOICES
+from npu_serving.transport.access_log import CHOICES
 from npu_serving.transport.limits import Limits
 from npu_serving.transport.origins import read_origin
 

@@ -11,13 +11,13 @@ from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.errors import bad_setup
 from npu_serving.devices.cpu import usable_memory
 from npu_serving.settings.flags import Settings
+from npu_serving.transport.acceptor import STANDING_ROOM
 from npu_serving.transport.access import AccessRules, Secrets
 from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.context import HouseRules
 from npu_serving.transport.limits import Limits
-from npu_serving.transport.porch import STANDING_ROOM
 from npu_serving.transport.secret_lists import digests_in_variable
 from npu_serving.transport.secrets import Digests
-from npu_serving.transport.site import HouseRules
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core import values
-from npu_serving.core.log_outlets import Rotation
+from npu_serving.core.log_handlers import Rotation
 from npu_serving.core.values import one_of, truth
 from npu_serving.settings.flag import setting
 

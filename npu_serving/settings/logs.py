@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from npu_serving.core.log_outlets import Rotation
+from npu_serving.core.log_handlers import Rotation
 from npu_serving.core.logs import change_log_settings, log_to_file
 from npu_serving.core.redaction import start_logging_bodies
 from npu_serving.settings.flags import Settings

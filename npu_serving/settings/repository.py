@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from npu_serving.core.errors import bad_setup, quoted
-from npu_serving.models.kinds.order import Defaults
+from npu_serving.models.kinds.load_context import Defaults
 from npu_serving.repository.options import StoreOptions
 from npu_serving.server.repository import Repository
 from npu_serving.server.server import serve

@@ -17,11 +17,11 @@ from npu_serving.devices.cpu import usable_cores
 from npu_serving.formats import read_model
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.settings.flags import FLAGS, Settings
-from npu_serving.settings.idle import without_effect
+from npu_serving.settings.ignored_flags import without_effect
 from npu_serving.settings.logs import apply_log_settings
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.vault import Vault
+    from npu_serving.encryption.decrypted_model import Vault
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from npu_serving.transport.access import Headers
 from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
 from npu_serving.transport.call import Call
 from npu_serving.transport.connection import Connection, RpcCall, for_caller
+from npu_serving.transport.context import Site
 from npu_serving.transport.refusals import counted
-from npu_serving.transport.site import Site
 from npu_serving.transport.statuses import STATUS_OF, Statuses
 
 _NO_KEY = (

@@ -9,9 +9,9 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import Fail, offload
 from npu_serving.core.pieces import Bytes
 from npu_serving.transport.access import Headers
+from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.budget import Share
 from npu_serving.transport.compression import decompress, decompress_if_quick
-from npu_serving.transport.journal import ID_HEADER
 
 if TYPE_CHECKING:
     from npu_serving.transport.connection import Connection

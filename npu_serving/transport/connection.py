@@ -15,7 +15,7 @@ from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import redacted_traceback
 from npu_serving.transport.access import Headers
 from npu_serving.transport.budget import Share
-from npu_serving.transport.site import Site
+from npu_serving.transport.context import Site
 from npu_serving.transport.statuses import STATUS_OF, Statuses
 from npu_serving.transport.watchdog import Lull
 

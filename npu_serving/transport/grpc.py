@@ -6,6 +6,7 @@ import struct
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_RAW_BYTES
 from npu_serving.transport.connection import Connection, for_caller
+from npu_serving.transport.context import Site
 from npu_serving.transport.grpc_calls import GrpcCall, GrpcStream, PiecemealCall
 from npu_serving.transport.http2.choice import session_type
 from npu_serving.transport.http2.session import (
@@ -23,7 +24,6 @@ from npu_serving.transport.http2.session import (
     Trailers,
     header_size,
 )
-from npu_serving.transport.site import Site
 
 # A GOAWAY that names the highest stream there can be: calls under way go on, and no more begin.
 _FAREWELL = struct.pack("!xHBBIII", 8, 7, 0, 0, 2**31 - 1, 0)

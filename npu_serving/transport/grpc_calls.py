@@ -10,6 +10,7 @@ from npu_serving.core.offload import Fail, offload
 from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes
 from npu_serving.core.redaction import redacted
 from npu_serving.transport.access import OPEN_METHODS, Headers
+from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.call import Call
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.grpc_messages import (
@@ -20,7 +21,6 @@ from npu_serving.transport.grpc_messages import (
     unwrap,
 )
 from npu_serving.transport.http2.session import Trailers
-from npu_serving.transport.journal import ID_HEADER
 from npu_serving.transport.refusals import counted
 from npu_serving.transport.statuses import STATUS_OF, Statuses
 

@@ -8,15 +8,15 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.transport.access import is_open_page, is_page_file
+from npu_serving.transport.body_reader import BULK_BYTES, Inflow
 from npu_serving.transport.connection import Connection, for_caller
+from npu_serving.transport.context import Site
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
 from npu_serving.transport.http_parsing import Parsing
-from npu_serving.transport.inflow import BULK_BYTES, Inflow
 from npu_serving.transport.origins import preflight_lines
 from npu_serving.transport.refusals import counted
 from npu_serving.transport.routes import path_of
-from npu_serving.transport.site import Site
 
 
 class HttpConnection(Connection):

@@ -8,12 +8,12 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.redaction import logs_bodies, redacted
+from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.budget import Share
 from npu_serving.transport.call import Call
 from npu_serving.transport.compression import deflate, gzip, preferred_encoding
 from npu_serving.transport.http_errors import error_body, reason_in
 from npu_serving.transport.http_head import Head
-from npu_serving.transport.journal import ID_HEADER
 from npu_serving.transport.statuses import STATUS_OF, Statuses
 
 if TYPE_CHECKING:

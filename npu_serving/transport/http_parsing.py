@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import httptools
 
 from npu_serving.core.errors import invalid
+from npu_serving.transport.body_reader import BULK_BYTES
 from npu_serving.transport.http_head import Head
-from npu_serving.transport.inflow import BULK_BYTES
 
 if TYPE_CHECKING:
     from npu_serving.transport.http import HttpConnection

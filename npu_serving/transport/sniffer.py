@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.brpc import BrpcConnection
 from npu_serving.transport.connection import Connection
+from npu_serving.transport.context import Site
 from npu_serving.transport.http import HttpConnection
 from npu_serving.transport.refusals import counted
-from npu_serving.transport.site import Site
 
 if TYPE_CHECKING:
     from ssl import SSLContext

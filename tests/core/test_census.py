@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.errors import ServingError
 from npu_serving.core.json_text import read_json
-from npu_serving.core.protobuf_census import weigh
+from npu_serving.core.protobuf_limits import weigh
 from npu_serving.protocols.paddle.messages import EXACT
 
 REQUEST, TENSOR = EXACT["Request"], EXACT["Tensor"]

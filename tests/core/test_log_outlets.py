@@ -4,11 +4,11 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from npu_serving.core.log_outlets import Rotation, SharedFile
+from npu_serving.core.log_handlers import Rotation, SharedFile
 
 FORKING_WRITERS = """
 import logging, os, pathlib, sys
-from npu_serving.core.log_outlets import Rotation, SharedFile
+from npu_serving.core.log_handlers import Rotation, SharedFile
 file = SharedFile(pathlib.Path(sys.argv[1]), Rotation(8000, 100))
 file.handle(logging.makeLogRecord({"msg": "opened before the fork"}))
 for writer in range(4):
@@ -20,7 +20,7 @@ sys.exit(max(os.wait()[1] for _ in range(4)))
 """
 A_DISK_THAT_FILLS = """
 import logging, pathlib, resource, sys
-from npu_serving.core.log_outlets import Rotation, SharedFile
+from npu_serving.core.log_handlers import Rotation, SharedFile
 file = SharedFile(pathlib.Path(sys.argv[1]), Rotation())
 most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
 for room, text in [(9, "first"), (9, "second"), (9, "third"), (most, "fourth")]:

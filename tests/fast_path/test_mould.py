@@ -5,7 +5,7 @@ import pytest
 
 from npu_serving.core.request import PLAIN
 from npu_serving.core.spec import Signature, TensorSpec
-from npu_serving.fast_path.mould import Foundry
+from npu_serving.fast_path.response_template import Foundry
 from npu_serving.protocols.kserve import grpc_codec, http_codec
 from npu_serving.protocols.kserve.inference import Ask, Wanted
 from npu_serving.protocols.paddle.binding import Binding

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.core.spec import Signature, TensorSpec
-from npu_serving.fast_path.stencil import cut_stencil
+from npu_serving.fast_path.request_template import cut_stencil
 from npu_serving.protocols.kserve import grpc_codec, http_codec
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions

@@ -13,8 +13,8 @@ import pytest
 from npu_serving.core.errors import Cause, NoRoom
 from npu_serving.core.request import Request
 from npu_serving.repository import watching
+from npu_serving.repository.manager import Store
 from npu_serving.repository.options import StoreOptions
-from npu_serving.repository.store import Store
 from npu_serving.runtime.supervisor import SupervisedRunner
 from tests.support.triton import Repository, row, x_to_y
 

@@ -10,11 +10,11 @@ from zlib import crc32
 from npu_serving.core import offload
 from npu_serving.core.errors import invalid
 from npu_serving.transport.access import AccessRules, Secrets
+from npu_serving.transport.context import HouseRules, Site
 from npu_serving.transport.grpc import GrpcConnection
 from npu_serving.transport.limits import Limits
 from npu_serving.transport.routes import Routes
 from npu_serving.transport.secrets import digest
-from npu_serving.transport.site import HouseRules, Site
 from npu_serving.transport.sniffer import Sniffer
 
 BULK = b"@BULK@"

@@ -4,7 +4,7 @@ from functools import lru_cache
 from random import Random
 from zlib import crc32
 
-from npu_serving.fast_path.stencil import cut_stencil
+from npu_serving.fast_path.request_template import cut_stencil
 from tests.fuzz.mutations import mutate_bytes
 from tests.fuzz.oracles import CALLERS_FAULT, described, unless_refused
 

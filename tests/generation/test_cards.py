@@ -30,7 +30,7 @@ STORED = Path(__file__).with_name("stored-decoders.tar.xz")
 LOGITS = """
 import sys, numpy as np
 from npu_serving.generation.checkpoint.files import fetch
-from npu_serving.generation.landing import Lander
+from npu_serving.generation.loader import Lander
 from npu_serving.generation.options import *
 from npu_serving.generation.worker.jobs import Row
 

@@ -14,7 +14,7 @@ from npu_serving.generation.checkpoint.shares import Checkpoint
 from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.graph.building import key_of
 from npu_serving.generation.graph.layout import Layout
-from npu_serving.generation.landing import Lander
+from npu_serving.generation.loader import Lander
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.parameters import Limits, read_parameters
 from npu_serving.generation.text.tokenizer import Tokenizer

@@ -8,8 +8,8 @@ import weakref
 from types import SimpleNamespace
 
 from npu_serving.protocols.openai.service import OpenAiService
+from npu_serving.repository.manager import Store
 from npu_serving.repository.options import StoreOptions
-from npu_serving.repository.store import Store
 from tests.support.language import tiny
 from tests.support.triton import Repository
 

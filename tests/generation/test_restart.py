@@ -11,7 +11,7 @@ import pytest
 from npu_serving.core import snapshot
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
-from npu_serving.generation.landing import Lander
+from npu_serving.generation.loader import Lander
 from npu_serving.generation.model import LanguageModel
 from npu_serving.generation.options import LanguagePlan
 from tests.support.language import cases_of, loaded, tiny, tokens_from, user

@@ -16,7 +16,7 @@ ONE_RANK_FAILS = """
 import sys
 from contextlib import closing
 from npu_serving.core.errors import ServingError
-from npu_serving.generation.landing import Lander
+from npu_serving.generation.loader import Lander
 from npu_serving.generation.options import *
 from npu_serving.generation.worker.jobs import Row
 from tests.support.emulator import Emulator

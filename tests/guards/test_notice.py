@@ -7,7 +7,7 @@ from contextlib import closing
 import grpc
 import pytest
 
-from npu_serving.transport.journal import Journal
+from npu_serving.transport.access_log import Journal
 from tests.support.server import INFERENCE, RefusedError, serving
 from tests.support.wire import (
     GRPC_PATH,

@@ -1,5 +1,5 @@
 from npu_serving.compiler import cache, om_manifest, references
-from npu_serving.encryption import sealed
+from npu_serving.encryption import archive
 from npu_serving.formats import portable
 from npu_serving.generation.graph import manifest as decoder_manifest
 from npu_serving.settings import config_file
@@ -10,7 +10,7 @@ from npu_serving.tools.selftest import report as selftest_report
 def versions():
     return [
         f"--config file: {config_file.FORMAT_VERSION}",
-        f"encrypted model: {sealed._MAGIC.decode()} {sealed._VERSION}",
+        f"encrypted model: {archive._MAGIC.decode()} {archive._VERSION}",
         f"cache entry: {cache._VERSION}",
         f"compiled model's manifest: {om_manifest.VERSION}",
         f"built decoder: {decoder_manifest.VERSION}",

@@ -6,10 +6,10 @@ from collections import namedtuple
 
 import hpack
 
+from npu_serving.transport.context import HouseRules, Site
 from npu_serving.transport.grpc import GrpcConnection
 from npu_serving.transport.limits import Limits
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.site import HouseRules, Site
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, _, RST_STREAM, SETTINGS, _, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from npu_serving.core.errors import ServingError
-from npu_serving.encryption.sealed import seal, unseal
+from npu_serving.encryption.archive import seal, unseal
 from tests.support import paddle_models
 from tests.support.emulator import Emulator
 from tests.support.server import failed_start, serving, wait_until

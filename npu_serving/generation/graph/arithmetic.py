@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.shares import Projection
-from npu_serving.generation.graph.sketch import Sketch
+from npu_serving.generation.graph.builder import Sketch
 
 ROWS, TOKENS = "rows", "tokens"
 _ELEMENTS_AT_ONCE = 4 << 20

@@ -15,10 +15,10 @@ from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.shares import Checkpoint, Share
 from npu_serving.generation.graph import manifest
 from npu_serving.generation.graph.arithmetic import Arithmetic
+from npu_serving.generation.graph.builder import Sketch
 from npu_serving.generation.graph.layout import Layout
 from npu_serving.generation.graph.manifest import Leg, Shards
 from npu_serving.generation.graph.segment import Segment, Sublayer
-from npu_serving.generation.graph.sketch import Sketch
 
 KIND = "decoder"
 _RECIPE = 4

@@ -19,9 +19,9 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN
 from npu_serving.generation.checkpoint.shares import Checkpoint
+from npu_serving.generation.graph.builder import Axes, Sketch
 from npu_serving.generation.graph.building import KIND, build_into, earlier_keys, key_of
 from npu_serving.generation.graph.layout import Gear, Layout
-from npu_serving.generation.graph.sketch import Axes, Sketch
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from npu_serving.generation.checkpoint.adapters import check_has_no_adapter
 from npu_serving.generation.checkpoint.files import check_keys, read_object
 from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
 from npu_serving.generation.checkpoint.tensors import Tensors, weight_files
-from npu_serving.generation.graph.sketch import Sketch
+from npu_serving.generation.graph.builder import Sketch
 
 _RECIPE = 2
 _AXES = ("rows", "tokens")

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_serving.generation.graph.arithmetic import Arithmetic
-from npu_serving.generation.graph.sketch import Sketch
+from npu_serving.generation.graph.builder import Sketch
 
 _SCALE = 64
 """The first product is divided by this, so that a score beyond float16's range fits."""

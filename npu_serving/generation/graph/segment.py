@@ -16,8 +16,8 @@ import numpy as np
 
 from npu_serving.generation.checkpoint.shares import Share
 from npu_serving.generation.graph.arithmetic import ROWS, TOKENS, Arithmetic
+from npu_serving.generation.graph.builder import Sketch
 from npu_serving.generation.graph.scores import Scores
-from npu_serving.generation.graph.sketch import Sketch
 
 
 class Sublayer(NamedTuple):

@@ -9,9 +9,9 @@ from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import Model
 from npu_serving.formats.triton.schema import new_config
+from npu_serving.models.kinds.base import Engine
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
-from npu_serving.models.kinds.engine import Engine
-from npu_serving.models.kinds.wiring import Wiring
+from npu_serving.models.kinds.tensor_mapping import Wiring
 from npu_serving.scheduling.stats import RunStats
 from npu_serving.scheduling.traffic import Traffic
 

@@ -15,9 +15,9 @@ from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.contract import Contract, models_spec
-from npu_serving.models.interface import Catalog
-from npu_serving.models.kinds.engine import Engine
+from npu_serving.models.kinds.base import Engine
 from npu_serving.models.kinds.ensemble_rules import STEPS, check_ensemble
+from npu_serving.models.registry import Catalog
 from npu_serving.scheduling.forks import Fork, flow_through
 from npu_serving.scheduling.graph import Step
 

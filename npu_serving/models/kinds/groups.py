@@ -13,7 +13,7 @@ from npu_serving.deployment.spread import spread
 from npu_serving.devices.cuda import has_driver
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.schema import SCHEMA, Config, word
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.load_context import Order
 
 log = logging.getLogger(__name__)
 

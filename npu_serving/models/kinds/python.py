@@ -16,16 +16,16 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
 from npu_serving.core.snapshot import Snapshot
-from npu_serving.core.stand_ins import is_private
+from npu_serving.core.temporary_caches import is_private
 from npu_serving.formats.triton.documents import as_document
 from npu_serving.formats.triton.reading import config_from_json
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import word
 from npu_serving.models.kinds import groups
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.load_context import Order
 from npu_serving.models.kinds.scheduled import ScheduledEngine
 from npu_serving.models.statistics import Statistics
-from npu_serving.runtime.python_seat import PythonSeat
+from npu_serving.runtime.python_runner import PythonSeat
 from npu_serving.runtime.python_worker import PythonWorker, Services
 from npu_serving.runtime.runner import State
 

@@ -20,7 +20,7 @@ from npu_serving.formats.triton.scheduler_rules import require
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.completion import supplied_by_server
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.load_context import Order
 from npu_serving.scheduling.controls import Controls
 from npu_serving.scheduling.feeder import Seat
 

@@ -11,10 +11,10 @@ from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
-from npu_serving.models.kinds.engine import Engine
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.base import Engine
+from npu_serving.models.kinds.load_context import Order
 from npu_serving.models.kinds.samples import made_up, warm_up
-from npu_serving.models.kinds.wiring import control_spec
+from npu_serving.models.kinds.tensor_mapping import control_spec
 from npu_serving.scheduling.controls import Controls, Signal, State
 from npu_serving.scheduling.feeder import Feeder, Policy, Seat
 from npu_serving.scheduling.forming import BatchRule

@@ -9,7 +9,7 @@ from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Callers, Request, Terms
 from npu_serving.core.tensors import Tensors
-from npu_serving.models.interface import Catalog
+from npu_serving.models.registry import Catalog
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.traffic import ITS_MAKER

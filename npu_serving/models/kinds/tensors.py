@@ -20,14 +20,14 @@ from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.models.kinds import groups
+from npu_serving.models.kinds.autocomplete import settle
 from npu_serving.models.kinds.joining import Joining
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.load_context import Order
 from npu_serving.models.kinds.samples import real_inputs
 from npu_serving.models.kinds.scheduled import ScheduledEngine
-from npu_serving.models.kinds.settling import settle
-from npu_serving.models.kinds.tensor_seat import TensorSeat
+from npu_serving.models.kinds.tensor_mapping import Wiring, inputs_of, outputs_of
+from npu_serving.models.kinds.tensor_runner import TensorSeat
 from npu_serving.models.kinds.tuning import tuned
-from npu_serving.models.kinds.wiring import Wiring, inputs_of, outputs_of
 from npu_serving.scheduling.stats import RunStats
 
 log = logging.getLogger(__name__)

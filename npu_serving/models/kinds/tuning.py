@@ -12,8 +12,8 @@ from npu_serving.core.tensors import OPEN, Shapes
 from npu_serving.formats.triton.reading import Mistake, Place
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.kinds.completion import by_any_name
-from npu_serving.models.kinds.order import Order, check_is_inside
-from npu_serving.models.kinds.wiring import inputs_of
+from npu_serving.models.kinds.load_context import Order, check_is_inside
+from npu_serving.models.kinds.tensor_mapping import inputs_of
 
 _GRAPH_LEVELS = {-1: "basic", 0: "all", 1: "extended", 2: "none"}
 _PRECISION = values.one_of("fp32", "fp16", "bf16", "int8")

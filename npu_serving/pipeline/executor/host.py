@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 
 from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.pipeline.executor.lane import Lane, Station
-from npu_serving.pipeline.executor.nursery import Nursery
+from npu_serving.pipeline.executor.fork_server import Nursery
+from npu_serving.pipeline.executor.op_thread import Lane, Station
 from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import HostPlan, Node
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError

@@ -8,7 +8,7 @@ import uvloop
 
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline.executor.desk import Desk
-from npu_serving.pipeline.executor.door import Door, new_address
+from npu_serving.pipeline.executor.listener import Door, new_address
 
 
 class PrivateDesk:

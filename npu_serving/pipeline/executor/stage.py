@@ -10,10 +10,10 @@ from typing import Any, cast
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
+from npu_serving.pipeline.executor.context import PHASES, VISIT, Journey, Visit
 from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.host import Host
-from npu_serving.pipeline.executor.journey import PHASES, VISIT, Journey, Visit
-from npu_serving.pipeline.executor.lane import Occupancy, Station
+from npu_serving.pipeline.executor.op_thread import Occupancy, Station
 from npu_serving.pipeline.plan import Node
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats

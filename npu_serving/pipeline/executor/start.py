@@ -6,13 +6,13 @@ import threading
 from contextvars import copy_context
 
 from npu_serving.core.streams import never_block_server
-from npu_serving.pipeline.executor.door import new_address
-from npu_serving.pipeline.executor.nursery import ForkingNursery, Nursery, ThreadNursery
+from npu_serving.pipeline.executor.fork_server import ForkingNursery, Nursery, ThreadNursery
+from npu_serving.pipeline.executor.listener import new_address
 from npu_serving.pipeline.executor.workload import AddRoutes, RunningPipeline
 from npu_serving.pipeline.log_files import log_users_lines_to_files
 from npu_serving.pipeline.plan import PipelinePlan
 from npu_serving.pipeline.worker import model_calls
-from npu_serving.pipeline.worker.worker import work
+from npu_serving.pipeline.worker.main import work
 from npu_serving.server.server import ServerOptions, serve
 
 log = logging.getLogger(__name__)

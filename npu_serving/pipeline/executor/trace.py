@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from npu_serving.core.log_queue import LogQueue
-from npu_serving.pipeline.executor.journey import PHASES, Journey
+from npu_serving.pipeline.executor.context import PHASES, Journey
 
 log = logging.getLogger(__name__)
 

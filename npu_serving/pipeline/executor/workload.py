@@ -14,13 +14,13 @@ from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.deployment.model import Model
 from npu_serving.models.fixed import FixedCatalog
-from npu_serving.pipeline.executor import insight
+from npu_serving.pipeline.executor import reports
+from npu_serving.pipeline.executor.context import Journey
 from npu_serving.pipeline.executor.desk import Desk
-from npu_serving.pipeline.executor.door import Door
+from npu_serving.pipeline.executor.fork_server import Nursery
 from npu_serving.pipeline.executor.host import Host, Workers
-from npu_serving.pipeline.executor.journey import Journey
-from npu_serving.pipeline.executor.lane import Occupancy
-from npu_serving.pipeline.executor.nursery import Nursery
+from npu_serving.pipeline.executor.listener import Door
+from npu_serving.pipeline.executor.op_thread import Occupancy
 from npu_serving.pipeline.executor.stage import Stage
 from npu_serving.pipeline.executor.trace import TraceFile
 from npu_serving.pipeline.plan import MESSAGE, HostPlan, PipelinePlan
@@ -128,9 +128,9 @@ class RunningPipeline(Workload):
         for order in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
             await self._desk.load(order)
         await asyncio.gather(*(host.start(workers) for host in self._hosts))
-        insight.advise(self._stages.values(), self._desk, plan.in_flight)
+        reports.advise(self._stages.values(), self._desk, plan.in_flight)
         if plan.summary_seconds:
-            summaries = insight.write_summaries(self._stages.values(), plan.summary_seconds)
+            summaries = reports.write_summaries(self._stages.values(), plan.summary_seconds)
             self._summaries = asyncio.create_task(summaries)
 
     async def unload(self) -> None:
@@ -151,18 +151,18 @@ class RunningPipeline(Workload):
         return super().is_ready and all(stage.is_ready for stage in self._stages.values())
 
     def status(self) -> dict[str, Any]:
-        ops = [insight.op_status(stage, self._desk) for stage in self._stages.values()]
+        ops = [reports.op_status(stage, self._desk) for stage in self._stages.values()]
         return {"pipeline": {"name": self._plan.name, "queued": self._queued, "ops": ops}}
 
     def metrics(self) -> Iterable[tuple[str, str, Samples]]:
         yield "npu_serving_pipeline_queue_length", "Requests waiting to enter", [({}, self._queued)]
-        yield from insight.op_metrics(list(self._stages.values()))
+        yield from reports.op_metrics(list(self._stages.values()))
 
     def traffic(self) -> list[Traffic]:
         return [*super().traffic(), self._traffic]
 
     def outline(self) -> Iterable[str]:
-        return [insight.op_outline(stage, self._desk) for stage in self._stages.values()]
+        return [reports.op_outline(stage, self._desk) for stage in self._stages.values()]
 
     @property
     def _queued(self) -> int:

@@ -19,7 +19,7 @@ from npu_serving.formats import read_model
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.config import ConfigReader
 from npu_serving.pipeline.ends import RequestOp, ResponseOp
-from npu_serving.pipeline.executor.front import add_pipeline_service
+from npu_serving.pipeline.executor.routes import add_pipeline_service
 from npu_serving.pipeline.executor.start import serve_pipeline
 from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.planning import plan_pipeline

@@ -9,9 +9,9 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import has_jobs, is_slow_to_encode, offload
 from npu_serving.core.request import Outcome, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
+from npu_serving.protocols.kserve.control_plane import Plane
 from npu_serving.protocols.kserve.inference import Ask
-from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.transport.connection import RpcCall, for_caller
 from npu_serving.transport.http_call import HttpCall

@@ -12,7 +12,7 @@ from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve.http_codec import head_of
 from npu_serving.protocols.kserve.inference import Ask, make_ask
 from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json

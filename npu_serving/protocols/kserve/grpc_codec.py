@@ -11,7 +11,7 @@ from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.long_protobuf import delimited
 from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes, joined, within_reply_size
 from npu_serving.core.tensors import Array, Shape, Tensors
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve.inference import (
     Ask,
     add_input,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
-from npu_serving.core.protobuf_census import is_heavy
+from npu_serving.core.protobuf_limits import is_heavy
 from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve import grpc_codec
 from npu_serving.protocols.kserve.exchange import Exchange
 from npu_serving.protocols.kserve.inference import Ask

@@ -5,15 +5,15 @@ from typing import Any
 
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.lanes import Express
-from npu_serving.fast_path.mould import Encode
-from npu_serving.models.served import Served
+from npu_serving.fast_path.response_template import Encode
+from npu_serving.fast_path.templates_by_route import Express
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve import grpc_codec
+from npu_serving.protocols.kserve.control_plane import Plane
+from npu_serving.protocols.kserve.fast_path_codec import KServeGuide, may_repeat
 from npu_serving.protocols.kserve.grpc_inference import Unary, receive
 from npu_serving.protocols.kserve.inference import Ask
 from npu_serving.protocols.kserve.messages import parse
-from npu_serving.protocols.kserve.plane import Plane
-from npu_serving.protocols.kserve.repeats import KServeGuide, may_repeat
 from npu_serving.transport.connection import RpcCall
 
 

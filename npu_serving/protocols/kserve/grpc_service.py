@@ -8,18 +8,18 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import change_log_settings
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, as_bytes
-from npu_serving.models.served import Served
-from npu_serving.protocols.kserve.grpc_inference import Streamed, receive
-from npu_serving.protocols.kserve.grpc_route import ModelInferRoute
-from npu_serving.protocols.kserve.inference import check_short
-from npu_serving.protocols.kserve.messages import SERVICE, message, parse, values_of
-from npu_serving.protocols.kserve.plane import (
+from npu_serving.models.served_model import Served
+from npu_serving.protocols.kserve.control_plane import (
     NO_CUDA_MEMORY,
     NO_TRACES,
     Document,
     Plane,
     unsupported,
 )
+from npu_serving.protocols.kserve.grpc_inference import Streamed, receive
+from npu_serving.protocols.kserve.grpc_route import ModelInferRoute
+from npu_serving.protocols.kserve.inference import check_short
+from npu_serving.protocols.kserve.messages import SERVICE, message, parse, values_of
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import RpcCall, for_caller

@@ -7,14 +7,14 @@ from typing import Any
 from npu_serving.core.bounds import check_elements, check_reply_size, check_tensor_count
 from npu_serving.core.datatypes import from_raw, name_of, raw_view, text_array
 from npu_serving.core.errors import invalid, quoted
-from npu_serving.core.json_census import is_long_json
+from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.json_text import LISTS
 from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, as_bytes, joined
 from npu_serving.core.request import PLAIN
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
 from npu_serving.models.contract import Contract
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve.inference import (
     Ask,
     add_input,

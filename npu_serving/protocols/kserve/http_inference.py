@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.json_census import is_long_json
+from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.tensors import Tensors
 from npu_serving.protocols.kserve import generate, http_codec

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.lanes import Express
-from npu_serving.fast_path.mould import Encode
-from npu_serving.models.served import Served
+from npu_serving.fast_path.response_template import Encode
+from npu_serving.fast_path.templates_by_route import Express
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve import http_codec
+from npu_serving.protocols.kserve.control_plane import Plane
+from npu_serving.protocols.kserve.fast_path_codec import KServeGuide, may_repeat
 from npu_serving.protocols.kserve.http_inference import JSON_LENGTH, Infer, send_reply
 from npu_serving.protocols.kserve.inference import Ask
-from npu_serving.protocols.kserve.plane import Plane
-from npu_serving.protocols.kserve.repeats import KServeGuide, may_repeat
 from npu_serving.transport.http_call import HttpCall
 
 _MOST_JSON_LENGTHS = 16

@@ -15,12 +15,12 @@ from npu_serving.core.long_json import Path
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, from_base64
 from npu_serving.formats.triton.documents import as_document
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
+from npu_serving.protocols.kserve.control_plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
 from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream
 from npu_serving.protocols.kserve.http_route import InferRoute
 from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.json_tensors import member, read_object
-from npu_serving.protocols.kserve.plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import HttpCall

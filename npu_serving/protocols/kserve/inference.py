@@ -13,7 +13,7 @@ from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.request import PLAIN, Terms
 from npu_serving.core.tensors import Array, Shape, Tensors
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve.classification import classify
 from npu_serving.protocols.kserve.shared_memory import Regions, Span
 

@@ -18,7 +18,7 @@ from npu_serving.generation.embedding.modules import Modules
 from npu_serving.generation.embedding.settings import read_settings
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.parameters import Limits, refusal
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.openai.requests import given_in
 
 _TAKES = {"input_ids", "attention_mask", "token_type_ids"}

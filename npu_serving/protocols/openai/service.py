@@ -13,14 +13,14 @@ import orjson
 
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.json_census import is_long_json
+from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.json_text import read_json
 from npu_serving.core.json_writing import dumps, long_list
 from npu_serving.core.offload import result_of
 from npu_serving.core.pieces import pieces_of
 from npu_serving.generation.parameters import BadParameter, refusal
-from npu_serving.models.interface import Catalog
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.openai.embeddings import Embedder
 from npu_serving.protocols.openai.errors import fail
 from npu_serving.protocols.openai.replies import Answer

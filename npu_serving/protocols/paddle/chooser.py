@@ -7,8 +7,8 @@ from itertools import chain
 from urllib.parse import unquote
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.models.interface import Catalog
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import form_of
 from npu_serving.protocols.paddle.messages import SERVICE

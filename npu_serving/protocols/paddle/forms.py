@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.json_census import is_long_json
+from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.tensors import Array, Tensors, lod_levels
 from npu_serving.protocols.paddle import json_codec, proto_codec

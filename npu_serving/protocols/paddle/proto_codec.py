@@ -21,7 +21,7 @@ from npu_serving.core.pieces import (
     pieces_of,
     within_reply_size,
 )
-from npu_serving.core.protobuf_census import is_heavy
+from npu_serving.core.protobuf_limits import is_heavy
 from npu_serving.core.tensors import Array
 from npu_serving.protocols.paddle.envelope import Envelope, Reply, SentTensor
 from npu_serving.protocols.paddle.messages import (

@@ -12,9 +12,9 @@ from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable, Outcome, Request, Servable
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.guide import Guide
-from npu_serving.fast_path.lanes import Express
-from npu_serving.fast_path.mould import Encode
+from npu_serving.fast_path.codec import Guide
+from npu_serving.fast_path.response_template import Encode
+from npu_serving.fast_path.templates_by_route import Express
 from npu_serving.protocols.paddle.binding import Binding
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import RPC, Form, Wish, form_of

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from npu_serving.core.bounds import check_elements, check_tensor_count
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.errors import invalid, one_line, quoted
-from npu_serving.core.json_census import has_many_values
+from npu_serving.core.json_limits import has_many_values
 from npu_serving.core.json_text import LISTS, read_json
 from npu_serving.core.json_writing import dumps, long_text
 from npu_serving.core.long_json import LongList, LongText
@@ -28,7 +28,7 @@ from npu_serving.core.pieces import (
     pieces_of,
     within_reply_size,
 )
-from npu_serving.core.protobuf_census import fields_in, is_heavy, weigh
+from npu_serving.core.protobuf_limits import fields_in, is_heavy, weigh
 from npu_serving.protocols.pipeline.messages import Outline, Request, Response, Tensor
 
 _FEW_BYTES = 8192

@@ -24,14 +24,14 @@ from npu_serving.core.redaction import log_loop_error
 from npu_serving.runtime.worker_main import live_and_die_with
 from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
 from npu_serving.server.preloading import preload
+from npu_serving.transport.acceptor import Porch
 from npu_serving.transport.call import Call
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.connection import SLOW_READER_SECONDS, for_caller
+from npu_serving.transport.context import HouseRules, Site
 from npu_serving.transport.http_call import HttpCall
-from npu_serving.transport.porch import Porch
 from npu_serving.transport.refusals import REFUSALS
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.site import HouseRules, Site
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream

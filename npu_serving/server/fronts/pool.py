@@ -15,8 +15,8 @@ from npu_serving.runtime.child import Child
 from npu_serving.server.fronts.link import PLAIN, SECURE, WIND_DOWN
 from npu_serving.server.fronts.relayed import MainEnd
 from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.context import HouseRules
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.site import HouseRules
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from npu_serving.compiler.to_onnx import MODEL_FILE
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.shares import Checkpoint
-from npu_serving.generation.graph.sketch import Sketch
+from npu_serving.generation.graph.builder import Sketch
 from npu_serving.tools.convert.companions import companions_in, copy_companions
 from npu_serving.tools.convert.decoder_check import check_decoder
 from npu_serving.tools.convert.decoder_graph import GrowingDecoder

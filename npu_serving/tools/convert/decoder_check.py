@@ -10,7 +10,7 @@ from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.architecture import read_architecture
-from npu_serving.generation.landing import Lander
+from npu_serving.generation.loader import Lander
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Row

@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_serving.generation.checkpoint.shares import Checkpoint, Share
 from npu_serving.generation.graph.arithmetic import Arithmetic
-from npu_serving.generation.graph.sketch import Sketch
+from npu_serving.generation.graph.builder import Sketch
 
 _BATCH, _NEW = "batch_size", "sequence_length"
 _PAST, _ALL = "past_sequence_length", "total_sequence_length"

@@ -15,9 +15,9 @@ from npu_serving.core.tensors import Array, Shape
 from npu_serving.generation.checkpoint.shares import Checkpoint, Share
 from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
 from npu_serving.generation.graph.arithmetic import Arithmetic
+from npu_serving.generation.graph.builder import Sketch
 from npu_serving.generation.graph.encoder import draw_encoder
 from npu_serving.generation.graph.segment import Segment, Sublayer
-from npu_serving.generation.graph.sketch import Sketch
 
 _OPSET = 13
 

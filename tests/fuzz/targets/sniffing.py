@@ -24,7 +24,7 @@ COVERS = [
         "transport/http_head.py",
         "transport/http_parsing.py",
     ),
-    *("transport/inflow.py", "transport/grpc*.py", "transport/http2/on_h2.py"),
+    *("transport/body_reader.py", "transport/grpc*.py", "transport/http2/on_h2.py"),
 ]
 _BEARER = b"Authorization: Bearer %b\r\n" % KEY
 WORDS = [

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from npu_serving.core.bounds import OBJECT_WEIGHT
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.json_text import read_json
-from npu_serving.core.protobuf_census import weigh
+from npu_serving.core.protobuf_limits import weigh
 from npu_serving.protocols.paddle.messages import EXACT
 from tests.fuzz.mutations import reshaping_json, reshaping_protobuf
 from tests.fuzz.oracles import CALLERS_FAULT, bounded, unless_refused

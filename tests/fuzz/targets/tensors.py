@@ -13,7 +13,7 @@ COVERS = [
     "core/*census.py",
     "core/json_text.py",
     "core/checks.py",
-    "fast_path/stencil.py",
+    "fast_path/request_template.py",
     "protocols/paddle/binding.py",
     "protocols/paddle/*_codec.py",
     "protocols/kserve/*_codec.py",

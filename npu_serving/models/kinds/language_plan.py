@@ -12,7 +12,7 @@ from npu_serving.formats.triton.reading import Mistake
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.models.kinds import groups
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.load_context import Order
 
 _READERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from npu_serving.transport.access import Access, AccessRules
-from npu_serving.transport.journal import Journal
+from npu_serving.transport.access_log import Journal
 from npu_serving.transport.limits import Limits
 from npu_serving.transport.routes import Routes
 from npu_serving.transport.watchdog import Watchdog

@@ -7,7 +7,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.request import PLAIN, Joinable, Terms
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.mould import Encode
+from npu_serving.fast_path.response_template import Encode
 
 
 class Call(Protocol):

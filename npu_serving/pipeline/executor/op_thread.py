@@ -15,7 +15,7 @@ from typing import Any
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.peers import peer_of
 from npu_serving.core.request import Outcome
-from npu_serving.pipeline.executor.journey import VISIT, Visit
+from npu_serving.pipeline.executor.context import VISIT, Visit
 from npu_serving.pipeline.lines import TOO_LATE, Line
 from npu_serving.pipeline.plan import Node
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError

@@ -20,23 +20,23 @@ from npu_serving.encryption.opening import key_for, vault_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.schema import copy_of
-from npu_serving.models.interface import Catalog
-from npu_serving.models.kinds.engine import Engine
+from npu_serving.models.kinds.base import Engine
 from npu_serving.models.kinds.ensemble import EnsembleEngine
-from npu_serving.models.kinds.idle import idle_fields
-from npu_serving.models.kinds.order import Order
+from npu_serving.models.kinds.ignored_fields import idle_fields
+from npu_serving.models.kinds.load_context import Order
 from npu_serving.models.kinds.python import PythonEngine
 from npu_serving.models.kinds.tensors import TensorEngine
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog
+from npu_serving.models.served_model import Served
 from npu_serving.repository import detection
-from npu_serving.repository.blueprint import Blueprint
+from npu_serving.repository.definition import Blueprint
 from npu_serving.repository.options import StoreOptions
 from npu_serving.runtime.python_worker import Services
 from npu_serving.runtime.runner import MakeRoom
 from npu_serving.scheduling.reply_cache import Replies
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.vault import Vault
+    from npu_serving.encryption.decrypted_model import Vault
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Assembler:
             return EnsembleEngine(config, self.catalog)
         if name == "llm":
             from npu_serving.models.kinds.language import LanguageEngine
-            from npu_serving.models.kinds.language_order import language_plan
+            from npu_serving.models.kinds.language_plan import language_plan
 
             return LanguageEngine(language_plan(order), config)
         if name == "python":

@@ -16,14 +16,14 @@ from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.reading import Reading
 from npu_serving.core.shortages import tells_of_shortage
-from npu_serving.models.interface import Catalog, Row, no_control
 from npu_serving.models.kinds.python import PythonEngine
 from npu_serving.models.kinds.services import PythonServices
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog, Row, no_control
+from npu_serving.models.served_model import Served
 from npu_serving.repository import folders
-from npu_serving.repository.assembly import Assembler, Copy
-from npu_serving.repository.blueprint import Blueprint, Override, override_from, read_blueprint
+from npu_serving.repository.definition import Blueprint, Override, override_from, read_blueprint
 from npu_serving.repository.entry import Entry
+from npu_serving.repository.loader import Assembler, Copy
 from npu_serving.repository.options import StoreOptions
 from npu_serving.runtime.runner import MakeRoom, as_serving_error
 from npu_serving.scheduling.reply_cache import Replies

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from npu_serving.core.janitor import remove_after
+from npu_serving.core.exit_cleanup import remove_after
 
 PRIVATE_PREFIX = "npu_serving-private-"
 """Of a folder that holds a decrypted model. Nothing made in it may be moved to a disk."""

@@ -16,8 +16,8 @@ from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles
 from npu_serving.encryption import paddle_cipher
+from npu_serving.encryption.archive import seal, unseal
 from npu_serving.encryption.private import PrivateFolder
-from npu_serving.encryption.sealed import seal, unseal
 from npu_serving.formats.folder import SEALED, file_named
 from npu_serving.formats.prototxt import SERVER_CONFIG
 

@@ -9,7 +9,7 @@ from npu_serving.core.request import Callers, Outcome, Request, wanted_by
 from npu_serving.core.tenants import WITHHELD, is_shared
 from npu_serving.deployment.model import Model
 from npu_serving.models.kinds.joining import Joining
-from npu_serving.models.kinds.wiring import Wiring
+from npu_serving.models.kinds.tensor_mapping import Wiring
 from npu_serving.models.statistics import Statistics
 from npu_serving.runtime.runner import as_serving_error
 

@@ -12,7 +12,7 @@ from npu_serving.core.request import Joinable, Outcome, Request
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.models.contract import Contract
-from npu_serving.models.kinds.engine import Engine
+from npu_serving.models.kinds.base import Engine
 from npu_serving.scheduling.reply_cache import Replies
 from npu_serving.scheduling.traffic import traffic_of
 

@@ -9,8 +9,8 @@ from npu_serving.core.background import Tasks
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.spec import TensorSpec
-from npu_serving.models.interface import Catalog
-from npu_serving.models.served import Served
+from npu_serving.models.registry import Catalog
+from npu_serving.models.served_model import Served
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import for_caller

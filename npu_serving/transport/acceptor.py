@@ -7,9 +7,9 @@ from functools import partial
 
 from npu_serving.core.background import Tasks
 from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.context import Site
 from npu_serving.transport.refusals import counted
 from npu_serving.transport.secrets import FromFiles
-from npu_serving.transport.site import Site
 from npu_serving.transport.sniffer import Sniffer
 
 STANDING_ROOM = 64

@@ -9,7 +9,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes
 from npu_serving.core.request import Caller
-from npu_serving.pipeline.executor.journey import Journey
+from npu_serving.pipeline.executor.context import Journey
 from npu_serving.pipeline.executor.trace import profile_text
 from npu_serving.pipeline.executor.workload import RunningPipeline
 from npu_serving.protocols.pipeline.codec import Query, Reply

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npu_serving.core.errors import ServingError
-from npu_serving.fast_path.guide import Guide
-from npu_serving.models.served import Served
+from npu_serving.fast_path.codec import Guide
+from npu_serving.models.served_model import Served
+from npu_serving.protocols.kserve.control_plane import Plane
 from npu_serving.protocols.kserve.inference import Ask
-from npu_serving.protocols.kserve.plane import Plane
 from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 

@@ -7,8 +7,8 @@ from npu_serving.core.spec import Signature
 from npu_serving.formats.triton.reading import Mistake
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
-from npu_serving.models.kinds.order import Order
-from npu_serving.models.kinds.wiring import check_wiring
+from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.tensor_mapping import check_wiring
 
 _TRITONS_USUAL_BATCH = 4
 

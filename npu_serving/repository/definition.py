@@ -20,7 +20,7 @@ from npu_serving.formats.triton.reading import (
 )
 from npu_serving.formats.triton.rules import check_before_loading
 from npu_serving.formats.triton.schema import Config, copy_of, new_config
-from npu_serving.models.kinds.order import check_is_inside
+from npu_serving.models.kinds.load_context import check_is_inside
 from npu_serving.repository import folders
 from npu_serving.repository.agents import Agents
 from npu_serving.repository.options import StoreOptions

@@ -8,7 +8,7 @@ from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.request import Request
 from npu_serving.models.contract import Contract
 from npu_serving.models.custom_metrics import CustomMetrics
-from npu_serving.models.served import Served
+from npu_serving.models.served_model import Served
 
 
 class Row(NamedTuple):

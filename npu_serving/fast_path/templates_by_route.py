@@ -8,10 +8,10 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.guide import Call, Guide
-from npu_serving.fast_path.mould import Foundry
-from npu_serving.fast_path.stencil import Stencil, cut_stencil
-from npu_serving.fast_path.trip import Trip
+from npu_serving.fast_path.codec import Call, Guide
+from npu_serving.fast_path.group_run import Trip
+from npu_serving.fast_path.request_template import Stencil, cut_stencil
+from npu_serving.fast_path.response_template import Foundry
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import for_caller
 

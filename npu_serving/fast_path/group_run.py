@@ -12,8 +12,8 @@ from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.request import Callers, Joinable, Outcome, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.guide import Call, Guide
-from npu_serving.fast_path.mould import Encode, Encoded, Foundry
+from npu_serving.fast_path.codec import Call, Guide
+from npu_serving.fast_path.response_template import Encode, Encoded, Foundry
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.rows import has_rows
 from npu_serving.transport.connection import for_caller
