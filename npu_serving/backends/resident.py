@@ -12,7 +12,7 @@ Held: TypeAlias = Any
 """A tensor on the device. Only its Place can read it."""
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """The first `length` tokens of a row, and the cache's position for the first of them."""
 
     row: int
@@ -25,22 +25,22 @@ class Cache(Protocol):
     def tensor(self) -> Held:
         """[blocks x lanes, block x width], zeros at first. A block holds `block` positions."""
 
-    def write(self, fresh: Held, spans: Sequence[Span]) -> None:
+    def write(self, fresh: Held, spans: Sequence[TokenSpan]) -> None:
         """From [rows, tokens, lanes x width], without leaving the device."""
 
 
-class Graph(Protocol):
+class ResidentGraph(Protocol):
     def run(self, inputs: Mapping[str, Held]) -> dict[str, Held]:
         """The outputs last until the run after the next, of any graph of this place."""
 
 
-class Place(Protocol):
+class ResidentDevice(Protocol):
     """One device, opened, used and closed by one thread. Each call may raise ServingError."""
 
     @property
     def block(self) -> int: ...
 
-    def load(self, path: Path, outputs: Sequence[str]) -> Graph: ...
+    def load(self, path: Path, outputs: Sequence[str]) -> ResidentGraph: ...
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> Cache: ...
 
     def keep(self, values: Array) -> Held:

@@ -20,7 +20,7 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Field:
+class StructField:
     name: str
     type: str
     lengths: tuple[int, ...] = ()
@@ -122,14 +122,14 @@ FUNCTIONS: dict[str, Function] = {
     "aclGetTensorDescDimV2": _checked("const aclTensorDesc *", "size_t", "int64_t *"),
 }
 
-STRUCTS: dict[str, tuple[Field, ...]] = {
+STRUCTS: dict[str, tuple[StructField, ...]] = {
     "aclmdlIODims": (
-        Field("name", "char", (128,)),
-        Field("dimCount", "size_t"),
-        Field("dims", "int64_t", (128,)),
+        StructField("name", "char", (128,)),
+        StructField("dimCount", "size_t"),
+        StructField("dims", "int64_t", (128,)),
     ),
-    "aclmdlBatch": (Field("batchCount", "size_t"), Field("batch", "uint64_t", (128,))),
-    "aclmdlHW": (Field("hwCount", "size_t"), Field("hw", "uint64_t", (128, 2))),
+    "aclmdlBatch": (StructField("batchCount", "size_t"), StructField("batch", "uint64_t", (128,))),
+    "aclmdlHW": (StructField("hwCount", "size_t"), StructField("hw", "uint64_t", (128, 2))),
 }
 
 CONSTANTS: dict[str, int] = {

@@ -90,23 +90,25 @@ def run(args: argparse.Namespace) -> int:
         args.misuse(mistake)
 
     from npu_serving.tools.bench import commands
-    from npu_serving.tools.bench.inputs import Given
+    from npu_serving.tools.bench.inputs import InputOptions
     from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
     from npu_serving.tools.bench.output_file import OutputFile
     from npu_serving.tools.bench.target import Target
-    from npu_serving.tools.bench.tuning.search import Search
+    from npu_serving.tools.bench.tuning.search import TuningSearch
     from npu_serving.tools.bench.tuning.subjects import subject_at
 
     shapes = {name: shape for each in args.shape or () for name, shape in each.items()}
-    given = Given(args.inputs, shapes, args.client_config, args.body, args.prompt, args.max_tokens)
+    given = InputOptions(
+        args.inputs, shapes, args.client_config, args.body, args.prompt, args.max_tokens
+    )
     seconds = args.duration or (2.0 if args.tune else 5.0)
     timing = Timing(seconds, seconds / 5 if args.warm_up is None else args.warm_up)
-    report = commands.Report(args.json, args.plot and OutputFile(args.plot, args.overwrite))
+    report = commands.BenchOutput(args.json, args.plot and OutputFile(args.plot, args.overwrite))
     if args.tune:
         path = Path(args.model).expanduser()
         subject = subject_at(path, _server_settings(args))
         delays_ms = [each * 1e3 for each in args.queue_delays or ()] or [0.0, args.p99 / 10]
-        search = Search(
+        search = TuningSearch(
             *(args.p99, args.protocol, given, timing, args.timeout),
             concurrency=args.concurrency or _TUNING_SWEEP,
             instances=args.instances or (1, 2, 4),

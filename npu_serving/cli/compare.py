@@ -19,8 +19,8 @@ from npu_serving.settings.language_flags import LanguageSettings
 
 if TYPE_CHECKING:
     from npu_serving.settings.flags import Settings
-    from npu_serving.tools.compare.choice import Choice
-    from npu_serving.tools.compare.comparison import Findings
+    from npu_serving.tools.compare.choice import SideChoice
+    from npu_serving.tools.compare.comparison import ComparisonResult
 
 __all__ = ["add_arguments", "run", "spell_out"]
 
@@ -95,7 +95,9 @@ def _check_outputs(args: argparse.Namespace) -> None:
         check_is_free(path, args.overwrite)
 
 
-def _compare(args: argparse.Namespace, settings: "Settings", stack: ExitStack) -> "Findings | None":
+def _compare(
+    args: argparse.Namespace, settings: "Settings", stack: ExitStack
+) -> "ComparisonResult | None":
     from npu_serving.compiler.references import write_references
     from npu_serving.settings.resolve import engine_options
     from npu_serving.tools.compare.choice import own_engine, read_choice
@@ -133,7 +135,7 @@ def _compare(args: argparse.Namespace, settings: "Settings", stack: ExitStack) -
     return findings
 
 
-def _candidate(args: argparse.Namespace, settings: "Settings") -> "Choice":
+def _candidate(args: argparse.Namespace, settings: "Settings") -> "SideChoice":
     from npu_serving.settings.resolve import engine_options, placement_of
     from npu_serving.tools.compare.choice import read_choice, what_would_serve
 

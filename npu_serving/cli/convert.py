@@ -18,8 +18,8 @@ from npu_serving.settings.command_line import spell_out as spell_out
 
 if TYPE_CHECKING:
     from npu_serving.settings.flags import Settings
-    from npu_serving.tools.convert.job import Job
-    from npu_serving.tools.convert.report import Report
+    from npu_serving.tools.convert.job import ConvertJob
+    from npu_serving.tools.convert.report import ConversionReport
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from npu_serving.settings.resolve import as_settings, engine_options
-    from npu_serving.tools.convert.job import Job
+    from npu_serving.tools.convert.job import ConvertJob
 
     given = given_in(args) | ({"accuracy_inputs": args.inputs.absolute()} if args.inputs else {})
     settings = as_settings(given)
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     if idle := [name for name in _WITHOUT_EFFECT[form] if getattr(args, name, None)]:
         log.warning("--to %s has no use for --%s", form, ", --".join(idle))
     output = (args.output or Path()).expanduser()
-    job = Job(model, output, engine_options(settings, 0), args.overwrite)
+    job = ConvertJob(model, output, engine_options(settings, 0), args.overwrite)
     # So that being told to stop clears the unfinished result away, as Ctrl-C does.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -116,7 +116,7 @@ def _form(args: argparse.Namespace) -> str:
     return str(form)
 
 
-def _to_serving(job: "Job", args: argparse.Namespace) -> "Report | None":
+def _to_serving(job: "ConvertJob", args: argparse.Namespace) -> "ConversionReport | None":
     from npu_serving.tools.convert import as_serving, serving_conf
 
     names = [each.name for each in fields(as_serving.StockFlags) if getattr(args, each.name)]
@@ -127,7 +127,9 @@ def _to_serving(job: "Job", args: argparse.Namespace) -> "Report | None":
     return as_serving.convert_to_serving(job, flags)
 
 
-def _to(form: str, job: "Job", args: argparse.Namespace, settings: "Settings") -> "Report":
+def _to(
+    form: str, job: "ConvertJob", args: argparse.Namespace, settings: "Settings"
+) -> "ConversionReport":
     from npu_serving.tools.convert import routes
 
     if form == "onnx":

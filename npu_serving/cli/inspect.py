@@ -9,8 +9,8 @@ from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import EngineOptions, default_cache_dir
 
 if TYPE_CHECKING:
-    from npu_serving.tools.inspect.subject import Subject
-    from npu_serving.tools.inspect.verdict import Verdict
+    from npu_serving.tools.inspect.subject import InspectedModel
+    from npu_serving.tools.inspect.verdict import TargetVerdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if verdict and verdict.obstacles else 0
 
 
-def _judge(subject: "Subject", target: str, chip: str | None) -> "Verdict":
+def _judge(subject: "InspectedModel", target: str, chip: str | None) -> "TargetVerdict":
     from npu_serving.tools.inspect import ascend, tensorrt
 
     return ascend.judge(subject, chip) if target == "ascend" else tensorrt.judge(subject)

@@ -44,13 +44,13 @@ def run(args: argparse.Namespace) -> int:
     from npu_serving.devices.discovery import survey
     from npu_serving.devices.placement import choose_from, parse_npu_ids
     from npu_serving.tools.selftest import report
-    from npu_serving.tools.selftest.results import Findings
+    from npu_serving.tools.selftest.results import SelftestFindings
     from npu_serving.tools.selftest.trials import try_cards
 
     wanted = None if args.npu_ids is None else parse_npu_ids(args.npu_ids)
     host, toolkit = survey(), find_toolkit()
     if host.problem or toolkit is None:
-        findings = Findings(problem=host.problem or "no CANN toolkit was found")
+        findings = SelftestFindings(problem=host.problem or "no CANN toolkit was found")
     else:
         # A server would leave out a card whose health is Critical; a test must not.
         every_card = [card.runtime_id or 0 for card in host.cards]

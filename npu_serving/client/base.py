@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from npu_serving.client.address import Address, parse_address
 from npu_serving.client.transports.causes import too_large
-from npu_serving.client.transports.interface import PATH, Call, Dialect, Trust
+from npu_serving.client.transports.interface import PATH, ClientCall, ClientTransport, Trust
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Signature
@@ -122,13 +122,19 @@ class BaseClient(ABC):
         return [unlock(address, self._key, *terms) for address in addresses]
 
     def _call(
-        self, dialect: type[Dialect], body: bytes, path: str = PATH, headers: Mapping[str, str] = {}
-    ) -> Call:
+        self,
+        dialect: type[ClientTransport],
+        body: bytes,
+        path: str = PATH,
+        headers: Mapping[str, str] = {},
+    ) -> ClientCall:
         if len(body) > self._max_body_size:
             raise too_large("request", self._max_body_size)
         is_gzipped = self._compresses_requests and len(body) > _SMALLEST_COMPRESSED_REQUEST
         body, headers = gzip(body) if is_gzipped else body, {**self._credentials, **headers}
-        return Call(dialect, body, is_gzipped, self._max_body_size, path, headers, self._trust)
+        return ClientCall(
+            dialect, body, is_gzipped, self._max_body_size, path, headers, self._trust
+        )
 
 
 class AsyncContext(BaseClient):

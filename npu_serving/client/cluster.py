@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from npu_serving.client.address import Address
 from npu_serving.client.pool import Pool
-from npu_serving.client.transports.interface import Call
+from npu_serving.client.transports.interface import ClientCall
 from npu_serving.client.waiting import Waiter
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
@@ -22,7 +22,9 @@ class Cluster:
         self._pools = [Pool(address) for address in addresses]
         self._turns = itertools.count(random.SystemRandom().randrange(len(addresses)))
 
-    async def call(self, call: Call, timeout_ms: float, retries: int, waiter: Waiter) -> bytes:
+    async def call(
+        self, call: ClientCall, timeout_ms: float, retries: int, waiter: Waiter
+    ) -> bytes:
         """Tries each server once, and up to `retries` times more while none can be reached."""
         deadline = time.monotonic() + timeout_ms / 1000
         faults: dict[Address, str] = {}

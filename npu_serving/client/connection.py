@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from npu_serving.client.address import Address
-from npu_serving.client.transports.interface import Answer, Call, Dialect
+from npu_serving.client.transports.interface import Answer, ClientCall, ClientTransport
 from npu_serving.client.waiting import Waiter, seconds_until
 
 _CONNECT_SECONDS = 2.0  # As the stock client; then the next server gets its turn.
@@ -16,8 +16,8 @@ _READ_SIZE = 1 << 18
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class Connection:
-    def __init__(self, sock: socket.socket, dialect: Dialect) -> None:
+class ClientConnection:
+    def __init__(self, sock: socket.socket, dialect: ClientTransport) -> None:
         self._socket = sock
         self._dialect = dialect
         self._unsent = memoryview(b"")
@@ -27,7 +27,7 @@ class Connection:
     def is_reusable(self) -> bool:
         return self._dialect.is_reusable and self._can_send and not self._unsent
 
-    async def exchange(self, call: Call, deadline: float, waiter: Waiter) -> Answer:
+    async def exchange(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
         """Reads while it sends, since a server may refuse a request before it has all of it."""
         self._dialect.begin(call, seconds_until(deadline))
         while True:

@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 from contextlib import suppress
 
 from npu_serving.client.address import Address
-from npu_serving.client.connection import Connection, open_socket
+from npu_serving.client.connection import ClientConnection, open_socket
 from npu_serving.client.transports.grpc import Grpc
-from npu_serving.client.transports.interface import Answer, Call, Dialect, Trust
+from npu_serving.client.transports.interface import Answer, ClientCall, ClientTransport, Trust
 from npu_serving.client.waiting import Waiter
 
 _MOST_IDLE = 100
@@ -21,10 +21,12 @@ class Pool:
         self.failed_at = -math.inf
         self.in_flight: set[object] = set()
         # By process too: a forked child must not talk over its parent's sockets.
-        self._idle: defaultdict[tuple[int, type[Dialect]], deque[Connection]] = defaultdict(deque)
-        self._tls: dict[tuple[type[Dialect], Trust], ssl.SSLContext] = {}
+        self._idle: defaultdict[tuple[int, type[ClientTransport]], deque[ClientConnection]] = (
+            defaultdict(deque)
+        )
+        self._tls: dict[tuple[type[ClientTransport], Trust], ssl.SSLContext] = {}
 
-    async def call(self, call: Call, deadline: float, waiter: Waiter) -> Answer:
+    async def call(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
         """Raises OSError if the server cannot be reached, or goes away."""
         self.in_flight.add(ticket := object())
         try:
@@ -35,7 +37,7 @@ class Pool:
                 except (ConnectionError, ssl.SSLEOFError):
                     _close_all(idle)  # The server has probably restarted since they were opened.
             sock = await open_socket(self.address, self._tls_for(call), deadline, waiter)
-            connection = Connection(sock, call.dialect(self.address))
+            connection = ClientConnection(sock, call.dialect(self.address))
             return await _exchange(connection, idle, call, deadline, waiter)
         finally:
             self.in_flight.remove(ticket)
@@ -46,7 +48,7 @@ class Pool:
         for idle in list(pools.values()):
             _close_all(idle)
 
-    def _tls_for(self, call: Call) -> ssl.SSLContext | None:
+    def _tls_for(self, call: ClientCall) -> ssl.SSLContext | None:
         kind = (call.dialect, call.trust)
         if self.address.tls and kind not in self._tls:
             context = call.trust.context()
@@ -57,7 +59,11 @@ class Pool:
 
 
 async def _exchange(
-    connection: Connection, idle: deque[Connection], call: Call, deadline: float, waiter: Waiter
+    connection: ClientConnection,
+    idle: deque[ClientConnection],
+    call: ClientCall,
+    deadline: float,
+    waiter: Waiter,
 ) -> Answer:
     try:
         answer = await connection.exchange(call, deadline, waiter)
@@ -71,12 +77,12 @@ async def _exchange(
     return answer
 
 
-def _take(idle: deque[Connection]) -> Connection | None:
+def _take(idle: deque[ClientConnection]) -> ClientConnection | None:
     with suppress(IndexError):
         return idle.pop()
     return None
 
 
-def _close_all(idle: deque[Connection]) -> None:
+def _close_all(idle: deque[ClientConnection]) -> None:
     while connection := _take(idle):
         connection.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from onnx import ModelProto, NodeProto, TensorProto
 
 from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
-from npu_serving.compiler.proofs.tensors import Step, Tensor
+from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
 
 _PASSING = """
     Cast Concat Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split
@@ -62,7 +62,7 @@ class Fp16Flow:
         numeric = (name for name in self._feeds if self._tensors[name].kind not in _NOT_NUMBERS)
         return tuple(filter(is_rounded, numeric))
 
-    def _forward(self, names: Iterable[str], kinds: Collection[str]) -> list[Step]:
+    def _forward(self, names: Iterable[str], kinds: Collection[str]) -> list[TracedNode]:
         reached, steps = set(names), []
         for step in self._steps:
             if step.kind in kinds and reached.intersection(_values_read(step)):
@@ -70,7 +70,9 @@ class Fp16Flow:
                 reached.update(step.node.output)
         return steps
 
-    def _backward(self, last: Sequence[Step], passes: Callable[[Step], bool]) -> list[Step]:
+    def _backward(
+        self, last: Sequence[TracedNode], passes: Callable[[TracedNode], bool]
+    ) -> list[TracedNode]:
         """`last`, and the steps that pass floats on to them."""
         steps, needed = list(last), {name for step in last for name in step.node.input}
         for step in reversed(self._steps):
@@ -84,21 +86,21 @@ class Fp16Flow:
         return steps
 
 
-def _values_read(step: Step) -> Sequence[str]:
+def _values_read(step: TracedNode) -> Sequence[str]:
     """An index selects values, and is not one."""
     if step.kind in _INDEXED:
         return step.node.input[1:] if step.kind == "OneHot" else step.node.input[:1]
     return step.node.input
 
 
-def _may_match_large_ids(step: Step) -> bool:
+def _may_match_large_ids(step: TracedNode) -> bool:
     known = (each.numbers for each in step.inputs if each and each.numbers)
     return _is_float(step.input(0)) and all(max(map(abs, each)) >= _MOST_EXACT for each in known)
 
 
-def _is_float(tensor: Tensor) -> bool:
+def _is_float(tensor: TracedTensor) -> bool:
     return tensor.kind in _FLOATS
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def _is_whole(tensor: TracedTensor) -> bool:
     return tensor.kind not in (*_FLOATS, *_NOT_NUMBERS)

@@ -7,7 +7,7 @@ from math import prod
 from typing import Literal
 
 from npu_serving.compiler.gears import common_shape, spelled
-from npu_serving.compiler.gears_wanted import Wanted, batch_sizes, with_rows
+from npu_serving.compiler.gears_wanted import WantedGears, batch_sizes, with_rows
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN, Shapes
@@ -27,7 +27,7 @@ class Plan:
 
 
 def plans(
-    wanted: Wanted,
+    wanted: WantedGears,
     options: EngineOptions,
     chip: str,
     operators: Collection[str],

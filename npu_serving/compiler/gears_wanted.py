@@ -11,7 +11,7 @@ _IMAGE_SIDES = (224, 640)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedGears:
     """Each of these shapes leaves the batch axis OPEN."""
 
     graph: Shapes
@@ -27,19 +27,19 @@ class Wanted:
         return self.unlisted_axes > 1
 
 
-def wanted_shapes(signature: Signature, options: EngineOptions) -> Wanted:
+def wanted_shapes(signature: Signature, options: EngineOptions) -> WantedGears:
     graph = {spec.name: _graph_shape(spec) for spec in signature.inputs}
     if options.shape_gears:
         listed = [_completed(gear, signature, graph) for gear in options.shape_gears]
-        return Wanted(graph, tuple(listed))
+        return WantedGears(graph, tuple(listed))
     most_open = max((shape[1:].count(OPEN) for shape in graph.values()), default=0)
     if not most_open:
-        return Wanted(graph, (graph,))
+        return WantedGears(graph, (graph,))
     hinted = {spec.name: _hinted(spec, graph[spec.name]) for spec in signature.inputs}
     named = () if any(OPEN in shape[1:] for shape in hinted.values()) else (hinted,)
     sizes = _SEQUENCE_LENGTHS if most_open == 1 else () if named else _IMAGE_SIDES
     guessed = [{name: _filled(shape, size) for name, shape in graph.items()} for size in sizes]
-    return Wanted(graph, named, tuple(g for g in guessed if g not in named), most_open)
+    return WantedGears(graph, named, tuple(g for g in guessed if g not in named), most_open)
 
 
 def batch_sizes(options: EngineOptions, step: int = 2) -> list[int]:

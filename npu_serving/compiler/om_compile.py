@@ -13,9 +13,9 @@ from npu_serving.compiler.atc import AtcError, host_cpu_of, scratch_folder
 from npu_serving.compiler.atc_options import Flags
 from npu_serving.compiler.compiler import Compiler
 from npu_serving.compiler.gears_plan import Plan, plans
-from npu_serving.compiler.gears_wanted import Wanted, with_rows
+from npu_serving.compiler.gears_wanted import WantedGears, with_rows
 from npu_serving.compiler.om_manifest import TAIL_FILE, Compiled, write_manifest
-from npu_serving.compiler.om_source import MODEL_FILE, Source, SourceJob, prepare_source
+from npu_serving.compiler.om_source import MODEL_FILE, AtcSource, SourceJob, prepare_source
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -37,7 +37,7 @@ class CompileJob:
     spec: ModelSpec
     card: Device
     toolkit: Toolkit
-    wanted: Wanted
+    wanted: WantedGears
     flags: Flags
     exact_flags: Flags
     """Tried first, on top of `flags`."""
@@ -75,13 +75,13 @@ def compile_into(folder: Path, job: CompileJob) -> None:
     write_manifest(folder, kept_here)
 
 
-def _blamed_node(error: AtcError, source: Source) -> str | None:
+def _blamed_node(error: AtcError, source: AtcSource) -> str | None:
     """A plug-in that makes several nodes of one adds `_` and a word to its name."""
     names = (name for each in error.names for name in (each, each.rpartition("_")[0]))
     return next((source.origins[name] for name in names if name in source.origins), None)
 
 
-def _compile(job: CompileJob, source: Source, compiler: Compiler, scratch: Path) -> Compiled:
+def _compile(job: CompileJob, source: AtcSource, compiler: Compiler, scratch: Path) -> Compiled:
     spec, flags = job.spec, dict(job.flags)
     if source.kept:
         own = read_text(Path(path)).splitlines() if (path := flags.get("keep_dtype")) else []
@@ -131,12 +131,12 @@ def _compile(job: CompileJob, source: Source, compiler: Compiler, scratch: Path)
     )
 
 
-def _first_gear(source: Source) -> Shapes:
+def _first_gear(source: AtcSource) -> Shapes:
     shapes = with_rows([*source.wanted.named, *source.wanted.guessed][0], 1)
     return {name: shapes[plain] for name, plain in source.inputs.items()}
 
 
-def _plans(job: CompileJob, source: Source) -> list[Plan]:
+def _plans(job: CompileJob, source: AtcSource) -> list[Plan]:
     if not source.outputs:
         return [Plan("fixed shapes", ())]
     if atc_options.SHAPE_FLAGS.intersection(job.flags):

@@ -17,7 +17,7 @@ _FILE = "om.json"
 
 
 @dataclass(frozen=True)
-class Cut:
+class GraphSplit:
     """Where a graph is split between the card and the host. `/status` shows it."""
 
     card_nodes: int
@@ -55,7 +55,7 @@ class Compiled:
     """The user's own files, of which we know nothing more."""
     is_portable: bool = False
     """From a folder that `convert` wrote."""
-    cut: Cut | None = None
+    cut: GraphSplit | None = None
     tail: Path | None = None
     """The ONNX file of the nodes after the cut."""
     is_exact: bool = False
@@ -105,7 +105,7 @@ def from_facts(folder: Path, facts: dict[str, Any]) -> Compiled:
         fp16_inputs=None if (rounded := facts.get("fp16_inputs")) is None else tuple(rounded),
         gears=tuple(facts.get("gears", ())),
         example=example or None,
-        cut=Cut(**facts["cut"]) if facts.get("cut") else None,
+        cut=GraphSplit(**facts["cut"]) if facts.get("cut") else None,
         tail=folder / TAIL_FILE if facts.get("cut") else None,
         is_exact=facts.get("is_exact", False),
         host_cpu=facts.get("host_cpu"),

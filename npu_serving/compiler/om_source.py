@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.compiler.gears import Padding
-from npu_serving.compiler.gears_wanted import Wanted
-from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.gears_wanted import WantedGears
+from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.core.batching import Unbatchable
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
@@ -23,7 +23,7 @@ EXCHANGE_FILE = "source.pickle"
 @dataclass(frozen=True)
 class SourceJob:
     path: Path
-    wanted: Wanted
+    wanted: WantedGears
     toolkit_version: str
     kept: Sequence[str]
     """The model's nodes that stay in fp32."""
@@ -32,13 +32,13 @@ class SourceJob:
 
 
 @dataclass(frozen=True)
-class Source:
+class AtcSource:
     """The card's part of a model, as `atc` will see it."""
 
     inputs: dict[str, str]
     """For each input that the graph reads, the name that `atc` knows it by."""
     outputs: tuple[str, ...]
-    wanted: Wanted
+    wanted: WantedGears
     """In `atc`'s names, and without the guesses that the model refuses."""
     padding: Padding | None
     origins: dict[str, str]
@@ -52,10 +52,10 @@ class Source:
     matrix_inputs: tuple[str, ...]
     """Those that go straight into a matrix product, which an fp32 compile may round too."""
     is_sized_by_data: bool
-    cut: Cut | None
+    cut: GraphSplit | None
 
 
-def prepare_source(job: SourceJob, scratch: Path) -> Source:
+def prepare_source(job: SourceJob, scratch: Path) -> AtcSource:
     """Leaves MODEL_FILE in `scratch`, a private folder, and beside it the tail, if there is one."""
     exchange = scratch / EXCHANGE_FILE
     exchange.write_bytes(pickle.dumps(job))
@@ -64,7 +64,7 @@ def prepare_source(job: SourceJob, scratch: Path) -> Source:
         check_room(scratch, finished.stderr)
         reason = one_line((finished.stderr.strip().splitlines() or [finished.ending])[-1])
         raise ServingError(Cause.UNSUPPORTED, f"cannot prepare {job.path} for atc: {reason}")
-    result: Source | ServingError = pickle.loads(exchange.read_bytes())
+    result: AtcSource | ServingError = pickle.loads(exchange.read_bytes())
     if isinstance(result, ServingError):
         raise result
     return result

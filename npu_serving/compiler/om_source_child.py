@@ -16,11 +16,11 @@ from onnx.external_data_helper import load_external_data_for_tensor
 
 from npu_serving.cann.releases import EXTERNAL_DATA
 from npu_serving.compiler.fp16_flow import Fp16Flow
-from npu_serving.compiler.gears_wanted import Wanted, with_rows
+from npu_serving.compiler.gears_wanted import WantedGears, with_rows
 from npu_serving.compiler.half_range import shrink_masks, shrink_variances
 from npu_serving.compiler.halving import check_nodes
 from npu_serving.compiler.om_manifest import TAIL_FILE
-from npu_serving.compiler.om_source import EXCHANGE_FILE, MODEL_FILE, Source, SourceJob
+from npu_serving.compiler.om_source import EXCHANGE_FILE, MODEL_FILE, AtcSource, SourceJob
 from npu_serving.compiler.onnx_nodes import all_graphs, all_nodes, rename_tensors
 from npu_serving.compiler.onnx_session import open_on_cpu
 from npu_serving.compiler.preparation.operators import newest_opset
@@ -38,7 +38,7 @@ _MOST_VALUES_READ = 4096
 """Tensors up to this size are read from external data, since they may be shapes or variances."""
 
 
-def _source(job: SourceJob, scratch: Path) -> Source:
+def _source(job: SourceJob, scratch: Path) -> AtcSource:
     model = with_plain_nodes(onnx.load(job.path, "protobuf", load_external_data=False))
     check_nodes(model.graph, job.kept)
     _copy_external_data(model, job.path.parent, scratch)
@@ -62,7 +62,7 @@ def _source(job: SourceJob, scratch: Path) -> Source:
     unbatchable = why_not_batch(front)
     names = _give_inputs_plain_names(front)
     onnx.save(front, scratch / MODEL_FILE)
-    return Source(
+    return AtcSource(
         inputs=names,
         outputs=tuple(output.name for output in front.graph.output),
         wanted=_with_guesses_that_run(front, _renamed(wanted, names), scratch / MODEL_FILE),
@@ -123,7 +123,7 @@ def _give_inputs_plain_names(model: ModelProto) -> dict[str, str]:
     return names
 
 
-def _with_guesses_that_run(model: ModelProto, wanted: Wanted, path: Path) -> Wanted:
+def _with_guesses_that_run(model: ModelProto, wanted: WantedGears, path: Path) -> WantedGears:
     """A guess may be longer than a table of positions, or too small for a pooling."""
     try:
         run = open_on_cpu(path, threads=0) if wanted.guessed else None
@@ -143,7 +143,7 @@ def _with_guesses_that_run(model: ModelProto, wanted: Wanted, path: Path) -> Wan
     return replace(wanted, guessed=tuple(filter(runs, wanted.guessed)))
 
 
-def _renamed(wanted: Wanted, names: dict[str, str]) -> Wanted:
+def _renamed(wanted: WantedGears, names: dict[str, str]) -> WantedGears:
     """Only the inputs in `names`, and in their order, which `--dynamic_dims` goes by."""
 
     def rename(shapes: Shapes) -> Shapes:
@@ -160,7 +160,7 @@ def _unsupported(reason: str) -> ServingError:
 def _main(scratch: Path) -> None:
     exchange = scratch / EXCHANGE_FILE
     try:
-        result: Source | ServingError = _source(pickle.loads(exchange.read_bytes()), scratch)
+        result: AtcSource | ServingError = _source(pickle.loads(exchange.read_bytes()), scratch)
     except ServingError as error:
         prefix = "atc cannot take it: " if error.cause is Cause.UNSUPPORTED else ""
         result = ServingError(error.cause, prefix + error.message)

@@ -14,14 +14,20 @@ import onnx
 from npu_serving.compiler import converters, detectors
 from npu_serving.compiler.onnx_nodes import all_nodes, opset_of
 from npu_serving.compiler.onnx_session import Run, open_on_cpu
-from npu_serving.compiler.paddle_comparison import Comparison
+from npu_serving.compiler.paddle_comparison import PaddleComparison
 from npu_serving.compiler.paddle_conversion import Unconvertible, convert
 from npu_serving.compiler.paddle_faults import known_fault
 from npu_serving.compiler.paddle_install import INSTALL_ADVICE, has_paddle
 from npu_serving.compiler.paddle_predictor import import_paddle
 from npu_serving.compiler.proofs.bounded import bytes_for_a_row
 from npu_serving.compiler.proofs.rows import why_not_batch
-from npu_serving.compiler.to_onnx import JOB_FILE, MODEL_FILE, REPORT_FILE, SCRATCH_FOLDER, Job
+from npu_serving.compiler.to_onnx import (
+    JOB_FILE,
+    MODEL_FILE,
+    REPORT_FILE,
+    SCRATCH_FOLDER,
+    ConverterJob,
+)
 from npu_serving.compiler.verdicts import Verdict, checksum_of_inputs
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
@@ -29,7 +35,7 @@ from npu_serving.formats.paddle_model import read_nodes, stage
 
 
 def main(folder: Path) -> None:
-    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
+    job: ConverterJob = pickle.loads((folder / JOB_FILE).read_bytes())
     try:
         if job.spec.files.format is Format.ONNX:
             _check_onnx(job.spec, folder)
@@ -39,7 +45,7 @@ def main(folder: Path) -> None:
         _write_report(folder, {"refusal": str(reason)})
 
 
-def _convert(job: Job, folder: Path) -> Run:
+def _convert(job: ConverterJob, folder: Path) -> Run:
     assert job.extension
     model = convert(job.spec, job.extension, folder / SCRATCH_FOLDER, job.mends)
     onnx.save(model, folder / MODEL_FILE)
@@ -50,7 +56,7 @@ def _convert(job: Job, folder: Path) -> Run:
     return converted
 
 
-def _compare(job: Job, converted: Run, folder: Path) -> None:
+def _compare(job: ConverterJob, converted: Run, folder: Path) -> None:
     inputs, tools = checksum_of_inputs(job.spec), converters.tool_versions()
     # Written first, since Paddle may crash this process, which is no fault of the conversion.
     Verdict("unchecked", "Paddle crashed", inputs).write(folder)
@@ -61,7 +67,7 @@ def _compare(job: Job, converted: Run, folder: Path) -> None:
         Verdict("unchecked", error.message, inputs).write(folder)
 
 
-def _judge(job: Job, converted: Run, scratch: Path) -> Verdict:
+def _judge(job: ConverterJob, converted: Run, scratch: Path) -> Verdict:
     spec = job.spec
     if not job.mends:
         graph, _ = stage(spec.files, Path(tempfile.mkdtemp(dir=scratch)))
@@ -73,10 +79,10 @@ def _judge(job: Job, converted: Run, scratch: Path) -> Verdict:
     # The converter's own NMS takes one image, and the server refuses more for it.
     takes_one_row = not job.mends and detectors.is_detector(spec)
     alike = partial(_convert_alike, job, scratch)
-    return Comparison(spec, converted, alike, scratch, takes_one_row).verdict()
+    return PaddleComparison(spec, converted, alike, scratch, takes_one_row).verdict()
 
 
-def _convert_alike(job: Job, scratch: Path, segments: ModelSpec) -> Run:
+def _convert_alike(job: ConverterJob, scratch: Path, segments: ModelSpec) -> Run:
     """Segments can speak for a stored file only if converting the model now gives that file."""
     mends = job.mends or not detectors.is_detector(job.spec)
 

@@ -32,7 +32,7 @@ class _Sample:
     difference: str | None
 
 
-class Comparison:
+class PaddleComparison:
     def __init__(
         self,
         spec: ModelSpec,

@@ -29,7 +29,7 @@ from npu_serving.compiler.preparation.facts import CannotRewrite
 from npu_serving.core.errors import one_line
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats.paddle_model import cut_program, read_nodes, stage
-from npu_serving.formats.program import NMS_KINDS, Cut, Node, Slots
+from npu_serving.formats.program import NMS_KINDS, OperatorNode, ProgramCut, Slots
 
 _FIRST_OPSET_TRIED = 13
 _CONVERTER_FAILED = 255
@@ -58,7 +58,7 @@ def convert(spec: ModelSpec, extension: Path, scratch: Path, mends: bool = True)
     return model
 
 
-def _place_of(node: Node) -> int:
+def _place_of(node: OperatorNode) -> int:
     if node.place is None:
         raise Unconvertible(
             f"does not convert to ONNX: its {node.kind} is inside a branch or a loop, where the "
@@ -67,7 +67,7 @@ def _place_of(node: Node) -> int:
     return node.place
 
 
-def _cut_for(node: Node) -> Cut | None:
+def _cut_for(node: OperatorNode) -> ProgramCut | None:
     """A first draft of our nodes shows whether they are needed, and which operands they read."""
     draft, prefix = NodeBuilder("", _FIRST_OPSET_TRIED), f"{_CUT_PREFIX}{node.place}"
     try:
@@ -77,14 +77,14 @@ def _cut_for(node: Node) -> Cut | None:
         raise Unconvertible(f"does not convert to ONNX: its {node.kind} {reason}") from None
     read = {*results, *(name for each in draft.nodes for name in inputs_of(each))}
     operands = [each.name for each in node.all_inputs if each.name in read]
-    return Cut(
+    return ProgramCut(
         {name: f"{prefix}_in_{number}" for number, name in enumerate(operands)},
         {each.name: f"{prefix}_out_{n}" for n, each in enumerate(results_of(node)) if each},
         removes=True,
     )
 
 
-def _put_back(model: onnx.ModelProto, cuts: Sequence[tuple[Node, Cut]]) -> None:
+def _put_back(model: onnx.ModelProto, cuts: Sequence[tuple[OperatorNode, ProgramCut]]) -> None:
     graph = model.graph
     for node, cut in cuts:
         builder = NodeBuilder(f"{_CUT_PREFIX}{node.place}/{node.kind}", opset_of(model))

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 from npu_serving.compiler.paddle_operators import has_uneven_windows
 from npu_serving.core.tensors import OPEN
-from npu_serving.formats.program import Node
+from npu_serving.formats.program import OperatorNode
 
 
-def known_fault(nodes: Sequence[Node]) -> str | None:
+def known_fault(nodes: Sequence[OperatorNode]) -> str | None:
     for node in nodes:
         for kinds, applies, fault in _FAULTS:
             if re.fullmatch(kinds, node.kind) and applies(node):
@@ -20,7 +20,7 @@ def known_fault(nodes: Sequence[Node]) -> str | None:
     return None
 
 
-def _has_channels_last(node: Node) -> bool:
+def _has_channels_last(node: OperatorNode) -> bool:
     layout = node.attributes.get("data_format") or node.attributes.get("data_layout")
     if node.kind == "prelu" and node.attributes.get("mode") != "channel":
         return False
@@ -28,11 +28,11 @@ def _has_channels_last(node: Node) -> bool:
     return layout in ("NHWC", "NDHWC", "NLC", "NWC") and len(node.x.shape) > 2 and not is_converted
 
 
-def _is_same(node: Node) -> bool:
+def _is_same(node: OperatorNode) -> bool:
     return bool(node.attributes.get("padding_algorithm") == "SAME")
 
 
-def _windows(node: Node) -> list[tuple[int, int, int, int, int]]:
+def _windows(node: OperatorNode) -> list[tuple[int, int, int, int, int]]:
     """For each axis of a plain pool: its size, the kernel, the stride and the two paddings."""
     settings = node.attributes
     kernel = node.setting("ksize", 1) or settings.get("kernel_size")
@@ -43,7 +43,7 @@ def _windows(node: Node) -> list[tuple[int, int, int, int, int]]:
     return list(zip(node.x.shape[2:], kernel, settings["strides"], before, after, strict=False))
 
 
-def _may_pool_outside(node: Node) -> bool:
+def _may_pool_outside(node: OperatorNode) -> bool:
     """Paddle keeps a window that begins past the input, and ONNX drops it."""
     for size, kernel, stride, before, after in _windows(node):
         if _is_same(node):
@@ -59,14 +59,14 @@ def _may_pool_outside(node: Node) -> bool:
     return False
 
 
-def _counts_uneven_padding(node: Node) -> bool:
+def _counts_uneven_padding(node: OperatorNode) -> bool:
     counts = node.attributes.get("pooling_type") == "avg" and not node.attributes.get(
         "exclusive", 1
     )
     return counts and any(_is_same(node) or before != after for *_, before, after in _windows(node))
 
 
-def _has_larger_output(node: Node) -> bool:
+def _has_larger_output(node: OperatorNode) -> bool:
     """Than a transposed convolution gives by itself, because of its `output_size`."""
     sizes, settings = node.setting("output_size", 2), node.attributes
     if not sizes:
@@ -81,7 +81,7 @@ def _has_larger_output(node: Node) -> bool:
     )
 
 
-def _may_round_a_half(node: Node) -> bool:
+def _may_round_a_half(node: OperatorNode) -> bool:
     """With aligned corners, only an odd size puts an output midway between two inputs."""
     scale = node.attributes.get("scale") or 1
     is_doubled = all(each % 2 == 0 for each in (scale if isinstance(scale, list) else [scale]))
@@ -90,7 +90,7 @@ def _may_round_a_half(node: Node) -> bool:
     return bool(node.attributes.get("align_corners")) and not is_even
 
 
-def _shrinks_to_one(node: Node) -> bool:
+def _shrinks_to_one(node: OperatorNode) -> bool:
     """Paddle then takes the first value, and ONNX the middle one."""
     settings, sizes = node.attributes, node.results("Out", 0)[0].shape[2:]
     is_linear_from_0 = settings.get("align_mode") == 1 and "cubic" not in node.kind
@@ -98,7 +98,7 @@ def _shrinks_to_one(node: Node) -> bool:
     return shrinks and not (settings.get("align_corners") or is_linear_from_0)
 
 
-def _aligns_at_an_axis(node: Node) -> bool:
+def _aligns_at_an_axis(node: OperatorNode) -> bool:
     """Paddle 1 could line an operand up with any axis, and not only with the last ones."""
     ranks = [len(each.shape) for each in node.all_inputs]
     if node.attributes.get("axis", -1) in (-1, max(ranks) - min(ranks)) or len(set(ranks)) == 1:
@@ -107,36 +107,36 @@ def _aligns_at_an_axis(node: Node) -> bool:
     return not (is_converted and len(node.x.shape) == max(ranks))
 
 
-def _has_unordered_axes(node: Node) -> bool:
+def _has_unordered_axes(node: OperatorNode) -> bool:
     axes = node.setting("axes", 1) or []
     return min(axes, default=0) >= 0 and axes != sorted(set(axes))
 
 
-def _may_read_another_image(node: Node) -> bool:
+def _may_read_another_image(node: OperatorNode) -> bool:
     return node.x.shape[:1] != (1,) or bool(node.attributes.get("aligned"))
 
 
-def _is_other_norm(node: Node) -> bool:
+def _is_other_norm(node: OperatorNode) -> bool:
     is_flattened = node.attributes.get("asvector") and len(node.x.shape) > 1
     return is_flattened or abs(node.attributes.get("porder", 2)) in (0, math.inf)
 
 
-def _transposes_beside_a_vector(node: Node) -> bool:
+def _transposes_beside_a_vector(node: OperatorNode) -> bool:
     transposes = any(value for name, value in node.attributes.items() if name.startswith("trans"))
     return transposes and any(len(each.shape) == 1 for each in node.all_inputs)
 
 
-def _has_one_step(node: Node) -> bool:
+def _has_one_step(node: OperatorNode) -> bool:
     return node.setting("num", 2) == 1 or node.results("Out", 0)[0].shape == (1,)
 
 
-def _sets(*names: str) -> Callable[[Node], bool]:
+def _sets(*names: str) -> Callable[[OperatorNode], bool]:
     return lambda node: any(map(node.attributes.get, names))
 
 
 _HARD_SWISH = (("threshold", 6), ("scale", 6), ("offset", 3))
 _POOLS, _TRANSPOSED = r"(max_)?pool[23]d(_with_index)?", r"(depthwise_)?conv[23]d_transpose"
-_FAULTS: list[tuple[str, Callable[[Node], bool], str]] = [
+_FAULTS: list[tuple[str, Callable[[OperatorNode], bool], str]] = [
     (
         r".*(conv[23]d|pool[23]d|_interp|(batch|group)_norm).*|prelu|affine_channel|pixel_shuffle"
         r"|temporal_shift|pad3d",

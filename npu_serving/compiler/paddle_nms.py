@@ -13,7 +13,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from npu_serving.compiler.onnx_nodes import NodeBuilder
 from npu_serving.compiler.preparation.facts import CannotRewrite
 from npu_serving.core.tensors import Array
-from npu_serving.formats.program import Node
+from npu_serving.formats.program import OperatorNode
 
 Settings = Mapping[str, Any]
 Select = Callable[[NodeBuilder, Settings, str, str], Sequence[str]]
@@ -23,7 +23,7 @@ _NO_LIMIT = 2**31 - 1
 _FLOAT, _INT32, _INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 
 
-def nms(node: Node, graph: NodeBuilder) -> list[str]:
+def nms(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """The outputs are rows of [class, score, x1, y1, x2, y2], their indices, and their counts."""
     operands = (*node.operands("BBoxes", 0), *node.operands("Scores", 1))
     settings, select = node.attributes, _SELECT[node.kind]

@@ -18,7 +18,7 @@ from npu_serving.compiler.paddle_rnn import rnn
 from npu_serving.compiler.preparation.deformable import rewrite_deformable_convolution
 from npu_serving.compiler.preparation.facts import Facts
 from npu_serving.core.tensors import OPEN, Array
-from npu_serving.formats.program import Node, Variable
+from npu_serving.formats.program import OperatorNode, Variable
 
 _RESULTS = {
     "deformable_conv": {"Output": 0},
@@ -31,11 +31,11 @@ _IGNORED_BY_THE_CONVERTER = 1e-6
 """It drops a bias below this, and a factor this near to 1."""
 
 
-def own_nodes(node: Node, graph: NodeBuilder) -> Sequence[str]:
+def own_nodes(node: OperatorNode, graph: NodeBuilder) -> Sequence[str]:
     return _FORMS[node.kind](node, graph) if node.kind in _FORMS else ()
 
 
-def results_of(node: Node) -> list[Variable | None]:
+def results_of(node: OperatorNode) -> list[Variable | None]:
     """In the order of `own_nodes`. None stands for one that the program leaves out."""
     slots = _RESULTS.get(node.kind, {"Out": 0})
     return [each for slot in slots.items() for each in node.results(*slot) or [None]]
@@ -53,7 +53,9 @@ def _cast(graph: NodeBuilder, name: str, like: Variable) -> str:
     return graph.op("Cast", name, to=helper.np_dtype_to_tensor_dtype(like.dtype))
 
 
-def _scalar(node: Node, graph: NodeBuilder, name: str, slot: str, position: int) -> str | Array:
+def _scalar(
+    node: OperatorNode, graph: NodeBuilder, name: str, slot: str, position: int
+) -> str | Array:
     """An attribute, or the tensor that stands in its place, in the type of the first operand."""
     given = node.operands(slot, position)
     if given and given[0].value is None:
@@ -66,7 +68,7 @@ def _loses_digits(x: Variable) -> bool:
     return x.dtype == np.float64 or (x.is_integer and x.is_data)
 
 
-def _scale(node: Node, graph: NodeBuilder) -> list[str]:
+def _scale(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     x, bias, factor = node.x, node.attributes.get("bias", 0), node.setting("scale", 1)
     numbers = [bias, 0 if factor is None else factor - 1]
     is_dropped = any(0 < abs(each) < _IGNORED_BY_THE_CONVERTER for each in numbers)
@@ -80,7 +82,7 @@ def _scale(node: Node, graph: NodeBuilder) -> list[str]:
     return [reduce(lambda value, step: graph.op(step[0], value, step[1]), steps, x.name)]
 
 
-def _integer_constant(node: Node, graph: NodeBuilder) -> list[str]:
+def _integer_constant(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """A large one, such as the prime of a hash, is exact only in its text."""
     (out,), text = node.results("Out", 0), node.attributes.get("str_value", "")
     is_exact = not text.lstrip("-").isdigit() or int(text) == node.attributes.get("value")
@@ -94,46 +96,46 @@ def _integer_constant(node: Node, graph: NodeBuilder) -> list[str]:
     return [graph.op("Expand", _like(out, int(text)), shape)]
 
 
-def _floor_divide(node: Node, graph: NodeBuilder) -> list[str]:
+def _floor_divide(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     x, (y,) = node.x, node.operands("Y", 1)
     if not (x.is_integer and (x.is_data or y.is_data)):
         return []
     return [graph.op("Div", graph.op("Sub", x.name, graph.op("Mod", x.name, y.name)), y.name)]
 
 
-def _clip(node: Node, graph: NodeBuilder) -> list[str]:
+def _clip(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     if not _loses_digits(node.x):
         return []
     low, high = _scalar(node, graph, "min", "Min", 1), _scalar(node, graph, "max", "Max", 2)
     return [graph.op("Clip", node.x.name, low, high)]
 
 
-def _power(node: Node, graph: NodeBuilder) -> list[str]:
+def _power(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     exponent = node.attributes.get("factor", node.attributes.get("y"))
     if not _loses_digits(node.x) or node.inputs.get("FactorTensor"):
         return []
     return [graph.op("Pow", node.x.name, _like(node.x, exponent))]
 
 
-def _add_n(node: Node, graph: NodeBuilder) -> list[str]:
+def _add_n(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     terms = node.operands("X", 0)
     if (node.kind == "sum" and 0 in node.inputs) or not any(map(_loses_digits, terms)):
         return []  # PIR's `sum` is a reduction.
     return [reduce(lambda a, b: graph.op("Add", a, b), [each.name for each in terms])]
 
 
-def _hardtanh(node: Node, graph: NodeBuilder) -> list[str]:
+def _hardtanh(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     limits = (_like(node.x, node.attributes[name]) for name in ("t_min", "t_max"))
     return [graph.op("Clip", node.x.name, *limits)]
 
 
-def _hardshrink(node: Node, graph: NodeBuilder) -> list[str]:
+def _hardshrink(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     x, threshold = node.x, _like(node.x, node.attributes.get("threshold", 0.5))
     is_small = graph.op("Less", graph.op("Abs", x.name), threshold)
     return [graph.op("Where", is_small, _like(x, 0), x.name)]
 
 
-def _softplus(node: Node, graph: NodeBuilder) -> list[str]:
+def _softplus(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     x, beta, threshold = (
         node.x,
         node.attributes.get("beta", 1),
@@ -146,19 +148,19 @@ def _softplus(node: Node, graph: NodeBuilder) -> list[str]:
     return [graph.op("Where", graph.op("Greater", scaled, _like(x, threshold)), x.name, smooth)]
 
 
-def _log_sigmoid(node: Node, graph: NodeBuilder) -> list[str]:
+def _log_sigmoid(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """The logarithm of a Sigmoid is -inf from about -18 down."""
     return [graph.op("Neg", graph.op("Softplus", graph.op("Neg", node.x.name)))]
 
 
-def _log_softmax(node: Node, graph: NodeBuilder) -> list[str]:
+def _log_softmax(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """Paddle counts no value as more than 64 below the largest."""
     x, axis = node.x, node.attributes.get("axis", -1)
     shifted = graph.op("Sub", x.name, graph.op("ReduceMax", x.name, axes=[axis]))
     return [graph.op("LogSoftmax", graph.op("Max", shifted, _like(x, -64)), axis=axis)]
 
 
-def _gelu(node: Node, graph: NodeBuilder) -> list[str]:
+def _gelu(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     if not node.attributes.get("approximate"):
         return []
     x, op = node.x, graph.op
@@ -167,19 +169,19 @@ def _gelu(node: Node, graph: NodeBuilder) -> list[str]:
     return [op("Mul", op("Mul", x.name, _like(x, 0.5)), op("Add", op("Tanh", inner), _like(x, 1)))]
 
 
-def _l2_normalize(node: Node, graph: NodeBuilder) -> list[str]:
+def _l2_normalize(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     x, settings = node.x, node.attributes
     squares = graph.op("ReduceSumSquare", x.name, axes=[settings["axis"]])
     length = graph.op("Sqrt", graph.op("Add", squares, _like(x, settings.get("epsilon", 1e-10))))
     return [graph.op("Div", x.name, length)]
 
 
-def _dot(node: Node, graph: NodeBuilder) -> list[str]:
+def _dot(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     products = graph.op("Mul", node.x.name, node.operands("Y", 1)[0].name)
     return [graph.op("ReduceSum", products, axes=[-1], keepdims=0)]
 
 
-def _gather(node: Node, graph: NodeBuilder) -> list[str]:
+def _gather(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """A column of indices counts as a vector."""
     (index,), axis = node.operands("Index", 1), node.setting("axis", 2)
     if len(index.shape) != 2 or axis is None or node.inputs.get("Axis") or axis > 0:
@@ -187,7 +189,7 @@ def _gather(node: Node, graph: NodeBuilder) -> list[str]:
     return [graph.op("Gather", node.x.name, graph.op("Reshape", index.name, [-1]), axis=int(axis))]
 
 
-def _roll(node: Node, graph: NodeBuilder) -> list[str]:
+def _roll(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """The converter's form does nothing where the shift is longer than the axis."""
     x, shifts = node.x, node.setting("shifts", 1) or ()
     moves = list(zip(node.attributes.get("axis") or (), shifts, strict=False))
@@ -201,7 +203,7 @@ def _roll(node: Node, graph: NodeBuilder) -> list[str]:
     return [values]
 
 
-def _expand_as(node: Node, graph: NodeBuilder) -> list[str]:
+def _expand_as(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """The converter takes the target's shape as it was saved, with -1 for an open axis."""
     target = node.operands("Y", 1)
     if not target or OPEN not in target[0].shape:
@@ -209,7 +211,7 @@ def _expand_as(node: Node, graph: NodeBuilder) -> list[str]:
     return [graph.op("Expand", node.x.name, graph.op("Shape", target[0].name))]
 
 
-def has_uneven_windows(node: Node) -> bool:
+def has_uneven_windows(node: OperatorNode) -> bool:
     """Whether an adaptive pool's windows may differ in size, which no ONNX pool can express."""
     sizes = node.setting("ksize", 1) or node.attributes.get("kernel_size")
     if not node.attributes.get("adaptive") or node.attributes.get("global_pooling") or not sizes:
@@ -218,7 +220,7 @@ def has_uneven_windows(node: Node) -> bool:
     return set(sizes) != {1} and any(old == OPEN or old % new for old, new in pairs)
 
 
-def _adaptive_average(node: Node, graph: NodeBuilder) -> list[str]:
+def _adaptive_average(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """A product with a matrix of weights, for each axis."""
     if node.attributes.get("pooling_type") != "avg" or not has_uneven_windows(node):
         return []
@@ -236,7 +238,7 @@ def _adaptive_average(node: Node, graph: NodeBuilder) -> list[str]:
     return [values]
 
 
-def _deformable_convolution(node: Node, graph: NodeBuilder) -> list[str]:
+def _deformable_convolution(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """ONNX has DeformConv from opset 19, and the converter stops at 18."""
     slots = {"Input": 0, "Filter": 2, "Offset": 1, "Mask": 3}
     operands = [each for slot in slots.items() for each in node.operands(*slot)]
@@ -256,7 +258,7 @@ def _deformable_convolution(node: Node, graph: NodeBuilder) -> list[str]:
     return rewrite_deformable_convolution(standard, facts, graph)
 
 
-_FORMS: dict[str, Callable[[Node, NodeBuilder], Sequence[str]]] = {
+_FORMS: dict[str, Callable[[OperatorNode, NodeBuilder], Sequence[str]]] = {
     "add_n": _add_n,
     "clip": _clip,
     "deformable_conv": _deformable_convolution,

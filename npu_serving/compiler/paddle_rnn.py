@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from npu_serving.compiler.onnx_nodes import NodeBuilder
-from npu_serving.formats.program import Node
+from npu_serving.formats.program import OperatorNode
 
 _CELLS = {
     "LSTM": ("LSTM", [0, 3, 1, 2]),
@@ -19,7 +19,7 @@ _CELLS = {
 """For each mode, the ONNX operator, and Paddle's gates in the order in which ONNX wants them."""
 
 
-def rnn(node: Node, graph: NodeBuilder) -> list[str]:
+def rnn(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     """The outputs of the last layer, and then each kind of state for all the layers."""
     op, mode, layers = graph.op, node.attributes["mode"], node.attributes["num_layers"]
     (kind, gates), ways = _CELLS[mode], 1 + node.attributes["is_bidirec"]

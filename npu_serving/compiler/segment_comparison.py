@@ -21,7 +21,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import ModelFiles, ModelSpec
 from npu_serving.core.tensors import Array, Tensors
 from npu_serving.formats.paddle_model import cut_program, read_nodes, read_program, stage
-from npu_serving.formats.program import NMS_KINDS, Cut
+from npu_serving.formats.program import NMS_KINDS, ProgramCut
 
 _TOLERANCE = agreement.TOLERANCE / 10
 """Rounding has little chance to add up within one segment."""
@@ -130,7 +130,7 @@ class SegmentComparison(ExitStack):
         graph, weights = stage(files, Path(tempfile.mkdtemp(dir=self._scratch)))
         return ModelFiles(files.format, graph, (weights,) if files.weights else ())
 
-    def _with_cuts(self, cuts: Mapping[int, Cut]) -> ModelSpec:
+    def _with_cuts(self, cuts: Mapping[int, ProgramCut]) -> ModelSpec:
         files = self._staged()
         cut_program(files.format, files.graph, cuts)
         signature = read_program(files.format, files.graph).signature

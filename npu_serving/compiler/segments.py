@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npu_serving.core.errors import one_line
-from npu_serving.formats.program import NMS_KINDS, Cut, Node, Variable
+from npu_serving.formats.program import NMS_KINDS, OperatorNode, ProgramCut, Variable
 
 _ORDERS = re.compile(r".*nms\d?|top_?k(_v2)?|argsort")
 _COMPARES = re.compile(r"(less|greater)_(than|equal)|(not_)?equal")
@@ -52,8 +52,8 @@ class Segment:
 class Division:
     """A cut tensor is fetched under its name, and its reader is fed `fed_name` of that."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.cuts: dict[int, Cut] = {}
+    def __init__(self, nodes: Sequence[OperatorNode]) -> None:
+        self.cuts: dict[int, ProgramCut] = {}
         self.segments: dict[str, Segment] = {}
         """Of each cut tensor, and of each output that depends on the values of the inputs."""
         self.ordered: set[str] = set()
@@ -64,7 +64,7 @@ class Division:
             if node.place is not None:
                 self._add(node, node.place)
 
-    def _add(self, node: Node, place: int) -> None:
+    def _add(self, node: OperatorNode, place: int) -> None:
         segment, fetched = Segment(frozenset({node.kind})), dict[str, str]()
         for each in node.all_inputs:
             before = self._leading[each.name]
@@ -80,7 +80,9 @@ class Division:
             elif _ORDERS.fullmatch(node.kind):
                 self.ordered.add(name)
         if fetched:
-            self.cuts[place] = Cut(fetched, {own: fed_name(name) for own, name in fetched.items()})
+            self.cuts[place] = ProgramCut(
+                fetched, {own: fed_name(name) for own, name in fetched.items()}
+            )
         if node.kind == "fetch" and node.x.is_data:
             self.segments[node.attributes.get("name", node.x.name)] = segment
         self._leading.update({each.name: segment for each in node.all_outputs})
@@ -90,7 +92,7 @@ def fed_name(cut: str) -> str:
     return f"{cut}_fed"
 
 
-def _is_worth_cutting(node: Node, operand: Variable) -> bool:
+def _is_worth_cutting(node: OperatorNode, operand: Variable) -> bool:
     # PIR passes the states of an `rnn` as a list, which cannot be fed.
     if not operand.is_data or (node.kind == "rnn" and operand != node.x):
         return False

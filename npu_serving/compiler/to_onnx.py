@@ -55,7 +55,7 @@ class OnnxModel:
 
 
 @dataclass(frozen=True)
-class Job:
+class ConverterJob:
     """What the child is to do."""
 
     spec: ModelSpec
@@ -161,7 +161,7 @@ def _accept(spec: ModelSpec, verdict: Verdict) -> None:
 def _verdict(spec: ModelSpec, key: cache.Key, entry: Path) -> Verdict:
     if known := verdicts.recall(spec, key):
         return known
-    job = Job(spec, _extension(spec), key["recipe"] != FIRST_RECIPE, entry / MODEL_FILE)
+    job = ConverterJob(spec, _extension(spec), key["recipe"] != FIRST_RECIPE, entry / MODEL_FILE)
     with tempfile.TemporaryDirectory(prefix="npu_serving-", dir=spec.options.scratch) as folder:
         child = _run(job, Path(folder), f"comparing the ONNX form of {spec.name} with Paddle")
         verdict = verdicts.read_verdict(Path(folder))
@@ -197,7 +197,7 @@ def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
     raise _unsupported(spec, reason)
 
 
-def _run(job: Job, folder: Path, activity: str) -> Finished:
+def _run(job: ConverterJob, folder: Path, activity: str) -> Finished:
     (folder / SCRATCH_FOLDER).mkdir()
     (folder / JOB_FILE).write_bytes(pickle.dumps(job))
     with working(activity):
@@ -210,7 +210,7 @@ def _run(job: Job, folder: Path, activity: str) -> Finished:
 
 def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Path) -> None:
     activity = f"converting {spec.name} to ONNX" if extension else f"checking {spec.name}"
-    child = _run(Job(spec, extension, key["recipe"] != FIRST_RECIPE), folder, activity)
+    child = _run(ConverterJob(spec, extension, key["recipe"] != FIRST_RECIPE), folder, activity)
     if child.status or _is_refusal(folder):  # A full disk must not be remembered as a refusal.
         check_room(folder, child.stdout + child.stderr)
     shutil.rmtree(folder / SCRATCH_FOLDER)

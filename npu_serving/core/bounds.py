@@ -38,7 +38,7 @@ OBJECT_BYTES, NUMBER_BYTES = 128, 32
 
 
 @dataclass(slots=True)
-class Tally:
+class BoundsCounter:
     """What a reader has met so far in one request."""
 
     listed: int = 0

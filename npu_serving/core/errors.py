@@ -59,13 +59,13 @@ class WrongOnCard(ServingError):
     """What the device gave, if it ran."""
 
 
-class Barred(ServingError):
+class Quarantined(ServingError):
     """A batch was not run, since one of its inputs has ended workers before."""
 
 
 def casts_suspicion(error: ServingError) -> bool:
     """Whether any request of the failed run may have ended its worker."""
-    return error.cause is Cause.CRASH and not isinstance(error, Barred)
+    return error.cause is Cause.CRASH and not isinstance(error, Quarantined)
 
 
 def invalid(message: str) -> ServingError:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from npu_serving.core.errors import Barred, Cause, ServingError, WrongOnCard
+from npu_serving.core.errors import Cause, Quarantined, ServingError, WrongOnCard
 from npu_serving.core.redaction import redacted
 from npu_serving.core.request import Caller, Callers, Request
 
@@ -15,7 +15,7 @@ def log_failed_batch(
 ) -> None:
     """What a CPU engine refuses is the caller's to hear, and no news for an operator."""
     # A barred input's crashes are in the log already, and an overflow is answered in fp32.
-    if isinstance(error, Barred | WrongOnCard):
+    if isinstance(error, Quarantined | WrongOnCard):
         return
     if error.cause in (Cause.CRASH, Cause.DEVICE) or (
         error.cause is Cause.ENGINE and device != "cpu"

@@ -20,7 +20,7 @@ class Rotation:
     backups: int = 5
 
 
-class _Outlet(logging.Handler):
+class _Handler(logging.Handler):
     def handle(self, record: logging.LogRecord) -> bool:
         """Without the handler's lock, which would make one thread wait for another's line."""
         if is_wanted := bool(self.filter(record)):
@@ -37,12 +37,12 @@ class _Outlet(logging.Handler):
         raise NotImplementedError
 
 
-class StandardError(_Outlet):
+class StandardError(_Handler):
     def put(self, line: bytes) -> None:
         to_stderr(line)
 
 
-class SharedFile(_Outlet):
+class SharedFile(_Handler):
     """A file that any number of processes append to, and that whichever finds it full rotates.
 
     The standard library's handler would rotate it once for each process, and so lose records.

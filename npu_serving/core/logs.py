@@ -29,12 +29,12 @@ _settings: dict[str, Any] = {
 
 
 @dataclass
-class _Outlets:
+class _Handlers:
     has_stderr: bool = True
     rotation: Rotation = field(default_factory=Rotation)
 
 
-_outlets = _Outlets()
+_outlets = _Handlers()
 
 
 class LogFormat(logging.Formatter):

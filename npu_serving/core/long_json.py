@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_serving.core.bounds import NUMBER_BYTES, OBJECT_BYTES, OBJECT_WEIGHT, Tally, check_nesting
+from npu_serving.core.bounds import (
+    NUMBER_BYTES,
+    OBJECT_BYTES,
+    OBJECT_WEIGHT,
+    BoundsCounter,
+    check_nesting,
+)
 from npu_serving.core.errors import ServingError, invalid
 from npu_serving.core.pieces import Bytes, joined
 
@@ -66,7 +72,7 @@ class LongList:
         return f"[{str(first[:100], errors='replace') if type(first) is memoryview else ''}...]"
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Whole items of one list or object, up to a comma or the closing bracket."""
 
     text: bytes
@@ -83,7 +89,7 @@ class LongJson:
     ) -> None:
         """`parse` reads a short text."""
         self._body, self._parse, self._is_tensor = memoryview(body), parse, is_tensor
-        self._tally = Tally()
+        self._tally = BoundsCounter()
         self._at = len(codecs.BOM_UTF8) * (bytes(self._body[:3]) == codecs.BOM_UTF8)
 
     def read(self) -> Any:
@@ -124,7 +130,7 @@ class LongJson:
             members[key] = self._value((*path, key), depth)
         return members
 
-    def _runs(self, closing: bytes, depth: int, is_tensor: bool) -> Iterator[_Run | None]:
+    def _runs(self, closing: bytes, depth: int, is_tensor: bool) -> Iterator[_Stretch | None]:
         """None stands for one long item. The caller moves past each."""
         is_over = self._next_mark() == closing
         self._at += is_over
@@ -181,13 +187,13 @@ class LongJson:
         return invalid(f"expected JSON, but the body is malformed: byte {self._at} is not {wanted}")
 
 
-def _first_run(text: bytes, depth: int) -> _Run | None:
+def _first_run(text: bytes, depth: int) -> _Stretch | None:
     """None if the first item does not end in `text`."""
     codes = np.frombuffer(_without_escaped_quotes(text), np.uint8)
     is_comma = codes == ord(",")
     if not any(mark in text for mark in b'"[]{}'):
         count = int(np.count_nonzero(is_comma))
-        return _Run(text[: text.rfind(b",")], count, count) if count else None
+        return _Stretch(text[: text.rfind(b",")], count, count) if count else None
     braces = codes | 0x20
     is_mark = is_comma | (codes == ord('"')) | (braces == ord("{")) | (braces == ord("}"))
     marks = codes[places := np.flatnonzero(is_mark)]
@@ -204,7 +210,7 @@ def _first_run(text: bytes, depth: int) -> _Run | None:
     check_nesting(depth + levels[:last].max(initial=0), "the JSON")
     objects = np.count_nonzero((steps[:last] > 0) | (marks[:last] == ord('"')))
     values = np.count_nonzero(is_comma[:last]) + 1
-    return _Run(text[: places[last]], len(ends), int(values), int(objects))
+    return _Stretch(text[: places[last]], len(ends), int(values), int(objects))
 
 
 def _whole_characters(text: bytes) -> int:

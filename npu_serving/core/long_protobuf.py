@@ -12,11 +12,11 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from npu_serving.core.bounds import OBJECT_BYTES, Tally
+from npu_serving.core.bounds import OBJECT_BYTES, BoundsCounter
 from npu_serving.core.pieces import LONG_BYTES, MANY_VALUES, Bytes, joined, within_reply_size
 from npu_serving.core.protobuf_limits import (
     DELIMITED,
-    Field,
+    ScannedField,
     fields_in,
     is_heavy,
     varint_count,
@@ -41,14 +41,14 @@ def read_message(kind: Any, body: Bytes) -> Any:
 
 
 def read_long_message(kind: Any, body: Bytes) -> "LongMessage":
-    weigh(kind.DESCRIPTOR, data := memoryview(body), tally := Tally())
+    weigh(kind.DESCRIPTOR, data := memoryview(body), tally := BoundsCounter())
     return LongMessage(kind.DESCRIPTOR, [data], tally)
 
 
 class LongMessage:
     """Reads like a message. Its lists of numbers are arrays, and long bytes are views."""
 
-    def __init__(self, descriptor: Any, parts: Iterable[memoryview], tally: Tally) -> None:
+    def __init__(self, descriptor: Any, parts: Iterable[memoryview], tally: BoundsCounter) -> None:
         """The parts are merged, as protobuf does with a message that comes more than once."""
         self._descriptor, self._tally = descriptor, tally
         self._rest = GetMessageClass(descriptor)()
@@ -74,7 +74,7 @@ class LongMessage:
                 listed[fields[name]] = value
         return sorted(listed.items(), key=lambda pair: pair[0].number)
 
-    def _lifted(self, field: Any, sent: Field, data: memoryview) -> Any:
+    def _lifted(self, field: Any, sent: ScannedField, data: memoryview) -> Any:
         """None for what the library has read."""
         value = sent.value
         if field.type in _DTYPES and _is_list(field) and field.name not in _STRUCTURE:
@@ -105,7 +105,7 @@ class LongMessage:
         return {**getattr(self._rest, field.name), **{each.key: each.value for each in items}}
 
 
-def _numbers(field: Any, sent: Field) -> Bytes:
+def _numbers(field: Any, sent: ScannedField) -> Bytes:
     """As the bytes of an array."""
     dtype, data = _DTYPES[field.type], sent.value
     if dtype.kind == "f" and sent.wire_type == DELIMITED:

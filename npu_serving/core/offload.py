@@ -24,7 +24,7 @@ _RAW_VALUES_AS_ONE = 64
 _TEXT_BYTES_AS_ONE = 16
 
 
-class _Job(NamedTuple):
+class _OffloadedCall(NamedTuple):
     caller: Caller
     work: Callable[[], Any] | None
     use: Callable[[Any], None]
@@ -34,11 +34,11 @@ class _Job(NamedTuple):
 
 class _Queue:
     def __init__(self) -> None:
-        self.jobs: deque[_Job] = deque()
+        self.jobs: deque[_OffloadedCall] = deque()
         self.size = 0
-        self._next_steps: list[_Job] | None = None
+        self._next_steps: list[_OffloadedCall] | None = None
 
-    def add(self, job: _Job) -> None:
+    def add(self, job: _OffloadedCall) -> None:
         self.size += job.size
         _waiting[id(job.caller)] += 1
         (self.jobs if self._next_steps is None else self._next_steps).append(job)
@@ -103,7 +103,7 @@ def offload(
         except ServingError as error:
             refusal = error
             work, use, size = None, lambda _: fail(refusal), 0
-    queue.add(_Job(caller, work, use, fail, size))
+    queue.add(_OffloadedCall(caller, work, use, fail, size))
 
 
 async def result_of(caller: Caller, work: Callable[[], _Result]) -> _Result:
@@ -136,7 +136,7 @@ def is_slow_to_encode(outputs: Tensors, raw_kinds: str) -> bool:
     return count > MANY_VALUES
 
 
-def _end(job: _Job, result: Any, failure: Exception | None) -> None:
+def _end(job: _OffloadedCall, result: Any, failure: Exception | None) -> None:
     try:
         if failure is None:
             job.use(result)

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from npu_serving.core.bounds import OBJECT_BYTES, OBJECT_WEIGHT, Tally, check_tensor_count
+from npu_serving.core.bounds import OBJECT_BYTES, OBJECT_WEIGHT, BoundsCounter, check_tensor_count
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, MANY_VALUES, Bytes, pieces_of
 
@@ -30,7 +30,7 @@ _NO_LARGER_ONCE_READ = (
 _CONTINUING = bytes(range(0x80, 0x100))
 
 
-class Field(NamedTuple):
+class ScannedField(NamedTuple):
     """One that is delimited, or a run of numbers that each have the same tag."""
 
     number: int
@@ -44,7 +44,7 @@ class _Heavy(Exception):
     pass
 
 
-class _Glance(Tally):
+class _Glance(BoundsCounter):
     def add(self, listed: int, structure: int) -> None:
         super().add(listed, structure)
         if self.listed > MANY_VALUES:
@@ -62,9 +62,9 @@ def is_heavy(kind: Any, body: Bytes) -> bool:
     return False
 
 
-def weigh(descriptor: Any, data: memoryview, tally: Tally | None = None) -> int:
+def weigh(descriptor: Any, data: memoryview, tally: BoundsCounter | None = None) -> int:
     """The weight of the values that the message lists, added to that in `tally`."""
-    fields, tensors, tally = _fields_that_list(descriptor), Counter[int](), tally or Tally()
+    fields, tensors, tally = _fields_that_list(descriptor), Counter[int](), tally or BoundsCounter()
     for (number, wire_type, value, run), _ in fields_in(data):
         tally.add(max(run, OBJECT_WEIGHT), OBJECT_BYTES)
         if wire_type != DELIMITED or not (field := fields.get(number)):
@@ -79,7 +79,7 @@ def weigh(descriptor: Any, data: memoryview, tally: Tally | None = None) -> int:
     return tally.listed
 
 
-def fields_in(data: memoryview) -> Iterator[tuple[Field, memoryview]]:
+def fields_in(data: memoryview) -> Iterator[tuple[ScannedField, memoryview]]:
     """Each with all its bytes."""
     at = 0
     while at < len(data):
@@ -88,10 +88,10 @@ def fields_in(data: memoryview) -> Iterator[tuple[Field, memoryview]]:
             length, start = _varint(data, start)
             if (end := start + length) > len(data):
                 raise DecodeError
-            yield Field(tag >> 3, DELIMITED, data[start:end]), data[at:end]
+            yield ScannedField(tag >> 3, DELIMITED, data[start:end]), data[at:end]
         else:
             count, end = _skip_numbers(data, tag & 7, at, start - at)
-            yield Field(tag >> 3, tag & 7, data[at:end], count), data[at:end]
+            yield ScannedField(tag >> 3, tag & 7, data[at:end], count), data[at:end]
         at = end
 
 

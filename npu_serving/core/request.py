@@ -21,7 +21,7 @@ class Caller(Protocol):
         """True once nobody waits for the answer."""
 
 
-class Patient:
+class InternalCaller:
     """A caller inside the server, which never leaves."""
 
     gone = False
@@ -39,7 +39,7 @@ class Callers:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class BatchLayout:
     """How a request's inputs can share a batch."""
 
     rows: int = 1
@@ -48,11 +48,11 @@ class Layout:
     max_rows: int = 1
 
 
-ALONE = Layout()
+ALONE = BatchLayout()
 
 
 @dataclass(slots=True, eq=False)
-class Terms:
+class RequestOptions:
     """What a caller asks beside its tensors. Never changed once a request has them."""
 
     id: str = ""
@@ -68,7 +68,7 @@ class Terms:
     parameters: Parameters = field(default_factory=dict)
 
 
-PLAIN = Terms()
+NO_OPTIONS = RequestOptions()
 
 
 class Reply(dict[str, Array]):
@@ -94,11 +94,11 @@ class Request:
     """Called exactly once, on the event loop. A callback costs a tenth of a future."""
     deadline: float
     """On the clock of `time.monotonic`."""
-    terms: Terms = PLAIN
+    terms: RequestOptions = NO_OPTIONS
     on_reply: Callable[[Outcome], None] | None = None
     """Set if the caller takes any number of replies. It gets all but the last, which is `{}` if
     the model only says that it has no more."""
-    layout: Layout = ALONE
+    layout: BatchLayout = ALONE
     queued_at: float = 0.0
     """Set only by a queue that needs it."""
     may_retry: bool = True

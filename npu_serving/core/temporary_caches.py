@@ -14,13 +14,13 @@ PRIVATE_PREFIX = "npu_serving-private-"
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-class _StandIn:
+class _TemporaryCache:
     def __init__(self, parent: Path) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="npu_serving-", dir=parent))
         remove_after(self, self.path)
 
 
-_made: dict[tuple[Path, Path], _StandIn] = {}
+_made: dict[tuple[Path, Path], _TemporaryCache] = {}
 """By the cache that each stands in for, and the folder that it lies in."""
 
 
@@ -40,6 +40,6 @@ def candidates(cache_dir: Path) -> Iterator[Path]:
         key = cache_dir, parent.absolute()
         with suppress(OSError):
             if key not in _made:
-                _made.setdefault(key, _StandIn(key[1]))
+                _made.setdefault(key, _TemporaryCache(key[1]))
         if key in _made:
             yield _made[key].path

@@ -13,12 +13,12 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import ALONE
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.guard import Check, Guard, Inaccurate
+from npu_serving.deployment.guard import AccuracyCheck, Guard, Inaccurate
 from npu_serving.deployment.layouts import Layouts
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.probe import find_known_good, may_pad_rows, signature_objection
 from npu_serving.deployment.routes import Route
-from npu_serving.runtime.runner import Loaded, Runner, State, as_serving_error
+from npu_serving.runtime.runner import Loaded, Runner, RunnerState, as_serving_error
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.runtime.threads import ThreadRunner
 from npu_serving.scheduling.dispatcher import Dispatcher
@@ -53,7 +53,7 @@ class Deployment:
         """Its rows are known to affect each other, so not even a config may join requests."""
         self._pads_rows = False
         self.is_up = False
-        self.checks: list[Check] = []
+        self.checks: list[AccuracyCheck] = []
         self._plan = plan
         self._builds: dict[str, Build] = {}
 
@@ -63,11 +63,11 @@ class Deployment:
 
     @property
     def instances_up(self) -> int:
-        return sum(runner.instances for runner in self.runners if runner.state is State.UP)
+        return sum(runner.instances for runner in self.runners if runner.state is RunnerState.UP)
 
     @property
     def is_restarting(self) -> bool:
-        return any(runner.state is State.STARTING for runner in self.runners)
+        return any(runner.state is RunnerState.STARTING for runner in self.runners)
 
     @property
     def build(self) -> Build:
@@ -95,7 +95,7 @@ class Deployment:
                     for r in self.runners
                 )
             )
-            self.is_up = any(runner.state is State.UP for runner in self.runners)
+            self.is_up = any(runner.state is RunnerState.UP for runner in self.runners)
             if not self.is_up:
                 raise ServingError(Cause.DEVICE, self.faults)
         except BaseException:
@@ -109,7 +109,7 @@ class Deployment:
         await asyncio.gather(*(runner.stop() for runner in self.runners))
 
     def _changed(self, on_change: Callable[[], None]) -> None:
-        self.is_up = any(runner.state is State.UP for runner in self.runners)
+        self.is_up = any(runner.state is RunnerState.UP for runner in self.runners)
         self.dispatcher.wake()
         on_change()
 
@@ -143,7 +143,7 @@ class Deployment:
         return {chip: guard for chip, guard in guards.items() if not guard.recall()}
 
     async def _check_on_any(self, guard: Guard, runners: list[Runner]) -> None:
-        working = [runner for runner in runners if runner.state is State.UP]
+        working = [runner for runner in runners if runner.state is RunnerState.UP]
         for runner in working:
             try:
                 await guard.check(runner, self.loaded)
@@ -183,7 +183,7 @@ class Deployment:
         if self._plan.engine:  # It may be a user's own code, or keep state.
             self.why_not_batch = "its config decides"
             return None
-        *others, last = [runner for runner in self.runners if runner.state is State.UP]
+        *others, last = [runner for runner in self.runners if runner.state is RunnerState.UP]
         for runner in others:
             try:
                 return await self._probe_on(runner, build)

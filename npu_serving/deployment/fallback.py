@@ -10,7 +10,7 @@ from npu_serving.core.children import Interrupted
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
 from npu_serving.deployment.deployment import Deployment
-from npu_serving.deployment.guard import Check, Inaccurate, stricter
+from npu_serving.deployment.guard import AccuracyCheck, Inaccurate, stricter
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route
 from npu_serving.deployment.spread import spread
@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Landing:
+class LoadResult:
     deployment: Deployment | None = None
     refusals: list[tuple[str, ServingError]] = field(default_factory=list)
     """Each with the kind of device that it came from."""
-    checks: list[Check] = field(default_factory=list)
+    checks: list[AccuracyCheck] = field(default_factory=list)
 
     @property
     def reasons(self) -> str:
@@ -50,8 +50,8 @@ class Landing:
 
 async def land(
     plan: ModelPlan, routes: Sequence[Route], stats: RunStats, on_change: Callable[[], None]
-) -> Landing:
-    landing = Landing()
+) -> LoadResult:
+    landing = LoadResult()
     deployer = _Deployer(landing, stats, on_change)
     for kind, routes_of_kind in groupby(routes, lambda route: route.kind):
         try:
@@ -72,7 +72,7 @@ async def land(
 class _Deployer:
     """Tries one route, with the cures that are worth a second try on it."""
 
-    landing: Landing
+    landing: LoadResult
     stats: RunStats
     on_change: Callable[[], None]
 

@@ -42,7 +42,7 @@ class Inaccurate(ServingError):
 
 
 @dataclass(frozen=True)
-class Check:
+class AccuracyCheck:
     """As `/status` shows it."""
 
     precision: str
@@ -62,7 +62,9 @@ def stricter(plan: ModelPlan) -> ModelPlan | None:
 
 
 class Guard:
-    def __init__(self, plan: ModelPlan, build: Build, chip: str, checks: list[Check]) -> None:
+    def __init__(
+        self, plan: ModelPlan, build: Build, chip: str, checks: list[AccuracyCheck]
+    ) -> None:
         """It reads files, and so is made beside the loop. What it finds is added to `checks`."""
         self._plan, self._spec, self._checks = plan, plan.spec, checks
         options, self._precision = plan.spec.options, build.precision
@@ -78,7 +80,7 @@ class Guard:
             "tolerance": list(self._tolerance),
         }
         known = cache.find(options.cache_dir, _KIND, self._key)
-        self._known = Check(**json.loads((known / _FILE).read_bytes())) if known else None
+        self._known = AccuracyCheck(**json.loads((known / _FILE).read_bytes())) if known else None
 
     def recall(self) -> bool:
         """Whether the verdict is known. Raises Inaccurate, as `check` does."""
@@ -94,7 +96,7 @@ class Guard:
             if error.cause in (Cause.CRASH, Cause.DEVICE) or isinstance(error, Interrupted):
                 raise
             verdict = "failed" if isinstance(error, WrongOnCard) else "unchecked"
-            self._act_on(Check(self._precision, verdict, error.message))
+            self._act_on(AccuracyCheck(self._precision, verdict, error.message))
             return
         check = await in_background(self._judge, examples, answers)
         self._act_on(check)
@@ -125,7 +127,7 @@ class Guard:
         with closing(engine.build(replace(spec, options=plain), CPU).open(CPU)) as on_cpu:
             return first_taken(sets, on_cpu.run)
 
-    def _judge(self, examples: Sequence[Example], answers: Sequence[Tensors]) -> Check:
+    def _judge(self, examples: Sequence[Example], answers: Sequence[Tensors]) -> AccuracyCheck:
         expected = [each.outputs for each in examples]
         departures = accuracy.measure(expected, answers, detectors.gives_boxes(self._spec))
         reason = accuracy.objection(departures, self._tolerance)
@@ -133,11 +135,11 @@ class Guard:
         are_own = bool(self._own) or self._spec.files.format is Format.OM
         if not reason and not _is_evidence(expected, are_own):
             verdict, reason = "unchecked", _NO_EVIDENCE
-        check = Check(self._precision, verdict, reason, list(map(asdict, departures)))
+        check = AccuracyCheck(self._precision, verdict, reason, list(map(asdict, departures)))
         cache.note(self._spec.options.cache_dir, _KIND, self._key, _FILE, asdict(check))
         return check
 
-    def _act_on(self, check: Check) -> None:
+    def _act_on(self, check: AccuracyCheck) -> None:
         self._checks.append(check)
         name = self._spec.name
         if check.verdict == "unchecked":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from npu_serving.core.errors import ServingError, invalid
-from npu_serving.core.request import ALONE, Layout
+from npu_serving.core.request import ALONE, BatchLayout
 from npu_serving.core.tensors import Shape, Tensors
 from npu_serving.runtime.runner import Loaded
 
@@ -29,7 +29,7 @@ class Oversized:
     max_rows: int
 
 
-Verdict = Layout | Misfit | Oversized | ServingError
+Verdict = BatchLayout | Misfit | Oversized | ServingError
 
 
 class Layouts:
@@ -73,10 +73,10 @@ class Layouts:
         rows = min(counts) if len(counts) == 1 and self._independent and self._joins else 0
         return self._batched(rows, shapes) if rows else ALONE
 
-    def _batched(self, rows: int, shapes: tuple[Shape, ...]) -> Layout:
+    def _batched(self, rows: int, shapes: tuple[Shape, ...]) -> BatchLayout:
         kind = tuple(shape[1:] for shape in shapes)
         row_bytes = sum(
             math.prod(row) * spec.dtype.itemsize
             for spec, row in zip(self._inputs, kind, strict=True)
         )
-        return Layout(rows, kind, min(self.max_rows, _MAX_BATCH_BYTES // max(row_bytes, 1)))
+        return BatchLayout(rows, kind, min(self.max_rows, _MAX_BATCH_BYTES // max(row_bytes, 1)))

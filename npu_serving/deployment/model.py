@@ -12,18 +12,18 @@ from npu_serving.core.background import in_background
 from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, NoRoom, ServingError, WrongOnCard, invalid
 from npu_serving.core.log_failures import log_failed_batch
-from npu_serving.core.request import Layout, Request
+from npu_serving.core.request import BatchLayout, Request
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.audit.auditor import Auditor, Findings
+from npu_serving.deployment.audit.auditor import AuditFindings, Auditor
 from npu_serving.deployment.audit.blaming import Step
 from npu_serving.deployment.audit.reference import in_fp32_on_cpu, own_framework
 from npu_serving.deployment.cures import without
 from npu_serving.deployment.deployment import Deployment
-from npu_serving.deployment.fallback import Landing, land
+from npu_serving.deployment.fallback import LoadResult, land
 from npu_serving.deployment.files import with_own_files
-from npu_serving.deployment.guard import Check, Inaccurate
+from npu_serving.deployment.guard import AccuracyCheck, Inaccurate
 from npu_serving.deployment.layouts import Misfit, Oversized
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route, routes_for, wanted_kind
@@ -38,7 +38,7 @@ _MAX_MISFIT_KINDS = 32
 _DRAIN_POLL_SECONDS = 0.01
 
 
-class Model:
+class DeployedModel:
     def __init__(self, plan: ModelPlan, stats: RunStats | None = None) -> None:
         self.name = plan.spec.name
         self.plan = plan
@@ -49,11 +49,11 @@ class Model:
         """Called when a device comes or goes."""
         self.misfits: Counter[str] = Counter()
         """Requests that fitted no gear, by the setting that would cover them."""
-        self.checks: list[Check] = []
+        self.checks: list[AccuracyCheck] = []
         """Of its accuracy, one for each precision that was tried."""
         self.main: Deployment | None = None
         self.standby = Standby(plan, None, self._reroute)
-        self.findings = Findings()
+        self.findings = AuditFindings()
         self._in_fp32 = Standby(plan, None, self._reroute)
         """On the CPU, for the requests that the model's own device would answer wrongly."""
         self._auditor: Auditor | None = None
@@ -172,7 +172,7 @@ class Model:
     def room_for(self, inputs: Tensors, count: int) -> int | None:
         main = self.main
         layout = main.layouts.of(inputs) if main else None
-        if not (main and isinstance(layout, Layout)) or layout.kind is None:
+        if not (main and isinstance(layout, BatchLayout)) or layout.kind is None:
             return None
         # A split model must know where each request begins.
         if main.loaded.answers_each or self._is_distrusted:
@@ -187,7 +187,7 @@ class Model:
 
     def _offer(self, deployment: Deployment, request: Request) -> None:
         verdict = deployment.layouts.of(request.inputs)
-        if isinstance(verdict, Layout):
+        if isinstance(verdict, BatchLayout):
             if not request.suspect:
                 request.layout = verdict
             deployment.dispatcher.submit(request)
@@ -269,7 +269,7 @@ class Model:
             *(self.name, self._wanted.upper(), deployment.route.kind.upper(), reason),
         )
 
-    async def _land(self, routes: list[Route], plan: ModelPlan | None = None) -> Landing:
+    async def _land(self, routes: list[Route], plan: ModelPlan | None = None) -> LoadResult:
         landing = await land(plan or self.plan, routes, self.stats, self._reroute)
         self.checks = landing.checks or self.checks
         if landing.deployment:
@@ -291,7 +291,7 @@ class Model:
         self._tell_of_any_move()
         self.on_change()
 
-    async def _land_in_fp32(self) -> Landing:
+    async def _land_in_fp32(self) -> LoadResult:
         """Even under --no_fallback, and in the model's own framework, which no audit can doubt."""
         routes = [Route("cpu", str(own_framework(self.plan)))]
         return await self._land(routes, in_fp32_on_cpu(self.plan))
@@ -324,7 +324,7 @@ class Model:
         try:
             landing = await self._land(self._routes)
         except ServingError as error:
-            landing = Landing(refusals=[(self._wanted, error)])
+            landing = LoadResult(refusals=[(self._wanted, error)])
         if landing.deployment is None:
             log.warning(
                 "model %r stays on the CPU: %s", self.name, landing.reasons or "no device can"
@@ -341,7 +341,7 @@ class Model:
         finally:
             await asyncio.gather(old[0].stop(), standby.stop())
 
-    def _fall_back(self, landing: Landing, deployment: Deployment) -> None:
+    def _fall_back(self, landing: LoadResult, deployment: Deployment) -> None:
         self._fell_back_because = landing.reasons
         self._warn_of_fallback(deployment, landing.reasons)
         if (

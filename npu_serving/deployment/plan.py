@@ -7,10 +7,10 @@ from typing import NamedTuple
 from npu_serving.backends.interface import Backend
 from npu_serving.core.spec import ModelSpec
 from npu_serving.runtime.runner import FilesAtHand, MakeRoom
-from npu_serving.scheduling.batcher import Linger
+from npu_serving.scheduling.batcher import QueueDelay
 
 
-class Share(NamedTuple):
+class DeviceShare(NamedTuple):
     device: int | None
     """None is every one."""
     instances: int
@@ -29,7 +29,7 @@ class Placement:
     fallback: bool = True
     instances: int | None = None
     """On each device. None is two on a card, else one."""
-    shares: tuple[Share, ...] = ()
+    shares: tuple[DeviceShare, ...] = ()
     """A config's instance groups. With these, the ids above only bound the choice of devices."""
 
 
@@ -39,7 +39,7 @@ class ModelPlan:
     placement: Placement = field(default_factory=Placement)
     max_queue_size: int = 1024
     run_timeout: float = 60.0
-    linger: Linger | None = None
+    linger: QueueDelay | None = None
     joins_requests: bool = True
     """False where a config's own scheduler has formed the batches."""
     rows_are_declared: bool = False

@@ -12,7 +12,7 @@ from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.request import Joinable, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Reloading(Joinable):
         self.name = plan.spec.name
         self._folder = folder
         self._seen = seen
-        self.model = Model(plan)
+        self.model = DeployedModel(plan)
 
     @property
     def signature(self) -> Signature:
@@ -64,7 +64,7 @@ class Reloading(Joinable):
                 gc.collect()  # A copy's claims on cards go only with its last reference.
 
     async def _reload(self, plan: ModelPlan, is_linked: bool, on_swap: Callable[[], None]) -> None:
-        old, new = self.model, Model(plan, self.model.stats)
+        old, new = self.model, DeployedModel(plan, self.model.stats)
         async with AsyncExitStack() as on_failure:
             on_failure.push_async_callback(new.unload)
             await new.load()

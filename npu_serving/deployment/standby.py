@@ -10,7 +10,7 @@ from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import Deployment, LoopClock
-from npu_serving.deployment.fallback import Landing
+from npu_serving.deployment.fallback import LoadResult
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.dispatcher import Dispatcher
@@ -23,7 +23,7 @@ class Standby:
     def __init__(
         self,
         plan: ModelPlan,
-        land: Callable[[], Awaitable[Landing]] | None,
+        land: Callable[[], Awaitable[LoadResult]] | None,
         on_settled: Callable[[], None],
     ) -> None:
         """`land` is None where the model has nowhere else to go."""
@@ -53,7 +53,7 @@ class Standby:
         if self._land and self.is_possible and not (self._loading or self.deployment):
             self._loading = asyncio.create_task(self._load(self._land))
 
-    async def _load(self, land: Callable[[], Awaitable[Landing]]) -> None:
+    async def _load(self, land: Callable[[], Awaitable[LoadResult]]) -> None:
         try:
             landing = await land()
             if landing.deployment is None:

@@ -24,7 +24,7 @@ from npu_serving.formats.prototxt import SERVER_CONFIG
 log = logging.getLogger(__name__)
 
 
-class Vault:
+class DecryptedModel:
     def __init__(self, source: Path, key: bytes, cache_dir: Path, private_dir: Path | None) -> None:
         """`source` is a folder that either we or Paddle Serving encrypted."""
         sealed = file_named(source, SEALED)

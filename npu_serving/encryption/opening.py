@@ -8,7 +8,7 @@ from npu_serving.encryption.keys import read_key
 from npu_serving.formats.folder import SEALED, file_named
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.decrypted_model import Vault
+    from npu_serving.encryption.decrypted_model import DecryptedModel
 
 
 def key_for(folder: Path, key_file: Path | None) -> bytes | None:
@@ -19,9 +19,9 @@ def key_for(folder: Path, key_file: Path | None) -> bytes | None:
 
 def vault_for(
     folder: Path, key: bytes | None, cache_dir: Path, private_dir: Path | None
-) -> "Vault":
-    from npu_serving.encryption.decrypted_model import Vault
+) -> "DecryptedModel":
+    from npu_serving.encryption.decrypted_model import DecryptedModel
 
     if key is None:
         raise bad_setup(f"{folder} is encrypted; name its key with --model_key_file")
-    return Vault(folder, key, cache_dir, private_dir)
+    return DecryptedModel(folder, key, cache_dir, private_dir)

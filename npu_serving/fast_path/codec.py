@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import Bytes
-from npu_serving.core.request import PLAIN, Joinable, Terms
+from npu_serving.core.request import NO_OPTIONS, Joinable, RequestOptions
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
 
 
-class Call(Protocol):
+class FastCall(Protocol):
     body: Bytes
     timeout: float | None
 
@@ -18,10 +18,10 @@ class Call(Protocol):
     def gone(self) -> bool: ...
 
 
-class Guide(ABC):
+class Codec(ABC):
     """What a protocol knows of one kind of request. It must not keep its model alive."""
 
-    terms: Terms = PLAIN
+    terms: RequestOptions = NO_OPTIONS
     wanted: tuple[str, ...] = ()
     raw_kinds = ""
     """The kinds of NumPy type that its replies only copy."""

@@ -12,21 +12,21 @@ from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.request import Callers, Joinable, Outcome, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.codec import Call, Guide
-from npu_serving.fast_path.response_template import Encode, Encoded, Foundry
+from npu_serving.fast_path.codec import Codec, FastCall
+from npu_serving.fast_path.response_template import Encode, Encoded, ResponseTemplateCache
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.rows import has_rows
 from npu_serving.transport.connection import for_caller
 
 
-class Trip:
+class GroupRun:
     def __init__(
         self,
-        guide: Guide,
-        foundry: Foundry,
+        guide: Codec,
+        foundry: ResponseTemplateCache,
         model: Joinable,
         admission: Admission,
-        calls: list[Call],
+        calls: list[FastCall],
         stacked: Tensors,
     ) -> None:
         self._guide = guide
@@ -107,7 +107,7 @@ class Trip:
             send(call, body, json_length)
         self._count_successes(count)
 
-    def _ran_alone(self, call: Call, outcome: Outcome) -> None:
+    def _ran_alone(self, call: FastCall, outcome: Outcome) -> None:
         if isinstance(outcome, ServingError):
             self._fail(call, outcome)
             return
@@ -122,11 +122,11 @@ class Trip:
         except Exception as error:
             self._fail(call, error)
 
-    def _send(self, call: Call, reply: Encoded) -> None:
+    def _send(self, call: FastCall, reply: Encoded) -> None:
         self._guide.send(call, *reply)
         self._count_successes(1)
 
-    def _fail(self, call: Call, error: Exception) -> None:
+    def _fail(self, call: FastCall, error: Exception) -> None:
         self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1
         self._guide.fail(call, refusal)
 

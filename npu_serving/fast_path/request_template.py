@@ -31,7 +31,7 @@ class _Hole(NamedTuple):
     shape: Shape
 
 
-class Stencil:
+class RequestTemplate:
     def __init__(self, pieces: Sequence[bytes], inputs: Tensors, is_text: bool) -> None:
         self._holes = [_Hole(name, each.dtype, each.shape) for name, each in inputs.items()]
         self._read = _read_text if is_text else _read_raw
@@ -50,7 +50,9 @@ class Stencil:
             return None
 
 
-def cut_stencil(body: bytes, inputs: Tensors, decode: Callable[[bytes], Tensors]) -> Stencil | None:
+def cut_stencil(
+    body: bytes, inputs: Tensors, decode: Callable[[bytes], Tensors]
+) -> RequestTemplate | None:
     """`decode` is the long way, which gave `inputs`. The holes are guessed, and it proves them."""
     if not (inputs and are_plain_numbers(inputs)):
         return None
@@ -61,7 +63,7 @@ def cut_stencil(body: bytes, inputs: Tensors, decode: Callable[[bytes], Tensors]
         if is_cut and all(
             _gives(each, decode, weave(pieces, _fillings(each, is_text))) for each in trials
         ):
-            return Stencil(pieces, inputs, is_text)
+            return RequestTemplate(pieces, inputs, is_text)
     return None
 
 

@@ -18,7 +18,7 @@ _FEWEST_WORTH_A_BLANK = 3
 _LARGEST_REPLY = 64 << 10
 
 
-class _Mould(NamedTuple):
+class _ResponseTemplate(NamedTuple):
     holes: dict[str, Span]
     """By output, in the reply's order."""
     is_text: bool
@@ -34,12 +34,12 @@ class _Mould(NamedTuple):
         return list(map(b"".join, zip(*columns, strict=False)))
 
 
-class Foundry:
+class ResponseTemplateCache:
     """Keeps the mould of the last replies, since the next are nearly always like them."""
 
     def __init__(self) -> None:
         self._made_for: Hashable = None
-        self._mould: _Mould | None = None
+        self._mould: _ResponseTemplate | None = None
 
     def replies(self, encode: Encode, stacked: Tensors, count: int) -> list[Encoded]:
         """One for each index of the outputs' first axis."""
@@ -59,11 +59,11 @@ class Foundry:
         return list(zip(bodies, repeat(json_length))) if bodies else None
 
 
-def _proved_mould(encode: Encode, zeros: Tensors) -> _Mould | None:
+def _proved_mould(encode: Encode, zeros: Tensors) -> _ResponseTemplate | None:
     (blank, json_length), probes = encode(zeros), probes_like(zeros)
     stacked = {name: each[np.newaxis] for name, each in probes.items()}
     for is_text in (False, True):
-        mould = _Mould(_find_holes(encode, zeros, blank, is_text), is_text)
+        mould = _ResponseTemplate(_find_holes(encode, zeros, blank, is_text), is_text)
         cast = mould.cast(blank, stacked) if mould.holes else None
         if cast and (cast[0], json_length) == encode(probes):
             return mould

@@ -8,10 +8,10 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.codec import Call, Guide
-from npu_serving.fast_path.group_run import Trip
-from npu_serving.fast_path.request_template import Stencil, cut_stencil
-from npu_serving.fast_path.response_template import Foundry
+from npu_serving.fast_path.codec import Codec, FastCall
+from npu_serving.fast_path.group_run import GroupRun
+from npu_serving.fast_path.request_template import RequestTemplate, cut_stencil
+from npu_serving.fast_path.response_template import ResponseTemplateCache
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import for_caller
 
@@ -20,16 +20,16 @@ _MOST_LANES = 8
 _MISSES_BETWEEN_LESSONS = 1024
 
 
-class Express:
+class FastPath:
     """The lanes of one route, for calls whose meaning lies wholly in their bodies."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
-        self._lanes: list[_Lane] = []
+        self._lanes: list[_TemplateGroup] = []
         self._misses = 0
         self._is_departure_due = False
 
-    def take(self, call: Call) -> bool:
+    def take(self, call: FastCall) -> bool:
         # Even for a miss: the lanes must leave before its batch does, to be able to join it.
         if self._lanes and not self._is_departure_due:
             self._is_departure_due = True
@@ -48,32 +48,35 @@ class Express:
         self._misses = misses = self._misses + 1
         return misses > 1 and not (misses & (misses - 1) and misses % _MISSES_BETWEEN_LESSONS)
 
-    def learn(self, body: bytes, inputs: Tensors, guide: Guide) -> None:
+    def learn(self, body: bytes, inputs: Tensors, guide: Codec) -> None:
         """From a request that passed the protocol's checks.
 
         It counts from the next turn, so that the requests read with this one stay in its batch.
         """
         asyncio.get_running_loop().call_soon(self._open_lane, body, inputs, guide)
 
-    def _open_lane(self, body: bytes, inputs: Tensors, guide: Guide) -> None:
+    def _open_lane(self, body: bytes, inputs: Tensors, guide: Codec) -> None:
         model = _model_of(guide)
         if not model or model.room_for(inputs, 1) is None:
             return
         is_new = not any(lane.stencil.match(body) for lane in self._lanes)
         if is_new and (stencil := cut_stencil(body, inputs, guide.decode)):
             self._depart_all()  # The oldest lane may be about to go.
-            self._lanes = [_Lane(stencil, guide, Foundry(), [], []), *self._lanes][:_MOST_LANES]
+            self._lanes = [
+                _TemplateGroup(stencil, guide, ResponseTemplateCache(), [], []),
+                *self._lanes,
+            ][:_MOST_LANES]
 
     def _depart_all(self) -> None:
         self._is_departure_due = False
         for lane in [each for each in self._lanes if each.calls]:
             self._depart(lane)
 
-    def _depart(self, lane: "_Lane") -> None:
+    def _depart(self, lane: "_TemplateGroup") -> None:
         calls, fillings, lane.calls, lane.fillings = lane.calls, lane.fillings, [], []
         model, stacked = _model_of(lane.guide), lane.stencil.read(fillings)
         if model and stacked and self._admission.is_open:
-            if Trip(lane.guide, lane.foundry, model, self._admission, calls, stacked).start():
+            if GroupRun(lane.guide, lane.foundry, model, self._admission, calls, stacked).start():
                 return
             model = None
         if not model:
@@ -86,15 +89,15 @@ class Express:
 
 
 @dataclass(slots=True)
-class _Lane:
-    stencil: Stencil
-    guide: Guide
-    foundry: Foundry
-    calls: list[Call]
+class _TemplateGroup:
+    stencil: RequestTemplate
+    guide: Codec
+    foundry: ResponseTemplateCache
+    calls: list[FastCall]
     fillings: list[Sequence[bytes]]
 
 
-def _model_of(guide: Guide) -> Joinable | None:
+def _model_of(guide: Codec) -> Joinable | None:
     try:
         return guide.find_model()
     except ServingError:

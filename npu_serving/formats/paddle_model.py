@@ -9,7 +9,7 @@ from npu_serving.core.spec import Format, ModelFiles, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.formats import pir, program_desc
 from npu_serving.formats.damage import damaged
-from npu_serving.formats.program import Cut, Node, Program, Slots
+from npu_serving.formats.program import OperatorNode, Program, ProgramCut, Slots
 
 _SHAPE_ONLY = {"shape", "shape64", "size", "numel", "fill_any_like", "full_like"}
 _READ_ANYTHING = {"feed", "data", "if", "while"}
@@ -31,7 +31,7 @@ def _with_open_rows(tensor: TensorSpec) -> TensorSpec:
     return replace(tensor, shape=(OPEN, *tensor.shape[1:])) if tensor.shape else tensor
 
 
-def read_nodes(form: Format, staged: Path) -> list[Node]:
+def read_nodes(form: Format, staged: Path) -> list[OperatorNode]:
     """The operators of a program that `stage` laid out, each block's in the order that they run."""
     data, nodes = set[str](), []
 
@@ -53,7 +53,7 @@ def read_nodes(form: Format, staged: Path) -> list[Node]:
     return nodes
 
 
-def cut_program(form: Format, staged: Path, cuts: Mapping[int, Cut]) -> None:
+def cut_program(form: Format, staged: Path, cuts: Mapping[int, ProgramCut]) -> None:
     """Changes a program that `stage` laid out. `cuts` go by the places of their operators."""
     content = (pir if form is Format.PIR else program_desc).with_cuts(staged.read_bytes(), cuts)
     staged.unlink()  # It may be a link to the user's own file.

@@ -16,7 +16,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.core.text import read_text
 from npu_serving.formats.damage import damaged, unservable_tensor
-from npu_serving.formats.program import Cut, Node, Operator, Program, Slots, Variable
+from npu_serving.formats.program import Operator, OperatorNode, Program, ProgramCut, Slots, Variable
 
 _PARAMETER = "p"
 _PACK, _UNPACK = "0.combine", "0.split"
@@ -80,7 +80,7 @@ def rewritten(path: Path, *, for_paddle_3_2: bool) -> bytes:
     return orjson.dumps(document)
 
 
-def read_nodes(content: bytes) -> Iterator[Node]:
+def read_nodes(content: bytes) -> Iterator[OperatorNode]:
     """A list of tensors is given as its members."""
     program = orjson.loads(content)["program"]
     places = {id(op): place for place, op in enumerate(_main_block(program)["ops"])}
@@ -97,10 +97,12 @@ def read_nodes(content: bytes) -> Iterator[Node]:
             members[whole["%"]] = sum(slots(parts).values(), ())
     for op in _ops(program):
         if op["#"] not in (_PARAMETER, _PACK, _UNPACK):
-            yield Node(_kind(op), places.get(id(op)), _settings(op), slots(op["I"]), slots(op["O"]))
+            yield OperatorNode(
+                _kind(op), places.get(id(op)), _settings(op), slots(op["I"]), slots(op["O"])
+            )
 
 
-def with_cuts(content: bytes, cuts: Mapping[int, Cut]) -> bytes:
+def with_cuts(content: bytes, cuts: Mapping[int, ProgramCut]) -> bytes:
     document = orjson.loads(content)
     values = {str(value["%"]): value for op in _ops(document["program"]) for value in _results(op)}
     block, numbers = _main_block(document["program"]), count(max(map(int, values)) + 1)
@@ -123,7 +125,7 @@ def with_cuts(content: bytes, cuts: Mapping[int, Cut]) -> bytes:
         return add("data", [], like(own), **facts)
 
     for place, op in enumerate(block["ops"]):
-        cut = cuts.get(place, Cut({}, {}))
+        cut = cuts.get(place, ProgramCut({}, {}))
         # Through copies, since a value may be a feed or a fetch already.
         for own, name in cut.fetched.items():
             copy, column = add("assign", [{"%": int(own)}], like(own)), ("0.a_i32", next(columns))

@@ -57,7 +57,7 @@ Slots = Mapping[str | int, tuple[Variable, ...]]
 
 
 @dataclass(frozen=True)
-class Node:
+class OperatorNode:
     """An operator with its attributes and the types of its variables, for converting it."""
 
     kind: str
@@ -93,7 +93,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ProgramCut:
     """A change at one operator of the main block, which gives a program more inputs and outputs.
 
     Both mappings go from a variable's name to the name of the new tensor.

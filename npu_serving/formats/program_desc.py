@@ -16,7 +16,7 @@ from npu_serving.core.protobuf import Schema, message_classes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING
 from npu_serving.formats.damage import damaged, unservable_tensor
-from npu_serving.formats.program import Cut, Node, Operator, Program, Slots, Variable
+from npu_serving.formats.program import Operator, OperatorNode, Program, ProgramCut, Slots, Variable
 
 _ATTRIBUTE_VALUES = {
     0: (3, "int32", "i"),
@@ -90,7 +90,7 @@ def read_program(path: Path) -> Program:
     )
 
 
-def read_nodes(content: bytes) -> Iterator[Node]:
+def read_nodes(content: bytes) -> Iterator[OperatorNode]:
     blocks = messages()["Program"].FromString(content).blocks
     variables = {var.name: _variable(var) for block in blocks for var in block.vars}
 
@@ -103,12 +103,12 @@ def read_nodes(content: bytes) -> Iterator[Node]:
     for number, block in enumerate(blocks):
         for place, op in enumerate(block.ops):
             settings = _attributes(op)
-            yield Node(
+            yield OperatorNode(
                 op.type, None if number else place, settings, slots(op.inputs), slots(op.outputs)
             )
 
 
-def with_cuts(content: bytes, cuts: Mapping[int, Cut]) -> bytes:
+def with_cuts(content: bytes, cuts: Mapping[int, ProgramCut]) -> bytes:
     program = messages()["Program"].FromString(content)
     block, ops = program.blocks[0], list[Any]()
     types = {var.name: var.type for var in block.vars}
@@ -122,7 +122,7 @@ def with_cuts(content: bytes, cuts: Mapping[int, Cut]) -> bytes:
             op.attrs.add(name="col", type=0, i=next(columns[kind]))
 
     for place, op in enumerate(block.ops):
-        cut = cuts.get(place, Cut({}, {}))
+        cut = cuts.get(place, ProgramCut({}, {}))
         # Through copies, since a variable may be a feed or a fetch already.
         for own, name in cut.fetched.items():
             block.vars.add(name=name, type=types[own])

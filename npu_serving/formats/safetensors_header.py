@@ -13,7 +13,7 @@ _TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "f
 _TYPE_NAMES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {"U8": "uint8"}
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     type_name: str
     shape: Shape
     start: int
@@ -21,13 +21,13 @@ class Entry(NamedTuple):
     """Both are offsets in the file."""
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, TensorEntry]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
             header = json.loads(file.read(length) if length <= _LONGEST_HEADER else b"")
             entries = {
-                name: Entry(
+                name: TensorEntry(
                     _TYPE_NAMES.get(each["dtype"], each["dtype"].lower()),
                     tuple(map(int, each["shape"])),
                     *(8 + length + int(offset) for offset in each["data_offsets"]),

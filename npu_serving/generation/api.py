@@ -16,7 +16,7 @@ from npu_serving.core.spec import EngineOptions, default_cache_dir
 from npu_serving.deployment.plan import Placement
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.generation.checkpoint.files import fetch
-from npu_serving.generation.model import LanguageModel, Prepared
+from npu_serving.generation.model import LanguageModel, PreparedPrompt
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.prompts import Chat
 from npu_serving.generation.text.stream import Piece
@@ -154,7 +154,7 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prepared: Prepared) -> Iterator[Piece]:
+    def _run(self, prepared: PreparedPrompt) -> Iterator[Piece]:
         if not self._closing.alive:
             raise invalid("the model has been closed")
         pieces, caller = SimpleQueue[Piece | ServingError](), _Caller()

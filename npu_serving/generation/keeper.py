@@ -11,7 +11,7 @@ from npu_serving.core.backoff import growing_delays
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
-from npu_serving.generation.loader import Lander, Landing
+from npu_serving.generation.loader import DecoderLoader, LoadPlan
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.process import ModelProcess
 from npu_serving.generation.worker.jobs import Event
@@ -27,7 +27,7 @@ class Keeper:
     def __init__(
         self,
         plan: LanguagePlan,
-        lander: Lander,
+        lander: DecoderLoader,
         on_events: Callable[[list[Event]], None],
         on_change: Callable[[ServingError | None], None],
     ) -> None:
@@ -133,7 +133,7 @@ class Keeper:
             except Exception as error:
                 raise as_serving_error(error, Cause.UNSUPPORTED) from None
 
-    async def _load(self, landing: Landing) -> ModelProcess:
+    async def _load(self, landing: LoadPlan) -> ModelProcess:
         process = ModelProcess(landing, self._plan.run_timeout, self._on_events)
         self._processes.add(process)
         process.ended.add_done_callback(lambda _: self._processes.discard(process))

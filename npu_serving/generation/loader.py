@@ -13,14 +13,14 @@ from npu_serving.compiler import cache
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, bad_setup
 from npu_serving.core.snapshot import Snapshot
-from npu_serving.deployment.plan import Share
+from npu_serving.deployment.plan import DeviceShare
 from npu_serving.deployment.spread import spread
 from npu_serving.devices.card import Card
 from npu_serving.devices.cuda import has_driver
 from npu_serving.devices.discovery import Survey, survey
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch, home_of, read_object
 from npu_serving.generation.checkpoint.shares import Checkpoint
-from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.linking import hccl_bytes, hccl_environment, why_no_hccl
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.worker.decoder import BuiltDecoder
@@ -36,7 +36,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "seq_length", "n_positions")
 
 
 @dataclass(frozen=True)
-class Landing:
+class LoadPlan:
     open: Callable[[], Decoder]
     """Pickled, and called in the worker."""
     devices: list[Device]
@@ -53,7 +53,7 @@ class Landing:
         return list(dict.fromkeys(map(str, self.devices)))
 
 
-class Lander:
+class DecoderLoader:
     def __init__(self, plan: LanguagePlan, keeps_files: bool = False) -> None:
         """Raises ServingError for any mistake that the files or the flags can show.
 
@@ -95,7 +95,7 @@ class Lander:
         for adapter in self._checkpoint.adapters:
             adapter.tensors.close()
 
-    def land(self, kind: str, devices: list[Device] | None = None) -> Landing:
+    def land(self, kind: str, devices: list[Device] | None = None) -> LoadPlan:
         """`devices` is one of `choices`, by default the first."""
         plan = self._plan
         options = replace(plan.options, spins=self._devices == 1)
@@ -129,7 +129,7 @@ class Lander:
             cards,
         )
         explain = partial(self._explain, layout, devices)
-        return Landing(
+        return LoadPlan(
             opener, devices, layout.precision, layout.context, environment, explain, discard
         )
 
@@ -145,7 +145,7 @@ class Lander:
             placement.npu_ids not in (None, "auto") or placement.runtime_ids or placement.shares
         )
         if (count > 1 or (failed_at and kind == self.wanted)) and not is_named:
-            placement = replace(placement, npu_ids=None, shares=(Share(None, 1),))
+            placement = replace(placement, npu_ids=None, shares=(DeviceShare(None, 1),))
         found = list(spread(kind, placement))
         if kind == "gpu":
             from npu_serving.backends.onnxruntime.gpu import check_installation
@@ -168,7 +168,7 @@ class Lander:
         starts = range(len(found) if failed_at else 1)
         return [sorted((ranked * 2)[at : at + count], key=found.index) for at in starts]
 
-    def _land_export(self, kind: str, devices: list[Device] | None) -> Landing:
+    def _land_export(self, kind: str, devices: list[Device] | None) -> LoadPlan:
         assert self._export
         if kind == "npu":
             message = (
@@ -184,7 +184,7 @@ class Lander:
             ExportedDecoder, plan.name, options, self._export, plan.language.max_streams, device
         )
         precision = f"fp{8 * next(iter(self._export.pasts.values())).dtype.itemsize}"
-        return Landing(opener, [device], precision, self._context(own))
+        return LoadPlan(opener, [device], precision, self._context(own))
 
     def _context(self, own: int | None) -> int:
         asked = self._plan.language.max_context
@@ -193,13 +193,13 @@ class Lander:
         # A fallback keeps the limit that its callers have met on the card.
         return asked or min(own or 2048, _USUAL_CONTEXT[self.wanted])
 
-    def _layout(self, kind: str) -> Layout:
+    def _layout(self, kind: str) -> DecoderLayout:
         language, shape = self._plan.language, self._checkpoint.shape
         precision = self._plan.options.precision or ("fp32" if kind == "cpu" else "fp16")
         sizes = (language.tensor_model_parallel_size, language.pipeline_model_parallel_size)
         is_half = precision == "fp16" or (precision == "int8" and kind != "cpu")
         ranks, stages = sizes if kind == self.wanted else (1, 1)
-        return Layout(
+        return DecoderLayout(
             shape,
             precision,
             is_half,
@@ -210,7 +210,7 @@ class Lander:
         )
 
     def _check_room(
-        self, layout: Layout, devices: list[Device], host: Survey | None = None
+        self, layout: DecoderLayout, devices: list[Device], host: Survey | None = None
     ) -> None:
         if devices[0].kind == "cpu":
             needed = layout.weight_bytes * len(devices)
@@ -223,7 +223,7 @@ class Lander:
         elif (least := self._least_free(devices, host)) and layout.needed_bytes > least[0]:
             raise NoRoom(Cause.UNAVAILABLE, layout.why_not_fit(*least))
 
-    def _explain(self, layout: Layout, devices: list[Device]) -> str:
+    def _explain(self, layout: DecoderLayout, devices: list[Device]) -> str:
         """For a load that ran out of memory all the same, as the estimate is not exact."""
         free, where = self._least_free(devices) or (layout.needed_bytes, "")
         return layout.why_not_fit(free, where or f"{devices[0]}, at a guess,")
@@ -241,7 +241,7 @@ class Lander:
         return min(known, default=None)
 
     def _build(
-        self, layout: Layout, devices: list[Device]
+        self, layout: DecoderLayout, devices: list[Device]
     ) -> tuple[Path, Mapping[str, str], Callable[[], None] | None]:
         from npu_serving.generation.graph import building, compiling
 

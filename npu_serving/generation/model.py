@@ -20,15 +20,15 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.keeper import Keeper
-from npu_serving.generation.loader import Lander
+from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguagePlan
-from npu_serving.generation.parameters import Limits, read_parameters
+from npu_serving.generation.parameters import TokenLimits, read_parameters
 from npu_serving.generation.process import ModelProcess
 from npu_serving.generation.prompts import Chat, tokens_of
 from npu_serving.generation.text.stream import Piece, TextStream
 from npu_serving.generation.text.templates import template_for
 from npu_serving.generation.text.tokenizer import Tokenizer
-from npu_serving.generation.worker.jobs import Event, Job
+from npu_serving.generation.worker.jobs import Event, GenerationJob
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
 from npu_serving.scheduling.traffic import SECONDS, Histogram, Traffic
@@ -39,15 +39,15 @@ _MOST_WORKERS_LOST = 3
 
 
 @dataclass(frozen=True)
-class Prepared:
-    job: Job
+class PreparedPrompt:
+    job: GenerationJob
     stops: tuple[str, ...]
     continues_text: bool
 
 
 @dataclass
 class _Open:
-    job: Job
+    job: GenerationJob
     text: TextStream
     caller: Caller
     deadline: float
@@ -64,7 +64,7 @@ class _Open:
 
 class LanguageModel:
     tokenizer: Tokenizer
-    limits: Limits
+    limits: TokenLimits
     keeper: Keeper
 
     def __init__(self, plan: LanguagePlan) -> None:
@@ -92,7 +92,7 @@ class LanguageModel:
         self.keeper = Keeper(self.plan, self._lander, self._take, self._follow)
         await self.keeper.start()
         process = self.keeper.process
-        self.limits = Limits(
+        self.limits = TokenLimits(
             process.landing.context, process.vocabulary, self._ends, self._defaults
         )
 
@@ -103,7 +103,9 @@ class LanguageModel:
             await self.keeper.stop()
             await in_background(self._lander.close)
 
-    async def prepare(self, prompt: Any, given: Mapping[str, Any], adapter: str | None) -> Prepared:
+    async def prepare(
+        self, prompt: Any, given: Mapping[str, Any], adapter: str | None
+    ) -> PreparedPrompt:
         """Raises ServingError for a request that is wrong. `prompt` is a Chat, a text or tokens."""
         if adapter is not None and adapter not in self.adapters:
             message = (
@@ -119,10 +121,12 @@ class LanguageModel:
         # These are left out of the text, where the other stop strings are looked for.
         ends = asked.end_tokens | {specials[stop] for stop in asked.stops if stop in specials}
         number = None if adapter is None else self.adapters.index(adapter)
-        job = Job(0, tokens, asked.most_tokens, asked.sampling, ends, number)
-        return Prepared(job, asked.stops, not is_chat)
+        job = GenerationJob(0, tokens, asked.most_tokens, asked.sampling, ends, number)
+        return PreparedPrompt(job, asked.stops, not is_chat)
 
-    def start(self, prepared: Prepared, caller: Caller, deadline: float, listen: Listener) -> None:
+    def start(
+        self, prepared: PreparedPrompt, caller: Caller, deadline: float, listen: Listener
+    ) -> None:
         """`deadline` is for its first token."""
         if self.keeper.fault:
             listen(self.keeper.fault)
@@ -140,8 +144,8 @@ class LanguageModel:
             elif not self._has_suspects:
                 self._order(self._open[job.key])
 
-    def _read(self) -> Lander:
-        lander = Lander(self.plan, keeps_files=True)
+    def _read(self) -> DecoderLoader:
+        lander = DecoderLoader(self.plan, keeps_files=True)
         named = self.plan.language.tokenizer_name_or_path
         self.tokenizer = Tokenizer(fetch(named, with_weights=False) if named else lander.home)
         self._template = template_for(self.plan.language, self.tokenizer)
@@ -302,7 +306,7 @@ class LanguageModel:
             each.listen(last)
 
 
-def _input_of(job: Job) -> tuple[Tensors, str]:
+def _input_of(job: GenerationJob) -> tuple[Tensors, str]:
     """Returns the prompt and the other terms by which the quarantine knows a job."""
     return {"prompt": np.array([job.prompt])}, repr(replace(job, key=0, prompt=(), most_tokens=0))
 

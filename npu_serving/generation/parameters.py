@@ -43,7 +43,7 @@ def refusal(parameter: str, message: str, code: str | None = None) -> BadParamet
 
 
 @dataclass(frozen=True)
-class Limits:
+class TokenLimits:
     context: int
     vocabulary: int
     end_tokens: frozenset[int]
@@ -78,7 +78,9 @@ class Parameters:
     end_tokens: frozenset[int]
 
 
-def read_parameters(given: Mapping[str, Any], limits: Limits, prompt_length: int) -> Parameters:
+def read_parameters(
+    given: Mapping[str, Any], limits: TokenLimits, prompt_length: int
+) -> Parameters:
     """None is as good as absent."""
     asked = {name: checked(name, value) for name, value in given.items() if value is not None}
     defaults = limits.defaults
@@ -129,7 +131,7 @@ def checked(name: str, value: Any, called: str | None = None) -> Any:
     return value
 
 
-def _most_tokens(asked: Mapping[str, Any], limits: Limits, prompt_length: int) -> int:
+def _most_tokens(asked: Mapping[str, Any], limits: TokenLimits, prompt_length: int) -> int:
     name = "max_new_tokens" if "max_new_tokens" in asked else "max_length"
     if name not in asked:
         left = max(limits.defaults.get("max_length", 0) - prompt_length, 0)
@@ -162,7 +164,7 @@ def read_stops(value: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
-def _biases(value: Any, limits: Limits) -> dict[int, float]:
+def _biases(value: Any, limits: TokenLimits) -> dict[int, float]:
     try:
         biases = {int(token): float(bias) for token, bias in value.items()}
     except (AttributeError, TypeError, ValueError, OverflowError):

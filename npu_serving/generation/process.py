@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_serving.core.errors import ServingError
-from npu_serving.generation.loader import Landing
-from npu_serving.generation.worker.jobs import Event, Job
+from npu_serving.generation.loader import LoadPlan
+from npu_serving.generation.worker.jobs import Event, GenerationJob
 from npu_serving.runtime.line_child import LineChild
 
 _LOAD_SECONDS = 1800
@@ -15,7 +15,7 @@ _AFTER_A_FAULT_SECONDS = 3
 
 class ModelProcess(LineChild):
     def __init__(
-        self, landing: Landing, run_timeout: float, on_events: Callable[[list[Event]], None]
+        self, landing: LoadPlan, run_timeout: float, on_events: Callable[[list[Event]], None]
     ) -> None:
         super().__init__(f"the worker on {', '.join(landing.device_names)}")
         self.landing = landing
@@ -46,14 +46,14 @@ class ModelProcess(LineChild):
         await self._ask("memory", None)
         return self.memory
 
-    def add(self, job: Job) -> None:
+    def add(self, job: GenerationJob) -> None:
         if not self.fault.done():
             self._send(("add", job))
             self._jobs.add(job.key)
             self._idle.clear()
             self._expect_steps(True)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: GenerationJob) -> None:
         self._send(("cancel", job.key))
         self._jobs.discard(job.key)
         if not self._jobs:

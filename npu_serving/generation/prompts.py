@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npu_serving.core.errors import quoted
-from npu_serving.generation.parameters import Limits, refusal
+from npu_serving.generation.parameters import TokenLimits, refusal
 from npu_serving.generation.text.templates import Template
 from npu_serving.generation.text.tokenizer import PIECE, Tokenizer
 
@@ -22,7 +22,7 @@ class Chat:
 
 
 def tokens_of(
-    prompt: Any, tokenizer: Tokenizer, template: Template | None, limits: Limits
+    prompt: Any, tokenizer: Tokenizer, template: Template | None, limits: TokenLimits
 ) -> list[int]:
     """`prompt` is a Chat, a text, or tokens."""
     parameter = "messages" if isinstance(prompt, Chat) else "prompt"
@@ -42,7 +42,7 @@ def tokens_of(
 
 
 def _chat_tokens(
-    chat: Chat, tokenizer: Tokenizer, template: Template | None, limits: Limits
+    chat: Chat, tokenizer: Tokenizer, template: Template | None, limits: TokenLimits
 ) -> list[int]:
     if template is None:
         raise refusal(
@@ -97,7 +97,7 @@ def _is_text(part: Any) -> bool:
     )
 
 
-def _check_length(text: str, tokenizer: Tokenizer, limits: Limits, parameter: str) -> None:
+def _check_length(text: str, tokenizer: Tokenizer, limits: TokenLimits, parameter: str) -> None:
     is_past_any = len(text) > max(limits.context * _MOST_CHARACTERS_A_TOKEN, PIECE)
     if is_past_any or tokenizer.has_far_more(text, limits.context):
         raise limits.too_long(f"the prompt has {len(text)} characters", parameter)

@@ -15,7 +15,7 @@ from npu_serving.cann.acl import Acl
 from npu_serving.core.children import Interrupted
 from npu_serving.core.errors import ServingError
 from npu_serving.devices.probe import answer, ask
-from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.graph.manifest import Leg, read_manifest
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _SECONDS = 600
 """AscendCL reads each file whole."""
 
 
-def working_memory(folder: Path, layout: Layout, environment: Mapping[str, str]) -> int:
+def working_memory(folder: Path, layout: DecoderLayout, environment: Mapping[str, str]) -> int:
     """Returns the bytes on the card that needs the most, or 0 if AscendCL cannot tell."""
     try:
         is_small, sizes = ask("AscendCL", __name__, str(folder), timeout=_SECONDS, env=environment)
@@ -46,7 +46,7 @@ def working_memory(folder: Path, layout: Layout, environment: Mapping[str, str])
     )
 
 
-def _resident_inputs(leg: Leg, layout: Layout) -> int:
+def _resident_inputs(leg: Leg, layout: DecoderLayout) -> int:
     """Returns the bytes of a graph's cache and weight inputs, which the layout already counts."""
     weights = sum(math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in leg.stored)
     return weights + leg.lanes * layout.lane_bytes

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.core.datatypes import dtype_in_config, name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.request import ALONE, Layout, with_parameters_of
+from npu_serving.core.request import ALONE, BatchLayout, with_parameters_of
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Shape, Tensors
 from npu_serving.formats.triton.schema import Config, word
@@ -55,7 +55,7 @@ class Contract:
         }
         self._layout = lru_cache(maxsize=1024)(self._work_out_layout)
 
-    def layout_of(self, inputs: Tensors) -> Layout:
+    def layout_of(self, inputs: Tensors) -> BatchLayout:
         """Raises ServingError unless the model takes these inputs."""
         return self._layout(*[(name, each.dtype, each.shape) for name, each in inputs.items()])
 
@@ -82,7 +82,7 @@ class Contract:
             message = f"model {self.name!r} gave {got}, which its config's reshape does not fit"
             raise ServingError(Cause.ENGINE, message) from None
 
-    def _work_out_layout(self, *sent: _Sent) -> Layout:
+    def _work_out_layout(self, *sent: _Sent) -> BatchLayout:
         for each in sent:
             self._check_input(*each)
         names = [name for name, _, _ in sent]
@@ -106,7 +106,7 @@ class Contract:
                 f"and at least 1, but got {count}"
             )
         kind = sorted((name, () if name in self._ragged else shape[1:]) for name, _, shape in sent)
-        return Layout(count, tuple(kind), self.max_rows)
+        return BatchLayout(count, tuple(kind), self.max_rows)
 
     def _check_input(self, name: str, dtype: np.dtype[Any], shape: Shape) -> None:
         if (spec := self.inputs.get(name)) is None:

@@ -8,10 +8,10 @@ from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.request import Request
 from npu_serving.models.contract import Contract
 from npu_serving.models.custom_metrics import CustomMetrics
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 
 
-class Row(NamedTuple):
+class IndexRow(NamedTuple):
     """Of the index. A model that was never loaded has only a name."""
 
     name: str
@@ -20,7 +20,7 @@ class Row(NamedTuple):
     reason: str = ""
 
 
-class Catalog(ABC):
+class ModelRegistry(ABC):
     def __init__(self) -> None:
         self.custom_metrics = CustomMetrics()
         self.changes = 0
@@ -29,25 +29,25 @@ class Catalog(ABC):
         """Further names for OpenAI's clients, such as a model's whole name on the hub."""
 
     @abstractmethod
-    def versions(self, name: str) -> Mapping[int, Served]:
+    def versions(self, name: str) -> Mapping[int, ServedModel]:
         """Those that are loaded."""
 
     @abstractmethod
-    def index(self) -> list[Row]:
+    def index(self) -> list[IndexRow]:
         """A repository's folders are those that the last `scan` found."""
 
     async def scan(self) -> ServingError | None:
         """Looks at which models are on disk. Gives the reason if some cannot be listed."""
         return None
 
-    def rows_of(self, name: str) -> list[Row]:
+    def rows_of(self, name: str) -> list[IndexRow]:
         """Those that have a state."""
         return [row for row in self.index() if row.name == name]
 
     @abstractmethod
-    def served(self) -> list[Served]: ...
+    def served(self) -> list[ServedModel]: ...
 
-    def find(self, name: str, version: str = "") -> Served:
+    def find(self, name: str, version: str = "") -> ServedModel:
         """With no version, the highest."""
         versions = self.versions(name)
         number = version_number(version) if version else max(versions, default=0)
@@ -59,7 +59,7 @@ class Catalog(ABC):
         self,
         name: str,
         version: str,
-        use: Callable[[Served], None],
+        use: Callable[[ServedModel], None],
         fail: Callable[[ServingError], None],
     ) -> None:
         """As `find`, but a catalog that loads on demand answers once it has."""

@@ -12,7 +12,7 @@ from npu_serving.core.request import Joinable, Outcome, Request
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.models.contract import Contract
-from npu_serving.models.kinds.base import Engine
+from npu_serving.models.kinds.base import ModelKind
 from npu_serving.scheduling.reply_cache import Replies
 from npu_serving.scheduling.traffic import traffic_of
 
@@ -32,11 +32,11 @@ class _Visit:
     cache_key: bytes | None = None
 
 
-class Served(Joinable):
+class ServedModel(Joinable):
     def __init__(
         self,
         version: int,
-        engine: Engine,
+        engine: ModelKind,
         labels: Mapping[str, Labels] | None = None,
         replies: Replies | None = None,
     ) -> None:
@@ -52,7 +52,7 @@ class Served(Joinable):
         self.contract = Contract(self.config, engine.limits_rows, shapeless)
         self.in_flight = 0
         self.used_at = time.monotonic()
-        self.elders: list[Served] = []
+        self.elders: list[ServedModel] = []
         """Copies that this has replaced, which see their own sequences to the end."""
         self._replies = replies if self.config.response_cache.enable else None
 

@@ -8,7 +8,7 @@ import numpy as np
 from npu_serving.core.tensors import lod_key
 from npu_serving.pipeline.channel import ChannelData, holds_arrays
 from npu_serving.pipeline.op import Op
-from npu_serving.protocols.pipeline.codec import Query, Reply
+from npu_serving.protocols.pipeline.codec import PipelineReply, Query
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode
 from npu_serving.protocols.pipeline.tensors import read_tensor
 from npu_serving.protocols.pipeline.text_arrays import array_text
@@ -40,9 +40,11 @@ class ResponseOp(Op):
     def pack_response_package(self, channeldata: ChannelData) -> Any:
         """Gives a Response."""
         if channeldata.prod_error_code is not None:
-            reply = Reply([], [], channeldata.prod_error_code, channeldata.prod_error_info or "")
+            reply = PipelineReply(
+                [], [], channeldata.prod_error_code, channeldata.prod_error_info or ""
+            )
         elif channeldata.error_code:
-            reply = Reply([], [], channeldata.error_code, channeldata.error_info or "")
+            reply = PipelineReply([], [], channeldata.error_code, channeldata.error_info or "")
         else:
             reply = pack(channeldata.parse())
         return reply.as_message()
@@ -68,9 +70,9 @@ def _unpack(request: Any) -> dict[str, Any]:
     return data
 
 
-def pack(data: dict[str, Any]) -> Reply:
+def pack(data: dict[str, Any]) -> PipelineReply:
     """Strings as they are, or else arrays as their `repr`; never a mix."""
-    reply = Reply([], [])
+    reply = PipelineReply([], [])
     is_text = all(isinstance(value, str) for value in data.values()) or not holds_arrays(data)
     for key, value in data.items():
         if is_text and not isinstance(value, str):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_serving.pipeline.plan import ModelOrder
+from npu_serving.pipeline.plan import ModelRef
 from npu_serving.settings.config_file import parse_settings
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.resolve import settle
@@ -31,7 +31,7 @@ IDLE_KEYS = {
 class Launch:
     flags: dict[str, Any] = field(default_factory=dict)
     """Those of `serve`. They win over the script's own settings."""
-    early_models: list[ModelOrder] = field(default_factory=list)
+    early_models: list[ModelRef] = field(default_factory=list)
     """Those that the script asked for before it started to serve."""
 
 

@@ -15,10 +15,18 @@ from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.executor.routes import add_json_service
 from npu_serving.pipeline.executor.start import serve_pipeline
-from npu_serving.pipeline.plan import MESSAGE, Handler, ModelOrder, Node, PipelinePlan, Seat, lanes
+from npu_serving.pipeline.plan import (
+    MESSAGE,
+    Handler,
+    ModelRef,
+    OpNode,
+    PipelinePlan,
+    ReplicaIndex,
+    lanes,
+)
 from npu_serving.pipeline.predictor import LocalPredictor
 from npu_serving.pipeline.worker.copies import own_copy
-from npu_serving.pipeline.worker.job import Job
+from npu_serving.pipeline.worker.job import OpJob
 from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import model_plans
 
@@ -70,9 +78,9 @@ class ModelService:
         if "model" not in self._flags:
             raise ServingError(Cause.BAD_SETUP, "call load_model_config() before run_web_service()")
         settings = launch.model_settings(self._flags, "WebService")
-        order = ModelOrder(settings)
+        order = ModelRef(settings)
         copy_for = partial(_copy_for, self, order)
-        node = Node(self.name, (MESSAGE,), copy_for, settings.request_timeout, order)
+        node = OpNode(self.name, (MESSAGE,), copy_for, settings.request_timeout, order)
         plan = PipelinePlan(
             self.name,
             [node],
@@ -115,7 +123,7 @@ class ModelService:
         return {name: values.tolist() for name, values in fetch_map.items()}
 
 
-def _copy_for(service: ModelService, order: ModelOrder, seat: Seat) -> Callable[[], Handler]:
+def _copy_for(service: ModelService, order: ModelRef, seat: ReplicaIndex) -> Callable[[], Handler]:
     own = service if seat.is_first else own_copy(service, [getattr(service, "_server", None)])
 
     def set_up() -> Handler:
@@ -126,7 +134,7 @@ def _copy_for(service: ModelService, order: ModelOrder, seat: Seat) -> Callable[
     return set_up
 
 
-def _answer(service: ModelService, job: Job) -> Mapping[str, Any]:
+def _answer(service: ModelService, job: OpJob) -> Mapping[str, Any]:
     answer = service.get_prediction(SimpleNamespace(json=read_whole_json(job.values[MESSAGE])))
     return {service.name: json.dumps(answer, sort_keys=True, default=_plain).encode()}
 

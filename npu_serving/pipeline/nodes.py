@@ -12,11 +12,11 @@ from npu_serving.pipeline import launch
 from npu_serving.pipeline.client import PipelineClient
 from npu_serving.pipeline.config import ConfigReader, LocalConfig, OpConfig, device_flags
 from npu_serving.pipeline.op import Op
-from npu_serving.pipeline.plan import Handler, ModelOrder, Node, Seat
+from npu_serving.pipeline.plan import Handler, ModelRef, OpNode, ReplicaIndex
 from npu_serving.pipeline.predictor import LocalPredictor
 from npu_serving.pipeline.worker.copies import own_copy
 from npu_serving.pipeline.worker.handlers import OpHandler
-from npu_serving.scheduling.batcher import Linger
+from npu_serving.scheduling.batcher import QueueDelay
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class NodeMaker:
     packs_for: str | None
     request_timeout: float
 
-    def make(self, op: Op, document: object, needs: tuple[str, ...]) -> tuple[Node, OpConfig]:
+    def make(self, op: Op, document: object, needs: tuple[str, ...]) -> tuple[OpNode, OpConfig]:
         path = f"op.{op.name}."
         if not isinstance(document, dict):
             raise self.reader.wrong(path[:-1], "expected lines of the form `name: value`")
@@ -49,7 +49,7 @@ class NodeMaker:
             connect = partial(_local_client, model)
             config.fetch_list = local.fetch_list or config.fetch_list
         patience = config.timeout / 1000 + _GRACE_SECONDS
-        node = Node(
+        node = OpNode(
             op.name,
             needs,
             partial(self._copy_for, op, config, local, connect),
@@ -59,7 +59,7 @@ class NodeMaker:
         )
         return node, config
 
-    def _model(self, config: OpConfig, local: LocalConfig, path: str) -> ModelOrder:
+    def _model(self, config: OpConfig, local: LocalConfig, path: str) -> ModelRef:
         if not Path(local.model_config or "").expanduser().exists():
             problem = f"there is no {local.model_config!r} in {Path.cwd()}"
             raise self.reader.wrong(f"{path}local_service_conf.model_config", problem)
@@ -76,9 +76,9 @@ class NodeMaker:
         if not own.get("use_trt"):
             own.pop("min_subgraph_size", None)
         lingers = config.batch_size > 1 and config.auto_batching_timeout > 0
-        return ModelOrder(
+        return ModelRef(
             launch.model_settings(own, f"{self.reader.source}: {path[:-1]}", self.flags),
-            Linger(config.auto_batching_timeout / 1000, config.batch_size) if lingers else None,
+            QueueDelay(config.auto_batching_timeout / 1000, config.batch_size) if lingers else None,
         )
 
     def _remote(self, config: OpConfig, path: str) -> Callable[[], Any]:
@@ -88,7 +88,12 @@ class NodeMaker:
         return partial(_remote_client, config)
 
     def _copy_for(
-        self, op: Op, config: OpConfig, local: LocalConfig, connect: Callable[[], Any], seat: Seat
+        self,
+        op: Op,
+        config: OpConfig,
+        local: LocalConfig,
+        connect: Callable[[], Any],
+        seat: ReplicaIndex,
     ) -> Callable[[], Handler]:
         own = op if seat.is_first else own_copy(op, self.all_ops)
 
@@ -124,7 +129,7 @@ def _warn_of_unknown_fetches(op: Op) -> None:
             )
 
 
-def _local_client(model: ModelOrder | None) -> LocalPredictor | None:
+def _local_client(model: ModelRef | None) -> LocalPredictor | None:
     if model is None:
         return None
     predictor = LocalPredictor()

@@ -5,23 +5,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from npu_serving.pipeline.worker.job import Job
-from npu_serving.scheduling.batcher import Linger
+from npu_serving.pipeline.worker.job import OpJob
+from npu_serving.scheduling.batcher import QueueDelay
 from npu_serving.settings.flags import Settings
 
 MESSAGE = "@message"
 """The name of the value that holds the request."""
 
-Handler: TypeAlias = Callable[[Job], Mapping[str, Any]]
+Handler: TypeAlias = Callable[[OpJob], Mapping[str, Any]]
 """Does one job, and gives values by name. The server passes them on without opening them."""
 
 
-class ModelOrder(NamedTuple):
+class ModelRef(NamedTuple):
     settings: Settings
-    linger: Linger | None = None
+    linger: QueueDelay | None = None
 
 
-class Seat(NamedTuple):
+class ReplicaIndex(NamedTuple):
     """Which of an op's objects this is."""
 
     process: int | None
@@ -31,37 +31,37 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class OpNode:
     name: str
     needs: tuple[str, ...]
-    copy_for: Callable[[Seat], Callable[[], Handler]]
+    copy_for: Callable[[ReplicaIndex], Callable[[], Handler]]
     """In the worker: first copies the user's object, and then, when called again, sets it up."""
     patience: float
     """Seconds without a sign of life after which it counts as hung."""
-    model: ModelOrder | None = None
+    model: ModelRef | None = None
     endpoints: Sequence[str] = ()
 
 
-HostPlan: TypeAlias = Sequence[tuple[Node, Seat]]
+HostPlan: TypeAlias = Sequence[tuple[OpNode, ReplicaIndex]]
 """One worker process. Each entry is a lane: a thread that does one job at a time."""
 
 
 @dataclass(frozen=True)
 class PipelinePlan:
     name: str
-    nodes: Sequence[Node]
+    nodes: Sequence[OpNode]
     """Each after those that it needs. The last gives the result."""
     hosts: Sequence[HostPlan]
     in_flight: int
     queue_size: int
-    packer: Node | None = None
+    packer: OpNode | None = None
     """A user's ResponseOp, which is given errors too."""
     attempts: int = 1
     """For a request that times out."""
-    other_models: Sequence[ModelOrder] = field(default_factory=list)
+    other_models: Sequence[ModelRef] = field(default_factory=list)
     trace_file: Path | None = None
     summary_seconds: float | None = None
 
 
-def lanes(node: Node, count: int, process: int | None = None) -> HostPlan:
-    return [(node, Seat(process, index == 0)) for index in range(count)]
+def lanes(node: OpNode, count: int, process: int | None = None) -> HostPlan:
+    return [(node, ReplicaIndex(process, index == 0)) for index in range(count)]

@@ -14,7 +14,7 @@ from npu_serving.pipeline.ends import RequestOp, ResponseOp
 from npu_serving.pipeline.log_files import log_folder
 from npu_serving.pipeline.nodes import NodeMaker
 from npu_serving.pipeline.op import Op
-from npu_serving.pipeline.plan import MESSAGE, HostPlan, Node, PipelinePlan, lanes
+from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan, lanes
 from npu_serving.pipeline.worker.handlers import PACKER, UNPACKER, pack_with, unpack_with
 from npu_serving.scheduling.graph import in_order
 from npu_serving.server.server import ServerOptions
@@ -103,16 +103,18 @@ def _needs(op: Op, first: str) -> tuple[str, ...]:
     return tuple(first if isinstance(each, RequestOp) else each.name for each in op.get_input_ops())
 
 
-def _end(name: str, op: Op, hook: Any, handle: Callable[..., Any], patience: float) -> Node | None:
+def _end(
+    name: str, op: Op, hook: Any, handle: Callable[..., Any], patience: float
+) -> OpNode | None:
     """None where the hook is our own, which needs no lane: the op beside it does that work."""
     if getattr(getattr(op, hook.__name__), "__func__", None) is hook:
         return None
     needs = (MESSAGE,) if name == UNPACKER else (op.get_input_ops()[0].name,)
-    return Node(name, needs, lambda _: lambda: partial(handle, op), patience)
+    return OpNode(name, needs, lambda _: lambda: partial(handle, op), patience)
 
 
 def _hosts(
-    top: TopConfig, dag: DagConfig, ops: Sequence[tuple[Node, OpConfig]], ends: Sequence[Node]
+    top: TopConfig, dag: DagConfig, ops: Sequence[tuple[OpNode, OpConfig]], ends: Sequence[OpNode]
 ) -> list[HostPlan]:
     if top.build_dag_each_worker:
         nodes = [*ends, *(node for node, _ in ops)]

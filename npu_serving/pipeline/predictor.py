@@ -14,7 +14,7 @@ from npu_serving.core.spec import Format, Signature, TensorSpec
 from npu_serving.core.tensors import Array, Tensors, lod_key, lod_levels
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.feeds import checked_inputs, with_open_images
-from npu_serving.pipeline.plan import ModelOrder
+from npu_serving.pipeline.plan import ModelRef
 from npu_serving.pipeline.worker import model_calls
 from npu_serving.pipeline.worker.job import CURRENT_JOB
 from npu_serving.settings.resolve import model_plans
@@ -44,7 +44,7 @@ class LocalPredictor:
     def __init__(self) -> None:
         self.feed_names_: list[str] = []
         self.fetch_names_: list[str] = []
-        self._order: ModelOrder | None = None
+        self._order: ModelRef | None = None
         self._link: _Link | None = None
         self._in_paddle: _Link | None = None
 
@@ -80,9 +80,9 @@ class LocalPredictor:
             "use_ascend_cl": use_ascend_cl,
         }
         launch.warn_of_idle("LocalPredictor", {"use_profile": use_profile, **others})
-        self.load(ModelOrder(launch.model_settings(flags, "LocalPredictor")))
+        self.load(ModelRef(launch.model_settings(flags, "LocalPredictor")))
 
-    def load(self, order: ModelOrder) -> None:
+    def load(self, order: ModelRef) -> None:
         """Before a server runs, this only reads the files: the server will load the model."""
         self._order, self._link = order, None
         if model_calls.has_server():
@@ -142,11 +142,11 @@ class LocalPredictor:
             log.warning(
                 "%s. Only Paddle takes that, so it falls back to Paddle on the CPU", refusal
             )
-            self._in_paddle = _link_to(link.address, ModelOrder(on_cpu))
+            self._in_paddle = _link_to(link.address, ModelRef(on_cpu))
         return self._in_paddle, inputs
 
 
-def _link_to(address: str, order: ModelOrder) -> _Link:
+def _link_to(address: str, order: ModelRef) -> _Link:
     number, signature, open_copy = model_calls.ask(address, ("load", order))
     return _Link(address, number, signature, open_copy and open_copy(CPU))
 

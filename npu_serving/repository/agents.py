@@ -7,7 +7,7 @@ from pathlib import Path
 
 from npu_serving.core.errors import ServingError, bad_setup, one_line
 from npu_serving.core.plugins import find_plugin, import_plugin
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.kinds.load_context import check_is_inside
 
@@ -59,12 +59,14 @@ class Agents:
         if file := find_plugin(directory, name, "agent.py"):
             act: _Act | None = getattr(import_plugin(file), "act", None)
             if act is None:
-                raise Mistake((*_PLACE, index), f"{file} has no function act")
+                raise ConfigError((*_PLACE, index), f"{file} has no function act")
             return act
         built_in: dict[str, _Act] = {"checksum": _checksum, "decrypt": self._decrypt}
         if name not in built_in:
             where = f"{name}/agent.py in --repoagent-directory"
-            raise Mistake((*_PLACE, index), f"{name!r} is not {', '.join(built_in)}, or a {where}")
+            raise ConfigError(
+                (*_PLACE, index), f"{name!r} is not {', '.join(built_in)}, or a {where}"
+            )
         return built_in[name]
 
     def _decrypt(self, action: str, folder: Path, parameters: dict[str, str]) -> None:

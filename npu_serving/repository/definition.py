@@ -13,8 +13,8 @@ from npu_serving.core.errors import Cause, ServingError, bad_setup, invalid, quo
 from npu_serving.formats.folder import file_named
 from npu_serving.formats.triton.reading import (
     CONFIG_FILE,
-    Mistake,
-    Source,
+    ConfigError,
+    ConfigSource,
     config_from_json,
     read_config,
 )
@@ -23,7 +23,7 @@ from npu_serving.formats.triton.schema import Config, copy_of, new_config
 from npu_serving.models.kinds.load_context import check_is_inside
 from npu_serving.repository import folders
 from npu_serving.repository.agents import Agents
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.options import RepositoryOptions
 
 
 class Upload:
@@ -44,10 +44,10 @@ class Override:
 
 
 @dataclass
-class Blueprint:
+class ModelDefinition:
     folder: Path
     config: Config
-    source: Source
+    source: ConfigSource
     stamp: folders.Stamp
     agents: Agents
     override: Override | None
@@ -63,7 +63,9 @@ class Blueprint:
         return self.folder, config, folders.part_for(version, self.stamp)
 
 
-def read_blueprint(name: str, options: StoreOptions, override: Override | None) -> Blueprint:
+def read_blueprint(
+    name: str, options: RepositoryOptions, override: Override | None
+) -> ModelDefinition:
     """Its agents have acted, and must be told how the load ends."""
     upload = override and override.upload
     folder = Path(upload.name, name) if upload else folders.locate(options.roots, name)
@@ -76,17 +78,17 @@ def read_blueprint(name: str, options: StoreOptions, override: Override | None) 
             if file_named(folder, CONFIG_FILE):
                 config, source = _config_of(folder, options, override)
         check_before_loading(config, name)
-    except Mistake as mistake:
+    except ConfigError as mistake:
         raise source.explain(mistake) from None
     config.name = name
     if not config.version_policy.WhichOneof("choice"):
         config.version_policy.latest.num_versions = 1
-    return Blueprint(folder, config, source, stamp, agents, override)
+    return ModelDefinition(folder, config, source, stamp, agents, override)
 
 
 def _config_of(
-    folder: Path, options: StoreOptions, override: Override | None
-) -> tuple[Config, Source]:
+    folder: Path, options: RepositoryOptions, override: Override | None
+) -> tuple[Config, ConfigSource]:
     if override:
         return config_from_json(override.config, "the config in the load call")
     named = folder / "configs" / f"{options.config_name}.pbtxt"
@@ -95,11 +97,11 @@ def _config_of(
         return read_config(path)
     if not options.defaults.completes_configs:
         raise bad_setup(f"{folder} has no {CONFIG_FILE}, which --strict-model-config=true needs")
-    return new_config(), Source(f"the config completed for {folder}")
+    return new_config(), ConfigSource(f"the config completed for {folder}")
 
 
 def override_from(
-    name: str, config: str, files: Mapping[str, bytes], options: StoreOptions
+    name: str, config: str, files: Mapping[str, bytes], options: RepositoryOptions
 ) -> Override | None:
     if not files:
         return Override(config) if config else None
@@ -115,7 +117,7 @@ def override_from(
             path = Path(upload.name, name, os.path.normpath(place))
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        except (Mistake, OSError, ValueError) as error:
+        except (ConfigError, OSError, ValueError) as error:
             upload.cleanup()
             why = getattr(error, "strerror", None) or error
             raise invalid(f"cannot store the file {quoted(place)}: {why}") from None

@@ -5,9 +5,9 @@ from pathlib import Path
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.spec import Format
 from npu_serving.formats.folder import file_named, find_graph
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.generation.checkpoint.files import Kind, classify
-from npu_serving.models.kinds.load_context import Order, check_is_inside
+from npu_serving.models.kinds.load_context import LoadContext, check_is_inside
 
 _BACKEND_OF_PLATFORM = {
     "onnxruntime_onnx": "onnxruntime",
@@ -51,28 +51,32 @@ ADVICE = {
 OWN_FORMATS = ("onnxruntime", "paddle", "ascend", "npu_ge")
 
 
-def settle_backend(order: Order) -> None:
+def settle_backend(order: LoadContext) -> None:
     """Fills in the config's `backend` and `platform`. An ensemble has no backend."""
     config = order.config
     if (config.platform == "ensemble") != config.HasField("ensemble_scheduling"):
         if config.platform or config.backend:
-            raise Mistake(("platform",), 'platform: "ensemble" and ensemble_scheduling go together')
+            raise ConfigError(
+                ("platform",), 'platform: "ensemble" and ensemble_scheduling go together'
+            )
         config.platform = "ensemble"
     implied = _BACKEND_OF_PLATFORM.get(config.platform)
     if implied is not None and config.backend not in ("", implied.replace("torch_aoti", "pytorch")):
-        raise Mistake(("backend",), f"it contradicts the platform {config.platform!r}")
+        raise ConfigError(("backend",), f"it contradicts the platform {config.platform!r}")
     if config.platform == "ensemble":
         return
     if not (implied or config.backend or order.defaults.completes_configs):
-        raise Mistake(("backend",), "it is needed under --strict-model-config=true")
+        raise ConfigError(("backend",), "it is needed under --strict-model-config=true")
     if implied is None and config.platform and not config.backend:
         known = ", ".join(_BACKEND_OF_PLATFORM)
-        raise Mistake(("platform",), f"{config.platform!r} is none of {known}; or name a backend")
+        raise ConfigError(
+            ("platform",), f"{config.platform!r} is none of {known}; or name a backend"
+        )
     config.backend = implied or config.backend or _guess(order)
     config.platform = config.platform or _PLATFORM_OF.get(config.backend, "")
 
 
-def model_path(order: Order) -> Path:
+def model_path(order: LoadContext) -> Path:
     """A file, or a folder for the backend to look in."""
     config, folder = order.config, order.files
     usual = [name for name, backend in _USUAL_FILES.items() if backend == config.backend]
@@ -93,7 +97,7 @@ def _find(folder: Path, name: str) -> Path | None:
     return folder / name if (folder / name).exists() else file_named(folder, name)
 
 
-def _guess(order: Order) -> str:
+def _guess(order: LoadContext) -> str:
     named = order.config.default_model_filename
     if not (named or _find(order.files, "model.py")):
         kind, path = classify(order.files)

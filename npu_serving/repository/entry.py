@@ -6,24 +6,24 @@ import time
 from dataclasses import dataclass, field
 
 from npu_serving.core.errors import ServingError
-from npu_serving.models.registry import Row
-from npu_serving.models.served_model import Served
-from npu_serving.repository.definition import Blueprint
+from npu_serving.models.registry import IndexRow
+from npu_serving.models.served_model import ServedModel
+from npu_serving.repository.definition import ModelDefinition
 from npu_serving.repository.folders import Stamp
-from npu_serving.repository.loader import Copy
+from npu_serving.repository.loader import LoadedVersion
 
 UNLOADED = "unloaded"
 _LONGEST_RETRY_SECONDS = 300
 
 
 @dataclass
-class Entry:
+class ModelEntry:
     name: str
-    copies: dict[int, Copy] = field(default_factory=dict)
-    served: dict[int, Served] = field(default_factory=dict)
+    copies: dict[int, LoadedVersion] = field(default_factory=dict)
+    served: dict[int, ServedModel] = field(default_factory=dict)
     """The same, as each request looks them up."""
-    leaving: list[Copy] = field(default_factory=list)
-    blueprint: Blueprint | None = None
+    leaving: list[LoadedVersion] = field(default_factory=list)
+    blueprint: ModelDefinition | None = None
     """Of the last load that succeeded."""
     tried: Stamp | None = None
     """The folder, as the last load found it."""
@@ -52,7 +52,7 @@ class Entry:
     def stop_retrying(self) -> None:
         self._retry_at, self._retry_delay = math.inf, 0.0
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[IndexRow]:
         states = {version: ("UNAVAILABLE", why) for version, why in self.reasons.items()}
         states |= {each.served.version: ("UNLOADING", "") for each in self.leaving}
         states |= dict.fromkeys(self.loading, ("LOADING", ""))
@@ -62,9 +62,9 @@ class Entry:
         if len(states) > 1 and (self.served or self.loading):
             states.pop("", None)
         in_order = sorted(states, key=lambda version: int(version or -1))
-        return [Row(self.name, version, *states[version]) for version in in_order]
+        return [IndexRow(self.name, version, *states[version]) for version in in_order]
 
-    def replace_with(self, copies: dict[int, Copy]) -> list[Copy]:
+    def replace_with(self, copies: dict[int, LoadedVersion]) -> list[LoadedVersion]:
         """Gives those that must now retire."""
         old = {
             number: each for number, each in self.copies.items() if copies.get(number) is not each

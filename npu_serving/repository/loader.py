@@ -18,25 +18,25 @@ from npu_serving.core.plugins import find_plugin
 from npu_serving.core.tensors import OPEN
 from npu_serving.encryption.opening import key_for, vault_for
 from npu_serving.formats.folder import is_encrypted
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import copy_of
-from npu_serving.models.kinds.base import Engine
-from npu_serving.models.kinds.ensemble import EnsembleEngine
+from npu_serving.models.kinds.base import ModelKind
+from npu_serving.models.kinds.ensemble import EnsembleKind
 from npu_serving.models.kinds.ignored_fields import idle_fields
-from npu_serving.models.kinds.load_context import Order
-from npu_serving.models.kinds.python import PythonEngine
-from npu_serving.models.kinds.tensors import TensorEngine
-from npu_serving.models.registry import Catalog
-from npu_serving.models.served_model import Served
+from npu_serving.models.kinds.load_context import LoadContext
+from npu_serving.models.kinds.python import PythonKind
+from npu_serving.models.kinds.tensors import TensorKind
+from npu_serving.models.registry import ModelRegistry
+from npu_serving.models.served_model import ServedModel
 from npu_serving.repository import detection
-from npu_serving.repository.definition import Blueprint
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.definition import ModelDefinition
+from npu_serving.repository.options import RepositoryOptions
 from npu_serving.runtime.python_worker import Services
 from npu_serving.runtime.runner import MakeRoom
 from npu_serving.scheduling.reply_cache import Replies
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.decrypted_model import Vault
+    from npu_serving.encryption.decrypted_model import DecryptedModel
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,14 @@ _MODULE_OF = {"pytorch": "torchscript", "openvino": "openvino"}
 
 
 @dataclass(eq=False)
-class Copy:
+class LoadedVersion:
     """A loaded version, with what it was made from."""
 
-    served: Served
-    blueprint: Blueprint
+    served: ServedModel
+    blueprint: ModelDefinition
     essence: object
     files: Path
-    vault: "Vault | None"
+    vault: "DecryptedModel | None"
     holds: Holds
 
     async def unload(self) -> None:
@@ -62,16 +62,18 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Assembler:
-    options: StoreOptions
-    catalog: Catalog
+class VersionLoader:
+    options: RepositoryOptions
+    catalog: ModelRegistry
     services: Services
     replies: Replies | None
     make_room: MakeRoom | None
 
-    async def assemble(self, blueprint: Blueprint, version: int, files: Path) -> Copy:
+    async def assemble(
+        self, blueprint: ModelDefinition, version: int, files: Path
+    ) -> LoadedVersion:
         config = copy_of(blueprint.config)
-        order = Order(config, version, blueprint.folder, files, self.options.defaults)
+        order = LoadContext(config, version, blueprint.folder, files, self.options.defaults)
         order.idle, order.make_room = idle_fields(config), self.make_room
         engine, holds = None, Holds()
         vault = await in_background(self._open_if_encrypted, order, blueprint)
@@ -80,7 +82,7 @@ class Assembler:
                 with holds.collecting():
                     engine = await in_background(self._engine, order)
                     await engine.load()
-            served = Served(version, engine, await in_background(_labels, order), self.replies)
+            served = ServedModel(version, engine, await in_background(_labels, order), self.replies)
         except BaseException as error:
             if engine:
                 await asyncio.shield(engine.unload())
@@ -88,14 +90,16 @@ class Assembler:
             if vault:
                 await in_background(vault.discard)
             raise (
-                blueprint.source.explain(error) if isinstance(error, Mistake) else error
+                blueprint.source.explain(error) if isinstance(error, ConfigError) else error
             ) from None
         if config.response_cache.enable and not self.replies:
             order.idle["response_cache"] = "it needs --cache-config local,size=BYTES"
         order.warn_of_idle()
-        return Copy(served, blueprint, blueprint.essence(version), files, vault, holds)
+        return LoadedVersion(served, blueprint, blueprint.essence(version), files, vault, holds)
 
-    def _open_if_encrypted(self, order: Order, blueprint: Blueprint) -> "Vault | None":
+    def _open_if_encrypted(
+        self, order: LoadContext, blueprint: ModelDefinition
+    ) -> "DecryptedModel | None":
         if not is_encrypted(order.files):
             if blueprint.agents.decrypts:
                 raise bad_setup(f"the config names the decrypt agent, but {order.files} is plain")
@@ -111,24 +115,24 @@ class Assembler:
         order.defaults = replace(order.defaults, options=vault.confine(options))
         return vault
 
-    def _engine(self, order: Order) -> Engine:
+    def _engine(self, order: LoadContext) -> ModelKind:
         detection.settle_backend(order)
         config, directory = order.config, order.defaults.backend_directory
         if not (name := config.backend):
-            return EnsembleEngine(config, self.catalog)
+            return EnsembleKind(config, self.catalog)
         if name == "llm":
-            from npu_serving.models.kinds.language import LanguageEngine
+            from npu_serving.models.kinds.language import LanguageKind
             from npu_serving.models.kinds.language_plan import language_plan
 
-            return LanguageEngine(language_plan(order), config)
+            return LanguageKind(language_plan(order), config)
         if name == "python":
-            return PythonEngine(order, detection.model_path(order), self.services)
+            return PythonKind(order, detection.model_path(order), self.services)
         is_ours = name in detection.OWN_FORMATS or name in _MODULE_OF
         if not is_ours and (script := find_plugin(directory, name, "model.py", alone=False)):
-            return PythonEngine(order, script, self.services)
+            return PythonKind(order, script, self.services)
         if config.model_transaction_policy.decoupled:
-            raise Mistake(("model_transaction_policy",), "only a Python model can be decoupled")
-        return TensorEngine(
+            raise ConfigError(("model_transaction_policy",), "only a Python model can be decoupled")
+        return TensorKind(
             order, backend=_backend(name, directory), path=detection.model_path(order)
         )
 
@@ -142,10 +146,10 @@ def _backend(name: str, directory: Path | None) -> Backend | None:
         return plugin
     known = ", ".join([*detection.OWN_FORMATS, "python", "llm", *_MODULE_OF, *sorted(installed())])
     unknown = f"{name!r} is none of {known}, and --backend-directory has no {name}/backend.py"
-    raise Mistake(("backend",), detection.ADVICE.get(name, unknown))
+    raise ConfigError(("backend",), detection.ADVICE.get(name, unknown))
 
 
-def _labels(order: Order) -> dict[str, Labels]:
+def _labels(order: LoadContext) -> dict[str, Labels]:
     """A wrong count fails only the requests for classes, since no other request uses labels."""
     found = {}
     for index, output in enumerate(order.config.output):

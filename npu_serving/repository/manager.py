@@ -16,52 +16,59 @@ from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.reading import Reading
 from npu_serving.core.shortages import tells_of_shortage
-from npu_serving.models.kinds.python import PythonEngine
+from npu_serving.models.kinds.python import PythonKind
 from npu_serving.models.kinds.services import PythonServices
-from npu_serving.models.registry import Catalog, Row, no_control
-from npu_serving.models.served_model import Served
+from npu_serving.models.registry import IndexRow, ModelRegistry, no_control
+from npu_serving.models.served_model import ServedModel
 from npu_serving.repository import folders
-from npu_serving.repository.definition import Blueprint, Override, override_from, read_blueprint
-from npu_serving.repository.entry import Entry
-from npu_serving.repository.loader import Assembler, Copy
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.definition import (
+    ModelDefinition,
+    Override,
+    override_from,
+    read_blueprint,
+)
+from npu_serving.repository.entry import ModelEntry
+from npu_serving.repository.loader import LoadedVersion, VersionLoader
+from npu_serving.repository.options import RepositoryOptions
 from npu_serving.runtime.runner import MakeRoom, as_serving_error
 from npu_serving.scheduling.reply_cache import Replies
 
 log = logging.getLogger(__name__)
 
-_NONE: Mapping[int, Served] = {}
+_NONE: Mapping[int, ServedModel] = {}
 _UNLOAD_PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.01
 
 
-class Store(Catalog):
-    def __init__(self, options: StoreOptions, make_room: MakeRoom | None = None) -> None:
+class RepositoryManager(ModelRegistry):
+    def __init__(self, options: RepositoryOptions, make_room: MakeRoom | None = None) -> None:
         super().__init__()
         self.options = options
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ModelEntry] = {}
         self.tasks = Tasks()
         self._replies = Replies(options.cache_bytes) if options.cache_bytes else None
         services = PythonServices(self, options.request_timeout, self.tasks)
-        self._assembler = Assembler(options, self, services, self._replies, make_room)
+        self._assembler = VersionLoader(options, self, services, self._replies, make_room)
         self._retiring = Tasks()
         self._is_closing = False
         self._listing = Reading(partial(folders.listing_of, options.roots), folders.listing_of(()))
 
-    def versions(self, name: str) -> Mapping[int, Served]:
+    def versions(self, name: str) -> Mapping[int, ServedModel]:
         return entry.served if (entry := self.entries.get(name)) else _NONE
 
-    def served(self) -> list[Served]:
+    def served(self) -> list[ServedModel]:
         return [each for _, entry in sorted(self.entries.items()) for each in entry.served.values()]
 
-    def rows_of(self, name: str) -> list[Row]:
+    def rows_of(self, name: str) -> list[IndexRow]:
         return self.entries[name].rows() if name in self.entries else []
 
-    def index(self) -> list[Row]:
+    def index(self) -> list[IndexRow]:
         on_disk, _ = self._listing.last
         in_use = [name for name, entry in self.entries.items() if entry.copies or entry.leaving]
         return [
-            row for name in sorted({*on_disk, *in_use}) for row in self.rows_of(name) or [Row(name)]
+            row
+            for name in sorted({*on_disk, *in_use})
+            for row in self.rows_of(name) or [IndexRow(name)]
         ]
 
     async def scan(self) -> ServingError | None:
@@ -147,7 +154,7 @@ class Store(Catalog):
         stamp = await in_background(self.stamp_of, name)
         if not (stamp or name in self.entries or (override and override.upload)):
             raise bad_setup(f"failed to load {name!r}, failed to poll from model repository")
-        entry, blueprint = self.entries.setdefault(name, Entry(name)), None
+        entry, blueprint = self.entries.setdefault(name, ModelEntry(name)), None
         entry.loading.append("")
         try:
             blueprint = await in_background(read_blueprint, name, self.options, override)
@@ -165,7 +172,7 @@ class Store(Catalog):
         await in_background(blueprint.agents.tell, "load_complete")
 
     def _note_failure(
-        self, entry: Entry, stamp: folders.Stamp, error: ServingError
+        self, entry: ModelEntry, stamp: folders.Stamp, error: ServingError
     ) -> ServingError:
         entry.tried, entry.failure = stamp, bad_setup(f"failed to load {entry.name!r}: {error}")
         if not entry.copies:
@@ -179,7 +186,7 @@ class Store(Catalog):
         return entry.failure
 
     async def _bring_members(
-        self, blueprint: Blueprint, trail: tuple[str, ...], retries: bool
+        self, blueprint: ModelDefinition, trail: tuple[str, ...], retries: bool
     ) -> None:
         """Before the ensemble's own lock is taken, so that a cycle cannot deadlock."""
         for member in blueprint.members:
@@ -190,14 +197,14 @@ class Store(Catalog):
                     raise bad_setup(f"its member {member!r} is not available: {error}") from None
                 log.warning("%s; the loaded copy goes on serving", error)
 
-    async def _load_versions(self, entry: Entry, blueprint: Blueprint) -> None:
+    async def _load_versions(self, entry: ModelEntry, blueprint: ModelDefinition) -> None:
         wanted = await in_background(folders.chosen_versions, blueprint.folder, blueprint.config)
         copies = {
             n: c
             for n, c in entry.copies.items()
             if n in wanted and c.essence == blueprint.essence(n)
         }
-        fresh: list[Copy] = []
+        fresh: list[LoadedVersion] = []
         try:
             for number in sorted(wanted.keys() - copies.keys()):
                 fresh.append(await self._load_version(entry, blueprint, number, wanted[number]))
@@ -212,8 +219,8 @@ class Store(Catalog):
             log.info("model %r version %s is ready", entry.name, each.served.version)
 
     async def _load_version(
-        self, entry: Entry, blueprint: Blueprint, number: int, files: Path
-    ) -> Copy:
+        self, entry: ModelEntry, blueprint: ModelDefinition, number: int, files: Path
+    ) -> LoadedVersion:
         entry.loading.append(str(number))
         try:
             before = await in_background(folders.stamp_of, files)
@@ -229,7 +236,7 @@ class Store(Catalog):
             await copy.unload()
             raise
         # A Python model may write files of its own as it starts.
-        is_python = isinstance(copy.served.engine, PythonEngine)
+        is_python = isinstance(copy.served.engine, PythonKind)
         read = [path for path in before if not is_python or path.endswith((".py", ".sealed"))]
         if changed := [path for path in read if before[path] != after.get(path)]:
             await copy.unload()
@@ -239,7 +246,7 @@ class Store(Catalog):
         return copy
 
     def _swap(
-        self, entry: Entry, copies: dict[int, Copy], blueprint: Blueprint | None
+        self, entry: ModelEntry, copies: dict[int, LoadedVersion], blueprint: ModelDefinition | None
     ) -> list[asyncio.Task[None]]:
         if self._replies and copies != entry.copies:
             self._replies.forget()
@@ -252,7 +259,7 @@ class Store(Catalog):
             retiring.append(self._retiring.start(_dismiss(old, list(retiring))))
         return retiring
 
-    async def _retire(self, entry: Entry, copy: Copy) -> None:
+    async def _retire(self, entry: ModelEntry, copy: LoadedVersion) -> None:
         served = copy.served
         while not self._is_closing and (
             served.in_flight or (entry.copies and served.engine.has_sequences)
@@ -267,7 +274,7 @@ class Store(Catalog):
             asyncio.get_running_loop().call_later(0.1, gc.collect)
 
 
-async def _dismiss(blueprint: Blueprint, retiring: list[asyncio.Task[None]]) -> None:
+async def _dismiss(blueprint: ModelDefinition, retiring: list[asyncio.Task[None]]) -> None:
     await in_background(blueprint.agents.tell, "unload")
     await asyncio.gather(*retiring)
     await in_background(blueprint.agents.tell, "unload_complete")

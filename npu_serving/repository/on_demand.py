@@ -11,23 +11,23 @@ from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.models.contract import Contract
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.repository import folders
-from npu_serving.repository.definition import Blueprint
-from npu_serving.repository.entry import Entry
-from npu_serving.repository.manager import Store
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.definition import ModelDefinition
+from npu_serving.repository.entry import ModelEntry
+from npu_serving.repository.manager import RepositoryManager
+from npu_serving.repository.options import RepositoryOptions
 
 log = logging.getLogger(__name__)
 
-_Waiter = tuple[str, Callable[[Served], None], Callable[[ServingError], None]]
+_Waiter = tuple[str, Callable[[ServedModel], None], Callable[[ServingError], None]]
 _PATIENCE_SECONDS = 10
 _RETRY_SECONDS = 5
 _POLL_SECONDS = 0.005
 
 
-class OnDemandStore(Store):
-    def __init__(self, options: StoreOptions) -> None:
+class OnDemandManager(RepositoryManager):
+    def __init__(self, options: RepositoryOptions) -> None:
         super().__init__(options, self._make_room)
         self._waiting: dict[str, dict[_Waiter, asyncio.TimerHandle]] = {}
         self._failed_at: dict[str, float] = {}
@@ -38,7 +38,7 @@ class OnDemandStore(Store):
         self,
         name: str,
         version: str,
-        use: Callable[[Served], None],
+        use: Callable[[ServedModel], None],
         fail: Callable[[ServingError], None],
     ) -> None:
         if name not in self._waiting:
@@ -96,7 +96,7 @@ class OnDemandStore(Store):
                 timer.cancel()
                 fail(failure) if failure else serve(name, version, use, fail)
 
-    async def _load_versions(self, entry: Entry, blueprint: Blueprint) -> None:
+    async def _load_versions(self, entry: ModelEntry, blueprint: ModelDefinition) -> None:
         """Python and ensembles take no turn: they ask for other loads as they start."""
         is_python = blueprint.config.backend == "python" or await in_background(
             lambda: any(blueprint.folder.glob("*/model.py"))
@@ -131,15 +131,15 @@ def _is_name(name: str) -> bool:
     return True
 
 
-def _holds_memory(entry: Entry, labels: set[str]) -> bool:
+def _holds_memory(entry: ModelEntry, labels: set[str]) -> bool:
     models = [model for served in entry.served.values() for model in served.engine.models]
     runners = [runner for model in models for each in model.deployments for runner in each.runners]
     return not entry.loading and any(runner.label in labels for runner in runners)
 
 
-def _is_idle(entry: Entry) -> bool:
+def _is_idle(entry: ModelEntry) -> bool:
     return not (_has_sequences(entry) or any(each.in_flight for each in entry.served.values()))
 
 
-def _has_sequences(entry: Entry) -> bool:
+def _has_sequences(entry: ModelEntry) -> bool:
     return any(each.engine.has_sequences for each in entry.served.values())

@@ -7,7 +7,7 @@ from npu_serving.models.kinds.load_context import Defaults
 
 
 @dataclass(frozen=True)
-class StoreOptions:
+class RepositoryOptions:
     roots: tuple[Path, ...]
     defaults: Defaults = field(default_factory=Defaults)
     mode: str = "none"

@@ -9,15 +9,15 @@ from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 from npu_serving.deployment.reloading import TOUCH_FILE, TOUCH_POLL_SECONDS, touched_at
 from npu_serving.repository import folders
-from npu_serving.repository.loader import Copy
-from npu_serving.repository.manager import Store
+from npu_serving.repository.loader import LoadedVersion
+from npu_serving.repository.manager import RepositoryManager
 
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.3
 
 
-async def poll(store: Store) -> None:
+async def poll(store: RepositoryManager) -> None:
     under_way: dict[str, asyncio.Task[None]] = {}
     told: dict[str, str] = {}
     while True:
@@ -37,7 +37,9 @@ async def poll(store: Store) -> None:
                 under_way[name] = store.tasks.start(_follow(store, name, stamp))
 
 
-def _read_stamps(store: Store, known: list[str]) -> tuple[dict[str, folders.Stamp], dict[str, str]]:
+def _read_stamps(
+    store: RepositoryManager, known: list[str]
+) -> tuple[dict[str, folders.Stamp], dict[str, str]]:
     """Each model's stamp, or else why it cannot be read, which must hold up no other."""
     stamps, unread = {}, {}
     for name in {*folders.names_in(store.options.roots), *known}:
@@ -48,7 +50,7 @@ def _read_stamps(store: Store, known: list[str]) -> tuple[dict[str, folders.Stam
     return stamps, unread
 
 
-async def _follow(store: Store, name: str, stamp: folders.Stamp) -> None:
+async def _follow(store: RepositoryManager, name: str, stamp: folders.Stamp) -> None:
     await asyncio.sleep(_QUIET_SECONDS)
     try:
         if stamp != await in_background(store.stamp_of, name):
@@ -65,13 +67,13 @@ async def _follow(store: Store, name: str, stamp: folders.Stamp) -> None:
                 store.entries[other].tried = None
 
 
-def _has_versions(store: Store, name: str) -> bool:
+def _has_versions(store: RepositoryManager, name: str) -> bool:
     with suppress(ServingError):
         return bool(folders.versions_in(folders.locate(store.options.roots, name)))
     return True
 
 
-async def follow_touches(store: Store) -> None:
+async def follow_touches(store: RepositoryManager) -> None:
     seen: dict[object, int | None] = {}
     while True:
         await asyncio.sleep(TOUCH_POLL_SECONDS)
@@ -90,12 +92,12 @@ async def follow_touches(store: Store) -> None:
                 await _attempt(store, entry.name, store.bring(entry.name, copy.blueprint.override))
 
 
-def _touched_before(copy: Copy) -> int | None:
+def _touched_before(copy: LoadedVersion) -> int | None:
     facts = copy.blueprint.stamp.get(f"{copy.served.version}/{TOUCH_FILE}")
     return facts[-1] if facts else None
 
 
-async def _attempt(store: Store, name: str, load: Awaitable[None]) -> bool:
+async def _attempt(store: RepositoryManager, name: str, load: Awaitable[None]) -> bool:
     try:
         await load
     except ServingError as error:

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.005
 _groups = ProcessGroups()
 
 
-class Child(ABC):
+class WorkerProcess(ABC):
     def __init__(self, subject: str) -> None:
         self._subject = subject
         self._loop = asyncio.get_running_loop()

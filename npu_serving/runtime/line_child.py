@@ -9,11 +9,11 @@ from typing import Any, cast
 
 from npu_serving.core.device import Device
 from npu_serving.core.shortages import cannot
-from npu_serving.runtime.child import Child
+from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.framing import framed, take_messages
 
 
-class LineChild(Child, asyncio.Protocol):
+class LineChild(WorkerProcess, asyncio.Protocol):
     def __init__(self, subject: str) -> None:
         super().__init__(subject)
         self._transport: asyncio.Transport | None = None

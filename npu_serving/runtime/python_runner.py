@@ -15,12 +15,12 @@ from npu_serving.core.request import Request, why_unwanted
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.runtime.python_worker import PythonWorker
 from npu_serving.runtime.quarantine import Quarantine
-from npu_serving.runtime.runner import State
+from npu_serving.runtime.runner import RunnerState
 
 log = logging.getLogger(__name__)
 
 
-class PythonSeat:
+class PythonRunner:
     def __init__(
         self,
         model: str,
@@ -30,7 +30,7 @@ class PythonSeat:
         *folders: Path,
     ) -> None:
         """`folders` are the version's and the model's."""
-        self.state = State.STARTING
+        self.state = RunnerState.STARTING
         self.fault: ServingError | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._model, self._snapshot = model, snapshot
@@ -47,12 +47,12 @@ class PythonSeat:
 
     @property
     def is_up(self) -> bool:
-        return self.state is State.UP and self._worker.is_alive
+        return self.state is RunnerState.UP and self._worker.is_alive
 
     @property
     def is_ready(self) -> bool:
         """One that is restarting is worth waiting for."""
-        return self.state is not State.DOWN and self._worker.says_it_is_ready
+        return self.state is not RunnerState.DOWN and self._worker.says_it_is_ready
 
     async def read_script(self) -> None:
         await self._worker.start()
@@ -65,7 +65,7 @@ class PythonSeat:
     async def initialize(self, arguments: dict[str, str]) -> None:
         self._arguments = arguments
         await self._worker.order("initialize", arguments)
-        self.state = State.UP
+        self.state = RunnerState.UP
         self._supervising = asyncio.create_task(self._supervise())
 
     def run(self, batch: list[Request], release: Callable[[], None]) -> None:
@@ -132,7 +132,7 @@ class PythonSeat:
         while True:
             fault = await asyncio.shield(self._worker.ended)
             log.warning("%s, and starts again", fault)
-            self._mark(State.STARTING, fault)
+            self._mark(RunnerState.STARTING, fault)
             if not self._has_run:
                 await asyncio.sleep(1)  # It ends by itself, and might do so at once.
             for delay in growing_delays(0.25, 30):
@@ -149,14 +149,14 @@ class PythonSeat:
             await self._worker.order("initialize", self._arguments)
         except ServingError as error:
             await self._worker.stop()
-            if self.state is not State.DOWN:
+            if self.state is not RunnerState.DOWN:
                 log.warning(
                     "%s does not start, and will be tried again: %s", self._script[0], error
                 )
             self._fail_suspects(ServingError(Cause.UNAVAILABLE, error.message))
-            self._mark(State.DOWN, error)
+            self._mark(RunnerState.DOWN, error)
             return False
-        self._mark(State.UP, None)
+        self._mark(RunnerState.UP, None)
         if self._suspects:
             self._go_on()
         return True
@@ -167,7 +167,7 @@ class PythonSeat:
         self._script = tuple(map(self._snapshot.path_of, self._originals))
         self._arguments = {**self._arguments, "model_repository": str(self._script[-1])}
 
-    def _mark(self, state: State, fault: ServingError | None) -> None:
+    def _mark(self, state: RunnerState, fault: ServingError | None) -> None:
         self.state, self.fault = state, fault
         self.on_change()
 

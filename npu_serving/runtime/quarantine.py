@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from npu_serving.core.errors import Barred, Cause, ServingError
+from npu_serving.core.errors import Cause, Quarantined, ServingError
 from npu_serving.core.tensors import Array, Tensors
 
 SECONDS = 60
@@ -66,12 +66,12 @@ class Quarantine:
         for digest in set(self._found_in(parts, terms)):
             del self.culprits[digest]
 
-    def refusal(self, parts: Sequence[Tensors], terms: str = "") -> Barred | None:
+    def refusal(self, parts: Sequence[Tensors], terms: str = "") -> Quarantined | None:
         """Its cause is that of a crash, so a queue runs a batch apart to find whose input it is."""
         for digest in self._found_in(parts, terms):
             if self._now() < (culprit := self.culprits[digest]).barred_until:
                 count = "two" if culprit.strikes == 2 else culprit.strikes
-                return Barred(
+                return Quarantined(
                     Cause.CRASH,
                     f"this input has ended {count} workers, so it is not run for "
                     f"{culprit.bar_seconds} s: {culprit.fault}",

@@ -30,7 +30,7 @@ ERRORS_BY_DEVICE: Counter[str] = Counter()
 """Of every runner that has served in this process. A runner's own count goes with its model."""
 
 
-class State(Enum):
+class RunnerState(Enum):
     UP = "up"
     STARTING = "starting"
     """Loading, or on its first restart after a fault: worth waiting for."""
@@ -57,7 +57,7 @@ class Runner(Protocol):
     label: str
     """The device, as `/status` names it."""
     instances: int
-    state: State
+    state: RunnerState
     fault: str | None
     """Why it is not up."""
     errors: int

@@ -15,7 +15,14 @@ from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.quarantine import Quarantine
-from npu_serving.runtime.runner import ERRORS_BY_DEVICE, Done, FilesAtHand, Loaded, State, run_once
+from npu_serving.runtime.runner import (
+    ERRORS_BY_DEVICE,
+    Done,
+    FilesAtHand,
+    Loaded,
+    RunnerState,
+    run_once,
+)
 from npu_serving.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -33,7 +40,7 @@ class SupervisedRunner:
         self.label = str(device)
         self.instances = instances
         self._files_at_hand = files_at_hand
-        self.state = State.STARTING
+        self.state = RunnerState.STARTING
         self.fault: str | None = None
         self.errors = 0
         self.busy = 0
@@ -50,24 +57,26 @@ class SupervisedRunner:
     @property
     def free(self) -> int:
         worker = self._worker
-        return len(worker.idle) if worker and worker.is_alive and self.state is State.UP else 0
+        return (
+            len(worker.idle) if worker and worker.is_alive and self.state is RunnerState.UP else 0
+        )
 
     async def load(self) -> Loaded:
         try:
             loaded = await self._replace_worker()
         except ServingError as error:
-            self._mark(State.DOWN, error)
+            self._mark(RunnerState.DOWN, error)
             raise
-        self.state = State.UP
+        self.state = RunnerState.UP
         return loaded
 
     async def enter_service(self, known_good: Tensors | None, notify: Callable[[], None]) -> None:
         self._known_good = known_good
-        if self.state is State.UP:
+        if self.state is RunnerState.UP:
             try:
                 await self._prove_well()
             except ServingError as error:
-                self._mark(State.DOWN, error)
+                self._mark(RunnerState.DOWN, error)
         self._notify = notify
         ERRORS_BY_DEVICE[self.label] += self.errors
         self._supervising = asyncio.create_task(self._supervise())
@@ -141,13 +150,13 @@ class SupervisedRunner:
     async def _supervise(self) -> None:
         delays = growing_delays(0.25, 30)
         while True:
-            if self.state is State.UP and self._worker:
+            if self.state is RunnerState.UP and self._worker:
                 fault = await asyncio.shield(self._worker.ended)
                 log.warning("%s is out of service, and its worker restarts: %s", self.label, fault)
-                self._mark(State.STARTING, fault)
+                self._mark(RunnerState.STARTING, fault)
                 if self._is_trusted:
                     delays = growing_delays(0.25, 30)
-            if self.state is State.DOWN or not self._is_trusted:
+            if self.state is RunnerState.DOWN or not self._is_trusted:
                 await asyncio.sleep(next(delays))
             await self._try_to_return()
 
@@ -157,14 +166,14 @@ class SupervisedRunner:
             await self._replace_worker()
             await self._prove_well()
         except ServingError as error:
-            if self.state is not State.DOWN:
+            if self.state is not RunnerState.DOWN:
                 log.warning(
                     "%s stays out of service, and will be tried again: %s", self.label, error
                 )
-            self._mark(State.DOWN, error)
+            self._mark(RunnerState.DOWN, error)
         else:
             log.info("%s is back in service", self.label)
-            self._mark(State.UP, None)
+            self._mark(RunnerState.UP, None)
 
     async def _replace_worker(self) -> Loaded:
         try:
@@ -188,7 +197,7 @@ class SupervisedRunner:
                 await worker.stop()
                 raise outcome
 
-    def _mark(self, state: State, fault: ServingError | None) -> None:
+    def _mark(self, state: RunnerState, fault: ServingError | None) -> None:
         self.state = state
         self.fault = fault.message if fault else None
         if fault:

@@ -18,7 +18,14 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
-from npu_serving.runtime.runner import Done, FilesAtHand, Loaded, State, as_serving_error, run_once
+from npu_serving.runtime.runner import (
+    Done,
+    FilesAtHand,
+    Loaded,
+    RunnerState,
+    as_serving_error,
+    run_once,
+)
 from npu_serving.runtime.worker import Worker
 
 # A trip to a thread and back costs about this much, so quicker batches run on the loop.
@@ -46,7 +53,7 @@ class ThreadRunner:
         files_at_hand: FilesAtHand = nullcontext,
     ) -> None:
         self.label = str(device)
-        self.state = State.STARTING
+        self.state = RunnerState.STARTING
         self.fault: str | None = None
         self.errors = 0
         self._build = build
@@ -84,7 +91,7 @@ class ThreadRunner:
                 raise as_serving_error(error, Cause.UNSUPPORTED) from None
             self._slots.append(_Slot(instance, thread))
         self._idle = list(self._slots)
-        self.state = State.UP
+        self.state = RunnerState.UP
         return Loaded.of(instance)
 
     async def enter_service(self, known_good: Tensors | None, notify: Callable[[], None]) -> None:

@@ -18,7 +18,7 @@ from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents, Copy
 from npu_serving.runtime.channel import Channel
-from npu_serving.runtime.child import Child
+from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.runner import Done, Loaded
 from npu_serving.runtime.watchdog import RunWatchdog
@@ -27,7 +27,7 @@ _MAIN = "npu_serving.runtime.worker_main"
 _LOAD_SECONDS = 900
 
 
-class Worker(Child):
+class Worker(WorkerProcess):
     def __init__(self, build: Build, device: Device, instances: int, run_timeout: float) -> None:
         super().__init__(f"the worker on {device}")
         self._build = build

@@ -69,7 +69,7 @@ class Batcher:
 
 
 @dataclass(frozen=True)
-class Linger:
+class QueueDelay:
     """How long the oldest request waits for others, and for how many in all."""
 
     seconds: float

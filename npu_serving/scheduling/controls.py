@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.core.errors import invalid
-from npu_serving.core.request import Terms
+from npu_serving.core.request import RequestOptions
 from npu_serving.core.tensors import STRING, Array, Shape, Tensors
 
 
@@ -18,7 +18,7 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class State:
+class SequenceState:
     input: str
     output: str
     initial: Array
@@ -31,9 +31,9 @@ class Controls:
     signals: Mapping[str, Signal] = field(default_factory=dict)
     """By kind: start, end or ready."""
     id_input: tuple[str, np.dtype[Any]] | None = None
-    states: Sequence[State] = ()
+    states: Sequence[SequenceState] = ()
 
-    def check(self, terms: Terms, model: str) -> None:
+    def check(self, terms: RequestOptions, model: str) -> None:
         if self.id_input and self.id_input[1] != STRING and isinstance(terms.sequence, str):
             raise invalid(
                 f"sequence batching control {self.id_input[0]!r} of model {model!r} takes a "
@@ -47,7 +47,7 @@ class Controls:
         """Copies, since a view would keep its whole batch alive."""
         return {s.input: outputs[s.output].copy() for s in self.states if s.output in outputs}
 
-    def tensors(self, terms: Terms, is_ready: bool) -> dict[str, Array]:
+    def tensors(self, terms: RequestOptions, is_ready: bool) -> dict[str, Array]:
         raised = {"start": terms.starts, "end": terms.ends, "ready": is_ready}
         tensors = {each.name: each.false_true[raised[kind]] for kind, each in self.signals.items()}
         if self.id_input:

@@ -7,7 +7,7 @@ from typing import Protocol
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import ALONE, BatchOutcome, Request, wanted_by
 from npu_serving.core.tensors import Tensors
-from npu_serving.scheduling.batcher import Batcher, Linger, is_wanted
+from npu_serving.scheduling.batcher import Batcher, QueueDelay, is_wanted
 from npu_serving.scheduling.retries import prepare_retry
 from npu_serving.scheduling.rows import has_rows, share_out
 from npu_serving.scheduling.stats import RunStats
@@ -45,7 +45,7 @@ class Dispatcher:
     ) -> None:
         self.queue = Batcher(capacity)
         self.runners: Sequence[Runner] = ()
-        self.linger: Linger | None = None
+        self.linger: QueueDelay | None = None
         self.on_rows_mismatch: Callable[[], None] = lambda: None
         self.on_failure: Callable[[str, Sequence[Request], ServingError], None] | None = None
         """Told of each batch that fails, with its runner's label, before any retry."""
@@ -105,7 +105,7 @@ class Dispatcher:
             self._sweep_is_due = True
             self._clock.later(SWEEP_SECONDS, self._sweep)
 
-    def _lingers(self, linger: Linger, now: float) -> bool:
+    def _lingers(self, linger: QueueDelay, now: float) -> bool:
         due = linger.due_at(self.queue)
         if now < due != self._lingers_until:
             self._lingers_until = due

@@ -6,17 +6,17 @@ from functools import partial
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.request import Outcome, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.scheduling.graph import Graph, Step
+from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.ordering import InOrder
 
 Flow = Callable[[Request], None]
 
 
-class Fork(Step):
+class Fork(GraphStep):
     """A step that gives its replies to `on_reply`."""
 
 
-def flow_through(steps: Sequence[Step], results: Sequence[str]) -> Flow:
+def flow_through(steps: Sequence[GraphStep], results: Sequence[str]) -> Flow:
     """`steps` come each after those that feed it."""
     fork = next((step for step in steps if isinstance(step, Fork)), None)
     if fork is None:
@@ -37,7 +37,7 @@ def flow_through(steps: Sequence[Step], results: Sequence[str]) -> Flow:
 
 
 class _Forking:
-    def __init__(self, request: Request, fork: Step, rest: Flow) -> None:
+    def __init__(self, request: Request, fork: GraphStep, rest: Flow) -> None:
         self._request = request
         self._fork = fork
         self._rest = rest

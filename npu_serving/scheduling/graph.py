@@ -10,7 +10,7 @@ from npu_serving.core.request import Outcome, Request
 
 
 @dataclass(frozen=True)
-class Step:
+class GraphStep:
     needs: tuple[str, ...]
     submit: Callable[[Request], None]
     """Its outcome names the values that it gives. A step that never gets its own is skipped."""
@@ -28,7 +28,7 @@ def in_order(follows: Mapping[str, Sequence[str]], kind: str) -> list[str]:
 
 
 class Graph:
-    def __init__(self, steps: Sequence[Step], results: Sequence[str]) -> None:
+    def __init__(self, steps: Sequence[GraphStep], results: Sequence[str]) -> None:
         self.steps = steps
         self.results = results
 
@@ -64,8 +64,8 @@ class _Run:
 
     def _start_what_is_ready(self) -> None:
         values = self._values
-        ready: list[Step] = []
-        waiting: list[Step] = []
+        ready: list[GraphStep] = []
+        waiting: list[GraphStep] = []
         for step in self._waiting:
             (ready if all(name in values for name in step.needs) else waiting).append(step)
         self._waiting = waiting

@@ -9,7 +9,14 @@ from functools import partial
 import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.request import PLAIN, Layout, Outcome, Patient, Request, why_unwanted
+from npu_serving.core.request import (
+    NO_OPTIONS,
+    BatchLayout,
+    InternalCaller,
+    Outcome,
+    Request,
+    why_unwanted,
+)
 from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import STRING, Array
 from npu_serving.scheduling.controls import Controls
@@ -201,7 +208,7 @@ class Sequences:
             sequence.state = self._controls.first_state()
         if sequence.state and request.layout.kind is not None:
             tensors = sorted({**request.inputs, **sequence.state}.items())
-            request.layout = Layout(1, tuple((name, each.shape) for name, each in tensors))
+            request.layout = BatchLayout(1, tuple((name, each.shape) for name, each in tensors))
 
     def _by_age(self, ready: list[_Sequence], now: float) -> list[Request]:
         count, due = self._rule.batches.form((each.waiting[0] for each in ready), now)
@@ -247,8 +254,10 @@ class Sequences:
             name: np.full_like(each, b"" if each.dtype == STRING else 0)
             for name, each in example.inputs.items()
         }
-        inputs = blanks | self._controls.tensors(PLAIN, is_ready=False)
-        return Request(inputs, Patient(), _ignore, math.inf, layout=example.layout, may_retry=False)
+        inputs = blanks | self._controls.tensors(NO_OPTIONS, is_ready=False)
+        return Request(
+            inputs, InternalCaller(), _ignore, math.inf, layout=example.layout, may_retry=False
+        )
 
 
 def _ignore(outcome: Outcome) -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.models.fixed import only_row
-from npu_serving.models.kinds.language import LanguageEngine
-from npu_serving.models.registry import Catalog, Row
-from npu_serving.models.served_model import Served
+from npu_serving.models.kinds.language import LanguageKind
+from npu_serving.models.registry import IndexRow, ModelRegistry
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
@@ -15,30 +15,30 @@ from npu_serving.server.workload import Workload
 from npu_serving.transport.routes import Routes
 
 
-class _One(Catalog):
+class _One(ModelRegistry):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
-        self.loaded: list[Served] = []
+        self.loaded: list[ServedModel] = []
 
-    def versions(self, name: str) -> Mapping[int, Served]:
+    def versions(self, name: str) -> Mapping[int, ServedModel]:
         return dict(enumerate(self.loaded, start=1)) if name == self.name else {}
 
-    def index(self) -> list[Row]:
+    def index(self) -> list[IndexRow]:
         return [only_row(self, self.name)]
 
-    def served(self) -> list[Served]:
+    def served(self) -> list[ServedModel]:
         return self.loaded
 
 
 class OneLanguageModel(Workload):
     def __init__(self, plan: LanguagePlan, aliases: Mapping[str, str]) -> None:
-        self._engine = LanguageEngine(plan)
+        self._engine = LanguageKind(plan)
         self.catalog = self._one = _One(plan.name)
         self.catalog.aliases = aliases
 
     @property
-    def models(self) -> Sequence[Model]:
+    def models(self) -> Sequence[DeployedModel]:
         return ()
 
     @property
@@ -50,7 +50,7 @@ class OneLanguageModel(Workload):
 
     async def load(self) -> None:
         await self._engine.load()
-        self._one.loaded = [Served(1, self._engine)]
+        self._one.loaded = [ServedModel(1, self._engine)]
 
     async def unload(self) -> None:
         await self._engine.unload()

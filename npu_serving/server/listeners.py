@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_WARNINGS = 10
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 240, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 4}
 
 
-class Acceptor:
+class Listener:
     """Ours and not the loop's, which would close clients in silence when descriptors run out."""
 
     def __init__(self, listener: socket.socket, adopt: Callable[[socket.socket], None]) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Servable
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.reloading import Reloading, touched_at
 from npu_serving.models.fixed import FixedCatalog
-from npu_serving.protocols.paddle.service import Choice, GeneralModelService, add_methods
+from npu_serving.protocols.paddle.service import ChosenModel, GeneralModelService, add_methods
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.chain import Chain
 from npu_serving.scheduling.reply_cache import Replies, ReplyCache
@@ -42,7 +42,7 @@ class ModelChain(Workload):
         self.catalog = FixedCatalog(lambda: [*self.models, *self._joined])
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[DeployedModel]:
         return [step.model for step in self._steps]
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
@@ -87,7 +87,7 @@ class ModelChain(Workload):
         self._joined = [whole] if len(steps) > 1 else []
         if order.reply_cache_size:
             whole = ReplyCache(whole, self._replies)
-        service = GeneralModelService(self._admission, Choice(whole, last_node, len(steps)))
+        service = GeneralModelService(self._admission, ChosenModel(whole, last_node, len(steps)))
         add_methods(self._routes, service.serve)
         return whole
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from npu_serving.models.custom_metrics import Family, Labels, Sample, histogram
-from npu_serving.models.registry import Catalog
-from npu_serving.models.served_model import Served
+from npu_serving.models.registry import ModelRegistry
+from npu_serving.models.served_model import ServedModel
 from npu_serving.models.statistics import COMPUTE, FIRST_REPLY_BOUNDS_MS, REASONS, Duration
 from npu_serving.server.status import Document
 
 _TIMED = {"request": "success", "queue": "queue", **{name: name for name in COMPUTE}}
 _QUANTILES = (0.5, 0.9, 0.95, 0.99, 0.999)
-_Labelled = Sequence[tuple[Labels, Served]]
+_Labelled = Sequence[tuple[Labels, ServedModel]]
 
 
 class NvMetrics:
-    def __init__(self, catalog: Catalog, extras: Collection[str]) -> None:
+    def __init__(self, catalog: ModelRegistry, extras: Collection[str]) -> None:
         self._catalog = catalog
         self._extras = extras
         self._ticks = (0, 0)
@@ -53,7 +53,7 @@ class NvMetrics:
             yield Family(f"nv_cpu_{name}", meaning, "gauge", [("", (), value)])
 
 
-def _labels(served: Served) -> Labels:
+def _labels(served: ServedModel) -> Labels:
     tags = sorted(served.config.metric_tags.items())
     own = [("_" + re.sub(r"\W", "_", name, flags=re.ASCII), value) for name, value in tags]
     return (*dict(own).items(), ("model", served.name), ("version", served.version))

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
-from npu_serving.deployment.model import Model
-from npu_serving.models.kinds.ensemble import EnsembleEngine
+from npu_serving.deployment.model import DeployedModel
+from npu_serving.models.kinds.ensemble import EnsembleKind
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.repository import folders, watching
-from npu_serving.repository.manager import Store
-from npu_serving.repository.on_demand import OnDemandStore
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.manager import RepositoryManager
+from npu_serving.repository.on_demand import OnDemandManager
+from npu_serving.repository.options import RepositoryOptions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.status import Document, served_status
 from npu_serving.server.workload import Workload
@@ -22,15 +22,15 @@ log = logging.getLogger(__name__)
 
 
 class Repository(Workload):
-    def __init__(self, options: StoreOptions, default_model: str | None) -> None:
+    def __init__(self, options: RepositoryOptions, default_model: str | None) -> None:
         self._options = options
         self._default_model = default_model
-        self.catalog = self._store = (OnDemandStore if options.mode == "on_demand" else Store)(
-            options
-        )
+        self.catalog = self._store = (
+            OnDemandManager if options.mode == "on_demand" else RepositoryManager
+        )(options)
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[DeployedModel]:
         return [model for served in self._store.served() for model in served.engine.models]
 
     @property
@@ -44,7 +44,7 @@ class Repository(Workload):
         if any(entry.failed_at_start for entry in self._store.entries.values()):
             return False
         engines = (each.engine for each in self._store.served())
-        return all(each.is_ready for each in engines if not isinstance(each, EnsembleEngine))
+        return all(each.is_ready for each in engines if not isinstance(each, EnsembleKind))
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
         Chooser(self.catalog, admission, self._default_model).add_to(routes)

@@ -21,23 +21,23 @@ from npu_serving.core.cache_holds import Holds
 from npu_serving.core.heap import keep_heap_small, use_one_heap
 from npu_serving.core.redaction import log_loop_error
 from npu_serving.core.streams import never_block_server
-from npu_serving.protocols.kserve.control_plane import Plane
+from npu_serving.protocols.kserve.control_plane import ControlPlane
 from npu_serving.protocols.kserve.grpc_service import GrpcService
 from npu_serving.protocols.kserve.http_service import HttpService
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.fronts.pool import Fronts
-from npu_serving.server.listeners import Acceptor, describe, is_loopback, open_port
+from npu_serving.server.listeners import Listener, describe, is_loopback, open_port
 from npu_serving.server.preloading import preload
 from npu_serving.server.reports import Reports
 from npu_serving.server.running_servers import registered
 from npu_serving.server.status import model_outline
 from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
-from npu_serving.transport.acceptor import Porch
+from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.connection import LINGER_SECONDS, SLOW_READER_SECONDS
-from npu_serving.transport.context import HouseRules, Site
+from npu_serving.transport.context import ServerContext, TransportConfig
 from npu_serving.transport.routes import Routes
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class ServerOptions:
     metrics_port: int | None = None
     """A further port, for `/metrics` and health alone. It never takes TLS."""
     metrics_host: str = "127.0.0.1"
-    rules: HouseRules = field(default_factory=HouseRules)
+    rules: TransportConfig = field(default_factory=TransportConfig)
     tls: TlsFiles | None = None
     plain_ports: frozenset[str] = frozenset()
     """Those that `tls` leaves out."""
@@ -118,8 +118,8 @@ class _Server:
         self._workload = workload
         self._admission = Admission(time.monotonic, options.request_timeout)
         self._reports = Reports(workload, self._admission, options.extra_metrics)
-        self._site = Site(Routes(), options.rules)
-        self._porch = Porch(self._site, options.tls)
+        self._site = ServerContext(Routes(), options.rules)
+        self._porch = Acceptor(self._site, options.tls)
         self._reports.add_to(self._site.routes)
         workload.add_to(self._site.routes, self._admission)
         self._add_common_doors(self._site.routes)
@@ -131,7 +131,7 @@ class _Server:
     def _add_common_doors(self, routes: Routes) -> None:
         options, reports = self._options, self._reports
         regions = Regions(options.allows_shared_memory, options.rules.limits.max_body_size)
-        plane = Plane(
+        plane = ControlPlane(
             self._workload.catalog,
             self._admission,
             regions,
@@ -179,15 +179,15 @@ class _Server:
         if options.metrics_port is not None:
             listener = open_port(options.metrics_host, options.metrics_port, "--metrics-port")
             opened.enter_context(listener)
-            porch = Porch(self._site.annex(self._probe_routes()))
-            opened.callback(Acceptor(listener, partial(porch.adopt, is_secure=False)).close)
+            porch = Acceptor(self._site.annex(self._probe_routes()))
+            opened.callback(Listener(listener, partial(porch.adopt, is_secure=False)).close)
             log.info("metrics are also on %s", describe(listener))
         opened.enter_context(registered(each.getsockname()[1] for each in listeners))
         if options.workers > 1:
             await self._fronts.start(options.workers)
         for flag, listener in zip(options.ports, listeners, strict=True):
             is_secure = options.tls is not None and flag not in options.plain_ports
-            opened.callback(Acceptor(listener, partial(self._adopt, is_secure)).close)
+            opened.callback(Listener(listener, partial(self._adopt, is_secure)).close)
             log.info("listening on %s%s", describe(listener), ", with TLS" * is_secure)
         if not (options.rules.access.api_keys or all(map(is_loopback, listeners))):
             is_mutual = options.tls and options.tls.client_authority and not options.plain_ports

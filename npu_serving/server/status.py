@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.devices.card import Card
 from npu_serving.formats.triton.schema import Config
-from npu_serving.models.registry import Catalog
-from npu_serving.models.served_model import Served
-from npu_serving.runtime.runner import Runner, State
+from npu_serving.models.registry import ModelRegistry
+from npu_serving.models.served_model import ServedModel
+from npu_serving.runtime.runner import Runner, RunnerState
 
 Document = dict[str, Any]
 
 
-def model_status(model: Model) -> Document:
+def model_status(model: DeployedModel) -> Document:
     serving = model.serving or model.main
     runners = serving.runners if serving else []
     return {
@@ -22,7 +22,7 @@ def model_status(model: Model) -> Document:
         "version": model.plan.spec.version,
         "ready": model.is_ready,
         "backend": serving and serving.route.backend,
-        "devices": [runner.label for runner in runners if runner.state is State.UP],
+        "devices": [runner.label for runner in runners if runner.state is RunnerState.UP],
         "fallback": model.fallback,
         "precision": serving and serving.precision,
         "split": serving and serving.build.split,
@@ -42,7 +42,7 @@ def model_status(model: Model) -> Document:
     }
 
 
-def _why_not_batch(served: Served) -> str | None:
+def _why_not_batch(served: ServedModel) -> str | None:
     main = next((model.main for model in served.engine.models), None)
     if served.config.WhichOneof("choice") is None:
         return (main and main.build.why_not_batch) or "its config names no batching scheduler"
@@ -50,7 +50,7 @@ def _why_not_batch(served: Served) -> str | None:
     return main.why_not_batch if main and is_apart else None
 
 
-def served_status(served: Served) -> Document:
+def served_status(served: ServedModel) -> Document:
     parts, stats = list(map(model_status, served.engine.models)), served.statistics
     whole: Document = {
         "precision": None,
@@ -82,7 +82,7 @@ def _wiring_of(step: Config) -> Document:
     return {"model": step.model_name, "inputs": takes, "outputs": gives}
 
 
-def index_of(catalog: Catalog) -> list[Document]:
+def index_of(catalog: ModelRegistry) -> list[Document]:
     # A folder's name need not be UTF-8.
     return [
         {key: text.encode(errors="replace").decode() for key, text in row._asdict().items() if text}
@@ -98,7 +98,7 @@ def model_outline(status: Document) -> str:
 
 
 def device_statuses(
-    models: Sequence[Model], cards: Sequence[Card], in_use: Sequence[str] = ()
+    models: Sequence[DeployedModel], cards: Sequence[Card], in_use: Sequence[str] = ()
 ) -> list[Document]:
     """Every card that the driver lists, and every other device that a model is on.
 
@@ -119,7 +119,7 @@ def device_statuses(
 def _device_status(
     label: str, runners: Sequence[Runner], card: Card | None, is_used: bool
 ) -> Document:
-    unwell = [runner for runner in runners if runner.state is not State.UP]
+    unwell = [runner for runner in runners if runner.state is not RunnerState.UP]
     return {
         "device": label,
         "state": (unwell or runners)[0].state.value if runners else "up" if is_used else "unused",

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from npu_serving.deployment.model import Model
-from npu_serving.models.registry import Catalog
+from npu_serving.deployment.model import DeployedModel
+from npu_serving.models.registry import ModelRegistry
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.status import Document, model_status
@@ -17,13 +17,13 @@ Samples = Iterable[tuple[Mapping[str, str], float]]
 
 
 class Workload(ABC):
-    catalog: Catalog
+    catalog: ModelRegistry
     stock_labels: Mapping[str, str] = MappingProxyType({"model": "general", "version": "0"})
     """Of the `pd_*` metrics."""
 
     @property
     @abstractmethod
-    def models(self) -> Sequence[Model]: ...
+    def models(self) -> Sequence[DeployedModel]: ...
 
     @abstractmethod
     def add_to(self, routes: Routes, admission: Admission) -> None:

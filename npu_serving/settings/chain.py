@@ -20,7 +20,7 @@ from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import engine_options, model_plans, settle
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.decrypted_model import Vault
+    from npu_serving.encryption.decrypted_model import DecryptedModel
 
 
 def serve_models(given: Mapping[str, Any]) -> None:
@@ -31,7 +31,7 @@ def serve_models(given: Mapping[str, Any]) -> None:
             serve_language_model(given, path)
             return
     settings = settle(given)
-    reader = _Reader(settings)
+    reader = _PlanReader(settings)
     order = ChainOrder(
         settings.model,
         reader.read_plans,
@@ -42,7 +42,7 @@ def serve_models(given: Mapping[str, Any]) -> None:
     serve(server_options(settings), lambda: ModelChain(order))
 
 
-class _Reader:
+class _PlanReader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         has_key = settings.use_encryption_model or settings.model_key_file
@@ -74,12 +74,12 @@ class _Reader:
         finally:
             await in_background(vault.discard)
 
-    def _vaults(self) -> dict[Path, "Vault"]:
+    def _vaults(self) -> dict[Path, "DecryptedModel"]:
         sent, key_file = self.exchange.key if self.exchange else None, self._settings.model_key_file
         return {
             path: self._vault(path, key_for(path, key_file) or sent) for path in self._encrypted
         }
 
-    def _vault(self, path: Path, key: bytes | None) -> "Vault":
+    def _vault(self, path: Path, key: bytes | None) -> "DecryptedModel":
         cache_dir = engine_options(self._settings, 0).cache_dir
         return vault_for(path, key, cache_dir, self._settings.private_dir)

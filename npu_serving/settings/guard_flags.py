@@ -9,10 +9,10 @@ from npu_serving.core.bounds import Bounds
 from npu_serving.core.values import one_of, truth, whole
 from npu_serving.settings.flag import repeated, setting, stock
 from npu_serving.transport.access_log import CHOICES
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.origins import read_origin
 
-_WIRE, _CODECS = Limits(), Bounds()
+_WIRE, _CODECS = TransportLimits(), Bounds()
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from npu_serving.settings.flags import Settings
 from npu_serving.transport.acceptor import STANDING_ROOM
 from npu_serving.transport.access import AccessRules, Secrets
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.context import HouseRules
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.context import TransportConfig
+from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.secret_lists import digests_in_variable
 from npu_serving.transport.secrets import Digests
 
@@ -31,7 +31,7 @@ def set_process_limits(settings: Settings) -> None:
     """Its bounds on a request, and as many descriptors as its connections need and may have."""
     for bound in fields(BOUNDS):
         setattr(BOUNDS, bound.name, getattr(settings, bound.name))
-    BOUNDS.max_body_size = max(settings.max_body_size, Limits.max_body_size)
+    BOUNDS.max_body_size = max(settings.max_body_size, TransportLimits.max_body_size)
     BOUNDS.max_queued_bytes = _queued_bytes(settings)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = settings.max_connections + STANDING_ROOM + _OWN_DESCRIPTORS
@@ -48,9 +48,9 @@ def take_access_rules(settings: Settings) -> AccessRules:
     )
 
 
-def house_rules(settings: Settings, access: AccessRules) -> HouseRules:
+def house_rules(settings: Settings, access: AccessRules) -> TransportConfig:
     """For the descriptors that the process has now."""
-    return HouseRules(_limits(settings), access, settings.log_requests)
+    return TransportConfig(_limits(settings), access, settings.log_requests)
 
 
 def tls_files(settings: Settings) -> TlsFiles | None:
@@ -93,14 +93,14 @@ def _taken_from_environment(variable: str) -> Digests:
     return frozenset() if text is None else digests_in_variable(text, variable)
 
 
-def _limits(settings: Settings) -> Limits:
+def _limits(settings: Settings) -> TransportLimits:
     body = inflated = settings.http_max_input_size
     if not (body and inflated):
         body = max(settings.max_body_size, _SMALLEST_BODY_LIMIT)
         inflated = settings.max_inflated_size
         if body != settings.max_body_size:
             log.warning("--max_body_size is raised to 64 MiB, as in Paddle Serving")
-    return Limits(
+    return TransportLimits(
         body,
         inflated,
         settings.max_header_size,

@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.models.kinds.load_context import Defaults
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.options import RepositoryOptions
 from npu_serving.server.repository import Repository
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
@@ -21,7 +21,7 @@ def serve_repository(given: Mapping[str, Any]) -> None:
     serve(server_options(settings), partial(Repository, options, settings.default_model))
 
 
-def store_options(settings: Settings, times_python: bool) -> StoreOptions:
+def store_options(settings: Settings, times_python: bool) -> RepositoryOptions:
     _check(settings)
     instances = sum(settings.runtime_thread_num[:1]) or 1
     options = engine_options(settings, 0)
@@ -37,7 +37,7 @@ def store_options(settings: Settings, times_python: bool) -> StoreOptions:
         settings.language,
         settings.request_timeout,
     )
-    return StoreOptions(
+    return RepositoryOptions(
         roots=tuple(dict.fromkeys(root.absolute() for root in settings.model_repository)),
         defaults=defaults,
         mode=settings.model_control_mode,

@@ -21,7 +21,7 @@ from npu_serving.settings.ignored_flags import without_effect
 from npu_serving.settings.logs import apply_log_settings
 
 if TYPE_CHECKING:
-    from npu_serving.encryption.decrypted_model import Vault
+    from npu_serving.encryption.decrypted_model import DecryptedModel
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def settle(given: Mapping[str, Any], generates: bool = False) -> Settings:
 
 
 def model_plans(
-    settings: Settings, vaults: Mapping[Path, "Vault"] | None = None
+    settings: Settings, vaults: Mapping[Path, "DecryptedModel"] | None = None
 ) -> list[ModelPlan]:
     """`vaults` are those of the encrypted models, and must be open."""
     for name in _ONE_A_MODEL:
@@ -81,7 +81,7 @@ def _nth(each: Sequence[_Value], index: int, default: _Value) -> _Value:
     return each[index % len(each)] if each else default
 
 
-def _spec(settings: Settings, index: int, vault: "Vault | None") -> ModelSpec:
+def _spec(settings: Settings, index: int, vault: "DecryptedModel | None") -> ModelSpec:
     path, options = settings.model[index], engine_options(settings, index)
     name = settings.model_name[index] if index < len(settings.model_name) else None
     if vault:

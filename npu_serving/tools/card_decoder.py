@@ -9,7 +9,7 @@ from npu_serving.deployment.plan import Placement
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.checkpoint.shares import Checkpoint
 from npu_serving.generation.graph.compiling import built_for_card
-from npu_serving.generation.loader import Lander
+from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 
 
@@ -18,7 +18,7 @@ class CardDecoder:
         self, name: str, folder: Path, language: LanguageOptions, options: EngineOptions
     ) -> None:
         self._plan = LanguagePlan(name, folder, language, options, Placement(use_npu=True))
-        self.layout = Lander(self._plan)._layout("npu")
+        self.layout = DecoderLoader(self._plan)._layout("npu")
 
     def compile(self, chip: str, toolkit: Toolkit) -> Path:
         """Gives its entry in the cache."""

@@ -23,7 +23,7 @@ from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats import portable
 from npu_serving.tools.running import Running
-from npu_serving.tools.simulating import Graph
+from npu_serving.tools.simulating import SimulatedGraph
 
 
 def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _examples(spec: ModelSpec, compiled: Compiled) -> tuple[list[Example], str]:
 
 def _foreseen(spec: ModelSpec, compiled: Compiled, examples: list[Example]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=spec.options.scratch) as scratch:
-        graph = Graph(spec, Path(scratch))
+        graph = SimulatedGraph(spec, Path(scratch))
         kept = [node.name for node in graph.nodes] if compiled.precision == "fp32" else ()
         run = graph.halved(examples[0].inputs, kept or spec.options.keep_fp32)
         answers = [run(each.inputs) for each in examples]

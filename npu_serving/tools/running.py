@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from npu_serving.compiler.examples import roomy_shapes
 from npu_serving.core.errors import ServingError
-from npu_serving.core.request import Outcome, Patient, Request
+from npu_serving.core.request import InternalCaller, Outcome, Request
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan, Placement
 
 
@@ -65,13 +65,13 @@ class Running:
         return self._loop.run_until_complete(self._run(inputs))
 
     async def _load(self) -> None:
-        self._model = Model(self._plan)
+        self._model = DeployedModel(self._plan)
         await self._model.load()
         self._model.standby.is_possible = False
 
     async def _run(self, inputs: Tensors) -> Tensors:
         done: asyncio.Future[Outcome] = self._loop.create_future()
-        self._model.submit(Request(dict(inputs), Patient(), done.set_result, math.inf))
+        self._model.submit(Request(dict(inputs), InternalCaller(), done.set_result, math.inf))
         if isinstance(outcome := await done, ServingError):
             raise outcome
         return {name: values.copy() for name, values in outcome.items()}

@@ -20,14 +20,14 @@ from npu_serving.core.tensors import Array, Tensors
 Run = Callable[[Tensors], Tensors]
 
 
-class Node(NamedTuple):
+class SimulatedNode(NamedTuple):
     name: str
     operator: str
     inputs: list[str]
     outputs: list[str]
 
 
-class Graph:
+class SimulatedGraph:
     def __init__(self, spec: ModelSpec, scratch: Path) -> None:
         """The weights are written to `scratch` once, and every variant of the graph shares them."""
         path = to_onnx(spec).path
@@ -35,7 +35,9 @@ class Graph:
             self._model = model = with_plain_nodes(onnx.load(path))
             halving.check_nodes(model.graph, spec.options.keep_fp32)
             self.nodes = [
-                Node(node.name, node.op_type, list(node.input), list(filter(None, node.output)))
+                SimulatedNode(
+                    node.name, node.op_type, list(node.input), list(filter(None, node.output))
+                )
                 for node in model.graph.node
                 if node.op_type != "Constant"
             ]

@@ -7,7 +7,7 @@ from functools import partial
 
 from npu_serving.core.background import Tasks
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.context import Site
+from npu_serving.transport.context import ServerContext
 from npu_serving.transport.refusals import counted
 from npu_serving.transport.secrets import FromFiles
 from npu_serving.transport.sniffer import Sniffer
@@ -16,8 +16,8 @@ STANDING_ROOM = 64
 """Connections past the limit that are kept just long enough to be told of it."""
 
 
-class Porch:
-    def __init__(self, site: Site, tls: TlsFiles | None = None) -> None:
+class Acceptor:
+    def __init__(self, site: ServerContext, tls: TlsFiles | None = None) -> None:
         self.site = site
         self._context = FromFiles(tls.read, tls.paths) if tls else None
         self._arriving = 0

@@ -15,7 +15,7 @@ _MOST_FAILURES_A_SECOND = 50
 _LONGEST_TEXT = 500
 
 
-class Journal:
+class AccessLog:
     def __init__(self, choice: str = "failed") -> None:
         self.notes_all = choice == "all"
         self._notes_failures = choice != "none"

@@ -14,7 +14,7 @@ _OPENING_BYTES = 4096
 _GROWTH = 8
 
 
-class _Reader(asyncio.BufferedProtocol):
+class _Receiver(asyncio.BufferedProtocol):
     """Holds a connection's socket for a while, to choose where its bytes go."""
 
     def __init__(self, connection: Connection) -> None:
@@ -34,14 +34,16 @@ class _Reader(asyncio.BufferedProtocol):
 
     def _hand_socket_to(self, protocol: asyncio.BaseProtocol) -> None:
         transport = self._connection.transport
-        is_like = isinstance(transport.get_protocol(), _Reader) and isinstance(protocol, _Reader)
+        is_like = isinstance(transport.get_protocol(), _Receiver) and isinstance(
+            protocol, _Receiver
+        )
         transport.set_protocol(protocol)
         if transport.is_reading() and not is_like:
             transport.pause_reading()  # uvloop chooses its way of reading only as it starts to.
             transport.resume_reading()
 
 
-class Inflow(_Reader):
+class BodyReader(_Receiver):
     def __init__(
         self,
         connection: Connection,
@@ -118,7 +120,7 @@ def _aligned_at_its_end(size: int) -> memoryview:
     return memory.data[start : start + size]
 
 
-class _Opening(_Reader):
+class _Opening(_Receiver):
     """One large request is mostly followed by another, so little more than its head is read."""
 
     def get_buffer(self, sizehint: int) -> bytearray:

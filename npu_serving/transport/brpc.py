@@ -11,7 +11,7 @@ from npu_serving.transport.access import Headers
 from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
 from npu_serving.transport.call import Call
 from npu_serving.transport.connection import Connection, RpcCall, for_caller
-from npu_serving.transport.context import Site
+from npu_serving.transport.context import ServerContext
 from npu_serving.transport.refusals import counted
 from npu_serving.transport.statuses import STATUS_OF, Statuses
 
@@ -66,7 +66,7 @@ class BrpcCall(Call):
 
 
 class BrpcConnection(Connection):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ServerContext) -> None:
         super().__init__(site)
         self.open_calls = 0
         self.credentials: Headers = {}

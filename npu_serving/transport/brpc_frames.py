@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from npu_serving.core.errors import invalid
 from npu_serving.core.pieces import LONG_RAW_BYTES, Bytes
 from npu_serving.core.protobuf import message_classes
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 
 _HEADER = struct.Struct("!4sII")
 _MAGIC = b"PRPC"
@@ -57,7 +57,7 @@ def success(correlation_id: int, message: bytes, more: int = 0) -> bytes:
 class FrameReader:
     """Bytes in, cut anywhere; (meta, message) pairs out."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: TransportLimits) -> None:
         self._limits = limits
         self._smallest_limit = min(limits.max_header_size, limits.max_body_size)
         self._held = bytearray()

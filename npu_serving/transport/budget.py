@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 
 _SPARE_SHARE = 4
 
 
-class Budget:
-    def __init__(self, limits: Limits, drop_a_hoarder: Callable[[], bool]) -> None:
+class ByteBudget:
+    def __init__(self, limits: TransportLimits, drop_a_hoarder: Callable[[], bool]) -> None:
         """`drop_a_hoarder` hangs up on a stalled client that holds bytes, if there is one."""
         self.held = 0
         self._limits = limits
@@ -31,12 +31,12 @@ class Budget:
         return True
 
 
-class Share:
+class Reservation:
     """One holder's part of a budget."""
 
     __slots__ = ("_budget", "size")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
         self.size = 0
 

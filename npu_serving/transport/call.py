@@ -10,7 +10,7 @@ from npu_serving.core.offload import Fail, offload
 from npu_serving.core.pieces import Bytes
 from npu_serving.transport.access import Headers
 from npu_serving.transport.access_log import ID_HEADER
-from npu_serving.transport.budget import Share
+from npu_serving.transport.budget import Reservation
 from npu_serving.transport.compression import decompress, decompress_if_quick
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Call:
 
     _connection: "Connection"
     headers: Headers
-    tab: Share | None = None
+    tab: Reservation | None = None
     _began: float | None = None
     _id = ""
 
@@ -61,7 +61,7 @@ class Call:
         if size and not connection.site.budget.has_room(size):
             raise connection.site.limits.no_room_for(size)
         if self.tab is None:
-            self.tab, self._began = Share(connection.site.budget), time.monotonic()
+            self.tab, self._began = Reservation(connection.site.budget), time.monotonic()
         self.tab.resize(self.tab.size + size)
 
     def inflate(self, data: Bytes, encoding: str, use: Callable[[Bytes], None], fail: Fail) -> None:

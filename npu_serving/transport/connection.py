@@ -14,10 +14,10 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import redacted_traceback
 from npu_serving.transport.access import Headers
-from npu_serving.transport.budget import Share
-from npu_serving.transport.context import Site
+from npu_serving.transport.budget import Reservation
+from npu_serving.transport.context import ServerContext
 from npu_serving.transport.statuses import STATUS_OF, Statuses
-from npu_serving.transport.watchdog import Lull
+from npu_serving.transport.watchdog import IdlePeriod
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class RpcCall(Protocol):
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ServerContext) -> None:
         self.site = site
         self.closed = False
         self.is_gated = site.access.needs_key
@@ -55,10 +55,10 @@ class Connection(asyncio.Protocol):
         self.refusal: ServingError | None = None
         self.is_last_round = site.is_winding_down
         """The client should take its next calls elsewhere."""
-        self.buffers = Share(site.budget)
+        self.buffers = Reservation(site.budget)
         self.traffic = 0
         """Bytes received and written."""
-        self.lull: Lull | None = None
+        self.lull: IdlePeriod | None = None
         self._is_backed_up = False
 
     @property

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from npu_serving.transport.access import Access, AccessRules
-from npu_serving.transport.access_log import Journal
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.access_log import AccessLog
+from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.watchdog import Watchdog
+from npu_serving.transport.watchdog import ConnectionWatchdog
 
 if TYPE_CHECKING:
     from npu_serving.transport.connection import Connection
@@ -19,29 +19,29 @@ _SMALLEST_COUNTED_BODY = 1024
 
 
 @dataclass(frozen=True)
-class HouseRules:
+class TransportConfig:
     """All that a front end must be told to treat clients as the main process would."""
 
-    limits: Limits = field(default_factory=Limits)
+    limits: TransportLimits = field(default_factory=TransportLimits)
     access: AccessRules = field(default_factory=AccessRules)
     log_requests: str = "failed"
 
 
-class Site:
-    def __init__(self, routes: Routes, rules: HouseRules) -> None:
+class ServerContext:
+    def __init__(self, routes: Routes, rules: TransportConfig) -> None:
         self.routes = routes
         self.limits = rules.limits
         self.access = Access(rules.access)
-        self.journal = Journal(rules.log_requests)
+        self.journal = AccessLog(rules.log_requests)
         self.connections: set[Connection] = set()
-        self.watchdog = Watchdog(self.limits, self.connections)
+        self.watchdog = ConnectionWatchdog(self.limits, self.connections)
         self.budget = self.watchdog.budget
         self.smallest_tab = 0 if self.journal.notes_all else _SMALLEST_COUNTED_BODY
         """A call with a smaller body is spared all book-keeping. The queues bound their number."""
         self.is_winding_down = False
         self._due: list[Callable[[], None]] = []
 
-    def annex(self, routes: Routes) -> "Site":
+    def annex(self, routes: Routes) -> "ServerContext":
         """Other routes, within the same limits."""
         annex = copy.copy(self)
         annex.routes, annex._due = routes, []

@@ -6,7 +6,7 @@ import struct
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_RAW_BYTES
 from npu_serving.transport.connection import Connection, for_caller
-from npu_serving.transport.context import Site
+from npu_serving.transport.context import ServerContext
 from npu_serving.transport.grpc_calls import GrpcCall, GrpcStream, PiecemealCall
 from npu_serving.transport.http2.choice import session_type
 from npu_serving.transport.http2.session import (
@@ -20,7 +20,7 @@ from npu_serving.transport.http2.session import (
     RESET,
     Event,
     HeldBack,
-    Settings,
+    Http2Settings,
     Trailers,
     header_size,
 )
@@ -33,7 +33,7 @@ _UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no roo
 
 
 class GrpcConnection(Connection):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ServerContext) -> None:
         super().__init__(site)
         self.calls: dict[int, GrpcCall] = {}
         """Those that are neither ended by us nor reset by the caller."""
@@ -44,7 +44,7 @@ class GrpcConnection(Connection):
         limits = site.limits
         self._session = session_type()(
             site.routes.streams,
-            Settings(
+            Http2Settings(
                 min(limits.max_body_size, limits.max_queued_bytes),
                 limits.max_header_size,
                 limits.max_calls_per_connection,

@@ -8,9 +8,9 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.transport.access import is_open_page, is_page_file
-from npu_serving.transport.body_reader import BULK_BYTES, Inflow
+from npu_serving.transport.body_reader import BULK_BYTES, BodyReader
 from npu_serving.transport.connection import Connection, for_caller
-from npu_serving.transport.context import Site
+from npu_serving.transport.context import ServerContext
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
 from npu_serving.transport.http_parsing import Parsing
@@ -20,13 +20,13 @@ from npu_serving.transport.routes import path_of
 
 
 class HttpConnection(Connection):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ServerContext) -> None:
         super().__init__(site)
         self._calls: deque[HttpCall] = deque()
         self._takes_more = True
         self._lingers = False
         self._parsing = Parsing(self)
-        self._inflow: Inflow | None = None
+        self._inflow: BodyReader | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -151,7 +151,7 @@ class HttpConnection(Connection):
             self._refuse(error, head)
             return
         whole, refuse = partial(self._begin_with, head), partial(self._refuse, head=head)
-        self._inflow = Inflow(self, head.body_size, whole, refuse)
+        self._inflow = BodyReader(self, head.body_size, whole, refuse)
         self._inflow.add(opening)
 
     def _begin_with(self, head: Head, body: memoryview) -> None:

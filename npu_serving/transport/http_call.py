@@ -9,7 +9,7 @@ from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.redaction import logs_bodies, redacted
 from npu_serving.transport.access_log import ID_HEADER
-from npu_serving.transport.budget import Share
+from npu_serving.transport.budget import Reservation
 from npu_serving.transport.call import Call
 from npu_serving.transport.compression import deflate, gzip, preferred_encoding
 from npu_serving.transport.http_errors import error_body, reason_in
@@ -118,7 +118,7 @@ class HttpCall(Call):
             share.resize(0)
             finish(packed)
 
-        (share := Share(self._connection.site.budget)).resize(len(body))
+        (share := Reservation(self._connection.site.budget)).resize(len(body))
         offload(self, pack, finish_uncounted, lambda error: self._finish(opening, extra, body))
 
     def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:

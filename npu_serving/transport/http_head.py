@@ -30,7 +30,7 @@ class Head:
 @lru_cache(maxsize=1024)
 def plain_head(text: bytes) -> Head | None:
     """None unless it is sound, and just Content-Length bytes of body follow it."""
-    reader = _Reader()
+    reader = _HeadParser()
     try:
         reader.parser.feed_data(text)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -40,7 +40,7 @@ def plain_head(text: bytes) -> Head | None:
     return reader.head if reader.head and _NOT_PLAIN.isdisjoint(reader.headers) else None
 
 
-class _Reader:
+class _HeadParser:
     def __init__(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
         self.url = b""

@@ -6,7 +6,7 @@ from npu_serving.core.errors import Cause, ServingError
 
 
 @dataclass(frozen=True)
-class Limits:
+class TransportLimits:
     max_body_size: int = 512 << 20
     max_inflated_size: int = 64 << 20
     max_header_size: int = 64 << 10
@@ -15,7 +15,7 @@ class Limits:
     max_queued_bytes: int = 4 << 30
     client_timeout: float = 60.0
 
-    def shared_by(self, processes: int) -> "Limits":
+    def shared_by(self, processes: int) -> "TransportLimits":
         return replace(
             self,
             max_connections=-(-self.max_connections // processes),

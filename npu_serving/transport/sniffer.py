@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.brpc import BrpcConnection
 from npu_serving.transport.connection import Connection
-from npu_serving.transport.context import Site
+from npu_serving.transport.context import ServerContext
 from npu_serving.transport.http import HttpConnection
 from npu_serving.transport.refusals import counted
 
@@ -21,7 +21,7 @@ _TLS_OPENING = b"\x16\x03"
 class Sniffer(Connection):
     _seen = b""
 
-    def __init__(self, site: Site, tls: "Callable[[], SSLContext] | None" = None) -> None:
+    def __init__(self, site: ServerContext, tls: "Callable[[], SSLContext] | None" = None) -> None:
         super().__init__(site)
         self._tls = tls
 

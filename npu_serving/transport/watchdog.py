@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError
-from npu_serving.transport.budget import Budget
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.budget import ByteBudget
+from npu_serving.transport.limits import TransportLimits
 
 if TYPE_CHECKING:
     from npu_serving.transport.connection import Connection
@@ -20,7 +20,7 @@ _SHORTEST_PAUSE = 0.25
 
 
 @dataclass(slots=True)
-class Lull:
+class IdlePeriod:
     """A stretch in which a connection has made no progress. Each new call ends it."""
 
     moved: int
@@ -32,11 +32,11 @@ class Lull:
         return abs(moved - self.moved) < STRIDE_BYTES
 
 
-class Watchdog:
-    def __init__(self, limits: Limits, connections: Collection["Connection"]) -> None:
+class ConnectionWatchdog:
+    def __init__(self, limits: TransportLimits, connections: Collection["Connection"]) -> None:
         self._limits = limits
         self._connections = connections
-        self.budget = Budget(limits, self._drop_a_hoarder)
+        self.budget = ByteBudget(limits, self._drop_a_hoarder)
         self._is_due = False
         self._looked_at = 0.0
         self._spare: list[Connection] = []
@@ -84,7 +84,7 @@ class Watchdog:
         )
 
 
-def _follow(connection: "Connection", pause: float) -> Lull | None:
+def _follow(connection: "Connection", pause: float) -> IdlePeriod | None:
     connection.count_buffers()
     is_stall, lull, moved = connection.is_waited_for, connection.lull, connection.moved
     if not (is_stall or connection.is_idle):
@@ -92,7 +92,7 @@ def _follow(connection: "Connection", pause: float) -> Lull | None:
     elif lull and lull.is_stall == is_stall and lull.lasts_at(moved):
         lull.seconds += pause
     else:
-        connection.lull = Lull(moved, is_stall)
+        connection.lull = IdlePeriod(moved, is_stall)
     return connection.lull
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from npu_serving.backends.ascend.session import Session
+from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann import abi
 from npu_serving.cann.hccl import Ring
 from npu_serving.core.errors import ServingError
@@ -17,7 +17,7 @@ UP, DOWN = (abi.CONSTANTS[f"ACL_MEMCPY_{way}"] for way in ("HOST_TO_DEVICE", "DE
 class Card(ExitStack):
     def __init__(self, runtime_id):
         super().__init__()
-        self.session = Session(runtime_id, self)
+        self.session = AclSession(runtime_id, self)
         self.acl, self.stream, self.wait = self.session.acl, self.session.stream, self.session.wait
 
     def allocate(self, size):

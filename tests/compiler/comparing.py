@@ -10,7 +10,7 @@ import onnx
 
 from npu_serving.compiler import converters
 from npu_serving.compiler.onnx_session import open_on_cpu
-from npu_serving.compiler.paddle_comparison import Comparison
+from npu_serving.compiler.paddle_comparison import PaddleComparison
 from npu_serving.compiler.paddle_conversion import convert
 from npu_serving.core.spec import EngineOptions
 from npu_serving.formats import read_model
@@ -31,7 +31,7 @@ def _verdict(spec, scratch, mends):
         onnx.save(convert(spec, converters.extension_for(spec), folder, mends), folder / "m.onnx")
         return open_on_cpu(folder / "m.onnx")
 
-    return Comparison(spec, converted(spec), converted, scratch).verdict()
+    return PaddleComparison(spec, converted(spec), converted, scratch).verdict()
 
 
 if __name__ == "__main__":

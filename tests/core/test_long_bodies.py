@@ -18,7 +18,7 @@ from npu_serving.core.long_json import LongList, LongText
 from npu_serving.core.long_protobuf import LongMessage, read_long_message
 from npu_serving.core.offload import offload, result_of
 from npu_serving.core.pieces import from_base64, pieces_of
-from npu_serving.core.request import Patient
+from npu_serving.core.request import InternalCaller
 from npu_serving.protocols.kserve.messages import message
 from npu_serving.protocols.paddle.messages import EXACT
 
@@ -102,8 +102,14 @@ def test_outputs_that_wait_to_be_encoded_are_bounded(monkeypatch):
 
     async def encode_three():
         for _ in range(3):
-            offload(Patient(), lambda: "sent", ends.append, lambda e: ends.append(e.cause), outputs)
-        await result_of(Patient(), int)
+            offload(
+                InternalCaller(),
+                lambda: "sent",
+                ends.append,
+                lambda e: ends.append(e.cause),
+                outputs,
+            )
+        await result_of(InternalCaller(), int)
 
     asyncio.run(encode_three())
     assert ends == ["sent", "sent", Cause.OVERLOADED]

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from npu_serving.core.errors import ServingError
-from npu_serving.tools.doctor.host import Host
+from npu_serving.tools.doctor.host import HostFacts
 from npu_serving.tools.doctor.logs import recent_logs
 from npu_serving.tools.doctor.report import write_bundle
 from npu_serving.tools.doctor.scrub import scrub
@@ -69,7 +69,7 @@ def test_a_bundle_holds_the_logs_and_no_secret(plog, tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0,1")
     (plog / "plog-1.log").write_text(f"{ERROR}\n[INFO] sesame4242\n")
 
-    write_bundle(tmp_path / "report", Host(), {"format": 1})
+    write_bundle(tmp_path / "report", HostFacts(), {"format": 1})
 
     text = (tmp_path / "report").read_text()
     assert "sesame4242" not in text
@@ -80,7 +80,7 @@ def test_a_bundle_holds_the_logs_and_no_secret(plog, tmp_path, monkeypatch):
 
 def test_a_bundle_is_the_archive_that_its_name_says(plog, tmp_path):
     for name in ("a.ZIP", "a.tar.gz"):
-        write_bundle(tmp_path / name, Host(), {"format": 1})
+        write_bundle(tmp_path / name, HostFacts(), {"format": 1})
 
     with (
         zipfile.ZipFile(tmp_path / "a.ZIP") as zipped,
@@ -92,4 +92,4 @@ def test_a_bundle_is_the_archive_that_its_name_says(plog, tmp_path):
 
 def test_a_bundle_that_cannot_be_written_is_named(plog, tmp_path):
     with pytest.raises(ServingError, match=r"cannot write .*gone/report"):
-        write_bundle(tmp_path / "gone/report", Host(), {})
+        write_bundle(tmp_path / "gone/report", HostFacts(), {})

@@ -7,13 +7,13 @@ from npu_serving.core.errors import ServingError
 from npu_serving.devices.card import Card
 from npu_serving.devices.discovery import Survey
 from npu_serving.tools.doctor.docker import docker_run, image_for
-from npu_serving.tools.doctor.host import CONTROL_NODES, Host, Node, NpuSmi
+from npu_serving.tools.doctor.host import CONTROL_NODES, DeviceNode, HostFacts, NpuSmi
 
 CARDS = [Card(id=n, name="310P3", health="OK") for n in (4, 5, 6)]
 PATHS = ("/dev/davinci4", "/dev/davinci5", "/dev/davinci6", *CONTROL_NODES)
-DRIVER_ONLY = Host(
+DRIVER_ONLY = HostFacts(
     Survey(CARDS, {}, "no CANN toolkit was found"),
-    nodes=tuple(Node(path, 1001, "HwHiAiUser", 0o660, True, True) for path in PATHS),
+    nodes=tuple(DeviceNode(path, 1001, "HwHiAiUser", 0o660, True, True) for path in PATHS),
     driver="/opt/Ascend/driver",
     driver_extras=("/usr/local/dcmi",),
     npu_smi=NpuSmi("/usr/local/sbin/npu-smi"),
@@ -50,7 +50,7 @@ def test_a_missing_card_is_refused_with_those_that_exist():
 
 
 def test_a_line_for_another_host_has_the_usual_nodes_and_mounts():
-    line = words(Host(), (2,), None, "mine:1")
+    line = words(HostFacts(), (2,), None, "mine:1")
 
     assert {"/dev/davinci2", *CONTROL_NODES, "mine:1"} <= set(line)
     assert "/etc/ascend_install.info:/etc/ascend_install.info:ro" in line

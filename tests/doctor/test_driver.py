@@ -5,12 +5,12 @@ import pytest
 from npu_serving.devices.card import Card
 from npu_serving.devices.discovery import Survey
 from npu_serving.tools.doctor.driver import check_driver, check_nodes, check_permissions
-from npu_serving.tools.doctor.host import CONTROL_NODES, Host, Node, read_host
+from npu_serving.tools.doctor.host import CONTROL_NODES, DeviceNode, HostFacts, read_host
 from tests.devices.hosts import needs_bare_host
 
 pytestmark = needs_bare_host
 
-NODE = Node("/dev/davinci4", 1001, "HwHiAiUser", 0o660, is_usable=False, is_member=False)
+NODE = DeviceNode("/dev/davinci4", 1001, "HwHiAiUser", 0o660, is_usable=False, is_member=False)
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_each_missing_node_is_given_its_device_flag(host_with):
 
 
 def test_a_missing_node_is_only_a_warning_while_the_cards_work():
-    assert check_nodes(Host(Survey([Card(id=0)], {}, None))).status == "warn"
+    assert check_nodes(HostFacts(Survey([Card(id=0)], {}, None))).status == "warn"
 
 
 def test_a_chip_on_the_bus_shows_that_the_host_is_meant_to_have_a_driver(host_with):
@@ -66,7 +66,7 @@ def test_a_chip_on_the_bus_shows_that_the_host_is_meant_to_have_a_driver(host_wi
     ],
 )
 def test_the_fix_for_a_refused_node_follows_its_cause(node, fix):
-    check = check_permissions(Host(nodes=(node,)))
+    check = check_permissions(HostFacts(nodes=(node,)))
 
     assert check.status == "fail"
     assert fix in check.fix

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from npu_serving.core.request import PLAIN
+from npu_serving.core.request import NO_OPTIONS
 from npu_serving.core.spec import Signature, TensorSpec
-from npu_serving.fast_path.response_template import Foundry
+from npu_serving.fast_path.response_template import ResponseTemplateCache
 from npu_serving.protocols.kserve import grpc_codec, http_codec
-from npu_serving.protocols.kserve.inference import Ask, Wanted
+from npu_serving.protocols.kserve.inference import InferRequest, RequestedOutput
 from npu_serving.protocols.paddle.binding import Binding
-from npu_serving.protocols.paddle.forms import HTTP_JSON, RPC, Wish
+from npu_serving.protocols.paddle.forms import HTTP_JSON, RPC, ReplySpec
 
 SERVED = SimpleNamespace(name="model", version="1")
 COUNT = 12
@@ -17,12 +17,12 @@ COUNT = 12
 
 def paddle(form, dtype):
     specs = tuple(TensorSpec(name, np.dtype(dtype), None) for name in "ab")
-    wish = Wish(Binding("model", Signature((), specs)).fetches(("b", "a")), "engine", 0, 0)
+    wish = ReplySpec(Binding("model", Signature((), specs)).fetches(("b", "a")), "engine", 0, 0)
     return lambda outputs: (form.encode(wish.reply(outputs, [1, 2])), None)
 
 
 def kserve_http(*wanted, is_binary=False):
-    ask = Ask({}, PLAIN, wanted, is_binary)
+    ask = InferRequest({}, NO_OPTIONS, wanted, is_binary)
     return lambda outputs: http_codec.encode(SERVED, ask, outputs)
 
 
@@ -31,9 +31,12 @@ ENCODERS = {
     "paddle-proto": lambda dtype: paddle(RPC, dtype),
     "kserve-json": lambda dtype: kserve_http(),
     "kserve-binary": lambda dtype: kserve_http(is_binary=True),
-    "kserve-one": lambda dtype: kserve_http(Wanted("b")),
+    "kserve-one": lambda dtype: kserve_http(RequestedOutput("b")),
     "kserve-grpc": lambda dtype: (
-        lambda outputs: (grpc_codec.encoded(SERVED, Ask({}, PLAIN, ()), outputs), None)
+        lambda outputs: (
+            grpc_codec.encoded(SERVED, InferRequest({}, NO_OPTIONS, ()), outputs),
+            None,
+        )
     ),
 }
 
@@ -50,7 +53,7 @@ def one_by_one(encode, stacked):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int64", "uint8", "bool"])
 @pytest.mark.parametrize("form", ENCODERS)
 def test_replies_are_byte_for_byte_those_of_the_protocols_own_encoder(form, dtype):
-    foundry, encode = Foundry(), ENCODERS[form](dtype)
+    foundry, encode = ResponseTemplateCache(), ENCODERS[form](dtype)
 
     for stacked in (outputs_of(dtype), outputs_of(dtype, seed=1)):
         assert foundry.replies(encode, stacked, COUNT) == one_by_one(encode, stacked)
@@ -58,7 +61,7 @@ def test_replies_are_byte_for_byte_those_of_the_protocols_own_encoder(form, dtyp
 
 @pytest.mark.parametrize("form", ENCODERS)
 def test_a_known_mould_costs_one_encoding_for_all(form):
-    foundry, encode, calls = Foundry(), ENCODERS[form]("float32"), []
+    foundry, encode, calls = ResponseTemplateCache(), ENCODERS[form]("float32"), []
     foundry.replies(encode, outputs_of("float32"), COUNT)
 
     foundry.replies(lambda o: calls.append(o) or encode(o), outputs_of("float32", 1), COUNT)
@@ -70,7 +73,7 @@ def test_a_known_mould_costs_one_encoding_for_all(form):
     "encode",
     [
         kserve_http(),
-        kserve_http(Wanted("a"), Wanted("b", is_binary=True)),
+        kserve_http(RequestedOutput("a"), RequestedOutput("b", is_binary=True)),
         paddle(HTTP_JSON, "float32"),
         paddle(HTTP_JSON, "float64"),
         paddle(RPC, "float64"),
@@ -81,4 +84,4 @@ def test_casts_mixed_forms_and_values_that_json_lacks_come_out_as_ever(encode, o
     stacked = outputs_of("float32")
     stacked["a"][5, 1, 2] = odd
 
-    assert Foundry().replies(encode, stacked, COUNT) == one_by_one(encode, stacked)
+    assert ResponseTemplateCache().replies(encode, stacked, COUNT) == one_by_one(encode, stacked)

@@ -13,8 +13,8 @@ import pytest
 from npu_serving.core.errors import Cause, NoRoom
 from npu_serving.core.request import Request
 from npu_serving.repository import watching
-from npu_serving.repository.manager import Store
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.manager import RepositoryManager
+from npu_serving.repository.options import RepositoryOptions
 from npu_serving.runtime.supervisor import SupervisedRunner
 from tests.support.triton import Repository, row, x_to_y
 
@@ -28,7 +28,7 @@ def repository(tmp_path):
 
 @asynccontextmanager
 async def polling(repository):
-    store = Store(StoreOptions((repository.root,), mode="poll", poll_seconds=0.02))
+    store = RepositoryManager(RepositoryOptions((repository.root,), mode="poll", poll_seconds=0.02))
     store.tasks.start(watching.poll(store))
     try:
         yield store

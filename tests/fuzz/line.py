@@ -10,9 +10,9 @@ from zlib import crc32
 from npu_serving.core import offload
 from npu_serving.core.errors import invalid
 from npu_serving.transport.access import AccessRules, Secrets
-from npu_serving.transport.context import HouseRules, Site
+from npu_serving.transport.context import ServerContext, TransportConfig
 from npu_serving.transport.grpc import GrpcConnection
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.routes import Routes
 from npu_serving.transport.secrets import digest
 from npu_serving.transport.sniffer import Sniffer
@@ -22,13 +22,13 @@ BULK = b"@BULK@"
 BULK_SIZE = 140_000
 KEY = b"the-one-good-key"
 _MIB = 1 << 20
-_ROOMY = HouseRules(Limits(_MIB, _MIB, _MIB))
-_KEYED = HouseRules(_ROOMY.limits, AccessRules(Secrets(given=frozenset({digest(KEY)}))), "all")
+_ROOMY = TransportConfig(TransportLimits(_MIB, _MIB, _MIB))
+_KEYED = TransportConfig(_ROOMY.limits, AccessRules(Secrets(given=frozenset({digest(KEY)}))), "all")
 _STRICT = [
     _KEYED,
-    HouseRules(Limits(64, 64, 256, max_calls_per_connection=2)),
-    HouseRules(Limits(_MIB, _MIB, max_queued_bytes=BULK_SIZE + 1000)),
-    HouseRules(Limits(_MIB, _MIB, max_queued_bytes=100), log_requests="all"),
+    TransportConfig(TransportLimits(64, 64, 256, max_calls_per_connection=2)),
+    TransportConfig(TransportLimits(_MIB, _MIB, max_queued_bytes=BULK_SIZE + 1000)),
+    TransportConfig(TransportLimits(_MIB, _MIB, max_queued_bytes=100), log_requests="all"),
 ]
 
 
@@ -48,7 +48,7 @@ class Line(asyncio.Transport):
             rpc={"/a.S/echo": self._rpc, "/a.S/fail": _refuse},
             streams={"/a.S/stream": self._stream},
         )
-        self.site = Site(routes, rules)
+        self.site = ServerContext(routes, rules)
         self._protocol = Sniffer(self.site)
 
     async def hear(self, pieces):

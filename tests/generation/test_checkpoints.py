@@ -13,10 +13,10 @@ from npu_serving.generation.checkpoint.architecture import read_architecture
 from npu_serving.generation.checkpoint.shares import Checkpoint
 from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.graph.building import key_of
-from npu_serving.generation.graph.layout import Layout
-from npu_serving.generation.loader import Lander
+from npu_serving.generation.graph.layout import DecoderLayout
+from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
-from npu_serving.generation.parameters import Limits, read_parameters
+from npu_serving.generation.parameters import TokenLimits, read_parameters
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.sampling import Sampler
 from tests.support.language import cases_of, edit, edit_weights, loaded, tiny, tokens_from
@@ -32,7 +32,7 @@ def copy_of(tmp_path):
 
 def build(folder, **options):
     plan = LanguagePlan("m", folder, LanguageOptions(**options), EngineOptions(folder.parent))
-    Lander(plan).land("cpu")
+    DecoderLoader(plan).land("cpu")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_a_way_of_generating_that_is_not_built_is_refused(tmp_path, file, settin
 
 def parameters_under(folder, **settings):
     edit(folder, "generation_config.json", **settings)
-    return read_parameters({}, Limits(512, 4, frozenset(), read_defaults(folder)), 10)
+    return read_parameters({}, TokenLimits(512, 4, frozenset(), read_defaults(folder)), 10)
 
 
 def test_the_defaults_that_old_releases_wrote_out_ask_for_nothing(tmp_path):
@@ -224,6 +224,6 @@ def test_the_cache_key_is_the_same_where_a_cpu_rounds_a_frequency_otherwise():
     nudged = np.nextafter(np.float32(here.frequencies), 0).tolist()
     shapes = [here, replace(here, frequencies=tuple(nudged)), replace(here, epsilon=1)]
 
-    keys = [key_of(checkpoint, Layout(each, "fp16", True, 1, 1, 1, 64)) for each in shapes]
+    keys = [key_of(checkpoint, DecoderLayout(each, "fp16", True, 1, 1, 1, 64)) for each in shapes]
 
     assert keys[0] == keys[1] != keys[2]

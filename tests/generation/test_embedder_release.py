@@ -8,8 +8,8 @@ import weakref
 from types import SimpleNamespace
 
 from npu_serving.protocols.openai.service import OpenAiService
-from npu_serving.repository.manager import Store
-from npu_serving.repository.options import StoreOptions
+from npu_serving.repository.manager import RepositoryManager
+from npu_serving.repository.options import RepositoryOptions
 from tests.support.language import tiny
 from tests.support.triton import Repository
 
@@ -23,7 +23,10 @@ def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
     shutil.copy(tiny() / "tokenizer.json", graph.parent)
 
     async def scenario():
-        store, replies = Store(StoreOptions((repository.root,), mode="explicit")), []
+        store, replies = (
+            RepositoryManager(RepositoryOptions((repository.root,), mode="explicit")),
+            [],
+        )
         service = OpenAiService(store, None)
         await store.bring("m")
         model = weakref.ref(store.find("m").engine.models[0])

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from npu_serving.generation.text.stream import TextStream
 from npu_serving.generation.text.tokenizer import Tokenizer
-from npu_serving.generation.worker.jobs import Job
+from npu_serving.generation.worker.jobs import GenerationJob
 from npu_serving.generation.worker.sampling import Sampler, Sampling
-from npu_serving.generation.worker.scheduler import Scheduler
+from npu_serving.generation.worker.scheduler import TokenScheduler
 from tests.support.language import tiny
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -62,8 +62,8 @@ def alone(job):
 )
 def test_every_job_gets_its_own_answer_whoever_comes_and_goes(asks, stages, random):
     decoder, under_way = Summing(stages=stages), []
-    scheduler = Scheduler(decoder)
-    jobs = [Job(key, p, n, Sampling(), adapter=a) for key, (p, n, a) in enumerate(asks)]
+    scheduler = TokenScheduler(decoder)
+    jobs = [GenerationJob(key, p, n, Sampling(), adapter=a) for key, (p, n, a) in enumerate(asks)]
     coming, got, left = jobs[::-1], {job.key: [] for job in jobs}, set()
     while True:
         if coming and random.random() < 0.5:
@@ -88,9 +88,9 @@ def test_every_job_gets_its_own_answer_whoever_comes_and_goes(asks, stages, rand
 
 def test_a_long_prompt_takes_turns_with_an_answer_under_way():
     decoder, lengths = Summing(), []
-    scheduler = Scheduler(decoder)
-    scheduler.add(Job(0, [1], 9, Sampling()))
-    scheduler.add(Job(1, [1] * 12, 9, Sampling()))
+    scheduler = TokenScheduler(decoder)
+    scheduler.add(GenerationJob(0, [1], 9, Sampling()))
+    scheduler.add(GenerationJob(1, [1] * 12, 9, Sampling()))
     for _ in range(6):
         step = scheduler.next_step()
         lengths.append([len(row.tokens) for row in step.rows])
@@ -100,9 +100,9 @@ def test_a_long_prompt_takes_turns_with_an_answer_under_way():
 
 
 def test_each_stage_of_a_pipeline_gets_a_batch_of_its_own():
-    scheduler = Scheduler(Summing(slots=8, stages=2))
+    scheduler = TokenScheduler(Summing(slots=8, stages=2))
     for key in range(6):
-        scheduler.add(Job(key, [1], 9, Sampling()))
+        scheduler.add(GenerationJob(key, [1], 9, Sampling()))
 
     assert [len(scheduler.next_step().rows) for _ in range(2)] == [3, 3]
 

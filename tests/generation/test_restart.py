@@ -11,7 +11,7 @@ import pytest
 from npu_serving.core import snapshot
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
-from npu_serving.generation.loader import Lander
+from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.model import LanguageModel
 from npu_serving.generation.options import LanguagePlan
 from tests.support.language import cases_of, loaded, tiny, tokens_from, user
@@ -67,7 +67,9 @@ def test_a_restarted_worker_needs_none_of_the_models_files(tmp_path, name):
 def test_weights_too_large_to_copy_are_never_built_from_once_they_change(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshot, "_MOST_BYTES", 0)
     folder = shutil.copytree(tiny(), tmp_path / "llama")
-    lander = Lander(LanguagePlan("m", folder, options=EngineOptions(tmp_path)), keeps_files=True)
+    lander = DecoderLoader(
+        LanguagePlan("m", folder, options=EngineOptions(tmp_path)), keeps_files=True
+    )
     lander.land("cpu")
     shutil.copyfile(tiny("mistral") / "model.safetensors", folder / "model.safetensors")
 

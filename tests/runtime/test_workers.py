@@ -12,7 +12,7 @@ from npu_serving.backends.interface import Build
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_batch
-from npu_serving.core.request import Layout, Request
+from npu_serving.core.request import BatchLayout, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.supervisor import SupervisedRunner
@@ -32,7 +32,7 @@ async def negator(starts, run_timeout=60):
 
     def ask(*values):
         answer = asyncio.get_running_loop().create_future()
-        caller, layout = SimpleNamespace(gone=False), Layout(len(values), "rows", 1 << 30)
+        caller, layout = SimpleNamespace(gone=False), BatchLayout(len(values), "rows", 1 << 30)
         deadline = time.monotonic() + 120
         inputs = {"x": np.array(values)}
         ask.requests.append(Request(inputs, caller, answer.set_result, deadline, layout=layout))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from npu_serving.core.request import Layout, Request
+from npu_serving.core.request import BatchLayout, Request
 
 
 class HandClock:
@@ -53,7 +53,7 @@ class HandRunner:
 def request(*values, kind="same", max_rows=8, deadline=100.0):
     """Its outcomes collect in `caller.outcomes`."""
     caller = SimpleNamespace(gone=False, outcomes=[])
-    layout = Layout(len(values), kind, max_rows)
+    layout = BatchLayout(len(values), kind, max_rows)
     return Request({"x": np.array(values)}, caller, caller.outcomes.append, deadline, layout=layout)
 
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.scheduling.batcher import Linger
+from npu_serving.scheduling.batcher import QueueDelay
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats
 from tests.scheduling.parts import HandClock, HandRunner, outcome_of, request
@@ -34,7 +34,7 @@ def test_requests_that_arrive_together_run_together_and_get_their_own_rows():
 
 def test_a_lingering_queue_waits_for_company_or_its_time_and_no_longer():
     dispatcher, clock, runner = dispatching(runners=[HandRunner(slots=2)])
-    dispatcher.linger = Linger(seconds=5, requests=2)
+    dispatcher.linger = QueueDelay(seconds=5, requests=2)
 
     dispatcher.submit(request(1))
     clock.advance(4.9)

@@ -1,5 +1,5 @@
 from npu_serving.core.errors import invalid
-from npu_serving.scheduling.graph import Graph, Step
+from npu_serving.scheduling.graph import Graph, GraphStep
 from tests.scheduling.parts import outcome_of, request
 
 
@@ -8,7 +8,7 @@ def diamond():
     given = {name: [] for name in "abc"}
     needs = {"a": ("x",), "b": ("x",), "c": ("a", "b")}
     whole = request(1)
-    Graph([Step(needs[name], given[name].append) for name in given], ["c"]).submit(whole)
+    Graph([GraphStep(needs[name], given[name].append) for name in given], ["c"]).submit(whole)
     return whole, given
 
 

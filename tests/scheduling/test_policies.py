@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Layout, Request, Terms
-from npu_serving.scheduling.controls import Controls, Signal, State
+from npu_serving.core.request import BatchLayout, Request, RequestOptions
+from npu_serving.scheduling.controls import Controls, SequenceState, Signal
 from npu_serving.scheduling.feeder import Feeder
 from npu_serving.scheduling.forks import Fork, flow_through
 from npu_serving.scheduling.forming import BatchRule
-from npu_serving.scheduling.graph import Step
+from npu_serving.scheduling.graph import GraphStep
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
 from npu_serving.scheduling.sequences import SequenceRule, Sequences
 from tests.scheduling.parts import HandClock
@@ -56,7 +56,12 @@ class Bench:
         inputs, caller = {"x": np.full(rows, number)}, SimpleNamespace(gone=False)
         finish = lambda outcome: self.answers.append((number, outcome))  # noqa: E731
         request = Request(
-            inputs, caller, finish, math.inf, Terms(**terms), layout=Layout(rows, kind)
+            inputs,
+            caller,
+            finish,
+            math.inf,
+            RequestOptions(**terms),
+            layout=BatchLayout(rows, kind),
         )
         self.sent.append(request)
         self.feeder.submit(request)
@@ -216,7 +221,7 @@ def sequences(is_direct, seats=1, delay=0.0, least=1, idle=1000.0):
     controls = Controls(
         signals={"ready": Signal("ready", (np.array([False]), np.array([True])))},
         id_input=("id", np.dtype(np.uint64)),
-        states=[State("sum", "y", np.zeros(1, int))],
+        states=[SequenceState("sum", "y", np.zeros(1, int))],
     )
     policy = Sequences("m", rule, controls, seats, lambda seat: True)
     return Bench(policy, seats, answer=lambda inputs: {"y": inputs["sum"] + inputs["x"]})
@@ -310,7 +315,7 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
         def submit(request):
             pending.append(lambda: request.finish({gives: request.inputs[needs]}))
 
-        return Step((needs,), submit, (gives,))
+        return GraphStep((needs,), submit, (gives,))
 
     steps = [
         step("x", "a"),
@@ -334,7 +339,7 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
 @given(st.integers(1, 4), st.integers(1, 20), st.frozensets(st.integers(1, 12)), st.booleans())
 def test_a_convoy_is_the_batch_that_its_requests_would_have_formed(rows, count, preferred, waits):
     rule = BatchRule(12, preferred, delay=float(waits))
-    waiting = [SimpleNamespace(layout=Layout(rows, (), 12), queued_at=0.0)] * count
+    waiting = [SimpleNamespace(layout=BatchLayout(rows, (), 12), queued_at=0.0)] * count
 
     leaving = rule.leaving_at_once(rows, count)
 

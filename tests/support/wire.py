@@ -8,7 +8,7 @@ import grpc
 
 from npu_serving.protocols.paddle.messages import EXACT, PACKAGE, SERVICE
 from npu_serving.transport.brpc_frames import FrameReader, RpcMeta, frame
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 from tests.support.server import INFERENCE, RefusedError
 
 Request, Response = EXACT["Request"], EXACT["Response"]
@@ -31,7 +31,7 @@ def brpc_frame(body, correlation_id=1, method="inference", **meta):
 
 
 def brpc_replies(connection, count):
-    reader, replies = FrameReader(Limits()), []
+    reader, replies = FrameReader(TransportLimits()), []
     while len(replies) < count:
         data = connection.recv(1 << 20)
         assert data, "the server hung up"

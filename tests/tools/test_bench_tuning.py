@@ -10,8 +10,8 @@ from npu_serving.cli.main import main
 from npu_serving.formats.triton.reading import read_config
 from npu_serving.settings.config_file import read_settings
 from npu_serving.tools.bench.load import Arrivals, Clients
-from npu_serving.tools.bench.results import Failures, Spread, Step, fastest_within
-from npu_serving.tools.bench.tuning.search import Trial, winner
+from npu_serving.tools.bench.results import Failures, LoadStep, Spread, fastest_within
+from npu_serving.tools.bench.tuning.search import TuningTrial, winner
 from npu_serving.tools.bench.tuning.subjects import Setting, subject_at
 from tests.support import onnx_models
 from tests.support.triton import Repository, ensemble, x_to_y
@@ -33,7 +33,7 @@ def tune(capsys, tmp_path, monkeypatch):
 
 
 def step(rate, p99_ms=1.0, **more):
-    return Step(Clients(1), 1.0, rate, Spread.of([p99_ms / 1e3]), **more)
+    return LoadStep(Clients(1), 1.0, rate, Spread.of([p99_ms / 1e3]), **more)
 
 
 def test_a_lone_model_gets_a_config_file_with_the_servers_flags(tune, tmp_path):
@@ -110,11 +110,11 @@ def test_the_best_step_is_the_fastest_that_meets_the_limit_with_no_failure():
 
 
 def test_a_dearer_setting_must_gain_more_than_noise():
-    cheap, dear = (Trial(Setting(n), best=step(rate)) for n, rate in [(1, 1000), (2, 1010)])
+    cheap, dear = (TuningTrial(Setting(n), best=step(rate)) for n, rate in [(1, 1000), (2, 1010)])
     faster = replace(dear, best=step(1100))
 
-    assert winner([Trial(None), cheap, dear]) == cheap
-    assert winner([Trial(None), cheap, faster]) == faster
+    assert winner([TuningTrial(None), cheap, dear]) == cheap
+    assert winner([TuningTrial(None), cheap, faster]) == faster
 
 
 def test_a_busy_or_late_generator_is_warned_of():

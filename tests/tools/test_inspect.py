@@ -14,7 +14,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.formats import om_file
 from npu_serving.formats.onnx_outline import read_outline
 from npu_serving.formats.portable import write_portable_manifest
-from npu_serving.tools.inspect.description import Tensor
+from npu_serving.tools.inspect.description import TensorDescription
 from npu_serving.tools.inspect.folding import folded
 from tests.support import onnx_models, paddle_models, real_models
 from tests.support.language import SMOLLM, downloaded, tiny
@@ -178,7 +178,9 @@ def test_a_kv_cache_folds_into_one_line_each_way(inspect):
 
 
 def test_tensors_of_different_sizes_are_not_folded():
-    levels = [Tensor(f"level{n}", "float32", ("batch", 8 << n), f"level{n}") for n in range(5)]
+    levels = [
+        TensorDescription(f"level{n}", "float32", ("batch", 8 << n), f"level{n}") for n in range(5)
+    ]
 
     assert folded(levels) == [(level, 1) for level in levels]
 

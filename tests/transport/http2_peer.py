@@ -6,9 +6,9 @@ from collections import namedtuple
 
 import hpack
 
-from npu_serving.transport.context import HouseRules, Site
+from npu_serving.transport.context import ServerContext, TransportConfig
 from npu_serving.transport.grpc import GrpcConnection
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.routes import Routes
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -46,7 +46,9 @@ class Peer:
             rpc={"/echo": lambda call: call.reply(call.body), "/hold": self.held.append},
             streams={"/stream": lambda stream: self.held.append(stream) or self.messages.append},
         )
-        self.connection = GrpcConnection(Site(routes, HouseRules(Limits(**limits))))
+        self.connection = GrpcConnection(
+            ServerContext(routes, TransportConfig(TransportLimits(**limits)))
+        )
         self.connection.connection_made(self)
         self.send(opening or PREFACE + frame(SETTINGS, 0, 0) + frame(SETTINGS, ACK, 0))
 

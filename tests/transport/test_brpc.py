@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.transport.brpc_frames import FrameReader
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 from tests.support.server import RefusedError
 from tests.support.wire import (
     brpc_frame,
@@ -25,7 +25,7 @@ BODY = encoded(floats(1, 2, 3, 4))
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.binary(max_size=40), max_size=4), st.integers(1, 120))
 def test_frames_are_read_whole_however_the_stream_is_cut(messages, size):
-    stream, reader = b"".join(map(brpc_frame, messages)), FrameReader(Limits())
+    stream, reader = b"".join(map(brpc_frame, messages)), FrameReader(TransportLimits())
 
     cuts = [stream[start : start + size] for start in range(0, len(stream), size)]
 

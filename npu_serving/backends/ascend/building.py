@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_serving.backends.ascend.detector import DetectorInstance
+from npu_serving.backends.ascend.detector import AscendDetector
 from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.backends.ascend.split import SplitInstance
 from npu_serving.backends.interface import Build, Instance, with_proof
@@ -126,7 +126,7 @@ def _build_of(
         log.info("model %r is split: %s", spec.name, compiled.cut)
         open_instance = partial(SplitInstance, spec, compiled)
     elif detectors.is_detector(spec):
-        open_instance = partial(DetectorInstance, open_instance)
+        open_instance = partial(AscendDetector, open_instance)
     first, *others = compiled.all_files
     built = Build(
         open=open_instance,

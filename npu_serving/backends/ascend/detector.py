@@ -32,7 +32,7 @@ class OneImage:
         return "--backend paddle"
 
 
-class DetectorInstance:
+class AscendDetector:
     coverage: Coverage | None
 
     def __init__(self, open_files: Callable[[Device], Instance], device: Device) -> None:

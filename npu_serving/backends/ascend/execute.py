@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from npu_serving.backends.ascend.layout import Port
-from npu_serving.backends.ascend.model import Model, created
+from npu_serving.backends.ascend.model import BufferedOm, created
 from npu_serving.cann.abi import CONSTANTS
 from npu_serving.cann.acl import AclError
 from npu_serving.core.errors import Cause, ServingError
@@ -21,7 +21,7 @@ _MOST_AXES = 32
 
 
 def run_in_gear(
-    model: Model,
+    model: BufferedOm,
     gear: int,
     inputs: Sequence[Array],
     fillers: Sequence[int],
@@ -52,7 +52,7 @@ def run_in_gear(
 
 
 def run_dynamic(
-    model: Model, inputs: Sequence[Array], fillers: Sequence[int], shapes: Sequence[Shape]
+    model: BufferedOm, inputs: Sequence[Array], fillers: Sequence[int], shapes: Sequence[Shape]
 ) -> list[Array]:
     """For a shape range, or a graph whose shapes depend on its data."""
     session, layout = model.session, model.layout
@@ -83,13 +83,13 @@ def run_dynamic(
     return outputs
 
 
-def _settle(model: Model) -> None:
+def _settle(model: BufferedOm) -> None:
     """Copies that are still queued must not outlive a failed run, and land in the next."""
     with suppress(AclError):
         model.session.wait()
 
 
-def _send(model: Model, port: Port, values: Array, shape: Shape, filler: int) -> None:
+def _send(model: BufferedOm, port: Port, values: Array, shape: Shape, filler: int) -> None:
     _check_range(port, values)
     buffer = model.buffers.get("input", port.index)
     staged = buffer.view(port.dtype, shape)
@@ -112,7 +112,7 @@ def _check_range(port: Port, values: Array) -> None:
 
 
 def _receive(
-    model: Model, port: Port, shape: Shape, source: int | None, is_wanted: bool = True
+    model: BufferedOm, port: Port, shape: Shape, source: int | None, is_wanted: bool = True
 ) -> Array:
     size = prod(shape) * port.dtype.itemsize
     if OPEN in shape or size > port.size > 0 or (size and not source):
@@ -124,7 +124,7 @@ def _receive(
     return values
 
 
-def _describe(model: Model, port: Port, shape: Shape, cleanup: ExitStack) -> None:
+def _describe(model: BufferedOm, port: Port, shape: Shape, cleanup: ExitStack) -> None:
     acl, size = model.session.acl, prod(shape) * port.dtype.itemsize
     fixed_axes_agree = len(shape) == len(port.shape) and all(
         own in (OPEN, given) for own, given in zip(port.shape, shape, strict=True)
@@ -140,7 +140,7 @@ def _describe(model: Model, port: Port, shape: Shape, cleanup: ExitStack) -> Non
     acl.aclmdlSetDatasetTensorDesc(model.inputs.handle, desc, port.index)
 
 
-def _shape_after(model: Model, port: Port) -> Shape:
+def _shape_after(model: BufferedOm, port: Port) -> Shape:
     acl = model.session.acl
     desc = acl.aclmdlGetDatasetTensorDesc(model.outputs.handle, port.index)
     if not desc:

@@ -10,8 +10,8 @@ import numpy as np
 from npu_serving.backends.ascend import execute, fp16_watch, matching
 from npu_serving.backends.ascend.layout import Port
 from npu_serving.backends.ascend.loading import Loader
-from npu_serving.backends.ascend.model import Model
-from npu_serving.backends.ascend.session import Session, release
+from npu_serving.backends.ascend.model import BufferedOm
+from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.backends.interface import Coverage
 from npu_serving.cann.acl import AclError
 from npu_serving.compiler.gears import AnyShapeUnbatched, Gears
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class _File:
     """A loaded file, by the graph's own names."""
 
-    model: Model
+    model: BufferedOm
     names: matching.Names
 
     @property
@@ -68,7 +68,7 @@ class AscendInstance:
     def __init__(self, spec: ModelSpec, compiled: Compiled, device: Device) -> None:
         with ExitStack() as cleanup:
             try:
-                self._session = Session(device.runtime_id, cleanup)
+                self._session = AclSession(device.runtime_id, cleanup)
                 models = Loader(spec, device, self._session, cleanup).load(compiled)
             except AclError as error:
                 raise error.at_load(f"cannot load model {spec.name!r} on {device}") from None
@@ -88,7 +88,7 @@ class AscendInstance:
         takes = "any shape" if self._ranged else self._gears
         log.debug("model %r on %s takes %s", spec.name, device, takes)
 
-    def _match(self, spec: ModelSpec, compiled: Compiled, models: list[Model]) -> None:
+    def _match(self, spec: ModelSpec, compiled: Compiled, models: list[BufferedOm]) -> None:
         signature = spec.signature or matching.own_signature(models[0].layout)
         files = [_File(m, matching.match_names(m.layout, signature, compiled)) for m in models]
         self.signature = matching.signature_on_card(signature, _input_ports(files))

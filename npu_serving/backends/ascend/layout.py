@@ -42,7 +42,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Layout:
+class OmLayout:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     gear_input: Port | None
@@ -57,7 +57,7 @@ class Layout:
         return not self.gears or (is_open and self.gear_kind is None)
 
 
-def read_layout(acl: Acl, desc: int) -> Layout:
+def read_layout(acl: Acl, desc: int) -> OmLayout:
     ports, outputs = _ports(acl, desc, "Input"), _ports(acl, desc, "Output")
     if any(port.name.startswith(STRINGS["ACL_DYNAMIC_AIPP_NAME"]) for port in ports):
         raise _unsupported("it has dynamic AIPP; compile it with aipp_mode: static")
@@ -66,13 +66,13 @@ def read_layout(acl: Acl, desc: int) -> Layout:
     if gear_input is None:
         is_static = not any(OPEN in port.shape for port in inputs)
         shapes = tuple(port.shape for port in inputs)
-        layout = Layout(inputs, outputs, None, None, (shapes,) if is_static else ())
+        layout = OmLayout(inputs, outputs, None, None, (shapes,) if is_static else ())
     elif gears := _batch_gears(acl, desc, inputs):
-        layout = Layout(inputs, outputs, gear_input, "batch", gears)
+        layout = OmLayout(inputs, outputs, gear_input, "batch", gears)
     elif gears := _dims_gears(acl, desc, inputs):
-        layout = Layout(inputs, outputs, gear_input, "dims", gears)
+        layout = OmLayout(inputs, outputs, gear_input, "dims", gears)
     elif gears := _image_gears(acl, desc, inputs):
-        layout = Layout(inputs, outputs, gear_input, "image", gears)
+        layout = OmLayout(inputs, outputs, gear_input, "image", gears)
     else:
         raise _unsupported("it has an input for gears, but lists none")
     _check_sizes(layout)
@@ -131,7 +131,7 @@ def _dims_gears(acl: Acl, desc: int, inputs: tuple[Port, ...]) -> tuple[tuple[Sh
     return tuple(tuple(tuple(islice(sizes, len(p.shape))) for p in inputs) for sizes in joined)
 
 
-def _check_sizes(layout: Layout) -> None:
+def _check_sizes(layout: OmLayout) -> None:
     """AscendCL's own check is weak, and a wrong size would go unnoticed."""
     for position, port in enumerate(layout.inputs):
         sizes = [prod(gear[position]) * port.dtype.itemsize for gear in layout.gears]

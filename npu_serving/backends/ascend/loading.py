@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from npu_serving.backends.ascend.memory import Allowance, Buffers, megabytes
-from npu_serving.backends.ascend.model import LoadSize, Model, memory_to_load
-from npu_serving.backends.ascend.session import Session
+from npu_serving.backends.ascend.model import BufferedOm, LoadSize, memory_to_load
+from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
 from npu_serving.compiler.om_manifest import Compiled
@@ -21,7 +21,7 @@ class Loader:
     """`cleanup` unloads the models first, and then frees their buffers."""
 
     def __init__(
-        self, spec: ModelSpec, device: Device, session: Session, cleanup: ExitStack
+        self, spec: ModelSpec, device: Device, session: AclSession, cleanup: ExitStack
     ) -> None:
         self._name, self._device, self._session, self._cleanup = spec.name, device, session, cleanup
         self._allowance = Allowance(spec, device)
@@ -30,7 +30,7 @@ class Loader:
         cleanup.callback(self._buffers.free)
         self._free, self._total = session.acl.memory()
 
-    def load(self, compiled: Compiled) -> list[Model]:
+    def load(self, compiled: Compiled) -> list[BufferedOm]:
         sizes = {path: memory_to_load(self._session.acl, path) for path in compiled.files}
         models, refusals = [], []
         for path, size in sizes.items():
@@ -48,13 +48,13 @@ class Loader:
         self._allocate(models)
         return models
 
-    def _load_file(self, path: Path, sizes: LoadSize, needed: int) -> Model:
+    def _load_file(self, path: Path, sizes: LoadSize, needed: int) -> BufferedOm:
         size = sum(sizes)
         with ExitStack() as cleanup:
             self._allowance.take(size)
             cleanup.callback(lambda: self._allowance.give_back(size))
             try:
-                model = Model(self._session, self._buffers, path, cleanup)
+                model = BufferedOm(self._session, self._buffers, path, cleanup)
             except AclError as error:
                 # The graph engine often reports a lack of memory as a failure of its own.
                 fault = error.meaning.fault
@@ -70,7 +70,7 @@ class Loader:
             self._cleanup.push(cleanup.pop_all())
         return model
 
-    def _allocate(self, models: list[Model]) -> None:
+    def _allocate(self, models: list[BufferedOm]) -> None:
         largest: dict[tuple[str, int], int] = {}
         for model in models:
             for place, size in model.buffer_sizes.items():

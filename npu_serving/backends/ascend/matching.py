@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npu_serving.backends.ascend.layout import Layout, Port
+from npu_serving.backends.ascend.layout import OmLayout, Port
 from npu_serving.compiler.gears import common_shape
 from npu_serving.compiler.om_manifest import Compiled
 from npu_serving.core.errors import Cause, ServingError
@@ -24,7 +24,7 @@ class Names:
     outputs: tuple[str, ...]
 
 
-def match_names(layout: Layout, signature: Signature, compiled: Compiled) -> Names:
+def match_names(layout: OmLayout, signature: Signature, compiled: Compiled) -> Names:
     feeds = [spec.name for spec in signature.inputs]
     inputs = [compiled.inputs.get(port.name, port.name) for port in layout.inputs]
     if not set(inputs) <= set(feeds):
@@ -58,7 +58,7 @@ def _by_position(found: Sequence[str | None], names: Sequence[str], side: str) -
     return [name or left.pop(0) for name in found]
 
 
-def own_signature(layout: Layout) -> Signature:
+def own_signature(layout: OmLayout) -> Signature:
     """For a bare `.om`. The shapes are left to `signature_on_card`, which sees every file."""
     tails = [(m[1] if (m := _RENAMED_OUTPUT.fullmatch(p.name)) else p.name) for p in layout.outputs]
     names = tails if len(set(tails)) == len(tails) else [port.name for port in layout.outputs]

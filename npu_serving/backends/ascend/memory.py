@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.backends.ascend.session import Session, release
+from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.cann.abi import CONSTANTS
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
@@ -80,7 +80,7 @@ class Buffer:
     The host's is pinned while the pinned pool has room. Other memory takes blocking copies.
     """
 
-    def __init__(self, session: Session, allowance: Allowance) -> None:
+    def __init__(self, session: AclSession, allowance: Allowance) -> None:
         self._session, self._acl, self._allowance = session, session.acl, allowance
         self.address: int | None = None
         self._size = 0
@@ -156,7 +156,7 @@ class Buffer:
 class Buffers:
     """An instance's buffers. Its files never run at once, so they share them."""
 
-    def __init__(self, session: Session, allowance: Allowance) -> None:
+    def __init__(self, session: AclSession, allowance: Allowance) -> None:
         self._session, self._allowance = session, allowance
         self._buffers: dict[tuple[str, int], Buffer] = {}
 

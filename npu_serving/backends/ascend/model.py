@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from npu_serving.backends.ascend.layout import IODims, Port, read_layout, shape_of
 from npu_serving.backends.ascend.memory import Buffers
-from npu_serving.backends.ascend.session import Session, release
+from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.cann.acl import Acl, AclError
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.tensors import OPEN, Shape
@@ -67,8 +67,8 @@ class Dataset:
             release(self._acl.aclUpdateDataBuffer, self._entries[index], None, 0)
 
 
-class OmFile:
-    def __init__(self, session: Session, path: Path, cleanup: ExitStack) -> None:
+class LoadedOm:
+    def __init__(self, session: AclSession, path: Path, cleanup: ExitStack) -> None:
         self.session = session
         acl = session.acl
         self.id = acl.load_model(path)
@@ -117,10 +117,12 @@ class OmFile:
         return shape_of(dims)
 
 
-class Model(OmFile):
+class BufferedOm(LoadedOm):
     """With a buffer on the card and one on the host for each of its tensors."""
 
-    def __init__(self, session: Session, buffers: Buffers, path: Path, cleanup: ExitStack) -> None:
+    def __init__(
+        self, session: AclSession, buffers: Buffers, path: Path, cleanup: ExitStack
+    ) -> None:
         super().__init__(session, path, cleanup)
         self.buffers = buffers
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from npu_serving.backends.ascend.model import OmFile
-from npu_serving.backends.ascend.session import Session, release
-from npu_serving.backends.resident import Span
+from npu_serving.backends.ascend.model import LoadedOm
+from npu_serving.backends.ascend.session import AclSession, release
+from npu_serving.backends.resident import TokenSpan
 from npu_serving.cann.abi import CONSTANTS
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
@@ -37,7 +37,7 @@ class OnCard(NamedTuple):
 class _Memory:
     """Named buffers, each of which only grows."""
 
-    def __init__(self, session: Session, device: Device, cleanup: ExitStack) -> None:
+    def __init__(self, session: AclSession, device: Device, cleanup: ExitStack) -> None:
         self._session, self._device = session, device
         self._buffers: dict[object, tuple[int, int]] = {}
         cleanup.callback(self._free_all)
@@ -62,16 +62,18 @@ class _Memory:
             release(self._session.acl.aclrtFree, address)
 
 
-class _Graph:
+class _AscendGraph:
     """A graph is one file with gears, or a static file for each gear."""
 
-    def __init__(self, place: "CardPlace", files: Sequence[OmFile], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, place: "CardPlace", files: Sequence[LoadedOm], outputs: Sequence[str]
+    ) -> None:
         self._place, self._outputs = place, outputs
         self._inputs = [port.name for port in files[0].layout.inputs]
         self._routes = {
             shapes: (file, gear) for file in files for gear, shapes in enumerate(file.layout.gears)
         }
-        self._route: tuple[OmFile, int] | None = None
+        self._route: tuple[LoadedOm, int] | None = None
         self._output_shapes: Sequence[Shape] = ()
         for file in files:
             if port := file.layout.gear_input:
@@ -105,10 +107,10 @@ class _Graph:
 
 
 class _Cache:
-    def __init__(self, session: Session, tensor: OnCard, position_bytes: int) -> None:
+    def __init__(self, session: AclSession, tensor: OnCard, position_bytes: int) -> None:
         self._session, self.tensor, self._position_bytes = session, tensor, position_bytes
 
-    def write(self, fresh: OnCard, spans: Sequence[Span]) -> None:
+    def write(self, fresh: OnCard, spans: Sequence[TokenSpan]) -> None:
         """A position's layers lie together, so a row takes one copy."""
         acl, size = self._session.acl, self._position_bytes
         for row, count, position in spans:
@@ -130,23 +132,23 @@ class CardPlace:
         self._input_sizes: dict[str, int] = {}
         with ExitStack() as cleanup:
             try:
-                self._session = Session(device.runtime_id, cleanup)
+                self._session = AclSession(device.runtime_id, cleanup)
                 self._free_at_first = self._session.acl.memory()[0]
             except AclError as error:
                 raise error.at_load(f"cannot open {device}") from None
             self.memory = _Memory(self._session, device, cleanup)
             self._cleanup = cleanup.pop_all()
 
-    def load(self, path: Path, outputs: Sequence[str]) -> _Graph:
+    def load(self, path: Path, outputs: Sequence[str]) -> _AscendGraph:
         """Loads an `.om`, or a folder that has a static one for each gear."""
         paths = sorted(path.glob("*.om")) if path.is_dir() else [path]
         try:
-            files = [OmFile(self._session, each, self._cleanup) for each in paths]
+            files = [LoadedOm(self._session, each, self._cleanup) for each in paths]
         except AclError as error:
             raise _at_load(error, f"cannot load {path} on {self._device}") from None
         for port in (port for file in files for port in file.layout.inputs):
             self._input_sizes[port.name] = max(port.size, self._input_sizes.get(port.name, 0))
-        return _Graph(self, files, outputs)
+        return _AscendGraph(self, files, outputs)
 
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> _Cache:
         position_bytes = lanes * width * dtype.itemsize

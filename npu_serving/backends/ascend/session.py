@@ -59,7 +59,7 @@ class _Process:
 _process = _Process()
 
 
-class Session:
+class AclSession:
     """A context and a stream. `cleanup` undoes whatever of this was made."""
 
     def __init__(self, runtime_id: int, cleanup: ExitStack) -> None:

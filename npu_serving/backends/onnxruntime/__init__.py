@@ -6,8 +6,8 @@ from functools import partial
 from npu_serving.backends.interface import Build, with_proof
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.instance import (
-    DetectorInstance,
     OneImageInstance,
+    OnnxDetector,
     open_instance,
 )
 from npu_serving.compiler import detectors
@@ -35,7 +35,7 @@ def build(spec: ModelSpec, device: Device) -> Build:
     detector = None
     if detectors.is_detector(spec):
         # A cache that an earlier release filled has the converter's own NMS, with no loop.
-        detector = DetectorInstance if "Loop" in model.operators else OneImageInstance
+        detector = OnnxDetector if "Loop" in model.operators else OneImageInstance
     most_rows = _most_rows_in_server(spec) if device.kind == "cpu" else None
     built = Build(
         open=partial(open_instance, spec, path, precision, detector),

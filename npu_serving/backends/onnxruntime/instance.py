@@ -20,19 +20,23 @@ _GPU_FAULT = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)(?!.*(out of memory
 
 
 def open_instance(
-    spec: ModelSpec, path: Path, precision: str, detector: "type[Instance] | None", device: Device
-) -> "Instance":
+    spec: ModelSpec,
+    path: Path,
+    precision: str,
+    detector: "type[OnnxInstance] | None",
+    device: Device,
+) -> "OnnxInstance":
     assert spec.signature
     tensors = (*spec.signature.inputs, *spec.optional_inputs, *spec.signature.outputs)
     has_text = any(tensor.dtype == STRING for tensor in tensors)
-    kind = detector or (TextInstance if has_text else Instance)
+    kind = detector or (TextInstance if has_text else OnnxInstance)
     instance = kind(spec, open_session(spec, path, precision, device))
     if device.kind == "gpu":
         gpu.check_kernels_run(instance.run, spec.signature, device)
     return instance
 
 
-class Instance:
+class OnnxInstance:
     coverage = None
 
     def __init__(self, spec: ModelSpec, session: Any) -> None:
@@ -67,12 +71,12 @@ class Instance:
         return ServingError(cause, f"model {self._name!r} failed in ONNX Runtime: {detail}")
 
 
-class DetectorInstance(Instance):
+class OnnxDetector(OnnxInstance):
     def run(self, inputs: Tensors) -> Tensors:
         return detectors.with_offsets(self.signature, inputs, super().run(inputs))
 
 
-class OneImageInstance(DetectorInstance):
+class OneImageInstance(OnnxDetector):
     def run(self, inputs: Tensors) -> Tensors:
         if (images := detectors.count_images(inputs)) > 1:
             raise ServingError(
@@ -83,7 +87,7 @@ class OneImageInstance(DetectorInstance):
         return super().run(inputs)
 
 
-class TextInstance(Instance):
+class TextInstance(OnnxInstance):
     """ONNX Runtime takes and gives `str`, and would read `b"a"` as the four letters of its repr."""
 
     def run(self, inputs: Tensors) -> Tensors:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.backends.onnxruntime.session import open_session
-from npu_serving.backends.resident import Held, Span
+from npu_serving.backends.resident import Held, TokenSpan
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime
@@ -21,7 +21,7 @@ from npu_serving.core.tensors import Array
 _NO_RESERVE = 0x4000
 
 
-class _Graph:
+class _OnnxGraph:
     def __init__(self, session: Any, outputs: Sequence[str], device: Device) -> None:
         self._session, self._outputs, self._device = session, list(outputs), device
 
@@ -56,7 +56,7 @@ class _HostCache:
         self._blocks = np.frombuffer(memory, dtype).reshape(shape)
         self.tensor = self._blocks.reshape(blocks * lanes, block * width)
 
-    def write(self, fresh: Held, spans: Sequence[Span]) -> None:
+    def write(self, fresh: Held, spans: Sequence[TokenSpan]) -> None:
         _, lanes, block, width = self._blocks.shape
         for row, count, position in spans:
             which, within = np.divmod(np.arange(position, position + count), block)
@@ -72,9 +72,9 @@ class CpuPlace:
         self._options = replace(options, keeps_cpu_arena=True)
         self._at_first = self._in_use()
 
-    def load(self, path: Path, outputs: Sequence[str]) -> _Graph:
+    def load(self, path: Path, outputs: Sequence[str]) -> _OnnxGraph:
         spec = ModelSpec(self._name, ModelFiles(Format.ONNX, path), None, self._options)
-        return _Graph(open_session(spec, path, "fp32", self._device), outputs, self._device)
+        return _OnnxGraph(open_session(spec, path, "fp32", self._device), outputs, self._device)
 
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> Any:
         return _HostCache(blocks, lanes, self.block, width, dtype)
@@ -121,7 +121,7 @@ class _GpuCache:
     def __init__(self, driver: _Driver, tensor: Any, position_bytes: int) -> None:
         self._driver, self.tensor, self._position_bytes = driver, tensor, position_bytes
 
-    def write(self, fresh: Held, spans: Sequence[Span]) -> None:
+    def write(self, fresh: Held, spans: Sequence[TokenSpan]) -> None:
         size, tokens = self._position_bytes, fresh.shape()[1]
         for row, count, position in spans:
             target = self.tensor.data_ptr() + position * size

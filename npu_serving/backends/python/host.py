@@ -31,7 +31,7 @@ from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.redaction import redacted_traceback
-from npu_serving.core.request import Outcome, Terms
+from npu_serving.core.request import Outcome, RequestOptions
 from npu_serving.core.streams import never_block_worker
 from npu_serving.core.tenants import WITHHELD
 from npu_serving.core.tensors import Tensors
@@ -79,7 +79,7 @@ class _Host:
             threading.Thread(target=self._watch_readiness, args=(is_ready,), daemon=True).start()
 
     def execute(
-        self, batch: list[tuple[int, Tensors, Terms]], is_shared: bool, most_bytes: int
+        self, batch: list[tuple[int, Tensors, RequestOptions]], is_shared: bool, most_bytes: int
     ) -> list[Outcome | None] | None:
         """None stands for a reply that goes by a sender. A shared batch is for several API keys."""
         BOUNDS.max_body_size = most_bytes

@@ -17,7 +17,7 @@ from npu_serving.backends.python.responses import (
     plain_parameters,
 )
 from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
-from npu_serving.core.request import Terms
+from npu_serving.core.request import RequestOptions
 from npu_serving.core.tensors import Tensors
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
@@ -51,7 +51,7 @@ class InferenceRequest:
         self._inputs = list(inputs)
         self._model = (as_text(model_name), str(model_version) if int(model_version) >= 0 else "")
         is_named = isinstance(correlation_id, str | bytes)
-        self._terms = Terms(
+        self._terms = RequestOptions(
             as_text(request_id),
             tuple(map(as_text, requested_output_names)),
             timeout=int(timeout) / 1e6,
@@ -98,7 +98,12 @@ class InferenceRequest:
 
 class IncomingRequest(InferenceRequest):
     def __init__(
-        self, key: int, inputs: Tensors, terms: Terms, outputs: list[str], is_decoupled: bool
+        self,
+        key: int,
+        inputs: Tensors,
+        terms: RequestOptions,
+        outputs: list[str],
+        is_decoupled: bool,
     ) -> None:
         self._key, self._inputs, self._terms = key, as_tensors(inputs), terms
         self._all_outputs = outputs

@@ -5,10 +5,10 @@ import math
 from npu_serving.client.address import Address
 from npu_serving.client.transports.causes import CAUSE_OF_BRPC, garbled, refusal, too_large
 from npu_serving.client.transports.inflating import inflated
-from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, Answer, Call
+from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, Answer, ClientCall
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame
-from npu_serving.transport.limits import Limits
+from npu_serving.transport.limits import TransportLimits
 
 _GZIP = 2
 _LONGEST_TIMEOUT_MS = 2**31 - 1
@@ -20,10 +20,10 @@ class Brpc:
         self._id = 0
         self._outgoing = b""
 
-    def begin(self, call: Call, seconds: float) -> None:
+    def begin(self, call: ClientCall, seconds: float) -> None:
         self._id += 1
         self._limit = call.max_reply_size
-        self._reader = FrameReader(Limits(max_body_size=self._limit))
+        self._reader = FrameReader(TransportLimits(max_body_size=self._limit))
         meta = RpcMeta(correlation_id=self._id, compress_type=_GZIP if call.is_gzipped else 0)
         meta.request.service_name, meta.request.method_name = FULL_SERVICE, METHOD
         meta.request.timeout_ms = min(math.ceil(seconds * 1000), _LONGEST_TIMEOUT_MS)

@@ -12,7 +12,7 @@ from h2.settings import SettingCodes
 from npu_serving.client.address import Address
 from npu_serving.client.transports import causes
 from npu_serving.client.transports.inflating import inflated
-from npu_serving.client.transports.interface import Answer, Call
+from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.transport.grpc_messages import PREFIX
 
 _WINDOW = 1 << 28  # Wide, so that a large reply needs no round trip for flow control.
@@ -31,7 +31,7 @@ class Grpc:
         )
         self._h2.increment_flow_control_window(_WINDOW)
 
-    def begin(self, call: Call, seconds: float) -> None:
+    def begin(self, call: ClientCall, seconds: float) -> None:
         headers = {
             ":method": "POST",
             ":scheme": "https" if self._address.tls else "http",

@@ -6,7 +6,7 @@ import orjson
 from npu_serving.client.address import Address
 from npu_serving.client.transports.causes import CAUSE_OF_HTTP, garbled, refusal, too_large
 from npu_serving.client.transports.inflating import inflated
-from npu_serving.client.transports.interface import Answer, Call
+from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.core.errors import one_line
 
 
@@ -16,7 +16,7 @@ class Http:
         self._address = address
         self._outgoing = b""
 
-    def begin(self, call: Call, seconds: float) -> None:
+    def begin(self, call: ClientCall, seconds: float) -> None:
         headers = {"host": str(self._address), **call.headers, "content-length": len(call.body)}
         if call.is_gzipped:
             headers["content-encoding"] = "gzip"

@@ -32,8 +32,8 @@ class Trust(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
-    dialect: type["Dialect"]
+class ClientCall:
+    dialect: type["ClientTransport"]
     body: bytes
     is_gzipped: bool
     max_reply_size: int
@@ -43,14 +43,14 @@ class Call:
     trust: Trust = field(default_factory=Trust)
 
 
-class Dialect(Protocol):
+class ClientTransport(Protocol):
     """One connection's state. It carries one call at a time."""
 
     is_reusable: bool
 
     def __init__(self, address: Address) -> None: ...
 
-    def begin(self, call: Call, seconds: float) -> None:
+    def begin(self, call: ClientCall, seconds: float) -> None:
         """`seconds` is how long the caller will wait."""
 
     def outgoing(self) -> bytes:

@@ -18,7 +18,7 @@ from npu_serving.compiler.onnx_nodes import (
     opset_of,
 )
 from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
-from npu_serving.compiler.proofs.tensors import Tensor
+from npu_serving.compiler.proofs.tensors import TracedTensor
 from npu_serving.core.tensors import OPEN, Array, Shape
 
 
@@ -74,7 +74,9 @@ class Facts:
         """Whether two tensors agree in one axis for every request."""
         if OPEN != self.size(first, axis) == self.size(second, axis):
             return True
-        shapes = [self._symbolic.tensors.get(name, Tensor()).shape for name in (first, second)]
+        shapes = [
+            self._symbolic.tensors.get(name, TracedTensor()).shape for name in (first, second)
+        ]
         return bool(shapes[0] and shapes[1] and shapes[0][axis] == shapes[1][axis])
 
     @cached_property

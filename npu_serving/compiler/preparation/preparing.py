@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version
 from onnx.inliner import inline_local_functions
 
 from npu_serving.compiler.halving import name_nodes
-from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.compiler.onnx_nodes import (
     MOST_VALUES,
     STANDARD_DOMAINS,
@@ -48,7 +48,7 @@ class NotForCard(ServingError):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedGraph:
     front: ModelProto | None
     """For `atc`. None if the model is nothing but a tail, such as a lone NMS."""
     tail: ModelProto | None
@@ -58,7 +58,7 @@ class Prepared:
     """For each node of the front, the model's own node that it stands for."""
     rewritten: list[str]
     """The operators of which some node was replaced."""
-    cut: Cut | None
+    cut: GraphSplit | None
     is_sized_by_data: bool
     """Whether the front has a tensor whose shape depends on the data, which rules out gears."""
 
@@ -71,7 +71,7 @@ def with_plain_nodes(model: ModelProto) -> ModelProto:
     return model
 
 
-def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {}) -> Prepared:
+def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {}) -> PreparedGraph:
     """`refused` gives the nodes that `atc` has turned down, with its reasons.
 
     The model must have plain nodes. Of its weights, only the small ones need their values.
@@ -97,7 +97,7 @@ def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {
         card.opset_import.add(domain="", version=opset)
     on_host = sorted(splitter.with_copies(tail))
     rest = [name for name in outputs if name not in given]
-    return Prepared(
+    return PreparedGraph(
         front=card,
         tail=part((nodes[at] for at in on_host), [*feeds, *given], rest) if tail else None,
         host_nodes=host_nodes,
@@ -107,7 +107,7 @@ def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {
             for node in all_nodes(GraphProto(node=each.nodes))
         },
         rewritten=sorted({e.original.op_type for e in front if e.nodes[0].name != e.original.name}),
-        cut=Cut(
+        cut=GraphSplit(
             card_nodes=len(front),
             host_nodes=len(tail),
             tensors={name: facts.dtype(name).name for name in given},

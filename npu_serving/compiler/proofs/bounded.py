@@ -6,7 +6,7 @@ from npu_serving.compiler.data_flow import is_sized_by_data
 from npu_serving.compiler.onnx_nodes import REDUCTIONS
 from npu_serving.compiler.proofs.axes import ELEMENTWISE
 from npu_serving.compiler.proofs.shapes import ROWS, Shapes, input_shapes
-from npu_serving.compiler.proofs.tensors import Step, Tensor
+from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
 
 _PLAIN = """
     ArgMax ArgMin AveragePool BatchNormalization Concat Constant Conv Flatten Gather Gemm
@@ -34,13 +34,13 @@ def bytes_for_a_row(model: ModelProto) -> int | None:
     return for_a_row if sum(map(_bytes, made)) - for_a_row <= _MOST_FIXED_BYTES else None
 
 
-def _is_bounded(tensor: Tensor) -> bool:
+def _is_bounded(tensor: TracedTensor) -> bool:
     symbols = [name for size in tensor.shape or () for name in size.symbols]
     is_numeric = tensor.kind not in (TensorProto.UNDEFINED, TensorProto.STRING)
     return is_numeric and tensor.shape is not None and symbols in ([], [ROWS])
 
 
-def _is_total(step: Step) -> bool:
+def _is_total(step: TracedNode) -> bool:
     if is_sized_by_data(step.node, [bool(each and each.is_data) for each in step.inputs]):
         return False
     if step.kind in ("Div", "Mod") and step.input(0).kind not in _FLOATS:
@@ -49,7 +49,7 @@ def _is_total(step: Step) -> bool:
     return step.kind in _TOTAL
 
 
-def _bytes(tensor: Tensor) -> int:
+def _bytes(tensor: TracedTensor) -> int:
     size: int = helper.tensor_dtype_to_np_dtype(tensor.kind).itemsize
     for axis in tensor.shape or ():
         size *= axis.factor

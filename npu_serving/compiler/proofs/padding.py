@@ -18,8 +18,8 @@ from npu_serving.compiler.onnx_nodes import REDUCTIONS
 from npu_serving.compiler.proofs import axes
 from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
 from npu_serving.compiler.proofs.sizes import ONE, Size
-from npu_serving.compiler.proofs.tensors import Step
-from npu_serving.compiler.proofs.tracing import Place, Trace, Tracer
+from npu_serving.compiler.proofs.tensors import TracedNode
+from npu_serving.compiler.proofs.tracing import SizePosition, Trace, Tracer
 from npu_serving.compiler.proofs.values import MOVES, evaluate
 from npu_serving.core.tensors import OPEN, Array
 from npu_serving.core.tensors import Shapes as GearShapes
@@ -55,14 +55,14 @@ class PaddingTracer(Tracer[Fill]):
     def may_number(self) -> bool:
         return True
 
-    def may_keep(self, step: Step, place: int, along: Place[Fill]) -> bool:
+    def may_keep(self, step: TracedNode, place: int, along: SizePosition[Fill]) -> bool:
         if step.kind in ("Softmax", "LogSoftmax"):
             is_one_axis = step.opset >= 13 or step.axis(1) == step.input(0).rank - 1
             return is_one_axis and bool(along.note and along.note.is_low)
         is_causal = step.kind == "CumSum" and not step.settings.get("reverse")
         return (is_causal or step.kind == "Trilu") and _is_whole_axis(self, step, place, along)
 
-    def may_cross(self, step: Step, place: int, along: Place[Fill]) -> bool:
+    def may_cross(self, step: TracedNode, place: int, along: SizePosition[Fill]) -> bool:
         fill = along.note
         if step.kind in ("MatMul", "Gemm") and place < 2:
             maps = axes.RULES[step.kind](step) or []
@@ -83,7 +83,7 @@ class PaddingTracer(Tracer[Fill]):
             return (axes.slices(step) or {}).get(along.axis) == (Size(0), ONE, ONE)
         return step.kind == "Gather" and step.input(1).numbers == [0]
 
-    def note_for(self, step: Step, sources: dict[int, Place[Fill]]) -> Fill | None:
+    def note_for(self, step: TracedNode, sources: dict[int, SizePosition[Fill]]) -> Fill | None:
         fills = [
             sources[place].note if place in sources else _uniform(step, place)
             for place in range(len(step.inputs))
@@ -102,11 +102,13 @@ class PaddingTracer(Tracer[Fill]):
         return Fill(_typed(0, step.outputs[0].kind)) if is_zero else None
 
 
-def _is_whole_axis(tracer: PaddingTracer, step: Step, place: int, along: Place[Fill]) -> bool:
+def _is_whole_axis(
+    tracer: PaddingTracer, step: TracedNode, place: int, along: SizePosition[Fill]
+) -> bool:
     return (step.input(place).shape or ())[along.axis] == tracer.size
 
 
-def _uniform(step: Step, place: int) -> Fill | None:
+def _uniform(step: TracedNode, place: int) -> Fill | None:
     return None if (value := step.input(place).uniform) is None else Fill(value)
 
 
@@ -114,7 +116,7 @@ def _typed(value: float, kind: int) -> Array:
     return np.array(value, helper.tensor_dtype_to_np_dtype(kind))
 
 
-def _elementwise(step: Step, fills: Sequence[Fill | None]) -> Fill | None:
+def _elementwise(step: TracedNode, fills: Sequence[Fill | None]) -> Fill | None:
     given = [fill for place, fill in enumerate(fills) if step.has(place)]
     known = [fill for fill in given if fill]
     if step.kind == "Where" and fills[0]:
@@ -193,7 +195,7 @@ def _crops(
         for name, axis in group:
             kind = shapes.tensors[name].kind
             fill = None if name == unknown else Fill(_typed(name in ones, kind))
-            inputs.setdefault(name, Trace()).places.append(Place(axis, note=fill))
+            inputs.setdefault(name, Trace()).places.append(SizePosition(axis, note=fill))
         tracer = PaddingTracer(shapes, f"length {number}", inputs)
         for name in (output.name for output in model.graph.output):
             trace, tensor = tracer.traces.get(name, Trace()), shapes.tensors[name]

@@ -5,15 +5,15 @@ from onnx.inliner import inline_local_functions
 
 from npu_serving.compiler.proofs.shapes import ROWS, Shapes, input_shapes
 from npu_serving.compiler.proofs.sizes import ONE, Size, Sizes
-from npu_serving.compiler.proofs.tracing import Fault, Flaw, Place, Trace, Tracer
+from npu_serving.compiler.proofs.tracing import Flaw, SizePosition, Trace, Tracer, Violation
 from npu_serving.core.batching import Objection, Unbatchable
 
 _REASONS = {
-    Fault.MIXES: "works across the rows",
-    Fault.USES_SIZE: "uses the number of rows",
-    Fault.NUMBERS: "numbers the rows, and what follows is not known to keep them apart",
-    Fault.SIZED_BY_DATA: "has an output shape or a course that depends on the data",
-    Fault.NOT_UNDERSTOOD: "is not known to keep rows apart",
+    Violation.MIXES: "works across the rows",
+    Violation.USES_SIZE: "uses the number of rows",
+    Violation.NUMBERS: "numbers the rows, and what follows is not known to keep them apart",
+    Violation.SIZED_BY_DATA: "has an output shape or a course that depends on the data",
+    Violation.NOT_UNDERSTOOD: "is not known to keep rows apart",
 }
 
 
@@ -26,7 +26,7 @@ def why_not_batch(model: ModelProto) -> Unbatchable | None:
         if not shape or shape[0] != rows:
             return Unbatchable(Objection.UNPROVED, f"input {name!r} has no open batch axis")
     shapes = Shapes(model, inputs)
-    tracer = Tracer[None](shapes, ROWS, {name: Trace([Place(0)]) for name in inputs})
+    tracer = Tracer[None](shapes, ROWS, {name: Trace([SizePosition(0)]) for name in inputs})
     objections = []
     for name in (output.name for output in model.graph.output):
         trace, tensor = tracer.traces.get(name, Trace()), shapes.tensors.get(name)
@@ -38,7 +38,7 @@ def why_not_batch(model: ModelProto) -> Unbatchable | None:
                 Unbatchable(Objection.NO_ROWS, f"{reason}: {because}" if because else reason)
             )
         elif because:
-            is_shown = fault in (Fault.MIXES, Fault.USES_SIZE)
+            is_shown = fault in (Violation.MIXES, Violation.USES_SIZE)
             objections.append(
                 Unbatchable(Objection.MIXES if is_shown else Objection.UNPROVED, because)
             )
@@ -53,8 +53,8 @@ def _because(flaw: Flaw) -> str:
     return f"{flaw.step} {_REASONS[flaw.fault]}"
 
 
-def _shows_other_first_axis(shape: Sizes | None, rows: Size, fault: Fault | None) -> bool:
+def _shows_other_first_axis(shape: Sizes | None, rows: Size, fault: Violation | None) -> bool:
     if shape is None or shape[:1] == (rows,):
         return False
     is_open = bool(shape) and any(name.startswith("?") for name in shape[0].symbols)
-    return not is_open or fault in (None, Fault.SIZED_BY_DATA)
+    return not is_open or fault in (None, Violation.SIZED_BY_DATA)

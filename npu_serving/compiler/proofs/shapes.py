@@ -13,7 +13,7 @@ from npu_serving.compiler.data_flow import SHAPE_ONLY
 from npu_serving.compiler.onnx_nodes import MOST_VALUES, inputs_of, opset_of
 from npu_serving.compiler.proofs import axes
 from npu_serving.compiler.proofs.sizes import ONE, Size, Sizes, as_size, product
-from npu_serving.compiler.proofs.tensors import Step, Tensor
+from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
 from npu_serving.compiler.proofs.values import set_values
 
 ROWS = "rows"
@@ -40,10 +40,12 @@ class Shapes:
         self._versions = {each.domain: each.version for each in model.opset_import}
         self._versions[""] = self._opset = opset_of(model)
         kinds = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-        self.tensors = {name: Tensor(kinds[name], inputs[name], is_data=True) for name in inputs}
+        self.tensors = {
+            name: TracedTensor(kinds[name], inputs[name], is_data=True) for name in inputs
+        }
         self.steps = list(self._follow(model.graph))
 
-    def _follow(self, graph: GraphProto) -> Iterator[Step]:
+    def _follow(self, graph: GraphProto) -> Iterator[TracedNode]:
         for stored in graph.initializer:
             self.tensors.setdefault(stored.name, _stored(stored))
         for node in graph.node:
@@ -60,13 +62,15 @@ class Shapes:
             else:
                 yield self._infer(step)
 
-    def _step(self, node: NodeProto) -> Step:
-        inputs = [self.tensors.get(name, Tensor()) if name else None for name in node.input]
-        read = (self.tensors.get(name, Tensor()) for name in inputs_of(node))
+    def _step(self, node: NodeProto) -> TracedNode:
+        inputs = [self.tensors.get(name, TracedTensor()) if name else None for name in node.input]
+        read = (self.tensors.get(name, TracedTensor()) for name in inputs_of(node))
         is_data = node.op_type not in SHAPE_ONLY and any(each.is_data for each in read)
-        return Step(node, self._opset, inputs, [Tensor(is_data=is_data) for _ in node.output])
+        return TracedNode(
+            node, self._opset, inputs, [TracedTensor(is_data=is_data) for _ in node.output]
+        )
 
-    def _infer(self, step: Step) -> Step:
+    def _infer(self, step: TracedNode) -> TracedNode:
         self._ask_onnx(step)
         if all(each.shape is not None for each in step.inputs if each):
             with suppress(LookupError, ValueError, TypeError, ZeroDivisionError):  # A broken node.
@@ -75,7 +79,7 @@ class Shapes:
         self.tensors.update(zip(step.node.output, step.outputs, strict=True))
         return step
 
-    def _ask_onnx(self, step: Step) -> None:
+    def _ask_onnx(self, step: TracedNode) -> None:
         """ONNX knows each operator's shapes, and passes a named size through many of them."""
         node, sizes = step.node, dict[str, Size]()
         given = {name: each for name, each in zip(node.input, step.inputs, strict=True) if each}
@@ -105,8 +109,8 @@ class Shapes:
                 )
 
 
-def _stored(stored: TensorProto) -> Tensor:
-    tensor = Tensor(stored.data_type, tuple(map(Size, stored.dims)))
+def _stored(stored: TensorProto) -> TracedTensor:
+    tensor = TracedTensor(stored.data_type, tuple(map(Size, stored.dims)))
     if prod(stored.dims) <= MOST_VALUES and stored.data_type != TensorProto.STRING:
         with suppress(Exception):  # Its values are in another file, or were left out.
             tensor.value = numpy_helper.to_array(stored) if not stored.external_data else None
@@ -115,7 +119,7 @@ def _stored(stored: TensorProto) -> Tensor:
     return tensor
 
 
-def _as_type(tensor: Tensor, sizes: dict[str, Size]) -> TypeProto:
+def _as_type(tensor: TracedTensor, sizes: dict[str, Size]) -> TypeProto:
     """Each open size gets a name, which is added to `sizes`."""
     if tensor.shape is None:
         return helper.make_tensor_type_proto(tensor.kind, None)
@@ -124,7 +128,7 @@ def _as_type(tensor: Tensor, sizes: dict[str, Size]) -> TypeProto:
     return helper.make_tensor_type_proto(tensor.kind, names)
 
 
-def _refine(step: Step) -> None:
+def _refine(step: TracedNode) -> None:
     """Sets the sizes that ONNX could not, since they come from a Shape node or a broadcast."""
     if step.kind in _FROM_VALUES:
         step.outputs[0].shape = _FROM_VALUES[step.kind](step)
@@ -149,12 +153,12 @@ def _broadcast(sizes: Iterable[Size]) -> Size:
     return min(sizes, key=lambda size: (size == ONE, size.number is None))
 
 
-def _given(step: Step, place: int) -> list[Size] | None:
+def _given(step: TracedNode, place: int) -> list[Size] | None:
     values = step.listed("", place)
     return None if values is None else list(map(as_size, values))
 
 
-def _reshape(step: Step) -> Sizes | None:
+def _reshape(step: TracedNode) -> Sizes | None:
     old, sizes = step.input(0).shape or (), _given(step, 1)
     if sizes is None:
         return None
@@ -170,12 +174,12 @@ def _reshape(step: Step) -> Sizes | None:
     return tuple(rest if size.number == -1 else size for size in sizes)
 
 
-def _flatten(step: Step) -> Sizes:
+def _flatten(step: TracedNode) -> Sizes:
     shape, axis = step.input(0).shape or (), step.settings.get("axis", 1)
     return product(shape[:axis]), product(shape[axis:])
 
 
-def _expand(step: Step) -> Sizes | None:
+def _expand(step: TracedNode) -> Sizes | None:
     if (sizes := _given(step, 1)) is None:
         return None
     old = step.input(0).shape or ()
@@ -185,7 +189,7 @@ def _expand(step: Step) -> Sizes | None:
     )
 
 
-def _concat(step: Step) -> Sizes | None:
+def _concat(step: TracedNode) -> Sizes | None:
     axis, shape = step.axis(0), list(step.outputs[0].shape or ())
     parts = [(step.input(place).shape or ())[axis] for place in range(len(step.inputs))]
     if shape and len({each.symbols for each in parts}) == 1:
@@ -193,16 +197,16 @@ def _concat(step: Step) -> Sizes | None:
     return tuple(shape) or None
 
 
-def _tile(step: Step) -> Sizes | None:
+def _tile(step: TracedNode) -> Sizes | None:
     repeats, old = _given(step, 1), step.input(0).shape or ()
     return None if repeats is None else tuple(a * b for a, b in zip(old, repeats, strict=True))
 
 
-def _filled(step: Step) -> Sizes | None:
+def _filled(step: TracedNode) -> Sizes | None:
     return None if (sizes := _given(step, 0)) is None else tuple(sizes)
 
 
-def _range(step: Step) -> Sizes | None:
+def _range(step: TracedNode) -> Sizes | None:
     values = [step.input(place).value for place in range(3)]
     start, limit, stride = (None if each is None else each.item() for each in values)
     if (start, stride) == (0, 1) and isinstance(limit, Size):
@@ -211,7 +215,7 @@ def _range(step: Step) -> Sizes | None:
     return (Size.unknown(*sizes),) if sizes else step.outputs[0].shape
 
 
-def _slice(step: Step) -> Sizes | None:
+def _slice(step: TracedNode) -> Sizes | None:
     if (spans := axes.slices(step)) is None:
         return None
     shape = list(step.input(0).shape or ())
@@ -226,7 +230,7 @@ def _slice(step: Step) -> Sizes | None:
     return tuple(shape)
 
 
-def _resize(step: Step) -> Sizes | None:
+def _resize(step: TracedNode) -> Sizes | None:
     is_plain = step.has(3) and not step.settings.keys() & {"axes", "keep_aspect_ratio_policy"}
     if is_plain and (sizes := _given(step, 3)) is not None:
         return tuple(sizes)

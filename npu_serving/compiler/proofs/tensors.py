@@ -19,7 +19,7 @@ class Term:
 
 
 @dataclass
-class Tensor:
+class TracedTensor:
     kind: int = 0
     """Its element type, or 0."""
     shape: Sizes | None = None
@@ -47,13 +47,13 @@ class Tensor:
 
 
 @dataclass
-class Step:
+class TracedNode:
     """A node, with its tensors. An input that the node leaves out is None."""
 
     node: NodeProto
     opset: int
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
+    inputs: list[TracedTensor | None]
+    outputs: list[TracedTensor]
 
     def __post_init__(self) -> None:
         node = self.node
@@ -66,9 +66,9 @@ class Step:
         name = repr(self.node.name) if self.node.name else f"that gives {self.node.output[0]!r}"
         return f"its {self.kind} node {name}"
 
-    def input(self, place: int) -> Tensor:
+    def input(self, place: int) -> TracedTensor:
         """An empty one if the node leaves it out."""
-        return (self.inputs[place] if place < len(self.inputs) else None) or Tensor()
+        return (self.inputs[place] if place < len(self.inputs) else None) or TracedTensor()
 
     def has(self, place: int) -> bool:
         return place < len(self.inputs) and self.inputs[place] is not None

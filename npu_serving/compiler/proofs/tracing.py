@@ -9,7 +9,7 @@ from npu_serving.compiler.onnx_nodes import inputs_of
 from npu_serving.compiler.proofs import axes
 from npu_serving.compiler.proofs.shapes import Shapes
 from npu_serving.compiler.proofs.sizes import ONE, Size, Sizes, product
-from npu_serving.compiler.proofs.tensors import Step, Tensor, Term
+from npu_serving.compiler.proofs.tensors import Term, TracedNode, TracedTensor
 
 Note = TypeVar("Note")
 
@@ -34,7 +34,7 @@ _STRETCHING = axes.ELEMENTWISE | {
 """These repeat an input's axis of one place to the others' size."""
 
 
-class Fault(Enum):
+class Violation(Enum):
     MIXES = "mixes"
     USES_SIZE = "uses size"
     NUMBERS = "numbers"
@@ -46,12 +46,12 @@ class Fault(Enum):
 class Flaw:
     """The first node at which a tensor may come to depend on the other places."""
 
-    step: Step
-    fault: Fault
+    step: TracedNode
+    fault: Violation
 
 
 @dataclass(frozen=True)
-class Place(Generic[Note]):
+class SizePosition(Generic[Note]):
     """Where the followed size is in a tensor: an axis of `outer` times that size times a rest."""
 
     axis: int
@@ -63,12 +63,12 @@ class Place(Generic[Note]):
 
 @dataclass
 class Trace(Generic[Note]):
-    places: list[Place[Note]] = field(default_factory=list)
+    places: list[SizePosition[Note]] = field(default_factory=list)
     flaw: Flaw | None = None
 
 
 class _Flawed(Exception):
-    def __init__(self, fault: Fault) -> None:
+    def __init__(self, fault: Violation) -> None:
         self.fault = fault
 
 
@@ -84,15 +84,15 @@ class Tracer(Generic[Note]):
                 if step.outputs[number].value is None:
                     self.traces[name] = self._trace(step, number)
 
-    def places_in(self, step: Step, place: int) -> list[Place[Note]]:
+    def places_in(self, step: TracedNode, place: int) -> list[SizePosition[Note]]:
         name = step.node.input[place] if step.has(place) else ""
         return self.traces.get(name, Trace()).places
 
-    def may_cross(self, step: Step, place: int, along: Place[Note]) -> bool:
+    def may_cross(self, step: TracedNode, place: int, along: SizePosition[Note]) -> bool:
         """Whether the node may work across the places of one input, and lose that axis."""
         return False
 
-    def may_keep(self, step: Step, place: int, along: Place[Note]) -> bool:
+    def may_keep(self, step: TracedNode, place: int, along: SizePosition[Note]) -> bool:
         """Whether the node may work across the places of one input, and keep that axis."""
         return False
 
@@ -100,11 +100,11 @@ class Tracer(Generic[Note]):
         """Whether a value may depend on the number of its place."""
         return False
 
-    def note_for(self, step: Step, sources: dict[int, Place[Note]]) -> Note | None:
+    def note_for(self, step: TracedNode, sources: dict[int, SizePosition[Note]]) -> Note | None:
         """What is known along one place of the output, from that place in these inputs."""
         return None
 
-    def _trace(self, step: Step, number: int) -> Trace[Note]:
+    def _trace(self, step: TracedNode, number: int) -> Trace[Note]:
         names = inputs_of(step.node)
         flaws = [self.traces[name].flaw for name in names if name in self.traces]
         try:
@@ -116,20 +116,20 @@ class Tracer(Generic[Note]):
         except _Flawed as error:
             trace = Trace(flaw=Flaw(step, error.fault))
         except (LookupError, ValueError, TypeError, ZeroDivisionError):  # A broken node.
-            trace = Trace(flaw=Flaw(step, Fault.NOT_UNDERSTOOD))
+            trace = Trace(flaw=Flaw(step, Violation.NOT_UNDERSTOOD))
         # Numbering the rows is harmless in itself, so it must not hide a worse flaw beside it.
-        found = sorted(filter(None, flaws), key=lambda flaw: flaw.fault is Fault.NUMBERS)
+        found = sorted(filter(None, flaws), key=lambda flaw: flaw.fault is Violation.NUMBERS)
         return Trace(trace.places, found[0] if found else trace.flaw)
 
-    def _trace_alone(self, step: Step, number: int) -> Trace[Note]:
+    def _trace_alone(self, step: TracedNode, number: int) -> Trace[Note]:
         output = step.outputs[number]
         if is_sized_by_data(step.node, [bool(each and each.is_data) for each in step.inputs]):
-            raise _Flawed(Fault.SIZED_BY_DATA)
-        read = [self._tensors.get(name, Tensor()) for name in inputs_of(step.node)]
+            raise _Flawed(Violation.SIZED_BY_DATA)
+        read = [self._tensors.get(name, TracedTensor()) for name in inputs_of(step.node)]
         is_known = output.shape is not None and all(each.shape is not None for each in read)
         maps = axes.RULES[step.kind](step) if is_known and step.kind in axes.RULES else None
         if maps is None or output.shape is None:
-            raise _Flawed(Fault.NOT_UNDERSTOOD)
+            raise _Flawed(Violation.NOT_UNDERSTOOD)
         if step.kind in ("Flatten", "Reshape"):
             places = [self._reshaped(step, each, output.shape) for each in self.places_in(step, 0)]
         else:
@@ -142,16 +142,18 @@ class Tracer(Generic[Note]):
             if each
         )
         places = sorted([*places, *born], key=lambda each: each.axis)
-        fault = Fault.USES_SIZE if uses_size else Fault.NUMBERS if is_numbered else None
+        fault = Violation.USES_SIZE if uses_size else Violation.NUMBERS if is_numbered else None
         return Trace(places, Flaw(step, fault) if fault else None)
 
-    def _holds_size(self, tensor: Tensor) -> bool:
+    def _holds_size(self, tensor: TracedTensor) -> bool:
         elements = () if tensor.value is None else tensor.value.flat
         return any(isinstance(each, Size) and each.depends_on(self.symbol) for each in elements)
 
-    def _carried(self, step: Step, maps: list[axes.Map], shape: Sizes) -> list[Place[Note]]:
+    def _carried(
+        self, step: TracedNode, maps: list[axes.Map], shape: Sizes
+    ) -> list[SizePosition[Note]]:
         """The places that the inputs pass on. Inputs that share an axis must agree on it."""
-        sources: dict[int, dict[int, Place[Note]]] = {}
+        sources: dict[int, dict[int, SizePosition[Note]]] = {}
         for place in range(len(step.inputs)):
             for along in self.places_in(step, place):
                 axis = maps[place][along.axis] if place < len(maps) and maps[place] else None
@@ -160,7 +162,7 @@ class Tracer(Generic[Note]):
                 if axis is not None:
                     sources.setdefault(axis, {})[place] = along
                 elif not self.may_cross(step, place, along):
-                    raise _Flawed(Fault.MIXES)
+                    raise _Flawed(Violation.MIXES)
         places = []
         for axis, alongs in sources.items():
             for place, own in enumerate(maps):
@@ -169,46 +171,52 @@ class Tracer(Generic[Note]):
                     if target == axis and not (
                         size == shape[axis] if place in alongs else is_stretched
                     ):
-                        raise _Flawed(Fault.MIXES)
+                        raise _Flawed(Violation.MIXES)
             if len({each.outer for each in alongs.values()}) > 1:
-                raise _Flawed(Fault.MIXES)
+                raise _Flawed(Violation.MIXES)
             counts = any(each.counts for each in alongs.values())
             outer = next(iter(alongs.values())).outer
-            places.append(Place(axis, outer, counts, self.note_for(step, alongs)))
+            places.append(SizePosition(axis, outer, counts, self.note_for(step, alongs)))
         return places
 
-    def _reshaped(self, step: Step, along: Place[Note], shape: Sizes) -> Place[Note]:
+    def _reshaped(
+        self, step: TracedNode, along: SizePosition[Note], shape: Sizes
+    ) -> SizePosition[Note]:
         """The elements keep their order, so as much must come before the size as did before."""
         before = product((step.input(0).shape or ())[: along.axis]) * along.outer
         for axis, size in enumerate(shape):
             outer = before.divided_by(product(shape[:axis]))
             if outer and size.divided_by(outer * self.size):
                 return replace(along, axis=axis, outer=outer)
-        raise _Flawed(Fault.MIXES if self._count(shape) == 0 else Fault.NOT_UNDERSTOOD)
+        raise _Flawed(Violation.MIXES if self._count(shape) == 0 else Violation.NOT_UNDERSTOOD)
 
-    def _born(self, step: Step, shape: Sizes, places: list[Place[Note]]) -> list[Place[Note]]:
+    def _born(
+        self, step: TracedNode, shape: Sizes, places: list[SizePosition[Note]]
+    ) -> list[SizePosition[Note]]:
         """The places that the node makes from the size alone, as Expand and Range do."""
         born = []
         for axis, size in enumerate(shape):
             carried = sum(each.axis == axis for each in places)
             if self.symbol in size.hidden or self._count([size]) > 1 or carried > 1:
-                raise _Flawed(Fault.NOT_UNDERSTOOD)
+                raise _Flawed(Violation.NOT_UNDERSTOOD)
             if self._count([size]) < carried:
-                raise _Flawed(Fault.MIXES)
+                raise _Flawed(Violation.MIXES)
             if self._count([size]) > carried:
                 is_repeated = step.kind == "Tile" and (step.input(0).shape or ())[axis] != ONE
                 is_plain = size == self.size or step.kind in _BROADCASTS
                 if step.kind not in (*_BROADCASTS, "Range", "Slice") or not is_plain:
-                    raise _Flawed(Fault.USES_SIZE)
+                    raise _Flawed(Violation.USES_SIZE)
                 if is_repeated and not self.may_number() and step.input(0).is_data:
-                    raise _Flawed(Fault.MIXES)
-                born.append(Place(axis, counts=step.kind == "Range", note=self.note_for(step, {})))
+                    raise _Flawed(Violation.MIXES)
+                born.append(
+                    SizePosition(axis, counts=step.kind == "Range", note=self.note_for(step, {}))
+                )
         return born
 
     def _count(self, shape: Sizes | list[Size]) -> int:
         return sum(size.symbols.count(self.symbol) for size in shape)
 
-    def _own_lookup(self, step: Step) -> list[Place[Note]] | None:
+    def _own_lookup(self, step: TracedNode) -> list[SizePosition[Note]] | None:
         """For a Gather in which each place takes its own elements, by indices that count them."""
         source, indices = step.input(0), step.input(1)
         looks_up = step.kind == "GatherND" or (step.kind == "Gather" and step.axis(0) == 0)

@@ -8,7 +8,7 @@ from onnx import NodeProto, helper
 from npu_serving.compiler.onnx_nodes import MOST_VALUES, evaluate_node, subgraphs
 from npu_serving.compiler.proofs.axes import ELEMENTWISE
 from npu_serving.compiler.proofs.sizes import ONE, Size, as_size, product
-from npu_serving.compiler.proofs.tensors import Step, Term
+from npu_serving.compiler.proofs.tensors import Term, TracedNode
 from npu_serving.core.tensors import Array
 
 MOVES = frozenset({"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
@@ -16,7 +16,7 @@ MOVES = frozenset({"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Trans
 _PICKS = MOVES | {"Concat", "Gather", "Slice", "Split", "Tile"}
 
 
-def evaluate(step: Step, inputs: list[Any]) -> list[Array] | None:
+def evaluate(step: TracedNode, inputs: list[Any]) -> list[Array] | None:
     """The node's outputs, by ONNX's reference implementation. None if that fails."""
     names = [f"input_{n}" if each else "" for n, each in enumerate(step.inputs)]
     node = NodeProto(op_type=step.kind, input=names, output=step.node.output)
@@ -25,7 +25,7 @@ def evaluate(step: Step, inputs: list[Any]) -> list[Array] | None:
     return evaluate_node(node, step.opset, feeds)
 
 
-def set_values(step: Step) -> None:
+def set_values(step: TracedNode) -> None:
     for output, value in zip(step.outputs, _values(step) or (), strict=False):
         if value.size <= MOST_VALUES:
             output.value, output.shape = (
@@ -46,7 +46,7 @@ def set_values(step: Step) -> None:
         result.other_columns = tuple(name for name, terms in columns if not terms)
 
 
-def _values(step: Step) -> list[Array] | None:
+def _values(step: TracedNode) -> list[Array] | None:
     shape = step.input(0).shape
     if step.kind in ("Shape", "Size") and shape is not None:
         part = shape[step.settings.get("start") : step.settings.get("end")]
@@ -74,7 +74,7 @@ def _values(step: Step) -> list[Array] | None:
     return None
 
 
-def _picked(step: Step, values: list[Any]) -> list[Array] | None:
+def _picked(step: TracedNode, values: list[Any]) -> list[Array] | None:
     """The node is run on the elements' numbers, which then say which element went where."""
     elements: list[Any] = []
     count = len(values) if step.kind == "Concat" else 1
@@ -87,7 +87,7 @@ def _picked(step: Step, values: list[Any]) -> list[Array] | None:
     return [np.array(table[each], object) for each in evaluate(step, values) or ()] or None
 
 
-def _element(step: Step, own: tuple[Any, ...]) -> Any:
+def _element(step: TracedNode, own: tuple[Any, ...]) -> Any:
     """One element of an elementwise result, where some of the operands may be sizes."""
     sizes = [each for each in own if isinstance(each, Size)]
     kinds = [helper.tensor_dtype_to_np_dtype(each.kind) for each in step.inputs if each]
@@ -141,7 +141,7 @@ def _simplest(value: Array, kind: int) -> Array:
     return np.array(plain, dtype).reshape(value.shape)
 
 
-def _indices(step: Step) -> tuple[tuple[Term, ...], ...]:
+def _indices(step: TracedNode) -> tuple[tuple[Term, ...], ...]:
     """Follows the indices with which `mask[rows, columns]` is exported, back to their Ranges."""
     first, second = step.input(0), step.input(1)
     if step.kind == "Range" and first.numbers == [0] and step.input(2).numbers == [1]:

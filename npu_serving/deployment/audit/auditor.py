@@ -35,7 +35,7 @@ _MOST_BYTES = 32 << 20
 
 
 @dataclass
-class Findings:
+class AuditFindings:
     """What the audits of one model have found, for `/status` and the metrics."""
 
     checked: int = 0
@@ -49,7 +49,7 @@ class Findings:
         return {**vars(self), "disagreements": {step: self.disagreements[step] for step in STEPS}}
 
 
-class Budget:
+class AuditBudget:
     """The CPU time that all of a server's audits share. They run one at a time."""
 
     def __init__(self, now: float) -> None:
@@ -65,7 +65,7 @@ class Budget:
         return max(self._at - self._saved / _SHARE_OF_A_CORE - now, 0)
 
 
-_budgets: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
+_budgets: WeakKeyDictionary[asyncio.AbstractEventLoop, AuditBudget] = WeakKeyDictionary()
 
 
 class Auditor:
@@ -73,7 +73,7 @@ class Auditor:
         self,
         plan: ModelPlan,
         deployment: Deployment,
-        findings: Findings,
+        findings: AuditFindings,
         turn_off: Callable[[Step, str], None],
     ) -> None:
         self._plan, self._deployment, self._findings = plan, deployment, findings
@@ -81,7 +81,9 @@ class Auditor:
         self._framework = reference.own_framework(plan)
         self._is_converted = self._framework == "paddle" != deployment.route.backend
         self._changes_lone_requests = self._is_converted or deployment.route.kind != "cpu"
-        self._budget = _budgets.setdefault(asyncio.get_running_loop(), Budget(time.monotonic()))
+        self._budget = _budgets.setdefault(
+            asyncio.get_running_loop(), AuditBudget(time.monotonic())
+        )
         self._evidence = Evidence()
         self._samples: list[Sample] = []
         self._has_sample = asyncio.Event()
@@ -158,9 +160,9 @@ class Auditor:
         plan = self._plan
         async with self._budget.turn, AsyncExitStack() as workers:
             await asyncio.sleep(self._budget.wait(time.monotonic()))
-            references: dict[str, reference.Reference] = {}
+            references: dict[str, reference.ReferenceModel] = {}
 
-            async def engine(backend: str = "onnxruntime") -> reference.Reference:
+            async def engine(backend: str = "onnxruntime") -> reference.ReferenceModel:
                 if backend not in references:
                     opening = reference.opened(plan, backend, self._charge)
                     references[backend] = await workers.enter_async_context(opening)

@@ -12,10 +12,10 @@ import numpy as np
 from npu_serving.compiler.gears import Gears
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
-from npu_serving.core.request import Outcome, Patient, Request
+from npu_serving.core.request import InternalCaller, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.audit.comparing import Comparer, Difference, nudged
-from npu_serving.deployment.audit.reference import Reference
+from npu_serving.deployment.audit.reference import ReferenceModel
 from npu_serving.deployment.audit.samples import Sample
 from npu_serving.deployment.deployment import Deployment
 
@@ -35,9 +35,9 @@ class Disagreement:
 class Blamer:
     deployment: Deployment
     comparer: Comparer
-    own: Reference
+    own: ReferenceModel
     """The model's own framework."""
-    converted: Callable[[], Awaitable[Reference]] | None
+    converted: Callable[[], Awaitable[ReferenceModel]] | None
     """Its ONNX form in fp32, if it is served in that form."""
 
     @property
@@ -91,7 +91,7 @@ class Blamer:
             return None
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         finish = partial(_set_once, done)
-        self.deployment.dispatcher.submit(Request(inputs, Patient(), finish, math.inf))
+        self.deployment.dispatcher.submit(Request(inputs, InternalCaller(), finish, math.inf))
         outcome = await done
         return None if isinstance(outcome, ServingError) else outcome
 

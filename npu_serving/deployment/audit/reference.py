@@ -33,7 +33,7 @@ def in_fp32_on_cpu(plan: ModelPlan) -> ModelPlan:
     return replace(plan, spec=replace(plan.spec, options=options), placement=Placement())
 
 
-class Reference:
+class ReferenceModel:
     """Runs one request at a time. It gives None for a request that the engine refuses."""
 
     def __init__(self, worker: Worker) -> None:
@@ -50,7 +50,7 @@ class Reference:
 @asynccontextmanager
 async def opened(
     plan: ModelPlan, backend: str, charge: Callable[[float], None]
-) -> AsyncIterator[Reference]:
+) -> AsyncIterator[ReferenceModel]:
     """At the end, `charge` is given the seconds of CPU that the worker used."""
     spec = in_fp32_on_cpu(plan).spec
     spec = replace(spec, options=replace(spec.options, threads=1))
@@ -64,7 +64,7 @@ async def opened(
                 replace(build, open=partial(_politely, build.open)), CPU, 1, _RUN_SECONDS
             )
             await worker.load()
-        yield Reference(worker)
+        yield ReferenceModel(worker)
     finally:
         if worker:
             charge(_cpu_seconds(worker.pid))

@@ -27,7 +27,7 @@ _REPEATED = frozenset(
 )
 
 
-class Mistake(ServingError):
+class ConfigError(ServingError):
     """In a field of a config, whose file the finder need not know."""
 
     def __init__(self, place: Place, message: str) -> None:
@@ -36,13 +36,13 @@ class Mistake(ServingError):
 
 
 @dataclass(frozen=True)
-class Source:
+class ConfigSource:
     """Where a config came from."""
 
     name: str
     text: str = ""
 
-    def explain(self, mistake: Mistake) -> ServingError:
+    def explain(self, mistake: ConfigError) -> ServingError:
         lines = {place: line for line, place in reversed(_fields(self.text))}
         nearest = (mistake.place[:end] for end in range(len(mistake.place), 0, -1))
         line = next((lines[place] for place in nearest if place in lines), None)
@@ -50,8 +50,8 @@ class Source:
         return bad_setup(f"{where}: {spelt(mistake.place)}: {mistake.message}")
 
 
-def read_config(path: Path) -> tuple[Config, Source]:
-    source = Source(str(path), read_text(path))
+def read_config(path: Path) -> tuple[Config, ConfigSource]:
+    source = ConfigSource(str(path), read_text(path))
     try:
         return text_format.Parse(source.text, new_config()), source
     except text_format.ParseError as error:
@@ -65,9 +65,9 @@ def read_config(path: Path) -> tuple[Config, Source]:
         raise bad_setup(f"{path}: {one_line(error, 200)}") from None
 
 
-def config_from_json(text: str, name: str) -> tuple[Config, Source]:
+def config_from_json(text: str, name: str) -> tuple[Config, ConfigSource]:
     try:
-        return json_format.Parse(text, new_config()), Source(name)
+        return json_format.Parse(text, new_config()), ConfigSource(name)
     except (json_format.ParseError, RecursionError) as error:
         why = one_line(error, 200).encode(errors="replace").decode()  # Half a surrogate pair.
         raise bad_setup(f"{name} cannot be read: {why}") from None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from npu_serving.core.checks import MAX_RANK
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.scheduler_rules import check_scheduler, require
 from npu_serving.formats.triton.schema import Config, word
 
@@ -66,7 +66,9 @@ def _check_tensor(place: Place, tensor: Config) -> None:
 def _check_sizes(place: Place, sizes: Sequence[int]) -> None:
     require(len(sizes) < MAX_RANK, place, f"the limit is {MAX_RANK - 1} axes")
     if any(size < 1 and size != -1 for size in sizes):
-        raise Mistake(place, f"each size must be 1 or more, or -1 for any, but got {list(sizes)}")
+        raise ConfigError(
+            place, f"each size must be 1 or more, or -1 for any, but got {list(sizes)}"
+        )
 
 
 def _check_group(place: Place, group: Config) -> None:

@@ -1,6 +1,6 @@
 """What a config's scheduler must satisfy. Each check raises Mistake."""
 
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.schema import Config, word
 
 FALSE_TRUE_FIELDS = {
@@ -13,7 +13,7 @@ _ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STR
 
 def require(holds: object, place: Place, why: str) -> None:
     if not holds:
-        raise Mistake(place, why)
+        raise ConfigError(place, why)
 
 
 def check_scheduler(config: Config) -> None:

@@ -35,7 +35,7 @@ _CHATGLM = _USUAL | {
 _OF_FAMILY = {"qwen3": _QWEN3, "glm": _GLM, "glm4": _GLM4, "chatglm": _CHATGLM}
 
 
-class Part(NamedTuple):
+class WeightRows(NamedTuple):
     """Some rows of a module's [outputs, inputs] weight, which may fuse several."""
 
     module: str
@@ -79,10 +79,10 @@ class Naming:
     def module(self, role: str, layer: int = 0) -> str:
         return self._names[role].format(layer)
 
-    def part(self, role: str, layer: int = 0) -> Part:
+    def part(self, role: str, layer: int = 0) -> WeightRows:
         fused = [each for each in self._sizes if self._names[each] == self._names[role]]
         rows = [self._sizes[each][0] for each in fused]
         count, inputs = self._sizes[role]
-        return Part(
+        return WeightRows(
             self.module(role, layer), sum(rows[: fused.index(role)]), count, (sum(rows), inputs)
         )

@@ -11,7 +11,7 @@ import numpy as np
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.adapters import Adapter, check_has_no_adapter
 from npu_serving.generation.checkpoint.architecture import Architecture, read_architecture
-from npu_serving.generation.checkpoint.naming import Naming, Part
+from npu_serving.generation.checkpoint.naming import Naming, WeightRows
 from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
 
 _ADAPTABLE = ("q", "k", "v", "o", "gate", "up", "down")
@@ -65,7 +65,7 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class _Cut:
-    part: Part
+    part: WeightRows
     rows: slice
     order: Array | slice
     padding: int
@@ -77,7 +77,7 @@ class _Cut:
         return ordered
 
 
-class Share:
+class WeightShard:
     def __init__(self, checkpoint: Checkpoint, rank: int, ranks: int) -> None:
         self.shape = checkpoint.shape
         self.heads, self.kv_heads = self.shape.heads // ranks, self.shape.kv_heads // ranks

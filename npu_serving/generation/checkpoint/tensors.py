@@ -15,7 +15,7 @@ from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format, ModelFiles
 from npu_serving.core.tensors import Array, Shape
 from npu_serving.formats.damage import check_is_there, damaged
-from npu_serving.formats.safetensors_header import Entry, read_header
+from npu_serving.formats.safetensors_header import TensorEntry, read_header
 from npu_serving.generation.checkpoint.files import read_object
 
 ALL = slice(None)
@@ -48,7 +48,7 @@ class Tensors:
         self.folder = files[0].parent
         self._snapshot = Snapshot(files, cache_dir)
         self._files = list(map(self._snapshot.path_of, files))
-        self._homes: dict[str, tuple[Path, Entry]] = {}
+        self._homes: dict[str, tuple[Path, TensorEntry]] = {}
         for path in self._files:
             try:
                 self._homes |= {name: (path, each) for name, each in read_header(path).items()}
@@ -118,7 +118,7 @@ class Tensors:
                 return np.ascontiguousarray(chosen, np.float32)
         raise bad_setup(f"{path} changed as it was read; try again")
 
-    def _find(self, name: str) -> tuple[Path, Entry]:
+    def _find(self, name: str) -> tuple[Path, TensorEntry]:
         if name not in self._homes:
             raise bad_setup(f"the weights in {self.folder} lack {name}")
         path, entry = self._homes[name]

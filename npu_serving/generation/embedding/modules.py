@@ -12,7 +12,7 @@ from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.files import check_keys, read_object
 from npu_serving.generation.checkpoint.tensors import Tensors
-from npu_serving.generation.embedding.settings import Settings
+from npu_serving.generation.embedding.settings import EmbeddingSettings
 
 Step = Callable[[Array], Array]
 
@@ -46,7 +46,7 @@ _NO_TENSOR = re.compile("(?!)")
 class Modules:
     """All the modules that follow one encoder."""
 
-    def __init__(self, settings: Settings, are_in_graph: bool) -> None:
+    def __init__(self, settings: EmbeddingSettings, are_in_graph: bool) -> None:
         """`are_in_graph` is for an export that gives `sentence_embedding` itself."""
         modules, self._size = list(settings.modules), settings.truncate_dim
         self._modes, self._includes_prompt = ["mean"], True

@@ -30,7 +30,7 @@ Module = tuple[str, Path]
 
 
 @dataclass(frozen=True)
-class Settings:
+class EmbeddingSettings:
     modules: list[Module]
     """Those that follow the encoder."""
     cuts_texts: bool
@@ -41,7 +41,7 @@ class Settings:
     truncate_dim: int | None
 
 
-def read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path) -> EmbeddingSettings:
     model = read_object(folder, _MODEL_FILE)
     check_keys(folder / _MODEL_FILE, model, {"model_type": ("SentenceTransformer",)})
     name = next((each for each in _ENCODER_FILES if read_object(folder, each)), _ENCODER_FILES[0])
@@ -57,7 +57,7 @@ def read_settings(folder: Path) -> Settings:
             "prompt"
         )
     listed = read_document(folder, "modules.json", None)
-    return Settings(
+    return EmbeddingSettings(
         modules=_usual_modules(folder) if listed is None else _listed_modules(folder, listed),
         cuts_texts=listed is not None or bool(encoder),
         max_seq_length=_count(folder / name, encoder, "max_seq_length"),

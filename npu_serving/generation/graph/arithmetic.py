@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.shares import Projection
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 
 ROWS, TOKENS = "rows", "tokens"
 _ELEMENTS_AT_ONCE = 4 << 20
@@ -17,7 +17,12 @@ _INT8_BLOCK = 32
 
 class Arithmetic:
     def __init__(
-        self, sketch: Sketch, is_half: bool, is_int8: bool, epsilon: float, is_exact: bool = True
+        self,
+        sketch: GraphBuilder,
+        is_half: bool,
+        is_int8: bool,
+        epsilon: float,
+        is_exact: bool = True,
     ) -> None:
         """`is_exact` says that the device multiplies float32 matrices without rounding them."""
         self.is_half, self.rounds_products = is_half, is_half or not is_exact

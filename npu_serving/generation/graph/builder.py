@@ -20,7 +20,7 @@ class Stored(NamedTuple):
     offset: int
 
 
-class Sketch:
+class GraphBuilder:
     def __init__(self, data: BinaryIO, opset: int, weights_are_inputs: bool = False) -> None:
         self.opset = opset
         self.weights_are_inputs = weights_are_inputs

@@ -12,13 +12,13 @@ import numpy as np
 
 from npu_serving.compiler import cache
 from npu_serving.core.progress import working
-from npu_serving.generation.checkpoint.shares import Checkpoint, Share
+from npu_serving.generation.checkpoint.shares import Checkpoint, WeightShard
 from npu_serving.generation.graph import manifest
 from npu_serving.generation.graph.arithmetic import Arithmetic
-from npu_serving.generation.graph.builder import Sketch
-from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.builder import GraphBuilder
+from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.graph.manifest import Leg, Shards
-from npu_serving.generation.graph.segment import Segment, Sublayer
+from npu_serving.generation.graph.segment import DecoderSegment, Sublayer
 
 KIND = "decoder"
 _RECIPE = 4
@@ -30,11 +30,11 @@ _OPSET, _OPSET_OF_INT8_BLOCKS = 13, 21
 _LARGEST_FOR_ATC = 3 << 29
 _ROWS_AT_ONCE = 4096
 
-Compile = Callable[[Path, Sketch, int], Path]
+Compile = Callable[[Path, GraphBuilder, int], Path]
 """From a saved graph, with its sketch and its cache's lanes, to what a card loads."""
 
 
-def key_of(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
+def key_of(checkpoint: Checkpoint, layout: DecoderLayout) -> dict[str, Any]:
     # The graphs take the rotations as inputs, and the frequencies' last bits differ between CPUs.
     shape = asdict(layout.shape) | {"frequencies": len(layout.shape.frequencies)}
     key = {
@@ -47,7 +47,7 @@ def key_of(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
     return dict(json.loads(json.dumps(key)))  # As the cache will give it back.
 
 
-def earlier_keys(key: dict[str, Any], layout: Layout) -> list[dict[str, Any]]:
+def earlier_keys(key: dict[str, Any], layout: DecoderLayout) -> list[dict[str, Any]]:
     """Returns the keys under which earlier releases stored this decoder, the newest first."""
     shape = {name: value for name, value in asdict(layout.shape).items() if name != "biased"}
     return [key | {"recipe": [each, 1], "shape": _hash_of(shape)} for each in _EARLIER_RECIPES]
@@ -58,7 +58,7 @@ def _hash_of(shape: dict[str, Any]) -> str:
 
 
 def built_for_onnxruntime(
-    name: str, checkpoint: Checkpoint, layout: Layout, cache_dir: Path
+    name: str, checkpoint: Checkpoint, layout: DecoderLayout, cache_dir: Path
 ) -> Path:
     def make(folder: Path) -> None:
         with working(f"building the graph of {name}"):
@@ -74,7 +74,7 @@ def build_into(
     folder: Path,
     scratch: Path,
     checkpoint: Checkpoint,
-    layout: Layout,
+    layout: DecoderLayout,
     compile: Compile | None,
     is_static: bool = False,
     is_exact: bool = True,
@@ -100,7 +100,7 @@ class _Builder:
         folder: Path,
         scratch: Path,
         checkpoint: Checkpoint,
-        layout: Layout,
+        layout: DecoderLayout,
         compile: Compile | None,
         is_static: bool,
         is_exact: bool,
@@ -115,7 +115,7 @@ class _Builder:
         self._made: dict[bytes, str] = {}
 
     def shard(self, stage: int, rank: int) -> list[Leg]:
-        share = Share(self._checkpoint, rank, self._layout.ranks)
+        share = WeightShard(self._checkpoint, rank, self._layout.ranks)
         return [
             self._leg(f"{stage}-{rank}-{index}", share, sublayers)
             for index, sublayers in enumerate(self._segments(stage))
@@ -139,7 +139,7 @@ class _Builder:
             *filter(None, [head]),
         ]
 
-    def _leg(self, stem: str, share: Share, sublayers: list[Sublayer]) -> Leg:
+    def _leg(self, stem: str, share: WeightShard, sublayers: list[Sublayer]) -> Leg:
         layout, are_inputs = self._layout, self._weights_are_inputs
         is_int8 = layout.precision == "int8"
         data, graph = (
@@ -147,13 +147,13 @@ class _Builder:
             self._scratch / f"{stem}.onnx",
         )
         with data.open("wb") as file:
-            sketch = Sketch(
+            sketch = GraphBuilder(
                 file, _OPSET_OF_INT8_BLOCKS if is_int8 and not are_inputs else _OPSET, are_inputs
             )
             arithmetic = Arithmetic(
                 sketch, layout.is_half, is_int8, layout.shape.epsilon, self._is_exact
             )
-            segment = Segment(sketch, arithmetic, share, sublayers)
+            segment = DecoderSegment(sketch, arithmetic, share, sublayers)
             segment.draw()
         sketch.save(graph)
         name = self._finished(graph, sketch, segment.lanes)
@@ -163,7 +163,7 @@ class _Builder:
             name, list(sketch.inputs), sketch.outputs, segment.lanes, data.name, sketch.stored
         )
 
-    def _finished(self, graph: Path, sketch: Sketch, lanes: int) -> str:
+    def _finished(self, graph: Path, sketch: GraphBuilder, lanes: int) -> str:
         """The name of its file, which graphs that are the same share."""
         digest = hashlib.sha256(graph.read_bytes()).digest()
         if digest in self._made:
@@ -177,7 +177,7 @@ class _Builder:
         return self._made[digest]
 
 
-def _write_embedding(path: Path, checkpoint: Checkpoint, layout: Layout) -> None:
+def _write_embedding(path: Path, checkpoint: Checkpoint, layout: DecoderLayout) -> None:
     """The host looks tokens up, so that no card spends memory on the table."""
     name, shape = (
         f"{checkpoint.naming.module('embedding')}.weight",

@@ -19,9 +19,9 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN
 from npu_serving.generation.checkpoint.shares import Checkpoint
-from npu_serving.generation.graph.builder import Axes, Sketch
+from npu_serving.generation.graph.builder import Axes, GraphBuilder
 from npu_serving.generation.graph.building import KIND, build_into, earlier_keys, key_of
-from npu_serving.generation.graph.layout import Gear, Layout
+from npu_serving.generation.graph.layout import DecoderLayout, Gear
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def built_for_card(
     name: str,
     checkpoint: Checkpoint,
-    layout: Layout,
+    layout: DecoderLayout,
     options: EngineOptions,
     card: Device,
     toolkit: Toolkit,
@@ -89,7 +89,7 @@ class _Compiler:
 
     name: str
     checkpoint: Checkpoint
-    layout: Layout
+    layout: DecoderLayout
     card: Device
     toolkit: Toolkit
     flags: Flags
@@ -125,7 +125,7 @@ class _Compiler:
                     raise AtcError(Cause.UNSUPPORTED, "atc made a file with dynamic shapes")
                 return made
 
-            def compile(graph: Path, sketch: Sketch, lanes: int) -> Path:
+            def compile(graph: Path, sketch: GraphBuilder, lanes: int) -> Path:
                 shapes = _shapes(sketch, self.layout, lanes)
                 gears = _gears(shapes, self.layout)
                 if not is_static:
@@ -142,7 +142,7 @@ class _Compiler:
             build_into(folder, scratch, self.checkpoint, self.layout, compile, is_static, is_exact)
 
 
-def _shapes(sketch: Sketch, layout: Layout, lanes: int) -> dict[str, Axes]:
+def _shapes(sketch: GraphBuilder, layout: DecoderLayout, lanes: int) -> dict[str, Axes]:
     """Returns the inputs' shapes, in which each axis that a gear sets has a name."""
     positions = layout.slots * layout.context + 1
     fixed = {"cache_rows": positions * lanes, "cache_width": layout.shape.head_size}
@@ -151,7 +151,7 @@ def _shapes(sketch: Sketch, layout: Layout, lanes: int) -> dict[str, Axes]:
     }
 
 
-def _gears(shapes: Mapping[str, Axes], layout: Layout) -> list[tuple[int, ...]]:
+def _gears(shapes: Mapping[str, Axes], layout: DecoderLayout) -> list[tuple[int, ...]]:
     """Returns the sizes of the named axes in each gear, without repeats."""
     named = [axis for axes in shapes.values() for axis in axes if isinstance(axis, str)]
     gears = (tuple(_sizes(gear, layout)[axis] for axis in named) for gear in layout.gears)
@@ -168,7 +168,7 @@ def _input_shape(shapes: Mapping[str, Axes], sizes: Sequence[int] = ()) -> Flags
     return {"input_shape": ";".join(declared)}
 
 
-def _sizes(gear: Gear, layout: Layout) -> dict[str, int]:
+def _sizes(gear: Gear, layout: DecoderLayout) -> dict[str, int]:
     queries = gear.tokens * layout.shape.heads // layout.shape.kv_heads
     return {
         **gear._asdict(),

@@ -15,7 +15,7 @@ from npu_serving.generation.checkpoint.adapters import check_has_no_adapter
 from npu_serving.generation.checkpoint.files import check_keys, read_object
 from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
 from npu_serving.generation.checkpoint.tensors import Tensors, weight_files
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 
 _RECIPE = 2
 _AXES = ("rows", "tokens")
@@ -43,7 +43,7 @@ def encoder_graph(name: str, folder: Path, cache_dir: Path) -> Path:
 
     def make(entry: Path) -> None:
         with working(f"building the graph of {name}"), (entry / "model.data").open("wb") as data:
-            sketch = Sketch(data, 13)
+            sketch = GraphBuilder(data, 13)
             draw_encoder(sketch, folder, tensors)
         sketch.save(entry / "model.onnx")
         tensors.check_unchanged()
@@ -70,7 +70,7 @@ def _check(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
         tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IDLE)
 
 
-def draw_encoder(sketch: Sketch, folder: Path, tensors: Tensors) -> None:
+def draw_encoder(sketch: GraphBuilder, folder: Path, tensors: Tensors) -> None:
     config = read_object(folder, "config.json")
     _check(folder, config, tensors)
     try:
@@ -82,7 +82,7 @@ def draw_encoder(sketch: Sketch, folder: Path, tensors: Tensors) -> None:
 
 
 class _Encoder:
-    def __init__(self, sketch: Sketch, config: dict[str, Any], tensors: Tensors) -> None:
+    def __init__(self, sketch: GraphBuilder, config: dict[str, Any], tensors: Tensors) -> None:
         self._sketch, self._op, self._config, self._tensors = sketch, sketch.op, config, tensors
         self._prefix = next(
             (

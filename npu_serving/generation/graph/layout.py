@@ -21,7 +21,7 @@ class Gear(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class DecoderLayout:
     shape: Architecture
     precision: str
     is_half: bool

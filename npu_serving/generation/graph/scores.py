@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npu_serving.generation.graph.arithmetic import Arithmetic
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 
 _SCALE = 64
 """The first product is divided by this, so that a score beyond float16's range fits."""
@@ -28,7 +28,9 @@ _SPARE_BITS = 2.0**13
 class Scores:
     """The part of a graph that multiplies queries by keys."""
 
-    def __init__(self, sketch: Sketch, arithmetic: Arithmetic, size: int, has_bias: bool) -> None:
+    def __init__(
+        self, sketch: GraphBuilder, arithmetic: Arithmetic, size: int, has_bias: bool
+    ) -> None:
         self._sketch, self._op, self._math, self._size = sketch, sketch.op, arithmetic, size
         self._splits = has_bias and arithmetic.rounds_products
         self.key_parts = 2 if has_bias and arithmetic.is_half else 1

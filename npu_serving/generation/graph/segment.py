@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_serving.generation.checkpoint.shares import Share
+from npu_serving.generation.checkpoint.shares import WeightShard
 from npu_serving.generation.graph.arithmetic import ROWS, TOKENS, Arithmetic
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 from npu_serving.generation.graph.scores import Scores
 
 
@@ -26,9 +26,13 @@ class Sublayer(NamedTuple):
     layer: int
 
 
-class Segment:
+class DecoderSegment:
     def __init__(
-        self, sketch: Sketch, arithmetic: Arithmetic, share: Share, sublayers: Sequence[Sublayer]
+        self,
+        sketch: GraphBuilder,
+        arithmetic: Arithmetic,
+        share: WeightShard,
+        sublayers: Sequence[Sublayer],
     ) -> None:
         self._sketch, self._op, self._math, self._share = sketch, sketch.op, arithmetic, share
         self._sublayers = sublayers

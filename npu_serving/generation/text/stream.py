@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from npu_serving.generation.text.tokenizer import Tokenizer
-from npu_serving.generation.worker.sampling import Odds
+from npu_serving.generation.worker.sampling import LogProbs
 
 _BROKEN = "\ufffd"
 _CONTEXT_TOKENS = 4
@@ -18,7 +18,7 @@ class Piece:
     tokens: list[int]
     finish_reason: str | None = None
     """On the last: `stop` or `length`."""
-    odds: list[Odds] = field(default_factory=list)
+    odds: list[LogProbs] = field(default_factory=list)
     cached_tokens: int = 0
     """Of the prompt's, how many did not have to run again."""
 

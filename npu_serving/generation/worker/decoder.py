@@ -15,11 +15,11 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Array
 from npu_serving.devices.card import Card
-from npu_serving.generation.graph.layout import PREFILL_CHUNK, Layout
+from npu_serving.generation.graph.layout import PREFILL_CHUNK, DecoderLayout
 from npu_serving.generation.graph.manifest import read_manifest
 from npu_serving.generation.linking import claim_hccl, why_no_hccl
 from npu_serving.generation.worker.feeds import Feeds
-from npu_serving.generation.worker.jobs import Row
+from npu_serving.generation.worker.jobs import StepRow
 from npu_serving.generation.worker.shard import HostSums, Shard
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class BuiltDecoder:
         name: str,
         options: EngineOptions,
         folder: Path,
-        layout: Layout,
+        layout: DecoderLayout,
         adapters: int,
         devices: Sequence[Device],
         cards: Sequence[Card] = (),
@@ -70,7 +70,7 @@ class BuiltDecoder:
     def reusable(self, shared: int, held: int) -> int:
         return shared
 
-    def start(self, rows: Sequence[Row]) -> "Future[Array]":
+    def start(self, rows: Sequence[StepRow]) -> "Future[Array]":
         inputs, spans = self._feeds.of(rows)
         runs: list[Future[Any]] = []
         last: list[Future[Any]] = []

@@ -16,7 +16,7 @@ from npu_serving.core.tensors import OPEN, Array
 from npu_serving.formats.onnx_graph import read_graph
 from npu_serving.generation.checkpoint.files import PAST
 from npu_serving.generation.graph.layout import PREFILL_CHUNK
-from npu_serving.generation.worker.jobs import Row
+from npu_serving.generation.worker.jobs import StepRow
 from npu_serving.generation.worker.shard import open_place
 
 _PRESENT = re.compile(r"present\w*\.(\d+)\.(key|value)")
@@ -90,7 +90,7 @@ class ExportedDecoder:
     def reusable(self, shared: int, held: int) -> int:
         return shared if shared == held and self._has_mask else 0
 
-    def start(self, rows: Sequence[Row]) -> "Future[Array]":
+    def start(self, rows: Sequence[StepRow]) -> "Future[Array]":
         done: Future[Array] = Future()
         done.set_result(np.stack([self._run(row) for row in rows]))
         return done
@@ -101,7 +101,7 @@ class ExportedDecoder:
     def close(self) -> None:
         self._place.close()
 
-    def _run(self, row: Row) -> Array:
+    def _run(self, row: StepRow) -> Array:
         export, end = self._export, row.position + len(row.tokens)
         if not row.position:
             self._pasts[row.slot] = {spec.name: _empty(spec) for spec in export.pasts.values()}

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.backends.resident import Span
+from npu_serving.backends.resident import TokenSpan
 from npu_serving.core.tensors import Array
-from npu_serving.generation.graph.layout import Gear, Layout
+from npu_serving.generation.graph.layout import DecoderLayout, Gear
 from npu_serving.generation.graph.manifest import EMBEDDING_FILE
-from npu_serving.generation.worker.jobs import Row
+from npu_serving.generation.worker.jobs import StepRow
 
 _MASKED = np.float32(-1e30)
 
 
 class Feeds:
     def __init__(
-        self, folder: Path, layout: Layout, adapters: int, block: int, has_gears: bool
+        self, folder: Path, layout: DecoderLayout, adapters: int, block: int, has_gears: bool
     ) -> None:
         shape = self._shape = layout.shape
         self._embedding = np.load(folder / EMBEDDING_FILE, mmap_mode="r")
@@ -29,9 +29,9 @@ class Feeds:
         self._frequencies = np.zeros(shape.head_size // 2, np.float32)
         self._frequencies[: len(shape.frequencies)] = shape.frequencies
 
-    def of(self, rows: Sequence[Row]) -> tuple[dict[str, Array], list[Span]]:
+    def of(self, rows: Sequence[StepRow]) -> tuple[dict[str, Array], list[TokenSpan]]:
         gear = self._gear_for(rows)
-        padding = [Row(0, [0], 0, None)] * (gear.rows - len(rows))
+        padding = [StepRow(0, [0], 0, None)] * (gear.rows - len(rows))
         slots, tokens, positions, adapters = zip(*rows, *padding, strict=True)
         starts, lengths = np.array(positions), np.array(list(map(len, tokens)))
         hidden = np.zeros((gear.rows, gear.tokens, self._shape.width), np.float32)
@@ -52,11 +52,12 @@ class Feeds:
             )
         size = self._blocks_a_slot * self._block
         spans = [
-            Span(at, len(row.tokens), row.slot * size + row.position) for at, row in enumerate(rows)
+            TokenSpan(at, len(row.tokens), row.slot * size + row.position)
+            for at, row in enumerate(rows)
         ]
         return inputs, spans
 
-    def _gear_for(self, rows: Sequence[Row]) -> Gear:
+    def _gear_for(self, rows: Sequence[StepRow]) -> Gear:
         span = max(1, *(row.position for row in rows))
         exact = Gear(len(rows), len(rows[0].tokens), -(-span // self._block) * self._block)
         fitting = (gear for gear in self._gears if all(map(int.__le__, exact, gear)))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from npu_serving.core.tensors import Array
-from npu_serving.generation.worker.sampling import Odds, Sampling
+from npu_serving.generation.worker.sampling import LogProbs, Sampling
 
 
 @dataclass(frozen=True)
-class Job:
+class GenerationJob:
     key: int
     prompt: Sequence[int]
     most_tokens: int
@@ -26,14 +26,14 @@ class Job:
 class Event(NamedTuple):
     key: int
     token: int
-    odds: Odds | None
+    odds: LogProbs | None
     ending: str | None
     """stop, length, or overflow if the model gave no numbers."""
     reused: int
     """Tokens of the prompt that the cache already held."""
 
 
-class Row(NamedTuple):
+class StepRow(NamedTuple):
     slot: int
     tokens: Sequence[int]
     position: int
@@ -51,7 +51,7 @@ class Decoder(Protocol):
     def reusable(self, shared: int, held: int) -> int:
         """Of the `held` tokens in a slot, how many a prompt that shares some can keep."""
 
-    def start(self, rows: Sequence[Row]) -> "Future[Array]":
+    def start(self, rows: Sequence[StepRow]) -> "Future[Array]":
         """One row of any length, or several of one token. Gives each row's last logits."""
 
     def memory_used(self) -> dict[str, int]: ...

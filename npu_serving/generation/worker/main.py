@@ -16,8 +16,8 @@ from typing import Any
 from npu_serving.core.errors import Cause
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.tensors import Array
-from npu_serving.generation.worker.jobs import Decoder, Row
-from npu_serving.generation.worker.scheduler import Scheduler, Step
+from npu_serving.generation.worker.jobs import Decoder, StepRow
+from npu_serving.generation.worker.scheduler import DecodeStep, TokenScheduler
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.runtime.worker_main import live_and_die_with
 
@@ -27,7 +27,7 @@ _A_STEP_ENDED, _HUNG_UP = ("ended",), ("hung up",)
 def _serve(line: Connection, decoder: Decoder) -> None:
     news: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
     threading.Thread(target=_listen, args=(line, news), daemon=True).start()
-    scheduler, under_way = Scheduler(decoder), deque[tuple[Step, "Future[Array]"]]()
+    scheduler, under_way = TokenScheduler(decoder), deque[tuple[DecodeStep, "Future[Array]"]]()
     while (message := news.get()) is not _HUNG_UP:
         if message[0] == "memory":
             line.send(("memory", decoder.memory_used()))
@@ -54,7 +54,7 @@ def _live(line: Connection) -> None:
     try:
         with closing(line.recv()[1]()) as decoder:
             try:
-                for trial in (Row(0, [0, 0], 0, None), Row(0, [0], 2, None)):
+                for trial in (StepRow(0, [0, 0], 0, None), StepRow(0, [0], 2, None)):
                     line.send(("trying",))
                     logits = decoder.start([trial]).result()
                 line.send(("loaded", logits.shape[1], decoder.memory_used()))

@@ -28,7 +28,7 @@ class Sampling:
     """How many likeliest tokens to report beside the chosen one."""
 
 
-class Odds(NamedTuple):
+class LogProbs(NamedTuple):
     """Natural logarithms, by the model itself: before any penalty or temperature."""
 
     chosen: float
@@ -51,12 +51,12 @@ class Sampler:
         self._counts[token] = self._counts.get(token, 0) + 1
         return token
 
-    def odds(self, logits: Array, token: int) -> Odds | None:
+    def odds(self, logits: Array, token: int) -> LogProbs | None:
         if (count := self._sampling.logprobs) is None:
             return None
         shifted = logits.astype(np.float64) - logits.max()
         logs = shifted - np.log(np.exp(shifted).sum())
-        return Odds(
+        return LogProbs(
             float(logs[token]), [(int(each), float(logs[each])) for each in _highest(logs, count)]
         )
 

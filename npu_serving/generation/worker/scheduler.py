@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_serving.core.tensors import Array
-from npu_serving.generation.worker.jobs import Decoder, Event, Job, Row
+from npu_serving.generation.worker.jobs import Decoder, Event, GenerationJob, StepRow
 from npu_serving.generation.worker.sampling import Sampler
 
 
 @dataclass(eq=False)
-class _Slot:
+class _CacheSlot:
     number: int
     tokens: list[int] = field(default_factory=list)
     """Those whose keys and values it holds, or will once the steps under way have ended."""
@@ -21,8 +21,8 @@ class _Slot:
 
 @dataclass(eq=False)
 class _Running:
-    job: Job
-    slot: _Slot
+    job: GenerationJob
+    slot: _CacheSlot
     sampler: Sampler
     unread: list[int]
     """Empty while it waits for its logits."""
@@ -31,22 +31,22 @@ class _Running:
 
 
 @dataclass
-class Step:
-    rows: list[Row]
+class DecodeStep:
+    rows: list[StepRow]
     choosers: list[_Running | None]
     """None for a chunk that does not end its prompt."""
 
 
-class Scheduler:
+class TokenScheduler:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._free = [_Slot(number) for number in range(decoder.slots)]
+        self._free = [_CacheSlot(number) for number in range(decoder.slots)]
         """The longest unused first."""
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[GenerationJob] = deque()
         self._running: dict[int, _Running] = {}
         self._read_a_prompt = False
 
-    def add(self, job: Job) -> None:
+    def add(self, job: GenerationJob) -> None:
         self._waiting.append(job)
 
     def cancel(self, key: int) -> None:
@@ -56,7 +56,7 @@ class Scheduler:
         else:
             self._waiting = deque(job for job in self._waiting if job.key != key)
 
-    def next_step(self) -> Step | None:
+    def next_step(self) -> DecodeStep | None:
         """Chunks of prompts and new tokens take turns, so that a long prompt stalls nobody."""
         while self._waiting and self._free:
             self._admit(self._waiting.popleft())
@@ -71,14 +71,14 @@ class Scheduler:
             self._running[each.job.key] = self._running.pop(each.job.key)
         return self._step(writing[:share]) if writing else None
 
-    def finish(self, step: Step, logits: Array) -> list[Event]:
+    def finish(self, step: DecodeStep, logits: Array) -> list[Event]:
         return [
             self._choose(each, own)
             for each, own in zip(step.choosers, logits, strict=True)
             if each and each.job.key in self._running
         ]
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, job: GenerationJob) -> None:
         kept = {slot: self._keeps(slot, job) for slot in self._free}
         # Every chat begins alike. That is no reason to write over another chat's history.
         continued = [slot for slot in self._free if 2 * kept[slot] > len(slot.tokens)]
@@ -91,18 +91,20 @@ class Scheduler:
             job, slot, sampler, list(job.prompt[kept[slot] :]), kept[slot]
         )
 
-    def _keeps(self, slot: _Slot, job: Job) -> int:
+    def _keeps(self, slot: _CacheSlot, job: GenerationJob) -> int:
         """The prompt's last token always runs, since its logits are needed."""
         is_own = (slot.adapter, slot.tenant) == (job.adapter, job.tenant)
         count = min(len(slot.tokens), len(job.prompt) - 1) if is_own else 0
         differs = np.flatnonzero(np.not_equal(slot.tokens[:count], job.prompt[:count]))
         return self._decoder.reusable(int(differs[0]) if len(differs) else count, len(slot.tokens))
 
-    def _step(self, batch: list[_Running]) -> Step:
-        step, chunk = Step([], []), self._decoder.chunk
+    def _step(self, batch: list[_Running]) -> DecodeStep:
+        step, chunk = DecodeStep([], []), self._decoder.chunk
         for each in batch:
             tokens, each.unread = each.unread[:chunk], each.unread[chunk:]
-            step.rows.append(Row(each.slot.number, tokens, len(each.slot.tokens), each.job.adapter))
+            step.rows.append(
+                StepRow(each.slot.number, tokens, len(each.slot.tokens), each.job.adapter)
+            )
             step.choosers.append(None if each.unread else each)
             each.slot.tokens += tokens
         return step

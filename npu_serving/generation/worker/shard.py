@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_serving.backends.resident import Cache, Graph, Held, Place, Span
+from npu_serving.backends.resident import Cache, Held, ResidentDevice, ResidentGraph, TokenSpan
 from npu_serving.core.device import Device
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Array, Tensors
-from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.graph.manifest import Leg
 
 _CARRIED = ("hidden", "delta")
 
 
-def open_place(name: str, options: EngineOptions, device: Device) -> Place:
+def open_place(name: str, options: EngineOptions, device: Device) -> ResidentDevice:
     if device.kind == "npu":
         from npu_serving.backends.ascend.resident import CardPlace
 
@@ -31,7 +31,7 @@ def open_place(name: str, options: EngineOptions, device: Device) -> Place:
 
 class _Loaded(NamedTuple):
     leg: Leg
-    graph: Graph
+    graph: ResidentGraph
     own: dict[str, Held]
     cache: Cache | None
 
@@ -49,7 +49,7 @@ class _InPlace(Executor):
 class Shard:
     """Each method but `submit` runs in its thread."""
 
-    place: Place
+    place: ResidentDevice
 
     def __init__(self, device: Device, rank: int, is_alone: bool) -> None:
         """One that `is_alone` has nothing to overlap with, and runs in its caller's thread."""
@@ -63,8 +63,8 @@ class Shard:
     def open(self, name: str, options: EngineOptions) -> None:
         self.place = open_place(name, options, self.device)
 
-    def load(self, folder: Path, legs: Sequence[Leg], layout: Layout, blocks: int) -> None:
-        place, graphs = self.place, dict[str, Graph]()
+    def load(self, folder: Path, legs: Sequence[Leg], layout: DecoderLayout, blocks: int) -> None:
+        place, graphs = self.place, dict[str, ResidentGraph]()
         dtype = np.dtype(np.float16 if layout.is_half else np.float32)
         for leg in legs:
             if leg.graph not in graphs:
@@ -84,7 +84,7 @@ class Shard:
             )
         self._needs = {name for each in self._legs for name in each.leg.inputs}
 
-    def run(self, inputs: Tensors, spans: Sequence[Span], before: "Future[Any] | None") -> Any:
+    def run(self, inputs: Tensors, spans: Sequence[TokenSpan], before: "Future[Any] | None") -> Any:
         """The last stage gives its share of the logits, and another what the next one takes."""
         try:
             given = {**inputs, **(before.result() if before else {})}
@@ -99,7 +99,7 @@ class Shard:
         if hasattr(self, "place"):
             self.place.close()
 
-    def _run(self, held: dict[str, Held], spans: Sequence[Span]) -> Any:
+    def _run(self, held: dict[str, Held], spans: Sequence[TokenSpan]) -> Any:
         for leg, graph, own, cache in self._legs:
             results = graph.run(
                 {name: own[name] if name in own else held[name] for name in leg.inputs}

@@ -4,16 +4,16 @@ from argparse import ArgumentTypeError
 
 from npu_serving.core import values
 from npu_serving.core.spec import Signature
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
-from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.tensor_mapping import check_wiring
 
 _TRITONS_USUAL_BATCH = 4
 
 
-def settle(order: Order, graph: Signature) -> None:
+def settle(order: LoadContext, graph: Signature) -> None:
     """Raises Mistake."""
     config = order.config
     if order.defaults.completes_configs:
@@ -25,19 +25,19 @@ def settle(order: Order, graph: Signature) -> None:
     check_wiring(config, graph)
 
 
-def _check_names(order: Order, graph: Signature) -> None:
+def _check_names(order: LoadContext, graph: Signature) -> None:
     """A misspelt name would otherwise show as a missing type."""
     for side, specs in (("input", graph.inputs), ("output", graph.outputs)):
         names = [name for spec in specs for name in (spec.name, spec.public_name)]
         for index, tensor in enumerate(getattr(order.config, side)):
             if not tensor.data_type and tensor.name not in names:
-                raise Mistake((side, index, "name"), f"the model has no {tensor.name!r}")
+                raise ConfigError((side, index, "name"), f"the model has no {tensor.name!r}")
 
 
-def _usual_batch(order: Order) -> int:
+def _usual_batch(order: LoadContext) -> int:
     is_paddle = order.config.backend == "paddle"
     usual = order.defaults.options.max_batch_size if is_paddle else _TRITONS_USUAL_BATCH
     try:
         return values.whole(0, 1 << 20)(order.parameters.get("default-max-batch-size", str(usual)))
     except ArgumentTypeError as error:
-        raise Mistake(("max_batch_size",), f"default-max-batch-size: {error}") from None
+        raise ConfigError(("max_batch_size",), f"default-max-batch-size: {error}") from None

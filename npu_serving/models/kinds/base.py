@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from npu_serving.core.request import Layout, Request
+from npu_serving.core.request import BatchLayout, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.statistics import Statistics
 from npu_serving.scheduling.traffic import Traffic
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from npu_serving.generation.model import LanguageModel
 
 
-class Engine(ABC):
+class ModelKind(ABC):
     graph = Signature((), ())
     """The model file's own tensors, if it has any."""
-    models: Sequence[Model] = ()
+    models: Sequence[DeployedModel] = ()
     language: "LanguageModel | None" = None
     limits_rows = True
     answers_plain_calls = False
@@ -37,7 +37,7 @@ class Engine(ABC):
     def count_batches_in(self, traffic: Traffic) -> None:
         self.statistics.traffic = traffic
 
-    def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
+    def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         """As `Joinable.room_for`."""
         return None
 

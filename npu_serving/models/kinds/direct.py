@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Layout, Outcome, Request, Servable
+from npu_serving.core.request import BatchLayout, Outcome, Request, Servable
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import new_config
-from npu_serving.models.kinds.base import Engine
+from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
-from npu_serving.models.kinds.tensor_mapping import Wiring
+from npu_serving.models.kinds.tensor_mapping import TensorMapping
 from npu_serving.scheduling.stats import RunStats
 from npu_serving.scheduling.traffic import Traffic
 
@@ -23,7 +23,7 @@ _NAMES = {
 }
 
 
-class DirectEngine(Engine):
+class DirectKind(ModelKind):
     limits_rows = False
 
     def __init__(self, model: Servable, neighbours: Callable[[], Sequence[Servable]]) -> None:
@@ -32,8 +32,8 @@ class DirectEngine(Engine):
         self.graph = model.signature
         self._model = model
         super().__init__(new_config(name=model.name, platform="ensemble"))
-        form = model.plan.spec.files.format if isinstance(model, Model) else None
-        if isinstance(model, Model) and form:
+        form = model.plan.spec.files.format if isinstance(model, DeployedModel) else None
+        if isinstance(model, DeployedModel) and form:
             self.models = [model]
             self.config = new_config(name=model.name, **_NAMES[form])
             self._show_batching(model)
@@ -45,12 +45,12 @@ class DirectEngine(Engine):
             if tensor.HasField("reshape"):  # With no config to obey, a shape is the graph's own.
                 tensor.ClearField("reshape")
                 tensor.ClearField("dims")
-        self._wiring = Wiring(self.config, self.graph, takes_empty=form is Format.ONNX)
+        self._wiring = TensorMapping(self.config, self.graph, takes_empty=form is Format.ONNX)
 
     @property
     def is_ready(self) -> bool:
         parts = self.models or self._neighbours()
-        return all(each.is_ready for each in parts if isinstance(each, Model))
+        return all(each.is_ready for each in parts if isinstance(each, DeployedModel))
 
     def submit(self, request: Request) -> None:
         try:
@@ -68,7 +68,7 @@ class DirectEngine(Engine):
     def count_batches_in(self, traffic: Traffic) -> None:
         """The model's own queue does, for Paddle Serving's callers too."""
 
-    def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
+    def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         if not self.models:
             return None
         return self.models[0].room_for(self._wiring.to_graph(inputs), count)
@@ -78,7 +78,7 @@ class DirectEngine(Engine):
             outcome = self._wiring.from_graph(outcome)
         request.finish(outcome)
 
-    def _show_batching(self, model: Model) -> None:
+    def _show_batching(self, model: DeployedModel) -> None:
         if model.main and not model.main.why_not_batch and can_batch(self.config, self.graph):
             self.config.max_batch_size = model.main.layouts.max_rows
             self.config.dynamic_batching.preferred_batch_size.append(self.config.max_batch_size)

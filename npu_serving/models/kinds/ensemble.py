@@ -11,19 +11,19 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import Array, Tensors
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.contract import Contract, models_spec
-from npu_serving.models.kinds.base import Engine
+from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.ensemble_rules import STEPS, check_ensemble
-from npu_serving.models.registry import Catalog
+from npu_serving.models.registry import ModelRegistry
 from npu_serving.scheduling.forks import Fork, flow_through
-from npu_serving.scheduling.graph import Step
+from npu_serving.scheduling.graph import GraphStep
 
 
 class _Member:
-    def __init__(self, catalog: Catalog, step: Config) -> None:
+    def __init__(self, catalog: ModelRegistry, step: Config) -> None:
         self.name: str = step.model_name
         self.version = str(step.model_version) if step.model_version > 0 else ""
         self.takes: dict[str, str] = dict(step.input_map)
@@ -67,8 +67,8 @@ class _Member:
             send({})
 
 
-class EnsembleEngine(Engine):
-    def __init__(self, config: Config, catalog: Catalog) -> None:
+class EnsembleKind(ModelKind):
+    def __init__(self, config: Config, catalog: ModelRegistry) -> None:
         super().__init__(config)
         self._catalog = catalog
         self._members = [_Member(catalog, step) for step in config.ensemble_scheduling.step]
@@ -90,7 +90,7 @@ class EnsembleEngine(Engine):
             try:
                 member.contract = await self._catalog.contract_of(member.name, member.version)
             except ServingError as error:
-                raise Mistake((*STEPS, index, "model_name"), error.message) from None
+                raise ConfigError((*STEPS, index, "model_name"), error.message) from None
         order = check_ensemble(self.config, [member.contract for member in self._members])
         self._in_order = [self._members[index] for index in order]
         self._outputs = {each.name: models_spec(self.config, each) for each in self.config.output}
@@ -100,7 +100,7 @@ class EnsembleEngine(Engine):
         try:
             self._flow(tuple(each.name for each in self.config.input), ())
         except ServingError as error:
-            raise Mistake(STEPS, error.message) from None
+            raise ConfigError(STEPS, error.message) from None
 
     def submit(self, request: Request) -> None:
         if misfit := self._find_misfit():
@@ -117,7 +117,7 @@ class EnsembleEngine(Engine):
             self._misfit = None
             try:
                 check_ensemble(self.config, [member.contract for member in self._members])
-            except Mistake as mistake:
+            except ConfigError as mistake:
                 message = f"ensemble {self.config.name!r} no longer fits its members: {mistake}"
                 self._misfit = ServingError(Cause.UNAVAILABLE, message)
         return self._misfit
@@ -126,12 +126,12 @@ class EnsembleEngine(Engine):
         """Steps that none of the outputs asked for depends on are left out."""
         results = list(asked or self._outputs)
         absent = {each.name for each in self.config.input}.difference(sent)
-        wanted, steps = set(results), list[Step]()
+        wanted, steps = set(results), list[GraphStep]()
         for member in reversed(self._in_order):
             if not asked or wanted.intersection(member.gives.values()):
                 needs = tuple(name for name in member.takes.values() if name not in absent)
                 wanted.update(needs)
-                kind = Fork if member.contract.is_decoupled else Step
+                kind = Fork if member.contract.is_decoupled else GraphStep
                 steps.insert(0, kind(needs, member.submit, tuple(member.gives.values())))
         return flow_through(steps, results)
 

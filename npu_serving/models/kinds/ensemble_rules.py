@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from npu_serving.core.datatypes import config_name_of
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import TensorSpec
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.scheduler_rules import require
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.contract import Contract, fits, models_spec
@@ -74,7 +74,7 @@ def _check_flow(place: Place, name: str, made: dict[str, _Use], use: _Use) -> No
         source.batches != use.batches and fits(given[source.batches :], taken[use.batches :])
     )
     if source.spec.dtype != use.spec.dtype or not is_same:
-        raise Mistake(
+        raise ConfigError(
             place,
             f"{name!r} is {config_name_of(source.spec.dtype)} {list(given)} from {source.by}, "
             f"but {config_name_of(use.spec.dtype)} {list(taken)} for {use.by}",
@@ -90,4 +90,4 @@ def _ordered(steps: Sequence[Config], maker: dict[str, int]) -> list[int]:
     try:
         return [names.index(label) for label in in_order(follows, "steps")]
     except ServingError as error:
-        raise Mistake(STEPS, error.message) from None
+        raise ConfigError(STEPS, error.message) from None

@@ -8,12 +8,12 @@ from dataclasses import replace
 from npu_serving.core import values
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.deployment.plan import Placement, Share
+from npu_serving.deployment.plan import DeviceShare, Placement
 from npu_serving.deployment.spread import spread
 from npu_serving.devices.cuda import has_driver
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import SCHEMA, Config, word
-from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.load_context import LoadContext
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _COMPILED = ("onnxruntime", "paddle", "ascend", "npu_ge")
 _CARDS_ONLY = ("ascend", "npu_ge")
 
 
-def complete_groups(order: Order) -> None:
+def complete_groups(order: LoadContext) -> None:
     """Gives each group a name, a count, and the kind of device that it will ask for."""
     config = order.config
     kinds: dict[str, int] = SCHEMA["InstanceKind"]  # type: ignore[assignment]
@@ -37,10 +37,10 @@ def complete_groups(order: Order) -> None:
         )
         group.count = group.count or order.defaults.placement.instances or 1 + is_pair
     if all(group.passive for group in config.instance_group):
-        raise Mistake(("instance_group",), "every group is passive, so nothing would run")
+        raise ConfigError(("instance_group",), "every group is passive, so nothing would run")
 
 
-def _kind_of(order: Order, group: Config) -> str:
+def _kind_of(order: LoadContext, group: Config) -> str:
     asked, backend, flags = word(group, "kind"), order.config.backend, order.defaults.placement
     if asked in ("KIND_CPU", "KIND_MODEL", "KIND_NPU"):
         return asked
@@ -51,14 +51,14 @@ def _kind_of(order: Order, group: Config) -> str:
     return "KIND_GPU" if asked == "KIND_GPU" or flags.use_gpu or has_driver() else "KIND_CPU"
 
 
-def _huaweis_cards(order: Order) -> tuple[int, ...]:
+def _huaweis_cards(order: LoadContext) -> tuple[int, ...]:
     try:
         return values.device_ids(order.parameters.get("device_ids", ""))
     except ArgumentTypeError as error:
-        raise Mistake(("parameters",), f"device_ids: {error}") from None
+        raise ConfigError(("parameters",), f"device_ids: {error}") from None
 
 
-def placements(order: Order) -> list[Placement]:
+def placements(order: LoadContext) -> list[Placement]:
     """Groups of one kind share a placement, so that one card can take another's work."""
     by_kind: dict[str, list[Config]] = {}
     for group in order.config.instance_group:
@@ -67,19 +67,19 @@ def placements(order: Order) -> list[Placement]:
     return [placement_of(order, groups) for groups in by_kind.values()]
 
 
-def placement_of(order: Order, groups: list[Config]) -> Placement:
+def placement_of(order: LoadContext, groups: list[Config]) -> Placement:
     flags, kind = order.defaults.placement, word(groups[0], "kind")
     if kind in ("KIND_CPU", "KIND_MODEL"):
         backend = None if flags.backend == "ascend" else flags.backend
         return Placement(backend=backend, instances=sum(group.count for group in groups))
-    shares = [Share(number, each.count) for each in groups for number in each.gpus or [None]]
+    shares = [DeviceShare(number, each.count) for each in groups for number in each.gpus or [None]]
     on_card = kind == "KIND_NPU"
     return replace(
         flags, use_npu=on_card, use_gpu=not on_card, instances=None, shares=tuple(shares)
     )
 
 
-def devices_of(order: Order, group: Config) -> tuple[list[Device], str | None]:
+def devices_of(order: LoadContext, group: Config) -> tuple[list[Device], str | None]:
     """A device for each instance, and why they are not what the group asked for. It blocks."""
     placement = placement_of(order, [group])
     if not placement.shares:
@@ -99,7 +99,7 @@ def devices_of(order: Order, group: Config) -> tuple[list[Device], str | None]:
     return [CPU] * group.count, _warn(order, reasons)
 
 
-def _warn(order: Order, reasons: Iterable[str]) -> str | None:
+def _warn(order: LoadContext, reasons: Iterable[str]) -> str | None:
     if why := "; ".join(reasons):
         log.warning("model %r falls back (--no_fallback makes this an error). %s", order.name, why)
     return why or None

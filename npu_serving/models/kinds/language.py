@@ -16,7 +16,7 @@ from npu_serving.generation.model import LanguageModel
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.parameters import checked
 from npu_serving.generation.text.stream import Piece
-from npu_serving.models.kinds.base import Engine
+from npu_serving.models.kinds.base import ModelKind
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.traffic import Traffic
 
@@ -35,7 +35,7 @@ _COUNTS = (
 )
 
 
-class LanguageEngine(Engine):
+class LanguageKind(ModelKind):
     language: LanguageModel
     answers_plain_calls = True
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from npu_serving.core import values
 from npu_serving.core.errors import bad_setup
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.models.kinds import groups
-from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.load_context import LoadContext
 
 _READERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(
@@ -28,7 +28,7 @@ _READERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def language_plan(order: Order) -> LanguagePlan:
+def language_plan(order: LoadContext) -> LanguagePlan:
     if order.files.parent != order.folder:
         raise bad_setup("an encrypted language model is not supported")
     own: dict[str, Any] = {}
@@ -39,7 +39,7 @@ def language_plan(order: Order) -> LanguagePlan:
             else:
                 order.idle[f"parameter {name}"] = "a language model does not read it"
         except ArgumentTypeError as error:
-            raise Mistake(("parameters",), f"{name}: {error}") from None
+            raise ConfigError(("parameters",), f"{name}: {error}") from None
     for field in ("dynamic_batching", "sequence_batching", "model_warmup", "input", "output"):
         if any(each.name == field for each, _ in order.config.ListFields()):
             order.idle[field] = "a language model has its own"
@@ -70,6 +70,6 @@ def language_plan(order: Order) -> LanguagePlan:
     )
 
 
-def _named(order: Order, name: str, with_weights: bool = True) -> Path:
+def _named(order: LoadContext, name: str, with_weights: bool = True) -> Path:
     """A path from the version's folder, or else a hub name."""
     return order.files / name if (order.files / name).exists() else fetch(name, with_weights)

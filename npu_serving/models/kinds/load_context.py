@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from npu_serving.core.spec import EngineOptions
 from npu_serving.deployment.plan import Placement
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.schema import Config
 from npu_serving.generation.options import LanguageOptions
 from npu_serving.runtime.runner import FilesAtHand, MakeRoom
@@ -34,7 +34,7 @@ class Defaults:
 
 
 @dataclass
-class Order:
+class LoadContext:
     config: Config
     """This version's own copy, which the load completes."""
     version: int
@@ -65,9 +65,9 @@ class Order:
         path = self.folder / subfolder / name
         bounds = (self.folder.resolve(), self.folder.parent.resolve())
         if not any(map(path.resolve().is_relative_to, bounds)):
-            raise Mistake(place, f"{name!r} is a link that leads outside the repository")
+            raise ConfigError(place, f"{name!r} is a link that leads outside the repository")
         if not path.is_file():
-            raise Mistake(place, f"{path} does not exist")
+            raise ConfigError(place, f"{path} does not exist")
         return path
 
     def warn_of_idle(self) -> None:
@@ -81,4 +81,4 @@ class Order:
 def check_is_inside(place: Place, name: str) -> None:
     path = PurePosixPath(name.replace("\\", "/"))
     if not name or "\0" in name or path.is_absolute() or ".." in path.parts:
-        raise Mistake(place, f"{name!r} must name a file inside the model's folder")
+        raise ConfigError(place, f"{name!r} must name a file inside the model's folder")

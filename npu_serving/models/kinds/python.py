@@ -22,17 +22,17 @@ from npu_serving.formats.triton.reading import config_from_json
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import word
 from npu_serving.models.kinds import groups
-from npu_serving.models.kinds.load_context import Order
-from npu_serving.models.kinds.scheduled import ScheduledEngine
+from npu_serving.models.kinds.load_context import LoadContext
+from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.models.statistics import Statistics
-from npu_serving.runtime.python_runner import PythonSeat
+from npu_serving.runtime.python_runner import PythonRunner
 from npu_serving.runtime.python_worker import PythonWorker, Services
-from npu_serving.runtime.runner import State
+from npu_serving.runtime.runner import RunnerState
 
 
 class _Instance:
     def __init__(
-        self, seat: PythonSeat, name: str, kind: str, device: Device, statistics: Statistics
+        self, seat: PythonRunner, name: str, kind: str, device: Device, statistics: Statistics
     ) -> None:
         self.seat, self.name, self.kind, self.device = seat, name, kind, device
         self._statistics = statistics
@@ -51,7 +51,9 @@ class _Instance:
     def is_ready(self, request_timeout: float) -> bool:
         """A user's `initialize` or `execute` may never return."""
         now = time.monotonic()
-        is_late = self.seat.state is State.STARTING and now > self.changed_at + RESTART_SECONDS
+        is_late = (
+            self.seat.state is RunnerState.STARTING and now > self.changed_at + RESTART_SECONDS
+        )
         return self.seat.is_ready and not is_late and now < self.busy_since + request_timeout
 
     def _ran(self, batch: list[Request], started: float, release: Callable[[], None]) -> None:
@@ -60,8 +62,8 @@ class _Instance:
         release()
 
 
-class PythonEngine(ScheduledEngine):
-    def __init__(self, order: Order, script: Path, services: Services) -> None:
+class PythonKind(ScheduledKind):
+    def __init__(self, order: LoadContext, script: Path, services: Services) -> None:
         super().__init__(order)
         self._script = script
         self._services = services
@@ -119,7 +121,7 @@ class PythonEngine(ScheduledEngine):
                 new_worker = partial(
                     PythonWorker, name, self._services, order.defaults.python_timeout
                 )
-                seat = PythonSeat(
+                seat = PythonRunner(
                     order.name, new_worker, snapshot, self._script, order.files, order.folder
                 )
                 kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
@@ -152,7 +154,7 @@ class PythonEngine(ScheduledEngine):
 
     @property
     def _is_down(self) -> bool:
-        return all(each.seat.state is State.DOWN for each in self._instances)
+        return all(each.seat.state is RunnerState.DOWN for each in self._instances)
 
     def _refusal(self) -> ServingError:
         fault = self._instances[0].seat.fault
@@ -160,7 +162,7 @@ class PythonEngine(ScheduledEngine):
             Cause.UNAVAILABLE, f"model {self._order.name!r} does not start: {fault}"
         )
 
-    def _follow(self, index: int, seat: PythonSeat) -> None:
+    def _follow(self, index: int, seat: PythonRunner) -> None:
         assert self._feeder
         self._instances[index].changed_at = time.monotonic()
         if seat.fault:
@@ -170,7 +172,7 @@ class PythonEngine(ScheduledEngine):
         self._feeder.wake()
 
 
-def _snapshot_of(order: Order) -> Snapshot:
+def _snapshot_of(order: LoadContext) -> Snapshot:
     """Of this version's files, and of those that all versions share."""
     if is_private(order.files):  # Its decrypted files stay in memory for as long as it serves.
         return Snapshot([], None)

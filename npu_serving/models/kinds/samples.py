@@ -12,15 +12,15 @@ import numpy as np
 from npu_serving.core.background import in_background
 from npu_serving.core.datatypes import dtype_in_config, from_raw
 from npu_serving.core.errors import ServingError
-from npu_serving.core.request import PLAIN, Outcome, Patient, Request
+from npu_serving.core.request import NO_OPTIONS, InternalCaller, Outcome, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Shape, Tensors
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.scheduler_rules import require
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.completion import supplied_by_server
-from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.scheduling.controls import Controls
 from npu_serving.scheduling.feeder import Seat
 
@@ -28,7 +28,7 @@ _MOST_ELEMENTS = 1 << 31
 
 
 def made_up(
-    order: Order, place: Place, typed: Config, dims: Sequence[int], file: str, subfolder: str
+    order: LoadContext, place: Place, typed: Config, dims: Sequence[int], file: str, subfolder: str
 ) -> Array:
     """One row of zeros, or of the raw bytes of `file`."""
     require(typed.data_type and word(typed, "data_type"), place, "it needs a data_type")
@@ -47,10 +47,10 @@ def made_up(
             data if dtype == STRING else data[: math.prod(shape) * dtype.itemsize],
         )
     except ServingError as error:
-        raise Mistake(place, error.message) from None
+        raise ConfigError(place, error.message) from None
 
 
-def real_inputs(order: Order, graph: Signature) -> list[Tensors]:
+def real_inputs(order: LoadContext, graph: Signature) -> list[Tensors]:
     """The warm-up requests that come from files, as the graph takes them."""
     examples: list[Any] = []
     for index, sample in enumerate(order.config.model_warmup):
@@ -66,7 +66,7 @@ def real_inputs(order: Order, graph: Signature) -> list[Tensors]:
     return examples
 
 
-async def warm_up(order: Order, seats: Sequence[Seat], controls: Controls) -> None:
+async def warm_up(order: LoadContext, seats: Sequence[Seat], controls: Controls) -> None:
     for index, sample in enumerate(order.config.model_warmup):
         place = ("model_warmup", index)
         rows, most = sample.batch_size or 1, max(order.config.max_batch_size, 1)
@@ -75,13 +75,13 @@ async def warm_up(order: Order, seats: Sequence[Seat], controls: Controls) -> No
             inputs = await in_background(_inputs, order, place, sample, controls)
             for _ in range(sample.count or 1):
                 await asyncio.gather(*(_run(seat, inputs, rows) for seat in seats))
-        except Mistake:
+        except ConfigError:
             raise
         except ServingError as error:
-            raise Mistake(place, f"the warm-up {sample.name!r} failed: {error}") from None
+            raise ConfigError(place, f"the warm-up {sample.name!r} failed: {error}") from None
 
 
-def _inputs(order: Order, place: Place, sample: Config, controls: Controls | None) -> Tensors:
+def _inputs(order: LoadContext, place: Place, sample: Config, controls: Controls | None) -> Tensors:
     inputs = {}
     for name, each in sample.inputs.items():
         values = made_up(order, (*place, "inputs"), each, each.dims, each.input_data_file, "warmup")
@@ -95,7 +95,7 @@ def _inputs(order: Order, place: Place, sample: Config, controls: Controls | Non
     }
     contract = Contract(order.config, True, ())
     contract.layout_of(inputs)
-    usual = controls.first_state() | controls.tensors(PLAIN, is_ready=True) if controls else {}
+    usual = controls.first_state() | controls.tensors(NO_OPTIONS, is_ready=True) if controls else {}
     return {**contract.for_model(inputs), **usual, **supplied}
 
 
@@ -105,7 +105,7 @@ async def _run(seat: Seat, inputs: Tensors, rows: int) -> None:
     *finishes, release = [partial(_settle, end) for end in ends]
     early: list[Outcome] = []
     batch = [
-        Request(inputs, Patient(), finish, math.inf, on_reply=early.append, may_retry=False)
+        Request(inputs, InternalCaller(), finish, math.inf, on_reply=early.append, may_retry=False)
         for finish in finishes
     ]
     seat.run(batch, partial(release, {}))

@@ -11,11 +11,11 @@ from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
-from npu_serving.models.kinds.base import Engine
-from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.base import ModelKind
+from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import made_up, warm_up
 from npu_serving.models.kinds.tensor_mapping import control_spec
-from npu_serving.scheduling.controls import Controls, Signal, State
+from npu_serving.scheduling.controls import Controls, SequenceState, Signal
 from npu_serving.scheduling.feeder import Feeder, Policy, Seat
 from npu_serving.scheduling.forming import BatchRule
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
@@ -24,8 +24,8 @@ from npu_serving.scheduling.sequences import SequenceRule, Sequences
 _MICROSECOND = 1e-6
 
 
-class ScheduledEngine(Engine):
-    def __init__(self, order: Order) -> None:
+class ScheduledKind(ModelKind):
+    def __init__(self, order: LoadContext) -> None:
         super().__init__(order.config)
         self._order = order
         self._feeder: Feeder | None = None
@@ -117,7 +117,7 @@ def _sequence_rule(config: Config, capacity: int) -> SequenceRule:
     return SequenceRule(rows, idle, capacity, BatchRule(rows, delay=delay), True, least)
 
 
-def _controls(order: Order) -> Controls:
+def _controls(order: LoadContext) -> Controls:
     config = order.config
     shape = (1, 1) if config.max_batch_size else (1,)
     signals, id_input = {}, None
@@ -133,11 +133,11 @@ def _controls(order: Order) -> Controls:
     return Controls(shape, signals, id_input, states)
 
 
-def _state(order: Order, index: int, state: Config) -> State:
+def _state(order: LoadContext, index: int, state: Config) -> SequenceState:
     dims, file = [abs(size) for size in state.dims], ""
     for first in state.initial_state:
         dims, file = first.dims, first.data_file
     initial = made_up(
         order, ("sequence_batching", "state", index), state, dims, file, "initial_state"
     )
-    return State(state.input_name, state.output_name, initial)
+    return SequenceState(state.input_name, state.output_name, initial)

@@ -7,9 +7,9 @@ from typing import Any
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Caller, Callers, Request, Terms
+from npu_serving.core.request import Caller, Callers, Request, RequestOptions
 from npu_serving.core.tensors import Tensors
-from npu_serving.models.registry import Catalog
+from npu_serving.models.registry import ModelRegistry
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.traffic import ITS_MAKER
@@ -18,7 +18,7 @@ log = logging.getLogger("npu_serving.python_models")
 
 
 class PythonServices:
-    def __init__(self, catalog: Catalog, request_timeout: float, tasks: Tasks) -> None:
+    def __init__(self, catalog: ModelRegistry, request_timeout: float, tasks: Tasks) -> None:
         self._catalog = catalog
         self._request_timeout = request_timeout
         self._tasks = tasks
@@ -48,7 +48,7 @@ class PythonServices:
         name: str,
         version: str,
         inputs: Tensors,
-        terms: Terms,
+        terms: RequestOptions,
         streams: bool,
     ) -> None:
         deadline = time.monotonic() + self._request_timeout

@@ -10,7 +10,7 @@ from npu_serving.core.datatypes import config_name_of, dtype_in_config
 from npu_serving.core.errors import invalid
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors, lod_key
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import fits, models_spec, spec_of
@@ -55,7 +55,7 @@ def control_spec(config: Config, control_input: Config) -> TensorSpec:
     return TensorSpec(control_input.name, dtype, (OPEN, 1) if config.max_batch_size else (1,))
 
 
-class Wiring:
+class TensorMapping:
     def __init__(self, config: Config, graph: Signature, takes_empty: bool) -> None:
         self._takes_empty = takes_empty
         inputs, outputs = by_any_name(graph.inputs), by_any_name(graph.outputs)
@@ -89,13 +89,13 @@ def check_wiring(config: Config, graph: Signature) -> None:
     fed = set()
     for place, spec in inputs_of(config):
         if spec.optional and spec.name in inputs:
-            raise Mistake((*place, "optional"), f"the model cannot run without {spec.name!r}")
+            raise ConfigError((*place, "optional"), f"the model cannot run without {spec.name!r}")
         if not spec.optional:
             fed.add(_check_match(config, place, spec, inputs).name)
     if unfed := {spec.public_name for spec in inputs.values() if spec.name not in fed}:
-        raise Mistake(("input",), f"the model also takes {sorted(unfed)}, which must be listed")
+        raise ConfigError(("input",), f"the model also takes {sorted(unfed)}, which must be listed")
     if not config.output:
-        raise Mistake(("output",), f"none is listed; the model gives {list(outputs)}")
+        raise ConfigError(("output",), f"none is listed; the model gives {list(outputs)}")
     for place, spec in outputs_of(config):
         _check_match(config, place, spec, outputs)
 
@@ -104,17 +104,17 @@ def _check_match(
     config: Config, place: Place, spec: TensorSpec, known: dict[str, TensorSpec]
 ) -> TensorSpec:
     if (own := known.get(spec.name)) is None:
-        raise Mistake((*place, "name"), f"the model has no {spec.name!r}; it has {list(known)}")
+        raise ConfigError((*place, "name"), f"the model has no {spec.name!r}; it has {list(known)}")
     if spec.dtype != own.dtype and (place[0] != "output" or spec.dtype != own.public_dtype):
         why = f"{spec.name!r} is {config_name_of(own.dtype)} in the model"
-        raise Mistake((*place, "data_type"), f"{why}, not {config_name_of(spec.dtype)}")
+        raise ConfigError((*place, "data_type"), f"{why}, not {config_name_of(spec.dtype)}")
     if spec.shape is None or own.shape is None:
         return own
     if not fits(own.shape, spec.shape):
         batch = ", with the batch axis that max_batch_size adds" if config.max_batch_size else ""
         why = f"{spec.name!r} is {list(own.shape)} in the model, but {list(spec.shape)} here{batch}"
-        raise Mistake((*place, "dims"), why)
+        raise ConfigError((*place, "dims"), why)
     if place[0] == "input" and config.max_batch_size > 1 and own.shape[0] != OPEN:
         why = f"the model's {spec.name!r} is {list(own.shape)}, whose first axis cannot be a batch"
-        raise Mistake(("max_batch_size",), why)
+        raise ConfigError(("max_batch_size",), why)
     return own

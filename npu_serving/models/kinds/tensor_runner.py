@@ -7,21 +7,21 @@ from functools import partial
 from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import Callers, Outcome, Request, wanted_by
 from npu_serving.core.tenants import WITHHELD, is_shared
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.models.kinds.joining import Joining
-from npu_serving.models.kinds.tensor_mapping import Wiring
+from npu_serving.models.kinds.tensor_mapping import TensorMapping
 from npu_serving.models.statistics import Statistics
 from npu_serving.runtime.runner import as_serving_error
 
 _MAY_BE_ONES_FAULT = (Cause.ENGINE, Cause.INVALID_INPUT, Cause.CRASH)
 
 
-class TensorSeat:
+class TensorRunner:
     def __init__(
         self,
-        model: Model,
+        model: DeployedModel,
         joining: Joining,
-        wiring: Wiring,
+        wiring: TensorMapping,
         statistics: Statistics,
         may_run_apart: bool,
     ) -> None:

@@ -10,45 +10,45 @@ from npu_serving.backends.interface import Backend
 from npu_serving.core.background import in_background
 from npu_serving.core.batching import Objection
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Layout
+from npu_serving.core.request import BatchLayout
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec, Signature
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan, Placement
-from npu_serving.formats.triton.reading import Mistake
+from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.autocomplete import settle
 from npu_serving.models.kinds.joining import Joining
-from npu_serving.models.kinds.load_context import Order
+from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import real_inputs
-from npu_serving.models.kinds.scheduled import ScheduledEngine
-from npu_serving.models.kinds.tensor_mapping import Wiring, inputs_of, outputs_of
-from npu_serving.models.kinds.tensor_runner import TensorSeat
+from npu_serving.models.kinds.scheduled import ScheduledKind
+from npu_serving.models.kinds.tensor_mapping import TensorMapping, inputs_of, outputs_of
+from npu_serving.models.kinds.tensor_runner import TensorRunner
 from npu_serving.models.kinds.tuning import tuned
 from npu_serving.scheduling.stats import RunStats
 
 log = logging.getLogger(__name__)
 
 
-class TensorEngine(ScheduledEngine):
-    def __init__(self, order: Order, path: Path, backend: Backend | None) -> None:
+class TensorKind(ScheduledKind):
+    def __init__(self, order: LoadContext, path: Path, backend: Backend | None) -> None:
         """With no `backend`, the file is one that our own engines read, on any device."""
         super().__init__(order)
         self._path = path
         self._backend = backend
         self._declares_rows = _declares_rows(self.config)
         self._keeps_own_state = bool(backend) and self.config.HasField("sequence_batching")
-        self._seats: list[TensorSeat] = []
+        self._seats: list[TensorRunner] = []
         self._run_stats = RunStats()
 
     @property
     def is_ready(self) -> bool:
         return any(model.is_ready for model in self.models)
 
-    def room_for(self, inputs: Tensors, layout: Layout, count: int) -> int | None:
+    def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         if not (self._feeder and self._joins_plainly) or (
             self.models[0].main and self.models[0].main.mixes_rows
         ):
@@ -72,16 +72,18 @@ class TensorEngine(ScheduledEngine):
         await in_background(groups.complete_groups, self._order)
         spec = await in_background(self._read_spec)
         places = await in_background(self._placements)
-        self.models = [Model(self._plan(spec, place), self._run_stats) for place in places]
+        self.models = [DeployedModel(self._plan(spec, place), self._run_stats) for place in places]
         for model in self.models:
             await model.load()
         self.graph = self.models[0].signature
         settle(self._order, self.graph)
         self._hold_batching_to_graph()
         self._choose_scheduler()
-        wiring = Wiring(self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER))
+        wiring = TensorMapping(
+            self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER)
+        )
         self._new_seat = partial(
-            TensorSeat,
+            TensorRunner,
             joining=Joining(self.config),
             wiring=wiring,
             statistics=self.statistics,
@@ -114,7 +116,7 @@ class TensorEngine(ScheduledEngine):
             [each for _, each in inputs_of(draft.config) if each.optional] if spec.signature else []
         )
         if optional and spec.files.format not in (Format.ONNX, Format.OTHER):
-            raise Mistake(
+            raise ConfigError(
                 ("input",), f"a Paddle model has no optional input, as {optional[0].name!r} is"
             )
         is_plugin = bool(self._backend) and self.config.backend not in ("pytorch", "openvino")
@@ -132,7 +134,7 @@ class TensorEngine(ScheduledEngine):
         if config.backend == "pytorch" or (is_whole and config.input and config.output):
             check_whole(config)
             if not (config.input and config.output):
-                raise Mistake(("input",), "TorchScript needs its inputs and outputs listed")
+                raise ConfigError(("input",), "TorchScript needs its inputs and outputs listed")
             inputs = tuple(spec for _, spec in inputs_of(config) if not spec.optional)
             return Signature(inputs, tuple(spec for _, spec in outputs_of(config)))
         return None
@@ -164,7 +166,7 @@ class TensorEngine(ScheduledEngine):
             return
         if main.build.objection is Objection.NO_ROWS and not main.loaded.answers_each:
             remedy = "remove dynamic_batching, and set max_batch_size to 0"
-            raise Mistake(("dynamic_batching",), f"{main.build.why_not_batch}; {remedy}")
+            raise ConfigError(("dynamic_batching",), f"{main.build.why_not_batch}; {remedy}")
         log.warning("model %r runs each request alone: %s", self.config.name, main.why_not_batch)
 
     def _choose_scheduler(self) -> None:
@@ -177,7 +179,7 @@ class TensorEngine(ScheduledEngine):
             else:
                 config.dynamic_batching.SetInParent()
 
-    def _follow(self, model: Model) -> None:
+    def _follow(self, model: DeployedModel) -> None:
         """As many batches are under way as the model has instances in service."""
         assert self._feeder
         own = [seat for seat in self._seats if seat.model is model]
@@ -200,5 +202,5 @@ def _declares_rows(config: Config) -> bool:
     return bool(config.max_batch_size and config.WhichOneof("choice") and not is_ragged)
 
 
-def _instances(model: Model) -> int:
+def _instances(model: DeployedModel) -> int:
     return model.serving.instances_up if model.serving else 1

@@ -9,10 +9,10 @@ from typing import Any
 from npu_serving.core import values
 from npu_serving.core.spec import EngineOptions, Signature
 from npu_serving.core.tensors import OPEN, Shapes
-from npu_serving.formats.triton.reading import Mistake, Place
+from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.kinds.completion import by_any_name
-from npu_serving.models.kinds.load_context import Order, check_is_inside
+from npu_serving.models.kinds.load_context import LoadContext, check_is_inside
 from npu_serving.models.kinds.tensor_mapping import inputs_of
 
 _GRAPH_LEVELS = {-1: "basic", 0: "all", 1: "extended", 2: "none"}
@@ -51,7 +51,7 @@ _READ_ELSEWHERE = (
 )
 
 
-def tuned(order: Order, graph: Signature | None, reads_parameters: bool) -> EngineOptions:
+def tuned(order: LoadContext, graph: Signature | None, reads_parameters: bool) -> EngineOptions:
     """`reads_parameters` says that the backend itself may know further ones."""
     config, base, parameters = order.config, order.defaults.options, order.parameters
     changes: dict[str, Any] = {"max_batch_size": config.max_batch_size or _most_rows(config)}
@@ -79,7 +79,7 @@ def _read(place: Place, readers: _Readers, name: str, text: str) -> dict[str, ob
     try:
         return {option: value} if (value := read(text)) else {}
     except (ArgumentTypeError, ValueError) as error:
-        raise Mistake(place, f"{name}: {error}") from None
+        raise ConfigError(place, f"{name}: {error}") from None
 
 
 def _cpu_instances(config: Config) -> int:
@@ -105,7 +105,7 @@ def _shapes_from_dims(config: Config, graph: Signature) -> Shapes:
     return shapes if narrows else {}
 
 
-def _from_optimization(order: Order) -> dict[str, object]:
+def _from_optimization(order: LoadContext) -> dict[str, object]:
     optimization, changes = order.config.optimization, dict[str, object]()
     kinds = {word(group, "kind") for group in order.config.instance_group}
     if optimization.HasField("graph"):
@@ -127,7 +127,7 @@ def _from_optimization(order: Order) -> dict[str, object]:
     return changes
 
 
-def _for_atc(order: Order) -> Iterator[str]:
+def _for_atc(order: LoadContext) -> Iterator[str]:
     for each in order.config.optimization.execution_accelerators.gpu_execution_accelerator:
         if each.name == "atc":
             yield from (f"--{name}={value}" for name, value in sorted(each.parameters.items()))

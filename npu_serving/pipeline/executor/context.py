@@ -9,14 +9,14 @@ VISIT = "@visit"
 
 
 @dataclass(slots=True)
-class Journey:
+class RequestContext:
     """It is the caller of its own steps, so they are dropped as soon as it is answered."""
 
     data_id: int
     log_id: int
     caller: Caller
     arrived: float
-    visits: list["Visit"] | None
+    visits: list["OpSpan"] | None
     """Kept only for a trace or a profile."""
     is_over: bool = False
 
@@ -34,8 +34,8 @@ class Journey:
 
 
 @dataclass(slots=True)
-class Visit:
-    journey: Journey
+class OpSpan:
+    journey: RequestContext
     op: str
     queued: float
     lane: str = ""

@@ -8,9 +8,9 @@ from typing import Any
 
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.request import Request
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.pipeline.lines import Line
-from npu_serving.pipeline.plan import ModelOrder
+from npu_serving.pipeline.plan import ModelRef
 from npu_serving.scheduling.traffic import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.transport.connection import for_caller
@@ -29,18 +29,18 @@ class _Asker:
 
 class Desk:
     def __init__(self) -> None:
-        self.models: list[Model] = []
-        self._loads: dict[str, asyncio.Task[Model]] = {}
+        self.models: list[DeployedModel] = []
+        self._loads: dict[str, asyncio.Task[DeployedModel]] = {}
         self._tasks = Tasks()
 
     def greet(self, line: Line) -> None:
         line.on_message = partial(self._asked, line)
 
-    def loaded(self, order: ModelOrder) -> Model | None:
+    def loaded(self, order: ModelRef) -> DeployedModel | None:
         load = self._loads.get(repr(order))
         return load.result() if load and load.done() and not load.cancelled() else None
 
-    async def load(self, order: ModelOrder) -> Model:
+    async def load(self, order: ModelRef) -> DeployedModel:
         key = repr(order)
         if key not in self._loads:
             self._loads[key] = self._tasks.start(self._load(key, order))
@@ -61,13 +61,13 @@ class Desk:
             stats.traffic.request_seconds.add(seconds)
             stats.traffic.batch_rows.add(rows)
 
-    async def _load(self, key: str, order: ModelOrder) -> Model:
+    async def _load(self, key: str, order: ModelRef) -> DeployedModel:
         try:
             [plan] = await in_background(model_plans, order.settings)
             if any(model.name == plan.spec.name for model in self.models):
                 name = f"{plan.spec.name}_{len(self.models)}"
                 plan = replace(plan, spec=replace(plan.spec, name=name))
-            model = Model(replace(plan, linger=order.linger))
+            model = DeployedModel(replace(plan, linger=order.linger))
             await model.load()
         except BaseException:
             del self._loads[key]
@@ -86,7 +86,7 @@ class Desk:
         else:
             self._tasks.start(self._answer_load(line, question[1]))
 
-    async def _answer_load(self, line: Line, order: ModelOrder) -> None:
+    async def _answer_load(self, line: Line, order: ModelRef) -> None:
         try:
             model = await self.load(order)
             line.send((self.models.index(model), model.signature, _opener_of_copies(model)))
@@ -94,7 +94,7 @@ class Desk:
             line.send(for_caller(error))
 
 
-def _opener_of_copies(model: Model) -> object:
+def _opener_of_copies(model: DeployedModel) -> object:
     """A tiny model on the CPU runs sooner in the worker than its tensors could get here."""
     build = model.main and model.main.quick_build
     return build.open if build and not (model.may_move or model.plan.linger) else None

@@ -31,14 +31,14 @@ Ended = Callable[[int | None, str], None]
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-class Nursery(Protocol):
+class WorkerStarter(Protocol):
     async def open(self, on_end: Ended) -> None: ...
     def start(self, host: int, token: int) -> None: ...
     def kill(self, token: int) -> None: ...
     def close(self) -> None: ...
 
 
-class ForkingNursery:
+class ForkServer:
     def __init__(self, work: Work) -> None:
         self._socket, far = socket.socketpair()
         flush_streams()
@@ -77,7 +77,7 @@ class ForkingNursery:
             os.waitpid(self._pid, 0)
 
 
-class ThreadNursery:
+class ThreadStarter:
     """Workers as threads of the server, which can be abandoned but not killed."""
 
     def __init__(self, work: Work) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 
 from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.pipeline.executor.fork_server import Nursery
-from npu_serving.pipeline.executor.op_thread import Lane, Station
+from npu_serving.pipeline.executor.fork_server import WorkerStarter
+from npu_serving.pipeline.executor.op_thread import OpRunner, OpThread
 from npu_serving.pipeline.lines import Line
-from npu_serving.pipeline.plan import HostPlan, Node
+from npu_serving.pipeline.plan import HostPlan, OpNode
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _LAST_WORDS_POLLS = 20
 class Workers:
     """Every op worker that is alive, by the token that it greets us with."""
 
-    def __init__(self, nursery: Nursery) -> None:
+    def __init__(self, nursery: WorkerStarter) -> None:
         self.nursery = nursery
         self.by_token: dict[int, OpWorker] = {}
         self.tokens = itertools.count()
@@ -53,7 +53,7 @@ class OpWorker:
         self._ending: str | None = None
         self.is_unfit: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.lanes = [
-            Lane(node, host.stations[node], f"{node.name} {host.index}.{at}", self.give_up_on)
+            OpThread(node, host.stations[node], f"{node.name} {host.index}.{at}", self.give_up_on)
             for at, (node, _) in enumerate(host.plan)
         ]
         workers.nursery.start(host.index, self._token)
@@ -104,7 +104,7 @@ class Host:
         self,
         index: int,
         plan: HostPlan,
-        stations: Mapping[Node, Station],
+        stations: Mapping[OpNode, OpRunner],
         on_change: Callable[[], None],
     ) -> None:
         self.index = index

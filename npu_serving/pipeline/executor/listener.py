@@ -19,8 +19,8 @@ def new_address() -> str:
     return f"\0npu_serving/ops/{secrets.token_hex(16)}"
 
 
-class _Visitor(Line):
-    def __init__(self, door: "Door") -> None:
+class _WorkerConnection(Line):
+    def __init__(self, door: "WorkerListener") -> None:
         super().__init__(self._greet)
         self._door = door
 
@@ -39,7 +39,7 @@ class _Visitor(Line):
         self._door.greeters[purpose](self, *details)
 
 
-class Door:
+class WorkerListener:
     def __init__(self, address: str) -> None:
         self.address = address
         self.greeters: dict[str, Callable[..., None]] = {}
@@ -51,7 +51,7 @@ class Door:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self.address)
         self._acceptor = await asyncio.get_running_loop().create_unix_server(
-            lambda: _Visitor(self), sock=listener, backlog=socket.SOMAXCONN
+            lambda: _WorkerConnection(self), sock=listener, backlog=socket.SOMAXCONN
         )
 
     def close(self) -> None:

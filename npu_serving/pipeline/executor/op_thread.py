@@ -15,9 +15,9 @@ from typing import Any
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.peers import peer_of
 from npu_serving.core.request import Outcome
-from npu_serving.pipeline.executor.context import VISIT, Visit
+from npu_serving.pipeline.executor.context import VISIT, OpSpan
 from npu_serving.pipeline.lines import TOO_LATE, Line
-from npu_serving.pipeline.plan import Node
+from npu_serving.pipeline.plan import OpNode
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.memory import RUN_LIMITS, resident_bytes
 from npu_serving.runtime.watchdog import POLL_SECONDS
@@ -33,7 +33,7 @@ _SECONDS_BEHIND_OTHERS = 0.05
 
 @dataclass(slots=True)
 class _Job:
-    visit: Visit
+    visit: OpSpan
     done: Done
     begin_by: float
     """Past this the worker refuses it."""
@@ -53,14 +53,14 @@ class Occupancy:
     has_suspect: bool = False
 
 
-class Station:
+class OpRunner:
     """What an op's queue feeds. It outlasts the workers whose lanes it holds."""
 
     def __init__(self, label: str, wake: Callable[[], None], occupancy: Occupancy) -> None:
         self.label = label
         self.wake = wake
         self.occupancy = occupancy
-        self.lanes: list[Lane] = []
+        self.lanes: list[OpThread] = []
 
     @property
     def busy(self) -> int:
@@ -78,8 +78,8 @@ class Station:
         lane.start(dict(parts[0]), done)
 
 
-class Lane:
-    def __init__(self, node: Node, station: Station, label: str, on_hang: Callable[[str], None]):
+class OpThread:
+    def __init__(self, node: OpNode, station: OpRunner, label: str, on_hang: Callable[[str], None]):
         self.station = station
         self.jobs: deque[_Job] = deque()
         """The first is running."""

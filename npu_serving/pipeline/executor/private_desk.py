@@ -8,7 +8,7 @@ import uvloop
 
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline.executor.desk import Desk
-from npu_serving.pipeline.executor.listener import Door, new_address
+from npu_serving.pipeline.executor.listener import WorkerListener, new_address
 
 
 class PrivateDesk:
@@ -16,7 +16,7 @@ class PrivateDesk:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         log_to_stderr()
         self.address = new_address()
-        self._desk, self._door = Desk(), Door(self.address)
+        self._desk, self._door = Desk(), WorkerListener(self.address)
         self._door.greeters["models"] = self._desk.greet
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

@@ -9,10 +9,10 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes
 from npu_serving.core.request import Caller
-from npu_serving.pipeline.executor.context import Journey
+from npu_serving.pipeline.executor.context import RequestContext
 from npu_serving.pipeline.executor.trace import profile_text
 from npu_serving.pipeline.executor.workload import RunningPipeline
-from npu_serving.protocols.pipeline.codec import Query, Reply
+from npu_serving.protocols.pipeline.codec import PipelineReply, Query
 from npu_serving.protocols.pipeline.messages import PROFILE_KEY
 from npu_serving.protocols.pipeline.service import Finish, PipelineService
 from npu_serving.scheduling.admission import Admission
@@ -34,11 +34,11 @@ class _Messages:
         self.pipeline.run(tuple(query), query.log_id, profiles, caller, deadline, answer)
 
 
-def _answer(finish: Finish, profiles: bool, journey: Journey, last: Any) -> None:
+def _answer(finish: Finish, profiles: bool, journey: RequestContext, last: Any) -> None:
     if isinstance(last, ServingError):
         finish(last)
         return
-    reply = Reply(*last)
+    reply = PipelineReply(*last)
     if profiles:
         reply.keys.append(PROFILE_KEY)
         reply.values.append(profile_text(journey))
@@ -65,7 +65,7 @@ def add_json_service(
         else:
             run(bytes(body))
 
-    def answer(call: HttpCall, journey: Journey, body: bytes | ServingError) -> None:
+    def answer(call: HttpCall, journey: RequestContext, body: bytes | ServingError) -> None:
         if isinstance(body, bytes):
             admission.stats.succeeded += 1
             admission.stats.microseconds += int((admission.now() - journey.arrived) * 1e6)

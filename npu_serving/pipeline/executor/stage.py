@@ -10,11 +10,11 @@ from typing import Any, cast
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
-from npu_serving.pipeline.executor.context import PHASES, VISIT, Journey, Visit
+from npu_serving.pipeline.executor.context import PHASES, VISIT, OpSpan, RequestContext
 from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.host import Host
-from npu_serving.pipeline.executor.op_thread import Occupancy, Station
-from npu_serving.pipeline.plan import Node
+from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
+from npu_serving.pipeline.plan import OpNode
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import RunStats
 
@@ -28,13 +28,13 @@ class OpStats:
 
 
 class Stage:
-    def __init__(self, node: Node, lanes: int, queue_size: int, desk: Desk) -> None:
+    def __init__(self, node: OpNode, lanes: int, queue_size: int, desk: Desk) -> None:
         self.node = node
         self.lanes = lanes
         self.stats = OpStats()
         self.hosts: list[Host] = []
         self._desk = desk
-        self._stations: list[Station] = []
+        self._stations: list[OpRunner] = []
         self._dispatcher = Dispatcher(node.name, queue_size, LoopClock(), RunStats(), "op")
         self._dispatcher.runners = self._stations
 
@@ -51,12 +51,12 @@ class Stage:
     def is_ready(self) -> bool:
         return any(not host.fault and time.monotonic() < host.ready_until for host in self.hosts)
 
-    def new_station(self, occupancy: Occupancy) -> Station:
-        self._stations.append(Station(self.node.name, self._dispatcher.wake, occupancy))
+    def new_station(self, occupancy: Occupancy) -> OpRunner:
+        self._stations.append(OpRunner(self.node.name, self._dispatcher.wake, occupancy))
         return self._stations[-1]
 
     def submit(self, request: Request) -> None:
-        visit = Visit(cast(Journey, request.caller), self.node.name, time.monotonic())
+        visit = OpSpan(cast(RequestContext, request.caller), self.node.name, time.monotonic())
         cast(dict[str, Any], request.inputs)[VISIT] = visit
         request.finish = partial(self._count, visit, request.finish)
         self._dispatcher.submit(request)
@@ -68,7 +68,7 @@ class Stage:
             for request in self._dispatcher.queue.remove_all():
                 request.finish(ServingError(Cause.UNAVAILABLE, fault))
 
-    def _count(self, visit: Visit, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
+    def _count(self, visit: OpSpan, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
         stats = self.stats
         stats.requests += 1
         stats.failures += isinstance(outcome, ServingError)

@@ -6,7 +6,7 @@ import threading
 from contextvars import copy_context
 
 from npu_serving.core.streams import never_block_server
-from npu_serving.pipeline.executor.fork_server import ForkingNursery, Nursery, ThreadNursery
+from npu_serving.pipeline.executor.fork_server import ForkServer, ThreadStarter, WorkerStarter
 from npu_serving.pipeline.executor.listener import new_address
 from npu_serving.pipeline.executor.workload import AddRoutes, RunningPipeline
 from npu_serving.pipeline.log_files import log_users_lines_to_files
@@ -30,7 +30,9 @@ def serve_pipeline(plan: PipelinePlan, options: ServerOptions, add_routes: AddRo
     def live(host: int, token: int) -> None:
         context.copy().run(work, plan.hosts[host], address, token)
 
-    nursery: Nursery = ThreadNursery(live) if _needs_scripts_threads(plan) else ForkingNursery(live)
+    nursery: WorkerStarter = (
+        ThreadStarter(live) if _needs_scripts_threads(plan) else ForkServer(live)
+    )
     try:
         serve(options, lambda: RunningPipeline(plan, nursery, address, add_routes))
     finally:

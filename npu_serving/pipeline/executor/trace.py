@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from npu_serving.core.log_queue import LogQueue
-from npu_serving.pipeline.executor.context import PHASES, Journey
+from npu_serving.pipeline.executor.context import PHASES, RequestContext
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class TraceFile:
         first = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "pipeline"}}
         self._queue.put(b"[\n" + orjson.dumps(first))
 
-    def add(self, journey: Journey) -> None:
+    def add(self, journey: RequestContext) -> None:
         if not self._has_ended:
             if not self._due:
                 asyncio.get_running_loop().call_later(_WRITE_SECONDS, self.flush)
@@ -49,7 +49,7 @@ class TraceFile:
         except TypeError as error:
             self._end(error)
 
-    def _events(self, journey: Journey) -> Iterator[dict[str, Any]]:
+    def _events(self, journey: RequestContext) -> Iterator[dict[str, Any]]:
         ids = {"pid": 1, "args": {"log_id": journey.log_id, "data_id": journey.data_id}}
         waits = [(f"wait for {v.op}", v.queued, v.marks[0]) for v in journey.visits or ()]
         for at, (name, *times) in enumerate(
@@ -93,7 +93,7 @@ class TraceFile:
             log.warning("cannot write the trace to %s: %s. Serving goes on", self._path, reason)
 
 
-def profile_text(journey: Journey) -> str:
+def profile_text(journey: RequestContext) -> str:
     """In the form that Paddle Serving's timeline tool reads."""
     to_epoch = time.time() - time.monotonic()
     spans = [(f"call_{journey.data_id}#DAG", journey.arrived, time.monotonic())]

@@ -12,14 +12,14 @@ from typing import Any
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
-from npu_serving.deployment.model import Model
+from npu_serving.deployment.model import DeployedModel
 from npu_serving.models.fixed import FixedCatalog
 from npu_serving.pipeline.executor import reports
-from npu_serving.pipeline.executor.context import Journey
+from npu_serving.pipeline.executor.context import RequestContext
 from npu_serving.pipeline.executor.desk import Desk
-from npu_serving.pipeline.executor.fork_server import Nursery
+from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.host import Host, Workers
-from npu_serving.pipeline.executor.listener import Door
+from npu_serving.pipeline.executor.listener import WorkerListener
 from npu_serving.pipeline.executor.op_thread import Occupancy
 from npu_serving.pipeline.executor.stage import Stage
 from npu_serving.pipeline.executor.trace import TraceFile
@@ -28,14 +28,14 @@ from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.graph import Graph, Step
+from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.stats import RunStats
 from npu_serving.scheduling.traffic import Traffic
 from npu_serving.server.workload import Samples, Workload
 from npu_serving.transport.routes import Routes
 
 AddRoutes = Callable[["RunningPipeline", Routes, Admission], None]
-Answer = Callable[[Journey, Any], None]
+Answer = Callable[[RequestContext, Any], None]
 """Takes the last value, or a ServingError."""
 
 _CODE_OF = {Cause.DEADLINE: ChannelDataErrcode.TIMEOUT, Cause.CRASH: ChannelDataErrcode.UNKNOW}
@@ -68,11 +68,11 @@ class RunningPipeline(Workload):
     stock_labels: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
-        self, plan: PipelinePlan, nursery: Nursery, address: str, add_routes: AddRoutes
+        self, plan: PipelinePlan, nursery: WorkerStarter, address: str, add_routes: AddRoutes
     ) -> None:
         self._plan = plan
         self._add_routes = add_routes
-        self._desk, self._door, self._workers = Desk(), Door(address), Workers(nursery)
+        self._desk, self._door, self._workers = Desk(), WorkerListener(address), Workers(nursery)
         self.catalog = FixedCatalog(lambda: self.models)
         lanes = Counter(node for host in plan.hosts for node, _ in host)
         size = max(plan.queue_size, plan.in_flight)
@@ -80,7 +80,7 @@ class RunningPipeline(Workload):
         self._stages = {node: Stage(node, lanes[node], size, self._desk) for node in nodes}
         self._hosts = [self._new_host(index, host) for index, host in enumerate(plan.hosts)]
         self._result = plan.nodes[-1].name
-        steps = [Step(node.needs, self._stages[node].submit) for node in plan.nodes]
+        steps = [GraphStep(node.needs, self._stages[node].submit) for node in plan.nodes]
         self._graph = Graph(steps, [self._result])
         self._gate: Dispatcher | None = None
         if len(nodes) > 1 or lanes.total() > plan.in_flight:  # Or else the lanes are the gate.
@@ -108,7 +108,7 @@ class RunningPipeline(Workload):
         return host
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[DeployedModel]:
         return self._desk.models
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
@@ -178,7 +178,7 @@ class RunningPipeline(Workload):
         answer: Answer,
     ) -> None:
         visits: Any = [] if profiles or self._trace else None
-        journey = Journey(next(self._data_ids), log_id, caller, time.monotonic(), visits)
+        journey = RequestContext(next(self._data_ids), log_id, caller, time.monotonic(), visits)
         inputs: dict[str, Any] = {MESSAGE: message}
         self._traffic.in_flight += 1
         self._enter(Request(inputs, journey, partial(self._end, journey, answer), deadline))
@@ -205,7 +205,7 @@ class RunningPipeline(Workload):
         else:
             whole.finish(outcome)
 
-    def _end(self, journey: Journey, answer: Answer, outcome: Outcome) -> None:
+    def _end(self, journey: RequestContext, answer: Answer, outcome: Outcome) -> None:
         journey.is_over = True
         self._traffic.in_flight -= 1
         if self._trace:

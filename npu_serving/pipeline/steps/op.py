@@ -20,7 +20,7 @@ Steps = list[tuple[str, Step]]
 
 
 @dataclass
-class Part:
+class ModelWithSteps:
     """A model, with the steps that lead to it. The last part has those that follow it too."""
 
     before: Steps = field(default_factory=list)
@@ -28,12 +28,12 @@ class Part:
     fetch: str | None = None
     after: Steps | None = None
 
-    def __deepcopy__(self, _: object) -> "Part":
+    def __deepcopy__(self, _: object) -> "ModelWithSteps":
         return self  # Steps keep no state, and a tokenizer is large.
 
 
 class StepsOp(Op):
-    def __init__(self, name: str, previous: Op, part: Part) -> None:
+    def __init__(self, name: str, previous: Op, part: ModelWithSteps) -> None:
         super().__init__(name, [previous])
         self._part = part
 

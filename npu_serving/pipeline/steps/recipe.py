@@ -25,7 +25,7 @@ from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.planning import plan_pipeline
 from npu_serving.pipeline.steps.flow import Flow
 from npu_serving.pipeline.steps.kinds import KINDS, top_k
-from npu_serving.pipeline.steps.op import Part, StepsOp
+from npu_serving.pipeline.steps.op import ModelWithSteps, StepsOp
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.logs import apply_log_settings
 from npu_serving.settings.resolve import as_settings
@@ -66,8 +66,8 @@ def serve_recipe(document: object, flags: Mapping[str, Any], file: Path) -> None
     serve_pipeline(plan, options, partial(add_pipeline_service, recipe.name))
 
 
-def _parts(reader: ConfigReader, steps: list[Any]) -> list[Part]:
-    parts, flow = [Part()], Flow()
+def _parts(reader: ConfigReader, steps: list[Any]) -> list[ModelWithSteps]:
+    parts, flow = [ModelWithSteps()], Flow()
     makers: dict[str, Callable[..., Any]] = {**KINDS, "model": _model}
     for number, entry in enumerate(steps, 1):
         pairs = entry.items() if isinstance(entry, dict) and entry else [(str(entry), None)]
@@ -90,7 +90,7 @@ def _parts(reader: ConfigReader, steps: list[Any]) -> list[Part]:
         if kind == "model":
             parts[-1].folder, parts[-1].fetch, size = made
             flow = Flow(size=size)
-            parts.append(Part())
+            parts.append(ModelWithSteps())
         else:
             parts[-1].before.append((kind, made))
     after = parts.pop().before if len(parts) > 1 else []

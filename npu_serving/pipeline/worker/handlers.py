@@ -17,9 +17,9 @@ from npu_serving.pipeline.ends import REQUEST_NAME, RequestOp, ResponseOp, pack,
 from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.plan import MESSAGE
 from npu_serving.pipeline.worker.failures import error_number, failure_of, product_error
-from npu_serving.pipeline.worker.job import Job
+from npu_serving.pipeline.worker.job import OpJob
 from npu_serving.pipeline.worker.time_limit import OutOfTime, call_within
-from npu_serving.protocols.pipeline.codec import Query, Reply
+from npu_serving.protocols.pipeline.codec import PipelineReply, Query
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode as Code
 from npu_serving.protocols.pipeline.codes import PipelineError
 
@@ -42,7 +42,7 @@ class OpHandler:
     packs_for: str | None
     """The last op's name, unless a user's ResponseOp follows it."""
 
-    def __call__(self, job: Job) -> Mapping[str, Any]:
+    def __call__(self, job: OpJob) -> Mapping[str, Any]:
         op, inputs, hook = self.op, _opened(job), "preprocess"
         try:
             feed, skips, code, text = _call(op, hook, inputs, job.data_id, job.log_id)
@@ -64,14 +64,14 @@ class OpHandler:
             raise failure_of(error, op.name, hook) from None
         return self._hand_on(names, result)
 
-    def _process_all(self, job: Job, feed: object) -> Any:
+    def _process_all(self, job: OpJob, feed: object) -> Any:
         if isinstance(feed, dict):
             return self._process(job, feed)
         if isinstance(feed, list) and all(isinstance(each, dict) for each in feed):
             return [self._process(job, each) for each in feed]
         raise _wrong_type("preprocess to give a dict or a list of dicts", feed)
 
-    def _process(self, job: Job, feed: dict[str, Any]) -> Any:
+    def _process(self, job: OpJob, feed: dict[str, Any]) -> Any:
         call = partial(_call, self.op, "process", [feed], job.log_id)
         result, code, text = self._in_time(job, call, self.timeout) if self.timeout else call()
         if code and (number := error_number(code)):
@@ -81,7 +81,7 @@ class OpHandler:
             raise _wrong_type("a result", result)
         return result
 
-    def _in_time(self, job: Job, call: Any, timeout: float) -> Any:
+    def _in_time(self, job: OpJob, call: Any, timeout: float) -> Any:
         stuck = partial(job.replace_worker, f"op {self.op.name!r} is stuck in process")
         # Ours needs no thread: it only waits on a socket, which has the time limit itself.
         is_ours = type(self.op).process is Op.process
@@ -101,7 +101,7 @@ class OpHandler:
         tries = f", {self.attempts} times" if self.attempts > 1 else ""
         raise PipelineError(Code.TIMEOUT, f"it passed its timeout of {timeout * 1000:g} ms{tries}")
 
-    def _jumps(self, job: Job, result: dict[str, Any]) -> list[str]:
+    def _jumps(self, job: OpJob, result: dict[str, Any]) -> list[str]:
         if not (targets := self.op.get_jump_to_ops()):
             return []
         jumps = self.op.check_jumping({job.data_id: ChannelData(job.data_id, job.log_id, result)})
@@ -117,7 +117,7 @@ class OpHandler:
             raise failure_of(error, self.op.name, hook, Code.RPC_PACKAGE_ERROR) from None
 
 
-def unpack_with(op: RequestOp, job: Job) -> Mapping[str, Any]:
+def unpack_with(op: RequestOp, job: OpJob) -> Mapping[str, Any]:
     hook = "unpack_request_package"
     try:
         data, log_id, code, text = _call(op, hook, Query(*job.values[MESSAGE]).as_message())
@@ -131,14 +131,14 @@ def unpack_with(op: RequestOp, job: Job) -> Mapping[str, Any]:
         raise failure_of(error, type(op).__name__, hook, Code.RPC_PACKAGE_ERROR) from None
 
 
-def pack_with(op: ResponseOp, job: Job) -> Mapping[str, Any]:
+def pack_with(op: ResponseOp, job: OpJob) -> Mapping[str, Any]:
     [value] = job.values.values()
     try:
         if isinstance(value, PipelineError):
             data = ChannelData.of_error(job.data_id, job.log_id, value)
         else:
             data = ChannelData(job.data_id, job.log_id, pickle.loads(value[1]))
-        return {PACKER: tuple(Reply.of(op.pack_response_package(data)))}
+        return {PACKER: tuple(PipelineReply.of(op.pack_response_package(data)))}
     except BaseException as error:
         hook = "pack_response_package"
         raise failure_of(error, type(op).__name__, hook, Code.RPC_PACKAGE_ERROR) from None
@@ -148,7 +148,7 @@ def _closed(name: str, data: dict[str, Any]) -> tuple[str, bytes]:
     return name, pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
 
 
-def _opened(job: Job) -> dict[str, Any]:
+def _opened(job: OpJob) -> dict[str, Any]:
     inputs = {}
     for name, value in job.values.items():
         if name != MESSAGE:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass(slots=True)
-class Job:
+class OpJob:
     data_id: int
     log_id: int
     request_id: str
@@ -28,4 +28,4 @@ class Job:
         self.marks.append(time.monotonic())
 
 
-CURRENT_JOB: ContextVar[Job | None] = ContextVar("job", default=None)
+CURRENT_JOB: ContextVar[OpJob | None] = ContextVar("job", default=None)

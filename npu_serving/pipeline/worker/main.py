@@ -13,7 +13,7 @@ from npu_serving.pipeline.lines import TOO_LATE, BlockingLine
 from npu_serving.pipeline.plan import Handler, HostPlan
 from npu_serving.pipeline.worker import model_calls
 from npu_serving.pipeline.worker.failures import failure_of
-from npu_serving.pipeline.worker.job import CURRENT_JOB, Job
+from npu_serving.pipeline.worker.job import CURRENT_JOB, OpJob
 from npu_serving.runtime.framing import framed
 
 
@@ -23,7 +23,7 @@ def work(lanes: HostPlan, address: str, token: int) -> None:
     set_ups = [node.copy_for(seat) for node, seat in lanes]
     one_at_a_time = threading.Lock()
     first, *others = [
-        partial(_Lane(address, token, index, node.name).serve, set_ups[index], one_at_a_time)
+        partial(_OpLoop(address, token, index, node.name).serve, set_ups[index], one_at_a_time)
         for index, (node, _) in enumerate(lanes)
     ]
     for serve in others:
@@ -32,7 +32,7 @@ def work(lanes: HostPlan, address: str, token: int) -> None:
     first()
 
 
-class _Lane:
+class _OpLoop:
     def __init__(self, address: str, token: int, index: int, name: str) -> None:
         self._line = BlockingLine(address, ("lane", token, index))
         self._address = address
@@ -58,7 +58,7 @@ class _Lane:
             if time.monotonic() > begin_by:
                 line.send(TOO_LATE)
                 continue
-            job = Job(data_id, log_id, request_id, values, show_life, self._replace_worker)
+            job = OpJob(data_id, log_id, request_id, values, show_life, self._replace_worker)
             CURRENT_JOB.set(job)
             job.mark()
             try:
@@ -72,7 +72,7 @@ class _Lane:
             del outcome, job, values  # They may be large, and the next job far off.
             CURRENT_JOB.set(None)
 
-    def _answer(self, outcome: object, job: Job) -> None:
+    def _answer(self, outcome: object, job: OpJob) -> None:
         frame = framed((outcome, job.log_id, job.marks, job.own_runs))
         try:
             check_output_size(len(frame))

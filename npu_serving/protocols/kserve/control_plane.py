@@ -9,8 +9,8 @@ from npu_serving.core.background import Tasks
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.spec import TensorSpec
-from npu_serving.models.registry import Catalog
-from npu_serving.models.served_model import Served
+from npu_serving.models.registry import ModelRegistry
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import for_caller
@@ -27,8 +27,8 @@ NO_TRACES = "requests are not traced here; /metrics and the statistics have the 
 
 
 @dataclass
-class Plane:
-    catalog: Catalog
+class ControlPlane:
+    catalog: ModelRegistry
     admission: Admission
     regions: Regions
     is_ready: Callable[[], bool]
@@ -41,7 +41,7 @@ class Plane:
     def is_model_ready(self, name: str, version: str) -> bool:
         return not self.admission.is_leaving and self.catalog.is_model_ready(name, version)
 
-    def model_metadata(self, served: Served, version: str) -> Document:
+    def model_metadata(self, served: ServedModel, version: str) -> Document:
         versions = (
             [served.version] if version else list(map(str, self.catalog.versions(served.name)))
         )

@@ -9,9 +9,9 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import has_jobs, is_slow_to_encode, offload
 from npu_serving.core.request import Outcome, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.models.served_model import Served
-from npu_serving.protocols.kserve.control_plane import Plane
-from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.models.served_model import ServedModel
+from npu_serving.protocols.kserve.control_plane import ControlPlane
+from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.transport.connection import RpcCall, for_caller
 from npu_serving.transport.http_call import HttpCall
@@ -34,7 +34,7 @@ class Exchange(ABC):
         """If so, `read` runs in a thread."""
 
     @abstractmethod
-    def read(self, regions: Regions) -> Ask: ...
+    def read(self, regions: Regions) -> InferRequest: ...
 
     @abstractmethod
     def encode(self, outputs: Tensors, is_last: bool) -> Any:
@@ -46,7 +46,7 @@ class Exchange(ABC):
     @abstractmethod
     def write_error(self, error: ServingError, is_last: bool) -> None: ...
 
-    def start(self, plane: Plane, name: str, version: str) -> None:
+    def start(self, plane: ControlPlane, name: str, version: str) -> None:
         self.plane = plane
         self._arrived = time.monotonic()
         try:
@@ -56,10 +56,10 @@ class Exchange(ABC):
         else:
             plane.catalog.open(name, version, partial(self._read_for, name, version), self._finish)
 
-    def use(self, served: Served) -> None:
+    def use(self, served: ServedModel) -> None:
         self.served = served
 
-    def _read_for(self, name: str, version: str, served: Served) -> None:
+    def _read_for(self, name: str, version: str, served: ServedModel) -> None:
         self.use(served)
         try:
             regions = self.plane.regions.as_seen_by(self.caller)
@@ -73,7 +73,7 @@ class Exchange(ABC):
         else:
             self._submit(ask, served)
 
-    def _open_again(self, name: str, version: str, ask: Ask) -> None:
+    def _open_again(self, name: str, version: str, ask: InferRequest) -> None:
         """The model may have been replaced meanwhile."""
         self.plane.catalog.open(name, version, partial(self._submit, ask), self._finish)
 
@@ -81,7 +81,7 @@ class Exchange(ABC):
         self.served.statistics.failed((refusal := for_caller(error)).cause, 0)
         self._finish(refusal)
 
-    def _submit(self, ask: Ask, served: Served) -> None:
+    def _submit(self, ask: InferRequest, served: ServedModel) -> None:
         self.ask, self.served = ask, served
         request = Request(ask.inputs, self.caller, self._finish, self._deadline, ask.terms)
         if self.takes_many_replies:

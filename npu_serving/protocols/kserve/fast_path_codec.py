@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npu_serving.core.errors import ServingError
-from npu_serving.fast_path.codec import Guide
-from npu_serving.models.served_model import Served
-from npu_serving.protocols.kserve.control_plane import Plane
-from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.fast_path.codec import Codec
+from npu_serving.models.served_model import ServedModel
+from npu_serving.protocols.kserve.control_plane import ControlPlane
+from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 
-def may_repeat(ask: Ask) -> bool:
+def may_repeat(ask: InferRequest) -> bool:
     """Whether it asks only for what a stranger's rows beside its own would not change."""
     terms = ask.terms
     is_special = terms.priority or terms.timeout or terms.parameters
@@ -21,19 +21,19 @@ def may_repeat(ask: Ask) -> bool:
 
 
 @dataclass
-class KServeGuide(Guide):
-    plane: Plane
+class KServeCodec(Codec):
+    plane: ControlPlane
     name: str
     version: str
     long_way: Callable[[Any], None]
-    ask: Ask
+    ask: InferRequest
 
     def __post_init__(self) -> None:
         self.ask = replace(self.ask, inputs={})
         self.terms, self.wanted = self.ask.terms, self.ask.terms.outputs
         self.raw_kinds = self.ask.raw_kinds
 
-    def find_model(self) -> Served:
+    def find_model(self) -> ServedModel:
         return self.plane.catalog.find(self.name, self.version)
 
     def fail(self, call: Any, error: ServingError) -> None:

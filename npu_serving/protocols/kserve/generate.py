@@ -12,13 +12,13 @@ from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.http_codec import head_of
-from npu_serving.protocols.kserve.inference import Ask, make_ask
+from npu_serving.protocols.kserve.inference import InferRequest, make_ask
 from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
 
 
-def decode(body: Bytes, served: Served, streams: bool) -> Ask:
+def decode(body: Bytes, served: ServedModel, streams: bool) -> InferRequest:
     contract = served.contract
     numbers = {(name,) for name, spec in contract.inputs.items() if not spec.dtype.hasobject}
     document = read_object(body, (set() if served.engine.language else numbers).__contains__)
@@ -61,7 +61,7 @@ def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:
     return from_json(spec.name, spec.dtype, tuple(shape), data)
 
 
-def encode(served: Served, ask: Ask, outputs: Tensors) -> bytes:
+def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> bytes:
     document = head_of(served, ask) | getattr(outputs, "parameters", {})
     for name, values in outputs.items():
         listed = to_json(name, values)

@@ -11,9 +11,9 @@ from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.long_protobuf import delimited
 from npu_serving.core.pieces import LONG_RAW_BYTES, as_bytes, joined, within_reply_size
 from npu_serving.core.tensors import Array, Shape, Tensors
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.inference import (
-    Ask,
+    InferRequest,
     add_input,
     checked_tensor,
     make_ask,
@@ -37,7 +37,7 @@ _PARAMETER_FIELDS = {
 }
 
 
-def decode(request: Any, regions: Regions) -> Ask:
+def decode(request: Any, regions: Regions) -> InferRequest:
     sent, asked = request.inputs, request.outputs
     check_tensor_count(len(sent))
     check_tensor_count(len(asked), "outputs")
@@ -95,7 +95,9 @@ def has_texts(request: Any) -> bool:
     return any(tensor.datatype == "BYTES" for tensor in request.inputs)
 
 
-def encoded(served: Served, ask: Ask, outputs: Tensors, is_final: bool | None = None) -> bytes:
+def encoded(
+    served: ServedModel, ask: InferRequest, outputs: Tensors, is_final: bool | None = None
+) -> bytes:
     """Every output has an entry in `raw_output_contents`, since clients go by position.
 
     With `is_final`, it is a message of a stream.

@@ -10,10 +10,10 @@ from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.protobuf_limits import is_heavy
 from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve import grpc_codec
 from npu_serving.protocols.kserve.exchange import Exchange
-from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.ordering import Hold, InOrder
@@ -51,7 +51,7 @@ class Unary(Exchange):
         call: RpcCall,
         request: Any,
         is_slow: bool,
-        teach: Callable[[Ask], None] | None = None,
+        teach: Callable[[InferRequest], None] | None = None,
     ) -> None:
         self._call, self._request, self._is_slow, self._teach = call, request, is_slow, teach
 
@@ -62,7 +62,7 @@ class Unary(Exchange):
     def is_slow_to_read(self) -> bool:
         return self._is_slow
 
-    def read(self, regions: Regions) -> Ask:
+    def read(self, regions: Regions) -> InferRequest:
         request, self._request = self._request, None
         ask = grpc_codec.decode(request, regions)
         if self._teach:
@@ -89,7 +89,7 @@ class Streamed(Unary):
         self._stream, self._id = stream, request.id
         self._hold: Hold | None = order.take_turn()
 
-    def use(self, served: Served) -> None:
+    def use(self, served: ServedModel) -> None:
         super().use(served)
         if self._hold and served.contract.is_decoupled:
             hold, self._hold = self._hold, None

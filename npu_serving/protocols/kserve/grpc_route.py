@@ -6,21 +6,21 @@ from typing import Any
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
-from npu_serving.fast_path.templates_by_route import Express
-from npu_serving.models.served_model import Served
+from npu_serving.fast_path.templates_by_route import FastPath
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve import grpc_codec
-from npu_serving.protocols.kserve.control_plane import Plane
-from npu_serving.protocols.kserve.fast_path_codec import KServeGuide, may_repeat
+from npu_serving.protocols.kserve.control_plane import ControlPlane
+from npu_serving.protocols.kserve.fast_path_codec import KServeCodec, may_repeat
 from npu_serving.protocols.kserve.grpc_inference import Unary, receive
-from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.messages import parse
 from npu_serving.transport.connection import RpcCall
 
 
 class ModelInferRoute:
-    def __init__(self, plane: Plane) -> None:
+    def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self._express = Express(plane.admission)
+        self._express = FastPath(plane.admission)
 
     def __call__(self, call: RpcCall) -> None:
         if not self._express.take(call):
@@ -36,16 +36,16 @@ class ModelInferRoute:
         teach = partial(self._teach, where, bytes(body)) if is_due else None
         Unary(call, request, is_slow, teach).start(*where)
 
-    def _teach(self, where: tuple[Plane, str, str], body: bytes, ask: Ask) -> None:
+    def _teach(self, where: tuple[ControlPlane, str, str], body: bytes, ask: InferRequest) -> None:
         if may_repeat(ask):
-            self._express.learn(body, ask.inputs, _Guide(*where, self._take_the_long_way, ask))
+            self._express.learn(body, ask.inputs, _GrpcCodec(*where, self._take_the_long_way, ask))
 
 
-class _Guide(KServeGuide):
+class _GrpcCodec(KServeCodec):
     def decode(self, body: bytes) -> Tensors:
         return grpc_codec.decode(parse("ModelInferRequest", body), self.plane.regions).inputs
 
-    def encoder(self, model: Served, seconds: float) -> Encode:
+    def encoder(self, model: ServedModel, seconds: float) -> Encode:
         return lambda outputs: (grpc_codec.encoded(model, self.ask, outputs), None)
 
     def send(self, call: RpcCall, body: bytes, json_length: int | None) -> None:

@@ -8,12 +8,12 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import change_log_settings
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, as_bytes
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.control_plane import (
     NO_CUDA_MEMORY,
     NO_TRACES,
+    ControlPlane,
     Document,
-    Plane,
     unsupported,
 )
 from npu_serving.protocols.kserve.grpc_inference import Streamed, receive
@@ -36,7 +36,7 @@ _Method = Callable[[RpcCall, Any], None]
 
 
 class GrpcService:
-    def __init__(self, plane: Plane) -> None:
+    def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
 
     def add_to(self, routes: Routes) -> None:
@@ -103,7 +103,7 @@ class GrpcService:
         return {"ready": self._plane.is_model_ready(request.name, request.version)}
 
     def _metadata(self, call: RpcCall, request: Any) -> None:
-        def use(served: Served) -> None:
+        def use(served: ServedModel) -> None:
             _reply(
                 call, "ModelMetadataResponse", self._plane.model_metadata(served, request.version)
             )
@@ -111,7 +111,7 @@ class GrpcService:
         self._plane.catalog.open(request.name, request.version, use, partial(_fail, call))
 
     def _config(self, call: RpcCall, request: Any) -> None:
-        def use(served: Served) -> None:
+        def use(served: ServedModel) -> None:
             _reply(call, "ModelConfigResponse", {"config": served.config.SerializeToString()})
 
         self._plane.catalog.open(request.name, request.version, use, partial(_fail, call))

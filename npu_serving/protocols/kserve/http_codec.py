@@ -11,12 +11,12 @@ from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.json_text import LISTS
 from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, as_bytes, joined
-from npu_serving.core.request import PLAIN
+from npu_serving.core.request import NO_OPTIONS
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
 from npu_serving.models.contract import Contract
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.inference import (
-    Ask,
+    InferRequest,
     add_input,
     checked_tensor,
     flag,
@@ -43,10 +43,10 @@ def is_slow_to_decode(body: Bytes, header_length: bytes | None) -> bool:
 
 def decode(
     body: bytes | memoryview, header_length: bytes | None, contract: Contract, regions: Regions
-) -> Ask:
+) -> InferRequest:
     split = len(body) if header_length is None else _json_length(header_length, len(body))
     if header_length and not split:
-        return Ask(_one_raw_tensor(body, contract), PLAIN, (), is_binary=True)
+        return InferRequest(_one_raw_tensor(body, contract), NO_OPTIONS, (), is_binary=True)
     binary = memoryview(body)[split:]
     if split > LONG_BYTES:
         return _read(memoryview(body)[:split], binary, regions)
@@ -58,7 +58,7 @@ def decode(
     return ask
 
 
-def _read(header: Bytes, binary: memoryview, regions: Regions) -> Ask:
+def _read(header: Bytes, binary: memoryview, regions: Regions) -> InferRequest:
     document = read_object(header, _IS_TENSOR)
     if type(document.get("inputs")) not in LISTS:
         raise invalid(
@@ -137,7 +137,7 @@ def _one_raw_tensor(body: bytes | memoryview, contract: Contract) -> dict[str, A
     return {name: from_raw(name, dtype, filled, body)}
 
 
-def encode(served: Served, ask: Ask, outputs: Tensors) -> tuple[bytes, int | None]:
+def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if bytes follow that."""
     described: list[dict[str, Any]] = []
     raws: list[Bytes] = []
@@ -162,6 +162,6 @@ def encode(served: Served, ask: Ask, outputs: Tensors) -> tuple[bytes, int | Non
     return (b"".join if size < LONG_RAW_BYTES else joined)([header, *raws]), len(header)
 
 
-def head_of(served: Served, ask: Ask) -> dict[str, Any]:
+def head_of(served: ServedModel, ask: InferRequest) -> dict[str, Any]:
     head = {"model_name": served.name, "model_version": served.version}
     return {"id": ask.terms.id, **head} if ask.terms.id else head

@@ -11,14 +11,14 @@ from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.tensors import Tensors
 from npu_serving.protocols.kserve import generate, http_codec
 from npu_serving.protocols.kserve.exchange import Exchange
-from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.transport.http_call import JSON, HttpCall
 from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 JSON_LENGTH = b"inference-header-content-length"
 
-Teach = Callable[[bytes | memoryview, bytes | None, Ask], None]
+Teach = Callable[[bytes | memoryview, bytes | None, InferRequest], None]
 
 
 def send_reply(call: HttpCall, body: bytes, json_length: int | None) -> None:
@@ -47,7 +47,7 @@ class Infer(Exchange):
         self._teach = None
         return http_codec.is_slow_to_decode(call.body, call.head.headers.get(JSON_LENGTH))
 
-    def read(self, regions: Regions) -> Ask:
+    def read(self, regions: Regions) -> InferRequest:
         call = self._call
         body, call.body = call.body, b""
         length = call.head.headers.get(JSON_LENGTH)
@@ -73,7 +73,7 @@ class GenerateStream(Infer):
     def is_slow_to_read(self) -> bool:
         return is_long_json(self._call.body)
 
-    def read(self, regions: Regions) -> Ask:
+    def read(self, regions: Regions) -> InferRequest:
         body, self._call.body = self._call.body, b""
         return generate.decode(body, self.served, self._streams)
 

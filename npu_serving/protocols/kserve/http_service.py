@@ -15,8 +15,13 @@ from npu_serving.core.long_json import Path
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, from_base64
 from npu_serving.formats.triton.documents import as_document
-from npu_serving.models.served_model import Served
-from npu_serving.protocols.kserve.control_plane import NO_CUDA_MEMORY, NO_TRACES, Plane, unsupported
+from npu_serving.models.served_model import ServedModel
+from npu_serving.protocols.kserve.control_plane import (
+    NO_CUDA_MEMORY,
+    NO_TRACES,
+    ControlPlane,
+    unsupported,
+)
 from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream
 from npu_serving.protocols.kserve.http_route import InferRoute
 from npu_serving.protocols.kserve.inference import check_short
@@ -38,7 +43,7 @@ _LONGEST_PATH = 2000
 
 
 class HttpService:
-    def __init__(self, plane: Plane) -> None:
+    def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
 
     def add_to(self, routes: Routes) -> None:
@@ -82,9 +87,9 @@ class HttpService:
         return actions.get(action)
 
     def _describe(
-        self, name: str, version: str, document: Callable[[Served], object], call: HttpCall
+        self, name: str, version: str, document: Callable[[ServedModel], object], call: HttpCall
     ) -> None:
-        def use(served: Served) -> None:
+        def use(served: ServedModel) -> None:
             call.respond(orjson.dumps(document(served)))
 
         self._plane.catalog.open(name, version, use, partial(_fail, call))

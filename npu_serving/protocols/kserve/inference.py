@@ -11,36 +11,36 @@ from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.datatypes import dtype_named, to_raw
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.pieces import LONG_BYTES, Bytes
-from npu_serving.core.request import PLAIN, Terms
+from npu_serving.core.request import NO_OPTIONS, RequestOptions
 from npu_serving.core.tensors import Array, Shape, Tensors
-from npu_serving.models.served_model import Served
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.classification import classify
-from npu_serving.protocols.kserve.shared_memory import Regions, Span
+from npu_serving.protocols.kserve.shared_memory import Regions, RegionSpan
 
 _LONGEST_NAME = 4096
 _NUMBERS = frozenset({int})
 _SCALARS = (bool, int, float, str)
 
 
-class Wanted(NamedTuple):
+class RequestedOutput(NamedTuple):
     name: str
     is_binary: bool = False
     classes: int = 0
-    span: Span | None = None
+    span: RegionSpan | None = None
 
 
-class Given(NamedTuple):
-    wanted: Wanted
+class InferOutput(NamedTuple):
+    wanted: RequestedOutput
     values: Array
     parameters: dict[str, Any] | None = None
     """Set where the values have gone to shared memory."""
 
 
 @dataclass(slots=True)
-class Ask:
+class InferRequest:
     inputs: dict[str, Array]
-    terms: Terms
-    wanted: Sequence[Wanted]
+    terms: RequestOptions
+    wanted: Sequence[RequestedOutput]
     """Empty is every output."""
     is_binary: bool = False
     wants_empty_final: bool = False
@@ -52,21 +52,24 @@ class Ask:
             return "biufV" * self.is_binary
         return "biufV" * all(each.is_binary and not each.classes for each in self.wanted)
 
-    def give(self, served: Served, outputs: Tensors) -> list[Given]:
+    def give(self, served: ServedModel, outputs: Tensors) -> list[InferOutput]:
         if not self.wanted:
-            return [Given(Wanted(name, self.is_binary), each) for name, each in outputs.items()]
+            return [
+                InferOutput(RequestedOutput(name, self.is_binary), each)
+                for name, each in outputs.items()
+            ]
         return [
             _given(served, each, outputs[each.name]) for each in self.wanted if each.name in outputs
         ]
 
 
-def _given(served: Served, wanted: Wanted, values: Array) -> Given:
+def _given(served: ServedModel, wanted: RequestedOutput, values: Array) -> InferOutput:
     if wanted.classes:
         labels = served.labels.get(wanted.name)
         values = classify(wanted.name, values, wanted.classes, labels, served.contract.max_rows > 0)
     if wanted.span:
-        return Given(wanted, values, wanted.span.write(wanted.name, to_raw(values)))
-    return Given(wanted, values)
+        return InferOutput(wanted, values, wanted.span.write(wanted.name, to_raw(values)))
+    return InferOutput(wanted, values)
 
 
 def checked_tensor(name: Any, datatype: Any, shape: Any) -> tuple[np.dtype[Any], Shape]:
@@ -107,34 +110,38 @@ def add_input(inputs: dict[str, Array], name: str, values: Array) -> None:
 
 def wanted_output(
     name: Any, parameters: Mapping[str, Any], is_binary: bool, regions: Regions
-) -> Wanted:
+) -> RequestedOutput:
     if type(name) is not str:
         raise invalid(f"each output needs a name, but got {quoted(name)}")
     if not parameters:
-        return Wanted(name, is_binary)
+        return RequestedOutput(name, is_binary)
     span, classes = regions.span(name, parameters), whole(parameters, "classification")
     if span and classes:
         raise invalid(
             f"output {quoted(name)} can't set both 'shared_memory_region' and 'classification'"
         )
-    return Wanted(name, flag(parameters, "binary_data", is_binary), classes, span)
+    return RequestedOutput(name, flag(parameters, "binary_data", is_binary), classes, span)
 
 
 def make_ask(
     inputs: dict[str, Array],
     request_id: Any,
     parameters: Mapping[str, Any],
-    wanted: Sequence[Wanted],
-) -> Ask:
+    wanted: Sequence[RequestedOutput],
+) -> InferRequest:
     if type(request_id) is not str:
         raise invalid(f"a request's id is a string, but got {quoted(request_id)}")
     outputs = tuple([each.name for each in wanted])
     if len(set(outputs)) < len(outputs):
         raise invalid(f"an output is asked for twice, among {quoted(outputs)}")
     if not parameters:
-        return Ask(inputs, Terms(request_id, outputs) if request_id or outputs else PLAIN, wanted)
+        return InferRequest(
+            inputs,
+            RequestOptions(request_id, outputs) if request_id or outputs else NO_OPTIONS,
+            wanted,
+        )
     sequence = parameters.get("sequence_id")
-    terms = Terms(
+    terms = RequestOptions(
         request_id,
         outputs,
         whole(parameters, "priority"),
@@ -145,7 +152,7 @@ def make_ask(
         {name: _scalar(name, value) for name, value in parameters.items() if not _is_ours(name)},
     )
     is_binary = flag(parameters, "binary_data_output")
-    return Ask(
+    return InferRequest(
         inputs, terms, wanted, is_binary, flag(parameters, "triton_enable_empty_final_response")
     )
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_serving.core.tensors import Shape
-from npu_serving.protocols.kserve.inference import Ask
+from npu_serving.protocols.kserve.inference import InferRequest
 
 _LONGEST_HEADER = 2048
 _MOST_REMEMBERED = 256
@@ -20,17 +20,17 @@ class _Place(NamedTuple):
 
 class KnownHeaders:
     def __init__(self) -> None:
-        self._known: dict[tuple[bytes, int], tuple[Ask, list[_Place]]] = {}
+        self._known: dict[tuple[bytes, int], tuple[InferRequest, list[_Place]]] = {}
 
-    def recall(self, header: bytes, binary: memoryview) -> Ask | None:
+    def recall(self, header: bytes, binary: memoryview) -> InferRequest | None:
         if (known := self._known.get((header, len(binary)))) is None:
             return None
         ask, places = known
         views = {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}
         inputs = {name: each if each.flags.aligned else each.copy() for name, each in views.items()}
-        return Ask(inputs, ask.terms, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        return InferRequest(inputs, ask.terms, ask.wanted, ask.is_binary, ask.wants_empty_final)
 
-    def remember(self, header: bytes, binary: memoryview, ask: Ask) -> None:
+    def remember(self, header: bytes, binary: memoryview, ask: InferRequest) -> None:
         """Only where any bytes are valid, and they hold all the values: no text, no region."""
         places, end = [], 0
         for name, values in ask.inputs.items():
@@ -42,5 +42,5 @@ class KnownHeaders:
             return
         if len(self._known) == _MOST_REMEMBERED:
             self._known.clear()
-        bare = Ask({}, ask.terms, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        bare = InferRequest({}, ask.terms, ask.wanted, ask.is_binary, ask.wants_empty_final)
         self._known[header, end] = bare, places

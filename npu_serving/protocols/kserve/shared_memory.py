@@ -52,7 +52,7 @@ class _Region:
 
 
 @dataclass(frozen=True)
-class Span:
+class RegionSpan:
     region: _Region
     offset: int
     size: int
@@ -108,7 +108,7 @@ class Regions:
             for each in ([self._find(name, Cause.NOT_FOUND)] if name else self._regions.values())
         ]
 
-    def span(self, tensor: str, parameters: Mapping[str, Any]) -> Span | None:
+    def span(self, tensor: str, parameters: Mapping[str, Any]) -> RegionSpan | None:
         if (name := parameters.get("shared_memory_region")) is None:
             return None
         region = self._find(name, Cause.INVALID_INPUT)
@@ -119,9 +119,9 @@ class Regions:
                 f"Invalid offset + byte size for shared memory region {name!r}: {quoted(tensor)} "
                 f"asks for {quoted(size)} bytes at {quoted(offset)}, of its {region.size}"
             )
-        return Span(region, offset, size)
+        return RegionSpan(region, offset, size)
 
-    def read(self, tensor: str, span: Span, dtype: np.dtype[Any], shape: Shape) -> Array:
+    def read(self, tensor: str, span: RegionSpan, dtype: np.dtype[Any], shape: Shape) -> Array:
         expected = math.prod(shape) * dtype.itemsize
         if dtype != STRING and expected != span.size:
             raise invalid(

@@ -17,8 +17,8 @@ from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
 from npu_serving.generation.embedding.modules import Modules
 from npu_serving.generation.embedding.settings import read_settings
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
-from npu_serving.generation.parameters import Limits, refusal
-from npu_serving.models.served_model import Served
+from npu_serving.generation.parameters import TokenLimits, refusal
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.openai.requests import given_in
 
 _TAKES = {"input_ids", "attention_mask", "token_type_ids"}
@@ -31,9 +31,9 @@ _SEND_TEXTS = "Send texts; in LangChain's OpenAIEmbeddings, set check_embedding_
 
 
 class Embedder:
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedModel) -> None:
         """It reads files, and so runs beside the loop. Whoever asks it holds `served`."""
-        self._served: Served = weakref.proxy(served)
+        self._served: ServedModel = weakref.proxy(served)
         takes, start = served.contract.inputs, f"model {served.name!r} gives no embeddings"
         files = next((model.plan.spec.text_files for model in served.engine.models), None)
         if not (files and {"input_ids", "attention_mask"} <= takes.keys() <= _TAKES):
@@ -64,7 +64,7 @@ class Embedder:
             own = min(self._tokenizer.config.get("model_max_length") or positions, positions)
             self._tokenizer.cut_at(settings.max_seq_length or int(own))
         longest = positions if self._fixed == OPEN else self._fixed
-        self._limits = Limits(longest, config.get("vocab_size", 1 << 31), frozenset(), {})
+        self._limits = TokenLimits(longest, config.get("vocab_size", 1 << 31), frozenset(), {})
 
     async def answer(
         self, document: Mapping[str, Any], caller: Caller, deadline: float

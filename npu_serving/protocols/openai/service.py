@@ -19,8 +19,8 @@ from npu_serving.core.json_writing import dumps, long_list
 from npu_serving.core.offload import result_of
 from npu_serving.core.pieces import pieces_of
 from npu_serving.generation.parameters import BadParameter, refusal
-from npu_serving.models.registry import Catalog
-from npu_serving.models.served_model import Served
+from npu_serving.models.registry import ModelRegistry
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.openai.embeddings import Embedder
 from npu_serving.protocols.openai.errors import fail
 from npu_serving.protocols.openai.replies import Answer
@@ -37,11 +37,11 @@ _ONE_MODEL = b"/v1/models/"
 
 
 class OpenAiService:
-    def __init__(self, catalog: Catalog, admission: Admission) -> None:
+    def __init__(self, catalog: ModelRegistry, admission: Admission) -> None:
         self._catalog = catalog
         self._admission = admission
         self._tasks = Tasks()
-        self._embedders = WeakKeyDictionary[Served, Embedder]()
+        self._embedders = WeakKeyDictionary[ServedModel, Embedder]()
         """Weak, since a model's claims on cards go only with its last reference."""
         self._created = int(time.time())
         self._routes: dict[bytes, Methods] = {
@@ -129,7 +129,7 @@ class OpenAiService:
             reply["data"] = long_list(pieces_of(reply["data"], _FEW_VECTORS))
             call.respond(await result_of(call, partial(dumps, reply)))
 
-    async def _open(self, document: Document) -> tuple[str, Served, str | None]:
+    async def _open(self, document: Document) -> tuple[str, ServedModel, str | None]:
         """The name that was asked for, the model, and its adapter."""
         if type(asked := document.get("model")) is str:
             name = self._catalog.aliases.get(asked, asked)
@@ -142,7 +142,7 @@ class OpenAiService:
         if type(asked) is not str:
             raise refusal("model", f"model must name one of {list(names)}, but got {quoted(asked)}")
         name, adapter = names.get(asked) or (self._catalog.aliases.get(asked, asked), None)
-        found: asyncio.Future[Served] = asyncio.get_running_loop().create_future()
+        found: asyncio.Future[ServedModel] = asyncio.get_running_loop().create_future()
         self._catalog.open(name, "", found.set_result, found.set_exception)
         try:
             return asked, await found, adapter

@@ -7,13 +7,13 @@ from itertools import chain
 from urllib.parse import unquote
 
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.models.registry import Catalog
-from npu_serving.models.served_model import Served
+from npu_serving.models.registry import ModelRegistry
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import form_of
 from npu_serving.protocols.paddle.messages import SERVICE
 from npu_serving.protocols.paddle.service import (
-    Choice,
+    ChosenModel,
     GeneralModelService,
     add_methods,
 )
@@ -30,7 +30,7 @@ _Names = tuple[tuple[str, str], ...]
 class Chooser(GeneralModelService):
     def __init__(
         self,
-        catalog: Catalog,
+        catalog: ModelRegistry,
         admission: Admission,
         usual: str | None,
         named: tuple[str, str] | None = None,
@@ -45,17 +45,17 @@ class Chooser(GeneralModelService):
         add_methods(routes, self.serve)
         routes.finders.append(self._methods_at)
 
-    def find(self, envelope: Envelope) -> Choice:
-        return Choice(self._catalog.find(*self._name_and_version(envelope)))
+    def find(self, envelope: Envelope) -> ChosenModel:
+        return ChosenModel(self._catalog.find(*self._name_and_version(envelope)))
 
     def _open(
         self,
         envelope: Envelope,
-        use: Callable[[Choice], None],
+        use: Callable[[ChosenModel], None],
         fail: Callable[[ServingError], None],
     ) -> None:
         name, version = self._name_and_version(envelope)
-        self._catalog.open(name, version, lambda served: use(Choice(served)), fail)
+        self._catalog.open(name, version, lambda served: use(ChosenModel(served)), fail)
 
     def _name_and_version(self, envelope: Envelope) -> tuple[str, str]:
         return self._named or (self._choose(envelope), "")
@@ -94,7 +94,7 @@ class Chooser(GeneralModelService):
         return [name for name, each in latest.items() if _takes(each, names, fetch)]
 
 
-def _takes(served: Served, names: _Names, fetch: tuple[str, ...]) -> bool:
+def _takes(served: ServedModel, names: _Names, fetch: tuple[str, ...]) -> bool:
     inputs, outputs = served.signature.inputs, served.signature.outputs
     takes, gives = (
         {n for spec in specs for n in (spec.name, spec.public_name)} for specs in (inputs, outputs)

@@ -39,7 +39,7 @@ class Fetch(NamedTuple):
     lod_key: str
 
 
-class Reply(NamedTuple):
+class PaddleReply(NamedTuple):
     outputs: list[tuple[Fetch, Array, Array | None]]
     """Each with its values, in the declared type, and its outermost lod offsets."""
     engine_name: str

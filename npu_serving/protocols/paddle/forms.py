@@ -12,7 +12,7 @@ from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.tensors import Array, Tensors, lod_levels
 from npu_serving.protocols.paddle import json_codec, proto_codec
-from npu_serving.protocols.paddle.envelope import Envelope, Fetch, Reply
+from npu_serving.protocols.paddle.envelope import Envelope, Fetch, PaddleReply
 from npu_serving.protocols.paddle.messages import PROTO_CONTENT_TYPE
 from npu_serving.transport.http_call import HttpCall
 
@@ -23,8 +23,8 @@ _PROTO_CONTENT_TYPES = (PROTO_CONTENT_TYPE, b"application/x-protobuf")
 class Form:
     decode: Callable[[Bytes], Envelope]
     is_slow_to_decode: Callable[[Bytes], bool]
-    encode: Callable[[Reply], bytes]
-    encode_long: Callable[[Reply], bytes]
+    encode: Callable[[PaddleReply], bytes]
+    encode_long: Callable[[PaddleReply], bytes]
     raw_kinds: str
     """The kinds of NumPy type that its replies only copy."""
     send: Callable[[Any, bytes], None]
@@ -56,7 +56,7 @@ def form_of(call: HttpCall) -> Form:
 
 
 @dataclass(slots=True)
-class Wish:
+class ReplySpec:
     """What a request asks of its reply."""
 
     fetches: tuple[Fetch, ...]
@@ -79,9 +79,9 @@ class Wish:
         # time we give to the first. The last pair is the whole call.
         return [*[arrived] * 3, now, *[now, now] * (self.profiled_steps - 1), arrived, now]
 
-    def reply(self, outputs: Tensors, times: list[int]) -> Reply:
+    def reply(self, outputs: Tensors, times: list[int]) -> PaddleReply:
         fetched = [_output(fetch, outputs) for fetch in self.fetches]
-        return Reply(fetched, self.engine_name, times, self.log_id)
+        return PaddleReply(fetched, self.engine_name, times, self.log_id)
 
 
 def _output(fetch: Fetch, outputs: Tensors) -> tuple[Fetch, Array, Array | None]:

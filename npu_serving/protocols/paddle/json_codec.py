@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.core.bounds import OBJECT_BYTES, Tally, check_strings, check_tensor_count
+from npu_serving.core.bounds import OBJECT_BYTES, BoundsCounter, check_strings, check_tensor_count
 from npu_serving.core.datatypes import raw_view
 from npu_serving.core.errors import ServingError, invalid, quoted
 from npu_serving.core.json_text import LISTS, pieces_in, read_json
@@ -16,7 +16,7 @@ from npu_serving.core.json_writing import dumps, long_base64, number_list, text_
 from npu_serving.core.long_json import LongList
 from npu_serving.core.pieces import Bytes, from_base64
 from npu_serving.core.tensors import STRING, Array
-from npu_serving.protocols.paddle.envelope import Envelope, Reply, SentTensor
+from npu_serving.protocols.paddle.envelope import Envelope, PaddleReply, SentTensor
 from npu_serving.protocols.paddle.messages import FIELD_DTYPES, RAW_FIELD
 
 # Unlike NumPy, `array` refuses text, null, nesting, fractions and overflow, and it is quicker.
@@ -57,7 +57,7 @@ def decode_request(body: Bytes) -> Envelope:
 
 def _read_many(items: LongList) -> list[SentTensor]:
     """What is bounded in one tensor is bounded in their sum."""
-    tensors, tally = [], Tally()
+    tensors, tally = [], BoundsCounter()
     for item in items:
         tensors.append(sent := read_tensor(item))
         texts = sent.values if isinstance(sent.values, np.ndarray) else None
@@ -140,17 +140,17 @@ def _wrong(item: dict[str, Any], field: str, expected: str) -> ServingError:
     )
 
 
-def encode_reply(reply: Reply) -> bytes:
+def encode_reply(reply: PaddleReply) -> bytes:
     body = dumps(_document(reply, json_values))
     return encode_long_reply(reply) if b"null" in body else body
 
 
-def encode_long_reply(reply: Reply) -> bytes:
+def encode_long_reply(reply: PaddleReply) -> bytes:
     """It also names NaN and the infinities."""
     return dumps(_document(reply, _long_values))
 
 
-def _document(reply: Reply, write: Callable[[str, Array], Any]) -> dict[str, Any]:
+def _document(reply: PaddleReply, write: Callable[[str, Array], Any]) -> dict[str, Any]:
     tensors = []
     for fetch, values, offsets in reply.outputs:
         tensor = {

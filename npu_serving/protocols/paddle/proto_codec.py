@@ -23,7 +23,7 @@ from npu_serving.core.pieces import (
 )
 from npu_serving.core.protobuf_limits import is_heavy
 from npu_serving.core.tensors import Array
-from npu_serving.protocols.paddle.envelope import Envelope, Reply, SentTensor
+from npu_serving.protocols.paddle.envelope import Envelope, PaddleReply, SentTensor
 from npu_serving.protocols.paddle.messages import (
     EXACT,
     FIELD_DTYPES,
@@ -113,7 +113,7 @@ def write_values(tensor: Any, field: str, values: Array) -> None:
         getattr(tensor, field).append(values.tobytes())
 
 
-def encode_reply(reply: Reply) -> bytes:
+def encode_reply(reply: PaddleReply) -> bytes:
     response = _Response(profile_time=reply.profile_time, log_id=reply.log_id)
     tensors = response.outputs.add(engine_name=reply.engine_name).tensor
     for fetch, values, offsets in reply.outputs:
@@ -127,7 +127,7 @@ def encode_reply(reply: Reply) -> bytes:
     return bytes(response.SerializeToString())
 
 
-def encode_long_reply(reply: Reply) -> bytes:
+def encode_long_reply(reply: PaddleReply) -> bytes:
     """Messages that follow each other merge, so each part is written alone."""
     parts: list[Bytes] = []
     for fetch, values, offsets in reply.outputs:

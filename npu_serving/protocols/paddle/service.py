@@ -12,12 +12,12 @@ from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.request import Joinable, Outcome, Request, Servable
 from npu_serving.core.tensors import Tensors
-from npu_serving.fast_path.codec import Guide
+from npu_serving.fast_path.codec import Codec
 from npu_serving.fast_path.response_template import Encode
-from npu_serving.fast_path.templates_by_route import Express
+from npu_serving.fast_path.templates_by_route import FastPath
 from npu_serving.protocols.paddle.binding import Binding
 from npu_serving.protocols.paddle.envelope import Envelope
-from npu_serving.protocols.paddle.forms import RPC, Form, Wish, form_of
+from npu_serving.protocols.paddle.forms import RPC, Form, ReplySpec, form_of
 from npu_serving.protocols.paddle.messages import PACKAGE, SERVICE
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import RpcCall, for_caller
@@ -37,7 +37,7 @@ def add_methods(routes: Routes, serve: Callable[[Call, Form], None]) -> None:
             routes.http[path] = {b"POST": lambda call: serve(call, form_of(call))}
 
 
-class Choice(NamedTuple):
+class ChosenModel(NamedTuple):
     """The model that answers a request."""
 
     model: Servable
@@ -49,11 +49,11 @@ class Choice(NamedTuple):
 class GeneralModelService:
     """For one model. A subclass may choose among many."""
 
-    def __init__(self, admission: Admission, only: Choice | None = None) -> None:
+    def __init__(self, admission: Admission, only: ChosenModel | None = None) -> None:
         self._admission = admission
         self._only = only
         self._bindings: dict[str, Binding] = {}
-        self._express: dict[Form, Express] = defaultdict(partial(Express, admission))
+        self._express: dict[Form, FastPath] = defaultdict(partial(FastPath, admission))
 
     def serve(self, call: Call, form: Form) -> None:
         if not self._express[form].take(call):
@@ -72,14 +72,14 @@ class GeneralModelService:
         except Exception as error:
             self._fail(call, error)
 
-    def find(self, envelope: Envelope) -> Choice:
+    def find(self, envelope: Envelope) -> ChosenModel:
         assert self._only
         return self._only
 
     def _open(
         self,
         envelope: Envelope,
-        use: Callable[[Choice], None],
+        use: Callable[[ChosenModel], None],
         fail: Callable[[ServingError], None],
     ) -> None:
         use(self.find(envelope))
@@ -88,7 +88,7 @@ class GeneralModelService:
         """Converting to the model's types is slow too. The model may be replaced meanwhile."""
         body, call.body, fail = call.body, b"", partial(self._fail, call)
 
-        def bind(envelope: Envelope, choice: Choice) -> None:
+        def bind(envelope: Envelope, choice: ChosenModel) -> None:
             work = partial(self._binding_of(choice.model).inputs, envelope.tensors)
             offload(call, work, partial(submit, envelope), fail)
 
@@ -108,7 +108,7 @@ class GeneralModelService:
         envelope: Envelope,
         arrived: float,
         deadline: float,
-        choice: Choice,
+        choice: ChosenModel,
         inputs: Tensors | None = None,
     ) -> None:
         body, call.body = call.body, b""
@@ -117,9 +117,11 @@ class GeneralModelService:
             if inputs is None:
                 inputs = binding.inputs(envelope.tensors)
             steps = choice.steps * envelope.profile
-            wish = Wish(binding.fetches(envelope.fetch), choice.engine_name, steps, envelope.log_id)
+            wish = ReplySpec(
+                binding.fetches(envelope.fetch), choice.engine_name, steps, envelope.log_id
+            )
             if body and self._express[form].is_due_a_lesson(body):
-                guide = _Guide(self, form, envelope, binding, wish)
+                guide = _PaddleCodec(self, form, envelope, binding, wish)
                 self._express[form].learn(bytes(body), inputs, guide)
         except Exception as error:
             self._fail(call, error)
@@ -133,7 +135,9 @@ class GeneralModelService:
             binding = self._bindings[model.name] = Binding(model.name, signature)
         return binding
 
-    def _finish(self, call: Call, form: Form, wish: Wish, arrived: float, outcome: Outcome) -> None:
+    def _finish(
+        self, call: Call, form: Form, wish: ReplySpec, arrived: float, outcome: Outcome
+    ) -> None:
         if isinstance(outcome, ServingError):
             self._fail(call, outcome)
             return
@@ -161,17 +165,17 @@ class GeneralModelService:
         call.fail(refusal)
 
 
-def _long_reply(form: Form, wish: Wish, seconds: float, outputs: Tensors) -> bytes:
+def _long_reply(form: Form, wish: ReplySpec, seconds: float, outputs: Tensors) -> bytes:
     return form.encode_long(wish.reply(outputs, wish.times(seconds)))
 
 
 @dataclass
-class _Guide(Guide):
+class _PaddleCodec(Codec):
     service: GeneralModelService
     form: Form
     envelope: Envelope
     binding: Binding
-    wish: Wish
+    wish: ReplySpec
 
     def __post_init__(self) -> None:
         self.wanted, self.raw_kinds = self.wish.outputs, self.form.raw_kinds

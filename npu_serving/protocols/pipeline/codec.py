@@ -74,7 +74,7 @@ class Query(NamedTuple):
         return request
 
 
-class Reply(NamedTuple):
+class PipelineReply(NamedTuple):
     keys: list[str]
     values: list[str]
     err_no: int = 0
@@ -83,7 +83,7 @@ class Reply(NamedTuple):
     """Serialized. Only a user's ResponseOp gives any."""
 
     @classmethod
-    def of(cls, response: Any) -> "Reply":
+    def of(cls, response: Any) -> "PipelineReply":
         tensors = tuple(tensor.SerializeToString() for tensor in response.tensors)
         return cls(response.key[:], response.value[:], response.err_no, response.err_msg, tensors)
 
@@ -209,13 +209,13 @@ def _pop_texts(document: dict[str, Any], name: str) -> list[Any]:
     raise invalid(f'expected "{name}" to be a list of strings, but got {quoted(texts)}')
 
 
-def is_slow_to_encode(reply: Reply) -> bool:
+def is_slow_to_encode(reply: PipelineReply) -> bool:
     return (
         sum(map(len, reply.values)) > LONG_RAW_BYTES or sum(map(len, reply.tensors)) > MANY_VALUES
     )
 
 
-def reply_as_protobuf(reply: Reply) -> bytes:
+def reply_as_protobuf(reply: PipelineReply) -> bytes:
     if not is_slow_to_encode(reply):
         return bytes(reply.as_message().SerializeToString())
     parts = [reply._replace(values=[], tensors=()).as_message().SerializeToString()]
@@ -226,7 +226,7 @@ def reply_as_protobuf(reply: Reply) -> bytes:
     return joined(within_reply_size(parts))
 
 
-def reply_as_json(reply: Reply) -> bytes:
+def reply_as_json(reply: PipelineReply) -> bytes:
     tensors = [
         json_format.MessageToDict(
             tensor, always_print_fields_with_no_presence=True, preserving_proto_field_name=True

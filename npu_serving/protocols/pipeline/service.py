@@ -11,7 +11,7 @@ from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.offload import offload
 from npu_serving.core.request import Caller
 from npu_serving.protocols.pipeline import codec
-from npu_serving.protocols.pipeline.codec import Query, Reply
+from npu_serving.protocols.pipeline.codec import PipelineReply, Query
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.protocols.pipeline.messages import RPC_PATH
 from npu_serving.scheduling.admission import Admission
@@ -20,7 +20,7 @@ from npu_serving.transport.http_call import JSON, HttpCall
 from npu_serving.transport.routes import Methods, Routes
 from npu_serving.transport.statuses import STATUS_OF
 
-Finish = Callable[[Reply | ServingError], None]
+Finish = Callable[[PipelineReply | ServingError], None]
 
 
 class Pipeline(Protocol):
@@ -72,7 +72,11 @@ class PipelineService:
             self._pipeline.submit(query, call, deadline, finish)
 
     def _finish(
-        self, call: HttpCall | RpcCall, send: Any, arrived: float, answer: Reply | ServingError
+        self,
+        call: HttpCall | RpcCall,
+        send: Any,
+        arrived: float,
+        answer: PipelineReply | ServingError,
     ) -> None:
         stats = self._admission.stats
         if isinstance(answer, ServingError):
@@ -83,18 +87,18 @@ class PipelineService:
             stats.succeeded += 1
             stats.microseconds += int((self._admission.now() - arrived) * 1e6)
         if isinstance(answer, PipelineError):
-            answer = Reply([], [], answer.err_no, answer.message)
+            answer = PipelineReply([], [], answer.err_no, answer.message)
         send(call, answer)
 
 
-def _send_rpc(call: RpcCall, answer: Reply | ServingError) -> None:
+def _send_rpc(call: RpcCall, answer: PipelineReply | ServingError) -> None:
     if isinstance(answer, ServingError):
         call.fail(answer)
     else:
         _encode_and_send(call, answer, codec.reply_as_protobuf, call.reply, _send_rpc)
 
 
-def _send_http(call: HttpCall, answer: Reply | ServingError) -> None:
+def _send_http(call: HttpCall, answer: PipelineReply | ServingError) -> None:
     if isinstance(answer, ServingError):
         status, text = STATUS_OF[answer.cause], answer.message
         body = {"error": text, "code": status.grpc, "message": text, "details": []}
@@ -105,8 +109,8 @@ def _send_http(call: HttpCall, answer: Reply | ServingError) -> None:
 
 def _encode_and_send(
     call: Caller,
-    reply: Reply,
-    encode: Callable[[Reply], bytes],
+    reply: PipelineReply,
+    encode: Callable[[PipelineReply], bytes],
     send: Callable[[bytes], None],
     refuse: Callable[[Any, ServingError], None],
 ) -> None:

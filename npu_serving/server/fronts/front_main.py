@@ -24,11 +24,11 @@ from npu_serving.core.redaction import log_loop_error
 from npu_serving.runtime.worker_main import live_and_die_with
 from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
 from npu_serving.server.preloading import preload
-from npu_serving.transport.acceptor import Porch
+from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.call import Call
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.connection import SLOW_READER_SECONDS, for_caller
-from npu_serving.transport.context import HouseRules, Site
+from npu_serving.transport.context import ServerContext, TransportConfig
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.refusals import REFUSALS
 from npu_serving.transport.routes import Routes
@@ -50,7 +50,7 @@ class _FrontEnd(Link, Routes):
         Routes.__init__(self)
         self._outlet = outlet
         outlet.settimeout(_FOR_EVER)
-        self.porch: asyncio.Future[Porch] = asyncio.get_running_loop().create_future()
+        self.porch: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
         self.has_closed = asyncio.Event()
         self._calls: dict[int, Any] = {}
         self._numbers = count()
@@ -83,11 +83,11 @@ class _FrontEnd(Link, Routes):
         self.send(note, len(body))
 
     def _set_up(
-        self, rules: HouseRules, tls: TlsFiles | None, methods: list[str], streams: list[str]
+        self, rules: TransportConfig, tls: TlsFiles | None, methods: list[str], streams: list[str]
     ) -> None:
         self.rpc = {path: partial(self._serve_rpc, path) for path in methods}
         self.streams = {path: partial(self._open_stream, path) for path in streams}
-        self.porch.set_result(Porch(Site(self, rules), tls))
+        self.porch.set_result(Acceptor(ServerContext(self, rules), tls))
         self._report_refusals()
 
     def _report_refusals(self) -> None:
@@ -150,7 +150,7 @@ async def _serve(link: socket.socket, sockets: socket.socket) -> None:
     await _hang_up(porch.site)
 
 
-async def _hang_up(site: Site) -> None:
+async def _hang_up(site: ServerContext) -> None:
     """A large gRPC reply leaves only as its client opens the window."""
     give_up = time.monotonic() + SLOW_READER_SECONDS
     while site.connections and time.monotonic() < give_up:

@@ -11,11 +11,11 @@ from dataclasses import replace
 from npu_serving.core.background import Tasks
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import ServingError
-from npu_serving.runtime.child import Child
+from npu_serving.runtime.child import WorkerProcess
 from npu_serving.server.fronts.link import PLAIN, SECURE, WIND_DOWN
 from npu_serving.server.fronts.relayed import MainEnd
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.context import HouseRules
+from npu_serving.transport.context import TransportConfig
 from npu_serving.transport.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 _STEADY_SECONDS = 30
 
 
-class _Front(Child):
+class _Front(WorkerProcess):
     def __init__(self, routes: Routes) -> None:
         super().__init__("a front end")
         self.link = MainEnd(routes, self._end)
         self._routes = routes
 
-    async def start(self, rules: HouseRules, tls: TlsFiles | None) -> None:
+    async def start(self, rules: TransportConfig, tls: TlsFiles | None) -> None:
         self._near, far = socket.socketpair()
         self._sockets, far_sockets = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._sockets.setblocking(False)
@@ -56,7 +56,7 @@ class _Front(Child):
 
 
 class Fronts:
-    def __init__(self, routes: Routes, rules: HouseRules, tls: TlsFiles | None) -> None:
+    def __init__(self, routes: Routes, rules: TransportConfig, tls: TlsFiles | None) -> None:
         self._routes, self._rules, self._tls = routes, rules, tls
         self._fronts: deque[_Front] = deque()
         self._tasks = Tasks()

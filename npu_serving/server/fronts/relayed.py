@@ -29,8 +29,8 @@ _LARGEST_REPLY = 2 * 10**9  # A frame's length has 31 bits.
 class MainEnd(Link):
     def __init__(self, routes: Routes, on_close: Callable[[], None]) -> None:
         super().__init__()
-        self.calls: dict[int, _StandIn] = {}
-        self._decoding: WeakValueDictionary[int, _Http] = WeakValueDictionary()
+        self.calls: dict[int, _RelayedCall] = {}
+        self._decoding: WeakValueDictionary[int, _RelayedHttp] = WeakValueDictionary()
         """By connection, its last call that was not ready for its model at once."""
         self._routes = routes
         self._on_close = on_close
@@ -38,7 +38,7 @@ class MainEnd(Link):
     @property
     def is_idle(self) -> bool:
         return all(
-            isinstance(call, _Stream) and not call.unanswered for call in self.calls.values()
+            isinstance(call, _RelayedStream) and not call.unanswered for call in self.calls.values()
         )
 
     def on_notes(self, notes: list[Note]) -> None:
@@ -55,7 +55,7 @@ class MainEnd(Link):
         self._on_close()
 
     def _http(self, number: int, who: Who, head: Head, body: bytes, connection: int) -> None:
-        self.calls[number] = call = _Http(self, number, who, body)
+        self.calls[number] = call = _RelayedHttp(self, number, who, body)
         call.head, call.headers = head, head.headers
         if self._decoding and (earlier := self._decoding.get(connection)) and has_jobs(earlier):
             # Requests reach their models in order, as those of a sequence must.
@@ -66,17 +66,17 @@ class MainEnd(Link):
             self._decoding[connection] = call
 
     def _rpc(self, number: int, who: Who, path: str, timeout: float, body: bytes) -> None:
-        self.calls[number] = call = _Rpc(self, number, who, body)
+        self.calls[number] = call = _RelayedRpc(self, number, who, body)
         call.timeout = timeout
         self._routes.rpc[path](call)
 
     def _open(self, number: int, who: Who, path: str, timeout: float, headers: Headers) -> None:
-        self.calls[number] = stream = _Stream(self, number, who, b"")
+        self.calls[number] = stream = _RelayedStream(self, number, who, b"")
         stream.timeout, stream.headers = timeout, headers
         stream.on_message = self._routes.streams[path](cast("GrpcStream", stream))
 
     def _message(self, number: int, body: bytes) -> None:
-        if isinstance(stream := self.calls.get(number), _Stream):
+        if isinstance(stream := self.calls.get(number), _RelayedStream):
             stream.unanswered += 1
             stream.on_message(body)
 
@@ -97,7 +97,7 @@ _TAKE: dict[str, Callable[..., None]] = {
 }
 
 
-class _StandIn:
+class _RelayedCall:
     timeout: float | None = None
 
     def __init__(self, link: MainEnd, number: int, who: Who, body: bytes) -> None:
@@ -137,7 +137,7 @@ class _StandIn:
             self._link.send((self._number, method, arguments, True), size)
 
 
-class _Http(_StandIn, HttpCall):
+class _RelayedHttp(_RelayedCall, HttpCall):
     streamed = None
 
     def fail_for(self, error: Exception) -> None:
@@ -159,12 +159,12 @@ class _Http(_StandIn, HttpCall):
         self._end("end_events", ())
 
 
-class _Rpc(_StandIn):
+class _RelayedRpc(_RelayedCall):
     def reply(self, message: bytes) -> None:
         self._end("reply", (message,), len(message))
 
 
-class _Stream(_StandIn):
+class _RelayedStream(_RelayedCall):
     headers: Headers
     on_message: Callable[[Bytes], None]
     unanswered = 0

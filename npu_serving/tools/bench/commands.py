@@ -9,21 +9,21 @@ from typing import Any
 from npu_serving.client.address import Address
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.generator import sweep
-from npu_serving.tools.bench.inputs import Given
+from npu_serving.tools.bench.inputs import InputOptions
 from npu_serving.tools.bench.load import Load, Timing
 from npu_serving.tools.bench.output_file import OutputFile
 from npu_serving.tools.bench.plot import plot_sweep, plot_trials
 from npu_serving.tools.bench.preparing import prepare
-from npu_serving.tools.bench.results import Step, fastest_within
+from npu_serving.tools.bench.results import LoadStep, fastest_within
 from npu_serving.tools.bench.server_times import CounterReader
-from npu_serving.tools.bench.table import Table, figure, notes, verdict
+from npu_serving.tools.bench.table import ResultTable, figure, notes, verdict
 from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.tuning.search import Search, Trial, trials, winner
-from npu_serving.tools.bench.tuning.subjects import Subject
+from npu_serving.tools.bench.tuning.search import TuningSearch, TuningTrial, trials, winner
+from npu_serving.tools.bench.tuning.subjects import TuningTarget
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchOutput:
     is_json: bool
     plot: OutputFile | None
 
@@ -38,16 +38,16 @@ class Report:
 
 def bench(
     target: Target,
-    given: Given,
+    given: InputOptions,
     loads: Sequence[Load],
     timing: Timing,
     metrics: Address | None,
     p99_ms: float | None,
-    report: Report,
+    report: BenchOutput,
 ) -> None:
     target, workload = prepare(target, given)
     title = f"{target.model} at {target.address}".removeprefix(" at ") + f", {target.protocol}"
-    table, steps = Table(loads[0], target.family == "openai"), []
+    table, steps = ResultTable(loads[0], target.family == "openai"), []
     report.say(f"{title}, {timing.seconds:g} s a step\n{table.head()}")
     for step in sweep(target, workload, loads, timing, CounterReader(target, metrics)):
         steps.append(step)
@@ -76,7 +76,9 @@ def bench(
         raise _failure(f"no step kept p99 within {p99_ms:g} ms; {_closest(steps)}")
 
 
-def tune(name: str, subject: Subject, search: Search, output: OutputFile, report: Report) -> None:
+def tune(
+    name: str, subject: TuningTarget, search: TuningSearch, output: OutputFile, report: BenchOutput
+) -> None:
     title = f"Tuning {name} for p99 within {search.p99_ms:g} ms, {search.protocol}"
     report.say(title)
     tried = []
@@ -104,19 +106,19 @@ def tune(name: str, subject: Subject, search: Search, output: OutputFile, report
         raise _failure(f"no setting kept p99 within {search.p99_ms:g} ms; {closest}")
 
 
-def _outcome(trial: Trial) -> str:
+def _outcome(trial: TuningTrial) -> str:
     if trial.best:
         return verdict(trial.best)
     return trial.problem or f"misses the limit; {_closest(trial.steps)}"
 
 
-def _closest(steps: Sequence[Step]) -> str:
+def _closest(steps: Sequence[LoadStep]) -> str:
     if clean := [step.latency.p99 for step in steps if step.latency and not step.failures]:
         return f"the lowest p99 was {figure(min(clean))} ms"
     return f"requests failed: {steps[0].failures[0].first_message}"
 
 
-def _note(steps: Sequence[Step]) -> None:
+def _note(steps: Sequence[LoadStep]) -> None:
     for line in notes(steps):
         print(line, file=sys.stderr)
 

@@ -13,12 +13,12 @@ import uvloop
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
-from npu_serving.tools.bench.results import Step
+from npu_serving.tools.bench.results import LoadStep
 from npu_serving.tools.bench.runs import ArrivalsRun, ClientsRun, Lines
 from npu_serving.tools.bench.server_times import Counters, ServerTimes
 from npu_serving.tools.bench.tally import Tally
 from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.workload import Workload
+from npu_serving.tools.bench.workload import BenchWorkload
 
 _SPARE_FILES = 64
 
@@ -26,8 +26,12 @@ ReadCounters = Callable[[], Counters | None]
 
 
 def sweep(
-    target: Target, workload: Workload, loads: Iterable[Load], timing: Timing, read: ReadCounters
-) -> Iterator[Step]:
+    target: Target,
+    workload: BenchWorkload,
+    loads: Iterable[Load],
+    timing: Timing,
+    read: ReadCounters,
+) -> Iterator[LoadStep]:
     """Ends early at a step in which nothing succeeded: more load would tell no more."""
     for load in loads:
         yield (step := measure(target, workload, load, timing, read))
@@ -36,8 +40,8 @@ def sweep(
 
 
 def measure(
-    target: Target, workload: Workload, load: Load, timing: Timing, read: ReadCounters
-) -> Step:
+    target: Target, workload: BenchWorkload, load: Load, timing: Timing, read: ReadCounters
+) -> LoadStep:
     _allow_connections(load.count if isinstance(load, Clients) else load.max_connections)
     with closing(_new_loop(load)) as loop:
         lines = Lines(target, workload)
@@ -45,11 +49,11 @@ def measure(
             if timing.warm_up:
                 warm_up = loop.run_until_complete(_run(lines, load, timing.warm_up))
                 if not warm_up.latencies:
-                    return Step.of(load, warm_up, None)
+                    return LoadStep.of(load, warm_up, None)
             before = read()
             tally = loop.run_until_complete(_run(lines, load, timing.seconds))
             after = read() if tally.latencies else None
-            return Step.of(load, tally, ServerTimes.between(before, after))
+            return LoadStep.of(load, tally, ServerTimes.between(before, after))
         finally:
             loop.run_until_complete(_wind_up(lines))
 

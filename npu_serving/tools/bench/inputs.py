@@ -24,7 +24,7 @@ _MOST_VALUES = 1 << 27
 
 
 @dataclass(frozen=True)
-class Given:
+class InputOptions:
     inputs: Path | None = None
     shapes: Shapes = field(default_factory=dict)
     client_config: Path | None = None
@@ -53,7 +53,9 @@ def json_body(given: str) -> bytes:
     return text.encode()
 
 
-def examples(given: Given, signature: Signature | None) -> tuple[Signature, Sequence[Tensors]]:
+def examples(
+    given: InputOptions, signature: Signature | None
+) -> tuple[Signature, Sequence[Tensors]]:
     """Each is one request, by the names that clients use. With no signature, one is guessed."""
     if given.inputs:
         signature = signature or _signature_of_file(given.inputs)

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from npu_serving.client.transports.causes import garbled
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
-from npu_serving.client.transports.interface import Call
+from npu_serving.client.transports.interface import ClientCall
 from npu_serving.core.datatypes import dtype_named, name_of, to_raw
 from npu_serving.core.errors import bad_setup, invalid, one_line, quoted
 from npu_serving.core.json_writing import dumps
@@ -49,11 +49,11 @@ def statistics(target: Target) -> list[Any]:
         return list(_about_model(target, "ModelStatistics", "/stats")["model_stats"])
 
 
-def raw_call(target: Target, body: bytes) -> Call:
+def raw_call(target: Target, body: bytes) -> ClientCall:
     return target.json_call(model_path(target, "/infer"), body)
 
 
-def tensor_call(target: Target, inputs: Tensors) -> Call:
+def tensor_call(target: Target, inputs: Tensors) -> ClientCall:
     labels = [_label(name, values) for name, values in inputs.items()]
     if target.form == "json":
         for label, (name, values) in zip(labels, inputs.items(), strict=True):

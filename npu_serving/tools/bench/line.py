@@ -7,20 +7,20 @@ from time import perf_counter
 from typing import Protocol, cast
 
 from npu_serving.client.transports.grpc import Grpc
-from npu_serving.client.transports.interface import Answer, Call
+from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.workload import Workload
+from npu_serving.tools.bench.workload import BenchWorkload
 
 
 class Listener(Protocol):
-    def answered(self, line: "Line", answer: Answer) -> None: ...
+    def answered(self, line: "BenchConnection", answer: Answer) -> None: ...
 
 
-class Line(asyncio.Protocol):
+class BenchConnection(asyncio.Protocol):
     """Connects for its first request. Once it is closed, another takes its place."""
 
-    def __init__(self, target: Target, workload: Workload) -> None:
+    def __init__(self, target: Target, workload: BenchWorkload) -> None:
         self.due = self.sent_at = 0.0
         self.first_token_at: float | None = None
         self.is_closed = False
@@ -31,7 +31,7 @@ class Line(asyncio.Protocol):
         self._connecting: asyncio.Task[None] | None = None
         self._listener: Listener | None = None
 
-    def send(self, call: Call, due: float, listener: Listener) -> None:
+    def send(self, call: ClientCall, due: float, listener: Listener) -> None:
         self.due, self.first_token_at, self._listener = due, None, listener
         self.sent_at = perf_counter()
         self._dialect.begin(call, self._target.timeout)

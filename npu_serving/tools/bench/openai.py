@@ -9,7 +9,7 @@ import orjson
 from npu_serving.client.transports.causes import garbled
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.target import Target, parsed
-from npu_serving.tools.bench.workload import Workload
+from npu_serving.tools.bench.workload import BenchWorkload
 
 _PROMPTS = 1024
 _TEXT = re.compile(rb'"(?:content|reasoning_content|text)"\s*:\s*"[^"]')
@@ -41,9 +41,9 @@ def bodies(target: Target, prompt: str | None, max_tokens: int) -> list[bytes]:
     return [orjson.dumps({**terms, "prompt": text}) for text in prompts]
 
 
-def workload(target: Target, bodies: Sequence[bytes]) -> Workload:
+def workload(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:
     path = "/v1/chat/completions" if target.form == "chat" else "/v1/completions"
-    return Workload([target.json_call(path, body) for body in bodies], _count_tokens, _TEXT)
+    return BenchWorkload([target.json_call(path, body) for body in bodies], _count_tokens, _TEXT)
 
 
 def _made_up_prompts() -> list[str]:

@@ -14,7 +14,7 @@ from npu_serving.client.transports.brpc import Brpc
 from npu_serving.client.transports.causes import garbled
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
-from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, Call
+from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, ClientCall
 from npu_serving.core.errors import Cause, ServingError, invalid, one_line
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Tensors
@@ -22,24 +22,24 @@ from npu_serving.protocols.paddle.messages import PACKED, SERVICE
 from npu_serving.protocols.pipeline.messages import RPC_PATH, Request, Response
 from npu_serving.protocols.pipeline.text_arrays import array_text
 from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.workload import Workload
+from npu_serving.tools.bench.workload import BenchWorkload
 
 _HTTP_PATH = f"/{SERVICE}/{METHOD}"
 _FAILED = re.compile(rb'"err_no"\s*:\s*-?[1-9]')
 
 
-def model_workload(target: Target, config: Signature, examples: Sequence[Tensors]) -> Workload:
+def model_workload(target: Target, config: Signature, examples: Sequence[Tensors]) -> BenchWorkload:
     # The stock server wants the fetches named; with no client config we know of none.
     fetch = fetch_names(config, [spec.public_name for spec in config.outputs])
     feeds = [fed_tensors(config, inputs, batch=True) for inputs in examples]
     if target.form == "json":
         return model_workload_of_json(target, [requests.as_json(fed, fetch, 0) for fed in feeds])
     calls = [_protobuf_call(target, requests.as_protobuf(fed, fetch, 0)) for fed in feeds]
-    return Workload(calls, _check_model_reply)
+    return BenchWorkload(calls, _check_model_reply)
 
 
-def model_workload_of_json(target: Target, bodies: Sequence[bytes]) -> Workload:
-    return Workload([target.json_call(_HTTP_PATH, body) for body in bodies], _check_json)
+def model_workload_of_json(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:
+    return BenchWorkload([target.json_call(_HTTP_PATH, body) for body in bodies], _check_json)
 
 
 def pipeline_body(inputs: Tensors) -> dict[str, list[str]]:
@@ -47,19 +47,19 @@ def pipeline_body(inputs: Tensors) -> dict[str, list[str]]:
     return {"key": list(inputs), "value": [_as_text(values) for values in inputs.values()]}
 
 
-def pipeline_workload(target: Target, bodies: Sequence[bytes]) -> Workload:
+def pipeline_workload(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:
     if target.form == "http":
         path = f"/{quote(target.model, safe='')}/prediction"
-        return Workload([target.json_call(path, body) for body in bodies], _check_json)
+        return BenchWorkload([target.json_call(path, body) for body in bodies], _check_json)
     try:
         messages = [json_format.Parse(body, Request(name=target.model)) for body in bodies]
     except json_format.ParseError as error:
         raise invalid(f"--body is not a pipeline's request: {one_line(error, 200)}") from None
     calls = [target.call(Grpc, RPC_PATH, each.SerializeToString()) for each in messages]
-    return Workload(calls, _check_pipeline_reply)
+    return BenchWorkload(calls, _check_pipeline_reply)
 
 
-def _protobuf_call(target: Target, body: bytes) -> Call:
+def _protobuf_call(target: Target, body: bytes) -> ClientCall:
     if target.form == "http":
         return target.call(Http, _HTTP_PATH, body, {"content-type": "application/proto"})
     return target.call(Grpc if target.form == "grpc" else Brpc, f"/{FULL_SERVICE}/{METHOD}", body)

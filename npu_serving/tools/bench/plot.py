@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 
 from npu_serving.tools.bench.load import Clients
-from npu_serving.tools.bench.results import Step
+from npu_serving.tools.bench.results import LoadStep
 
 _WIDTH, _HEIGHT = 980, 440
 _LEFTS, _TOP, _PANEL_WIDTH, _PANEL_HEIGHT = (70, 560), 80, 390, 270
@@ -20,7 +20,7 @@ _MOST_LABELS = 10
 class _Curve:
     label: str
     colour: str
-    points: Sequence[tuple[Step, float]]
+    points: Sequence[tuple[LoadStep, float]]
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,16 @@ class _Axis:
         return (scale(value) - low) / (high - low) if high > low else 0.5
 
 
-def plot_sweep(title: str, steps: Sequence[Step], p99_ms: float | None) -> str:
+def plot_sweep(title: str, steps: Sequence[LoadStep], p99_ms: float | None) -> str:
     marks = {"p50": _BLUE, "p90": _GREEN, "p99": _ORANGE}
     latencies = [_Curve(mark, colour, _latencies(steps, mark)) for mark, colour in marks.items()]
     rates = [_Curve("", _DARK, _rates(steps))]
     return _page(title, rates, "Latency, ms", latencies, p99_ms)
 
 
-def plot_trials(title: str, sweeps: Mapping[str, Sequence[Step]], best: str, p99_ms: float) -> str:
+def plot_trials(
+    title: str, sweeps: Mapping[str, Sequence[LoadStep]], best: str, p99_ms: float
+) -> str:
     """The first of `sweeps` is the model as it was."""
     first = next(iter(sweeps))
     styles = {name: ("others", _GREY) for name in sweeps if name not in (first, best)}
@@ -52,11 +54,11 @@ def plot_trials(title: str, sweeps: Mapping[str, Sequence[Step]], best: str, p99
     return _page(title, rates, "p99 latency, ms", p99s, p99_ms)
 
 
-def _rates(steps: Sequence[Step]) -> list[tuple[Step, float]]:
+def _rates(steps: Sequence[LoadStep]) -> list[tuple[LoadStep, float]]:
     return [(step, step.throughput) for step in steps]
 
 
-def _latencies(steps: Sequence[Step], mark: str) -> list[tuple[Step, float]]:
+def _latencies(steps: Sequence[LoadStep], mark: str) -> list[tuple[LoadStep, float]]:
     return [(step, getattr(step.latency, mark)) for step in steps if step.latency]
 
 

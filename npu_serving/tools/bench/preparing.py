@@ -7,12 +7,12 @@ import orjson
 from npu_serving.core.errors import ServingError, bad_setup, one_line, quoted
 from npu_serving.core.spec import Signature
 from npu_serving.tools.bench import kserve, openai, paddle
-from npu_serving.tools.bench.inputs import Given, client_config, examples, json_body
+from npu_serving.tools.bench.inputs import InputOptions, client_config, examples, json_body
 from npu_serving.tools.bench.target import NoAnswer, Target
-from npu_serving.tools.bench.workload import Workload
+from npu_serving.tools.bench.workload import BenchWorkload
 
 
-def prepare(target: Target, given: Given) -> tuple[Target, Workload]:
+def prepare(target: Target, given: InputOptions) -> tuple[Target, BenchWorkload]:
     """The target gains its model's name. One request is tried, so that a mistake shows at once."""
     body = None if given.body is None else json_body(given.body)
     if target.family == "kserve" or (target.family == "openai" and body is None):
@@ -30,9 +30,9 @@ def prepare(target: Target, given: Given) -> tuple[Target, Workload]:
     return target, workload
 
 
-def _of_json(target: Target, bodies: list[bytes]) -> Workload:
+def _of_json(target: Target, bodies: list[bytes]) -> BenchWorkload:
     if target.family == "kserve":
-        return Workload([kserve.raw_call(target, body) for body in bodies])
+        return BenchWorkload([kserve.raw_call(target, body) for body in bodies])
     if target.family == "paddle":
         return paddle.model_workload_of_json(target, bodies)
     if target.family == "pipeline":
@@ -40,18 +40,18 @@ def _of_json(target: Target, bodies: list[bytes]) -> Workload:
     return openai.workload(target, bodies)
 
 
-def _of_given(target: Target, given: Given) -> Workload:
+def _of_given(target: Target, given: InputOptions) -> BenchWorkload:
     if target.family == "openai":
         return _of_json(target, openai.bodies(target, given.prompt, given.max_tokens))
     signature, inputs = examples(given, _signature(target, given))
     if target.family == "kserve":
-        return Workload([kserve.tensor_call(target, each) for each in inputs])
+        return BenchWorkload([kserve.tensor_call(target, each) for each in inputs])
     if target.family == "paddle":
         return paddle.model_workload(target, signature, inputs)
     return _of_json(target, [orjson.dumps(paddle.pipeline_body(each)) for each in inputs])
 
 
-def _signature(target: Target, given: Given) -> Signature | None:
+def _signature(target: Target, given: InputOptions) -> Signature | None:
     if given.client_config:
         return client_config(given.client_config)
     if target.family == "pipeline":

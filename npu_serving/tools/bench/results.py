@@ -45,7 +45,7 @@ class Failures:
 
 
 @dataclass(frozen=True)
-class Step:
+class LoadStep:
     load: Load
     seconds: float
     succeeded: int
@@ -59,7 +59,7 @@ class Step:
     held_back: int = 0
 
     @classmethod
-    def of(cls, load: Load, tally: Tally, server: ServerTimes | None) -> "Step":
+    def of(cls, load: Load, tally: Tally, server: ServerTimes | None) -> "LoadStep":
         failures = tuple(
             Failures(cause, count, tally.first_messages[cause])
             for cause, count in tally.failures.most_common()
@@ -139,6 +139,6 @@ class Step:
         return self.send_delay.p99 > notable
 
 
-def fastest_within(steps: Iterable[Step], p99_ms: float) -> Step | None:
+def fastest_within(steps: Iterable[LoadStep], p99_ms: float) -> LoadStep | None:
     within = [step for step in steps if step.meets(p99_ms)]
     return max(within, key=lambda step: step.throughput, default=None)

@@ -8,11 +8,11 @@ from time import perf_counter
 
 from npu_serving.client.transports.interface import Answer
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.tools.bench.line import Line
+from npu_serving.tools.bench.line import BenchConnection
 from npu_serving.tools.bench.load import Arrivals, Clients
 from npu_serving.tools.bench.tally import Tally
 from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.workload import Workload
+from npu_serving.tools.bench.workload import BenchWorkload
 
 _WATCH_SECONDS = 0.02
 _RECONNECT_SECONDS = 0.05
@@ -21,20 +21,20 @@ _RECONNECT_SECONDS = 0.05
 class Lines:
     """The connections, which outlast the warm-up."""
 
-    def __init__(self, target: Target, workload: Workload) -> None:
+    def __init__(self, target: Target, workload: BenchWorkload) -> None:
         self.target, self.workload = target, workload
-        self.busy: set[Line] = set()
-        self._idle: list[Line] = []
+        self.busy: set[BenchConnection] = set()
+        self._idle: list[BenchConnection] = []
         self._calls = itertools.cycle(workload.calls)
 
     def send(self, due: float, run: "Run") -> None:
         while self._idle and self._idle[-1].is_closed:
             self._idle.pop()
-        line = self._idle.pop() if self._idle else Line(self.target, self.workload)
+        line = self._idle.pop() if self._idle else BenchConnection(self.target, self.workload)
         self.busy.add(line)
         line.send(next(self._calls), due, run)
 
-    def release(self, line: Line) -> None:
+    def release(self, line: BenchConnection) -> None:
         self.busy.remove(line)
         self._idle.append(line)
 
@@ -68,7 +68,7 @@ class Run(ABC):
         self._tally.seconds = max(self._end, self._last_success) - self._start
         return self._tally
 
-    def answered(self, line: Line, answer: Answer) -> None:
+    def answered(self, line: BenchConnection, answer: Answer) -> None:
         if self._is_over:
             return
         now, tally = perf_counter(), self._tally

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from npu_serving.tools.bench.load import Clients, Load
-from npu_serving.tools.bench.results import Step
+from npu_serving.tools.bench.results import LoadStep
 
 _LATENCIES = ("p50 ms", "p90 ms", "p99 ms", "max ms")
 _OF_TENSORS = ("queue ms", "compute ms", "batch")
@@ -11,7 +11,7 @@ _OF_TEXT = ("tokens/s", "first p50", "first p99")
 _NARROWEST = 8
 
 
-class Table:
+class ResultTable:
     def __init__(self, load: Load, is_text: bool = False) -> None:
         level = "concurrency" if isinstance(load, Clients) else "offered/s"
         last = _OF_TEXT if is_text else _OF_TENSORS
@@ -21,7 +21,7 @@ class Table:
     def head(self) -> str:
         return self._line(self._titles)
 
-    def row(self, step: Step) -> str:
+    def row(self, step: LoadStep) -> str:
         spread, first, server = step.latency, step.first_token, step.server
         times = (spread.p50, spread.p90, spread.p99, spread.max) if spread else (None,) * 4
         last: tuple[float | None, ...]
@@ -46,12 +46,12 @@ def figure(value: float | None) -> str:
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 100 else 2}f}"
 
 
-def verdict(step: Step) -> str:
+def verdict(step: LoadStep) -> str:
     p99 = figure(step.latency.p99 if step.latency else None)
     return f"{figure(step.throughput)} requests/s with p99 {p99} ms, at {step.load}"
 
 
-def notes(steps: Sequence[Step]) -> Iterator[str]:
+def notes(steps: Sequence[LoadStep]) -> Iterator[str]:
     for step in steps:
         for each in step.failures:
             yield f"at {step.load}, {each.count:,} failed ({each.cause}): {each.first_message}"

@@ -13,7 +13,7 @@ from npu_serving.client.address import Address
 from npu_serving.client.pool import Pool
 from npu_serving.client.transports.causes import CAUSE_OF_HTTP, garbled, refusal
 from npu_serving.client.transports.http import Http
-from npu_serving.client.transports.interface import Call, Dialect
+from npu_serving.client.transports.interface import ClientCall, ClientTransport
 from npu_serving.client.waiting import Blocking, run_blocking
 from npu_serving.core.errors import Cause, ServingError, one_line
 
@@ -43,14 +43,18 @@ class Target:
         return self.protocol.partition("-")[2]
 
     def call(
-        self, dialect: type[Dialect], path: str, body: bytes, headers: Mapping[str, str] = {}
-    ) -> Call:
-        return Call(dialect, body, False, _LARGEST_REPLY, path, {**headers, **self.headers})
+        self,
+        dialect: type[ClientTransport],
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str] = {},
+    ) -> ClientCall:
+        return ClientCall(dialect, body, False, _LARGEST_REPLY, path, {**headers, **self.headers})
 
-    def json_call(self, path: str, body: bytes) -> Call:
+    def json_call(self, path: str, body: bytes) -> ClientCall:
         return self.call(Http, path, body, {"content-type": "application/json"})
 
-    def send(self, call: Call) -> bytes:
+    def send(self, call: ClientCall) -> bytes:
         deadline = time.monotonic() + self.timeout
         with closing(Pool(self.address)) as pool:
             try:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npu_serving.client.transports.interface import Call
+from npu_serving.client.transports.interface import ClientCall
 
 
 def _status_tells_all(reply: bytes) -> int:
@@ -12,8 +12,8 @@ def _status_tells_all(reply: bytes) -> int:
 
 
 @dataclass(frozen=True)
-class Workload:
-    calls: Sequence[Call]
+class BenchWorkload:
+    calls: Sequence[ClientCall]
     """Encoded once, and sent in turn."""
     check: Callable[[bytes], int] = _status_tells_all
     """The tokens in a reply. Raises ServingError for a failure that came with a good status."""

@@ -16,7 +16,7 @@ _DEVICE = re.compile(r"cpu|(npu|gpu|trt)(?::(\d+))?")
 
 
 @dataclass(frozen=True)
-class Choice:
+class SideChoice:
     placement: Placement = _ON_THE_CPU
     precision: str | None = None
     use_trt: bool = False
@@ -42,10 +42,10 @@ class Choice:
         return replace(base, precision=precision, use_trt=self.use_trt)
 
 
-def read_choice(text: str) -> Choice:
+def read_choice(text: str) -> SideChoice:
     if "://" in text:
-        return Choice(url=text)
-    choice = Choice()
+        return SideChoice(url=text)
+    choice = SideChoice()
     for word in [text] if Path(text).exists() else text.split(","):
         plain, placement = word.strip().lower(), choice.placement
         if plain in _PRECISIONS:
@@ -72,14 +72,14 @@ def _on(placement: Placement, kind: str | None, number: str | None) -> Placement
     return replace(placement, use_gpu=True, runtime_ids=(int(number or 0),)) if kind else placement
 
 
-def own_engine(form: Format) -> Choice:
+def own_engine(form: Format) -> SideChoice:
     is_paddle = form in (Format.PADDLE, Format.PIR)
-    return Choice(Placement(backend="paddle" if is_paddle else None, fallback=False))
+    return SideChoice(Placement(backend="paddle" if is_paddle else None, fallback=False))
 
 
-def what_would_serve(asked: Placement, options: EngineOptions) -> Choice:
+def what_would_serve(asked: Placement, options: EngineOptions) -> SideChoice:
     """By the server's flags, or with none, the best device that this host seems to have."""
     placement = replace(asked, fallback=False)
     if not (asked.use_npu or asked.use_gpu):
         placement = replace(asked, use_npu=find_toolkit() is not None, use_gpu=has_driver())
-    return Choice(placement, options.precision, options.use_trt)
+    return SideChoice(placement, options.precision, options.use_trt)

@@ -29,19 +29,19 @@ from npu_serving.core.tensors import Shapes, Tensors
 from npu_serving.formats import read_model
 from npu_serving.formats.onnx_outline import read_outline
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.tools.compare.choice import Choice
-from npu_serving.tools.compare.fixing import Search
+from npu_serving.tools.compare.choice import SideChoice
+from npu_serving.tools.compare.fixing import Fp32NodeSearch
 from npu_serving.tools.compare.layers import Layer, layers_of, of_live_floats
 from npu_serving.tools.compare.servers import open_server
 from npu_serving.tools.compare.sides import OtherModel, Saved, Side, Simulated
 from npu_serving.tools.running import Running
-from npu_serving.tools.simulating import Graph
+from npu_serving.tools.simulating import SimulatedGraph
 
 _LOOSEST_FIRST = ("int8", "bf16", "fp16", "fp32")
 
 
 @dataclass
-class Findings:
+class ComparisonResult:
     model: str
     reference: str
     candidate: str
@@ -60,7 +60,7 @@ class Findings:
 class Fix:
     nodes: list[str] | None
     """None if no few nodes will do, and the whole model must be in fp32."""
-    after: Findings | None
+    after: ComparisonResult | None
 
 
 class Comparison:
@@ -76,7 +76,7 @@ class Comparison:
             )
         return self.spec.signature
 
-    def open(self, choice: Choice) -> Side:
+    def open(self, choice: SideChoice) -> Side:
         spec = replace(self.spec, options=choice.options(self.spec.options))
         if choice.url:
             return open_server(choice.url, self.signature, self._stack)
@@ -109,17 +109,17 @@ class Comparison:
             return first_taken([read_examples(path, self.signature)], reference.run)
         return first_taken(self._made_up(candidate or reference), reference.run)
 
-    def judge(self, reference: Side, candidate: Side, examples: list[Example]) -> Findings:
+    def judge(self, reference: Side, candidate: Side, examples: list[Example]) -> ComparisonResult:
         self._answers = [candidate.run(each.inputs) for each in examples]
         known = {reference.precision or "fp32", candidate.precision or "fp16"}
         loosest = next(each for each in _LOOSEST_FIRST if each in known)
         tolerance = accuracy.tolerance_for(loosest, self.spec.options.accuracy_tolerance)
         departures = self._measure(examples, self._answers)
-        return Findings(
+        return ComparisonResult(
             self.spec.name, reference.label, candidate.label, tolerance, examples, departures
         )
 
-    def can_show_layers(self, choice: Choice) -> bool:
+    def can_show_layers(self, choice: SideChoice) -> bool:
         has_graph = self.spec.files.format not in (Format.OM, Format.OTHER)
         if not has_graph or choice.url or choice.is_saved or choice.placement.backend == "paddle":
             return False
@@ -128,7 +128,7 @@ class Comparison:
         except ServingError:
             return False
 
-    def layers(self, findings: Findings, choice: Choice) -> list[Layer]:
+    def layers(self, findings: ComparisonResult, choice: SideChoice) -> list[Layer]:
         """On the first example that fails, against the ONNX graph in fp32 on the CPU."""
         pairs = zip(findings.examples, self._answers, strict=True)
         failing = (each for each, got in pairs if not self._passes(findings.tolerance, each, got))
@@ -139,7 +139,7 @@ class Comparison:
             actual = graph.halved(inputs, options.keep_fp32, shows_all=True)(inputs)
         elif choice.path:
             other = read_tensor_model(choice.path, None, options)
-            actual = Graph(other, self._scratch()).exact(inputs)
+            actual = SimulatedGraph(other, self._scratch()).exact(inputs)
         else:
             options = replace(options, batch_gears=(), shape_gears=(), cache_dir=self._scratch())
             shown = read_model(
@@ -149,10 +149,12 @@ class Comparison:
                 actual = running.run(inputs)
         return layers_of(graph.nodes, exact, actual, findings.tolerance)
 
-    def fix(self, findings: Findings, reference: Side, choice: Choice) -> Fix:
+    def fix(self, findings: ComparisonResult, reference: Side, choice: SideChoice) -> Fix:
         """Found in simulation, and then tried on the candidate itself."""
         options, tolerance = self.spec.options, findings.tolerance
-        search = Search(self._graph, findings.examples, tolerance, partial(self._passes, tolerance))
+        search = Fp32NodeSearch(
+            self._graph, findings.examples, tolerance, partial(self._passes, tolerance)
+        )
         with working("searching for nodes to keep in fp32"):
             nodes = search.nodes_to_keep(options.keep_fp32)
         if not nodes:
@@ -162,10 +164,10 @@ class Comparison:
         return Fix(None if after.objection else nodes, after)
 
     @cached_property
-    def _graph(self) -> Graph:
+    def _graph(self) -> SimulatedGraph:
         if self.spec.files.format in (Format.OM, Format.OTHER):
             raise bad_setup("to look inside a model, name its source: a Paddle model or ONNX")
-        return Graph(self.spec, self._scratch())
+        return SimulatedGraph(self.spec, self._scratch())
 
     def _scratch(self) -> Path:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="npu_serving-")))

@@ -8,7 +8,7 @@ from npu_serving.compiler.accuracy import Tolerance
 from npu_serving.compiler.examples import Example
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.compare.layers import Layer, layers_of, of_live_floats
-from npu_serving.tools.simulating import Graph
+from npu_serving.tools.simulating import SimulatedGraph
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,13 @@ _OPENING_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
 Passes = Callable[[Example, Tensors], bool]
 
 
-class Search:
+class Fp32NodeSearch:
     def __init__(
-        self, graph: Graph, examples: Sequence[Example], tolerance: Tolerance, passes: Passes
+        self,
+        graph: SimulatedGraph,
+        examples: Sequence[Example],
+        tolerance: Tolerance,
+        passes: Passes,
     ) -> None:
         self._graph, self._examples, self._tolerance, self._passes = (
             graph,

@@ -14,7 +14,7 @@ from npu_serving.generation.api import Generator, wait_for
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.worker.sampling import Sampling
-from npu_serving.tools.compare.choice import Choice
+from npu_serving.tools.compare.choice import SideChoice
 from npu_serving.tools.compare.comparison import Comparison, known_by_tensors
 from npu_serving.tools.compare.sides import Side
 
@@ -68,7 +68,7 @@ class LanguageComparison(Comparison):
         self._path, self._language = fetch(model), language
         self._opened: list[Language] = []
 
-    def open(self, choice: Choice) -> Side:
+    def open(self, choice: SideChoice) -> Side:
         if choice.is_saved:
             return super().open(choice)
         if choice.url:

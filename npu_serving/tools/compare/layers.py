@@ -6,7 +6,7 @@ import numpy as np
 
 from npu_serving.compiler.accuracy import Departure, Tolerance, departure
 from npu_serving.core.tensors import Tensors
-from npu_serving.tools.simulating import Node
+from npu_serving.tools.simulating import SimulatedNode
 
 _MASKED = -1e9
 """Below this a value only hides a score from softmax, as minus infinity does too."""
@@ -14,14 +14,14 @@ _MASKED = -1e9
 
 @dataclass(frozen=True)
 class Layer:
-    node: Node
+    node: SimulatedNode
     departure: Departure
     largest: float
     """In the reference. Past 65,504, fp16 cannot hold it."""
     objection: str | None
 
 
-def of_live_floats(nodes: list[Node], inputs: Tensors, exact: Tensors) -> Tensors:
+def of_live_floats(nodes: list[SimulatedNode], inputs: Tensors, exact: Tensors) -> Tensors:
     """The results that depend on the inputs. A compiler works the others out itself."""
     live = set(inputs)
     for node in nodes:
@@ -31,7 +31,7 @@ def of_live_floats(nodes: list[Node], inputs: Tensors, exact: Tensors) -> Tensor
 
 
 def layers_of(
-    nodes: list[Node], exact: Tensors, actual: Tensors, tolerance: Tolerance
+    nodes: list[SimulatedNode], exact: Tensors, actual: Tensors, tolerance: Tolerance
 ) -> list[Layer]:
     """In the graph's order, each node by its worst result."""
     layers = []

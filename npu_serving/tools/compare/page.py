@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from npu_serving.tools.compare import report
-from npu_serving.tools.compare.comparison import Findings
+from npu_serving.tools.compare.comparison import ComparisonResult
 from npu_serving.tools.compare.layers import Layer, first_to_diverge
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 320, 70, 16, 44
@@ -23,7 +23,7 @@ polyline { fill: none; stroke: #2563eb; stroke-opacity: .45 } circle { fill: #25
 """
 
 
-def page(findings: Findings) -> str:
+def page(findings: ComparisonResult) -> str:
     sides = [["Reference", findings.reference], ["Candidate", findings.candidate]]
     outputs = [report.cells(each, findings) for each in findings.departures]
     parts = [

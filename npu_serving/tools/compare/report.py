@@ -4,14 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 from npu_serving.compiler.accuracy import Departure
-from npu_serving.tools.compare.comparison import Findings
+from npu_serving.tools.compare.comparison import ComparisonResult
 from npu_serving.tools.compare.layers import Layer, first_to_diverge
 
 HEADINGS = ("output", "max abs", "max rel", "cosine", "top-5", "NaN", "Inf", "verdict")
 _MOST_ROWS = 12
 
 
-def as_document(findings: Findings) -> dict[str, Any]:
+def as_document(findings: ComparisonResult) -> dict[str, Any]:
     document = {
         "model": findings.model,
         "reference": findings.reference,
@@ -43,13 +43,13 @@ def _layer(layer: Layer) -> dict[str, Any]:
     }
 
 
-def cells(each: Departure, findings: Findings) -> list[str]:
+def cells(each: Departure, findings: ComparisonResult) -> list[str]:
     verdict = each.mismatch or ("OFF" if each.objection(findings.tolerance) else "ok")
     lost = ["-", "-"] if each.mismatch else [str(each.nan), str(each.inf)]
     return [each.name, *each.cells(), *lost, verdict]
 
 
-def verdict(findings: Findings) -> str:
+def verdict(findings: ComparisonResult) -> str:
     tolerance = findings.tolerance
     cosine = f", cosine {tolerance.cosine}" if tolerance.cosine > 0 else ""
     limits = f"the tolerance (relative {tolerance.relative:g}{cosine})"
@@ -72,7 +72,7 @@ def about_layers(layers: list[Layer]) -> str:
     )
 
 
-def about_fix(findings: Findings) -> str:
+def about_fix(findings: ComparisonResult) -> str:
     assert findings.fix
     nodes, after = findings.fix.nodes, findings.fix.after
     if not (nodes and after):
@@ -82,7 +82,7 @@ def about_fix(findings: Findings) -> str:
     return f"With {kept} in fp32 the error is {worst:.3g}: {', '.join(nodes)}."
 
 
-def in_words(findings: Findings) -> str:
+def in_words(findings: ComparisonResult) -> str:
     # A decoder has two outputs for each layer.
     shown = sorted(findings.departures, key=lambda each: not each.objection(findings.tolerance))
     rows = [list(HEADINGS), *(cells(each, findings) for each in shown[:_MOST_ROWS])]

@@ -10,7 +10,7 @@ from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.tools.running import Running
-from npu_serving.tools.simulating import Graph, Run
+from npu_serving.tools.simulating import Run, SimulatedGraph
 
 
 class Side(Protocol):
@@ -27,7 +27,7 @@ class Side(Protocol):
 class Simulated:
     label, precision = "fp16, simulated on the CPU", "fp16"
 
-    def __init__(self, graph: Graph, kept: Sequence[str]) -> None:
+    def __init__(self, graph: SimulatedGraph, kept: Sequence[str]) -> None:
         self._graph, self._kept = graph, kept
         self._run: Run | None = None
 

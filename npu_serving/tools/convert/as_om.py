@@ -4,19 +4,19 @@ from npu_serving.compiler.accuracy import Departure
 from npu_serving.compiler.atc import AtcError, scratch_folder
 from npu_serving.compiler.examples import read_examples
 from npu_serving.compiler.gears_plan import is_quantised
-from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec
 from npu_serving.tools.convert import amct
 from npu_serving.tools.convert.companions import companions_in, copy_companions
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Check, Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionCheck, ConversionReport
 from npu_serving.tools.convert.staging import staged
 from npu_serving.tools.portable import write_portable
 
 
-def convert_to_om(job: Job, spec: ModelSpec, chip: str) -> Report:
+def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionReport:
     assert spec.signature
     if job.options.precision == "bf16":
         raise bad_setup("atc has no mode that is bf16 throughout; give --precision fp16 or fp32")
@@ -37,10 +37,12 @@ def convert_to_om(job: Job, spec: ModelSpec, chip: str) -> Report:
             copy_companions(spec.tokenizer, stage.path)
     precision = "int8" if calibrates else manifest["precision"]
     facts = {"chip": manifest["chip"], "gears": manifest["gears"]}
-    report = Report("a portable folder of .om files", [job.output], precision, facts=facts)
+    report = ConversionReport(
+        "a portable folder of .om files", [job.output], precision, facts=facts
+    )
     figures = manifest["accuracy"]
     report.checks.append(
-        Check(
+        ConversionCheck(
             f"its precision against its source ({figures['measured']})",
             [Departure(**each) for each in figures["outputs"]],
             "its answers would be off" if figures["verdict"] == "failed" else None,
@@ -52,7 +54,7 @@ def convert_to_om(job: Job, spec: ModelSpec, chip: str) -> Report:
             "This route has not been tried on hardware."
         )
     if cut := manifest["om"]["cut"]:
-        report.notes.append(f"It is split: {Cut(**cut)}.")
+        report.notes.append(f"It is split: {GraphSplit(**cut)}.")
     if host_cpu := manifest["om"]["host_cpu"]:
         report.notes.append(f"It loads only on an {host_cpu} host. --host_cpu chooses another.")
     report.notes.append(f"Serve it with: npu-serving serve --model {job.output}")

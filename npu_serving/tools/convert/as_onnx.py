@@ -17,8 +17,8 @@ from npu_serving.formats.prototxt import SERVER_CONFIG
 from npu_serving.tools.convert import checking, float16, onnx_files, serving_conf
 from npu_serving.tools.convert.companions import companions_in, copy_companions
 from npu_serving.tools.convert.int8 import Quantiser
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionReport
 from npu_serving.tools.convert.staging import data_file, staged
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _ADVICE = {
 }
 
 
-def convert_to_onnx(job: Job, spec: ModelSpec) -> Report:
+def convert_to_onnx(job: ConvertJob, spec: ModelSpec) -> ConversionReport:
     precision = job.options.precision or "fp32"
     if precision not in _ADVICE:
         raise bad_setup(f"--to onnx takes --precision fp32, fp16 or int8, not {precision}")
@@ -39,7 +39,7 @@ def convert_to_onnx(job: Job, spec: ModelSpec) -> Report:
         raise bad_setup("int8 needs real samples to calibrate on; give --inputs FILE.npz")
     is_file = job.output.suffix.lower() == ".onnx"
     protected = job.protected(spec.files.graph, *spec.files.weights)
-    report = Report("ONNX", [job.output], precision)
+    report = ConversionReport("ONNX", [job.output], precision)
     copies = companions_in(spec.tokenizer)
     with staged(job.output, protected, job.overwrite, is_file, copies) as stage:
         source = to_onnx(spec)
@@ -59,12 +59,12 @@ def convert_to_onnx(job: Job, spec: ModelSpec) -> Report:
 
 @dataclass
 class _Writer:
-    job: Job
+    job: ConvertJob
     spec: ModelSpec
     source: Path
     path: Path
     scratch: Path
-    report: Report
+    report: ConversionReport
 
     def fp32(self) -> None:
         reference, model = self._reference(), onnx_files.load_graph(self.source)
@@ -126,7 +126,7 @@ class _Writer:
             if is_near_without(left):
                 return
 
-    def _reference(self) -> checking.Reference | None:
+    def _reference(self) -> checking.SourceAnswers | None:
         return checking.reference_for(self.spec) if self.job.is_checked else None
 
     def _named(self) -> ModelProto:
@@ -159,7 +159,7 @@ def _add_companions(spec: ModelSpec, folder: Path) -> None:
         (folder / SERVER_CONFIG).write_text(serving_conf.as_text(spec.signature), encoding="utf-8")
 
 
-def _notes(job: Job, spec: ModelSpec, is_file: bool) -> list[str]:
+def _notes(job: ConvertJob, spec: ModelSpec, is_file: bool) -> list[str]:
     assert spec.signature
     tensors = (*spec.signature.inputs, *spec.signature.outputs)
     notes = [] if job.is_checked else [checking.UNCHECKED]

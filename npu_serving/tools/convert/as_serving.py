@@ -12,8 +12,8 @@ from npu_serving.formats import folder, onnx_graph, paddle_weights, program_desc
 from npu_serving.formats.damage import check_is_there
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.tools.convert import checking, serving_conf
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionReport
 from npu_serving.tools.convert.staging import staged
 
 
@@ -29,7 +29,7 @@ class StockFlags:
     fetch_alias_names: str | None = None
 
 
-def read_source(job: Job, flags: StockFlags) -> tuple[ModelSpec, Signature]:
+def read_source(job: ConvertJob, flags: StockFlags) -> tuple[ModelSpec, Signature]:
     """The model, and what its folders will declare. A prototxt beside it counts for nothing."""
     try:
         files, signature = _read_files(job.model, flags)
@@ -40,13 +40,15 @@ def read_source(job: Job, flags: StockFlags) -> tuple[ModelSpec, Signature]:
     return spec, serving_conf.as_stock_declares(signature, *aliases)
 
 
-def convert_to_serving(job: Job, flags: StockFlags) -> Report:
+def convert_to_serving(job: ConvertJob, flags: StockFlags) -> ConversionReport:
     spec, declared = read_source(job, flags)
     server, client = job.output / flags.serving_server, job.output / flags.serving_client
     is_one_folder = server.resolve() == client.resolve()
     if server.resolve() in client.resolve().parents or client.resolve() in server.resolve().parents:
         raise bad_setup(f"neither of {server} and {client} may lie inside the other")
-    report = Report("Paddle Serving's folders", [server] if is_one_folder else [server, client])
+    report = ConversionReport(
+        "Paddle Serving's folders", [server] if is_one_folder else [server, client]
+    )
     protected = job.protected(spec.files.graph, *spec.files.weights)
     copies = _copied_names(spec.files, flags)
     with staged(
@@ -81,7 +83,7 @@ def inference_model_to_serving(
     """The stock function, for `npu-serving run`. Like it, this replaces an earlier result."""
     if encryption:
         raise bad_setup("convert without encryption, and then run npu-serving encrypt")
-    job = Job(Path(dirname), Path(), EngineOptions(accuracy_guard="off"), overwrite=True)
+    job = ConvertJob(Path(dirname), Path(), EngineOptions(accuracy_guard="off"), overwrite=True)
     names = (model_filename, params_filename, feed_alias_names, fetch_alias_names)
     flags = StockFlags(serving_server, serving_client, *names)
     spec, declared = read_source(job, flags)
@@ -118,7 +120,7 @@ def _read_files(model: Path, flags: StockFlags) -> tuple[ModelFiles, Signature]:
 
 
 def _fill_server(
-    server: Path, spec: ModelSpec, declared: Signature, flags: StockFlags, report: Report
+    server: Path, spec: ModelSpec, declared: Signature, flags: StockFlags, report: ConversionReport
 ) -> None:
     _copy_model(spec.files, server, flags, [each.name for each in declared.outputs])
     serving_conf.write_confs(declared, server, "server")

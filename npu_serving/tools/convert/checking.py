@@ -21,7 +21,7 @@ from npu_serving.core.spec import EngineOptions, Format, ModelSpec
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.plan import Placement
 from npu_serving.formats import read_model
-from npu_serving.tools.convert.report import Check
+from npu_serving.tools.convert.report import ConversionCheck
 from npu_serving.tools.running import Running
 
 Run = Callable[[Tensors], Tensors]
@@ -30,12 +30,12 @@ _MOST_EXAMPLES = 32
 
 
 @dataclass(frozen=True)
-class Reference:
+class SourceAnswers:
     spec: ModelSpec
     examples: list[Example]
     engine: str
 
-    def check(self, what: str, run: Run, precision: str) -> Check:
+    def check(self, what: str, run: Run, precision: str) -> ConversionCheck:
         with working(f"checking {what}"):
             actual = [run(example.inputs) for example in self.examples]
         expected = [example.outputs for example in self.examples]
@@ -45,19 +45,19 @@ class Reference:
         label = f"{what} against {self.engine}, on {len(expected)} {inputs}"
         return judged(label, departures, precision, self.spec.options)
 
-    def check_onnx(self, what: str, path: Path, precision: str) -> Check:
+    def check_onnx(self, what: str, path: Path, precision: str) -> ConversionCheck:
         with _opened_onnx(path, self.spec.options) as run:
             return self.check(what, run, precision)
 
 
 def judged(
     what: str, departures: Sequence[accuracy.Departure], precision: str, options: EngineOptions
-) -> Check:
+) -> ConversionCheck:
     tolerance = accuracy.tolerance_for(precision, options.accuracy_tolerance)
-    return Check(what, departures, accuracy.objection(departures, tolerance))
+    return ConversionCheck(what, departures, accuracy.objection(departures, tolerance))
 
 
-def enforce(checks: Sequence[Check], options: EngineOptions, advice: str = "") -> None:
+def enforce(checks: Sequence[ConversionCheck], options: EngineOptions, advice: str = "") -> None:
     for check in checks:
         if check.objection and options.accuracy_guard == "enforce":
             raise bad_setup(
@@ -66,7 +66,7 @@ def enforce(checks: Sequence[Check], options: EngineOptions, advice: str = "") -
             )
 
 
-def reference_for(spec: ModelSpec) -> Reference:
+def reference_for(spec: ModelSpec) -> SourceAnswers:
     assert spec.signature
     samples = spec.options.accuracy_inputs
     sets = candidates(spec.signature, roomy_shapes(spec.signature))
@@ -75,7 +75,7 @@ def reference_for(spec: ModelSpec) -> Reference:
         sets = iter([given[:: -(-len(given) // _MOST_EXAMPLES)]])
     with working(f"running {spec.name} as it is"), opened(spec) as (run, engine):
         try:
-            return Reference(spec, first_taken(sets, run), engine)
+            return SourceAnswers(spec, first_taken(sets, run), engine)
         except ServingError as error:
             if error.cause not in (Cause.ENGINE, Cause.INVALID_INPUT):
                 raise

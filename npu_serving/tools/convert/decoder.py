@@ -6,12 +6,12 @@ from npu_serving.compiler.to_onnx import MODEL_FILE
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.shares import Checkpoint
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 from npu_serving.tools.convert.companions import companions_in, copy_companions
 from npu_serving.tools.convert.decoder_check import check_decoder
 from npu_serving.tools.convert.decoder_graph import GrowingDecoder
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionReport
 from npu_serving.tools.convert.staging import data_file, staged
 
 _OPSETS = {"fp32": 13, "fp16": 13, "int8": 21}
@@ -25,18 +25,18 @@ def export_decoder(source: Path, folder: Path, precision: str) -> Path:
     checkpoint, path = Checkpoint(source, []), folder / MODEL_FILE
     folder.mkdir(parents=True, exist_ok=True)
     with working(f"writing the decoder's graph in {precision}"), data_file(path).open("wb") as data:
-        sketch = Sketch(data, _OPSETS[precision])
+        sketch = GraphBuilder(data, _OPSETS[precision])
         GrowingDecoder(sketch, checkpoint, precision).draw()
     sketch.save(path)
     copy_companions(source, folder)
     return path
 
 
-def convert_decoder_to_onnx(job: Job, source: Path) -> Report:
+def convert_decoder_to_onnx(job: ConvertJob, source: Path) -> ConversionReport:
     if job.output.suffix.lower() == ".onnx":
         raise bad_setup("a decoder has its weights and tokenizer beside it; give -o a folder")
     precision = job.options.precision or "fp32"
-    report = Report("ONNX with a KV cache", [job.output], precision)
+    report = ConversionReport("ONNX with a KV cache", [job.output], precision)
     copies = companions_in(source)
     with staged(job.output, job.protected(source), job.overwrite, copies=copies) as stage:
         export_decoder(source, stage.path, precision)

@@ -10,13 +10,13 @@ from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.architecture import read_architecture
-from npu_serving.generation.loader import Lander
+from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.text.tokenizer import Tokenizer
-from npu_serving.generation.worker.jobs import Row
+from npu_serving.generation.worker.jobs import StepRow
 from npu_serving.tools.convert import checking
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionReport
 
 _TEXT = (
     "The harbour froze early that year, so the boats stayed in and the 40 families of the town "
@@ -26,7 +26,7 @@ _TOKENS, _STEPS = 32, 8
 
 
 def check_decoder(
-    job: Job, source: Path, export: Path | None, scratch: Path, report: Report
+    job: ConvertJob, source: Path, export: Path | None, scratch: Path, report: ConversionReport
 ) -> None:
     """With no `export`, it checks the server's own graph in the report's precision."""
     if not job.is_checked:
@@ -58,7 +58,7 @@ def _prompt(source: Path) -> list[int]:
 def _logits(model: Path, options: EngineOptions, tokens: list[int]) -> list[Tensors]:
     plan = LanguagePlan("the decoder", model, LanguageOptions(max_streams=1), options)
     first = max(len(tokens) - _STEPS, 1)
-    rows = [Row(0, tokens[:first], 0, None)]
-    rows += [Row(0, [tokens[at]], at, None) for at in range(first, len(tokens))]
-    with closing(Lander(plan).land("cpu").open()) as decoder:
+    rows = [StepRow(0, tokens[:first], 0, None)]
+    rows += [StepRow(0, [tokens[at]], at, None) for at in range(first, len(tokens))]
+    with closing(DecoderLoader(plan).land("cpu").open()) as decoder:
         return [{"logits": decoder.start([row]).result().copy()} for row in rows]

@@ -4,9 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from npu_serving.generation.checkpoint.shares import Checkpoint, Share
+from npu_serving.generation.checkpoint.shares import Checkpoint, WeightShard
 from npu_serving.generation.graph.arithmetic import Arithmetic
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 
 _BATCH, _NEW = "batch_size", "sequence_length"
 _PAST, _ALL = "past_sequence_length", "total_sequence_length"
@@ -15,9 +15,9 @@ _ROWS_AT_ONCE = 4096
 
 
 class GrowingDecoder:
-    def __init__(self, sketch: Sketch, checkpoint: Checkpoint, precision: str) -> None:
+    def __init__(self, sketch: GraphBuilder, checkpoint: Checkpoint, precision: str) -> None:
         self._sketch, self._op, self._checkpoint = sketch, sketch.op, checkpoint
-        self._shape, self._share = checkpoint.shape, Share(checkpoint, 0, 1)
+        self._shape, self._share = checkpoint.shape, WeightShard(checkpoint, 0, 1)
         self._is_int8 = precision == "int8"
         self._math = Arithmetic(sketch, precision == "fp16", self._is_int8, self._shape.epsilon)
         self._tokens = sketch.input("input_ids", np.int64, (_BATCH, _NEW))

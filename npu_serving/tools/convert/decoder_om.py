@@ -6,21 +6,23 @@ from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.generation.graph.building import KIND
-from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.options import LanguageOptions
 from npu_serving.tools.card_decoder import CardDecoder
 from npu_serving.tools.convert.decoder_check import check_decoder
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionReport
 from npu_serving.tools.convert.staging import staged
 
 
 def convert_decoder_to_om(
-    job: Job, source: Path, language: LanguageOptions, chip: str, toolkit: Toolkit
-) -> Report:
+    job: ConvertJob, source: Path, language: LanguageOptions, chip: str, toolkit: Toolkit
+) -> ConversionReport:
     decoder = CardDecoder(job.model.name, source, language, job.options)
     layout = decoder.layout
-    report = Report("a cache of .om files", [job.output], layout.precision, facts={"chip": chip})
+    report = ConversionReport(
+        "a cache of .om files", [job.output], layout.precision, facts={"chip": chip}
+    )
     with staged(job.output, job.protected(source), job.overwrite) as stage:
         if layout.precision != "fp32":
             check_decoder(job, source, None, stage.scratch, report)
@@ -35,7 +37,7 @@ def convert_decoder_to_om(
     return report
 
 
-def _command(job: Job, layout: Layout, language: LanguageOptions) -> str:
+def _command(job: ConvertJob, layout: DecoderLayout, language: LanguageOptions) -> str:
     words = ["npu-serving", "serve", "--model", job.model, "--use_ascend_cl"]
     words += ["--cache_dir", job.output, "--precision", layout.precision]
     sizes = {"max_context": layout.context, "max_streams": layout.slots}

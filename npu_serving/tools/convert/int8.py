@@ -81,7 +81,7 @@ class Quantiser:
             quantize_static(
                 self._folded,
                 draft,
-                _Reader(self._samples),
+                _CalibrationReader(self._samples),
                 op_types_to_quantize=list(_OPERATORS),
                 nodes_to_quantize=list(names),
                 per_channel=True,
@@ -111,7 +111,7 @@ class Quantiser:
         _session(source, options)
 
 
-class _Reader:
+class _CalibrationReader:
     def __init__(self, samples: Sequence[Tensors]) -> None:
         self._samples = iter(samples)
 

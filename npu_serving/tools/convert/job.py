@@ -7,7 +7,7 @@ from npu_serving.core.spec import EngineOptions
 
 
 @dataclass(frozen=True)
-class Job:
+class ConvertJob:
     model: Path
     output: Path
     options: EngineOptions

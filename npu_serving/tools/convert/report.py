@@ -9,7 +9,7 @@ from npu_serving.compiler.accuracy import Departure
 
 
 @dataclass(frozen=True)
-class Check:
+class ConversionCheck:
     what: str
     """The two things that were compared, and on what."""
     outputs: Sequence[Departure]
@@ -17,11 +17,11 @@ class Check:
 
 
 @dataclass
-class Report:
+class ConversionReport:
     form: str
     outputs: list[Path]
     precision: str | None = None
-    checks: list[Check] = field(default_factory=list)
+    checks: list[ConversionCheck] = field(default_factory=list)
     facts: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

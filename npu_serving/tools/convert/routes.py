@@ -14,22 +14,22 @@ from npu_serving.tools.convert.as_om import convert_to_om
 from npu_serving.tools.convert.as_onnx import convert_to_onnx
 from npu_serving.tools.convert.decoder import convert_decoder_to_onnx
 from npu_serving.tools.convert.decoder_om import convert_decoder_to_om
-from npu_serving.tools.convert.job import Job
-from npu_serving.tools.convert.report import Report
+from npu_serving.tools.convert.job import ConvertJob
+from npu_serving.tools.convert.report import ConversionReport
 
 log = logging.getLogger(__name__)
 
 _CHIP = re.compile(r"Ascend\d[\w-]*")
 
 
-def to_onnx(job: Job) -> Report:
+def to_onnx(job: ConvertJob) -> ConversionReport:
     source = _read(job)
     if isinstance(source, Path):
         return convert_decoder_to_onnx(job, source)
     return convert_to_onnx(job, source)
 
 
-def to_om(job: Job, chip: str, language: LanguageOptions) -> Report:
+def to_om(job: ConvertJob, chip: str, language: LanguageOptions) -> ConversionReport:
     if not _CHIP.fullmatch(chip):
         raise bad_setup(f"--soc_version is a chip's full name, such as Ascend310P3, not {chip!r}")
     if job.output.suffix.lower() in (".om", ".onnx"):
@@ -42,7 +42,7 @@ def to_om(job: Job, chip: str, language: LanguageOptions) -> Report:
     return convert_to_om(job, source, chip)
 
 
-def _read(job: Job) -> ModelSpec | Path:
+def _read(job: ConvertJob) -> ModelSpec | Path:
     """A decoder is given as its folder."""
     kind, path = classify(fetch(job.model))
     if kind is Kind.EXPORTED:

@@ -16,7 +16,7 @@ _OF_A_RESULT = re.compile(
 )
 
 
-class Stage(NamedTuple):
+class StagedOutput(NamedTuple):
     path: Path
     """The result: an empty folder, or a file that is yet to be written."""
     scratch: Path
@@ -34,7 +34,7 @@ def staged(
     overwrite: bool,
     is_file: bool = False,
     copies: Collection[str] = (),
-) -> Iterator[Stage]:
+) -> Iterator[StagedOutput]:
     """`copies` names the files that a folder takes from its source, which may be replaced too."""
     target = Path(os.path.realpath(output.expanduser()))
     places = [data_file(target), target] if is_file else [target]
@@ -46,7 +46,7 @@ def staged(
             new, old, scratch = (Path(hidden, name) for name in ("new", "old", "scratch"))
             for folder in (new, old, scratch, *([] if is_file else [new / target.name])):
                 folder.mkdir()
-            yield Stage(new / target.name, scratch)
+            yield StagedOutput(new / target.name, scratch)
             _check(places, protected, overwrite, is_file, copies)  # Minutes may have passed.
             target.parent.mkdir(parents=True, exist_ok=True)
             _swap(places, new, old)

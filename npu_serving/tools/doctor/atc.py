@@ -15,7 +15,7 @@ from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.children import Finished, run_child
 from npu_serving.core.errors import one_line
 from npu_serving.devices.causes import own_words
-from npu_serving.tools.doctor.check import Check
+from npu_serving.tools.doctor.check import DoctorCheck
 
 _SECONDS = 60.0
 _PYTHON = "atc's Python"
@@ -42,52 +42,54 @@ class Interpreter:
     compiler_fault: str | None
 
 
-def check_atc(toolkit: Toolkit | None) -> Check:
+def check_atc(toolkit: Toolkit | None) -> DoctorCheck:
     if toolkit is None:
-        return Check("atc", "skip", "there is no CANN")
+        return DoctorCheck("atc", "skip", "there is no CANN")
     if toolkit.atc is None:
         detail = "not installed, so only an .om that is supplied or cached can run on a card"
-        return Check("atc", "warn", detail, "to compile here, install the CANN toolkit")
+        return DoctorCheck("atc", "warn", detail, "to compile here, install the CANN toolkit")
     finished = _run(toolkit, [toolkit.atc, "--help"])
     # Only these statuses show that it did not start; one for `--help` is not documented.
     if finished.timed_out or finished.status < 0 or finished.status in _CANNOT_RUN:
         detail = f"{toolkit.atc} {finished.ending}: {own_words(finished.stdout + finished.stderr)}"
-        return Check("atc", "fail", detail, "install what it names, or the CANN toolkit again")
+        return DoctorCheck(
+            "atc", "fail", detail, "install what it names, or the CANN toolkit again"
+        )
     operators = toolkit.environment()["ASCEND_OPP_PATH"]
     if not os.access(operators, os.R_OK):
         fix = "install the chip's ops package, or correct ASCEND_OPP_PATH"
-        return Check("atc", "warn", f"its operators are not in {operators}", fix)
-    return Check("atc", "ok", str(toolkit.atc))
+        return DoctorCheck("atc", "warn", f"its operators are not in {operators}", fix)
+    return DoctorCheck("atc", "ok", str(toolkit.atc))
 
 
-def check_atc_python(toolkit: Toolkit | None) -> Check:
+def check_atc_python(toolkit: Toolkit | None) -> DoctorCheck:
     if toolkit is None or toolkit.atc is None:
-        return Check(_PYTHON, "skip", "there is no atc")
+        return DoctorCheck(_PYTHON, "skip", "there is no atc")
     path = shutil.which("python3", path=toolkit.compiler_environment().get("PATH"))
     if path is None:
-        return Check(_PYTHON, "fail", "there is no python3 on PATH", _OTHER_PYTHON)
+        return DoctorCheck(_PYTHON, "fail", "there is no python3 on PATH", _OTHER_PYTHON)
     finished = _run(toolkit, [path, _PROBE, *_MODULES])
     if not (report := re.search(r"^report: (\{.*\})$", finished.stdout, re.MULTILINE)):
         detail = f"{path} {finished.ending}: {own_words(finished.stderr)}"
-        return Check(_PYTHON, "fail", detail, _OTHER_PYTHON)
+        return DoctorCheck(_PYTHON, "fail", detail, _OTHER_PYTHON)
     return judge_interpreter(Interpreter(path, **json.loads(report[1])), toolkit.version)
 
 
-def check_atc_libpython(toolkit: Toolkit | None) -> Check:
+def check_atc_libpython(toolkit: Toolkit | None) -> DoctorCheck:
     """Opens Python's shared library in the places where `atc` looks, and in the same order."""
     if toolkit is None or toolkit.atc is None:
-        return Check(_LIBRARY, "skip", "there is no atc")
+        return DoctorCheck(_LIBRARY, "skip", "there is no atc")
     version = re.search(r"Python (3\.\d+)", _run(toolkit, ["python3", "-V"]).stdout)
     if not version:
-        return Check(_LIBRARY, "skip", "there is no python3 that runs")
+        return DoctorCheck(_LIBRARY, "skip", "there is no python3 that runs")
     name = f"libpython{version[1]}{'m' * (version[1] == '3.7')}.so.1.0"
     prefixes = _run(toolkit, ["python3-config", "--prefix"]).stdout.splitlines()
     for library in (*(f"{prefix}/lib/{name}" for prefix in prefixes), name):
         # A Python process could not tell, since it may have the library loaded already.
         loaded = _run(toolkit, ["sh", "-c", _PRELOAD, library])
         if not loaded.status and name not in loaded.stderr:
-            return Check(_LIBRARY, "ok", f"{library} loads")
-    return Check(
+            return DoctorCheck(_LIBRARY, "ok", f"{library} loads")
+    return DoctorCheck(
         _LIBRARY,
         "fail",
         f"atc embeds Python, and cannot load {name}: {one_line(loaded.stderr, 200)}",
@@ -96,7 +98,7 @@ def check_atc_libpython(toolkit: Toolkit | None) -> Check:
     )
 
 
-def judge_interpreter(found: Interpreter, cann_version: str) -> Check:
+def judge_interpreter(found: Interpreter, cann_version: str) -> DoctorCheck:
     is_old = (release(cann_version) or _MODERN_CANN)[:2] < _MODERN_CANN
     unmet = re.findall(r"No module named '(\w+)", found.compiler_fault or "")
     packages = list(dict.fromkeys(_PACKAGE_OF.get(m, m) for m in (*found.missing, *unmet)))
@@ -114,10 +116,10 @@ def judge_interpreter(found: Interpreter, cann_version: str) -> Check:
         faults.append(f"cannot import the toolkit's tbe ({one_line(found.compiler_fault, 200)})")
     shown = f"{found.path} ({found.python[0]}.{found.python[1]})"
     if not faults:
-        return Check(_PYTHON, "ok", shown)
+        return DoctorCheck(_PYTHON, "ok", shown)
     # Our lists are a guide; what the toolkit's own package does is proof.
     is_certain = found.compiler_fault or (found.has_compiler and found.missing)
-    return Check(
+    return DoctorCheck(
         _PYTHON,
         "fail" if is_certain else "warn",
         f"{shown} {'; '.join(faults)}",

@@ -12,7 +12,7 @@ from npu_serving.devices.causes import own_words
 from npu_serving.devices.probe import ask, folders
 from npu_serving.devices.sources import RUNTIME_SECONDS
 from npu_serving.tools.doctor import versions
-from npu_serving.tools.doctor.check import Check, Status
+from npu_serving.tools.doctor.check import DoctorCheck, Status
 from npu_serving.tools.doctor.host import DRIVER
 
 _NAME = "libraries"
@@ -21,7 +21,7 @@ _STUB_FOLDERS = {"devlib", "stub"}
 _DRIVER_LIBRARY = re.compile(r"\blib(ascend_hal|c_sec|drv\w*|devmmap|mmpa|slog)\.so")
 
 
-def check_toolkit(toolkit: Toolkit | None) -> Check:
+def check_toolkit(toolkit: Toolkit | None) -> DoctorCheck:
     if toolkit:
         version = None if toolkit.version == UNKNOWN_VERSION else toolkit.version
         kind = "toolkit" if toolkit.atc else "run time only"
@@ -30,10 +30,10 @@ def check_toolkit(toolkit: Toolkit | None) -> Check:
     for place in places:
         if os.access(place, os.F_OK) and not os.access(place, os.R_OK | os.X_OK):
             fix = "join the folder's group, or install CANN again with --install-for-all"
-            return Check("CANN", "fail", f"this user may not read {place}", fix)
+            return DoctorCheck("CANN", "fail", f"this user may not read {place}", fix)
     named = os.environ.get("ASCEND_HOME_PATH")
     where = f"{named} (ASCEND_HOME_PATH), " if named else ""
-    return Check(
+    return DoctorCheck(
         "CANN",
         "fail",
         f"no toolkit or nnrt in {where}{_ROOT} or ~/Ascend",
@@ -41,31 +41,31 @@ def check_toolkit(toolkit: Toolkit | None) -> Check:
     )
 
 
-def check_features(toolkit: Toolkit | None) -> Check:
+def check_features(toolkit: Toolkit | None) -> DoctorCheck:
     name = "CANN features"
     if toolkit is None:
-        return Check(name, "skip", "there is no CANN")
+        return DoctorCheck(name, "skip", "there is no CANN")
     missing = [feature for feature in FEATURES if feature.is_missing_from(toolkit.version)]
     listed = "; ".join(f"{each.oldest} for {each.name}" for each in missing or FEATURES)
     if missing:
         detail = f"{toolkit.version} is too old for some; they need {listed}"
-        return Check(name, "warn", detail, versions.CANN.fix)
+        return DoctorCheck(name, "warn", detail, versions.CANN.fix)
     status: Status = "ok" if is_cann_release(toolkit.version) else "skip"
-    return Check(name, status, f"the oldest releases are {listed}")
+    return DoctorCheck(name, status, f"the oldest releases are {listed}")
 
 
-def check_libraries(toolkit: Toolkit | None) -> Check:
+def check_libraries(toolkit: Toolkit | None) -> DoctorCheck:
     """Loads AscendCL as a worker would, and sees what came in with it."""
     if toolkit is None:
-        return Check(_NAME, "skip", "there is no CANN")
+        return DoctorCheck(_NAME, "skip", "there is no CANN")
     module, env = "npu_serving.tools.doctor.library_probe", toolkit.environment()
     try:
         found = ask("loading", module, timeout=RUNTIME_SECONDS, env=env, explain=own_words)
     except ServingError as error:
-        return Check(_NAME, "fail", error.message, _load_fix(error.message, toolkit))
+        return DoctorCheck(_NAME, "fail", error.message, _load_fix(error.message, toolkit))
     if found["lacking"]:
         detail = f"AscendCL lacks {', '.join(found['lacking'])}"
-        return Check(_NAME, "fail", detail, versions.CANN.fix)
+        return DoctorCheck(_NAME, "fail", detail, versions.CANN.fix)
     return _judge([Path(path) for path in found["loaded"]], toolkit)
 
 
@@ -78,17 +78,17 @@ def _load_fix(message: str, toolkit: Toolkit) -> str:
     return f"install CANN again in {toolkit.home}, for {os.uname().machine}"
 
 
-def _judge(loaded: Sequence[Path], toolkit: Toolkit) -> Check:
+def _judge(loaded: Sequence[Path], toolkit: Toolkit) -> DoctorCheck:
     for library in loaded:
         if _STUB_FOLDERS & set(library.parts):
             detail = f"{library} is a stub for linking, and hides the real library"
-            return Check(_NAME, "fail", detail, _remove(library))
+            return DoctorCheck(_NAME, "fail", detail, _remove(library))
     runtime = next((path for path in loaded if path.name.startswith("libascendcl")), None)
     # `latest` is a folder of links into its siblings.
     if runtime and not runtime.is_relative_to(toolkit.home.resolve().parent):
         detail = f"{runtime} is not of the CANN in {toolkit.home}"
-        return Check(_NAME, "warn", detail, _remove(runtime))
-    return Check(_NAME, "ok", f"{runtime or 'AscendCL'} loads, with every call that we use")
+        return DoctorCheck(_NAME, "warn", detail, _remove(runtime))
+    return DoctorCheck(_NAME, "ok", f"{runtime or 'AscendCL'} loads, with every call that we use")
 
 
 def _remove(library: Path) -> str:

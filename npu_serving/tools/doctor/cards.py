@@ -5,20 +5,20 @@ from typing import Literal
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.devices.placement import choose_from
-from npu_serving.tools.doctor.check import Check
+from npu_serving.tools.doctor.check import DoctorCheck
 from npu_serving.tools.doctor.driver import SEE_DOCKER_RUN
-from npu_serving.tools.doctor.host import Host
+from npu_serving.tools.doctor.host import HostFacts
 
 Wanted = tuple[int, ...] | Literal["all", "auto"] | None
 
 _ASK_HEALTH = "`npu-smi info -t health -i CARD` gives the fault"
 
 
-def check_cards(host: Host, wanted: Wanted = None) -> Check:
+def check_cards(host: HostFacts, wanted: Wanted = None) -> DoctorCheck:
     try:
         choose_from(host.survey, wanted or "all")
     except ServingError as error:
-        return Check("cards", "fail", error.message, _fix(host, error))
+        return DoctorCheck("cards", "fail", error.message, _fix(host, error))
     cards = host.survey.cards
     ids = ", ".join("?" if card.id is None else str(card.id) for card in cards)
     kinds = Counter(card.soc_version or card.name or "unnamed" for card in cards)
@@ -27,11 +27,11 @@ def check_cards(host: Host, wanted: Wanted = None) -> Check:
         detail += f"; {len(host.survey.hidden)} more hidden, because {'; '.join(reasons)}"
     if unwell := [card for card in cards if (card.health or "OK").upper() != "OK"]:
         health = ", ".join(f"{card.health} on card {card.card}" for card in unwell)
-        return Check("cards", "warn", f"{detail}; health is {health}", _ASK_HEALTH)
-    return Check("cards", "ok", detail)
+        return DoctorCheck("cards", "warn", f"{detail}; health is {health}", _ASK_HEALTH)
+    return DoctorCheck("cards", "ok", detail)
 
 
-def _fix(host: Host, error: ServingError) -> str:
+def _fix(host: HostFacts, error: ServingError) -> str:
     if error.cause is Cause.BAD_SETUP:
         return "name a card that `npu-serving devices` lists, or give the container its --device"
     if host.works:

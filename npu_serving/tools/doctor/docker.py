@@ -11,7 +11,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.devices import cuda
 from npu_serving.devices.placement import choose_from
 from npu_serving.tools.doctor.cards import Wanted
-from npu_serving.tools.doctor.host import CONTROL_NODES, DRIVER, DRIVER_EXTRAS, NPU_SMI, Host
+from npu_serving.tools.doctor.host import CONTROL_NODES, DRIVER, DRIVER_EXTRAS, NPU_SMI, HostFacts
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _TAGS = {
 _Words = list[str]
 
 
-def docker_run(host: Host, wanted: Wanted, model: Path | None, image: str | None) -> str:
+def docker_run(host: HostFacts, wanted: Wanted, model: Path | None, image: str | None) -> str:
     """Quoted for a shell, an option a line."""
     if host.has_ascend or wanted:
         ids, names = _cards(host, wanted)
@@ -64,7 +64,7 @@ def image_for(names: Sequence[str]) -> str:
     return f"npu-serving:{tags.pop()}"
 
 
-def _cards(host: Host, wanted: Wanted) -> tuple[Sequence[int], list[str]]:
+def _cards(host: HostFacts, wanted: Wanted) -> tuple[Sequence[int], list[str]]:
     """Their physical numbers and names. The image brings CANN, so the host needs none."""
     cards = host.survey.cards or list(host.survey.hidden)
     if not cards or any(card.id is None for card in cards):
@@ -79,7 +79,7 @@ def _cards(host: Host, wanted: Wanted) -> tuple[Sequence[int], list[str]]:
     return ids, [card.name for card in cards if card.name and card.id in ids]
 
 
-def _devices(host: Host, ids: Sequence[int]) -> list[_Words]:
+def _devices(host: HostFacts, ids: Sequence[int]) -> list[_Words]:
     # Docker refuses a node that is not there, and boards differ in which they have.
     control = [node.path for node in host.nodes if not node.is_card] or CONTROL_NODES
     paths = [*(f"/dev/davinci{number}" for number in ids), *control]
@@ -88,7 +88,7 @@ def _devices(host: Host, ids: Sequence[int]) -> list[_Words]:
     return [*(["--device", path] for path in paths), *groups]
 
 
-def _driver_mounts(host: Host) -> list[_Words]:
+def _driver_mounts(host: HostFacts) -> list[_Words]:
     """Only what exists, since Docker makes a folder in place of a missing file."""
     mounts = {DRIVER: host.driver or DRIVER}
     if host.npu_smi or not host.driver:

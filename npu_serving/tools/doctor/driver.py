@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from npu_serving.tools.doctor import versions
-from npu_serving.tools.doctor.check import Check, Status
-from npu_serving.tools.doctor.host import CONTROL_NODES, DRIVER, NPU_SMI, Host, Node
+from npu_serving.tools.doctor.check import DoctorCheck, Status
+from npu_serving.tools.doctor.host import CONTROL_NODES, DRIVER, NPU_SMI, DeviceNode, HostFacts
 
 SEE_DOCKER_RUN = "`npu-serving doctor --docker-run` on the host prints all that a container needs"
 
@@ -13,7 +13,7 @@ _INSTALL = "on the host, install the Ascend driver and firmware, and reboot"
 _RELOAD = "on the host, dmesg says why the driver did not load; a new kernel needs it built again"
 
 
-def check_nodes(host: Host, named: Sequence[int] = ()) -> Check:
+def check_nodes(host: HostFacts, named: Sequence[int] = ()) -> DoctorCheck:
     present = [node.path for node in host.nodes]
     cards = [f"/dev/davinci{number}" for number in named]
     if not cards and not any(node.is_card for node in host.nodes):
@@ -21,32 +21,34 @@ def check_nodes(host: Host, named: Sequence[int] = ()) -> Check:
         cards = known or ["/dev/davinciN"]
     missing = [path for path in (*cards, *CONTROL_NODES) if path not in present]
     if not missing:
-        return Check("device nodes", "ok", ", ".join(present))
+        return DoctorCheck("device nodes", "ok", ", ".join(present))
     detail = f"missing: {', '.join(missing)}"
     if host.pci_chips and not present:
         detail += f" (Ascend chips on the PCI bus: {host.pci_chips})"
     fix = "in a container, add " + " ".join(f"--device {path}" for path in missing)
     if not present:
         fix += f"; {_RELOAD if host.driver else _INSTALL}"
-    return Check("device nodes", _gravity(host), detail, fix)
+    return DoctorCheck("device nodes", _gravity(host), detail, fix)
 
 
-def check_permissions(host: Host) -> Check:
+def check_permissions(host: HostFacts) -> DoctorCheck:
     if not host.nodes:
-        return Check("permissions", "skip", "there is no device node")
+        return DoctorCheck("permissions", "skip", "there is no device node")
     denied = [node for node in host.nodes if not node.is_usable]
     if not denied:
         groups = ", ".join(dict.fromkeys(f"{node.group} ({node.gid})" for node in host.nodes))
-        return Check("permissions", "ok", f"this user may use every node; their group is {groups}")
+        return DoctorCheck(
+            "permissions", "ok", f"this user may use every node; their group is {groups}"
+        )
     first = denied[0]
     detail = (
         f"this user may not read and write {', '.join(node.path for node in denied)} "
         f"(group {first.group}, mode {first.mode:o})"
     )
-    return Check("permissions", _gravity(host), detail, _permission_fix(denied))
+    return DoctorCheck("permissions", _gravity(host), detail, _permission_fix(denied))
 
 
-def _permission_fix(denied: Sequence[Node]) -> str:
+def _permission_fix(denied: Sequence[DeviceNode]) -> str:
     first = denied[0]
     if first.mode & _GROUP_READ_WRITE != _GROUP_READ_WRITE:
         return "on the host: sudo chmod g+rw " + " ".join(node.path for node in denied)
@@ -61,29 +63,29 @@ def _permission_fix(denied: Sequence[Node]) -> str:
     )
 
 
-def check_driver(host: Host) -> Check:
+def check_driver(host: HostFacts) -> DoctorCheck:
     # An npu-smi that runs has found the driver, wherever it is.
     if host.driver or (host.npu_smi and not host.npu_smi.fault):
         where = f" in {host.driver}" if host.driver else ""
         return versions.DRIVER.check(host.driver_version, where)
     fix = f"in a container, add -v {DRIVER}:{DRIVER}:ro; {_INSTALL}"
-    return Check("driver", _gravity(host), f"not found in {DRIVER}", fix)
+    return DoctorCheck("driver", _gravity(host), f"not found in {DRIVER}", fix)
 
 
-def check_npu_smi(host: Host) -> Check:
+def check_npu_smi(host: HostFacts) -> DoctorCheck:
     """Never a failure of its own: models run without it."""
     if host.npu_smi is None:
         fix = (
             f"in a container, add -v {NPU_SMI}:{NPU_SMI}:ro (the host's may be in "
             "/usr/local/sbin); on the host, it comes with the driver"
         )
-        return Check("npu-smi", "warn", "not found", fix)
+        return DoctorCheck("npu-smi", "warn", "not found", fix)
     if host.npu_smi.fault:
         fix = "run `npu-smi info` on the host; if it works there, " + SEE_DOCKER_RUN
-        return Check("npu-smi", "warn", host.npu_smi.fault, fix)
-    return Check("npu-smi", "ok", host.npu_smi.path)
+        return DoctorCheck("npu-smi", "warn", host.npu_smi.fault, fix)
+    return DoctorCheck("npu-smi", "ok", host.npu_smi.path)
 
 
-def _gravity(host: Host) -> Status:
+def _gravity(host: HostFacts) -> Status:
     """Boards differ in what they need, so AscendCL has the last word."""
     return "warn" if host.works else "fail"

@@ -8,15 +8,15 @@ from functools import partial
 from npu_serving.core.spec import default_cache_dir
 from npu_serving.tools.doctor import atc, cann, driver, system
 from npu_serving.tools.doctor.cards import Wanted, check_cards
-from npu_serving.tools.doctor.check import Check
+from npu_serving.tools.doctor.check import DoctorCheck
 from npu_serving.tools.doctor.gpu import check_gpu
-from npu_serving.tools.doctor.host import Host
+from npu_serving.tools.doctor.host import HostFacts
 from npu_serving.tools.doctor.paddle import check_paddle
 
 
-def examine(host: Host, wanted: Wanted = None) -> list[Check]:
+def examine(host: HostFacts, wanted: Wanted = None) -> list[DoctorCheck]:
     # These start children, and any of them may take its whole time limit.
-    slow: list[Callable[[], Check]] = [
+    slow: list[Callable[[], DoctorCheck]] = [
         partial(cann.check_libraries, host.toolkit),
         partial(atc.check_atc, host.toolkit),
         partial(atc.check_atc_python, host.toolkit),
@@ -50,7 +50,7 @@ def examine(host: Host, wanted: Wanted = None) -> list[Check]:
     ]
 
 
-def best_device(checks: Sequence[Check], host: Host) -> str:
+def best_device(checks: Sequence[DoctorCheck], host: HostFacts) -> str:
     """The first of npu, gpu and cpu that a model could use."""
     statuses = {check.name: check.status for check in checks}
     if host.works and statuses["cards"] != "fail":

@@ -25,7 +25,7 @@ _ASCEND_PCI_IDS = {"0xd100", "0xd500", "0xd801", "0xd802", "0xd803", "0xd806"}
 
 
 @dataclass(frozen=True)
-class Node:
+class DeviceNode:
     path: str
     gid: int
     group: str
@@ -52,9 +52,9 @@ class NpuSmi:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostFacts:
     survey: Survey = field(default_factory=lambda: Survey([], {}, NO_ASCEND))
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
     pci_chips: int = 0
     """The bus shows them even with no driver, and in a container that was given none."""
     driver: str | None = None
@@ -72,12 +72,12 @@ class Host:
         return bool(self.survey.problem != NO_ASCEND or self.nodes or self.pci_chips or self.driver)
 
 
-def read_host(root: Path = Path("/")) -> Host:
+def read_host(root: Path = Path("/")) -> HostFacts:
     with ThreadPoolExecutor(1, "doctor") as pool:
         surveyed = pool.submit(survey)
         npu_smi = _run_npu_smi()
     driver = _find_driver(root)
-    return Host(
+    return HostFacts(
         survey=surveyed.result(),
         nodes=_nodes(root),
         pci_chips=_count_pci_chips(root),
@@ -101,19 +101,19 @@ def _run_npu_smi() -> NpuSmi | None:
     return NpuSmi(path, output)
 
 
-def _nodes(root: Path) -> tuple[Node, ...]:
+def _nodes(root: Path) -> tuple[DeviceNode, ...]:
     cards = (f"/dev/davinci{number}" for number in sources.device_nodes(root / "dev"))
     return tuple(_node(root, path) for path in (*cards, *CONTROL_NODES) if _exists(root, path))
 
 
-def _node(root: Path, path: str) -> Node:
+def _node(root: Path, path: str) -> DeviceNode:
     status = _under(root, path).stat()
     group = str(status.st_gid)
     with suppress(KeyError):
         group = grp.getgrgid(status.st_gid).gr_name
     is_usable = os.access(_under(root, path), os.R_OK | os.W_OK)
     is_member = status.st_gid in (os.getegid(), *os.getgroups())
-    return Node(path, status.st_gid, group, status.st_mode & 0o777, is_usable, is_member)
+    return DeviceNode(path, status.st_gid, group, status.st_mode & 0o777, is_usable, is_member)
 
 
 def _count_pci_chips(root: Path) -> int:

@@ -16,9 +16,9 @@ from typing import Any
 
 from npu_serving import __version__
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.tools.doctor.check import Check
+from npu_serving.tools.doctor.check import DoctorCheck
 from npu_serving.tools.doctor.examine import best_device
-from npu_serving.tools.doctor.host import Host, setting
+from npu_serving.tools.doctor.host import HostFacts, setting
 from npu_serving.tools.doctor.logs import recent_logs
 from npu_serving.tools.doctor.scrub import scrub
 from npu_serving.tools.doctor.system import glibc_version
@@ -38,7 +38,9 @@ _VARIABLES = (
 )
 
 
-def as_json(host: Host, checks: Sequence[Check], docker_run: str | None) -> dict[str, Any]:
+def as_json(
+    host: HostFacts, checks: Sequence[DoctorCheck], docker_run: str | None
+) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "ok": all(check.status != "fail" for check in checks),
@@ -50,7 +52,7 @@ def as_json(host: Host, checks: Sequence[Check], docker_run: str | None) -> dict
     }
 
 
-def _versions(host: Host) -> dict[str, str | None]:
+def _versions(host: HostFacts) -> dict[str, str | None]:
     versions = {
         "npu-serving": __version__,
         "os": setting(Path("/etc/os-release"), "PRETTY_NAME"),
@@ -67,7 +69,7 @@ def _versions(host: Host) -> dict[str, str | None]:
     return versions
 
 
-def write_bundle(path: Path, host: Host, report: dict[str, Any]) -> None:
+def write_bundle(path: Path, host: HostFacts, report: dict[str, Any]) -> None:
     bundle = {
         **report,
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from npu_serving.cann.releases import FIRST_MAJOR, SERVING, release
-from npu_serving.tools.doctor.check import Check
+from npu_serving.tools.doctor.check import DoctorCheck
 
 
 @dataclass(frozen=True)
@@ -14,16 +14,16 @@ class Floor:
     """Below this, a version is in another series, such as a component's build number."""
     fix: str
 
-    def check(self, version: str | None, where: str = "") -> Check:
+    def check(self, version: str | None, where: str = "") -> DoctorCheck:
         found, oldest = release(version or ""), release(self.oldest)
         shown = f"{version or 'unknown version'}{where}"
         if not found or not oldest or found[0] < self.first_major:
             detail = f"{shown}: cannot tell whether it is {self.oldest} or newer"
-            return Check(self.name, "warn", detail, f"if it is older, {self.fix}")
+            return DoctorCheck(self.name, "warn", detail, f"if it is older, {self.fix}")
         if found < oldest:
             detail = f"{shown}: older than {self.oldest}, the oldest that we expect to work"
-            return Check(self.name, "fail", detail, self.fix)
-        return Check(self.name, "ok", shown)
+            return DoctorCheck(self.name, "fail", detail, self.fix)
+        return DoctorCheck(self.name, "ok", shown)
 
 
 CANN = Floor(

@@ -8,7 +8,7 @@ from npu_serving.cann.toolkit import Toolkit, find_toolkit
 from npu_serving.compiler.atc import AtcError
 from npu_serving.compiler.gears_wanted import wanted_shapes
 from npu_serving.compiler.om import compiled_for
-from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.compiler.preparation.operators import NEWEST_OPSET
 from npu_serving.compiler.preparation.preparing import NotForCard, prepare, with_plain_nodes
 from npu_serving.core.device import Device
@@ -19,8 +19,8 @@ from npu_serving.generation.checkpoint.files import Kind
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.tools.inspect import by_table, onnx_facts, onnx_form
 from npu_serving.tools.inspect.remedies import remedy_for
-from npu_serving.tools.inspect.subject import Subject
-from npu_serving.tools.inspect.verdict import Obstacle, Verdict
+from npu_serving.tools.inspect.subject import InspectedModel
+from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
 
 _TARGET = "Ascend"
 _OWN_RULES = "the server's rules"
@@ -32,18 +32,18 @@ _GROWING_CACHE = Obstacle(
 )
 
 
-def judge(subject: Subject, chip: str | None) -> Verdict:
+def judge(subject: InspectedModel, chip: str | None) -> TargetVerdict:
     if subject.kind is Kind.EXPORTED:
-        return Verdict(_TARGET, _OWN_RULES, [_GROWING_CACHE])
+        return TargetVerdict(_TARGET, _OWN_RULES, [_GROWING_CACHE])
     if not subject.is_checkpoint:
         if subject.spec.files.format is Format.OM:
             return _already_compiled(subject, chip or _chip_here())
         if obstacle := _unfit_inputs(subject):
-            return Verdict(_TARGET, _OWN_RULES, [obstacle])
+            return TargetVerdict(_TARGET, _OWN_RULES, [obstacle])
     is_paddle = not subject.is_checkpoint and onnx_form.is_paddle(subject.spec)
     model = onnx_form.converted(subject.spec) if is_paddle else subject.outline
     if isinstance(model, list):
-        return Verdict(_TARGET, onnx_form.CONVERTER, model)
+        return TargetVerdict(_TARGET, onnx_form.CONVERTER, model)
     toolkit = find_toolkit()
     if not (toolkit and toolkit.atc):
         return _by_table(model, "atc is not installed here; where it is, this command runs it")
@@ -55,7 +55,7 @@ def judge(subject: Subject, chip: str | None) -> Verdict:
     except AtcError as error:
         if error.is_the_hosts or "soc_version" in error.message:
             raise
-        return Verdict(_TARGET, source, _explained(model, error.message))
+        return TargetVerdict(_TARGET, source, _explained(model, error.message))
     except ServingError as error:
         if error.cause is not Cause.UNSUPPORTED:
             raise
@@ -63,28 +63,28 @@ def judge(subject: Subject, chip: str | None) -> Verdict:
         return (
             verdict
             if verdict.obstacles
-            else Verdict(_TARGET, source, _explained(model, error.message))
+            else TargetVerdict(_TARGET, source, _explained(model, error.message))
         )
     return _passed(source, cut, ["the compiled model is in the cache, for the server"])
 
 
-def _passed(source: str, cut: Cut | None, notes: list[str]) -> Verdict:
-    return Verdict(_TARGET, source, [], [str(cut), *notes] if cut else notes, cut)
+def _passed(source: str, cut: GraphSplit | None, notes: list[str]) -> TargetVerdict:
+    return TargetVerdict(_TARGET, source, [], [str(cut), *notes] if cut else notes, cut)
 
 
 def _chip_here() -> str | None:
     return next((card.soc_version for card in list_cards() if card.soc_version), None)
 
 
-def _already_compiled(subject: Subject, chip: str | None) -> Verdict:
+def _already_compiled(subject: InspectedModel, chip: str | None) -> TargetVerdict:
     chips, obstacles = subject.chips, []
     if chip and chips.isdisjoint({chip, ""}):
         reason = f"it was compiled for {', '.join(sorted(chips))}, not {chip}"
         obstacles.append(Obstacle(reason, "compile its source for this chip"))
-    return Verdict(_TARGET, "the file itself", obstacles, ["it is compiled already"])
+    return TargetVerdict(_TARGET, "the file itself", obstacles, ["it is compiled already"])
 
 
-def _unfit_inputs(subject: Subject) -> Obstacle | None:
+def _unfit_inputs(subject: InspectedModel) -> Obstacle | None:
     assert subject.spec.signature
     try:
         wanted_shapes(subject.spec.signature, subject.options)
@@ -93,7 +93,7 @@ def _unfit_inputs(subject: Subject) -> Obstacle | None:
     return None
 
 
-def _by_table(model: ModelProto, why: str) -> Verdict:
+def _by_table(model: ModelProto, why: str) -> TargetVerdict:
     """The graph is prepared just as it would be for `atc`."""
     notes, copy = [_TABLES_LIMIT, why], ModelProto.FromString(model.SerializeToString())
     for node in copy.graph.node:
@@ -108,15 +108,17 @@ def _by_table(model: ModelProto, why: str) -> Verdict:
             Obstacle(f"it {reason}", remedy_for(operator), operator, nodes)
             for (operator, reason), nodes in alike.items()
         ]
-        return Verdict(_TARGET, _TABLE, obstacles, notes)
+        return TargetVerdict(_TARGET, _TABLE, obstacles, notes)
     except ServingError as error:
-        return Verdict(_TARGET, _TABLE, [Obstacle(error.message, "export it at opset 17")], notes)
+        return TargetVerdict(
+            _TARGET, _TABLE, [Obstacle(error.message, "export it at opset 17")], notes
+        )
     if prepared.rewritten:
         notes.insert(0, f"the server rewrites nodes of {', '.join(prepared.rewritten)} for atc")
     return _passed(_TABLE, prepared.cut, notes)
 
 
-def _compile(subject: Subject, chip: str, toolkit: Toolkit) -> Cut | None:
+def _compile(subject: InspectedModel, chip: str, toolkit: Toolkit) -> GraphSplit | None:
     if subject.kind is not Kind.DECODER:
         spec = read_tensor_model(subject.path, subject.name, subject.options)
         return compiled_for(spec, _card_of(chip), toolkit).cut

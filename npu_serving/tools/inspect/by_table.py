@@ -4,7 +4,7 @@ from onnx import ModelProto
 
 from npu_serving.tools.inspect import onnx_facts
 from npu_serving.tools.inspect.remedies import remedy_for
-from npu_serving.tools.inspect.tables import Table
+from npu_serving.tools.inspect.tables import OperatorTable
 from npu_serving.tools.inspect.verdict import Obstacle
 
 NAMES_ONLY = "a table knows names only; the compiler may still refuse a type, shape or attribute"
@@ -17,11 +17,11 @@ def nodes_by_operator(model: ModelProto) -> dict[str, list[str]]:
     return found
 
 
-def opset_of(model: ModelProto, table: Table) -> int:
+def opset_of(model: ModelProto, table: OperatorTable) -> int:
     return onnx_facts.opsets(model).get(onnx_facts.STANDARD, table.opsets[0])
 
 
-def obstacles(model: ModelProto, table: Table) -> list[Obstacle]:
+def obstacles(model: ModelProto, table: OperatorTable) -> list[Obstacle]:
     return [
         Obstacle("the table lacks it", remedy_for(operator), operator, nodes)
         for operator, nodes in nodes_by_operator(model).items()
@@ -29,7 +29,7 @@ def obstacles(model: ModelProto, table: Table) -> list[Obstacle]:
     ]
 
 
-def doubts(model: ModelProto, table: Table) -> list[str]:
+def doubts(model: ModelProto, table: OperatorTable) -> list[str]:
     if (opset := opset_of(model, table)) in table.opsets:
         return [NAMES_ONLY]
     first, last = table.opsets[0], table.opsets[-1]

@@ -16,15 +16,21 @@ from npu_serving.generation.checkpoint.architecture import read_architecture
 from npu_serving.generation.checkpoint.files import Kind, read_object
 from npu_serving.generation.checkpoint.tensors import weight_files
 from npu_serving.tools.inspect import onnx_facts, paddle_batching, starter
-from npu_serving.tools.inspect.description import Batching, Description, Tensor, Weights, counted
-from npu_serving.tools.inspect.subject import Subject
+from npu_serving.tools.inspect.description import (
+    Batching,
+    Description,
+    TensorDescription,
+    Weights,
+    counted,
+)
+from npu_serving.tools.inspect.subject import InspectedModel
 
 _PADDLE_ENDS = ("feed", "fetch", "data")
 _BY_STREAM = Batching(True, "each stream has its own KV cache")
 _BY_CARD = Batching(None, "only if its source is beside it, or its folder or config says so")
 
 
-def describe(subject: Subject) -> Description:
+def describe(subject: InspectedModel) -> Description:
     try:
         if subject.is_checkpoint:
             return _checkpoint(subject)
@@ -36,7 +42,7 @@ def describe(subject: Subject) -> Description:
         raise cannot_read(error.filename or subject.path, error) from None
 
 
-def _onnx_file(subject: Subject) -> Description:
+def _onnx_file(subject: InspectedModel) -> Description:
     spec, model = subject.spec, subject.outline
     assert spec.signature
     details = {
@@ -48,7 +54,7 @@ def _onnx_file(subject: Subject) -> Description:
     return replace(described, path=spec.files.graph, details=details)
 
 
-def _exported_decoder(subject: Subject) -> Description:
+def _exported_decoder(subject: InspectedModel) -> Description:
     from npu_serving.generation.worker.exported import read_export
 
     described = replace(_onnx_file(subject), format="ONNX decoder")
@@ -60,7 +66,7 @@ def _exported_decoder(subject: Subject) -> Description:
     return replace(described, batching=_BY_STREAM, config=starter.for_language(subject))
 
 
-def _checkpoint(subject: Subject) -> Description:
+def _checkpoint(subject: InspectedModel) -> Description:
     entries = [entry for path in weight_files(subject.path) for entry in read_header(path).values()]
     weights = Weights.of((each.type_name, each.shape, each.end - each.start) for each in entries)
     described = _graph(subject, onnx_facts.signature_of(subject.outline.graph), weights)
@@ -73,8 +79,8 @@ def _checkpoint(subject: Subject) -> Description:
     return replace(
         described,
         format="safetensors decoder",
-        inputs=[Tensor("text_input", "string", (1,), "text_input")],
-        outputs=[Tensor("text_output", "string", (1,), "text_output")],
+        inputs=[TensorDescription("text_input", "string", (1,), "text_input")],
+        outputs=[TensorDescription("text_output", "string", (1,), "text_output")],
         batching=_BY_STREAM,
         config=starter.for_language(subject),
         details={
@@ -86,7 +92,7 @@ def _checkpoint(subject: Subject) -> Description:
     )
 
 
-def _graph(subject: Subject, signature: Signature, weights: Weights) -> Description:
+def _graph(subject: InspectedModel, signature: Signature, weights: Weights) -> Description:
     model = subject.outline
     found = why_not_batch(model)
     batching = _batching(
@@ -94,8 +100,10 @@ def _graph(subject: Subject, signature: Signature, weights: Weights) -> Descript
     )
     names = onnx_facts.axis_names(model)
 
-    def tensors(specs: tuple[TensorSpec, ...]) -> list[Tensor]:
-        return [Tensor.of(spec, _batch_axis(batching) | names[spec.name]) for spec in specs]
+    def tensors(specs: tuple[TensorSpec, ...]) -> list[TensorDescription]:
+        return [
+            TensorDescription.of(spec, _batch_axis(batching) | names[spec.name]) for spec in specs
+        ]
 
     return Description(
         subject.path,
@@ -110,7 +118,7 @@ def _graph(subject: Subject, signature: Signature, weights: Weights) -> Descript
     )
 
 
-def _paddle(subject: Subject) -> Description:
+def _paddle(subject: InspectedModel) -> Description:
     files, signature = subject.spec.files, subject.spec.signature
     assert signature
     program = read_program(files.format, files.graph)
@@ -128,8 +136,8 @@ def _paddle(subject: Subject) -> Description:
         files.graph,
         "Paddle 3 (PIR)" if files.format is Format.PIR else form,
         {},
-        [Tensor.of(spec, _batch_axis(batching)) for spec in signature.inputs],
-        [Tensor.of(spec, _batch_axis(batching)) for spec in signature.outputs],
+        [TensorDescription.of(spec, _batch_axis(batching)) for spec in signature.inputs],
+        [TensorDescription.of(spec, _batch_axis(batching)) for spec in signature.outputs],
         counted(op.kind for op in program.operators if op.kind not in _PADDLE_ENDS),
         Weights(sum(path.stat().st_size for path in files.weights)),
         batching,
@@ -138,7 +146,7 @@ def _paddle(subject: Subject) -> Description:
     )
 
 
-def _compiled(subject: Subject) -> Description:
+def _compiled(subject: InspectedModel) -> Description:
     """Several files are the gears of one model, so the first speaks for all."""
     paths = subject.spec.files.compiled
     files = [read_om(path) for path in paths]
@@ -154,8 +162,8 @@ def _compiled(subject: Subject) -> Description:
         paths[0],
         "Ascend .om",
         {},
-        [Tensor.of(spec, {}) for spec in signature.inputs],
-        [Tensor.of(spec, {}) for spec in signature.outputs],
+        [TensorDescription.of(spec, {}) for spec in signature.inputs],
+        [TensorDescription.of(spec, {}) for spec in signature.outputs],
         counted(first.operators),
         None if first.weight_bytes is None else Weights(first.weight_bytes),
         _BY_CARD,

@@ -14,7 +14,7 @@ Axes = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorDescription:
     name: str
     """As clients know it."""
     dtype: str
@@ -24,7 +24,7 @@ class Tensor:
     has_lod: bool = False
 
     @classmethod
-    def of(cls, spec: TensorSpec, axis_names: Mapping[int, str]) -> "Tensor":
+    def of(cls, spec: TensorSpec, axis_names: Mapping[int, str]) -> "TensorDescription":
         axes = tuple(
             axis_names.get(index, UNNAMED) if size == OPEN else size
             for index, size in enumerate(spec.shape or ())
@@ -63,8 +63,8 @@ class Description:
     format: str
     opsets: Mapping[str, int]
     """By domain."""
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[TensorDescription]
+    outputs: list[TensorDescription]
     operators: Mapping[str, int]
     weights: Weights | None
     batching: Batching

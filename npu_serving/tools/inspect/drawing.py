@@ -12,12 +12,12 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from npu_serving.core.tensors import Array, Shape
-from npu_serving.generation.checkpoint.shares import Checkpoint, Share
+from npu_serving.generation.checkpoint.shares import Checkpoint, WeightShard
 from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
 from npu_serving.generation.graph.arithmetic import Arithmetic
-from npu_serving.generation.graph.builder import Sketch
+from npu_serving.generation.graph.builder import GraphBuilder
 from npu_serving.generation.graph.encoder import draw_encoder
-from npu_serving.generation.graph.segment import Segment, Sublayer
+from npu_serving.generation.graph.segment import DecoderSegment, Sublayer
 
 _OPSET = 13
 
@@ -27,7 +27,7 @@ class _HollowTensors(Tensors):
         return np.broadcast_to(np.float32(0), self.shape(name))[parts or ALL]
 
 
-class _HollowSketch(Sketch):
+class _HollowSketch(GraphBuilder):
     def __init__(self) -> None:
         super().__init__(BytesIO(), _OPSET)
 
@@ -43,8 +43,11 @@ def decoder(folder: Path) -> ModelProto:
     checkpoint.tensors = _HollowTensors(checkpoint.files)
     shape = checkpoint.shape
     body = [Sublayer(kind, layer) for layer in range(shape.layers) for kind in ("attention", "mlp")]
-    arithmetic, share = Arithmetic(sketch, False, False, shape.epsilon), Share(checkpoint, 0, 1)
-    Segment(sketch, arithmetic, share, [*body, Sublayer("head", shape.layers)]).draw()
+    arithmetic, share = (
+        Arithmetic(sketch, False, False, shape.epsilon),
+        WeightShard(checkpoint, 0, 1),
+    )
+    DecoderSegment(sketch, arithmetic, share, [*body, Sublayer("head", shape.layers)]).draw()
     return sketch.outline()
 
 

@@ -5,20 +5,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npu_serving.tools.inspect.description import UNNAMED, Tensor
+from npu_serving.tools.inspect.description import UNNAMED, TensorDescription
 
 _VARYING = re.compile(r"(\d+|key(?![a-z]|_values)|(?<!key_)value(?![a-z]))")
 _FEWEST = 4
 
 
-def folded(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+def folded(tensors: Sequence[TensorDescription]) -> list[tuple[TensorDescription, int]]:
     """Each with the number of tensors that it stands for."""
-    groups: dict[object, list[Tensor]] = {}
+    groups: dict[object, list[TensorDescription]] = {}
     for tensor in tensors:
         rank = None if tensor.axes is None else len(tensor.axes)
         stem = tuple(_VARYING.split(tensor.name)[::2])
         groups.setdefault((stem, tensor.dtype, rank, tensor.has_lod), []).append(tensor)
-    lines: dict[str, tuple[Tensor, int]] = {}
+    lines: dict[str, tuple[TensorDescription, int]] = {}
     for group in groups.values():
         if one := _as_one(group):
             lines[group[0].name] = (one, len(group))
@@ -27,7 +27,7 @@ def folded(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
     return [lines[tensor.name] for tensor in tensors if tensor.name in lines]
 
 
-def _as_one(group: list[Tensor]) -> Tensor | None:
+def _as_one(group: list[TensorDescription]) -> TensorDescription | None:
     columns = zip(*(_VARYING.split(tensor.name) for tensor in group), strict=True)
     choices = [list(dict.fromkeys(column)) for column in columns]
     # With a combination missing, the pattern would name a tensor that does not exist.

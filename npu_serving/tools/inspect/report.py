@@ -4,9 +4,9 @@ import textwrap
 from dataclasses import asdict
 from typing import Any
 
-from npu_serving.tools.inspect.description import Description, Tensor, Weights
+from npu_serving.tools.inspect.description import Description, TensorDescription, Weights
 from npu_serving.tools.inspect.folding import folded
-from npu_serving.tools.inspect.verdict import Obstacle, Verdict
+from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
 
 _WIDTH = 100
 _MOST_CONFIG_LINES = 30
@@ -14,13 +14,13 @@ _MOST_NODES = 5
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 
 
-def as_json(model: Description, verdict: Verdict | None) -> dict[str, Any]:
+def as_json(model: Description, verdict: TargetVerdict | None) -> dict[str, Any]:
     details = {name: text for name, text in model.details.items() if text}
     capability = verdict and {**asdict(verdict), "compiles": not verdict.obstacles}
     return {**asdict(model), "path": str(model.path), "details": details, "capability": capability}
 
 
-def as_text(model: Description, verdict: Verdict | None) -> str:
+def as_text(model: Description, verdict: TargetVerdict | None) -> str:
     sections = {
         str(model.path): _summary(model),
         "Inputs": _tensors(model.inputs),
@@ -65,7 +65,7 @@ def _size(size: int) -> str:
     return f"{size} bytes"
 
 
-def _tensors(tensors: list[Tensor]) -> list[str]:
+def _tensors(tensors: list[TensorDescription]) -> list[str]:
     rows = []
     for tensor, count in folded(tensors):
         shape = "any shape" if tensor.axes is None else f"[{', '.join(map(str, tensor.axes))}]"
@@ -93,7 +93,7 @@ def _config(config: str) -> list[str]:
     return lines
 
 
-def _verdict(verdict: Verdict) -> list[str]:
+def _verdict(verdict: TargetVerdict) -> list[str]:
     lines = [line for obstacle in verdict.obstacles for line in _obstacle(obstacle)]
     return [*(lines or ["Nothing stands in the way."]), *(f"Note: {n}" for n in verdict.notes)]
 

@@ -6,14 +6,16 @@ from npu_serving.core.spec import Signature
 from npu_serving.formats.triton.schema import Config, new_config, word
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.tools.inspect.description import Batching
-from npu_serving.tools.inspect.subject import Subject
+from npu_serving.tools.inspect.subject import InspectedModel
 
 _USUAL_BATCH = 32
 # Writing dynamic_batching would vouch for the model, even where the server finds no proof.
 _LEFT_TO_THE_PROOF = "# The server adds dynamic_batching once it has proved the rows independent."
 
 
-def for_tensors(subject: Subject, backend: str, signature: Signature, batching: Batching) -> str:
+def for_tensors(
+    subject: InspectedModel, backend: str, signature: Signature, batching: Batching
+) -> str:
     config = new_config()
     if batching.is_safe and can_batch(config, signature):
         config.max_batch_size = _USUAL_BATCH
@@ -26,12 +28,12 @@ def for_tensors(subject: Subject, backend: str, signature: Signature, batching: 
     return "\n".join(lines) + "\n"
 
 
-def for_compiled(subject: Subject) -> str:
+def for_compiled(subject: InspectedModel) -> str:
     lines = [*_head(subject, "ascend"), "# The card reads the tensors and gears from the file."]
     return "\n".join(lines) + "\n"
 
 
-def for_language(subject: Subject) -> str:
+def for_language(subject: InspectedModel) -> str:
     parameters = {"max_streams": "8"}
     if model := subject.hub_name or subject.file_name:
         parameters["model"] = model
@@ -42,7 +44,7 @@ def for_language(subject: Subject) -> str:
     return "\n".join(['backend: "llm"', *lines]) + "\n"
 
 
-def _head(subject: Subject, backend: str) -> list[str]:
+def _head(subject: InspectedModel, backend: str) -> list[str]:
     lines = [f'backend: "{backend}"']
     if subject.file_name:
         lines.append(f"default_model_filename: {_quoted(subject.file_name)}")

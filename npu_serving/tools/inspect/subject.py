@@ -21,7 +21,7 @@ _GARBLED = "a name in it is not UTF-8"
 
 
 @dataclass(frozen=True)
-class Subject:
+class InspectedModel:
     name: str
     kind: Kind
     path: Path
@@ -59,7 +59,7 @@ class Subject:
         return draw(self.path)
 
 
-def find_subject(given: str, options: EngineOptions) -> Subject:
+def find_subject(given: str, options: EngineOptions) -> InspectedModel:
     local, place = Path(given).expanduser().absolute(), fetch(given)
     hub_name = None if place == local else given
     if place.suffix.lower() == ".safetensors" and place.is_file():
@@ -67,8 +67,8 @@ def find_subject(given: str, options: EngineOptions) -> Subject:
     with _garbled_names_refused(place):
         kind, path = classify(place)
     if place.is_file():
-        return Subject(place.stem, kind, path, options, hub_name, place.name)
-    return Subject(local.name, kind, path, options, hub_name, None)
+        return InspectedModel(place.stem, kind, path, options, hub_name, place.name)
+    return InspectedModel(local.name, kind, path, options, hub_name, None)
 
 
 def _checked_outline(path: Path) -> ModelProto:

@@ -24,13 +24,13 @@ _TENSORRT = """
 
 
 @dataclass(frozen=True)
-class Table:
+class OperatorTable:
     source: str
     opsets: range
     operators: frozenset[str]
 
 
-TENSORRT = Table(
+TENSORRT = OperatorTable(
     "the table in onnx-tensorrt's docs/operators.md (release 10.1)",
     range(9, 21),
     frozenset(_TENSORRT.split()),

@@ -15,9 +15,9 @@ from npu_serving.generation.checkpoint.files import Kind
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.tools.inspect import by_table, onnx_facts, onnx_form
 from npu_serving.tools.inspect.remedies import remedy_for
-from npu_serving.tools.inspect.subject import Subject
+from npu_serving.tools.inspect.subject import InspectedModel
 from npu_serving.tools.inspect.tables import TENSORRT
-from npu_serving.tools.inspect.verdict import Obstacle, Verdict
+from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
 
 _TARGET = "TensorRT"
 _TIMEOUT_SECONDS = 600
@@ -25,7 +25,7 @@ _STILL_SERVES = "under --use_trt such nodes run on CUDA or the CPU, so the model
 _UNTRIED = "this use of TensorRT's parser has never been tried with a real TensorRT"
 
 
-def judge(subject: Subject) -> Verdict:
+def judge(subject: InspectedModel) -> TargetVerdict:
     model: ModelProto | list[Obstacle]
     if subject.is_checkpoint or subject.spec.files.format is Format.ONNX:
         model, spec = subject.outline, None
@@ -35,7 +35,7 @@ def judge(subject: Subject) -> Verdict:
         spec = subject.spec
         model = onnx_form.converted(spec)
     if isinstance(model, list):
-        return Verdict(_TARGET, onnx_form.CONVERTER, model)
+        return TargetVerdict(_TARGET, onnx_form.CONVERTER, model)
     if subject.kind is Kind.DECODER:
         verdict = _by_table(model, "the parser is not run on a decoder's safetensors")
     elif not util.find_spec("tensorrt"):
@@ -45,18 +45,20 @@ def judge(subject: Subject) -> Verdict:
     return replace(verdict, notes=[_STILL_SERVES] * bool(verdict.obstacles) + verdict.notes)
 
 
-def _onnx_file(subject: Subject) -> Path:
+def _onnx_file(subject: InspectedModel) -> Path:
     return read_tensor_model(subject.path, subject.name, subject.options).files.graph
 
 
-def _by_table(model: ModelProto, why: str) -> Verdict:
+def _by_table(model: ModelProto, why: str) -> TargetVerdict:
     # The parser opens up a model's own functions, so it is their nodes that count.
     functions = {f"{each.domain}::{each.name}" for each in model.functions}
     obstacles = [o for o in by_table.obstacles(model, TENSORRT) if o.operator not in functions]
-    return Verdict(_TARGET, TENSORRT.source, obstacles, [*by_table.doubts(model, TENSORRT), why])
+    return TargetVerdict(
+        _TARGET, TENSORRT.source, obstacles, [*by_table.doubts(model, TENSORRT), why]
+    )
 
 
-def _by_parser(model: ModelProto, path: Path) -> Verdict:
+def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
     command = python_module("npu_serving.tools.inspect.tensorrt_child", str(path))
     child = run_child(command, timeout=_TIMEOUT_SECONDS)
     if child.status:
@@ -72,4 +74,6 @@ def _by_parser(model: ModelProto, path: Path) -> Verdict:
         Obstacle(reason, remedy_for(operator or ""), operator, nodes)
         for (operator, reason), nodes in refused.items()
     ]
-    return Verdict(_TARGET, f"the parser of TensorRT {answer['version']}", obstacles, [_UNTRIED])
+    return TargetVerdict(
+        _TARGET, f"the parser of TensorRT {answer['version']}", obstacles, [_UNTRIED]
+    )

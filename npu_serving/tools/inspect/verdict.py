@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from npu_serving.compiler.om_manifest import Cut
+from npu_serving.compiler.om_manifest import GraphSplit
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,11 @@ class Obstacle:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TargetVerdict:
     target: str
     source: str
     """The compiler or the table, with its version."""
     obstacles: list[Obstacle]
     notes: list[str] = field(default_factory=list)
-    split: Cut | None = None
+    split: GraphSplit | None = None
     """Where the graph is cut, if its end runs on the host."""

@@ -10,12 +10,12 @@ from typing import Protocol
 
 import numpy as np
 
-from npu_serving.backends.ascend.session import Session
+from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
 from npu_serving.core.device import Device
 from npu_serving.core.tensors import Array, Tensors
-from npu_serving.tools.selftest.results import Check
+from npu_serving.tools.selftest.results import CheckResult
 
 _TIMED_RUNS = 20
 _TOLERANCE = 0.01
@@ -33,29 +33,29 @@ class Runnable(Protocol):
     def close(self) -> None: ...
 
 
-def identify(name: str, session: Session, device: Device) -> Check:
+def identify(name: str, session: AclSession, device: Device) -> CheckResult:
     acl = session.acl
     free, total = acl.memory()
     chip, count, physical = acl.soc_name(), acl.device_count(), acl.physical_id(device.runtime_id)
     detail = f"{chip}, device {device.runtime_id} of {count}, {free >> 20}/{total >> 20} MB free"
     if physical not in (None, device.id):
-        return Check(name, f"AscendCL says that it is /dev/davinci{physical}", detail)
-    return Check(name, None, detail)
+        return CheckResult(name, f"AscendCL says that it is /dev/davinci{physical}", detail)
+    return CheckResult(name, None, detail)
 
 
-def refuse(name: str, session: Session, device: Device) -> Check:
+def refuse(name: str, session: AclSession, device: Device) -> CheckResult:
     """A damaged file must give an error that we class as the file's, or it is never rebuilt."""
     try:
         session.acl.load_model(Path(__file__))
     except AclError as error:
         if error.meaning.fault not in (Fault.MODEL_FILE, Fault.MISUSE, Fault.UNKNOWN):
             raise
-        return Check(name, None, f"code {error.code}")
-    return Check(name, "AscendCL loaded a file that is no model")
+        return CheckResult(name, None, f"code {error.code}")
+    return CheckResult(name, "AscendCL loaded a file that is no model")
 
 
 @dataclass(frozen=True)
-class Trial:
+class CompiledSample:
     """A trial is a compiled model, with the answers that it should give."""
 
     open: Callable[[Device], Runnable]
@@ -65,7 +65,7 @@ class Trial:
     is_held_to_fp32: bool = False
     is_split: bool = False
 
-    def compare(self, name: str, session: Session, device: Device) -> Check:
+    def compare(self, name: str, session: AclSession, device: Device) -> CheckResult:
         started = time.perf_counter()
         with closing(self.open(device)) as instance:
             load_seconds = time.perf_counter() - started
@@ -78,11 +78,11 @@ class Trial:
             detail = str(instance.coverage or "a shape range")
         detail += ", with its end on the host" if self.is_split else ""
         worst, run_ms = max(errors), 1000 * statistics.median(seconds[-_TIMED_RUNS:])
-        return Check(
+        return CheckResult(
             name, problem_with(worst), detail, worst, self.compile_seconds, load_seconds, run_ms
         )
 
-    def find_arithmetic(self, name: str, session: Session, device: Device) -> Check:
+    def find_arithmetic(self, name: str, session: AclSession, device: Device) -> CheckResult:
         """Says how each output was computed. The second case has inputs too small for fp16."""
         with closing(self.open(device)) as instance:
             usual, tiny = (_errors(instance.run(given), expected) for given, expected in self.cases)
@@ -92,7 +92,7 @@ class Trial:
         problem = problem_with(worst)
         if not problem and self.is_held_to_fp32 and set(kinds.values()) != {"fp32"}:
             problem = f"the server counts on true fp32 from this chip, but found the {detail}"
-        return Check(name, problem, detail, worst, self.compile_seconds)
+        return CheckResult(name, problem, detail, worst, self.compile_seconds)
 
 
 def problem_with(error: float) -> str | None:

@@ -19,13 +19,13 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.generation.checkpoint.shares import Checkpoint
 from npu_serving.generation.graph.building import built_for_onnxruntime
 from npu_serving.generation.graph.compiling import built_for_card
-from npu_serving.generation.graph.layout import Layout
+from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.worker.decoder import BuiltDecoder
-from npu_serving.generation.worker.jobs import Row
-from npu_serving.tools.selftest.checks import Trial
+from npu_serving.generation.worker.jobs import StepRow
+from npu_serving.tools.selftest.checks import CompiledSample
 from npu_serving.tools.selftest.models import made_up
-from npu_serving.tools.selftest.on_card import Step
-from npu_serving.tools.selftest.results import Check
+from npu_serving.tools.selftest.on_card import SelftestStep
+from npu_serving.tools.selftest.results import CheckResult
 
 DECODERS = {"language model": "fp16", "int8 weights": "int8"}
 """The precision of each check."""
@@ -51,10 +51,13 @@ class _Generation:
         tokens = inputs["tokens"].tolist()
         long, short = tokens[:40], tokens[40:45]
         steps = [
-            [Row(0, long, 0, None)],
-            [Row(1, short, 0, None)],
-            [Row(0, tokens[45:46], len(long), None), Row(1, tokens[46:47], len(short), None)],
-            [Row(1, tokens[47:48], len(short) + 1, None)],
+            [StepRow(0, long, 0, None)],
+            [StepRow(1, short, 0, None)],
+            [
+                StepRow(0, tokens[45:46], len(long), None),
+                StepRow(1, tokens[46:47], len(short), None),
+            ],
+            [StepRow(1, tokens[47:48], len(short) + 1, None)],
         ]
         return {"logits": np.concatenate([self._decoder.start(rows).result() for rows in steps])}
 
@@ -64,17 +67,19 @@ class _Generation:
 
 def prepare_decoder(
     name: str, folder: Path, cache_dir: Path, toolkit: Toolkit, device: Device
-) -> Step | Check:
+) -> SelftestStep | CheckResult:
     """Compiles the decoder of one check. `folder` is for this call alone."""
     if not find_spec("safetensors"):
-        return Check(name, skipped="language models need pip install 'npu-serving[llm]'")
+        return CheckResult(name, skipped="language models need pip install 'npu-serving[llm]'")
     if EXTERNAL_DATA.is_missing_from(toolkit.version):
-        return Check(name, skipped=f"language models need CANN {EXTERNAL_DATA.oldest} or later")
+        return CheckResult(
+            name, skipped=f"language models need CANN {EXTERNAL_DATA.oldest} or later"
+        )
     checkpoint, precision = _save_checkpoint(folder), DECODERS[name]
-    on_card = Layout(checkpoint.shape, precision, True, 1, 1, _SLOTS, _CONTEXT)
+    on_card = DecoderLayout(checkpoint.shape, precision, True, 1, 1, _SLOTS, _CONTEXT)
     on_cpu = replace(on_card, precision="fp32", is_half=False)
 
-    def opener(built: Path, layout: Layout) -> Callable[[Device], _Generation]:
+    def opener(built: Path, layout: DecoderLayout) -> Callable[[Device], _Generation]:
         options = EngineOptions(cache_dir, precision=layout.precision)
         takes = "a static file for each gear" if any(built.glob("*/*.om")) else "gears"
         return partial(_Generation, partial(BuiltDecoder, name, options, built, layout, 0), takes)
@@ -86,7 +91,9 @@ def prepare_decoder(
     started = time.perf_counter()
     options = EngineOptions(cache_dir)
     built = built_for_card(name, checkpoint, on_card, options, device, toolkit)
-    return Step(name, Trial(opener(built, on_card), cases, time.perf_counter() - started).compare)
+    return SelftestStep(
+        name, CompiledSample(opener(built, on_card), cases, time.perf_counter() - started).compare
+    )
 
 
 def _save_checkpoint(folder: Path) -> Checkpoint:

@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 import onnx.parser
 
-from npu_serving.backends.ascend.session import Session
+from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import cache
 from npu_serving.compiler.atc import run_atc, scratch_folder
@@ -22,8 +22,8 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.selftest import observing
 from npu_serving.tools.selftest.observing import Files
-from npu_serving.tools.selftest.on_card import Step
-from npu_serving.tools.selftest.results import Check
+from npu_serving.tools.selftest.on_card import SelftestStep
+from npu_serving.tools.selftest.results import CheckResult
 
 _KIND = "experiment"
 _VIRTUAL = "--virtual_type=1"
@@ -37,13 +37,15 @@ class Experiment:
     graph: str
     """In ONNX's text form. An open axis is run with a size of 2."""
     flags: tuple[str, ...] = ()
-    observe: Callable[[Files, Session, Device], Check] = observing.compare_outputs
+    observe: Callable[[Files, AclSession, Device], CheckResult] = observing.compare_outputs
     opset: int = 13
 
     def for_virtual_npus(self) -> "Experiment":
         return replace(self, flags=tuple(dict.fromkeys([*self.flags, _VIRTUAL])))
 
-    def prepare(self, cache_dir: Path, toolkit: Toolkit, chip: str, scratch: Path) -> Step | Check:
+    def prepare(
+        self, cache_dir: Path, toolkit: Toolkit, chip: str, scratch: Path
+    ) -> SelftestStep | CheckResult:
         """Compiles it, or finds it in the cache. What `atc` refuses is an observation too."""
         key = {"graph": [self.opset, self.graph], "flags": list(self.flags), "chip": chip}
         if toolkit.atc:
@@ -53,13 +55,15 @@ class Experiment:
             except ServingError as error:
                 if error.cause is not Cause.UNSUPPORTED:
                     raise
-                return Check(self.name, detail=str(error).partition("; the log is")[0])
+                return CheckResult(self.name, detail=str(error).partition("; the log is")[0])
         else:
             stored = cache.entries(cache_dir, _KIND)
             if not (found := [at for other, at in stored if other.items() >= key.items()]):
-                return Check(self.name, skipped="there is no atc, and the cache has no such file")
+                return CheckResult(
+                    self.name, skipped="there is no atc, and the cache has no such file"
+                )
             entry = found[0]
-        return Step(self.name, partial(self._run, entry))
+        return SelftestStep(self.name, partial(self._run, entry))
 
     def _compile(self, toolkit: Toolkit, chip: str, shared: Path, entry: Path) -> None:
         head = f'<ir_version: 8, opset_import: ["": {self.opset}]>'
@@ -70,12 +74,12 @@ class Experiment:
             shutil.move(run_atc(toolkit, graph, chip, flags, scratch / "log"), entry)
         (entry / "seconds.json").write_text(json.dumps(time.perf_counter() - started))
 
-    def _run(self, entry: Path, name: str, session: Session, device: Device) -> Check:
+    def _run(self, entry: Path, name: str, session: AclSession, device: Device) -> CheckResult:
         [compiled] = entry.glob("*.om")
         try:
             seen = self.observe(Files(entry / "graph.onnx", compiled), session, device)
         except ServingError as error:
-            seen = Check(name, detail=str(error))
+            seen = CheckResult(name, detail=str(error))
         seconds = json.loads((entry / "seconds.json").read_text())
         # A suffix in the file's name shows that it has dynamic shapes, and code for one CPU.
         detail = f"{compiled.name}: {seen.detail}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from npu_serving.backends import ascend, onnxruntime
 from npu_serving.backends.ascend.resident import CardPlace
-from npu_serving.backends.ascend.session import Session, release
+from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.compiler.gears import Gears
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import one_line
@@ -22,7 +22,7 @@ from npu_serving.formats import read_model
 from npu_serving.formats.onnx_graph import read_graph
 from npu_serving.tools.selftest.checks import error_of, problem_with
 from npu_serving.tools.selftest.models import made_up
-from npu_serving.tools.selftest.results import Check
+from npu_serving.tools.selftest.results import CheckResult
 
 _TIMED_RUNS = 5
 _MB = 1 << 20
@@ -35,7 +35,7 @@ class Files(NamedTuple):
     compiled: Path
 
 
-def compare_outputs(files: Files, session: Session, device: Device) -> Check:
+def compare_outputs(files: Files, session: AclSession, device: Device) -> CheckResult:
     """Runs the file, and shows its one output if the CPU's is different."""
     inputs = {
         each.name: np.asarray(made_up([2 if n == OPEN else n for n in each.shape or ()]) + 0.51)
@@ -49,10 +49,10 @@ def compare_outputs(files: Files, session: Session, device: Device) -> Check:
     error, gave = error_of(actual, expected), "the CPU's result"
     if problem_with(error):
         gave = f"{_shown(actual)} where the CPU gave {_shown(expected)}"
-    return Check("", None, f"takes {takes}, and gave {gave}", error)
+    return CheckResult("", None, f"takes {takes}, and gave {gave}", error)
 
 
-def time_on_card(files: Files, session: Session, device: Device) -> Check:
+def time_on_card(files: Files, session: AclSession, device: Device) -> CheckResult:
     """Times the file with its inputs kept on the card, as a language model's weights are."""
     with closing(CardPlace(device)) as place:
         graph, seconds = place.load(files.compiled, ["y"]), []
@@ -63,10 +63,12 @@ def time_on_card(files: Files, session: Session, device: Device) -> Check:
             graph.run(inputs)
             seconds.append(time.perf_counter() - started)
     run_ms = 1000 * statistics.median(seconds[1:])
-    return Check("", None, f"a row times a 4096 x 4096 matrix takes {run_ms:.2f} ms", run_ms=run_ms)
+    return CheckResult(
+        "", None, f"a row times a 4096 x 4096 matrix takes {run_ms:.2f} ms", run_ms=run_ms
+    )
 
 
-def measure_working_memory(files: Files, session: Session, device: Device) -> Check:
+def measure_working_memory(files: Files, session: AclSession, device: Device) -> CheckResult:
     """Loads the file the plain way and the server's way, and reads the card's free memory."""
     acl = session.acl
 
@@ -88,7 +90,7 @@ def measure_working_memory(files: Files, session: Session, device: Device) -> Ch
         f" MB; a plain load took {taken[1]:.0f} MB, and ours {taken[2]:.0f} MB, {option} "
         "ACL_MDL_WORKSPACE_MEM_OPTIMIZE"
     )
-    return Check("", None, detail)
+    return CheckResult("", None, detail)
 
 
 def _spec(path: Path) -> ModelSpec:

@@ -13,34 +13,34 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_serving.backends.ascend.session import Session
+from npu_serving.backends.ascend.session import AclSession
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.device import Device
 from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import log_to_stderr
-from npu_serving.tools.selftest.results import Check
+from npu_serving.tools.selftest.results import CheckResult
 
 KEPT_OUTPUT = 20_000
 
 
-class Step(NamedTuple):
+class SelftestStep(NamedTuple):
     """A step is one check or experiment, ready to be pickled and run in the child."""
 
     name: str
-    run: Callable[[str, Session, Device], Check]
+    run: Callable[[str, AclSession, Device], CheckResult]
     """Takes the name, an open session and its device."""
 
 
 class Outcome(NamedTuple):
     """This is what one child found, and what it printed."""
 
-    checks: list[Check]
+    checks: list[CheckResult]
     """They end early if the card would not open, or the child crashed or hung."""
     output: str
 
 
 def run_on_card(
-    device: Device, steps: Sequence[Step], environment: Mapping[str, str], timeout: float
+    device: Device, steps: Sequence[SelftestStep], environment: Mapping[str, str], timeout: float
 ) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="selftest-") as folder:
         job, results = Path(folder, "job"), Path(folder, "results")
@@ -48,30 +48,30 @@ def run_on_card(
         results.touch()
         command = python_module(__name__, str(job), str(results))
         finished = run_child(command, timeout=timeout, env=environment)
-        checks = [Check(**json.loads(line)) for line in results.read_text().splitlines()]
+        checks = [CheckResult(**json.loads(line)) for line in results.read_text().splitlines()]
     if finished.status:
         problem = f"the process that held the card {finished.ending}"
         if finished.timed_out:
             problem = f"the card gave no answer in {timeout:g} s; look for driver faults in dmesg"
         names = [*(step.name for step in steps), "release the card"]
-        checks.append(Check(names[len(checks)], problem))
+        checks.append(CheckResult(names[len(checks)], problem))
     return Outcome(checks, (finished.stdout + finished.stderr)[-KEPT_OUTPUT:])
 
 
-def _checks(device: Device, steps: Sequence[Step]) -> Iterator[Check]:
+def _checks(device: Device, steps: Sequence[SelftestStep]) -> Iterator[CheckResult]:
     """Each step opens the card afresh, so that a kernel fault does not fail the later ones."""
     for name, run in steps:
         with ExitStack() as cleanup:
             try:
-                session = Session(device.runtime_id, cleanup)
+                session = AclSession(device.runtime_id, cleanup)
             except ServingError as error:
-                yield Check(name, str(error))
+                yield CheckResult(name, str(error))
                 return
             cleanup.callback(session.make_current)
             try:
                 check = run(name, session, device)
             except ServingError as error:
-                check = Check(name, str(error))
+                check = CheckResult(name, str(error))
         yield check
 
 

@@ -10,13 +10,15 @@ from typing import Any
 import npu_serving
 from npu_serving.cann.toolkit import Toolkit, driver_version
 from npu_serving.devices.card import Card
-from npu_serving.tools.selftest.results import CardResult, Check, Findings
+from npu_serving.tools.selftest.results import CardResult, CheckResult, SelftestFindings
 
 VERSION = 1
 _PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu")
 
 
-def as_json(findings: Findings, toolkit: Toolkit | None, cards: Sequence[Card]) -> dict[str, Any]:
+def as_json(
+    findings: SelftestFindings, toolkit: Toolkit | None, cards: Sequence[Card]
+) -> dict[str, Any]:
     return {
         "version": VERSION,
         "passed": findings.passed,
@@ -52,11 +54,11 @@ def _distributions(name: str) -> list[metadata.Distribution]:
     return list(metadata.distributions(name=name))[:1]
 
 
-def as_text(findings: Findings) -> str:
+def as_text(findings: SelftestFindings) -> str:
     return "\n".join(_lines(findings))
 
 
-def _lines(findings: Findings) -> Iterator[str]:
+def _lines(findings: SelftestFindings) -> Iterator[str]:
     for card in findings.results:
         yield f"{card.device} ({card.chip})" if card.chip else card.device
         for check in card.checks:
@@ -73,7 +75,7 @@ def _lines(findings: Findings) -> Iterator[str]:
         yield f"Passed on {', '.join(card.device for card in findings.cards)}."
 
 
-def _summary(check: Check) -> str:
+def _summary(check: CheckResult) -> str:
     if check.problem or check.run_ms is None:
         return check.problem or check.skipped or check.detail
     compiling = "" if check.compile_seconds is None else f"compile {check.compile_seconds:.1f} s, "

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
     name: str
     problem: str | None = None
     detail: str = ""
@@ -22,10 +22,10 @@ class Check:
 class CardResult:
     device: str
     chip: str
-    checks: list[Check]
+    checks: list[CheckResult]
     output: str = ""
     """The end of what AscendCL and our own code printed."""
-    observations: list[Check] = field(default_factory=list)
+    observations: list[CheckResult] = field(default_factory=list)
     """What the experiments showed. None of them has a problem, whatever happened."""
 
     @property
@@ -34,7 +34,7 @@ class CardResult:
 
 
 @dataclass
-class Findings:
+class SelftestFindings:
     cards: list[CardResult] = field(default_factory=list)
     problem: str | None = None
     """Why no card could be tested."""

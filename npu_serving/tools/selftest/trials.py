@@ -21,12 +21,12 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
 from npu_serving.devices.card import Card
-from npu_serving.tools.selftest.checks import Trial, identify, refuse
+from npu_serving.tools.selftest.checks import CompiledSample, identify, refuse
 from npu_serving.tools.selftest.decoder import DECODERS, prepare_decoder
 from npu_serving.tools.selftest.experiments import EXPERIMENTS, TIMED_COMPILES
 from npu_serving.tools.selftest.models import BUILT_IN, BuiltIn
-from npu_serving.tools.selftest.on_card import KEPT_OUTPUT, Outcome, Step, run_on_card
-from npu_serving.tools.selftest.results import CardResult, Check, Findings
+from npu_serving.tools.selftest.on_card import KEPT_OUTPUT, Outcome, SelftestStep, run_on_card
+from npu_serving.tools.selftest.results import CardResult, CheckResult, SelftestFindings
 from npu_serving.tools.selftest.two_cards import try_hccl
 
 _Result = TypeVar("_Result")
@@ -35,11 +35,11 @@ _CARDS_AT_ONCE = 16
 _COMPILES_AT_ONCE = 5
 """Each `atc` starts several processes of its own."""
 _BELOW_FP16 = 2.0**-30
-_FIRST_STEPS = (Step("open the card", identify), Step("refuse a bad file", refuse))
+_FIRST_STEPS = (SelftestStep("open the card", identify), SelftestStep("refuse a bad file", refuse))
 
 
-Work = Mapping[str, Callable[[], Step | Check]]
-"""By name, what compiles each step. It gives a `Check` if there is nothing to run."""
+Work = Mapping[str, Callable[[], SelftestStep | CheckResult]]
+"""By name, what compiles each step. It gives a `CheckResult` if there is nothing to run."""
 
 
 def try_cards(
@@ -48,7 +48,7 @@ def try_cards(
     toolkit: Toolkit,
     cache_dir: Path | None,
     timeout: float,
-) -> Findings:
+) -> SelftestFindings:
     """With no `cache_dir`, everything is compiled afresh, so that `atc` is tested too."""
     with scratch_folder(Path(tempfile.gettempdir())) as folder:
         test = _SelfTest(toolkit, folder, (cache_dir or folder / "cache").absolute(), timeout)
@@ -62,7 +62,9 @@ def try_cards(
         working = [each for each in devices if _has_run_a_model(results[each])]
         for device in {_kind(each): each for each in reversed(working)}.values():
             results[device] = test.observe(device, results[device])
-        return Findings(list(results.values()), None, sorted(test.atc_logs() - old_logs), hccl)
+        return SelftestFindings(
+            list(results.values()), None, sorted(test.atc_logs() - old_logs), hccl
+        )
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class _SelfTest:
     cache_dir: Path
     timeout: float
 
-    def prepare_checks(self, device: Device) -> tuple[list[Step], list[Check]]:
+    def prepare_checks(self, device: Device) -> tuple[list[SelftestStep], list[CheckResult]]:
         shared = self.cache_dir, self.toolkit, device
         models: Work = {
             each.name: partial(_prepare_model, each, self._new_folder(), self.cache_dir, device)
@@ -83,13 +85,15 @@ class _SelfTest:
         decoders = {n: partial(prepare_decoder, n, self._new_folder(), *shared) for n in DECODERS}
         return _prepared({**models, **decoders}, _COMPILES_AT_ONCE)
 
-    def check(self, device: Device, steps: list[Step], settled: list[Check]) -> CardResult:
+    def check(
+        self, device: Device, steps: list[SelftestStep], settled: list[CheckResult]
+    ) -> CardResult:
         checks, output = self._run(device, [*_FIRST_STEPS, *steps])
         return CardResult(str(device), device.chip, checks + settled, output)
 
     def observe(self, device: Device, result: CardResult) -> CardResult:
         shared = self.cache_dir, self.toolkit, device.chip, self._new_folder()
-        steps, seen, output = list[Step](), list[Check](), result.output
+        steps, seen, output = list[SelftestStep](), list[CheckResult](), result.output
         untimed = [each.for_virtual_npus() if device.is_virtual else each for each in EXPERIMENTS]
         for experiments, at_once in [(untimed, _COMPILES_AT_ONCE), (list(TIMED_COMPILES), 1)]:
             work = {each.name: partial(each.prepare, *shared) for each in experiments}
@@ -107,22 +111,24 @@ class _SelfTest:
         logs = self.cache_dir.glob("logs/atc-*.log")
         return {log.read_text(errors="replace")[-KEPT_OUTPUT:] for log in logs}
 
-    def _run(self, device: Device, steps: Sequence[Step]) -> Outcome:
+    def _run(self, device: Device, steps: Sequence[SelftestStep]) -> Outcome:
         return run_on_card(device, steps, self.toolkit.environment(), self.timeout)
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
 
-def _prepared(work: Work, at_once: int) -> tuple[list[Step], list[Check]]:
-    def attempt(name: str) -> Step | Check:
+def _prepared(work: Work, at_once: int) -> tuple[list[SelftestStep], list[CheckResult]]:
+    def attempt(name: str) -> SelftestStep | CheckResult:
         try:
             return work[name]()
         except ServingError as error:
-            return Check(name, str(error))
+            return CheckResult(name, str(error))
 
     done = _in_threads([partial(attempt, name) for name in work], at_once)
-    return [e for e in done if isinstance(e, Step)], [e for e in done if isinstance(e, Check)]
+    return [e for e in done if isinstance(e, SelftestStep)], [
+        e for e in done if isinstance(e, CheckResult)
+    ]
 
 
 def _in_threads(calls: Sequence[Callable[[], _Result]], at_once: int) -> list[_Result]:
@@ -143,16 +149,16 @@ def _has_run_a_model(result: CardResult) -> bool:
     return any(check.error is not None and not check.problem for check in result.checks)
 
 
-def _prepare_model(model: BuiltIn, folder: Path, cache_dir: Path, device: Device) -> Step:
+def _prepare_model(model: BuiltIn, folder: Path, cache_dir: Path, device: Device) -> SelftestStep:
     spec = model.save(folder, cache_dir)
     cases, started = cases_of(model, spec), time.perf_counter()
     build = ascend.build(spec, device)
     is_held_to_fp32 = (build.judged_as or build.precision) == "fp32"
-    trial = Trial(
+    trial = CompiledSample(
         build.open, cases, time.perf_counter() - started, is_held_to_fp32, bool(build.split)
     )
     is_fp32 = spec.options.precision == "fp32"
-    return Step(model.name, trial.find_arithmetic if is_fp32 else trial.compare)
+    return SelftestStep(model.name, trial.find_arithmetic if is_fp32 else trial.compare)
 
 
 def cases_of(model: BuiltIn, spec: ModelSpec) -> list[tuple[Tensors, Tensors]]:

@@ -11,7 +11,7 @@ from itertools import combinations
 
 import numpy as np
 
-from npu_serving.backends.ascend.session import Session
+from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann.hccl import LIBRARY
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.device import Device
@@ -24,8 +24,8 @@ from npu_serving.generation.linking import claim_hccl, hccl_environment, why_no_
 from npu_serving.generation.worker.decoder import join_with_hccl
 from npu_serving.generation.worker.shard import Shard
 from npu_serving.tools.selftest.checks import error_of, problem_with
-from npu_serving.tools.selftest.on_card import Step, run_on_card
-from npu_serving.tools.selftest.results import CardResult, Check
+from npu_serving.tools.selftest.on_card import SelftestStep, run_on_card
+from npu_serving.tools.selftest.results import CardResult, CheckResult
 
 SUM, RELEASE = "HCCL sum", "HCCL release"
 _COUNT, _RUNS = 1 << 16, 20
@@ -39,13 +39,13 @@ def try_hccl(
     try:
         pair = _choose_pair(devices, cards, toolkit)
     except ServingError as error:
-        return CardResult("two cards", "", [Check(SUM, skipped=str(error))])
+        return CardResult("two cards", "", [CheckResult(SUM, skipped=str(error))])
     environment = toolkit.environment() | hccl_environment(4 * _COUNT)
-    checks, output = list[Check](), ""
+    checks, output = list[CheckResult](), ""
     # Each has a process of its own, since a Duo must join before it takes any memory.
     for name, run in [(SUM, _sum), (RELEASE, _release)]:
         outcome = run_on_card(
-            pair[0], [Step(name, partial(run, pair, cards))], environment, timeout
+            pair[0], [SelftestStep(name, partial(run, pair, cards))], environment, timeout
         )
         checks, output = checks + outcome.checks, output + outcome.output
         if any(check.problem for check in checks):
@@ -92,8 +92,8 @@ def _add_up(shard: Shard, part: Array) -> Array:
 
 
 def _sum(
-    pair: Sequence[Device], cards: Sequence[Card], name: str, session: Session, device: Device
-) -> Check:
+    pair: Sequence[Device], cards: Sequence[Card], name: str, session: AclSession, device: Device
+) -> CheckResult:
     parts = np.random.default_rng(0).normal(size=(_RUNS, 2, _COUNT)).astype(np.float32)
     errors, seconds, started = [], [], time.perf_counter()
     with _joined(pair, cards) as shards:
@@ -107,15 +107,17 @@ def _sum(
             seconds.append(time.perf_counter() - started)
     worst, run_ms = max(errors), 1000 * statistics.median(seconds)
     detail = f"{_COUNT} float32 values"
-    return Check(name, problem_with(worst), detail, worst, None, join_seconds, run_ms)
+    return CheckResult(name, problem_with(worst), detail, worst, None, join_seconds, run_ms)
 
 
 def _release(
-    pair: Sequence[Device], cards: Sequence[Card], name: str, session: Session, device: Device
-) -> Check:
+    pair: Sequence[Device], cards: Sequence[Card], name: str, session: AclSession, device: Device
+) -> CheckResult:
     """One rank waits in a sum, and the other reports a failure and never comes."""
     if not session.can_stop_waiting:
-        return Check(name, skipped="this toolkit cannot stop a wait, so the server ends the worker")
+        return CheckResult(
+            name, skipped="this toolkit cannot stop a wait, so the server ends the worker"
+        )
     with _joined(pair, cards) as (waiting, failing):
 
         def wait_alone() -> bool:
@@ -127,5 +129,5 @@ def _release(
             return True
 
         if not waiting.submit(wait_alone).result():
-            return Check(name, "a sum ended although one of its two cards took no part")
-    return Check(name, None, "a rank stopped waiting for one that had failed")
+            return CheckResult(name, "a sum ended although one of its two cards took no part")
+    return CheckResult(name, None, "a rank stopped waiting for one that had failed")

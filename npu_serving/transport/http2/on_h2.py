@@ -21,7 +21,7 @@ from npu_serving.transport.http2.session import (
     RESET,
     Event,
     HeldBack,
-    Settings,
+    Http2Settings,
     Trailers,
 )
 
@@ -38,7 +38,7 @@ class _Stream:
 
 
 class H2Session:
-    def __init__(self, stream_paths: Container[str], given: Settings, /) -> None:
+    def __init__(self, stream_paths: Container[str], given: Http2Settings, /) -> None:
         self._streams: dict[int, _Stream] = {}
         self._is_over = False
         self._h2 = h2 = H2Connection(

@@ -38,7 +38,7 @@ def header_size(headers: dict[bytes, bytes]) -> int:
     return sum(len(name) + len(value) + 32 for name, value in headers.items())
 
 
-class Settings(NamedTuple):
+class Http2Settings(NamedTuple):
     max_body_size: int
     max_header_size: int
     max_calls: int
@@ -69,5 +69,5 @@ class Session(Protocol):
         """Puts a GOAWAY at the end of the output."""
 
 
-NewSession: TypeAlias = Callable[[Container[str], Settings], Session]
+NewSession: TypeAlias = Callable[[Container[str], Http2Settings], Session]
 """Takes the paths that stream, whose requests must not be held back."""

@@ -7,7 +7,7 @@ import pytest
 from npu_serving.backends import onnxruntime
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.gpu_builds import SWAP_COMMAND
-from npu_serving.backends.onnxruntime.instance import Instance
+from npu_serving.backends.onnxruntime.instance import OnnxInstance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause
 from npu_serving.core.onnxruntime_import import import_onnxruntime
@@ -60,7 +60,7 @@ def test_a_fault_that_may_have_broken_the_gpus_context_counts_as_a_crash(said, c
 
     session = SimpleNamespace(run=fail, get_inputs=list, get_overridable_initializers=list)
 
-    assert said in refusal(cause, Instance(spec_of(models.linear_model()), session).run, {})
+    assert said in refusal(cause, OnnxInstance(spec_of(models.linear_model()), session).run, {})
 
 
 def test_tensorrt_engines_are_kept_apart_by_model_and_precision(tmp_path):

@@ -90,7 +90,7 @@ def _checked(config, source):
     try:
         rules.check_before_loading(config, "m")
         rules.check_whole(config)
-    except reading.Mistake as mistake:
+    except reading.ConfigError as mistake:
         raise source.explain(mistake) from None
     json.dumps(as_document(config))
     return Contract(config, True, ())

@@ -9,7 +9,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING
 from npu_serving.protocols.paddle import json_codec, proto_codec
 from npu_serving.protocols.paddle.binding import Binding
-from npu_serving.protocols.paddle.forms import Wish
+from npu_serving.protocols.paddle.forms import ReplySpec
 from npu_serving.protocols.paddle.messages import EXACT
 from tests.fuzz.mutations import reshaping_json, reshaping_protobuf
 from tests.fuzz.stencils import against_stencils
@@ -63,7 +63,7 @@ def _decoder(codec):
                 pairs = zip(spec.shape or (), values.shape, strict=spec.shape is not None)
                 assert all(wanted in (OPEN, size) for wanted, size in pairs)
         echoed = tuple(fetch for fetch in fetches if fetch.spec.name in inputs)
-        codec.encode_reply(Wish(echoed, "", 0, envelope.log_id).reply(inputs, []))
+        codec.encode_reply(ReplySpec(echoed, "", 0, envelope.log_id).reply(inputs, []))
         return inputs
 
     return decode

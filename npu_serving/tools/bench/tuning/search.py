@@ -10,24 +10,24 @@ from typing import Any
 
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.tools.bench.generator import sweep
-from npu_serving.tools.bench.inputs import Given
+from npu_serving.tools.bench.inputs import InputOptions
 from npu_serving.tools.bench.load import Clients, Timing
 from npu_serving.tools.bench.preparing import prepare
-from npu_serving.tools.bench.results import Step, fastest_within
+from npu_serving.tools.bench.results import LoadStep, fastest_within
 from npu_serving.tools.bench.server_times import CounterReader
 from npu_serving.tools.bench.target import Target, parsed
 from npu_serving.tools.bench.tuning.server import own_server
-from npu_serving.tools.bench.tuning.subjects import Setting, Subject
+from npu_serving.tools.bench.tuning.subjects import Setting, TuningTarget
 
 _NOISE = 0.03
 """A smaller gain than this would not show again, and does not pay for another instance."""
 
 
 @dataclass(frozen=True)
-class Search:
+class TuningSearch:
     p99_ms: float
     protocol: str
-    given: Given
+    given: InputOptions
     timing: Timing
     timeout: float
     concurrency: Sequence[int]
@@ -37,11 +37,11 @@ class Search:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     setting: Setting | None
     """None is the model as it is."""
-    steps: Sequence[Step] = ()
-    best: Step | None = None
+    steps: Sequence[LoadStep] = ()
+    best: LoadStep | None = None
     devices: Sequence[str] = ()
     problem: str | None = None
 
@@ -59,7 +59,7 @@ class Trial:
         }
 
 
-def trials(subject: Subject, search: Search) -> Iterator[Trial]:
+def trials(subject: TuningTarget, search: TuningSearch) -> Iterator[TuningTrial]:
     """The model as it is comes first. If that fails, no setting would help, so this raises."""
     with _serving(subject, None, search) as target:
         target, _ = prepare(target, search.given)
@@ -71,18 +71,18 @@ def trials(subject: Subject, search: Search) -> Iterator[Trial]:
             with _serving(subject, setting, search) as target:
                 trial = _try(setting, target, search)
         except ServingError as error:  # Such as too many instances for the card's memory.
-            trial = Trial(setting, problem=str(error))
+            trial = TuningTrial(setting, problem=str(error))
         yield trial
 
 
-def winner(tried: Sequence[Trial]) -> Trial | None:
+def winner(tried: Sequence[TuningTrial]) -> TuningTrial | None:
     """Of those within noise of the fastest, the first: they were tried from the cheapest up."""
     rates = [(trial, trial.best.throughput) for trial in tried if trial.best]
     enough = max((rate for _, rate in rates), default=0) * (1 - _NOISE)
     return next((trial for trial, rate in rates if rate >= enough), None)
 
 
-def _settings(search: Search, sizes: Sequence[int], can_delay: bool) -> Iterator[Setting]:
+def _settings(search: TuningSearch, sizes: Sequence[int], can_delay: bool) -> Iterator[Setting]:
     batches: Sequence[int | None] = sizes or [None]
     for instances, size in itertools.product(search.instances, batches):
         for delay in search.delays_ms if can_delay and size and size > 1 else [0.0]:
@@ -90,14 +90,16 @@ def _settings(search: Search, sizes: Sequence[int], can_delay: bool) -> Iterator
 
 
 @contextmanager
-def _serving(subject: Subject, setting: Setting | None, search: Search) -> Iterator[Target]:
+def _serving(
+    subject: TuningTarget, setting: Setting | None, search: TuningSearch
+) -> Iterator[Target]:
     with tempfile.TemporaryDirectory(prefix="npu-serving-tune-") as folder:
         scratch = Path(folder)
         with own_server(subject.flags(setting, scratch), scratch) as address:
             yield Target(address, search.protocol, timeout=search.timeout)
 
 
-def _try(setting: Setting | None, target: Target, search: Search) -> Trial:
+def _try(setting: Setting | None, target: Target, search: TuningSearch) -> TuningTrial:
     target, workload = prepare(target, search.given)
     loads, steps, misses = map(Clients, search.concurrency), [], 0
     for step in sweep(target, workload, loads, search.timing, CounterReader(target)):
@@ -110,4 +112,4 @@ def _try(setting: Setting | None, target: Target, search: Search) -> Trial:
     if fallback := next((each["fallback"] for each in models if each["fallback"]), None):
         raise bad_setup(f"the model is not on the device asked for, so is not tuned: {fallback}")
     devices = sorted({device for each in models for device in each["devices"]})
-    return Trial(setting, steps, fastest_within(steps, search.p99_ms), devices)
+    return TuningTrial(setting, steps, fastest_within(steps, search.p99_ms), devices)

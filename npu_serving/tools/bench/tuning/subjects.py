@@ -33,7 +33,7 @@ class Setting:
         return f"{self.instances} instance{'s' * (self.instances > 1)}{batch}{delay}"
 
 
-class Subject(Protocol):
+class TuningTarget(Protocol):
     usual_output: Path
     can_delay: bool
 
@@ -47,7 +47,7 @@ class Subject(Protocol):
         """Those to try, judged from the model served as it is. Empty if it cannot be batched."""
 
 
-def subject_at(path: Path, settings: Mapping[str, Any]) -> Subject:
+def subject_at(path: Path, settings: Mapping[str, Any]) -> TuningTarget:
     path = Path(os.path.normpath(path.absolute()))
     if not path.exists():
         raise bad_setup(f"there is no model at {path}; with --tune, --model is a folder or a file")
