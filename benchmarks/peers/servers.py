@@ -94,9 +94,9 @@ def _launch(
     """With what scripts/onnx_model.py reads."""
     job = site.job
     inputs = {name: [values.dtype.name, values.shape[1:]] for name, values in job.feeds[0].items()}
-    terms = {"graph": str(job.graph), "threads": job.threads, "inputs": inputs, "raw": raw}
-    terms |= {"rows": batching.rows, "wait_ms": batching.wait_ms, "port": site.port}
-    return Launch(command, _QUIET | env | {"BENCH_TERMS": json.dumps(terms)})
+    options = {"graph": str(job.graph), "threads": job.threads, "inputs": inputs, "raw": raw}
+    options |= {"rows": batching.rows, "wait_ms": batching.wait_ms, "port": site.port}
+    return Launch(command, _QUIET | env | {"BENCH_TERMS": json.dumps(options)})
 
 
 def _http_and_grpc(site: Site, is_grpc: bool) -> tuple[int, int]:

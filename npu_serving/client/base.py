@@ -118,8 +118,8 @@ class BaseClient(ABC):
             return addresses
         from npu_serving.client.encryption import unlock
 
-        terms = (self._timeout_ms / 1000, self._credentials, self._trust)
-        return [unlock(address, self._key, *terms) for address in addresses]
+        options = (self._timeout_ms / 1000, self._credentials, self._trust)
+        return [unlock(address, self._key, *options) for address in addresses]
 
     def _call(
         self,

@@ -94,7 +94,7 @@ class Request:
     """Called exactly once, on the event loop. A callback costs a tenth of a future."""
     deadline: float
     """On the clock of `time.monotonic`."""
-    terms: RequestOptions = NO_OPTIONS
+    options: RequestOptions = NO_OPTIONS
     on_reply: Callable[[Outcome], None] | None = None
     """Set if the caller takes any number of replies. It gets all but the last, which is `{}` if
     the model only says that it has no more."""
@@ -118,8 +118,8 @@ class Request:
     counted_at: float = 0.0
 
     def derive(self, inputs: Tensors, finish: Callable[[Outcome], None]) -> "Request":
-        """One step of this request's work, with the same caller, deadline and terms."""
-        step = Request(inputs, self.caller, finish, self.deadline, self.terms)
+        """One step of this request's work, with the same caller, deadline and options."""
+        step = Request(inputs, self.caller, finish, self.deadline, self.options)
         step.counted_by, step.counted_at = self.counted_by, self.counted_at
         return step
 

@@ -21,7 +21,7 @@ class FastCall(Protocol):
 class Codec(ABC):
     """What a protocol knows of one kind of request. It must not keep its model alive."""
 
-    terms: RequestOptions = NO_OPTIONS
+    options: RequestOptions = NO_OPTIONS
     wanted: tuple[str, ...] = ()
     raw_kinds = ""
     """The kinds of NumPy type that its replies only copy."""

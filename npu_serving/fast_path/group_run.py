@@ -65,7 +65,7 @@ class GroupRun:
             callers,
             finish,
             self._started + self._admission.patience(None),
-            self._guide.terms,
+            self._guide.options,
         )
         request.convoy, request.may_retry, request.wanted = len(members), False, self._guide.wanted
         self._model.submit(request)
@@ -74,7 +74,7 @@ class GroupRun:
         call = self._calls[index]
         deadline = self._started + self._admission.patience(call.timeout)
         finish = partial(self._ran_alone, call)
-        request = Request(self._inputs_of(index), call, finish, deadline, self._guide.terms)
+        request = Request(self._inputs_of(index), call, finish, deadline, self._guide.options)
         request.wanted = self._guide.wanted
         if after:
             request.is_resent, request.suspect = True, casts_suspicion(after)

@@ -1,4 +1,4 @@
-"""The catalog of a server that was given its models by `--model`, or by a pipeline."""
+"""The registry of a server that was given its models by `--model`, or by a pipeline."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +10,7 @@ from npu_serving.models.registry import IndexRow, ModelRegistry
 from npu_serving.models.served_model import ServedModel
 
 
-class FixedCatalog(ModelRegistry):
+class FixedRegistry(ModelRegistry):
     def __init__(self, models: Callable[[], Sequence[Servable]]) -> None:
         super().__init__()
         self._models = models
@@ -40,9 +40,9 @@ class FixedCatalog(ModelRegistry):
         return known[1]
 
 
-def only_row(catalog: ModelRegistry, name: str) -> IndexRow:
+def only_row(registry: ModelRegistry, name: str) -> IndexRow:
     """Returns the index's row for a model that has one version, and is never unloaded."""
-    if not (served := catalog.versions(name).get(1)):
+    if not (served := registry.versions(name).get(1)):
         return IndexRow(name, "1", "LOADING")
     return (
         IndexRow(name, "1", "READY")

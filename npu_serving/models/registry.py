@@ -62,7 +62,7 @@ class ModelRegistry(ABC):
         use: Callable[[ServedModel], None],
         fail: Callable[[ServingError], None],
     ) -> None:
-        """As `find`, but a catalog that loads on demand answers once it has."""
+        """As `find`, but a registry that loads on demand answers once it has."""
         try:
             served = self.find(name, version)
         except ServingError as error:

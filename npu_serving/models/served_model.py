@@ -52,7 +52,7 @@ class ServedModel(Joinable):
         self.contract = Contract(self.config, engine.limits_rows, shapeless)
         self.in_flight = 0
         self.used_at = time.monotonic()
-        self.elders: list[ServedModel] = []
+        self.draining_versions: list[ServedModel] = []
         """Copies that this has replaced, which see their own sequences to the end."""
         self._replies = replies if self.config.response_cache.enable else None
 
@@ -66,14 +66,14 @@ class ServedModel(Joinable):
         )
 
     def submit(self, request: Request) -> None:
-        terms, contract = request.terms, self.contract
-        for elder in self.elders:
-            if not terms.starts and elder.engine.holds(terms.sequence):
-                elder.submit(request)
+        options, contract = request.options, self.contract
+        for draining in self.draining_versions:
+            if not options.starts and draining.engine.holds(options.sequence):
+                draining.submit(request)
                 return
         self.used_at = self.statistics.last_at = request.queued_at = time.monotonic()
         self.in_flight += 1
-        request.wanted = terms.outputs or request.wanted
+        request.wanted = options.outputs or request.wanted
         callers = self.traffic.enter(request, self.used_at)
         visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.convoy)
         request.finish = partial(self._finish, visit)
@@ -85,7 +85,7 @@ class ServedModel(Joinable):
             request.layout = contract.layout_of(request.inputs)
             if request.suspect or request.is_resent:
                 request.layout = replace(request.layout, kind=None)
-            contract.check_outputs(terms.outputs)
+            contract.check_outputs(options.outputs)
         except ServingError as error:
             request.finish(error)
             return
@@ -137,7 +137,7 @@ class ServedModel(Joinable):
         return request.on_reply
 
     def _answer_from(self, replies: Replies, request: Request, visit: _Visit) -> bool:
-        scope = (self.name, self.version, visit.outputs, sorted(request.terms.parameters.items()))
+        scope = (self.name, self.version, visit.outputs, sorted(request.options.parameters.items()))
         key = replies.key_of(request, scope)
         known = replies.get(key)
         spent = time.monotonic() - visit.arrived

@@ -63,7 +63,7 @@ class ModelDefinition:
         return self.folder, config, folders.part_for(version, self.stamp)
 
 
-def read_blueprint(
+def read_definition(
     name: str, options: RepositoryOptions, override: Override | None
 ) -> ModelDefinition:
     """Its agents have acted, and must be told how the load ends."""

@@ -23,7 +23,7 @@ class ModelEntry:
     served: dict[int, ServedModel] = field(default_factory=dict)
     """The same, as each request looks them up."""
     leaving: list[LoadedVersion] = field(default_factory=list)
-    blueprint: ModelDefinition | None = None
+    definition: ModelDefinition | None = None
     """Of the last load that succeeded."""
     tried: Stamp | None = None
     """The folder, as the last load found it."""
@@ -77,18 +77,18 @@ class ModelEntry:
         }
         self.reasons |= dict.fromkeys(map(str, old), UNLOADED)
         self.leaving += old.values()
-        self.find_elders()
+        self.find_draining_versions()
         return list(old.values())
 
-    def find_elders(self) -> None:
+    def find_draining_versions(self) -> None:
         """A sequence's next step may come to its own version's successor, or to the latest."""
         for number, served in self.served.items():
             is_latest = number == max(self.served)
-            served.elders = [
+            served.draining_versions = [
                 each.served
                 for each in reversed(self.leaving)
                 if each.served.engine.has_sequences
                 and (is_latest or each.served.version == served.version)
             ]
         for each in self.leaving:
-            each.served.elders = []
+            each.served.draining_versions = []

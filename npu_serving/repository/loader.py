@@ -48,7 +48,7 @@ class LoadedVersion:
     """A loaded version, with what it was made from."""
 
     served: ServedModel
-    blueprint: ModelDefinition
+    definition: ModelDefinition
     essence: object
     files: Path
     vault: "DecryptedModel | None"
@@ -64,19 +64,19 @@ class LoadedVersion:
 @dataclass(frozen=True)
 class VersionLoader:
     options: RepositoryOptions
-    catalog: ModelRegistry
+    registry: ModelRegistry
     services: Services
     replies: Replies | None
     make_room: MakeRoom | None
 
     async def assemble(
-        self, blueprint: ModelDefinition, version: int, files: Path
+        self, definition: ModelDefinition, version: int, files: Path
     ) -> LoadedVersion:
-        config = copy_of(blueprint.config)
-        order = LoadContext(config, version, blueprint.folder, files, self.options.defaults)
+        config = copy_of(definition.config)
+        order = LoadContext(config, version, definition.folder, files, self.options.defaults)
         order.idle, order.make_room = idle_fields(config), self.make_room
         engine, holds = None, Holds()
-        vault = await in_background(self._open_if_encrypted, order, blueprint)
+        vault = await in_background(self._open_if_encrypted, order, definition)
         try:
             async with order.files_at_hand():
                 with holds.collecting():
@@ -90,23 +90,23 @@ class VersionLoader:
             if vault:
                 await in_background(vault.discard)
             raise (
-                blueprint.source.explain(error) if isinstance(error, ConfigError) else error
+                definition.source.explain(error) if isinstance(error, ConfigError) else error
             ) from None
         if config.response_cache.enable and not self.replies:
             order.idle["response_cache"] = "it needs --cache-config local,size=BYTES"
         order.warn_of_idle()
-        return LoadedVersion(served, blueprint, blueprint.essence(version), files, vault, holds)
+        return LoadedVersion(served, definition, definition.essence(version), files, vault, holds)
 
     def _open_if_encrypted(
-        self, order: LoadContext, blueprint: ModelDefinition
+        self, order: LoadContext, definition: ModelDefinition
     ) -> "DecryptedModel | None":
         if not is_encrypted(order.files):
-            if blueprint.agents.decrypts:
+            if definition.agents.decrypts:
                 raise bad_setup(f"the config names the decrypt agent, but {order.files} is plain")
             return None
         options, key_file = (
             order.defaults.options,
-            blueprint.agents.key_file or self.options.key_file,
+            definition.agents.key_file or self.options.key_file,
         )
         vault = vault_for(
             order.files, key_for(order.files, key_file), options.cache_dir, self.options.private_dir
@@ -119,7 +119,7 @@ class VersionLoader:
         detection.settle_backend(order)
         config, directory = order.config, order.defaults.backend_directory
         if not (name := config.backend):
-            return EnsembleKind(config, self.catalog)
+            return EnsembleKind(config, self.registry)
         if name == "llm":
             from npu_serving.models.kinds.language import LanguageKind
             from npu_serving.models.kinds.language_plan import language_plan

@@ -25,7 +25,7 @@ from npu_serving.repository.definition import (
     ModelDefinition,
     Override,
     override_from,
-    read_blueprint,
+    read_definition,
 )
 from npu_serving.repository.entry import ModelEntry
 from npu_serving.repository.loader import LoadedVersion, VersionLoader
@@ -115,7 +115,7 @@ class RepositoryManager(ModelRegistry):
         while entry.loading:  # Or that load would end later, and undo this.
             await asyncio.sleep(_POLL_SECONDS)
         async with entry.lock:
-            members = entry.blueprint.members if entry.blueprint and with_dependents else []
+            members = entry.definition.members if entry.definition and with_dependents else []
             retiring = self._swap(entry, {}, None)
             entry.is_named = False
         for member in members:
@@ -141,8 +141,8 @@ class RepositoryManager(ModelRegistry):
         folders.check_name(name)
 
     def _is_needed(self, name: str) -> bool:
-        users = (each.blueprint for each in self.entries.values() if each.copies)
-        is_member = any(blueprint and name in blueprint.members for blueprint in users)
+        users = (each.definition for each in self.entries.values() if each.copies)
+        is_member = any(definition and name in definition.members for definition in users)
         return is_member or (name in self.entries and self.entries[name].is_named)
 
     async def _bring(
@@ -154,22 +154,22 @@ class RepositoryManager(ModelRegistry):
         stamp = await in_background(self.stamp_of, name)
         if not (stamp or name in self.entries or (override and override.upload)):
             raise bad_setup(f"failed to load {name!r}, failed to poll from model repository")
-        entry, blueprint = self.entries.setdefault(name, ModelEntry(name)), None
+        entry, definition = self.entries.setdefault(name, ModelEntry(name)), None
         entry.loading.append("")
         try:
-            blueprint = await in_background(read_blueprint, name, self.options, override)
-            await self._bring_members(blueprint, (*trail, name), retries)
+            definition = await in_background(read_definition, name, self.options, override)
+            await self._bring_members(definition, (*trail, name), retries)
             async with entry.lock:
-                entry.tried, entry.has_tried_versions = stamp, not blueprint.members
-                await self._load_versions(entry, blueprint)
+                entry.tried, entry.has_tried_versions = stamp, not definition.members
+                await self._load_versions(entry, definition)
         except Exception as error:
             failure = self._note_failure(entry, stamp, as_serving_error(error, Cause.INTERNAL))
-            if blueprint:
-                await in_background(blueprint.agents.tell, "load_fail")
+            if definition:
+                await in_background(definition.agents.tell, "load_fail")
             raise failure from None
         finally:
             entry.loading.remove("")
-        await in_background(blueprint.agents.tell, "load_complete")
+        await in_background(definition.agents.tell, "load_complete")
 
     def _note_failure(
         self, entry: ModelEntry, stamp: folders.Stamp, error: ServingError
@@ -186,10 +186,10 @@ class RepositoryManager(ModelRegistry):
         return entry.failure
 
     async def _bring_members(
-        self, blueprint: ModelDefinition, trail: tuple[str, ...], retries: bool
+        self, definition: ModelDefinition, trail: tuple[str, ...], retries: bool
     ) -> None:
         """Before the ensemble's own lock is taken, so that a cycle cannot deadlock."""
-        for member in blueprint.members:
+        for member in definition.members:
             try:
                 await self.bring_if_changed(member, trail, retries)
             except ServingError as error:
@@ -197,34 +197,34 @@ class RepositoryManager(ModelRegistry):
                     raise bad_setup(f"its member {member!r} is not available: {error}") from None
                 log.warning("%s; the loaded copy goes on serving", error)
 
-    async def _load_versions(self, entry: ModelEntry, blueprint: ModelDefinition) -> None:
-        wanted = await in_background(folders.chosen_versions, blueprint.folder, blueprint.config)
+    async def _load_versions(self, entry: ModelEntry, definition: ModelDefinition) -> None:
+        wanted = await in_background(folders.chosen_versions, definition.folder, definition.config)
         copies = {
             n: c
             for n, c in entry.copies.items()
-            if n in wanted and c.essence == blueprint.essence(n)
+            if n in wanted and c.essence == definition.essence(n)
         }
         fresh: list[LoadedVersion] = []
         try:
             for number in sorted(wanted.keys() - copies.keys()):
-                fresh.append(await self._load_version(entry, blueprint, number, wanted[number]))
+                fresh.append(await self._load_version(entry, definition, number, wanted[number]))
                 copies[number] = fresh[-1]
         except BaseException:
             await asyncio.gather(*(each.unload() for each in fresh))
             raise
         for each in copies.values():
-            each.served.config.version_policy.CopyFrom(blueprint.config.version_policy)
-        self._swap(entry, dict(sorted(copies.items())), blueprint)
+            each.served.config.version_policy.CopyFrom(definition.config.version_policy)
+        self._swap(entry, dict(sorted(copies.items())), definition)
         for each in fresh:
             log.info("model %r version %s is ready", entry.name, each.served.version)
 
     async def _load_version(
-        self, entry: ModelEntry, blueprint: ModelDefinition, number: int, files: Path
+        self, entry: ModelEntry, definition: ModelDefinition, number: int, files: Path
     ) -> LoadedVersion:
         entry.loading.append(str(number))
         try:
             before = await in_background(folders.stamp_of, files)
-            copy = await self._assembler.assemble(blueprint, number, files)
+            copy = await self._assembler.assemble(definition, number, files)
         except ServingError as error:
             entry.reasons[str(number)] = error.message
             raise
@@ -246,11 +246,14 @@ class RepositoryManager(ModelRegistry):
         return copy
 
     def _swap(
-        self, entry: ModelEntry, copies: dict[int, LoadedVersion], blueprint: ModelDefinition | None
+        self,
+        entry: ModelEntry,
+        copies: dict[int, LoadedVersion],
+        definition: ModelDefinition | None,
     ) -> list[asyncio.Task[None]]:
         if self._replies and copies != entry.copies:
             self._replies.forget()
-        old, entry.blueprint = entry.blueprint, blueprint
+        old, entry.definition = entry.definition, definition
         self.changes += 1
         retiring = [
             self._retiring.start(self._retire(entry, each)) for each in entry.replace_with(copies)
@@ -267,14 +270,14 @@ class RepositoryManager(ModelRegistry):
             await asyncio.sleep(_POLL_SECONDS)
         await copy.unload()
         entry.leaving.remove(copy)
-        entry.find_elders()
+        entry.find_draining_versions()
         log.info("a copy of model %r version %s is unloaded", entry.name, served.version)
         if not self._is_closing:
             # Its claims on cards, and any uploaded files, go only with its last reference.
             asyncio.get_running_loop().call_later(0.1, gc.collect)
 
 
-async def _dismiss(blueprint: ModelDefinition, retiring: list[asyncio.Task[None]]) -> None:
-    await in_background(blueprint.agents.tell, "unload")
+async def _dismiss(definition: ModelDefinition, retiring: list[asyncio.Task[None]]) -> None:
+    await in_background(definition.agents.tell, "unload")
     await asyncio.gather(*retiring)
-    await in_background(blueprint.agents.tell, "unload_complete")
+    await in_background(definition.agents.tell, "unload_complete")

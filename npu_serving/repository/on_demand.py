@@ -96,13 +96,13 @@ class OnDemandManager(RepositoryManager):
                 timer.cancel()
                 fail(failure) if failure else serve(name, version, use, fail)
 
-    async def _load_versions(self, entry: ModelEntry, blueprint: ModelDefinition) -> None:
+    async def _load_versions(self, entry: ModelEntry, definition: ModelDefinition) -> None:
         """Python and ensembles take no turn: they ask for other loads as they start."""
-        is_python = blueprint.config.backend == "python" or await in_background(
-            lambda: any(blueprint.folder.glob("*/model.py"))
+        is_python = definition.config.backend == "python" or await in_background(
+            lambda: any(definition.folder.glob("*/model.py"))
         )
-        async with nullcontext() if is_python or blueprint.members else self._one_at_a_time:
-            await super()._load_versions(entry, blueprint)
+        async with nullcontext() if is_python or definition.members else self._one_at_a_time:
+            await super()._load_versions(entry, definition)
 
     async def _make_room(self, devices: Collection[Device]) -> bool:
         labels, give_up = set(map(str, devices)), time.monotonic() + _PATIENCE_SECONDS

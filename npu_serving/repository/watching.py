@@ -89,11 +89,11 @@ async def follow_touches(store: RepositoryManager) -> None:
             ) and copy in entry.copies.values():
                 seen[copy] = now
                 log.info("%s was touched", copy.files / TOUCH_FILE)
-                await _attempt(store, entry.name, store.bring(entry.name, copy.blueprint.override))
+                await _attempt(store, entry.name, store.bring(entry.name, copy.definition.override))
 
 
 def _touched_before(copy: LoadedVersion) -> int | None:
-    facts = copy.blueprint.stamp.get(f"{copy.served.version}/{TOUCH_FILE}")
+    facts = copy.definition.stamp.get(f"{copy.served.version}/{TOUCH_FILE}")
     return facts[-1] if facts else None
 
 

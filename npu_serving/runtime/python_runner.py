@@ -89,7 +89,7 @@ class PythonRunner:
             self._go_on()
 
     def _admits(self, request: Request) -> bool:
-        refusal = self._quarantine.refusal([request.inputs], _terms_of(request))
+        refusal = self._quarantine.refusal([request.inputs], _options_of(request))
         if refusal and request.may_retry:
             request.finish(refusal)
             return False
@@ -103,11 +103,13 @@ class PythonRunner:
                 continue
             fault = self._worker.ended.result()
             if request.may_retry:
-                self._quarantine.blame(request.inputs, self._worker.pid, fault, _terms_of(request))
+                self._quarantine.blame(
+                    request.inputs, self._worker.pid, fault, _options_of(request)
+                )
             request.finish(fault)
         if self._quarantine.culprits and self._worker.is_alive:
             for request in batch:
-                self._quarantine.pardon([request.inputs], _terms_of(request))
+                self._quarantine.pardon([request.inputs], _options_of(request))
         self._go_on()
 
     def _go_on(self) -> None:
@@ -172,5 +174,5 @@ class PythonRunner:
         self.on_change()
 
 
-def _terms_of(request: Request) -> str:
-    return repr((request.terms.outputs, request.terms.parameters))
+def _options_of(request: Request) -> str:
+    return repr((request.options.outputs, request.options.parameters))

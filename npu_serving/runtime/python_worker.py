@@ -58,7 +58,9 @@ class PythonWorker(LineChild):
     def execute(self, batch: list[Request], executed: Executed) -> None:
         keys = [next(self._keys) for _ in batch]
         self._open.update(zip(keys, batch, strict=True))
-        sent = [(key, dict(each.inputs), each.terms) for key, each in zip(keys, batch, strict=True)]
+        sent = [
+            (key, dict(each.inputs), each.options) for key, each in zip(keys, batch, strict=True)
+        ]
         if self.run_timeout:
             watchdog = self._watch_run(self.run_timeout)
         else:

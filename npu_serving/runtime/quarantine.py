@@ -42,7 +42,7 @@ class _Culprit:
 class Quarantine:
     """An input is barred once it has ended two workers, with no good run of it between.
 
-    `terms` is whatever else of a request the engine can see.
+    `options` is whatever else of a request the engine can see.
     """
 
     def __init__(self, run_timeout: float = 0, now: Callable[[], float] = time.monotonic) -> None:
@@ -51,9 +51,9 @@ class Quarantine:
         self._memory_seconds = _RETURN_SECONDS + run_timeout
         self._now = now
 
-    def blame(self, inputs: Tensors, worker: int, fault: ServingError, terms: str = "") -> None:
+    def blame(self, inputs: Tensors, worker: int, fault: ServingError, options: str = "") -> None:
         self._forget_old()
-        digest = _digest(inputs, terms)
+        digest = _digest(inputs, options)
         earlier = self.culprits.pop(digest, None)
         strikes = earlier.strikes + (earlier.worker != worker) if earlier else 1
         self.culprits[digest] = _Culprit(
@@ -62,13 +62,13 @@ class Quarantine:
         if len(self.culprits) > _MOST_CULPRITS:
             del self.culprits[next(iter(self.culprits))]
 
-    def pardon(self, parts: Sequence[Tensors], terms: str = "") -> None:
-        for digest in set(self._found_in(parts, terms)):
+    def pardon(self, parts: Sequence[Tensors], options: str = "") -> None:
+        for digest in set(self._found_in(parts, options)):
             del self.culprits[digest]
 
-    def refusal(self, parts: Sequence[Tensors], terms: str = "") -> Quarantined | None:
+    def refusal(self, parts: Sequence[Tensors], options: str = "") -> Quarantined | None:
         """Its cause is that of a crash, so a queue runs a batch apart to find whose input it is."""
-        for digest in self._found_in(parts, terms):
+        for digest in self._found_in(parts, options):
             if self._now() < (culprit := self.culprits[digest]).barred_until:
                 count = "two" if culprit.strikes == 2 else culprit.strikes
                 return Quarantined(
@@ -78,12 +78,15 @@ class Quarantine:
                 )
         return None
 
-    def _found_in(self, parts: Sequence[Tensors], terms: str) -> Iterator[bytes]:
+    def _found_in(self, parts: Sequence[Tensors], options: str) -> Iterator[bytes]:
         self._forget_old()
         glimpses = [each.glimpse for each in self.culprits.values()]
         for rows in {each.rows for each in self.culprits.values()}:
             for piece in (piece for part in parts for piece in _pieces(part, rows)):
-                if _glimpse(piece) in glimpses and (key := _digest(piece, terms)) in self.culprits:
+                if (
+                    _glimpse(piece) in glimpses
+                    and (key := _digest(piece, options)) in self.culprits
+                ):
                     yield key
 
     def _forget_old(self) -> None:
@@ -113,8 +116,8 @@ def _glimpse(inputs: Tensors) -> object:
     }
 
 
-def _digest(inputs: Tensors, terms: str) -> bytes:
-    running = hashlib.sha256(terms.encode(errors="backslashreplace"))
+def _digest(inputs: Tensors, options: str) -> bytes:
+    running = hashlib.sha256(options.encode(errors="backslashreplace"))
     for name, array in sorted(inputs.items()):
         running.update(repr((name, array.dtype, array.shape)).encode() + _as_bytes(array))
     return running.digest()

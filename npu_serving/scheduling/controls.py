@@ -33,8 +33,8 @@ class Controls:
     id_input: tuple[str, np.dtype[Any]] | None = None
     states: Sequence[SequenceState] = ()
 
-    def check(self, terms: RequestOptions, model: str) -> None:
-        if self.id_input and self.id_input[1] != STRING and isinstance(terms.sequence, str):
+    def check(self, options: RequestOptions, model: str) -> None:
+        if self.id_input and self.id_input[1] != STRING and isinstance(options.sequence, str):
             raise invalid(
                 f"sequence batching control {self.id_input[0]!r} of model {model!r} takes a "
                 "number, but the request's sequence_id is a string"
@@ -47,13 +47,13 @@ class Controls:
         """Copies, since a view would keep its whole batch alive."""
         return {s.input: outputs[s.output].copy() for s in self.states if s.output in outputs}
 
-    def tensors(self, terms: RequestOptions, is_ready: bool) -> dict[str, Array]:
-        raised = {"start": terms.starts, "end": terms.ends, "ready": is_ready}
+    def tensors(self, options: RequestOptions, is_ready: bool) -> dict[str, Array]:
+        raised = {"start": options.starts, "end": options.ends, "ready": is_ready}
         tensors = {each.name: each.false_true[raised[kind]] for kind, each in self.signals.items()}
         if self.id_input:
             name, dtype = self.id_input
             if dtype == STRING:
-                tensors[name] = np.full(self.shape, str(terms.sequence or "").encode(), STRING)
+                tensors[name] = np.full(self.shape, str(options.sequence or "").encode(), STRING)
             else:
-                tensors[name] = np.full(self.shape, terms.sequence, np.uint64).astype(dtype)
+                tensors[name] = np.full(self.shape, options.sequence, np.uint64).astype(dtype)
         return tensors

@@ -23,7 +23,7 @@ class QueueRule:
     may_override: bool = False
 
     def timeout_of(self, request: Request) -> float:
-        asked = request.terms.timeout if self.may_override else 0
+        asked = request.options.timeout if self.may_override else 0
         return min(asked or math.inf, self.timeout or math.inf)
 
 
@@ -60,7 +60,7 @@ class PriorityQueues:
         return self._count
 
     def add(self, request: Request, now: float) -> None:
-        rules, priority = self._rules, request.terms.priority
+        rules, priority = self._rules, request.options.priority
         number = priority if 0 < priority <= rules.count else rules.default
         level = self._levels.get(number)
         if level is None:

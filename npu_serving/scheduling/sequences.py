@@ -83,21 +83,21 @@ class Sequences:
         return sequence in self._open
 
     def add(self, request: Request, now: float) -> None:
-        terms = request.terms
-        sequence = self._open.get(terms.sequence)
+        options = request.options
+        sequence = self._open.get(options.sequence)
         if sequence and self._has_idled(sequence, now):
             self._close(sequence)
             sequence = None
         tenant = tenant_of(request.caller)
         self._check(request, is_known=sequence is not None and sequence.tenant == tenant)
         if sequence is None:
-            sequence = self._open[terms.sequence] = _Sequence(terms.sequence, tenant, now)
+            sequence = self._open[options.sequence] = _Sequence(options.sequence, tenant, now)
             self._backlog.append(sequence)
-        if terms.ends:
-            del self._open[terms.sequence]
+        if options.ends:
+            del self._open[options.sequence]
         sequence.waiting.append(request)
         self._count += 1
-        self._check_at = min(self._check_at, now + min(terms.timeout or math.inf, SWEEP_SECONDS))
+        self._check_at = min(self._check_at, now + min(options.timeout or math.inf, SWEEP_SECONDS))
 
     def expire(self, now: float) -> None:
         self._lingers_until = math.inf
@@ -138,21 +138,21 @@ class Sequences:
             self._close(sequence, error)
 
     def _check(self, request: Request, is_known: bool) -> None:
-        terms, subject = request.terms, f"inference request to model {self._model!r}"
-        if not terms.sequence:
+        options, subject = request.options, f"inference request to model {self._model!r}"
+        if not options.sequence:
             raise invalid(f"{subject} must specify a non-zero or non-empty correlation ID")
         if request.layout.rows != 1:
             raise invalid(f"{subject} must specify batch-size 1, as each step of a sequence does")
-        if not (is_known or terms.starts):
+        if not (is_known or options.starts):
             raise invalid(
-                f"{subject}, for sequence {quoted(terms.sequence)}, must specify the START flag "
+                f"{subject}, for sequence {quoted(options.sequence)}, must specify the START flag "
                 "on the first request of the sequence; one that has idled too long is forgotten"
             )
         # Keys cannot each have the same id, since a model may keep its own state by that id.
-        if not is_known and self.holds(terms.sequence):
-            message = f"{subject}: sequence {quoted(terms.sequence)} is in use; choose another id"
+        if not is_known and self.holds(options.sequence):
+            message = f"{subject}: sequence {quoted(options.sequence)} is in use; choose another id"
             raise ServingError(Cause.ALREADY_EXISTS, message)
-        self._controls.check(terms, self._model)
+        self._controls.check(options, self._model)
         if self._count >= self._rule.capacity:
             raise ServingError(
                 Cause.OVERLOADED,
@@ -172,7 +172,7 @@ class Sequences:
         if self._has_idled(sequence, now):
             return ServingError(Cause.UNAVAILABLE, "the sequence idled too long")
         for request in sequence.waiting:
-            timeout = math.inf if sequence.place else request.terms.timeout or math.inf
+            timeout = math.inf if sequence.place else request.options.timeout or math.inf
             if now >= request.queued_at + timeout:
                 message = "timeout of the corresponding sequence has been expired"
                 return ServingError(Cause.UNAVAILABLE, f"{message}: no slot came free")
@@ -204,7 +204,7 @@ class Sequences:
     def _describe_next(self, sequence: _Sequence) -> None:
         """Rows can be joined only if their states have the same shapes too."""
         request = sequence.waiting[0]
-        if request.terms.starts:
+        if request.options.starts:
             sequence.state = self._controls.first_state()
         if sequence.state and request.layout.kind is not None:
             tensors = sorted({**request.inputs, **sequence.state}.items())
@@ -231,9 +231,9 @@ class Sequences:
         request = sequence.waiting.popleft()
         self._count -= 1
         sequence.is_running = True
-        if request.terms.ends:
+        if request.options.ends:
             self._close(sequence)
-        signals = self._controls.tensors(request.terms, is_ready=True)
+        signals = self._controls.tensors(request.options, is_ready=True)
         return replace(
             request,
             inputs={**request.inputs, **sequence.state, **signals},

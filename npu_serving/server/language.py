@@ -34,8 +34,8 @@ class _One(ModelRegistry):
 class OneLanguageModel(Workload):
     def __init__(self, plan: LanguagePlan, aliases: Mapping[str, str]) -> None:
         self._engine = LanguageKind(plan)
-        self.catalog = self._one = _One(plan.name)
-        self.catalog.aliases = aliases
+        self.registry = self._one = _One(plan.name)
+        self.registry.aliases = aliases
 
     @property
     def models(self) -> Sequence[DeployedModel]:
@@ -46,7 +46,7 @@ class OneLanguageModel(Workload):
         return self._engine.is_ready
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
-        Chooser(self.catalog, admission, None).add_to(routes)
+        Chooser(self.registry, admission, None).add_to(routes)
 
     async def load(self) -> None:
         await self._engine.load()

@@ -11,7 +11,7 @@ from npu_serving.core.request import Servable
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.reloading import Reloading, touched_at
-from npu_serving.models.fixed import FixedCatalog
+from npu_serving.models.fixed import FixedRegistry
 from npu_serving.protocols.paddle.service import ChosenModel, GeneralModelService, add_methods
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.chain import Chain
@@ -39,7 +39,7 @@ class ModelChain(Workload):
         self._joined: list[Servable] = []
         self._replies = Replies(order.reply_cache_size)
         self._watching = Tasks()
-        self.catalog = FixedCatalog(lambda: [*self.models, *self._joined])
+        self.registry = FixedRegistry(lambda: [*self.models, *self._joined])
 
     @property
     def models(self) -> list[DeployedModel]:
@@ -60,7 +60,7 @@ class ModelChain(Workload):
         ]
         touches = [await touched_at(folder) for folder in folders]
         self._steps = list(map(Reloading, await order.read_plans(), folders, touches))
-        self.catalog.aliases = {
+        self.registry.aliases = {
             str(path): step.name for path, step in zip(order.paths, self._steps, strict=True)
         }
         whole = self._link()

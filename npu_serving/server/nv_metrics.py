@@ -19,13 +19,13 @@ _Labelled = Sequence[tuple[Labels, ServedModel]]
 
 
 class NvMetrics:
-    def __init__(self, catalog: ModelRegistry, extras: Collection[str]) -> None:
-        self._catalog = catalog
+    def __init__(self, registry: ModelRegistry, extras: Collection[str]) -> None:
+        self._registry = registry
         self._extras = extras
         self._ticks = (0, 0)
 
     def render(self, devices: Sequence[Document]) -> bytes:
-        models = [(_labels(served), served) for served in self._catalog.served()]
+        models = [(_labels(served), served) for served in self._registry.served()]
         families = [
             *_counters(models),
             *_cache([each for each in models if each[1].config.response_cache.enable]),
@@ -33,7 +33,7 @@ class NvMetrics:
             *([_first_replies(models)] if "histogram_latencies" in self._extras else ()),
             *_cards(devices),
             *self._host(),
-            *self._catalog.custom_metrics.families(),
+            *self._registry.custom_metrics.families(),
         ]
         return "".join(line for family in families for line in _lines(family)).encode(
             errors="replace"

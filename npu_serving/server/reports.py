@@ -64,14 +64,14 @@ class Reports:
         call.respond(orjson.dumps({"ready": ready}), status=200 if ready else 400)
 
     async def _status(self, routes: Routes, call: HttpCall) -> None:
-        devices, _ = await asyncio.gather(self._devices(), self._workload.catalog.scan())
+        devices, _ = await asyncio.gather(self._devices(), self._workload.registry.scan())
         status = {
             "version": __version__,
             "ready": self.is_ready,
             "phase": self._phase,
             "services": sorted({method.split("/")[1] for method in routes.rpc}),
             "models": self._workload.model_statuses(),
-            "index": index_of(self._workload.catalog),
+            "index": index_of(self._workload.registry),
             "devices": devices,
             **self._workload.status(),
         }
@@ -99,7 +99,7 @@ class Reports:
     def _tritons(self) -> "NvMetrics":
         from npu_serving.server.nv_metrics import NvMetrics
 
-        return NvMetrics(self._workload.catalog, self._extra_metrics)
+        return NvMetrics(self._workload.registry, self._extra_metrics)
 
     async def _devices(self) -> list[Document]:
         in_use = [device for each in self._workload.model_statuses() for device in each["devices"]]

@@ -25,7 +25,7 @@ class Repository(Workload):
     def __init__(self, options: RepositoryOptions, default_model: str | None) -> None:
         self._options = options
         self._default_model = default_model
-        self.catalog = self._store = (
+        self.registry = self._store = (
             OnDemandManager if options.mode == "on_demand" else RepositoryManager
         )(options)
 
@@ -47,7 +47,7 @@ class Repository(Workload):
         return all(each.is_ready for each in engines if not isinstance(each, EnsembleKind))
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
-        Chooser(self.catalog, admission, self._default_model).add_to(routes)
+        Chooser(self.registry, admission, self._default_model).add_to(routes)
 
     async def load(self) -> None:
         store, turns = self._store, asyncio.Semaphore(self._options.loads_at_once)

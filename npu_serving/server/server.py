@@ -132,7 +132,7 @@ class _Server:
         options, reports = self._options, self._reports
         regions = Regions(options.allows_shared_memory, options.rules.limits.max_body_size)
         plane = ControlPlane(
-            self._workload.catalog,
+            self._workload.registry,
             self._admission,
             regions,
             lambda: reports.is_ready,
@@ -148,7 +148,7 @@ class _Server:
     def _openai(self) -> "OpenAiService":
         from npu_serving.protocols.openai.service import OpenAiService
 
-        return OpenAiService(self._workload.catalog, self._admission)
+        return OpenAiService(self._workload.registry, self._admission)
 
     async def run(self, deadline: StopDeadline) -> None:
         if threading.current_thread() is threading.main_thread():

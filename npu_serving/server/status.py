@@ -73,20 +73,20 @@ def served_status(served: ServedModel) -> Document:
         "misfits": [misfit for part in parts for misfit in part["misfits"]],
     }
     if steps := served.config.ensemble_scheduling.step:
-        whole["wiring"] = list(map(_wiring_of, steps))
+        whole["wiring"] = list(map(_mapping_of, steps))
     return whole | {"requests": stats.phases["success"].count} | served.engine.status()
 
 
-def _wiring_of(step: Config) -> Document:
+def _mapping_of(step: Config) -> Document:
     takes, gives = sorted(step.input_map.values()), sorted(step.output_map.values())
     return {"model": step.model_name, "inputs": takes, "outputs": gives}
 
 
-def index_of(catalog: ModelRegistry) -> list[Document]:
+def index_of(registry: ModelRegistry) -> list[Document]:
     # A folder's name need not be UTF-8.
     return [
         {key: text.encode(errors="replace").decode() for key, text in row._asdict().items() if text}
-        for row in catalog.index()
+        for row in registry.index()
     ]
 
 

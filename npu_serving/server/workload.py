@@ -17,7 +17,7 @@ Samples = Iterable[tuple[Mapping[str, str], float]]
 
 
 class Workload(ABC):
-    catalog: ModelRegistry
+    registry: ModelRegistry
     stock_labels: Mapping[str, str] = MappingProxyType({"model": "general", "version": "0"})
     """Of the `pd_*` metrics."""
 
@@ -45,7 +45,7 @@ class Workload(ABC):
 
     def traffic(self) -> list[Traffic]:
         """Of all that it serves."""
-        served = [each.traffic for each in self.catalog.served()]
+        served = [each.traffic for each in self.registry.served()]
         own = [model.stats.traffic for model in self.models if model.stats.traffic]
         return list(dict.fromkeys([*own, *served]))
 

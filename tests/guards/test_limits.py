@@ -139,7 +139,7 @@ def test_a_body_that_could_never_fit_is_refused_at_its_start(server, transport):
 
 def test_open_calls_fill_the_budget_and_give_it_back(server, tmp_path):
     gate, large = Gate(tmp_path), {"x": row(1, width=5 * MIB)}
-    held = gate.pool.submit(Client(server, "grpc").run, "gated", large, **gate.terms("large"))
+    held = gate.pool.submit(Client(server, "grpc").run, "gated", large, **gate.options("large"))
     wait_until(lambda: gate.entered)
 
     try:
@@ -213,7 +213,7 @@ def test_slow_senders_and_readers_are_dropped_and_the_idle_and_the_served_are_no
 def test_a_refused_stream_still_answers_what_it_had_accepted(server, tmp_path):
     gate, large = Gate(tmp_path), {"x": row(1, width=5 * MIB)}
     with streaming(server) as (send, receive):
-        send("gated", large, **gate.terms("first"))
+        send("gated", large, **gate.options("first"))
         send("gated", large)
         server.wait_for(lambda: gate.entered)
         with refused(503, "--max_queued_bytes"):

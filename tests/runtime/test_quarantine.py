@@ -42,7 +42,7 @@ def test_it_is_found_among_joined_rows_and_no_other_input_is_taken_for_it():
 
     assert quarantine.refusal([joined]) and quarantine.refusal([other, BAD])
     assert quarantine.refusal([other]) is None
-    assert quarantine.refusal([BAD], terms="other parameters") is None
+    assert quarantine.refusal([BAD], options="other parameters") is None
 
 
 def test_the_bar_lifts_in_time():

@@ -51,7 +51,7 @@ class Bench:
         self.feeder = Feeder(policy, self.seats, self.clock, keeps_order)
         self.sent, self.answers = [], []
 
-    def send(self, rows=1, kind="same", **terms):
+    def send(self, rows=1, kind="same", **options):
         number = len(self.sent)
         inputs, caller = {"x": np.full(rows, number)}, SimpleNamespace(gone=False)
         finish = lambda outcome: self.answers.append((number, outcome))  # noqa: E731
@@ -60,7 +60,7 @@ class Bench:
             caller,
             finish,
             math.inf,
-            RequestOptions(**terms),
+            RequestOptions(**options),
             layout=BatchLayout(rows, kind),
         )
         self.sent.append(request)
@@ -257,14 +257,14 @@ def test_a_sequence_runs_in_order_on_one_instance_with_its_own_state(
             assert len(batch) <= 2
             for row, each in enumerate(batch):
                 if each.inputs["ready"]:
-                    assert each.inputs["id"] == each.terms.sequence
+                    assert each.inputs["id"] == each.options.sequence
                     places[each.inputs["x"][0]] = (index, row if is_direct else None)
     steps, finished_as = defaultdict(list), {n: at for at, (n, _) in enumerate(bench.served)}
     for number, outcome in sorted(bench.served, key=lambda pair: pair[0]):
-        terms = bench.sent[number].terms
-        if terms.starts:
-            steps[terms.sequence] = []
-        (so_far := steps[terms.sequence]).append(number)
+        options = bench.sent[number].options
+        if options.starts:
+            steps[options.sequence] = []
+        (so_far := steps[options.sequence]).append(number)
         assert outcome["y"].item() == sum(so_far)
         assert len({places[each] for each in so_far}) == 1
         assert sorted(so_far, key=finished_as.get) == so_far

@@ -126,8 +126,8 @@ class PipelineProto:
 
 
 def _generation(path, asked, **given):
-    terms = {"max_tokens": asked.count, "temperature": 0, "ignore_eos": True}
-    document = {"model": asked.model, "stream": asked.is_streamed, **terms, **given}
+    options = {"max_tokens": asked.count, "temperature": 0, "ignore_eos": True}
+    document = {"model": asked.model, "stream": asked.is_streamed, **options, **given}
     return path, {}, json.dumps(document).encode()
 
 

@@ -226,11 +226,11 @@ class Gate:
         self._path = Path(folder, "gate")
         self.pool = ThreadPoolExecutor(16)
 
-    def terms(self, name):
+    def options(self, name):
         return {"request_id": name, "parameters": {"gate": str(self._path)}}
 
     def send(self, client, model, name, **options):
-        return self.pool.submit(client.run, model, {"x": row(1)}, **self.terms(name), **options)
+        return self.pool.submit(client.run, model, {"x": row(1)}, **self.options(name), **options)
 
     def hold(self, client, model, name="holder"):
         held = self.send(client, model, name)

@@ -211,7 +211,7 @@ def test_preserved_order_holds_a_fast_reply_behind_a_slow_one_on_a_stream(server
     client = Client(server, "grpc")
     before = client.executions("two")
     with streaming(server) as (send, receive):
-        send("two", {"x": row(1)}, **gate.terms("slow"))
+        send("two", {"x": row(1)}, **gate.options("slow"))
         send("two", {"x": row(2)}, request_id="fast")
         wait_until(lambda: client.executions("two") == before + 1)
         gate.open()

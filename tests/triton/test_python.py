@@ -150,14 +150,14 @@ def server(tmp_path_factory):
 
 
 def test_a_model_learns_of_itself_and_of_each_request(client):
-    terms = {
+    options = {
         "request_id": "r",
         "parameters": {"n": 3, "on": True},
         "sequence_id": "s",
         "sequence_end": True,
     }
 
-    result = client.infer("curious", client.inputs({"x": row(1)}), **terms)
+    result = client.infer("curious", client.inputs({"x": row(1)}), **options)
 
     folder = client.server.root / "curious"
     assert json.loads(result.as_numpy("y")[0]) == {

@@ -321,7 +321,7 @@ def test_a_streams_replies_keep_their_order_across_models_and_errors(server, gat
     client = Client(server, "grpc")
     before = client.count("double", "success")
     with streaming(server) as (send, receive):
-        send("left", {"x": row(1)}, **gate.terms("slow"))
+        send("left", {"x": row(1)}, **gate.options("slow"))
         send("absent", {"x": row(1)})
         send("double", {"x": row(1)}, request_id="fast")
         wait_until(lambda: client.count("double", "success") > before)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import litserve
 from fastapi import Body, Response
-from onnx_model import TERMS, Model, from_bytes
+from onnx_model import OPTIONS, Model, from_bytes
 
 
 class JsonApi(litserve.LitAPI):
@@ -12,7 +12,7 @@ class JsonApi(litserve.LitAPI):
         self._model = Model()
 
     def predict(self, x: Any) -> Any:
-        return self._model.run_rows(x) if TERMS["rows"] > 1 else self._model.run_rows([x])[0]
+        return self._model.run_rows(x) if OPTIONS["rows"] > 1 else self._model.run_rows([x])[0]
 
     def encode_response(self, output: Any):  # LitServe would check replies against a return type.
         return {"y": output}
@@ -27,8 +27,12 @@ class RawApi(JsonApi):
 
 
 if __name__ == "__main__":
-    api = (RawApi if TERMS["raw"] else JsonApi)(TERMS["rows"], TERMS["wait_ms"] / 1000)
+    api = (RawApi if OPTIONS["raw"] else JsonApi)(OPTIONS["rows"], OPTIONS["wait_ms"] / 1000)
     server = litserve.LitServer(api, accelerator="cpu", fast_queue=True, timeout=False)
     server.run(
-        "127.0.0.1", TERMS["port"], log_level="error", generate_client_file=False, access_log=False
+        "127.0.0.1",
+        OPTIONS["port"],
+        log_level="error",
+        generate_client_file=False,
+        access_log=False,
     )

@@ -4,9 +4,9 @@ from typing import Any
 
 import orjson
 from mosec import Server, Worker
-from onnx_model import TERMS, Model, from_bytes
+from onnx_model import OPTIONS, Model, from_bytes
 
-_RAW = TERMS["raw"]
+_RAW = OPTIONS["raw"]
 
 
 class Inference(Worker):
@@ -18,7 +18,9 @@ class Inference(Worker):
         return from_bytes(data) if _RAW else orjson.loads(data)
 
     def forward(self, data: Any) -> Any:
-        return self._model.run_rows(data) if TERMS["rows"] > 1 else self._model.run_rows([data])[0]
+        return (
+            self._model.run_rows(data) if OPTIONS["rows"] > 1 else self._model.run_rows([data])[0]
+        )
 
     def serialize(self, data: Any) -> bytes:
         return data.tobytes() if _RAW else orjson.dumps({"y": data})
@@ -26,5 +28,7 @@ class Inference(Worker):
 
 if __name__ == "__main__":
     server = Server()
-    server.append_worker(Inference, max_batch_size=TERMS["rows"], max_wait_time=TERMS["wait_ms"])
+    server.append_worker(
+        Inference, max_batch_size=OPTIONS["rows"], max_wait_time=OPTIONS["wait_ms"]
+    )
     server.run()

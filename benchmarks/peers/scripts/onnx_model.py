@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-TERMS = json.loads(os.environ["BENCH_TERMS"])
-INPUTS = TERMS["inputs"]
+OPTIONS = json.loads(os.environ["BENCH_TERMS"])
+INPUTS = OPTIONS["inputs"]
 """Each one's type, and the shape of a row."""
 
 
@@ -19,10 +19,10 @@ class Model:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = TERMS["threads"]
+        options.intra_op_num_threads = OPTIONS["threads"]
         options.log_severity_level = 3
         providers = ["CPUExecutionProvider"]
-        self._session = onnxruntime.InferenceSession(TERMS["graph"], options, providers)
+        self._session = onnxruntime.InferenceSession(OPTIONS["graph"], options, providers)
         self._fetch = [self._session.get_outputs()[0].name]
 
     def run(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -36,7 +36,7 @@ class Model:
                 for name, (kind, _) in INPUTS.items()
             }
         )
-        return list(answers) if TERMS["raw"] else answers.tolist()
+        return list(answers) if OPTIONS["raw"] else answers.tolist()
 
 
 def from_bytes(data: bytes) -> dict[str, np.ndarray]:

@@ -51,7 +51,7 @@ class InferenceRequest:
         self._inputs = list(inputs)
         self._model = (as_text(model_name), str(model_version) if int(model_version) >= 0 else "")
         is_named = isinstance(correlation_id, str | bytes)
-        self._terms = RequestOptions(
+        self._options = RequestOptions(
             as_text(request_id),
             tuple(map(as_text, requested_output_names)),
             timeout=int(timeout) / 1e6,
@@ -64,31 +64,31 @@ class InferenceRequest:
         return self._inputs
 
     def request_id(self) -> str:
-        return self._terms.id
+        return self._options.id
 
     def correlation_id(self) -> int | str:
-        return self._terms.sequence
+        return self._options.sequence
 
     def flags(self) -> int:
-        return self._terms.starts + 2 * self._terms.ends
+        return self._options.starts + 2 * self._options.ends
 
     def set_flags(self, flags: int) -> None:
-        self._terms = replace(self._terms, starts=bool(flags & 1), ends=bool(flags & 2))
+        self._options = replace(self._options, starts=bool(flags & 1), ends=bool(flags & 2))
 
     def timeout(self) -> int:
-        return round(self._terms.timeout * 1e6)
+        return round(self._options.timeout * 1e6)
 
     def parameters(self) -> str:
-        return json.dumps(self._terms.parameters, separators=(",", ":"), ensure_ascii=False)
+        return json.dumps(self._options.parameters, separators=(",", ":"), ensure_ascii=False)
 
     def requested_output_names(self) -> set[str]:
-        return set(self._terms.outputs)
+        return set(self._options.outputs)
 
     def trace(self) -> InferenceTrace:
         return InferenceTrace()
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        call = (*self._model, as_arrays(self._inputs), self._terms, bool(decoupled))
+        call = (*self._model, as_arrays(self._inputs), self._options, bool(decoupled))
         number, answers = LINK.ask_for_many("infer", *call)
         return ResponseIterator(number, answers) if decoupled else as_response(answers.get()[0])
 
@@ -101,16 +101,16 @@ class IncomingRequest(InferenceRequest):
         self,
         key: int,
         inputs: Tensors,
-        terms: RequestOptions,
+        options: RequestOptions,
         outputs: list[str],
         is_decoupled: bool,
     ) -> None:
-        self._key, self._inputs, self._terms = key, as_tensors(inputs), terms
+        self._key, self._inputs, self._options = key, as_tensors(inputs), options
         self._all_outputs = outputs
         self._sender = InferenceResponseSender(key, True) if is_decoupled else None
 
     def requested_output_names(self) -> set[str]:
-        return set(self._terms.outputs or self._all_outputs)
+        return set(self._options.outputs or self._all_outputs)
 
     def get_response_sender(self) -> InferenceResponseSender:
         if self._sender is None:

@@ -18,7 +18,7 @@ _INT8_BLOCK = 32
 class Arithmetic:
     def __init__(
         self,
-        sketch: GraphBuilder,
+        builder: GraphBuilder,
         is_half: bool,
         is_int8: bool,
         epsilon: float,
@@ -28,33 +28,33 @@ class Arithmetic:
         self.is_half, self.rounds_products = is_half, is_half or not is_exact
         self.dtype: Any = np.float16 if is_half else np.float32
         """Of matrices and the cache. Norms, softmax and the residual stay in float32."""
-        self._sketch = sketch
+        self._builder = builder
         self._is_int8, self._epsilon = is_int8, epsilon
 
     def narrow(self, value: str) -> str:
-        return self._sketch.cast(value, np.float16) if self.is_half else value
+        return self._builder.cast(value, np.float16) if self.is_half else value
 
     def widen(self, value: str) -> str:
-        return self._sketch.cast(value, np.float32) if self.is_half else value
+        return self._builder.cast(value, np.float32) if self.is_half else value
 
     def norm(self, value: str, weight: Array | None) -> str:
         """RMSNorm, from float32 to float32. With no weight there is none."""
         if weight is None:
             return value
         op, spread = (
-            self._sketch.op,
+            self._builder.op,
             self._half_spread(value) if self.is_half else self._spread(value),
         )
-        return op("Mul", op("Div", value, spread), self._sketch.weight(weight, np.float32))
+        return op("Mul", op("Div", value, spread), self._builder.weight(weight, np.float32))
 
     def project(self, value: str, projection: Projection) -> str:
-        sketch, op = self._sketch, self._sketch.op
+        builder, op = self._builder, self._builder.op
         result = op("MatMul", value, self._matrix(projection))
         if projection.bias is not None:
-            result = op("Add", result, sketch.weight(projection.bias, self.dtype))
+            result = op("Add", result, builder.weight(projection.bias, self.dtype))
         if factors := projection.low_rank:
-            down, up, owners = (sketch.weight(each, self.dtype) for each in factors)
-            chosen = sketch.input("adapters", self.dtype, (ROWS, 1, len(factors.owners)))
+            down, up, owners = (builder.weight(each, self.dtype) for each in factors)
+            chosen = builder.input("adapters", self.dtype, (ROWS, 1, len(factors.owners)))
             own = op("Mul", op("MatMul", value, down), op("MatMul", chosen, owners))
             result = op("Add", result, op("MatMul", own, up))
         return result
@@ -64,39 +64,39 @@ class Arithmetic:
         result = self.widen(self.project(value, projection._replace(bias=None)))
         if projection.bias is None:
             return result
-        return self._sketch.op("Add", result, self._sketch.weight(projection.bias, np.float32))
+        return self._builder.op("Add", result, self._builder.weight(projection.bias, np.float32))
 
     def _spread(self, value: str) -> str:
         """In the form that ONNX Runtime fuses."""
-        op, number = self._sketch.op, self._number
-        mean = self._sketch.reduce("ReduceMean", op("Pow", value, number(2)))
+        op, number = self._builder.op, self._number
+        mean = self._builder.reduce("ReduceMean", op("Pow", value, number(2)))
         return op("Sqrt", op("Add", mean, number(self._epsilon)))
 
     def _half_spread(self, value: str) -> str:
         """A card may do this in float16 too, where a value past 256 cannot be squared."""
-        op, number = self._sketch.op, self._number
-        most = op("Max", self._sketch.reduce("ReduceMax", op("Abs", value)), number(1e-3))
+        op, number = self._builder.op, self._number
+        most = op("Max", self._builder.reduce("ReduceMax", op("Abs", value)), number(1e-3))
         small, floor = op("Div", value, most), op("Div", number(math.sqrt(self._epsilon)), most)
-        mean = self._sketch.reduce("ReduceMean", op("Mul", small, small))
+        mean = self._builder.reduce("ReduceMean", op("Mul", small, small))
         return op("Mul", most, op("Sqrt", op("Add", mean, op("Mul", floor, floor))))
 
     def _number(self, value: float) -> str:
-        return self._sketch.constant(value, np.float32)
+        return self._builder.constant(value, np.float32)
 
     def _matrix(self, projection: Projection) -> str:
-        sketch, shape = self._sketch, (projection.inputs, projection.outputs)
+        builder, shape = self._builder, (projection.inputs, projection.outputs)
         if not self._is_int8:
-            return sketch.large_weight(shape, self.dtype, _parts(projection))
+            return builder.large_weight(shape, self.dtype, _parts(projection))
         block, scales = math.gcd(projection.inputs, _INT8_BLOCK), list[Array]()
-        whole = sketch.large_weight(
+        whole = builder.large_weight(
             shape, np.int8, (_quantised(p, block, scales) for p in _parts(projection))
         )
-        if not sketch.weights_are_inputs:
-            scale = sketch.weight(np.concatenate(scales)[:, 0], self.dtype)
-            return sketch.op("DequantizeLinear", whole, scale, axis=0, block_size=block)
-        blocks = sketch.reshape(sketch.cast(whole, self.dtype), -1, block, projection.outputs)
-        return sketch.reshape(
-            sketch.op("Mul", blocks, sketch.weight(np.concatenate(scales), self.dtype)), *shape
+        if not builder.weights_are_inputs:
+            scale = builder.weight(np.concatenate(scales)[:, 0], self.dtype)
+            return builder.op("DequantizeLinear", whole, scale, axis=0, block_size=block)
+        blocks = builder.reshape(builder.cast(whole, self.dtype), -1, block, projection.outputs)
+        return builder.reshape(
+            builder.op("Mul", blocks, builder.weight(np.concatenate(scales), self.dtype)), *shape
         )
 
 

@@ -147,29 +147,29 @@ class _Builder:
             self._scratch / f"{stem}.onnx",
         )
         with data.open("wb") as file:
-            sketch = GraphBuilder(
+            builder = GraphBuilder(
                 file, _OPSET_OF_INT8_BLOCKS if is_int8 and not are_inputs else _OPSET, are_inputs
             )
             arithmetic = Arithmetic(
-                sketch, layout.is_half, is_int8, layout.shape.epsilon, self._is_exact
+                builder, layout.is_half, is_int8, layout.shape.epsilon, self._is_exact
             )
-            segment = DecoderSegment(sketch, arithmetic, share, sublayers)
+            segment = DecoderSegment(builder, arithmetic, share, sublayers)
             segment.draw()
-        sketch.save(graph)
-        name = self._finished(graph, sketch, segment.lanes)
+        builder.save(graph)
+        name = self._finished(graph, builder, segment.lanes)
         if self._compile and not are_inputs:
             data.unlink()
         return Leg(
-            name, list(sketch.inputs), sketch.outputs, segment.lanes, data.name, sketch.stored
+            name, list(builder.inputs), builder.outputs, segment.lanes, data.name, builder.stored
         )
 
-    def _finished(self, graph: Path, sketch: GraphBuilder, lanes: int) -> str:
+    def _finished(self, graph: Path, builder: GraphBuilder, lanes: int) -> str:
         """The name of its file, which graphs that are the same share."""
         digest = hashlib.sha256(graph.read_bytes()).digest()
         if digest in self._made:
             graph.unlink()
         elif self._compile:
-            made = self._compile(graph, sketch, lanes)
+            made = self._compile(graph, builder, lanes)
             self._made[digest] = graph.stem + made.suffix
             shutil.move(made, self._folder / self._made[digest])
         else:

@@ -125,8 +125,8 @@ class _Compiler:
                     raise AtcError(Cause.UNSUPPORTED, "atc made a file with dynamic shapes")
                 return made
 
-            def compile(graph: Path, sketch: GraphBuilder, lanes: int) -> Path:
-                shapes = _shapes(sketch, self.layout, lanes)
+            def compile(graph: Path, builder: GraphBuilder, lanes: int) -> Path:
+                shapes = _shapes(builder, self.layout, lanes)
                 gears = _gears(shapes, self.layout)
                 if not is_static:
                     listed = ";".join(",".join(map(str, sizes)) for sizes in gears)
@@ -142,12 +142,12 @@ class _Compiler:
             build_into(folder, scratch, self.checkpoint, self.layout, compile, is_static, is_exact)
 
 
-def _shapes(sketch: GraphBuilder, layout: DecoderLayout, lanes: int) -> dict[str, Axes]:
+def _shapes(builder: GraphBuilder, layout: DecoderLayout, lanes: int) -> dict[str, Axes]:
     """Returns the inputs' shapes, in which each axis that a gear sets has a name."""
     positions = layout.slots * layout.context + 1
     fixed = {"cache_rows": positions * lanes, "cache_width": layout.shape.head_size}
     return {
-        name: [fixed.get(str(axis), axis) for axis in axes] for name, axes in sketch.inputs.items()
+        name: [fixed.get(str(axis), axis) for axis in axes] for name, axes in builder.inputs.items()
     }
 
 

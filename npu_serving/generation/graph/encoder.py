@@ -43,9 +43,9 @@ def encoder_graph(name: str, folder: Path, cache_dir: Path) -> Path:
 
     def make(entry: Path) -> None:
         with working(f"building the graph of {name}"), (entry / "model.data").open("wb") as data:
-            sketch = GraphBuilder(data, 13)
-            draw_encoder(sketch, folder, tensors)
-        sketch.save(entry / "model.onnx")
+            builder = GraphBuilder(data, 13)
+            draw_encoder(builder, folder, tensors)
+        builder.save(entry / "model.onnx")
         tensors.check_unchanged()
 
     key = {"recipe": _RECIPE, "model": tensors.digest, "config": config}
@@ -70,11 +70,11 @@ def _check(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
         tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IDLE)
 
 
-def draw_encoder(sketch: GraphBuilder, folder: Path, tensors: Tensors) -> None:
+def draw_encoder(builder: GraphBuilder, folder: Path, tensors: Tensors) -> None:
     config = read_object(folder, "config.json")
     _check(folder, config, tensors)
     try:
-        _Encoder(sketch, config, tensors).draw()
+        _Encoder(builder, config, tensors).draw()
     except KeyError as error:
         raise bad_setup(f"{folder}/config.json lacks {error}") from None
     except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -82,8 +82,8 @@ def draw_encoder(sketch: GraphBuilder, folder: Path, tensors: Tensors) -> None:
 
 
 class _Encoder:
-    def __init__(self, sketch: GraphBuilder, config: dict[str, Any], tensors: Tensors) -> None:
-        self._sketch, self._op, self._config, self._tensors = sketch, sketch.op, config, tensors
+    def __init__(self, builder: GraphBuilder, config: dict[str, Any], tensors: Tensors) -> None:
+        self._builder, self._op, self._config, self._tensors = builder, builder.op, config, tensors
         self._prefix = next(
             (
                 p
@@ -94,9 +94,9 @@ class _Encoder:
         )
 
     def draw(self) -> None:
-        sketch, op = self._sketch, self._op
+        builder, op = self._builder, self._op
         ids, mask = (
-            sketch.input(name, np.int64, _AXES) for name in ("input_ids", "attention_mask")
+            builder.input(name, np.int64, _AXES) for name in ("input_ids", "attention_mask")
         )
         hidden = op("Gather", self._weight("embeddings.word_embeddings.weight"), ids)
         hidden = op(
@@ -104,45 +104,47 @@ class _Encoder:
         )
         hidden = op("Add", hidden, self._positions(ids))
         hidden = self._norm(hidden, "embeddings")
-        hidden_places = op("Sub", self._number(1), sketch.cast(mask, np.float32))
+        hidden_places = op("Sub", self._number(1), builder.cast(mask, np.float32))
         bias = op(
-            "Unsqueeze", op("Mul", hidden_places, self._number(_MASKED)), sketch.constant([1, 2])
+            "Unsqueeze", op("Mul", hidden_places, self._number(_MASKED)), builder.constant([1, 2])
         )
         for layer in range(self._config["num_hidden_layers"]):
             hidden = self._layer(hidden, bias, f"encoder.layer.{layer}")
-        sketch.output(
+        builder.output(
             hidden, "last_hidden_state", np.float32, (*_AXES, self._config["hidden_size"])
         )
 
     def _positions(self, ids: str) -> str:
-        sketch, op = self._sketch, self._op
+        builder, op = self._builder, self._op
         table = self._weight("embeddings.position_embeddings.weight")
         if self._config["model_type"] == "bert":
-            tokens = op("Gather", op("Shape", ids), sketch.constant([1]))
-            return op("Slice", table, sketch.constant([0]), tokens)
+            tokens = op("Gather", op("Shape", ids), builder.constant([1]))
+            return op("Slice", table, builder.constant([0]), tokens)
         # RoBERTa counts on from its padding token's number, and skips that token in a text too.
-        padding = sketch.constant(self._config.get("pad_token_id", 1), np.int32)
-        counts = sketch.cast(op("Not", op("Equal", sketch.cast(ids, np.int32), padding)), np.int32)
-        counted = op("Mul", op("CumSum", counts, sketch.constant(1, np.int32)), counts)
+        padding = builder.constant(self._config.get("pad_token_id", 1), np.int32)
+        counts = builder.cast(
+            op("Not", op("Equal", builder.cast(ids, np.int32), padding)), np.int32
+        )
+        counted = op("Mul", op("CumSum", counts, builder.constant(1, np.int32)), counts)
         return op("Gather", table, op("Add", counted, padding))
 
     def _layer(self, hidden: str, bias: str, at: str) -> str:
-        sketch, op, heads = self._sketch, self._op, self._config["num_attention_heads"]
+        builder, op, heads = self._builder, self._op, self._config["num_attention_heads"]
         size, own = self._config["hidden_size"] // heads, f"{at}.attention.self"
 
         def by_head(value: str, *order: int) -> str:
-            return sketch.transpose(sketch.reshape(value, 0, 0, heads, size), *order)
+            return builder.transpose(builder.reshape(value, 0, 0, heads, size), *order)
 
         # What all keys share moves a row's scores alike, which softmax undoes. A card would round
         # such large scores to float16, so the keys lose their bias and the first token's part.
-        first = op("Slice", hidden, *(sketch.constant([each]) for each in (0, 1, 1)))
+        first = op("Slice", hidden, *(builder.constant([each]) for each in (0, 1, 1)))
         keys = by_head(self._product(op("Sub", hidden, first), f"{own}.key"), 0, 2, 3, 1)
         queries, values = (
             by_head(self._dense(hidden, f"{own}.{role}"), 0, 2, 1, 3) for role in ("query", "value")
         )
         scores = op("MatMul", op("Mul", queries, self._number(size**-0.5)), keys)
         mixed = op("MatMul", op("Softmax", op("Add", scores, bias), axis=-1), values)
-        mixed = sketch.reshape(sketch.transpose(mixed, 0, 2, 1, 3), 0, 0, heads * size)
+        mixed = builder.reshape(builder.transpose(mixed, 0, 2, 1, 3), 0, 0, heads * size)
         hidden = self._add_and_norm(hidden, mixed, f"{at}.attention.output")
         inner = self._dense(hidden, f"{at}.intermediate.dense")
         share = op("Add", op("Erf", op("Div", inner, self._number(math.sqrt(2)))), self._number(1))
@@ -158,10 +160,10 @@ class _Encoder:
 
     def _product(self, value: str, at: str) -> str:
         matrix = self._tensors.read(f"{self._prefix}{at}.weight").T
-        return self._op("MatMul", value, self._sketch.weight(matrix, np.float32))
+        return self._op("MatMul", value, self._builder.weight(matrix, np.float32))
 
     def _norm(self, value: str, at: str) -> str:
-        op, reduce = self._op, self._sketch.reduce
+        op, reduce = self._op, self._builder.reduce
         is_old = f"{self._prefix}{at}.LayerNorm.gamma" in self._tensors
         scale, shift = (
             self._weight(f"{at}.LayerNorm.{n}")
@@ -175,7 +177,7 @@ class _Encoder:
         return op("Add", op("Mul", op("Div", centred, spread), scale), shift)
 
     def _weight(self, name: str, rows: slice = slice(None)) -> str:
-        return self._sketch.weight(self._tensors.read(self._prefix + name)[rows], np.float32)
+        return self._builder.weight(self._tensors.read(self._prefix + name)[rows], np.float32)
 
     def _number(self, value: float) -> str:
-        return self._sketch.constant(value, np.float32)
+        return self._builder.constant(value, np.float32)

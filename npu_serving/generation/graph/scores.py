@@ -29,9 +29,9 @@ class Scores:
     """The part of a graph that multiplies queries by keys."""
 
     def __init__(
-        self, sketch: GraphBuilder, arithmetic: Arithmetic, size: int, has_bias: bool
+        self, builder: GraphBuilder, arithmetic: Arithmetic, size: int, has_bias: bool
     ) -> None:
-        self._sketch, self._op, self._math, self._size = sketch, sketch.op, arithmetic, size
+        self._builder, self._op, self._math, self._size = builder, builder.op, arithmetic, size
         self._splits = has_bias and arithmetic.rounds_products
         self.key_parts = 2 if has_bias and arithmetic.is_half else 1
         """How many tensors the cache holds for a head's keys."""
@@ -52,28 +52,28 @@ class Scores:
 
     def _main(self, queries: str, keys: Sequence[str], mask: str) -> str:
         """Returns the scores, less a number that is the same throughout a row."""
-        sketch, op, math = self._sketch, self._op, self._math
+        builder, op, math = self._builder, self._op, self._math
         if not math.rounds_products:
             return self._product(queries, keys)
-        coarse = self._product(op("Mul", queries, sketch.constant(1 / _SCALE, math.dtype)), keys)
-        highest = math.narrow(sketch.reduce("ReduceMax", op("Add", coarse, mask)))
+        coarse = self._product(op("Mul", queries, builder.constant(1 / _SCALE, math.dtype)), keys)
+        highest = math.narrow(builder.reduce("ReduceMax", op("Add", coarse, mask)))
         columns = min(_COLUMNS, self._size)
-        offset = op("Mul", highest, sketch.constant([-1, *[0] * (columns - 1)], math.dtype))
+        offset = op("Mul", highest, builder.constant([-1, *[0] * (columns - 1)], math.dtype))
         scores = self._product(
             op("Concat", queries, offset, axis=3), [self._extended(run, columns) for run in keys]
         )
         # A masked score may have overflowed, and no mask hides infinity.
-        return op("Min", scores, sketch.constant(_LARGEST, np.float32))
+        return op("Min", scores, builder.constant(_LARGEST, np.float32))
 
     def _extended(self, keys: str, columns: int) -> str:
         """Returns the keys with further columns that hold `_SCALE`."""
-        op, constant, dtype = self._op, self._sketch.constant, self._math.dtype
+        op, constant, dtype = self._op, self._builder.constant, self._math.dtype
         some = op("Slice", keys, constant([0]), constant([columns]), constant([3]))
         filled = op("Add", op("Mul", some, constant(0, dtype)), constant(_SCALE, dtype))
         return op("Concat", keys, filled, axis=3)
 
     def _product(self, queries: str, keys: Sequence[str]) -> str:
-        op, transpose = self._op, self._sketch.transpose
+        op, transpose = self._op, self._builder.transpose
         runs = [op("MatMul", queries, transpose(run, 0, 1, 3, 2)) for run in keys]
         return self._math.widen(op("Concat", *runs, axis=3))
 
@@ -83,7 +83,7 @@ class Scores:
         A cast to float16 and back would not do, since atc removes such a pair. Nothing here is
         larger than the value, so it cannot overflow if `--atc_options` forces float16.
         """
-        op, constant = self._op, self._sketch.constant
+        op, constant = self._op, self._builder.constant
         small = op("Mul", value, constant(1 / _SPARE_BITS, np.float32))
         both = op("Add", value, small)
         high = op("Mul", op("Sub", both, op("Sub", both, small)), constant(_SPARE_BITS, np.float32))

@@ -29,24 +29,24 @@ class Sublayer(NamedTuple):
 class DecoderSegment:
     def __init__(
         self,
-        sketch: GraphBuilder,
+        builder: GraphBuilder,
         arithmetic: Arithmetic,
         share: WeightShard,
         sublayers: Sequence[Sublayer],
     ) -> None:
-        self._sketch, self._op, self._math, self._share = sketch, sketch.op, arithmetic, share
+        self._builder, self._op, self._math, self._share = builder, builder.op, arithmetic, share
         self._sublayers = sublayers
         self._size = share.shape.head_size
         self._fresh: list[str] = []
-        self._scores = Scores(sketch, arithmetic, self._size, "k" in share.shape.biased)
+        self._scores = Scores(builder, arithmetic, self._size, "k" in share.shape.biased)
         layers = sum(each.kind == "attention" for each in sublayers)
         self.lanes = (self._scores.key_parts + 1) * share.kv_heads * layers
         """A lane is one head's values in one layer, or its keys, or one part of its keys."""
 
     def draw(self) -> None:
-        sketch, math, share = self._sketch, self._math, self._share
+        builder, math, share = self._builder, self._math, self._share
         axes = (ROWS, TOKENS, share.shape.width)
-        hidden, delta = (sketch.input(name, np.float32, axes) for name in ("hidden", "delta"))
+        hidden, delta = (builder.input(name, np.float32, axes) for name in ("hidden", "delta"))
         for kind, layer in self._sublayers:
             hidden = self._op("Add", hidden, self._settled(delta, kind, layer))
             if kind != "head":
@@ -54,12 +54,12 @@ class DecoderSegment:
                 delta = math.widen((self._mlp if kind == "mlp" else self._attention)(normed, layer))
         if self._fresh:
             fresh = self._by_token(self._op("Concat", *self._fresh, axis=1))
-            sketch.output(fresh, "fresh", math.dtype, (ROWS, TOKENS, self.lanes * self._size))
+            builder.output(fresh, "fresh", math.dtype, (ROWS, TOKENS, self.lanes * self._size))
         if self._sublayers[-1].kind == "head":
             self._head(hidden)
         else:
-            sketch.output(hidden, "next_hidden", np.float32, axes)
-            sketch.output(delta, "next_delta", np.float32, axes)
+            builder.output(hidden, "next_hidden", np.float32, axes)
+            builder.output(delta, "next_delta", np.float32, axes)
 
     def _settled(self, delta: str, kind: str, layer: int) -> str:
         """GLM-4 norms what each sublayer gives. Before the first, that is zeros."""
@@ -68,75 +68,77 @@ class DecoderSegment:
 
     def _mlp(self, normed: str, layer: int) -> str:
         op, both = self._op, self._share.projection(["gate", "up"], layer)
-        gate, up = self._sketch.split(self._math.project(normed, both), 2, *[both.outputs // 2] * 2)
+        gate, up = self._builder.split(
+            self._math.project(normed, both), 2, *[both.outputs // 2] * 2
+        )
         inner = op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
         return self._math.project(inner, self._share.projection(["down"], layer))
 
     def _attention(self, normed: str, layer: int) -> str:
-        sketch, op, math, size = self._sketch, self._op, self._math, self._size
+        builder, op, math, size = self._builder, self._op, self._math, self._size
         heads, kv_heads = self._share.heads, self._share.kv_heads
         projected = math.project_wide(normed, self._share.projection("qkv", layer))
-        by_head = sketch.transpose(sketch.reshape(projected, 0, 0, -1, size), 0, 2, 1, 3)
-        turning, values = sketch.split(by_head, 1, heads + kv_heads, kv_heads)
-        queries, keys = sketch.split(self._rotated(turning, layer), 1, heads, kv_heads)
+        by_head = builder.transpose(builder.reshape(projected, 0, 0, -1, size), 0, 2, 1, 3)
+        turning, values = builder.split(by_head, 1, heads + kv_heads, kv_heads)
+        queries, keys = builder.split(self._rotated(turning, layer), 1, heads, kv_heads)
         *new_keys, values = fresh = [*self._scores.for_cache(keys), math.narrow(values)]
         *past_keys, past_values = (self._past(len(self._fresh) + at) for at in range(len(fresh)))
         self._fresh += fresh
         # The heads that share keys become further queries of one head, so no key is repeated.
-        queries = sketch.reshape(queries, 0, kv_heads, -1, size)
+        queries = builder.reshape(queries, 0, kv_heads, -1, size)
         name = "mask" if self._share.shape.windows[layer] is None else "window_mask"
-        mask = sketch.input(name, np.float32, (ROWS, 1, "queries", "keys"))
+        mask = builder.input(name, np.float32, (ROWS, 1, "queries", "keys"))
         scores = self._scores.masked(queries, [past_keys, new_keys], mask)
         weights = math.narrow(op("Softmax", scores, axis=-1))
-        to_past, to_new = sketch.many("Split", 2, weights, self._lengths, axis=3)
+        to_past, to_new = builder.many("Split", 2, weights, self._lengths, axis=3)
         mixed = op("Add", op("MatMul", to_past, past_values), op("MatMul", to_new, values))
         return math.project(
-            self._by_token(sketch.reshape(mixed, 0, heads, -1, size)),
+            self._by_token(builder.reshape(mixed, 0, heads, -1, size)),
             self._share.projection("o", layer),
         )
 
     def _by_token(self, by_head: str) -> str:
-        return self._sketch.reshape(self._sketch.transpose(by_head, 0, 2, 1, 3), 0, 0, -1)
+        return self._builder.reshape(self._builder.transpose(by_head, 0, 2, 1, 3), 0, 0, -1)
 
     def _rotated(self, turning: str, layer: int) -> str:
-        sketch, op, math, share = self._sketch, self._op, self._math, self._share
+        builder, op, math, share = self._builder, self._op, self._math, self._share
         if (of_queries := share.norm("q_norm", layer)) is not None:
             weights = [of_queries] * share.heads + [share.norm("k_norm", layer)] * share.kv_heads
             turning = math.norm(turning, np.array(weights)[:, None])
         axes = (ROWS, 1, TOKENS, self._size)
-        cos, sin = (sketch.input(name, np.float32, axes) for name in ("cos32", "sin32"))
-        swapped = op("Concat", *sketch.split(turning, 3, *[self._size // 2] * 2)[::-1], axis=3)
+        cos, sin = (builder.input(name, np.float32, axes) for name in ("cos32", "sin32"))
+        swapped = op("Concat", *builder.split(turning, 3, *[self._size // 2] * 2)[::-1], axis=3)
         return op("Add", op("Mul", turning, cos), op("Mul", swapped, sin))
 
     def _past(self, index: int) -> str:
         """[rows, heads, span, size], of the index-th of this segment's keys and values."""
-        sketch = self._sketch
-        cache = sketch.input("cache", self._math.dtype, ("cache_rows", "cache_width"))
-        return sketch.reshape(self._op("Gather", cache, self._places[index]), 0, 0, -1, self._size)
+        builder = self._builder
+        cache = builder.input("cache", self._math.dtype, ("cache_rows", "cache_width"))
+        return builder.reshape(self._op("Gather", cache, self._places[index]), 0, 0, -1, self._size)
 
     @cached_property
     def _places(self) -> list[str]:
         """The cache's rows for each layer's keys, and for its values: [rows, heads, blocks]."""
-        sketch, op, heads = self._sketch, self._op, self._share.kv_heads
-        blocks = sketch.input("blocks", np.int32, (ROWS, 1, "blocks"))
-        lanes = sketch.constant(np.arange(self.lanes)[:, None], np.int32)
-        places = op("Add", op("Mul", blocks, sketch.constant(self.lanes, np.int32)), lanes)
-        return sketch.split(places, 1, *[heads] * (self.lanes // heads))
+        builder, op, heads = self._builder, self._op, self._share.kv_heads
+        blocks = builder.input("blocks", np.int32, (ROWS, 1, "blocks"))
+        lanes = builder.constant(np.arange(self.lanes)[:, None], np.int32)
+        places = op("Add", op("Mul", blocks, builder.constant(self.lanes, np.int32)), lanes)
+        return builder.split(places, 1, *[heads] * (self.lanes // heads))
 
     @cached_property
     def _lengths(self) -> str:
         def size(name: str, axis: int) -> str:
-            return self._op("Gather", self._op("Shape", name), self._sketch.constant([axis]))
+            return self._op("Gather", self._op("Shape", name), self._builder.constant([axis]))
 
-        mask = next(name for name in self._sketch.inputs if name.endswith("mask"))
+        mask = next(name for name in self._builder.inputs if name.endswith("mask"))
         tokens = size("hidden", 1)
         return self._op("Concat", self._op("Sub", size(mask, 3), tokens), tokens, axis=0)
 
     def _head(self, hidden: str) -> None:
         """For each row's last token only, which `last` picks."""
-        sketch, math, head = self._sketch, self._math, self._share.projection(["head"])
-        picks = sketch.reshape(sketch.input("last", np.float32, (ROWS, 1, TOKENS)), 0, -1, 1)
+        builder, math, head = self._builder, self._math, self._share.projection(["head"])
+        picks = builder.reshape(builder.input("last", np.float32, (ROWS, 1, TOKENS)), 0, -1, 1)
         # Not a MatMul, which a card does in float16: the residual may be beyond its range.
-        last = self._op("ReduceSum", self._op("Mul", hidden, picks), sketch.constant([1]))
+        last = self._op("ReduceSum", self._op("Mul", hidden, picks), builder.constant([1]))
         logits = math.project(math.narrow(math.norm(last, self._share.norm("last_norm"))), head)
-        sketch.output(math.widen(logits), "logits", np.float32, (ROWS, 1, head.outputs))
+        builder.output(math.widen(logits), "logits", np.float32, (ROWS, 1, head.outputs))

@@ -8,7 +8,7 @@ from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.models.kinds.load_context import LoadContext
-from npu_serving.models.kinds.tensor_mapping import check_wiring
+from npu_serving.models.kinds.tensor_mapping import check_mapping
 
 _TRITONS_USUAL_BATCH = 4
 
@@ -22,7 +22,7 @@ def settle(order: LoadContext, graph: Signature) -> None:
         complete_tensors(config, graph)
     _check_names(order, graph)
     check_whole(config)
-    check_wiring(config, graph)
+    check_mapping(config, graph)
 
 
 def _check_names(order: LoadContext, graph: Signature) -> None:

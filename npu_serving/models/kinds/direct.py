@@ -45,7 +45,7 @@ class DirectKind(ModelKind):
             if tensor.HasField("reshape"):  # With no config to obey, a shape is the graph's own.
                 tensor.ClearField("reshape")
                 tensor.ClearField("dims")
-        self._wiring = TensorMapping(self.config, self.graph, takes_empty=form is Format.ONNX)
+        self._mapping = TensorMapping(self.config, self.graph, takes_empty=form is Format.ONNX)
 
     @property
     def is_ready(self) -> bool:
@@ -54,7 +54,7 @@ class DirectKind(ModelKind):
 
     def submit(self, request: Request) -> None:
         try:
-            inputs = self._wiring.to_graph(request.inputs)
+            inputs = self._mapping.to_graph(request.inputs)
         except ServingError as error:
             request.finish(error)
             return
@@ -62,7 +62,7 @@ class DirectKind(ModelKind):
         run.queued_at, run.convoy = request.queued_at, request.convoy
         run.may_retry, run.suspect = request.may_retry, request.suspect
         run.is_resent = request.is_resent
-        run.wanted = self._wiring.graphs_outputs(request.wanted)
+        run.wanted = self._mapping.graphs_outputs(request.wanted)
         self._model.submit(run)
 
     def count_batches_in(self, traffic: Traffic) -> None:
@@ -71,11 +71,11 @@ class DirectKind(ModelKind):
     def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         if not self.models:
             return None
-        return self.models[0].room_for(self._wiring.to_graph(inputs), count)
+        return self.models[0].room_for(self._mapping.to_graph(inputs), count)
 
     def _ran(self, request: Request, outcome: Outcome) -> None:
         if not isinstance(outcome, ServingError):
-            outcome = self._wiring.from_graph(outcome)
+            outcome = self._mapping.from_graph(outcome)
         request.finish(outcome)
 
     def _show_batching(self, model: DeployedModel) -> None:

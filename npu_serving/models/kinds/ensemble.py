@@ -23,13 +23,13 @@ from npu_serving.scheduling.graph import GraphStep
 
 
 class _Member:
-    def __init__(self, catalog: ModelRegistry, step: Config) -> None:
+    def __init__(self, registry: ModelRegistry, step: Config) -> None:
         self.name: str = step.model_name
         self.version = str(step.model_version) if step.model_version > 0 else ""
         self.takes: dict[str, str] = dict(step.input_map)
         self.gives: dict[str, str] = dict(step.output_map)
         self._absent: dict[str, Any] = dict.fromkeys(self.gives.values())
-        self._catalog = catalog
+        self._registry = registry
         self.contract: Contract
 
     def submit(self, request: Request) -> None:
@@ -45,15 +45,15 @@ class _Member:
             if values is not None
         }
         call = request.derive(inputs, partial(self._pass_on, request.finish))
-        call.terms = replace(request.terms, outputs=tuple(self.gives))
+        call.options = replace(request.options, outputs=tuple(self.gives))
         call.on_reply = request.on_reply and partial(self._pass_on, request.on_reply)
-        self._catalog.submit(self.name, self.version, call)
+        self._registry.submit(self.name, self.version, call)
 
     def has_changed(self) -> bool:
         """Takes up the contract of a member that has been reloaded."""
         known = self.contract
         with suppress(ServingError):
-            self.contract = self._catalog.find(self.name, self.version).contract
+            self.contract = self._registry.find(self.name, self.version).contract
         return self.contract is not known
 
     def _pass_on(self, send: Any, outcome: Outcome) -> None:
@@ -68,17 +68,17 @@ class _Member:
 
 
 class EnsembleKind(ModelKind):
-    def __init__(self, config: Config, catalog: ModelRegistry) -> None:
+    def __init__(self, config: Config, registry: ModelRegistry) -> None:
         super().__init__(config)
-        self._catalog = catalog
-        self._members = [_Member(catalog, step) for step in config.ensemble_scheduling.step]
+        self._registry = registry
+        self._members = [_Member(registry, step) for step in config.ensemble_scheduling.step]
         self._flow = lru_cache(maxsize=64)(self._plan_flow)
         self._outputs: Mapping[str, TensorSpec] = {}
         self._misfit: ServingError | None = None
 
     @property
     def is_ready(self) -> bool:
-        are_up = all(self._catalog.can_serve(each.name, each.version) for each in self._members)
+        are_up = all(self._registry.can_serve(each.name, each.version) for each in self._members)
         return are_up and not self._find_misfit()
 
     def status(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class EnsembleKind(ModelKind):
         check_whole(self.config)
         for index, member in enumerate(self._members):
             try:
-                member.contract = await self._catalog.contract_of(member.name, member.version)
+                member.contract = await self._registry.contract_of(member.name, member.version)
             except ServingError as error:
                 raise ConfigError((*STEPS, index, "model_name"), error.message) from None
         order = check_ensemble(self.config, [member.contract for member in self._members])
@@ -109,7 +109,7 @@ class EnsembleKind(ModelKind):
         run = request.derive(request.inputs, partial(self._finish, request, time.monotonic()))
         if send := request.on_reply:
             run.on_reply = lambda outcome: send(self._for_caller(outcome))
-        self._flow(tuple(request.inputs), request.terms.outputs)(run)
+        self._flow(tuple(request.inputs), request.options.outputs)(run)
 
     def _find_misfit(self) -> ServingError | None:
         if sum(member.has_changed() for member in self._members):

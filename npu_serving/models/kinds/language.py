@@ -133,7 +133,7 @@ def _read(request: Request) -> tuple[str, dict[str, Any]]:
             given.pop("text_input").decode(),
             read_json(given.pop("sampling_parameters", b"{}")),
         )
-        return text, {**request.terms.parameters, **further, **given}
+        return text, {**request.options.parameters, **further, **given}
     except (ValueError, TypeError, ServingError) as error:
         message = "text_input must be UTF-8, and sampling_parameters a JSON object"
         cause = error.cause if isinstance(error, ServingError) else Cause.INVALID_INPUT

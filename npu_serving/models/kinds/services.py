@@ -18,26 +18,26 @@ log = logging.getLogger("npu_serving.python_models")
 
 
 class PythonServices:
-    def __init__(self, catalog: ModelRegistry, request_timeout: float, tasks: Tasks) -> None:
-        self._catalog = catalog
+    def __init__(self, registry: ModelRegistry, request_timeout: float, tasks: Tasks) -> None:
+        self._registry = registry
         self._request_timeout = request_timeout
         self._tasks = tasks
 
     def __call__(
         self, verb: str, arguments: tuple[Any, ...], caller: Caller, answer: Answer
     ) -> None:
-        catalog = self._catalog
+        registry = self._registry
         try:
             if verb == "infer":
                 self._infer(caller, answer, *arguments)
             elif verb in ("load", "unload"):
-                self._tasks.start(_answer_when_done(getattr(catalog, verb)(*arguments), answer))
+                self._tasks.start(_answer_when_done(getattr(registry, verb)(*arguments), answer))
             elif verb == "is_ready":
-                answer(catalog.is_model_ready(*arguments), True)
+                answer(registry.is_model_ready(*arguments), True)
             elif verb == "log":
                 _log(*arguments)
             else:
-                answer(getattr(catalog.custom_metrics, verb)(*arguments), True)
+                answer(getattr(registry.custom_metrics, verb)(*arguments), True)
         except Exception as error:
             answer(as_serving_error(error, Cause.INTERNAL), True)
 
@@ -48,17 +48,17 @@ class PythonServices:
         name: str,
         version: str,
         inputs: Tensors,
-        terms: RequestOptions,
+        options: RequestOptions,
         streams: bool,
     ) -> None:
         deadline = time.monotonic() + self._request_timeout
-        if terms.sequence:  # It is the model's own, whichever tenants its steps are for.
+        if options.sequence:  # It is the model's own, whichever tenants its steps are for.
             caller = Callers([caller])
-        request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, terms)
+        request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, options)
         request.counted_by = ITS_MAKER
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
-        self._catalog.submit(name, version, request)
+        self._registry.submit(name, version, request)
 
 
 def _log(level: int, text: str) -> None:

@@ -84,7 +84,7 @@ class TensorMapping:
         }
 
 
-def check_wiring(config: Config, graph: Signature) -> None:
+def check_mapping(config: Config, graph: Signature) -> None:
     inputs, outputs = by_any_name(graph.inputs), by_any_name(graph.outputs)
     fed = set()
     for place, spec in inputs_of(config):

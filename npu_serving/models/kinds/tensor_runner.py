@@ -21,7 +21,7 @@ class TensorRunner:
         self,
         model: DeployedModel,
         joining: Joining,
-        wiring: TensorMapping,
+        mapping: TensorMapping,
         statistics: Statistics,
         may_run_apart: bool,
     ) -> None:
@@ -30,7 +30,7 @@ class TensorRunner:
         self._may_run_apart = may_run_apart
         self.is_up = True
         self._joining = joining
-        self._wiring = wiring
+        self._mapping = mapping
         self._statistics = statistics
 
     def run(self, batch: list[Request], release: Callable[[], None]) -> None:
@@ -44,7 +44,7 @@ class TensorRunner:
             return
         started = time.monotonic()
         try:
-            inputs = self._wiring.to_graph(self._joining.join(batch))
+            inputs = self._mapping.to_graph(self._joining.join(batch))
         except Exception as error:
             self._failed(batch, release, as_serving_error(error, Cause.ENGINE))
             return
@@ -55,7 +55,7 @@ class TensorRunner:
         whole.suspect, whole.convoy = batch[0].suspect, min(batch[0].convoy, 1)
         whole.is_resent = batch[0].is_resent
         if self._joining.may_leave_out_outputs:
-            whole.wanted = self._wiring.graphs_outputs(wanted_by(batch))
+            whole.wanted = self._mapping.graphs_outputs(wanted_by(batch))
         self.model.submit(whole)
 
     def _ran(
@@ -71,7 +71,7 @@ class TensorRunner:
             return
         ran = time.monotonic()
         try:
-            shares = self._joining.split(batch, self._wiring.from_graph(outcome))
+            shares = self._joining.split(batch, self._mapping.from_graph(outcome))
         except Exception as error:
             self._failed(batch, release, as_serving_error(error, Cause.ENGINE))
             return

@@ -79,13 +79,13 @@ class TensorKind(ScheduledKind):
         settle(self._order, self.graph)
         self._hold_batching_to_graph()
         self._choose_scheduler()
-        wiring = TensorMapping(
+        mapping = TensorMapping(
             self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER)
         )
         self._new_seat = partial(
             TensorRunner,
             joining=Joining(self.config),
-            wiring=wiring,
+            mapping=mapping,
             statistics=self.statistics,
             may_run_apart=self._asks_for_batches,
         )

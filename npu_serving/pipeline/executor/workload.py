@@ -13,7 +13,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.deployment.model import DeployedModel
-from npu_serving.models.fixed import FixedCatalog
+from npu_serving.models.fixed import FixedRegistry
 from npu_serving.pipeline.executor import reports
 from npu_serving.pipeline.executor.context import RequestContext
 from npu_serving.pipeline.executor.desk import Desk
@@ -73,7 +73,7 @@ class RunningPipeline(Workload):
         self._plan = plan
         self._add_routes = add_routes
         self._desk, self._door, self._workers = Desk(), WorkerListener(address), Workers(nursery)
-        self.catalog = FixedCatalog(lambda: self.models)
+        self.registry = FixedRegistry(lambda: self.models)
         lanes = Counter(node for host in plan.hosts for node, _ in host)
         size = max(plan.queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
@@ -112,7 +112,7 @@ class RunningPipeline(Workload):
         return self._desk.models
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
-        Chooser(self.catalog, admission, None).add_to(routes)
+        Chooser(self.registry, admission, None).add_to(routes)
         self._add_routes(self, routes, admission)
 
     async def load(self) -> None:

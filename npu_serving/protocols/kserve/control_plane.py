@@ -28,7 +28,7 @@ NO_TRACES = "requests are not traced here; /metrics and the statistics have the 
 
 @dataclass
 class ControlPlane:
-    catalog: ModelRegistry
+    registry: ModelRegistry
     admission: Admission
     regions: Regions
     is_ready: Callable[[], bool]
@@ -39,11 +39,11 @@ class ControlPlane:
         return {"name": self.server_id, "version": __version__, "extensions": _EXTENSIONS}
 
     def is_model_ready(self, name: str, version: str) -> bool:
-        return not self.admission.is_leaving and self.catalog.is_model_ready(name, version)
+        return not self.admission.is_leaving and self.registry.is_model_ready(name, version)
 
     def model_metadata(self, served: ServedModel, version: str) -> Document:
         versions = (
-            [served.version] if version else list(map(str, self.catalog.versions(served.name)))
+            [served.version] if version else list(map(str, self.registry.versions(served.name)))
         )
         return {
             "name": served.name,
@@ -54,10 +54,10 @@ class ControlPlane:
         }
 
     def statistics(self, name: str, version: str) -> Document:
-        chosen = self.catalog.served()
+        chosen = self.registry.served()
         if name:
-            found = self.catalog.find(name, version)
-            chosen = [found] if version else list(self.catalog.versions(name).values())
+            found = self.registry.find(name, version)
+            chosen = [found] if version else list(self.registry.versions(name).values())
         return {
             "model_stats": [
                 {"name": each.name, "version": each.version, **each.statistics.as_document()}
@@ -66,11 +66,11 @@ class ControlPlane:
         }
 
     async def index(self, only_ready: bool) -> list[Document]:
-        if failure := await self.catalog.scan():
+        if failure := await self.registry.scan():
             raise failure
         return [
             {key: value for key, value in row._asdict().items() if value}
-            for row in self.catalog.index()
+            for row in self.registry.index()
             if row.state == "READY" or not only_ready
         ]
 
@@ -84,12 +84,12 @@ class ControlPlane:
                 f"but got {quoted(list(parameters))}"
             )
         self.admission.deadline(None)
-        return self.catalog.load(name, config, files)
+        return self.registry.load(name, config, files)
 
     def unload(self, name: str, parameters: Mapping[str, Any]) -> Awaitable[None]:
         if type(with_dependents := parameters.get("unload_dependents", False)) is not bool:
             raise invalid(f"unload_dependents is true or false, but got {quoted(with_dependents)}")
-        return self.catalog.unload(name, with_dependents)
+        return self.registry.unload(name, with_dependents)
 
     def when_done(
         self,

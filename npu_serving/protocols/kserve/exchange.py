@@ -54,7 +54,7 @@ class Exchange(ABC):
         except ServingError as error:
             self._finish(error)
         else:
-            plane.catalog.open(name, version, partial(self._read_for, name, version), self._finish)
+            plane.registry.open(name, version, partial(self._read_for, name, version), self._finish)
 
     def use(self, served: ServedModel) -> None:
         self.served = served
@@ -75,7 +75,7 @@ class Exchange(ABC):
 
     def _open_again(self, name: str, version: str, ask: InferRequest) -> None:
         """The model may have been replaced meanwhile."""
-        self.plane.catalog.open(name, version, partial(self._submit, ask), self._finish)
+        self.plane.registry.open(name, version, partial(self._submit, ask), self._finish)
 
     def _refuse(self, error: Exception) -> None:
         self.served.statistics.failed((refusal := for_caller(error)).cause, 0)
@@ -83,7 +83,7 @@ class Exchange(ABC):
 
     def _submit(self, ask: InferRequest, served: ServedModel) -> None:
         self.ask, self.served = ask, served
-        request = Request(ask.inputs, self.caller, self._finish, self._deadline, ask.terms)
+        request = Request(ask.inputs, self.caller, self._finish, self._deadline, ask.options)
         if self.takes_many_replies:
             request.on_reply = partial(self._finish, is_last=False)
         ask.inputs = {}

@@ -14,9 +14,9 @@ from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 def may_repeat(ask: InferRequest) -> bool:
     """Whether it asks only for what a stranger's rows beside its own would not change."""
-    terms = ask.terms
-    is_special = terms.priority or terms.timeout or terms.parameters
-    is_in_sequence = terms.sequence or terms.starts or terms.ends
+    options = ask.options
+    is_special = options.priority or options.timeout or options.parameters
+    is_in_sequence = options.sequence or options.starts or options.ends
     return not (is_special or is_in_sequence or any(w.span or w.classes for w in ask.wanted))
 
 
@@ -30,11 +30,11 @@ class KServeCodec(Codec):
 
     def __post_init__(self) -> None:
         self.ask = replace(self.ask, inputs={})
-        self.terms, self.wanted = self.ask.terms, self.ask.terms.outputs
+        self.options, self.wanted = self.ask.options, self.ask.options.outputs
         self.raw_kinds = self.ask.raw_kinds
 
     def find_model(self) -> ServedModel:
-        return self.plane.catalog.find(self.name, self.version)
+        return self.plane.registry.find(self.name, self.version)
 
     def fail(self, call: Any, error: ServingError) -> None:
         call.fail(error, TRITON_STATUS_OF)

@@ -105,7 +105,7 @@ def encoded(
     whole = message("ModelInferResponse" if is_final is None else "ModelStreamInferResponse")()
     response = whole if is_final is None else whole.infer_response
     response.model_name, response.model_version = served.name, served.version
-    response.id = ask.terms.id
+    response.id = ask.options.id
     raws, size = [], 0
     for wanted, values, parameters in ask.give(served, outputs):
         tensor = response.outputs.add(

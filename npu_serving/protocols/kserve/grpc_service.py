@@ -108,13 +108,13 @@ class GrpcService:
                 call, "ModelMetadataResponse", self._plane.model_metadata(served, request.version)
             )
 
-        self._plane.catalog.open(request.name, request.version, use, partial(_fail, call))
+        self._plane.registry.open(request.name, request.version, use, partial(_fail, call))
 
     def _config(self, call: RpcCall, request: Any) -> None:
         def use(served: ServedModel) -> None:
             _reply(call, "ModelConfigResponse", {"config": served.config.SerializeToString()})
 
-        self._plane.catalog.open(request.name, request.version, use, partial(_fail, call))
+        self._plane.registry.open(request.name, request.version, use, partial(_fail, call))
 
     def _statistics(self, request: Any) -> Document:
         return self._plane.statistics(request.name, request.version)

@@ -164,4 +164,4 @@ def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> tuple[by
 
 def head_of(served: ServedModel, ask: InferRequest) -> dict[str, Any]:
     head = {"model_name": served.name, "model_version": served.version}
-    return {"id": ask.terms.id, **head} if ask.terms.id else head
+    return {"id": ask.options.id, **head} if ask.options.id else head

@@ -92,7 +92,7 @@ class HttpService:
         def use(served: ServedModel) -> None:
             call.respond(orjson.dumps(document(served)))
 
-        self._plane.catalog.open(name, version, use, partial(_fail, call))
+        self._plane.registry.open(name, version, use, partial(_fail, call))
 
     def _model_ready(self, name: str, version: str, call: HttpCall) -> None:
         is_ready = self._plane.is_model_ready(name, version)

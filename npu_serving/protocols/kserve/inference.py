@@ -39,7 +39,7 @@ class InferOutput(NamedTuple):
 @dataclass(slots=True)
 class InferRequest:
     inputs: dict[str, Array]
-    terms: RequestOptions
+    options: RequestOptions
     wanted: Sequence[RequestedOutput]
     """Empty is every output."""
     is_binary: bool = False
@@ -141,7 +141,7 @@ def make_ask(
             wanted,
         )
     sequence = parameters.get("sequence_id")
-    terms = RequestOptions(
+    options = RequestOptions(
         request_id,
         outputs,
         whole(parameters, "priority"),
@@ -153,7 +153,7 @@ def make_ask(
     )
     is_binary = flag(parameters, "binary_data_output")
     return InferRequest(
-        inputs, terms, wanted, is_binary, flag(parameters, "triton_enable_empty_final_response")
+        inputs, options, wanted, is_binary, flag(parameters, "triton_enable_empty_final_response")
     )
 
 

@@ -28,7 +28,7 @@ class KnownHeaders:
         ask, places = known
         views = {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}
         inputs = {name: each if each.flags.aligned else each.copy() for name, each in views.items()}
-        return InferRequest(inputs, ask.terms, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        return InferRequest(inputs, ask.options, ask.wanted, ask.is_binary, ask.wants_empty_final)
 
     def remember(self, header: bytes, binary: memoryview, ask: InferRequest) -> None:
         """Only where any bytes are valid, and they hold all the values: no text, no region."""
@@ -42,5 +42,5 @@ class KnownHeaders:
             return
         if len(self._known) == _MOST_REMEMBERED:
             self._known.clear()
-        bare = InferRequest({}, ask.terms, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        bare = InferRequest({}, ask.options, ask.wanted, ask.is_binary, ask.wants_empty_final)
         self._known[header, end] = bare, places

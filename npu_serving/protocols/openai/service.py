@@ -37,8 +37,8 @@ _ONE_MODEL = b"/v1/models/"
 
 
 class OpenAiService:
-    def __init__(self, catalog: ModelRegistry, admission: Admission) -> None:
-        self._catalog = catalog
+    def __init__(self, registry: ModelRegistry, admission: Admission) -> None:
+        self._registry = registry
         self._admission = admission
         self._tasks = Tasks()
         self._embedders = WeakKeyDictionary[ServedModel, Embedder]()
@@ -60,7 +60,7 @@ class OpenAiService:
     def _get(self, handle: Callable[[HttpCall], None]) -> Methods:
         async def answer(call: HttpCall) -> None:
             try:
-                await self._catalog.scan()
+                await self._registry.scan()
                 handle(call)
             except Exception as error:
                 fail(call, for_caller(error))
@@ -132,18 +132,18 @@ class OpenAiService:
     async def _open(self, document: Document) -> tuple[str, ServedModel, str | None]:
         """The name that was asked for, the model, and its adapter."""
         if type(asked := document.get("model")) is str:
-            name = self._catalog.aliases.get(asked, asked)
-            if self._catalog.is_model_ready(name):  # Listing the names reads the repository.
-                return asked, self._catalog.find(name), None
-        await self._catalog.scan()
+            name = self._registry.aliases.get(asked, asked)
+            if self._registry.is_model_ready(name):  # Listing the names reads the repository.
+                return asked, self._registry.find(name), None
+        await self._registry.scan()
         names = self._names()
         if asked is None and len(names) == 1:
             [asked] = names
         if type(asked) is not str:
             raise refusal("model", f"model must name one of {list(names)}, but got {quoted(asked)}")
-        name, adapter = names.get(asked) or (self._catalog.aliases.get(asked, asked), None)
+        name, adapter = names.get(asked) or (self._registry.aliases.get(asked, asked), None)
         found: asyncio.Future[ServedModel] = asyncio.get_running_loop().create_future()
-        self._catalog.open(name, "", found.set_result, found.set_exception)
+        self._registry.open(name, "", found.set_result, found.set_exception)
         try:
             return asked, await found, adapter
         except ServingError as error:
@@ -151,13 +151,13 @@ class OpenAiService:
 
     def _names(self) -> dict[str, tuple[str, str | None]]:
         """Each name that a request may give, with its model and its adapter."""
-        catalog = self._catalog
+        registry = self._registry
         models = dict.fromkeys(
-            row.name for row in catalog.index() if catalog.can_serve(row.name, "")
+            row.name for row in registry.index() if registry.can_serve(row.name, "")
         )
         adapters = {
             adapter: (served.name, adapter)
-            for served in catalog.served()
+            for served in registry.served()
             if served.engine.language
             for adapter in served.engine.language.adapters
         }
@@ -170,7 +170,7 @@ class OpenAiService:
 
     def _describe(self, name: str, call: HttpCall) -> None:
         names = self._names()
-        if found := names.get(self._catalog.aliases.get(name, name)):
+        if found := names.get(self._registry.aliases.get(name, name)):
             call.respond(orjson.dumps(self._described(name, *found)))
         else:
             fail(call, _unknown(name, names))

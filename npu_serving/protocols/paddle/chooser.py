@@ -30,13 +30,13 @@ _Names = tuple[tuple[str, str], ...]
 class Chooser(GeneralModelService):
     def __init__(
         self,
-        catalog: ModelRegistry,
+        registry: ModelRegistry,
         admission: Admission,
         usual: str | None,
         named: tuple[str, str] | None = None,
     ) -> None:
         super().__init__(admission)
-        self._catalog = catalog
+        self._registry = registry
         self._usual = usual
         self._named = named
         self._fitting = lru_cache(maxsize=256)(self._work_out_fitting)
@@ -46,7 +46,7 @@ class Chooser(GeneralModelService):
         routes.finders.append(self._methods_at)
 
     def find(self, envelope: Envelope) -> ChosenModel:
-        return ChosenModel(self._catalog.find(*self._name_and_version(envelope)))
+        return ChosenModel(self._registry.find(*self._name_and_version(envelope)))
 
     def _open(
         self,
@@ -55,7 +55,7 @@ class Chooser(GeneralModelService):
         fail: Callable[[ServingError], None],
     ) -> None:
         name, version = self._name_and_version(envelope)
-        self._catalog.open(name, version, lambda served: use(ChosenModel(served)), fail)
+        self._registry.open(name, version, lambda served: use(ChosenModel(served)), fail)
 
     def _name_and_version(self, envelope: Envelope) -> tuple[str, str]:
         return self._named or (self._choose(envelope), "")
@@ -63,7 +63,7 @@ class Chooser(GeneralModelService):
     def _methods_at(self, path: bytes) -> Methods | None:
         if not (match := _NAMED.fullmatch(path.decode(errors="replace"))):
             return None
-        one = Chooser(self._catalog, self._admission, None, (unquote(match[1]), match[2] or ""))
+        one = Chooser(self._registry, self._admission, None, (unquote(match[1]), match[2] or ""))
         return {b"POST": lambda call: one.serve(call, form_of(call))}
 
     def _choose(self, envelope: Envelope) -> str:
@@ -72,12 +72,12 @@ class Chooser(GeneralModelService):
             sum(map(len, chain(envelope.fetch, *names))) + len(names) < _MOST_REMEMBERED_LETTERS
         )
         find_fitting = self._fitting if is_short else self._work_out_fitting
-        fitting = find_fitting(names, envelope.fetch, self._catalog.changes)
+        fitting = find_fitting(names, envelope.fetch, self._registry.changes)
         if self._usual and (self._usual in fitting or not fitting):
             return self._usual
         if len(fitting) == 1:
             return fitting[0]
-        known = {row.name for row in self._catalog.index()}
+        known = {row.name for row in self._registry.index()}
         if len(known) == 1:  # Its own checks will say what is wrong.
             return known.pop()
         sent = quoted([tensor.alias or tensor.name for tensor in envelope.tensors])
@@ -86,11 +86,11 @@ class Chooser(GeneralModelService):
             raise invalid(f"the models {fitting} all take {sent}; {advice}")
         message = f"no loaded model takes {sent} and gives {quoted(list(envelope.fetch))}; {advice}"
         raise ServingError(
-            Cause.INVALID_INPUT if self._catalog.served() else Cause.UNAVAILABLE, message
+            Cause.INVALID_INPUT if self._registry.served() else Cause.UNAVAILABLE, message
         )
 
     def _work_out_fitting(self, names: _Names, fetch: tuple[str, ...], as_of: int) -> list[str]:
-        latest = {each.name: each for each in self._catalog.served()}
+        latest = {each.name: each for each in self._registry.served()}
         return [name for name, each in latest.items() if _takes(each, names, fetch)]
 
 

@@ -26,7 +26,7 @@ def models(target: Target) -> list[str]:
 
 def bodies(target: Target, prompt: str | None, max_tokens: int) -> list[bytes]:
     prompts = _made_up_prompts() if prompt is None else [prompt]
-    terms = {
+    options = {
         "model": target.model,
         "max_tokens": max_tokens,
         "temperature": 0,
@@ -35,10 +35,10 @@ def bodies(target: Target, prompt: str | None, max_tokens: int) -> list[bytes]:
     }
     if target.form == "chat":
         return [
-            orjson.dumps({**terms, "messages": [{"role": "user", "content": text}]})
+            orjson.dumps({**options, "messages": [{"role": "user", "content": text}]})
             for text in prompts
         ]
-    return [orjson.dumps({**terms, "prompt": text}) for text in prompts]
+    return [orjson.dumps({**options, "prompt": text}) for text in prompts]
 
 
 def workload(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:

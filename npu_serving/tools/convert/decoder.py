@@ -25,9 +25,9 @@ def export_decoder(source: Path, folder: Path, precision: str) -> Path:
     checkpoint, path = Checkpoint(source, []), folder / MODEL_FILE
     folder.mkdir(parents=True, exist_ok=True)
     with working(f"writing the decoder's graph in {precision}"), data_file(path).open("wb") as data:
-        sketch = GraphBuilder(data, _OPSETS[precision])
-        GrowingDecoder(sketch, checkpoint, precision).draw()
-    sketch.save(path)
+        builder = GraphBuilder(data, _OPSETS[precision])
+        GrowingDecoder(builder, checkpoint, precision).draw()
+    builder.save(path)
     copy_companions(source, folder)
     return path
 

@@ -39,19 +39,19 @@ class _HollowSketch(GraphBuilder):
 
 
 def decoder(folder: Path) -> ModelProto:
-    checkpoint, sketch = Checkpoint(folder, []), _HollowSketch()
+    checkpoint, builder = Checkpoint(folder, []), _HollowSketch()
     checkpoint.tensors = _HollowTensors(checkpoint.files)
     shape = checkpoint.shape
     body = [Sublayer(kind, layer) for layer in range(shape.layers) for kind in ("attention", "mlp")]
     arithmetic, share = (
-        Arithmetic(sketch, False, False, shape.epsilon),
+        Arithmetic(builder, False, False, shape.epsilon),
         WeightShard(checkpoint, 0, 1),
     )
-    DecoderSegment(sketch, arithmetic, share, [*body, Sublayer("head", shape.layers)]).draw()
-    return sketch.outline()
+    DecoderSegment(builder, arithmetic, share, [*body, Sublayer("head", shape.layers)]).draw()
+    return builder.outline()
 
 
 def encoder(folder: Path) -> ModelProto:
-    sketch = _HollowSketch()
-    draw_encoder(sketch, folder, _HollowTensors(weight_files(folder)))
-    return sketch.outline()
+    builder = _HollowSketch()
+    draw_encoder(builder, folder, _HollowTensors(weight_files(folder)))
+    return builder.outline()

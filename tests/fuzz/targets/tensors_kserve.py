@@ -59,7 +59,7 @@ def _from_binary(data):
     length = b"%d" % (data.find(b"\n") + 1 or len(data))
     first, second = (http_codec.decode(data, length, _MODEL.contract, _REGIONS) for _ in range(2))
     assert described(first.inputs) == described(second.inputs)
-    assert (astuple(first.terms), first.wanted) == (astuple(second.terms), second.wanted)
+    assert (astuple(first.options), first.wanted) == (astuple(second.options), second.wanted)
     return _echoed(http_codec.encode, first)
 
 
@@ -83,11 +83,11 @@ def _check_generate(served, body):
 
 
 _X = {"name": "x", "datatype": "FP32", "shape": [1, 1, 2]}
-_TERMS = {"id": "a", "outputs": [{"name": "x", "parameters": {"classification": 2}}]}
+_OPTIONS = {"id": "a", "outputs": [{"name": "x", "parameters": {"classification": 2}}]}
 _JSON = [
     json.dumps(document).encode()
     for document in [
-        {"inputs": [{**_X, "data": [[[1.5, 2.5]]]}], **_TERMS, "parameters": {"priority": 1}},
+        {"inputs": [{**_X, "data": [[[1.5, 2.5]]]}], **_OPTIONS, "parameters": {"priority": 1}},
         *({"inputs": [{**_X, "datatype": kind, "data": [1, 0]}]} for kind in _TYPES[:-1]),
         {"inputs": [{**_X, "datatype": "BYTES", "data": ["a", "é"]}]},
     ]
