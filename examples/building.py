@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tempfile
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
@@ -14,8 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 from examples.serving_conf import Variable, write_confs
-from npu_serving.core.errors import Cause, ServingError, missing_extra, one_line
-from npu_serving.core.progress import working
+from npu_serving.client import Cause, ServingError
 
 DOWNLOAD_FAILED = 3
 """The exit status when the weights cannot be fetched; any other refusal gives 1."""
@@ -56,7 +56,8 @@ def make(name: str, build: Build, output: Path) -> None:
 def _prepare_libraries() -> None:
     for module in ["paddle", "huggingface_hub", "safetensors"]:
         if find_spec(module) is None:
-            raise missing_extra("examples", f"building this model needs {module}")
+            fix = "install it with: pip install 'npu-serving[examples]'"
+            raise ServingError(Cause.UNSUPPORTED, f"building this model needs {module}; {fix}")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # Paddle reads these as it is imported. The first makes it save .pdmodel, not PIR.
     os.environ["FLAGS_enable_pir_api"] = "0"  # noqa: SIM112
@@ -90,7 +91,7 @@ def download(repository: str, filename: str) -> Path:
     except Exception as error:  # The hub's failures share no base class.
         raise ServingError(
             Cause.UNAVAILABLE,
-            f"cannot download {filename} of {repository}: {one_line(error, 200)}; "
+            f"cannot download {filename} of {repository}: {textwrap.shorten(str(error), 200)}; "
             "check the network, or set HF_ENDPOINT to a mirror",
         ) from error
 
@@ -124,8 +125,8 @@ def save(
 
     network.eval()
     inputs = [paddle.static.InputSpec(feed.shape, feed.dtype, feed.name) for feed in feeds]
-    with working("Saving the model"):
-        paddle.jit.save(network, str(server / "model"), input_spec=inputs)
+    print("Saving the model...", file=sys.stderr)
+    paddle.jit.save(network, str(server / "model"), input_spec=inputs)
     (server / "model.pdiparams").rename(server / "params.pdiparams")
     (server / "model.pdiparams.info").unlink()
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.client import Client
-from npu_serving.core.errors import Cause, ServingError, missing_extra
+from npu_serving.client import Cause, Client, ServingError
 
 LENGTH = 128
 
@@ -19,7 +18,10 @@ def encode(sentences: Sequence[str], client_folder: Path) -> dict[str, np.ndarra
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise missing_extra("examples", "reading sentences needs tokenizers") from None
+        fix = "install it with: pip install 'npu-serving[examples]'"
+        raise ServingError(
+            Cause.UNSUPPORTED, f"reading sentences needs tokenizers; {fix}"
+        ) from None
 
     file = client_folder / "tokenizer.json"
     if not file.is_file():

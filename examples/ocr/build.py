@@ -2,19 +2,18 @@
 
 import argparse
 import shutil
+import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import yaml
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from examples import building
-from examples.serving_conf import Variable, write_confs
-from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.spec import EngineOptions
-from npu_serving.core.yaml_file import read_mapping
-from npu_serving.formats import read_model
+from examples.serving_conf import TYPE_NUMBERS, config_class, write_conf
+from npu_serving.client import Cause, ServingError
 
 REPOSITORY = "PaddlePaddle/PP-OCRv4_mobile_{}"
 KEYS = "ppocr_keys_v1.txt"
@@ -22,24 +21,28 @@ KEYS = "ppocr_keys_v1.txt"
 
 def build(kind: str, source: Path | None, keys: Path | None, server: Path, client: Path) -> None:
     source = source or download(REPOSITORY.format(kind))
-    spec = read_model(source, None, EngineOptions())
-    assert spec.signature
-    for file in (spec.files.graph, *spec.files.weights):
-        shutil.copyfile(file, server / file.name)
-    feeds, fetches = (
-        [Variable(each.name, each.name, "float32", each.shape or ()) for each in side]
-        for side in (spec.signature.inputs, spec.signature.outputs)
-    )
-    write_confs(server, client, feeds, fetches)
+    convert(source, server, client)
     if kind == "det":
         # With `--model ocr_det_model ocr_rec_model`, a client sends the image as text.
-        write_confs(client, client, [replace(feeds[0], dtype="object", shape=[1])], fetches)
-        for file in client.glob("serving_server_conf.*"):
-            file.unlink()
+        stored = (client / "serving_client_conf.stream.prototxt").read_bytes()
+        config = config_class().FromString(stored)
+        del config.feed_var[1:]
+        config.feed_var[0].feed_type = TYPE_NUMBERS["object"]
+        config.feed_var[0].shape[:] = [1]
+        write_conf(config, client, "client")
     elif keys:
         shutil.copyfile(keys, client / KEYS)
     else:
         (client / KEYS).write_text("\n".join(listed_characters(source)), encoding="utf-8")
+
+
+def convert(source: Path, server: Path, client: Path) -> None:
+    """Copies an inference model into Paddle Serving's two folders, which are side by side."""
+    command = [sys.executable, "-m", "npu_serving", "convert", str(source), "--to", "serving"]
+    command += ["-o", str(server.parent), "--accuracy_guard", "off"]
+    command += ["--serving_server", server.name, "--serving_client", client.name]
+    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+        sys.exit(1)  # The command has printed its error.
 
 
 def download(repository: str) -> Path:
@@ -50,7 +53,13 @@ def download(repository: str) -> Path:
 def listed_characters(source: Path) -> list[str]:
     if not (file := source / "inference.yml").exists():
         raise ServingError(Cause.BAD_SETUP, f"{source} lists no characters; pass --keys {KEYS}")
-    return list(map(str, read_mapping(file)["PostProcess"]["character_dict"]))
+    try:
+        # BaseLoader reads every value as text, even a bare = or 1.
+        return list(yaml.load(file.read_bytes(), yaml.BaseLoader)["PostProcess"]["character_dict"])
+    except (yaml.YAMLError, KeyError, TypeError):
+        raise ServingError(
+            Cause.BAD_SETUP, f"{file} lists no characters; pass --keys {KEYS}"
+        ) from None
 
 
 if __name__ == "__main__":

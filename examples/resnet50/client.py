@@ -1,28 +1,32 @@
 """Sends a photograph to resnet_v2_50_imagenet_model and prints the five likeliest labels."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+import chardet
 import numpy as np
 
-from npu_serving.client import Client
-from npu_serving.core.errors import Cause, ServingError, invalid, missing_extra, one_line
-from npu_serving.core.text import read_text
+from npu_serving.client import Cause, Client, ServingError
 
 _SHORT_SIDE = 256
 _CROP = 224
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "gb18030", "cp1252")
+_INSTALL = "install it with: pip install 'npu-serving[examples]'"
 
 
 def sample_photograph() -> Path:
     """The cup of coffee that comes with scikit-image; ImageNet class 967, espresso."""
     package = find_spec("skimage")
     if package is None or package.origin is None:
-        raise missing_extra("examples", "the sample photograph comes with scikit-image")
+        raise ServingError(
+            Cause.UNSUPPORTED, f"the sample photograph comes with scikit-image; {_INSTALL}"
+        )
     return Path(package.origin).parent / "data" / "coffee.png"
 
 
@@ -31,13 +35,17 @@ def preprocess(photograph: Path) -> np.ndarray:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise missing_extra("examples", "reading a photograph needs Pillow") from None
+        raise ServingError(
+            Cause.UNSUPPORTED, f"reading a photograph needs Pillow; {_INSTALL}"
+        ) from None
 
     try:
         with Image.open(photograph) as opened:
             image = ImageOps.exif_transpose(opened).convert("RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        raise invalid(f"cannot read {photograph} as a photograph: {one_line(error)}") from None
+        raise ServingError(
+            Cause.INVALID_INPUT, f"cannot read {photograph} as a photograph: {error}"
+        ) from None
     # The same as scaling the short side to 256 and cutting out the middle, in one step.
     side = min(image.size) * _CROP / _SHORT_SIDE
     left, top = (image.width - side) / 2, (image.height - side) / 2
@@ -52,7 +60,10 @@ def read_labels(client_folder: Path) -> list[str]:
         raise ServingError(
             Cause.BAD_SETUP, f"{file} is missing; run build.py first, or pass --client_folder"
         )
-    return read_text(file).splitlines()
+    # Users translate the labels, and editors save them in many encodings.
+    data = file.read_bytes()
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    return re.split(r"\r*\n|\r", data.decode(found["encoding"] or "utf-8", "replace").rstrip())
 
 
 def report(score: np.ndarray, labels: Sequence[str]) -> str:

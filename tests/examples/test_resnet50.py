@@ -39,6 +39,14 @@ def test_a_photograph_taken_sideways_is_turned_upright(tmp_path):
     assert np.array_equal(preprocess(tmp_path / "sideways.png"), preprocess(sample_photograph()))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
+def test_labels_are_read_as_editors_save_them(encoding, tmp_path):
+    labels = ["浓缩咖啡", "虎斑猫", "金毛寻回犬"]
+    (tmp_path / "labels.txt").write_bytes("\r\n".join([*labels, ""]).encode(encoding))
+
+    assert read_labels(tmp_path) == labels
+
+
 def test_a_file_that_is_no_photograph_is_refused_by_name(tmp_path):
     (tmp_path / "notes.jpg").write_text("not a photograph")
 
