@@ -72,7 +72,7 @@ def read_definition(
     stamp = folders.stamp_of(folder)
     config, source = _config_of(folder, options, override)
     try:
-        agents = Agents(config, options.agent_directory)
+        agents = Agents(config, options.repoagent_directory)
         if (substitute := agents.before_load(folder)) != folder:
             folder = substitute
             if file_named(folder, CONFIG_FILE):
@@ -91,8 +91,10 @@ def _config_of(
 ) -> tuple[Config, ConfigSource]:
     if override:
         return config_from_json(override.config, "the config in the load call")
-    named = folder / "configs" / f"{options.config_name}.pbtxt"
-    path = named if options.config_name and named.is_file() else file_named(folder, CONFIG_FILE)
+    named = folder / "configs" / f"{options.model_config_name}.pbtxt"
+    path = (
+        named if options.model_config_name and named.is_file() else file_named(folder, CONFIG_FILE)
+    )
     if path:
         return read_config(path)
     if not options.defaults.completes_configs:
@@ -105,7 +107,7 @@ def override_from(
 ) -> Override | None:
     if not files:
         return Override(config) if config else None
-    if not options.allows_upload:
+    if not options.allow_model_upload:
         message = "files in a load call may hold code, so they need --allow_model_upload"
         raise ServingError(Cause.FORBIDDEN, message)
     if not config:

@@ -106,7 +106,7 @@ class VersionLoader:
             return None
         options, key_file = (
             order.defaults.options,
-            definition.agents.key_file or self.options.key_file,
+            definition.agents.key_file or self.options.model_key_file,
         )
         vault = vault_for(
             order.files, key_for(order.files, key_file), options.cache_dir, self.options.private_dir

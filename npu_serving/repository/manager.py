@@ -136,7 +136,7 @@ class RepositoryManager(ModelRegistry):
         return {f"{index}/{path}": facts for index, each in stamps for path, facts in each.items()}
 
     def _check_control(self, name: str) -> None:
-        if self.options.mode not in ("explicit", "on_demand"):
+        if self.options.model_control_mode not in ("explicit", "on_demand"):
             raise no_control()
         folders.check_name(name)
 
@@ -179,8 +179,8 @@ class RepositoryManager(ModelRegistry):
             versions = [each for each in entry.reasons if each] or [""]
             entry.reasons = dict.fromkeys(versions, error.message)
         # In the other modes a caller asks again.
-        if self.options.mode == "poll" and tells_of_shortage(error):
-            entry.retry_later(self.options.poll_seconds)
+        if self.options.model_control_mode == "poll" and tells_of_shortage(error):
+            entry.retry_later(self.options.repository_poll_secs)
         else:
             entry.stop_retrying()
         return entry.failure

@@ -21,7 +21,7 @@ async def poll(store: RepositoryManager) -> None:
     under_way: dict[str, asyncio.Task[None]] = {}
     told: dict[str, str] = {}
     while True:
-        await asyncio.sleep(store.options.poll_seconds)
+        await asyncio.sleep(store.options.repository_poll_secs)
         under_way = {name: task for name, task in under_way.items() if not task.done()}
         try:
             stamps, unread = await in_background(_read_stamps, store, list(store.entries))
@@ -77,7 +77,9 @@ async def follow_touches(store: RepositoryManager) -> None:
     seen: dict[object, int | None] = {}
     while True:
         await asyncio.sleep(TOUCH_POLL_SECONDS)
-        if store.options.mode == "on_demand":  # A model that is on disk counts as ready.
+        if (
+            store.options.model_control_mode == "on_demand"
+        ):  # A model that is on disk counts as ready.
             await store.scan()
         copies = [(e, c) for e in store.entries.values() for c in e.copies.values()]
         paddles = {copy: entry for entry, copy in copies if copy.served.config.backend == "paddle"}

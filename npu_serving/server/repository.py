@@ -26,7 +26,7 @@ class Repository(Workload):
         self._options = options
         self._default_model = default_model
         self.registry = self._store = (
-            OnDemandManager if options.mode == "on_demand" else RepositoryManager
+            OnDemandManager if options.model_control_mode == "on_demand" else RepositoryManager
         )(options)
 
     @property
@@ -39,7 +39,7 @@ class Repository(Workload):
 
         An ensemble is therefore left out. Its members that are loaded count for themselves.
         """
-        if not self._options.is_strictly_ready:
+        if not self._options.strict_readiness:
             return True
         if any(entry.failed_at_start for entry in self._store.entries.values()):
             return False
@@ -50,7 +50,7 @@ class Repository(Workload):
         Chooser(self.registry, admission, self._default_model).add_to(routes)
 
     async def load(self) -> None:
-        store, turns = self._store, asyncio.Semaphore(self._options.loads_at_once)
+        store, turns = self._store, asyncio.Semaphore(self._options.model_load_thread_count)
 
         async def load_one(name: str) -> ServingError | None:
             try:
@@ -65,14 +65,18 @@ class Repository(Workload):
         names, _ = await asyncio.gather(in_background(self._names_at_start), store.scan())
         loads = [store.tasks.start(load_one(name)) for name in names]
         failures = [each for each in await asyncio.gather(*loads) if each]
-        if failures and self._options.exits_on_error:
+        if failures and self._options.exit_on_error:
             others = f" (and {len(failures) - 1} more, above)" if failures[1:] else ""
             raise bad_setup(f"{failures[0]}{others}; --exit-on-error=false would serve the rest")
-        for entry in store.entries.values() if self._options.mode != "on_demand" else ():
+        for entry in (
+            store.entries.values() if self._options.model_control_mode != "on_demand" else ()
+        ):
             # As in Triton, a model whose config is refused does not count.
             has_failed = bool(entry.failure) and not entry.copies
             entry.failed_at_start = has_failed and entry.has_tried_versions
-        follow = watching.poll if self._options.mode == "poll" else watching.follow_touches
+        follow = (
+            watching.poll if self._options.model_control_mode == "poll" else watching.follow_touches
+        )
         store.tasks.start(follow(store))
 
     async def unload(self) -> None:
@@ -84,11 +88,11 @@ class Repository(Workload):
     def status(self) -> Document:
         failed = {name: each.failure for name, each in self._store.entries.items() if each.failure}
         errors = {name: failure.message for name, failure in failed.items()}
-        return {"repository": {"mode": self._options.mode, "errors": errors}}
+        return {"repository": {"mode": self._options.model_control_mode, "errors": errors}}
 
     def _names_at_start(self) -> Iterable[str]:
         options, on_disk = self._options, folders.names_in(self._options.roots)
         if not on_disk:
             log.warning("%s holds no model's folder", ", ".join(map(str, options.roots)))
-        is_all = options.mode in ("none", "poll") or options.at_start == ("*",)
-        return on_disk if is_all else dict.fromkeys(options.at_start)
+        is_all = options.model_control_mode in ("none", "poll") or options.load_model == ("*",)
+        return on_disk if is_all else dict.fromkeys(options.load_model)

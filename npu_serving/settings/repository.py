@@ -40,20 +40,20 @@ def store_options(settings: Settings, times_python: bool) -> RepositoryOptions:
     return RepositoryOptions(
         roots=tuple(dict.fromkeys(root.absolute() for root in settings.model_repository)),
         defaults=defaults,
-        mode=settings.model_control_mode,
-        at_start=settings.load_model,
-        poll_seconds=settings.repository_poll_secs,
-        exits_on_error=settings.exit_on_error,
-        is_strictly_ready=settings.strict_readiness,
-        config_name=settings.model_config_name,
-        loads_at_once=1
+        model_control_mode=settings.model_control_mode,
+        load_model=settings.load_model,
+        repository_poll_secs=settings.repository_poll_secs,
+        exit_on_error=settings.exit_on_error,
+        strict_readiness=settings.strict_readiness,
+        model_config_name=settings.model_config_name,
+        model_load_thread_count=1
         if settings.model_control_mode == "on_demand"
         else settings.model_load_thread_count,
         cache_bytes=_cache_bytes(settings),
         request_timeout=settings.request_timeout,
-        allows_upload=settings.allow_model_upload,
-        agent_directory=settings.repoagent_directory,
-        key_file=settings.model_key_file,
+        allow_model_upload=settings.allow_model_upload,
+        repoagent_directory=settings.repoagent_directory,
+        model_key_file=settings.model_key_file,
         private_dir=settings.private_dir,
     )
 
@@ -67,7 +67,9 @@ def _check(settings: Settings) -> None:
             advice = "copy it here first" if is_remote else "it needs a folder for each model"
             raise bad_setup(f"the repository {root} is not a folder on this host; {advice}")
     if settings.load_model and settings.model_control_mode in ("none", "poll"):
-        raise bad_setup("--load-model needs --model-control-mode=explicit or on_demand")
+        raise bad_setup(
+            "--load-model needs --model-control-model_control_mode=explicit or on_demand"
+        )
     if "*" in settings.load_model and len(settings.load_model) > 1:
         raise bad_setup("--load-model=* must be the only --load-model")
 

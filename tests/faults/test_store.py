@@ -28,7 +28,9 @@ def repository(tmp_path):
 
 @asynccontextmanager
 async def polling(repository):
-    store = RepositoryManager(RepositoryOptions((repository.root,), mode="poll", poll_seconds=0.02))
+    store = RepositoryManager(
+        RepositoryOptions((repository.root,), model_control_mode="poll", repository_poll_secs=0.02)
+    )
     store.tasks.start(watching.poll(store))
     try:
         yield store

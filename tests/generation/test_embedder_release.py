@@ -24,7 +24,7 @@ def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
 
     async def scenario():
         store, replies = (
-            RepositoryManager(RepositoryOptions((repository.root,), mode="explicit")),
+            RepositoryManager(RepositoryOptions((repository.root,), model_control_mode="explicit")),
             [],
         )
         service = OpenAiService(store, None)
