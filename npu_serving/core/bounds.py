@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.tensors import Tensors
 
+MAX_BODY_SIZE = 512 << 20
+MAX_QUEUED_BYTES = 4 << 30
+"""The transports and the codecs share these two defaults."""
+
 
 @dataclass(slots=True)
 class Bounds:
@@ -22,9 +26,9 @@ class Bounds:
     """In one request, outside raw bytes. Two bytes of such a list can take fifty once read."""
     max_structure_size: int = 32 << 20
     """What a request takes once read, apart from its tensors' numbers and bytes."""
-    max_body_size: int = 512 << 20
+    max_body_size: int = MAX_BODY_SIZE
     """Of outputs and of an encoded reply. A lower flag is for requests, and leaves this alone."""
-    max_queued_bytes: int = 4 << 30
+    max_queued_bytes: int = MAX_QUEUED_BYTES
     """Of the outputs that wait to be encoded."""
 
 

@@ -66,6 +66,10 @@ class ModelFiles:
     """The `.om` files that the user supplies; for Format.OM, `graph` is among them."""
 
 
+DEFAULT_THREADS = 4
+"""The most CPU threads for one model, unless the user says otherwise."""
+
+
 def default_cache_dir() -> Path:
     if chosen := os.environ.get("NPU_SERVING_CACHE"):
         return Path(chosen)

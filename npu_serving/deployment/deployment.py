@@ -42,7 +42,7 @@ class Deployment:
     def __init__(self, plan: ModelPlan, route: Route, stats: RunStats) -> None:
         self.route = route
         self.runners: list[Runner] = []
-        self.dispatcher = Dispatcher(plan.spec.name, plan.max_queue_size, LoopClock(), stats)
+        self.dispatcher = Dispatcher(plan.spec.name, plan.queue.max_queue_size, LoopClock(), stats)
         self.dispatcher.on_rows_mismatch = partial(
             self.stop_batching, "a batch's outputs did not have one row for each input row"
         )
@@ -177,7 +177,7 @@ class Deployment:
     def _new_runner(self, device: Device, instances: int) -> Runner:
         build, plan = self._builds[device.chip], self._plan
         kind = SupervisedRunner if build.isolated else ThreadRunner
-        return kind(build, device, instances, plan.run_timeout, plan.files_at_hand)
+        return kind(build, device, instances, plan.queue.run_timeout, plan.files_at_hand)
 
     async def _probe(self, build: Build) -> Tensors | None:
         if self._plan.engine:  # It may be a user's own code, or keep state.

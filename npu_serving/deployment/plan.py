@@ -34,11 +34,19 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class QueueConfig:
+    """Limits how many requests wait for a model, and for how long. Each field is a flag."""
+
+    max_queue_size: int = 1024
+    request_timeout: float = 200.0
+    run_timeout: float = 60.0
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     spec: ModelSpec
     placement: Placement = field(default_factory=Placement)
-    max_queue_size: int = 1024
-    run_timeout: float = 60.0
+    queue: QueueConfig = field(default_factory=QueueConfig)
     linger: QueueDelay | None = None
     joins_requests: bool = True
     """False where a config's own scheduler has formed the batches."""

@@ -35,7 +35,7 @@ class Standby:
         self._on_settled = on_settled
         self._loading: asyncio.Task[None] | None = None
         # With no runners, this only holds requests, to the usual bound and deadlines.
-        self.waiting = Dispatcher(self._name, plan.max_queue_size, LoopClock(), RunStats())
+        self.waiting = Dispatcher(self._name, plan.queue.max_queue_size, LoopClock(), RunStats())
 
     @property
     def is_possible(self) -> bool:

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from npu_serving.core.errors import ServingError, bad_setup, invalid
-from npu_serving.core.spec import EngineOptions, default_cache_dir
+from npu_serving.core.spec import DEFAULT_THREADS, EngineOptions, default_cache_dir
 from npu_serving.deployment.plan import Placement
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.generation.checkpoint.files import fetch
@@ -55,7 +55,7 @@ def from_pretrained(
     if precision not in (None, "fp32", "fp16", "int8"):
         raise bad_setup(f"precision is fp32, fp16 or int8, not {precision!r}")
     folder = Path(cache_dir or default_cache_dir()).absolute()
-    options = EngineOptions(folder, threads or min(usable_cores(), 4), precision)
+    options = EngineOptions(folder, threads or min(usable_cores(), DEFAULT_THREADS), precision)
     placement = Placement(
         use_npu=use_ascend_cl or npu_ids is not None,
         npu_ids=None if npu_ids is None else str(npu_ids),

@@ -134,7 +134,7 @@ class Keeper:
                 raise as_serving_error(error, Cause.UNSUPPORTED) from None
 
     async def _load(self, landing: LoadPlan) -> ModelProcess:
-        process = ModelProcess(landing, self._plan.run_timeout, self._on_events)
+        process = ModelProcess(landing, self._plan.queue.run_timeout, self._on_events)
         self._processes.add(process)
         process.ended.add_done_callback(lambda _: self._processes.discard(process))
         try:

@@ -75,7 +75,7 @@ class LanguageModel:
         self._keys = itertools.count()
         self._traffic: Traffic | None = None
         self._sweep_is_due = False
-        self._quarantine = Quarantine(plan.run_timeout)
+        self._quarantine = Quarantine(plan.queue.run_timeout)
         self._has_suspects = False
 
     @property
@@ -130,7 +130,7 @@ class LanguageModel:
         """`deadline` is for its first token."""
         if self.keeper.fault:
             listen(self.keeper.fault)
-        elif len(self._open) >= self.plan.language.max_streams + self.plan.max_queue_size:
+        elif len(self._open) >= self.plan.language.max_streams + self.plan.queue.max_queue_size:
             message = f"model {self.name!r} is overloaded (--max_queue_size); try again later"
             listen(ServingError(Cause.OVERLOADED, message))
         else:

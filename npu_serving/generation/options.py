@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npu_serving.core.spec import EngineOptions
-from npu_serving.deployment.plan import Placement
+from npu_serving.deployment.plan import Placement, QueueConfig
 from npu_serving.runtime.runner import MakeRoom
 
 
@@ -32,6 +32,5 @@ class LanguagePlan:
     language: LanguageOptions = field(default_factory=LanguageOptions)
     options: EngineOptions = field(default_factory=EngineOptions)
     placement: Placement = field(default_factory=Placement)
-    max_queue_size: int = 1024
-    run_timeout: float = 60.0
+    queue: QueueConfig = field(default_factory=QueueConfig)
     make_room: MakeRoom | None = None

@@ -27,6 +27,7 @@ from npu_serving.pipeline.plan import (
 from npu_serving.pipeline.predictor import LocalPredictor
 from npu_serving.pipeline.worker.copies import own_copy
 from npu_serving.pipeline.worker.job import OpJob
+from npu_serving.settings.flags import PADDLES_PORT
 from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import model_plans
 
@@ -61,7 +62,7 @@ class ModelService:
         self._flags["gpu_ids"] = gpus
 
     def prepare_server(
-        self, workdir: object = None, port: int = 9393, device: str = "cpu", **flags: Any
+        self, workdir: object = None, port: int = PADDLES_PORT, device: str = "cpu", **flags: Any
     ) -> None:
         """`flags` are those of `serve`, with `thread_num`, `mem_optim` and `gpuid`."""
         self.port = port
@@ -86,7 +87,7 @@ class ModelService:
             [node],
             [lanes(node, settings.thread)],
             settings.thread,
-            settings.max_queue_size,
+            settings.queue,
             other_models=launch.CURRENT.early_models,
             trace_file=launch.CURRENT.flags.get("trace_file"),
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from npu_serving.deployment.plan import QueueConfig
 from npu_serving.pipeline.worker.job import OpJob
 from npu_serving.scheduling.batcher import QueueDelay
 from npu_serving.settings.flags import Settings
@@ -53,7 +54,7 @@ class PipelinePlan:
     """Each after those that it needs. The last gives the result."""
     hosts: Sequence[HostPlan]
     in_flight: int
-    queue_size: int
+    queue: QueueConfig
     packer: OpNode | None = None
     """A user's ResponseOp, which is given errors too."""
     attempts: int = 1

@@ -54,7 +54,7 @@ def plan_pipeline(
         [*filter(None, [unpacker]), *(node for node, _ in made)],
         _hosts(top, dag, made, [end for end in (unpacker, packer) if end]),
         top.worker_num,
-        settings.max_queue_size,
+        settings.queue,
         packer,
         dag.retry,
         launch.CURRENT.early_models,

@@ -47,7 +47,7 @@ class RepositoryManager(ModelRegistry):
         self.entries: dict[str, ModelEntry] = {}
         self.tasks = Tasks()
         self._replies = Replies(options.cache_bytes) if options.cache_bytes else None
-        services = PythonServices(self, options.request_timeout, self.tasks)
+        services = PythonServices(self, options.defaults.queue.request_timeout, self.tasks)
         self._assembler = VersionLoader(options, self, services, self._replies, make_room)
         self._retiring = Tasks()
         self._is_closing = False

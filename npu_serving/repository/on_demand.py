@@ -47,10 +47,10 @@ class OnDemandManager(RepositoryManager):
                 return
             self._waiting[name] = {}
             self.tasks.start(self._load_for_waiters(name))
-        if len(self._waiting[name]) < self.options.defaults.max_queue_size:
+        if len(self._waiting[name]) < self.options.defaults.queue.max_queue_size:
             waiter, later = (version, use, fail), asyncio.get_running_loop().call_later
             self._waiting[name][waiter] = later(
-                self.options.request_timeout, self._expire, name, waiter
+                self.options.defaults.queue.request_timeout, self._expire, name, waiter
             )
         else:
             message = f"Exceeds maximum queue size: model {name!r} is loading; try again later"

@@ -8,6 +8,8 @@ from npu_serving.models.kinds.load_context import Defaults
 
 @dataclass(frozen=True)
 class RepositoryOptions:
+    """Says where a repository is and how its models load. Most fields are flags of that name."""
+
     roots: tuple[Path, ...]
     defaults: Defaults = field(default_factory=Defaults)
     model_control_mode: str = "none"
@@ -19,7 +21,6 @@ class RepositoryOptions:
     model_config_name: str = ""
     model_load_thread_count: int = 4
     cache_bytes: int = 0
-    request_timeout: float = 200.0
     allow_model_upload: bool = False
     repoagent_directory: Path | None = None
     model_key_file: Path | None = None

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -54,27 +54,27 @@ _PROBE_PATHS = (b"/metrics", b"/v2/health/live", b"/v2/health/ready")
 class ServerOptions:
     ports: Mapping[str, int]
     """By the setting that names each. Every one answers every protocol."""
-    host: str = "0.0.0.0"
-    metrics_port: int | None = None
+    host: str
+    metrics_port: int | None
     """A further port, for `/metrics` and health alone. It never takes TLS."""
-    metrics_host: str = "127.0.0.1"
-    rules: TransportConfig = field(default_factory=TransportConfig)
-    tls: TlsFiles | None = None
-    plain_ports: frozenset[str] = frozenset()
+    metrics_host: str
+    rules: TransportConfig
+    tls: TlsFiles | None
+    plain_ports: frozenset[str]
     """Those that `tls` leaves out."""
-    request_timeout: float = 200.0
-    dry_run: bool = False
-    hosts: Mapping[str, str] = field(default_factory=dict)
+    request_timeout: float
+    dry_run: bool
+    hosts: Mapping[str, str]
     """For the ports that do not listen on `host`."""
-    exit_timeout: float | None = None
+    exit_timeout: float | None
     """None is `request_timeout`."""
-    drain_delay: float = 0.0
-    server_id: str = "triton"
-    allows_shared_memory: bool = False
-    extra_metrics: frozenset[str] = frozenset()
-    workers: int = 1
+    drain_delay: float
+    server_id: str
+    allows_shared_memory: bool
+    extra_metrics: frozenset[str]
+    workers: int
     """Processes that hold the clients' sockets. One is this process itself."""
-    cache_limit: CacheLimit | None = None
+    cache_limit: CacheLimit | None
 
     @property
     def seconds_to_answer(self) -> float:

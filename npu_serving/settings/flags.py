@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, TypeVar
 
 from npu_serving.core import values
+from npu_serving.core.spec import DEFAULT_THREADS, EngineOptions
 from npu_serving.core.tensors import Shapes
 from npu_serving.core.values import one_of, whole
+from npu_serving.deployment.plan import QueueConfig
+from npu_serving.generation.options import LanguageOptions
 from npu_serving.settings.flag import Flag, setting, stock
 from npu_serving.settings.guard_flags import GuardSettings
 from npu_serving.settings.language_flags import LanguageSettings
@@ -13,6 +17,7 @@ from npu_serving.settings.triton_flags import TritonSettings
 
 PADDLES_PORT = 9393
 BACKENDS = ("ascend", "onnxruntime", "paddle")
+_Group = TypeVar("_Group")
 
 
 @dataclass(frozen=True)
@@ -50,16 +55,26 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
         "fp32, fp16, bf16 or int8 (default: fp16 on a card, else fp32)",
     )
 
-    thread: int = stock(4, whole(1, 1024), "the most CPU threads for one model's arithmetic")
+    thread: int = stock(
+        DEFAULT_THREADS, whole(1, 1024), "the most CPU threads for one model's arithmetic"
+    )
     runtime_thread_num: tuple[int, ...] = stock(
         (), whole(0, 64), "instances on each device (default: 2 on a card, else 1)"
     )
     batch_infer_size: tuple[int, ...] = stock(
-        (), whole(1, 2048), "the most rows in a batch (default: 32); 1 turns batching off"
+        (),
+        whole(1, 2048),
+        f"the most rows in a batch (default: {EngineOptions.max_batch_size}); 1 turns batching off",
     )
-    max_queue_size: int = setting(1024, whole(1), "requests that may wait for one model")
-    request_timeout: float = setting(200.0, values.seconds, "seconds that a request may wait")
-    run_timeout: float = setting(60.0, values.seconds, "seconds before a worker counts as hung")
+    max_queue_size: int = setting(
+        QueueConfig.max_queue_size, whole(1), "requests that may wait for one model"
+    )
+    request_timeout: float = setting(
+        QueueConfig.request_timeout, values.seconds, "seconds that a request may wait"
+    )
+    run_timeout: float = setting(
+        QueueConfig.run_timeout, values.seconds, "seconds before a worker counts as hung"
+    )
     run_memory_mb: int | None = setting(
         None, whole(16, 1 << 27), "MiB that one run may take (default: half of the memory)"
     )
@@ -86,7 +101,7 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
         (), str, "nodes to keep in fp32 on a card, as `compare --fix` finds them"
     )
     accuracy_guard: str = setting(
-        "enforce",
+        EngineOptions.accuracy_guard,
         one_of("enforce", "warn", "off"),
         "what to do about a compiled model whose answers are off, or a conversion that could not "
         "be compared with Paddle: enforce, warn or off",
@@ -116,6 +131,19 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
     enable_prometheus: bool = stock(False, None, "serve /metrics on a loopback port too")
     prometheus_port: int = stock(19393, values.port, "that port")
     trace_file: Path | None = setting(None, values.path, "a pipeline's trace, to open in Perfetto")
+
+    def group(self, kind: type[_Group], **given: Any) -> _Group:
+        """Builds a group of options. A field that is not `given` takes the flag of its name."""
+        names = (each.name for each in fields(kind))  # type: ignore[arg-type]
+        return kind(**{name: getattr(self, name) for name in names if name in FLAGS} | given)
+
+    @property
+    def queue(self) -> QueueConfig:
+        return self.group(QueueConfig)
+
+    @property
+    def language(self) -> LanguageOptions:
+        return self.group(LanguageOptions, lora=dict(self.lora))
 
 
 FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in fields(Settings)}

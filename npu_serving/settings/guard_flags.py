@@ -8,7 +8,9 @@ from npu_serving.core import values
 from npu_serving.core.bounds import Bounds
 from npu_serving.core.values import one_of, truth, whole
 from npu_serving.settings.flag import repeated, setting, stock
+from npu_serving.transport.access import AccessRules
 from npu_serving.transport.access_log import CHOICES
+from npu_serving.transport.context import TransportConfig
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.origins import read_origin
 
@@ -53,7 +55,9 @@ class GuardSettings:
         0.0, values.pause, "seconds to go on serving after SIGTERM has turned readiness off"
     )
     log_requests: str = setting(
-        "failed", one_of(*CHOICES), f"the requests that get a line: {', '.join(CHOICES)}"
+        TransportConfig.log_requests,
+        one_of(*CHOICES),
+        f"the requests that get a line: {', '.join(CHOICES)}",
     )
 
     api_keys_file: Path | None = setting(
@@ -63,7 +67,9 @@ class GuardSettings:
         None, values.path, "the token that a call needs to change the server"
     )
     trust_loopback: bool = setting(
-        True, truth, "with no key and no token, let this host's programs change it"
+        AccessRules.trusts_loopback,
+        truth,
+        "with no key and no token, let this host's programs change it",
     )
     allow_origin: Sequence[str] = repeated(
         read_origin, "an origin whose web pages may call it, such as https://app.example"

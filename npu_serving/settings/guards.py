@@ -100,14 +100,12 @@ def _limits(settings: Settings) -> TransportLimits:
         inflated = settings.max_inflated_size
         if body != settings.max_body_size:
             log.warning("--max_body_size is raised to 64 MiB, as in Paddle Serving")
-    return TransportLimits(
-        body,
-        inflated,
-        settings.max_header_size,
-        settings.max_calls_per_connection,
-        _connections_that_fit(settings.max_connections),
-        _queued_bytes(settings),
-        settings.client_timeout,
+    return settings.group(
+        TransportLimits,
+        max_body_size=body,
+        max_inflated_size=inflated,
+        max_connections=_connections_that_fit(settings.max_connections),
+        max_queued_bytes=_queued_bytes(settings),
     )
 
 

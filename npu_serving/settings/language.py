@@ -24,15 +24,7 @@ def language_plan(settings: Settings, path: Path) -> LanguagePlan:
         else given.absolute().name.removesuffix(".onnx")
     )
     options, placement = engine_options(settings, 0), placement_of(settings, 0)
-    return LanguagePlan(
-        name,
-        path,
-        settings.language,
-        options,
-        placement,
-        settings.max_queue_size,
-        settings.run_timeout,
-    )
+    return LanguagePlan(name, path, settings.language, options, placement, settings.queue)
 
 
 def serve_language_model(given: Mapping[str, Any], path: Path) -> None:

@@ -1,6 +1,6 @@
 """The settings of a language model."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core import values
@@ -14,15 +14,21 @@ class LanguageSettings:
     tokenizer_name_or_path: str | None = setting(
         None, str, "a folder or hub name, in place of the model's"
     )
-    tensor_model_parallel_size: int = setting(1, whole(1, 1024), "devices that share each layer")
+    tensor_model_parallel_size: int = setting(
+        LanguageOptions.tensor_model_parallel_size, whole(1, 1024), "devices that share each layer"
+    )
     pipeline_model_parallel_size: int = setting(
-        1, whole(1, 1024), "stages that the layers are cut into"
+        LanguageOptions.pipeline_model_parallel_size,
+        whole(1, 1024),
+        "stages that the layers are cut into",
     )
     lora: tuple[tuple[str, str], ...] = repeated(values.named, "NAME=FOLDER: a LoRA adapter")
     max_context: int | None = setting(
         None, whole(2), "tokens in a prompt and its answer (default: up to 8192; on a card, 2048)"
     )
-    max_streams: int = setting(8, whole(1, 1024), "requests that generate at once")
+    max_streams: int = setting(
+        LanguageOptions.max_streams, whole(1, 1024), "requests that generate at once"
+    )
     chat_template: Path | None = setting(None, values.path, "a Jinja file, in place of the model's")
     system_template: str | None = setting(
         None, values.escaped, "text to begin a chat with; may hold {system}"
@@ -30,8 +36,3 @@ class LanguageSettings:
     dialogue_template: str | None = setting(
         None, values.escaped, "one turn, with {user}, {assistant} and perhaps {round}"
     )
-
-    @property
-    def language(self) -> LanguageOptions:
-        same = {each.name: getattr(self, each.name) for each in fields(LanguageOptions)}
-        return LanguageOptions(**{**same, "lora": dict(self.lora)})

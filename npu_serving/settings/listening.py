@@ -30,21 +30,17 @@ def server_options(settings: Settings) -> ServerOptions:
     set_process_limits(settings)
     if settings.run_memory_mb:
         RUN_LIMITS.memory = settings.run_memory_mb << 20
-    return ServerOptions(
-        ports,
-        settings.host,
-        metrics_port,
-        metrics_host,
+    return settings.group(
+        ServerOptions,
+        ports=ports,
+        metrics_port=metrics_port,
+        metrics_host=metrics_host,
         rules=house_rules(settings, take_access_rules(settings)),
         tls=tls_files(settings),
         plain_ports=_plain_ports(settings, ports),
-        drain_delay=settings.drain_delay,
-        request_timeout=settings.request_timeout,
-        dry_run=settings.dry_run,
         hosts=hosts,
         exit_timeout=exit_timeout,
         server_id=settings.id,
-        workers=settings.workers,
         cache_limit=CacheLimit(
             (settings.cache_dir or default_cache_dir()).absolute(), settings.cache_max_size
         ),

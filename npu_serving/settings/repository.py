@@ -28,33 +28,20 @@ def store_options(settings: Settings, times_python: bool) -> RepositoryOptions:
     defaults = Defaults(
         replace(options, threads=options.threads * instances, shape_gears=(), aipp_config=None),
         placement_of(settings, 0),
-        settings.max_queue_size,
-        settings.run_timeout,
+        settings.queue,
         settings.run_timeout if times_python else None,
         not settings.strict_model_config,
         settings.backend_directory,
         _by_owner("--backend-config", settings.backend_config),
         settings.language,
-        settings.request_timeout,
     )
-    return RepositoryOptions(
+    is_on_demand = settings.model_control_mode == "on_demand"
+    return settings.group(
+        RepositoryOptions,
         roots=tuple(dict.fromkeys(root.absolute() for root in settings.model_repository)),
         defaults=defaults,
-        model_control_mode=settings.model_control_mode,
-        load_model=settings.load_model,
-        repository_poll_secs=settings.repository_poll_secs,
-        exit_on_error=settings.exit_on_error,
-        strict_readiness=settings.strict_readiness,
-        model_config_name=settings.model_config_name,
-        model_load_thread_count=1
-        if settings.model_control_mode == "on_demand"
-        else settings.model_load_thread_count,
+        model_load_thread_count=1 if is_on_demand else settings.model_load_thread_count,
         cache_bytes=_cache_bytes(settings),
-        request_timeout=settings.request_timeout,
-        allow_model_upload=settings.allow_model_upload,
-        repoagent_directory=settings.repoagent_directory,
-        model_key_file=settings.model_key_file,
-        private_dir=settings.private_dir,
     )
 
 

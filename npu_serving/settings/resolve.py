@@ -68,8 +68,7 @@ def model_plans(
         ModelPlan(
             spec,
             placement_of(settings, index),
-            settings.max_queue_size,
-            settings.run_timeout,
+            settings.queue,
             files_at_hand=vault.opened if (vault := own_vaults[index]) else nullcontext,
         )
         for index, spec in enumerate(_with_distinct_names(specs))
@@ -91,24 +90,19 @@ def _spec(settings: Settings, index: int, vault: "DecryptedModel | None") -> Mod
 
 def engine_options(settings: Settings, index: int) -> EngineOptions:
     instances = _nth(settings.runtime_thread_num, index, 0) or 1
-    return EngineOptions(
+    largest_batch = max(settings.batch_gears or [EngineOptions.max_batch_size])
+    return settings.group(
+        EngineOptions,
         cache_dir=(settings.cache_dir or default_cache_dir()).absolute(),
         threads=max(min(settings.thread, usable_cores()) // instances, 1),
-        precision=settings.precision,
-        max_batch_size=_nth(settings.batch_infer_size, index, max(settings.batch_gears or [32])),
-        ir_optim=settings.ir_optim,
+        max_batch_size=_nth(settings.batch_infer_size, index, largest_batch),
         reuse_memory=not settings.mem_optim_off,
-        use_trt=settings.use_trt,
-        trt_workspace_size=settings.trt_workspace_size,
-        min_subgraph_size=_nth(settings.min_subgraph_size, index, 3),
+        min_subgraph_size=_nth(settings.min_subgraph_size, index, EngineOptions.min_subgraph_size),
         batch_gears=settings.batch_gears or (),
-        shape_gears=settings.shape_gears,
         atc_options=_words(settings.atc_options),
         aipp_config=None if index or not settings.aipp_config else settings.aipp_config.absolute(),
         npu_memory_mb=_nth(settings.npu_memory_mb, index, 0) or None,
         keep_fp32=() if index else settings.keep_fp32,
-        accuracy_guard=settings.accuracy_guard,
-        accuracy_tolerance=settings.accuracy_tolerance,
         accuracy_inputs=None if index else settings.accuracy_inputs,
         pools=_pools(settings.pinned_memory_pool_byte_size, settings.cuda_memory_pool_byte_size),
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from npu_serving.core import values
 from npu_serving.core.values import one_of, truth, whole
+from npu_serving.repository.options import RepositoryOptions
 from npu_serving.settings.flag import repeated, setting
 from npu_serving.settings.log_flags import LogSettings
 
@@ -15,17 +16,31 @@ MODES = ("none", "explicit", "poll", "on_demand")
 class TritonSettings(LogSettings):
     model_repository: tuple[Path, ...] = repeated(values.path, "a folder of models, as Triton's")
     model_control_mode: str = setting(
-        "none", one_of(*MODES), f"when models load: {', '.join(MODES)}"
+        RepositoryOptions.model_control_mode,
+        one_of(*MODES),
+        f"when models load: {', '.join(MODES)}",
     )
     load_model: tuple[str, ...] = repeated(
         str, "under explicit or on_demand, to load at start; * is all"
     )
-    repository_poll_secs: float = setting(15.0, values.seconds, "under poll, seconds between looks")
+    repository_poll_secs: float = setting(
+        RepositoryOptions.repository_poll_secs, values.seconds, "under poll, seconds between looks"
+    )
     strict_model_config: bool = setting(False, truth, "do not complete configs from their models")
-    model_config_name: str = setting("", str, "prefer configs/NAME.pbtxt to config.pbtxt")
-    model_load_thread_count: int = setting(4, whole(1, 256), "models that load at once at start")
-    exit_on_error: bool = setting(True, truth, "end if a model fails to load at start")
-    strict_readiness: bool = setting(True, truth, "be ready only while every model is")
+    model_config_name: str = setting(
+        RepositoryOptions.model_config_name, str, "prefer configs/NAME.pbtxt to config.pbtxt"
+    )
+    model_load_thread_count: int = setting(
+        RepositoryOptions.model_load_thread_count,
+        whole(1, 256),
+        "models that load at once at start",
+    )
+    exit_on_error: bool = setting(
+        RepositoryOptions.exit_on_error, truth, "end if a model fails to load at start"
+    )
+    strict_readiness: bool = setting(
+        RepositoryOptions.strict_readiness, truth, "be ready only while every model is"
+    )
     default_model: str | None = setting(
         None, str, "answers a Paddle client when several models could"
     )
@@ -36,7 +51,9 @@ class TritonSettings(LogSettings):
     )
     cache_config: tuple[str, ...] = repeated(str, "local,size=BYTES: the response cache")
     response_cache_byte_size: int = setting(0, whole(0), "the same, as Triton used to spell it")
-    allow_model_upload: bool = setting(False, truth, "let a load call bring files, and so code")
+    allow_model_upload: bool = setting(
+        RepositoryOptions.allow_model_upload, truth, "let a load call bring files, and so code"
+    )
 
     http_port: int | None = setting(None, values.port, "with a repository and no --port, 8000")
     grpc_port: int | None = setting(None, values.port, "likewise 8001; it answers HTTP too")

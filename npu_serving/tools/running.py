@@ -10,7 +10,7 @@ from npu_serving.core.request import InternalCaller, Outcome, Request
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
 from npu_serving.deployment.model import DeployedModel
-from npu_serving.deployment.plan import ModelPlan, Placement
+from npu_serving.deployment.plan import ModelPlan, Placement, QueueConfig
 
 
 class Running:
@@ -21,7 +21,7 @@ class Running:
         self._plan = ModelPlan(
             replace(spec, options=unguarded),
             replace(placement or Placement(), instances=1),
-            run_timeout=600,
+            QueueConfig(run_timeout=600),
         )
         self._loop = asyncio.new_event_loop()
 

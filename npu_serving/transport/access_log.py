@@ -16,7 +16,7 @@ _LONGEST_TEXT = 500
 
 
 class AccessLog:
-    def __init__(self, choice: str = "failed") -> None:
+    def __init__(self, choice: str) -> None:
         self.notes_all = choice == "all"
         self._notes_failures = choice != "none"
         self._prefix, self._numbers = os.urandom(4).hex(), count(1)

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+from npu_serving.core.bounds import MAX_BODY_SIZE, MAX_QUEUED_BYTES
 from npu_serving.core.errors import Cause, ServingError
 
 
 @dataclass(frozen=True)
 class TransportLimits:
-    max_body_size: int = 512 << 20
+    max_body_size: int = MAX_BODY_SIZE
     max_inflated_size: int = 64 << 20
     max_header_size: int = 64 << 10
     max_calls_per_connection: int = 1024
     max_connections: int = 10_000
-    max_queued_bytes: int = 4 << 30
+    max_queued_bytes: int = MAX_QUEUED_BYTES
     client_timeout: float = 60.0
 
     def shared_by(self, processes: int) -> "TransportLimits":

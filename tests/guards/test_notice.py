@@ -71,12 +71,12 @@ def test_a_callers_own_id_is_kept_on_every_transport(affine_server):
 
 @pytest.mark.parametrize("given", [b"a\r\nSet-Cookie: b", b"a b", b"\xff", b"a" * 129, b""])
 def test_an_id_that_could_break_a_header_or_a_line_is_replaced(given):
-    assert re.fullmatch(r"[0-9a-f]{8}-1", AccessLog().request_id(given))
+    assert re.fullmatch(r"[0-9a-f]{8}-1", AccessLog("failed").request_id(given))
 
 
 def test_a_flood_of_failures_is_cut_short_in_the_log(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: now)
-    journal, now = AccessLog(), 1
+    journal, now = AccessLog("failed"), 1
 
     assert sum(journal.takes_a_failure() for _ in range(1000)) == 50
     now = 2

@@ -59,14 +59,7 @@ def language_plan(order: LoadContext) -> LanguagePlan:
         if any(group.count > 1 for group in order.config.instance_group):
             order.idle["instance_group.count"] = "one copy batches all requests"
     return LanguagePlan(
-        order.name,
-        path,
-        language,
-        options,
-        placement,
-        defaults.max_queue_size,
-        defaults.run_timeout,
-        order.make_room,
+        order.name, path, language, options, placement, defaults.queue, order.make_room
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from npu_serving.core.spec import EngineOptions
-from npu_serving.deployment.plan import Placement
+from npu_serving.deployment.plan import Placement, QueueConfig
 from npu_serving.formats.triton.reading import ConfigError, Place
 from npu_serving.formats.triton.schema import Config
 from npu_serving.generation.options import LanguageOptions
@@ -22,15 +22,13 @@ class Defaults:
 
     options: EngineOptions = field(default_factory=EngineOptions)
     placement: Placement = field(default_factory=Placement)
-    max_queue_size: int = 1024
-    run_timeout: float = 60.0
+    queue: QueueConfig = field(default_factory=QueueConfig)
     python_timeout: float | None = None
     completes_configs: bool = True
     backend_directory: Path | None = None
     backend_config: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By backend. What is under the empty name is for all."""
     language: LanguageOptions = field(default_factory=LanguageOptions)
-    request_timeout: float = 200.0
 
 
 @dataclass

@@ -73,7 +73,9 @@ class PythonKind(ScheduledKind):
 
     @property
     def is_ready(self) -> bool:
-        return any(each.is_ready(self._order.defaults.request_timeout) for each in self._instances)
+        return any(
+            each.is_ready(self._order.defaults.queue.request_timeout) for each in self._instances
+        )
 
     def status(self) -> dict[str, Any]:
         devices = dict.fromkeys(str(each.device) for each in self._instances if each.is_up)

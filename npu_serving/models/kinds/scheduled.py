@@ -54,7 +54,10 @@ class ScheduledKind(ModelKind):
     async def _start_feeding(self, seats: Sequence[Seat]) -> None:
         order, config = self._order, self.config
         _fill_in_defaults(config)
-        controls, capacity = await in_background(_controls, order), order.defaults.max_queue_size
+        controls, capacity = (
+            await in_background(_controls, order),
+            order.defaults.queue.max_queue_size,
+        )
         await warm_up(order, seats, controls)
         policy: Policy
         if config.HasField("sequence_batching"):

@@ -14,7 +14,7 @@ from npu_serving.core.request import BatchLayout
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec, Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import DeployedModel
-from npu_serving.deployment.plan import ModelPlan, Placement
+from npu_serving.deployment.plan import ModelPlan, Placement, QueueConfig
 from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
@@ -152,7 +152,8 @@ class TensorKind(ScheduledKind):
         return ModelPlan(
             spec,
             replace(placement, backend=self.config.backend) if self._backend else placement,
-            run_timeout=order.defaults.run_timeout,
+            # The config's scheduler applies --max_queue_size, so its batches are not held to it.
+            replace(order.defaults.queue, max_queue_size=QueueConfig.max_queue_size),
             joins_requests=False,
             rows_are_declared=self._declares_rows or order.parameters.get("static_model") == "1",
             engine=self._backend,

@@ -75,7 +75,7 @@ class RunningPipeline(Workload):
         self._desk, self._door, self._workers = Desk(), WorkerListener(address), Workers(nursery)
         self.registry = FixedRegistry(lambda: self.models)
         lanes = Counter(node for host in plan.hosts for node, _ in host)
-        size = max(plan.queue_size, plan.in_flight)
+        size = max(plan.queue.max_queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
         self._stages = {node: Stage(node, lanes[node], size, self._desk) for node in nodes}
         self._hosts = [self._new_host(index, host) for index, host in enumerate(plan.hosts)]
@@ -84,7 +84,9 @@ class RunningPipeline(Workload):
         self._graph = Graph(steps, [self._result])
         self._gate: Dispatcher | None = None
         if len(nodes) > 1 or lanes.total() > plan.in_flight:  # Or else the lanes are the gate.
-            self._gate = Dispatcher(plan.name, plan.queue_size, LoopClock(), RunStats(), "pipeline")
+            self._gate = Dispatcher(
+                plan.name, plan.queue.max_queue_size, LoopClock(), RunStats(), "pipeline"
+            )
             self._gate.runners = [_Gate(plan.in_flight, self._graph.submit)]
         is_one_step = not self._gate and plan.attempts == 1
         self._enter = self._stages[nodes[0]].submit if is_one_step else self._attempt
