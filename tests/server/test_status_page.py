@@ -313,6 +313,8 @@ def test_it_works_under_a_proxys_prefix(server, visit):
     choose(page, "refused", "JSON")
     assert json.loads(answer_to_send(page))["model_name"] == "refused"
     page.get_by_role("button", name="Pause").click()
+    # A refresh that has begun still needs the proxy. It ends by setting the timer for the next.
+    page.evaluate("new Promise((ended) => { window.setTimeout = () => ended(); })")
     page.unroute_all(behavior="wait")
 
 

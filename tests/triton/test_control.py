@@ -87,6 +87,7 @@ def test_explicit_control_loads_and_unloads_on_request(repository, transport):
         assert client.config("m")["max_batch_size"] == 4
 
         client.unload_model("m")
+        wait_until(lambda: client.state("m") != ["UNLOADING"])  # The call returns before that.
         assert client.index()[0] == {
             "name": "m",
             "version": "1",
