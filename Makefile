@@ -13,7 +13,7 @@ demo: base ## serve a small model, query it and exit
 # Compiled first: under PYTHONDONTWRITEBYTECODE, each server that a test starts would do it anew.
 test: dev ## run the tests
 	@$(BIN)/python -m compileall -q npu_serving tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 example: dev ## build, serve and query a pipeline: NAME=resnet50, bert or ocr
 	@$(BIN)/python examples/try_pipeline.py '$(NAME)' $(ARGS)

@@ -9,12 +9,10 @@ import pytest
 
 from tests.support.emulator import Emulator
 
-# Seats that no server beside the tests can take.
 PRELUDE = """
-import json, os, sys
+import json, sys
 from npu_serving.core.errors import ServingError
-from npu_serving.devices import claims, discovery, placement, sources
-claims._PREFIX = f"\\0{os.stat(os.curdir).st_ino}/"
+from npu_serving.devices import discovery, placement, sources
 """
 CHOOSE = f"""{PRELUDE}
 try:
@@ -165,6 +163,15 @@ def test_processes_that_start_together_take_different_cards(host):
         chosen = [json.loads(process.stdout.readline())[0][0] for process in processes]
 
     assert sorted(chosen) == [4, 5, 6]
+
+
+def test_a_card_that_is_claimed_on_one_emulated_host_is_free_on_another(tmp_path):
+    first, second = (Emulator(tmp_path / name, "910:4,5") for name in ("first", "second"))
+
+    with start(first, CHOOSE, "[null]") as holder:
+        held = json.loads(holder.stdout.readline())
+
+        assert choose(second, None) == held != choose(first, None)
 
 
 def start(emulator, script, *arguments):

@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from .build import SetupError, target_arch, tools_python
+from .build import HERE, SetupError, target_arch, tools_python
 from .install import ARCH_VARIABLE, install
 from .keeper import Keeper
 from .machine import RUN_VARIABLE, STATE_VARIABLE, Machine
@@ -47,6 +47,7 @@ def _run(options):
             **os.environ,
             **install(folder, options, python),
             RUN_VARIABLE: str(folder),
+            "PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{HERE / 'site'}".lstrip(":"),
         }
         status = supervise(command, environment, keeper)
         findings = machine.findings(str(folder))
