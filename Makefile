@@ -1,19 +1,26 @@
 # Each target sets up what it needs in .venv. ARGS goes to the program that it runs.
 BIN := .venv/bin
 
-.PHONY: help demo test example bench fuzz soak lint bundle image lock base tools dev
+.PHONY: help demo test test-all example bench fuzz soak lint bundle image lock bytecode base tools dev
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 15
 
 demo: base ## serve a small model, query it and exit
 	@$(BIN)/npu-serving demo $(ARGS)
 
-# Compiled first: under PYTHONDONTWRITEBYTECODE, each server that a test starts would do it anew.
-test: dev ## run the tests
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test: bytecode ## run the quick tests, in about five minutes
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: bytecode ## run every test, with downloaded models, stock packages and the browser
+	$(PYTEST) $(ARGS)
+
+# Under PYTHONDONTWRITEBYTECODE, each server that a test starts would compile the code again.
+bytecode: dev
 	@$(BIN)/python -m compileall -q npu_serving tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 example: dev ## build, serve and query a pipeline: NAME=resnet50, bert or ocr
 	@$(BIN)/python examples/try_pipeline.py '$(NAME)' $(ARGS)

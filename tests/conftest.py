@@ -6,12 +6,23 @@ import pytest
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.core.errors import ServingError
 from npu_serving.devices.cuda import choose_gpus
-from tests.support import onnx_models
+from tests.support import onnx_models, slow
 from tests.support.server import serving
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Idle maths threads spin, in each process that a test starts, on cores that others need.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE", KMP_BLOCKTIME="0")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with slow.running_test(item):
+        return (yield)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.markexpr == "not slow":
+        terminalreporter.line("Tests marked slow were left out. `make test-all` runs them too.")
 
 
 @pytest.fixture(autouse=True)

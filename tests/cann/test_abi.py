@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.paths import CACHE, ROOT
 
+pytestmark = pytest.mark.slow
+
 BINDING = "npu_serving/cann/abi.py"
 DCMI_BINDING = "npu_serving/cann/dcmi.py"
 HCCL_BINDING = "npu_serving/cann/hccl.py"

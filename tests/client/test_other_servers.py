@@ -32,6 +32,7 @@ def peer_for(mode, answer):
     return http_peer(lambda _, body: (200, {"Content-Type": "application/proto"}, answer(body)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["brpc", "http_proto", "grpc"])
 @pytest.mark.parametrize("batch", [True, False])
 def test_our_request_is_the_one_that_the_stock_client_sends(mode, batch, tmp_path):

@@ -75,6 +75,7 @@ print(predictor.feed_names_, one["price"].tolist(), stale["old_name"].tolist())
     assert printed(tmp_path, text) == "['x'] [[1.5]] [[1.0], [1.5]]"
 
 
+@pytest.mark.slow
 def test_it_takes_an_image_size_that_only_paddle_overlooks(tmp_path):
     text = f"""
 import numpy as np
@@ -139,6 +140,7 @@ def test_a_scripts_own_exception_keeps_its_traceback_and_loses_ours(tmp_path):
     assert "script.py" in done.stderr and "runpy" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_server_built_from_op_makers_answers_the_stock_client(tmp_path):
     (tmp_path / "script.py").write_text(
         """

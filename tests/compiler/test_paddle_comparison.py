@@ -6,6 +6,8 @@ from tests.compiler.comparing import verdicts_of
 from tests.compiler.sweep.programs import saved
 from tests.support.engines import RUN_CACHE, use_pir_converter
 
+pytestmark = pytest.mark.slow
+
 NEVER = "F.relu(P.tanh(x(2, 1, 4)) - 5)"
 """Zero for every input."""
 ONE_IMAGE = "given(np.zeros((1, 1, 4), 'float32'), [1, 1, 4])"

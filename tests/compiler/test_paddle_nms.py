@@ -78,7 +78,7 @@ def saved_by_paddle(folder, operators, form):
     return spec, list(np.load(folder / "results.npz").values())
 
 
-@pytest.mark.parametrize("form", ["pdmodel", "pir"])
+@pytest.mark.parametrize("form", ["pdmodel", pytest.param("pir", marks=pytest.mark.slow)])
 def test_every_setting_gives_paddles_rows_indices_and_counts_for_several_pictures(tmp_path, form):
     if form == "pir":
         use_pir_converter()

@@ -15,6 +15,8 @@ from tests.compiler.sweep.programs import saved
 from tests.support.engines import refusal, spec_of, use_pir_converter
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 CORRECTED = [
     "F.hardtanh(wide(), -0.5, 2.0)",
     "F.hardshrink(wide())",

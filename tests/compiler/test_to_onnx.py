@@ -80,6 +80,7 @@ def test_an_unknown_operator_is_named_and_not_tried_twice(caplog, tmp_path):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_a_converter_that_aborts_without_naming_an_operator_lists_the_candidates():
     use_pir_converter()
 
@@ -109,6 +110,7 @@ def test_a_pir_model_names_the_command_that_installs_its_converter(tmp_path, mon
     )
 
 
+@pytest.mark.slow
 def test_a_converted_pir_model_is_served_without_paddle_or_its_converter(tmp_path):
     use_pir_converter()
     spec = spec_of(models.linear_model("pir"))
@@ -118,6 +120,7 @@ def test_a_converted_pir_model_is_served_without_paddle_or_its_converter(tmp_pat
     assert without_paddle(TRY_EACH_ENGINE, spec.files.graph, tmp_path).startswith("served\n")
 
 
+@pytest.mark.slow
 def test_the_pir_converter_says_that_it_needs_paddle():
     use_pir_converter()
     spec = spec_of(models.upsampling_model())
@@ -127,6 +130,7 @@ def test_the_pir_converter_says_that_it_needs_paddle():
     assert INSTALL_PADDLE in printed.splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_model_saved_by_paddle_3_3_converts_and_agrees_with_paddle():
     use_pir_converter()
 

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.deploy.programs import reserved_ports, started
 from tests.packaging.installing import need, run
+from tests.support.slow import require_slow_mark
 
 
 class ApiServer:
@@ -49,6 +50,7 @@ class ApiServer:
 
 @contextmanager
 def api_server(folder):
+    require_slow_mark("Kubernetes")
     need("kube-apiserver", "etcd", "kubectl")
     with reserved_ports(3) as ports, _running(folder, *ports) as server:
         yield server

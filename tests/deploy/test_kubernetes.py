@@ -17,6 +17,8 @@ from tests.deploy.manifests import (
 from tests.support.paths import shared
 from tests.support.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 CRDS = ("keda", "serving.kserve.io_servingruntimes", "serving.kserve.io_inferenceservices")
 PODS = {
     "plain": plain_pod,

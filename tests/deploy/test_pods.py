@@ -21,6 +21,8 @@ from tests.support import onnx_models
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.stock_env.once import built_once, set_up
 
+pytestmark = pytest.mark.slow
+
 KSERVE = "kserve==0.21.0"
 KEY = SECRETS["npu-serving"]["api-keys"]
 ROWS = onnx_models.rows(3, 13)

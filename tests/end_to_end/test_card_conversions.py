@@ -15,6 +15,8 @@ from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.released import run_released
 from tests.support.server import serving
 
+pytestmark = pytest.mark.slow
+
 ROW = np.zeros((1, 1), np.float32)
 """Each of these models ends with one more input and output, which only give it a weight."""
 

@@ -9,6 +9,8 @@ from tests.support.emulator import Emulator
 from tests.support.paddle_models import detector_model
 from tests.support.released import run_released
 
+pytestmark = pytest.mark.slow
+
 BOXES = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5], [6, 6, 7, 7]]])
 SCORES = np.float32([[[0.75, 0, 0, 0], [0, 1, 0, 0]]])
 

@@ -1,6 +1,7 @@
 """Models that careless batching would mix up give 16 stock clients what each would get alone."""
 
 import numpy as np
+import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from tests.support import real_models
@@ -8,6 +9,8 @@ from tests.support.paddle_models import boxes_answer, boxes_model
 from tests.support.real_models import client_folder, paddle_reference
 from tests.support.server import serving
 from tests.support.stock import StockClient
+
+pytestmark = pytest.mark.slow
 
 CLIENTS = 16
 TEXT = "百度是一家高科技公司今天天气很好我们一起去北京的公园散步然后回家吃晚饭"

@@ -23,6 +23,7 @@ def housing():
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("shape", "batch"), [((13,), False), ((1, 13), False), ((1, 13), True)])
 def test_thirteen_ones_cost_9_476165(housing, mode, shape, batch):
@@ -32,6 +33,7 @@ def test_thirteen_ones_cost_9_476165(housing, mode, shape, batch):
     assert reply["price"] == pytest.approx(np.array([[9.476165]]), rel=2e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["http_json", "http_proto"])
 def test_gzip_works_both_ways(housing, mode):
     options = {"gzip_request": True, "gzip_response": True}
@@ -53,6 +55,7 @@ def test_the_curl_line_of_the_stock_docs_works(housing):
     assert (price["float_data"], price["shape"]) == (pytest.approx([9.476165]), [1, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_after_a_refusal_the_client_goes_on(housing, mode):
     with StockClient(mode, housing.port, housing.config) as client:
@@ -60,6 +63,7 @@ def test_after_a_refusal_the_client_goes_on(housing, mode):
         assert client.predict({"x": np.zeros(13, "float32")}, ["price"])["price"] > 22
 
 
+@pytest.mark.slow
 def test_overload_does_not_make_the_brpc_client_give_the_server_up():
     model = paddle_models.lod_model()
     feed = {"words": np.ones((50_000, 1), "float32"), "words.lod": [0, 50_000]}
@@ -73,6 +77,7 @@ def test_overload_does_not_make_the_brpc_client_give_the_server_up():
         assert client.predict(feed, ["sums"], batch=True)["sums"].item() == 50_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_sequences_go_in_and_come_out_with_their_offsets(lod_server, mode):
     feed = {"words": np.array([[1], [2], [4]], "float32"), "words.lod": [0, 1, 3]}

@@ -65,6 +65,7 @@ def test_stray_files_are_passed_over(tmp_path):
     assert spec_of(folder).files.graph.name == "model.json"
 
 
+@pytest.mark.slow
 def test_offsets_are_read_from_the_real_tagger_without_its_config(tmp_path):
     folder = models.copy_of(lac_model(), tmp_path)
     (folder / CONFIG).unlink()

@@ -65,6 +65,7 @@ def server(affine_model):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["127.0.0.1", "models.test"], ids=["Sec-Fetch-Site", "Origin"])
 def test_a_page_of_another_origin_runs_nothing(server, page, host):
     def counts():
@@ -81,6 +82,7 @@ def test_a_page_of_another_origin_runs_nothing(server, page, host):
     assert counts() == (runs, refused + 3)
 
 
+@pytest.mark.slow
 def test_a_link_from_another_site_opens_our_page(server, page):
     with other_site() as port:
         page.goto(f"http://localhost:{port}")
@@ -90,6 +92,7 @@ def test_a_link_from_another_site_opens_our_page(server, page):
         expect(page.get_by_role("button", name="Send")).to_be_enabled(timeout=60_000)
 
 
+@pytest.mark.slow
 def test_our_page_works_behind_a_plain_proxy_that_hides_its_host(server, page):
     with other_site(server.port) as port:
         page.goto(f"http://proxy.test:{port}")
@@ -99,12 +102,14 @@ def test_our_page_works_behind_a_plain_proxy_that_hides_its_host(server, page):
         page.goto("about:blank")
 
 
+@pytest.mark.slow
 def test_a_name_that_is_pointed_at_loopback_manages_nothing(server, page):
     page.goto(f"http://rebound.test:{server.port}/metrics")
 
     assert page.evaluate(POST, ["/v2/logging", '{"log_info": true}', {}]) == [403, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_an_allowed_origin_gets_cors_and_still_needs_a_key(affine_model, page, workers):
     with other_site() as port:

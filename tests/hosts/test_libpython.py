@@ -13,6 +13,8 @@ from tests.support.emulator import Emulator
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.server import failed_start, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def host(tmp_path):

@@ -15,6 +15,8 @@ from tests.support.paths import ROOT
 from tests.support.real_models import ocr_model, paddle_reference
 from tests.support.server import running
 
+pytestmark = pytest.mark.slow
+
 CARD = 63  # Claims on cards are host-wide, and no other file of tests uses this one.
 LIST_NAMES = """
 import importlib

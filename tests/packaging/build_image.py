@@ -14,7 +14,7 @@ from tests.packaging.installing import ONES, ask_offline, need, run
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.paths import ROOT
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 PRICE = pytest.approx(linear_answer(ONES).item())
 

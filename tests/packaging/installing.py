@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.paths import ROOT
+from tests.support.slow import require_slow_mark
 
 ONES = [[1.0] * 13]
 
@@ -38,6 +39,7 @@ def need(*programs):
 
 def install(requirement, folder):
     """A new environment that holds `requirement` and no extra. Returns its `bin`."""
+    require_slow_mark("packages from PyPI")
     uv = [sys.executable, "-m", "uv", "--quiet"]
     run(*uv, "venv", "--python", sys.executable, folder, cwd=folder.parent)
     locked = ["--constraint", ROOT / "constraints.txt"]

@@ -11,6 +11,8 @@ from tests.support.engines import record_package
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 PYTHON = ".".join(platform.python_version_tuple()[:2])
 
 

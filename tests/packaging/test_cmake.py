@@ -10,6 +10,8 @@ from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.paths import ROOT
 from tests.support.server import running
 
+pytestmark = pytest.mark.slow
+
 ASCEND_910 = ["-DWITH_ASCEND_CL=ON", "-DSERVER=ON"]
 ASCEND_310 = ["-DWITH_ASCEND_CL=ON", "-DWITH_LITE=ON", "-DSERVER=ON"]
 OUR_PYTHON = f"-DPYTHON_EXECUTABLE={sys.executable}"

@@ -11,6 +11,8 @@ from tests.packaging.installing import install, need, required_by, run
 from tests.support.engines import record_package
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 EXTENSION = "npu_serving/transport/http2/_nghttp2.abi3.so"
 
 

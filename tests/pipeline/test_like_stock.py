@@ -19,6 +19,8 @@ from tests.support.stock import stock_server_environment
 from tests.support.stock_env import exchange
 from tests.support.stock_env.environment import HERE
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).with_name("scripts")
 URL = "http://127.0.0.1:18080"
 OUR_CODES = range(3000, 10001, 1000)

@@ -31,6 +31,7 @@ def text_map():
     return probabilities[np.newaxis, np.newaxis]
 
 
+@pytest.mark.slow
 def test_the_readers_give_what_the_stock_ones_give(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(WORDS.split()) + "\n")
     (tmp_path / "ppocr_keys_v1.txt").write_text("a\n好\nc\nd\n")

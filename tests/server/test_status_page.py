@@ -20,6 +20,8 @@ from tests.support.paths import ROOT
 from tests.support.server import serving
 from tests.support.triton import Repository, ensemble, tensor, x_to_y
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)>"
 ODD_NAME = f"{MARKUP} & #1? 模型"
 READS = re.compile(r"/(page/[\w.]+|status|metrics|v2/models/.*/config)?")

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.support.slow import require_slow_mark
+
 _QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -20,6 +22,7 @@ _QUIET = [
 
 @contextmanager
 def chromium(*flags):
+    require_slow_mark("a browser")
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if not program:
         pytest.skip("chromium is not on PATH")

@@ -89,7 +89,6 @@ def save_onnx(path, graph, opset=17, **how):
     return path
 
 
-@functools.cache
 def use_pir_converter():
     """Puts the converter in RUN_CACHE. It is downloaded once, by the command that users run."""
     installed = built_once(f"pir-converter-{sys.implementation.cache_tag}", _install_converter)

@@ -15,6 +15,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.generation import from_pretrained
 from npu_serving.generation.checkpoint.files import fetch
 from tests.support.paths import CACHE, ROOT
+from tests.support.slow import require_slow_mark
 from tests.support.stock_env.once import built_once
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +30,7 @@ def reference(kind, *arguments, script="references.py"):
         assert done.returncode == 0, done.stderr[-3000:]
 
     recipe = hashlib.sha256(script.read_bytes()).hexdigest()[:8]
-    return built_once(f"language/{kind}-{recipe}", build)
+    return built_once(f"language/{kind}-{recipe}", build, is_quick=not arguments)
 
 
 def tiny(name="llama"):
@@ -37,8 +38,13 @@ def tiny(name="llama"):
     return reference("tiny") / name
 
 
-@cache
 def downloaded(name):
+    require_slow_mark(name)
+    return _downloaded(name)
+
+
+@cache
+def _downloaded(name):
     try:
         return fetch(name)
     except ServingError as error:

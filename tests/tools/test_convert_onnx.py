@@ -73,6 +73,7 @@ def test_a_paddle_model_becomes_a_folder_that_keeps_its_aliases(convert, tmp_pat
     assert "in Paddle" in report["checks"][0]["what"]
 
 
+@pytest.mark.slow
 def test_a_real_model_in_fp16_is_smaller_and_keeps_its_types(convert, tmp_path):
     source, result = real_models.ocr_model("cls"), tmp_path / "cls.onnx"
     report = convert(source, "--precision", "fp16", "-o", result)

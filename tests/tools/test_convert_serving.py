@@ -41,6 +41,7 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path for path in folder.glob("*/*")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "aliases"),
     [
@@ -69,6 +70,7 @@ def test_it_writes_what_the_stock_tool_writes(tmp_path, model, aliases):
             assert ours[name].read_bytes() == stock[name].read_bytes(), name
 
 
+@pytest.mark.slow
 def test_separate_parameters_are_joined_and_the_stock_client_is_answered(tmp_path, capsys):
     aliases = ("--feed_alias_names", "house", "--fetch_alias_names", "price")
     source, x = paddle_models.linear_model("separate"), np.ones(13, np.float32)

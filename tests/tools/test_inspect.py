@@ -89,6 +89,7 @@ def cut(path):
     os.truncate(path, path.stat().st_size - 100)
 
 
+@pytest.mark.slow
 def test_resnet_50_has_its_53_convolutions_and_100_mb(facts):
     model = facts(real_models.resnet_model())
 
@@ -98,6 +99,7 @@ def test_resnet_50_has_its_53_convolutions_and_100_mb(facts):
     assert model["batching"]["is_safe"]
 
 
+@pytest.mark.slow
 def test_bert_batches_and_its_inputs_go_by_their_aliases(facts):
     model = facts(real_models.bert_model())
 
@@ -105,11 +107,13 @@ def test_bert_batches_and_its_inputs_go_by_their_aliases(facts):
     assert model["batching"]["is_safe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "height"), [("det", "?"), ("rec", 48), ("cls", "?")])
 def test_the_ocr_models_show_their_open_axes(facts, kind, height):
     assert axes_of(facts(real_models.ocr_model(kind))["inputs"]) == {"x": ["batch", 3, height, "?"]}
 
 
+@pytest.mark.slow
 def test_a_third_partys_export_is_told_as_onnx_itself_reads_it(facts):
     whole = onnx.load(downloaded(XENOVA) / "onnx/model.onnx")
     tensors = [*whole.graph.initializer]
@@ -123,6 +127,7 @@ def test_a_third_partys_export_is_told_as_onnx_itself_reads_it(facts):
     assert model["weights"]["bytes"] == sum(numpy_helper.to_array(t).nbytes for t in tensors)
 
 
+@pytest.mark.slow
 def test_a_decoder_is_found_by_its_hub_name(facts):
     downloaded(SMOLLM)
     model = facts(SMOLLM)
@@ -133,6 +138,7 @@ def test_a_decoder_is_found_by_its_hub_name(facts):
     assert SMOLLM in model["config"]
 
 
+@pytest.mark.slow
 def test_an_encoder_has_the_tensors_of_the_graph_that_would_serve_it(facts):
     model = facts(downloaded(MINILM))
 
@@ -197,6 +203,7 @@ def test_a_model_that_must_not_batch_says_why_and_its_config_does_not(facts, mod
     assert "max_batch_size: 0" in described["config"]
 
 
+@pytest.mark.slow
 def test_starter_configs_load_and_leave_batching_to_the_probe(inspect, tmp_path):
     files = tmp_path / "files"
     files.mkdir()
@@ -316,6 +323,7 @@ def test_a_compiled_folder_is_described_by_its_manifest(facts, tmp_path):
     assert (model["details"]["chip"], axes_of(model["inputs"])) == ("Ascend310P3", {"x": ["?", 4]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "version"), [("ascend", "August 2026"), ("tensorrt", "10.1")])
 def test_real_models_pass_the_table_which_states_its_source(facts, target, version):
     for model in (downloaded(XENOVA), downloaded(SMOLLM), real_models.ocr_model("cls")):

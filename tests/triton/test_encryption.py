@@ -195,6 +195,7 @@ def by_paddle(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_the_stock_client_unlocks_a_folder_that_paddle_encrypted(by_paddle, tmp_path):
     flags = ("--model", by_paddle, "--use_encryption_model", "--cache_dir", tmp_path / "cache")
     (script := tmp_path / "ask.py").write_text(STOCK_ASKS)
@@ -219,6 +220,7 @@ def test_the_stock_client_unlocks_a_folder_that_paddle_encrypted(by_paddle, tmp_
     assert len(files_in(by_paddle)) == 3
 
 
+@pytest.mark.slow
 def test_a_key_inside_the_folder_opens_it_at_once(by_paddle, tmp_path):
     shutil.copy(tmp_path / "key", by_paddle)
 

@@ -45,7 +45,9 @@ def test_the_housing_model_gives_the_answer_of_the_stock_server():
     assert outputs["fc_0.tmp_1"].item() == pytest.approx(9.476165, abs=1e-5)
 
 
-@pytest.mark.parametrize("form", models.LINEAR_FORMS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(f, marks=[pytest.mark.slow] * (f == "pir")) for f in models.LINEAR_FORMS]
+)
 def test_every_form_gives_the_right_answer(form):
     if form == "pir":
         use_pir_converter()
@@ -76,6 +78,7 @@ def test_views_on_a_received_buffer_are_read_rightly():
         np.testing.assert_allclose(price, models.linear_answer(view), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_real_text_detector_agrees_with_paddle():
     from skimage import data
 

@@ -23,6 +23,7 @@ def answers(folder, *feeds):
     ]
 
 
+@pytest.mark.slow
 def test_the_real_tagger_agrees_with_paddle_run_directly():
     feeds = [lac_words("百度是一家高科技公司", "今天天气好"), lac_words("昇腾")]
     expected = paddle_reference(lac_model(), feeds)

@@ -14,7 +14,8 @@ _SOURCE = Path(__file__).with_name("plugin.cc")
 def plugin_environment(cards=1, log=None, fault=None):
     """The variables under which Paddle finds an "npu" device. `plugin.cc` explains each."""
     version = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:8]
-    folder = built_once(f"npu-plugin-{metadata.version('paddlepaddle')}-{version}", _build)
+    name = f"npu-plugin-{metadata.version('paddlepaddle')}-{version}"
+    folder = built_once(name, _build, is_quick=True)
     return {
         "CUSTOM_DEVICE_ROOT": str(folder),
         "NPU_PLUGIN_CARDS": str(cards),

@@ -7,6 +7,7 @@ import pytest
 from filelock import FileLock
 
 from tests.support.paths import CACHE
+from tests.support.slow import require_slow_mark
 
 _unavailable = {}
 
@@ -15,8 +16,13 @@ class Unavailable(Exception):
     """This machine lacks a tool or a download. Any other exception is a fault, and fails."""
 
 
-def built_once(name, build):
-    """CACHE/name, filled by `build(folder)` if it is absent. Skips the test on Unavailable."""
+def built_once(name, build, *, is_quick=False):
+    """CACHE/name, filled by `build(folder)` if it is absent. Skips the test on Unavailable.
+
+    Only slow tests may use it, unless it `is_quick`: made in seconds, with no download.
+    """
+    if not is_quick:
+        require_slow_mark(name)
     folder = CACHE / name
     if not folder.exists() and name not in _unavailable:
         folder.parent.mkdir(parents=True, exist_ok=True)
