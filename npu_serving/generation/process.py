@@ -7,13 +7,14 @@ from typing import Any
 from npu_serving.core.errors import ServingError
 from npu_serving.generation.loader import LoadPlan
 from npu_serving.generation.worker.jobs import Event, GenerationJob
-from npu_serving.runtime.line_child import LineChild
+from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.child import WorkerProcess
 
 _LOAD_SECONDS = 1800
 _AFTER_A_FAULT_SECONDS = 3
 
 
-class ModelProcess(LineChild):
+class ModelProcess(WorkerProcess):
     def __init__(
         self, landing: LoadPlan, run_timeout: float, on_events: Callable[[list[Event]], None]
     ) -> None:
@@ -25,6 +26,7 @@ class ModelProcess(LineChild):
         """Set as soon as it can serve no more, which may be before it has ended."""
         self._run_timeout = run_timeout
         self._on_events = on_events
+        self._channel = Channel(self._take, self._end)
         self._answered = asyncio.Event()
         self._jobs: set[int] = set()
         self._idle = asyncio.Event()
@@ -33,28 +35,31 @@ class ModelProcess(LineChild):
 
     async def load(self) -> None:
         landing = self.landing
-        await self._open_line(
-            "npu_serving.generation.worker.main", landing.environment, landing.devices
+        await self._spawn(
+            "npu_serving.generation.worker.main",
+            [self._channel],
+            landing.environment,
+            landing.devices,
         )
         watchdog = self._watch(_LOAD_SECONDS, "loading")
         try:
-            await self._ask("load", self.landing.open)
+            await self._command("load", self.landing.open)
         finally:
             watchdog.cancel()
 
     async def measure_memory(self) -> dict[str, int]:
-        await self._ask("memory", None)
+        await self._command("memory", None)
         return self.memory
 
     def add(self, job: GenerationJob) -> None:
         if not self.fault.done():
-            self._send(("add", job))
+            self._channel.send(("add", job))
             self._jobs.add(job.key)
             self._idle.clear()
             self._expect_steps(True)
 
     def remove(self, job: GenerationJob) -> None:
-        self._send(("cancel", job.key))
+        self._channel.send(("cancel", job.key))
         self._jobs.discard(job.key)
         if not self._jobs:
             self._idle.set()
@@ -72,15 +77,16 @@ class ModelProcess(LineChild):
         if are_due and not self._watchdog:
             self._watchdog = self._watch(self._run_timeout, "a step (--run_timeout)")
 
-    async def _ask(self, verb: str, argument: object) -> None:
+    async def _command(self, verb: str, argument: object) -> None:
         self._answered.clear()
         if not self.fault.done():
-            self._send((verb, argument))
+            self._channel.send((verb, argument))
             await self._answered.wait()
         if self.fault.done():
             raise self.fault.result()
 
-    def _take(self, kind: str, *rest: Any) -> None:
+    def _take(self, message: tuple[Any, ...]) -> None:
+        kind, *rest = message
         if kind == "events":
             self._on_events(*rest)
             self._expect_steps(bool(self._jobs), from_now=True)

@@ -3,17 +3,20 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from npu_serving.core.children import describe_exit, python_module
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.exit_cleanup import ProcessGroups
+from npu_serving.core.shortages import cannot
 from npu_serving.core.streams import STDERR, STDOUT, for_workers
 from npu_serving.devices.numa import pin_beside
+from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.watchdog import RunWatchdog
 
 CLEAN_EXIT_SECONDS = 15
@@ -24,11 +27,12 @@ _POLL_SECONDS = 0.005
 _groups = ProcessGroups()
 
 
-class WorkerProcess(ABC):
+class WorkerProcess:
     def __init__(self, subject: str) -> None:
         self._subject = subject
         self._loop = asyncio.get_running_loop()
         self._process: subprocess.Popen[bytes] | None = None
+        self._channels: Sequence[Channel] = ()
         self._ending: asyncio.Task[None] | None = None
         self.ended: asyncio.Future[ServingError] = self._loop.create_future()
         """Set to the reason, once every open run has been given it too."""
@@ -49,33 +53,58 @@ class WorkerProcess(ABC):
         self._end(ServingError(Cause.UNAVAILABLE, "the model was unloaded"), CLEAN_EXIT_SECONDS)
         await asyncio.shield(self.ended)
 
-    @abstractmethod
-    def _hang_up(self) -> None:
-        """The process takes this as the order to exit."""
+    def _close_channels(self) -> None:
+        for channel in self._channels:
+            channel.close()
 
-    @abstractmethod
-    def _fail_open_runs(self, reason: ServingError) -> None: ...
+    def _fail_open_runs(self, reason: ServingError) -> None:
+        for channel in self._channels:
+            channel.answer(reason)
 
-    def _spawn(
+    async def _spawn(
         self,
         module: str,
-        descriptor_groups: Sequence[Sequence[int]],
+        channels: Sequence[Channel],
         environment: Mapping[str, str],
         devices: Sequence[Device] = (),
     ) -> None:
-        """Spawned, not forked: AscendCL breaks in a forked child."""
-        arguments = [",".join(map(str, group)) for group in descriptor_groups]
-        self._process = subprocess.Popen(
-            python_module(module, str(os.getpid()), *arguments),
-            stdin=subprocess.DEVNULL,
-            stdout=for_workers(STDOUT),
-            stderr=for_workers(STDERR),
-            pass_fds=[descriptor for group in descriptor_groups for descriptor in group],
-            env={**os.environ, **environment},
-            start_new_session=True,
-        )
-        _groups.add(self._process.pid)
-        pin_beside(self._process.pid, devices)
+        """The module's arguments are our pid, and each channel's descriptors joined by commas.
+
+        It is spawned, since AscendCL breaks in a forked child.
+        """
+        self._channels, groups = channels, []
+        try:
+            with ExitStack() as far_ends:
+                for channel in channels:
+                    channel.socket, far = socket.socketpair()
+                    groups.append((far_ends.enter_context(far).fileno(), *channel.descriptors))
+                arguments = [",".join(map(str, group)) for group in groups]
+                self._process = subprocess.Popen(
+                    python_module(module, str(os.getpid()), *arguments),
+                    stdin=subprocess.DEVNULL,
+                    stdout=for_workers(STDOUT),
+                    stderr=for_workers(STDERR),
+                    pass_fds=[descriptor for group in groups for descriptor in group],
+                    env={**os.environ, **environment},
+                    start_new_session=True,
+                )
+            _groups.add(self._process.pid)
+            pin_beside(self._process.pid, devices)
+        except OSError as error:
+            self._close_channels()
+            raise cannot("start a worker", error) from None
+        for channel in channels:
+            await channel.connect()
+
+    async def _ask(self, channel: Channel, message: object) -> Any:
+        """Raises an answer that is an error, or the reason why the process has ended."""
+        if self.ended.done():
+            raise self.ended.result()
+        answer: asyncio.Future[Any] = self._loop.create_future()
+        channel.ask(message, lambda result: None if answer.done() else answer.set_result(result))
+        if isinstance(result := await answer, ServingError):
+            raise result
+        return result
 
     def _watch(self, seconds: float, work: str) -> asyncio.TimerHandle:
         message = f"{self._subject} hung: {work} took over {seconds:g} s"
@@ -94,7 +123,7 @@ class WorkerProcess(ABC):
             self._ending = self._loop.create_task(self._reap(reason, patience))
 
     async def _reap(self, reason: ServingError | None, patience: float) -> None:
-        self._hang_up()
+        self._close_channels()
         status = await self._exit_status(patience)
         if self._process and status is None:
             self._process.kill()

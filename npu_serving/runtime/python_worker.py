@@ -11,8 +11,8 @@ from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tenants import common_tenant, is_shared
-from npu_serving.runtime.child import CLEAN_EXIT_SECONDS
-from npu_serving.runtime.line_child import LineChild
+from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.child import CLEAN_EXIT_SECONDS, WorkerProcess
 from npu_serving.runtime.watchdog import RunWatchdog
 
 _ABANDONED_SECONDS = 300
@@ -32,13 +32,13 @@ class _Question:
     gone: bool = False
 
 
-class PythonWorker(LineChild):
+class PythonWorker(WorkerProcess):
     def __init__(self, name: str, services: Services, run_timeout: float | None) -> None:
         super().__init__(f"the Python process of {name}")
         self.says_it_is_ready = True
         self._services = services
         self.run_timeout = run_timeout
-        self._on_done: Callable[[Any], None] | None = None
+        self._channel = Channel(self._take, self._end)
         self._keys = itertools.count()
         self._open: dict[int, Request] = {}
         self._begun: set[int] = set()
@@ -46,14 +46,11 @@ class PythonWorker(LineChild):
         self._questions: dict[int, _Question] = {}
 
     async def start(self) -> None:
-        await self._open_line("npu_serving.backends.python.host", {"PYTHONUNBUFFERED": "1"})
+        environment = {"PYTHONUNBUFFERED": "1"}
+        await self._spawn("npu_serving.backends.python.host", [self._channel], environment)
 
     async def order(self, *message: object) -> Any:
-        done: asyncio.Future[Any] = self._loop.create_future()
-        self._order(message, lambda result: None if done.done() else done.set_result(result))
-        if isinstance(result := await done, ServingError):
-            raise result
-        return result
+        return await self._ask(self._channel, message)
 
     def execute(self, batch: list[Request], executed: Executed) -> None:
         keys = [next(self._keys) for _ in batch]
@@ -67,42 +64,33 @@ class PythonWorker(LineChild):
             watchdog = self._watch_run(
                 _ABANDONED_SECONDS, lambda: not all(each.caller.gone for each in batch)
             )
-        self._order(
+        self._channel.ask(
             ("execute", sent, is_shared(batch), BOUNDS.max_body_size),
             partial(self._executed, keys, watchdog, executed),
         )
+        if self.ended.done():
+            self._channel.answer(self.ended.result())
 
     async def finalize(self) -> None:
         """While the line is still open, so that the model can log."""
-        if self.is_alive and self._transport and self._on_done is None:
+        if self.is_alive and self._channel.transport and not self._channel.on_answer:
             finalizing = asyncio.ensure_future(self.order("finalize"))
             finalizing.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.wait([finalizing], timeout=CLEAN_EXIT_SECONDS)
-        if self._on_done:
+        if self._channel.on_answer:
             self.kill(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
         await self.stop()
 
-    def _take(self, kind: str, *rest: Any) -> None:
+    def _take(self, message: tuple[Any, ...]) -> None:
+        kind, *rest = message
         if kind == "done":
-            self._done(*rest)
+            self._channel.answer(*rest)
         elif kind == "reply":
             self._reply(*rest)
         elif kind == "ask":
             self._asked(*rest)
         else:
             [self.says_it_is_ready] = rest
-
-    def _order(self, message: tuple[object, ...], on_done: Callable[[Any], None]) -> None:
-        self._on_done = on_done
-        if self.ended.done():
-            self._done(self.ended.result())
-        else:
-            self._send(message)
-
-    def _done(self, result: object) -> None:
-        on_done, self._on_done = self._on_done, None
-        if on_done:
-            on_done(result)
 
     def _executed(
         self,
@@ -147,11 +135,11 @@ class PythonWorker(LineChild):
         if number is not None:
             if is_last:
                 self._questions.pop(number, None)
-            self._send(("answer", number, value, is_last))
+            self._channel.send(("answer", number, value, is_last))
 
     def _fail_open_runs(self, reason: ServingError) -> None:
         for question in self._questions.values():
             question.gone = True
-        self._done(reason)
+        super()._fail_open_runs(reason)
         for key in list(self._open):
             self._reply(key, reason, True)

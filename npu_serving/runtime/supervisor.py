@@ -13,7 +13,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import BatchOutcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
-from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.channel import ArenaChannel
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import (
     ERRORS_BY_DEVICE,
@@ -100,7 +100,7 @@ class SupervisedRunner:
     def _ran(
         self,
         worker: Worker,
-        channel: Channel,
+        channel: ArenaChannel,
         parts: Sequence[Tensors],
         done: Done,
         outcome: BatchOutcome,
@@ -123,7 +123,7 @@ class SupervisedRunner:
     def _judge(
         self,
         worker: Worker,
-        channel: Channel,
+        channel: ArenaChannel,
         parts: Sequence[Tensors],
         done: Done,
         fault: ServingError,
@@ -142,7 +142,9 @@ class SupervisedRunner:
             if len(parts) == 1:
                 self._quarantine.blame(parts[0], worker.pid, fault)
 
-    def _release(self, worker: Worker, channel: Channel, done: Done, outcome: BatchOutcome) -> None:
+    def _release(
+        self, worker: Worker, channel: ArenaChannel, done: Done, outcome: BatchOutcome
+    ) -> None:
         self.busy -= 1
         worker.idle.append(channel)
         done(outcome)

@@ -1,10 +1,8 @@
 """A worker process that runs a backend's instances on one device."""
 
-import asyncio
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from npu_serving.core.request import BatchOutcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents, Copy
-from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.channel import ArenaChannel
 from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.runner import Done, Loaded
@@ -33,41 +31,35 @@ class Worker(WorkerProcess):
         self._build = build
         self._device = device
         self._run_timeout = run_timeout
-        with ExitStack() as half_made:
-            self._channels = [
-                half_made.enter_context(closing(Channel(self._end))) for _ in range(instances)
-            ]
-            half_made.pop_all()
-        self.idle: list[Channel] = []
+        self._instances = instances
+        self._arenas = ExitStack()
+        self.idle: list[ArenaChannel] = []
 
     async def load(self) -> Loaded:
-        groups = [channel.worker_descriptors for channel in self._channels]
-        self._spawn(_MAIN, groups, self._build.environment, [self._device])
-        for channel in self._channels:
-            await channel.connect()
+        channels = []
+        for _ in range(self._instances):
+            channels.append(ArenaChannel(self._end))
+            self._arenas.callback(channels[-1].close_arenas)
+        await self._spawn(_MAIN, channels, self._build.environment, [self._device])
+        order = self._build.open, self._device, RUN_LIMITS.memory, BOUNDS.max_body_size
         watchdog = self._watch(_LOAD_SECONDS, "loading")
         try:
-            loaded = [await self._open(channel) for channel in self._channels]
+            loaded: list[Loaded] = [await self._ask(channel, order) for channel in channels]
+        except ServingError as error:
+            if error.cause is Cause.CRASH:
+                raise ServingError(Cause.CRASH, f"{error} while it loaded the model") from None
+            raise
         finally:
             watchdog.cancel()
-        self.idle = list(self._channels)
+        self.idle = list(channels)
         return loaded[0]
 
-    async def _open(self, channel: Channel) -> Loaded:
-        answer: asyncio.Future[Loaded | ServingError] = self._loop.create_future()
-        limits = RUN_LIMITS.memory, BOUNDS.max_body_size
-        channel.ask((self._build.open, self._device, *limits), answer.set_result)
-        either: list[asyncio.Future[Any]] = [answer, self.ended]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        result = answer.result() if answer.done() else self.ended.result()
-        if isinstance(result, Loaded):
-            return result
-        if result.cause is Cause.CRASH:
-            raise ServingError(Cause.CRASH, f"{result} while it loaded the model")
-        raise result
-
     def run(
-        self, channel: Channel, parts: Sequence[Tensors], done: Done, wanted: Collection[str] = ()
+        self,
+        channel: ArenaChannel,
+        parts: Sequence[Tensors],
+        done: Done,
+        wanted: Collection[str] = (),
     ) -> None:
         if self.ended.done():
             done(self.ended.result())
@@ -84,22 +76,17 @@ class Worker(WorkerProcess):
         deliver = partial(_deliver, channel, watchdog, done)
         pickled = {name: each for name, each in contents.items() if isinstance(each, np.ndarray)}
         if copies or (pickled and is_slow_to_encode(pickled, "V")):
-            channel.ask_at_length(order, deliver, copies)
+            channel.ask_in_background(order, deliver, copies)
         else:
             channel.ask(order, deliver)
 
-    def _hang_up(self) -> None:
-        for channel in self._channels:
-            channel.hang_up()
-
     def _fail_open_runs(self, reason: ServingError) -> None:
-        for channel in self._channels:
-            channel.answer(reason)
-            channel.close()
+        super()._fail_open_runs(reason)
+        self._arenas.close()
 
 
 def _deliver(
-    channel: Channel,
+    channel: ArenaChannel,
     watchdog: RunWatchdog,
     done: Done,
     answer: Contents | list[Contents] | ServingError,

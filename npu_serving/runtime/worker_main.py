@@ -15,7 +15,6 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from npu_serving.backends.interface import Instance
 from npu_serving.core.bounds import BOUNDS, check_output_size, size_of_tensors
 from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.framing import BlockingChannel
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.tensors import Array
 from npu_serving.runtime.arena import Arena
@@ -35,10 +35,10 @@ _SMALL_BYTES = 1 << 20
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(Failed|Fail|Unable|can't) (to )?alloc")
 
 
-def _host_instance(channel: Connection, inputs: Arena, outputs: Arena) -> None:
-    with suppress(EOFError, ConnectionError):
+def _host_instance(channel: BlockingChannel, inputs: Arena, outputs: Arena) -> None:
+    with suppress(ConnectionError):
         # The parent asks one thread at a time, so no two imports or loads overlap.
-        order = channel.recv_bytes()
+        order = channel.receive_bytes()
         try:
             open_instance, device, RUN_LIMITS.memory, BOUNDS.max_body_size = pickle.loads(order)
             instance: Instance = open_instance(device)
@@ -52,7 +52,7 @@ def _host_instance(channel: Connection, inputs: Arena, outputs: Arena) -> None:
 
 
 def _serve(
-    instance: Instance, channel: Connection, inputs: Arena, outputs: Arena, is_bounded: bool
+    instance: Instance, channel: BlockingChannel, inputs: Arena, outputs: Arena, is_bounded: bool
 ) -> None:
     trimmer = Trimmer(instance)
     channel.send(Loaded.of(instance))
@@ -74,15 +74,15 @@ def _serve(
             trimmer.trim_past(RUN_LIMITS.memory // 4)
 
 
-def _orders(channel: Connection, trimmer: Trimmer) -> Iterator[bytes]:
+def _orders(channel: BlockingChannel, trimmer: Trimmer) -> Iterator[bytes]:
     poll = select.poll()
-    poll.register(channel.fileno(), select.POLLIN)
+    poll.register(channel.socket.fileno(), select.POLLIN)
     while True:
         if trimmer.due is not None:
             left = trimmer.due - time.monotonic()
             if left <= 0 or not poll.poll(1000 * left):
                 trimmer.check()
-        yield channel.recv_bytes()
+        yield channel.receive_bytes()
         trimmer.note_run()
 
 
@@ -119,7 +119,7 @@ def _failure(error: Exception, is_bounded: bool) -> ServingError:
 def _host_or_exit(descriptors: str) -> None:
     channel, inputs, outputs = map(int, descriptors.split(","))
     try:
-        _host_instance(Connection(channel), Arena(inputs), Arena(outputs))
+        _host_instance(BlockingChannel(channel), Arena(inputs), Arena(outputs))
     except BaseException as error:
         # Left alone, this would end one thread and leave the worker half alive.
         if not isinstance(error, SystemExit):

@@ -6,11 +6,11 @@ Messages are pickled; they come from our own parent, never from the network.
 import itertools
 import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.framing import BlockingChannel
 
 _GONE = ServingError(Cause.UNAVAILABLE, "the model is being unloaded")
 
@@ -20,14 +20,14 @@ class Link:
         self.orders: SimpleQueue[Any] = SimpleQueue()
         """Ends with None."""
         self.model_folder = ""
-        self._connection: Connection | None = None
+        self._connection: BlockingChannel | None = None
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._asking: dict[int, SimpleQueue[tuple[Any, bool]]] = {}
         self._is_open = False
 
     def open(self, descriptor: int) -> None:
-        self._connection, self._is_open = Connection(descriptor), True
+        self._connection, self._is_open = BlockingChannel(descriptor), True
         threading.Thread(target=self._read, args=(self._connection,), daemon=True).start()
 
     def send(self, *message: object) -> None:
@@ -53,10 +53,10 @@ class Link:
             answers.put((_GONE, True))
         return number, answers
 
-    def _read(self, connection: Connection) -> None:
-        with suppress(EOFError, OSError):
+    def _read(self, connection: BlockingChannel) -> None:
+        with suppress(OSError):
             while True:
-                message = connection.recv()
+                message = connection.receive()
                 if message[0] != "answer":
                     self.orders.put(message)
                     continue

@@ -9,11 +9,11 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 from npu_serving.core.errors import Cause
+from npu_serving.core.framing import BlockingChannel
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.tensors import Array
 from npu_serving.generation.worker.jobs import Decoder, StepRow
@@ -24,7 +24,7 @@ from npu_serving.runtime.worker_main import live_and_die_with
 _A_STEP_ENDED, _HUNG_UP = ("ended",), ("hung up",)
 
 
-def _serve(line: Connection, decoder: Decoder) -> None:
+def _serve(line: BlockingChannel, decoder: Decoder) -> None:
     news: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
     threading.Thread(target=_listen, args=(line, news), daemon=True).start()
     scheduler, under_way = TokenScheduler(decoder), deque[tuple[DecodeStep, "Future[Array]"]]()
@@ -42,17 +42,17 @@ def _serve(line: Connection, decoder: Decoder) -> None:
             under_way[-1][1].add_done_callback(lambda _: news.put(_A_STEP_ENDED))
 
 
-def _listen(line: Connection, news: "SimpleQueue[tuple[Any, ...]]") -> None:
-    with suppress(EOFError, OSError):
+def _listen(line: BlockingChannel, news: "SimpleQueue[tuple[Any, ...]]") -> None:
+    with suppress(OSError):
         while True:
-            news.put(line.recv())
+            news.put(line.receive())
     news.put(_HUNG_UP)
 
 
-def _live(line: Connection) -> None:
+def _live(line: BlockingChannel) -> None:
     cause = Cause.UNSUPPORTED
     try:
-        with closing(line.recv()[1]()) as decoder:
+        with closing(line.receive()[1]()) as decoder:
             try:
                 for trial in (StepRow(0, [0, 0], 0, None), StepRow(0, [0], 2, None)):
                     line.send(("trying",))
@@ -60,7 +60,7 @@ def _live(line: Connection) -> None:
                 line.send(("loaded", logits.shape[1], decoder.memory_used()))
                 cause = Cause.INTERNAL
                 _serve(line, decoder)
-            except (EOFError, ConnectionError):
+            except ConnectionError:
                 pass
             except Exception as error:  # Before the close, which after a fault may be slow.
                 line.send(("failed", as_serving_error(error, cause)))
@@ -72,7 +72,7 @@ def _live(line: Connection) -> None:
 def main(parent: str, descriptor: str) -> None:
     live_and_die_with(int(parent))
     log_to_stderr()
-    _live(Connection(int(descriptor)))
+    _live(BlockingChannel(int(descriptor)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ server, once it has threads and engines, cannot safely fork. So one process is s
 that, and forks every worker, first and replacement alike.
 """
 
-import asyncio
 import gc
 import os
 import select
@@ -16,12 +15,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
 
 from npu_serving.core.children import describe_exit, die_with_parent
+from npu_serving.core.framing import BlockingChannel
 from npu_serving.core.streams import STDERR, STDOUT, flush_streams, for_workers
-from npu_serving.pipeline.lines import Line
+from npu_serving.runtime.channel import Channel
 
 Work = Callable[[int, int], None]
 """A worker's whole life, given its host's index and its own token."""
@@ -47,27 +46,26 @@ class ForkServer:
         self._pid = os.fork()
         if self._pid == 0:
             self._socket.close()
-            far.setblocking(True)
             for descriptor, relay in streams.items():
                 if relay is not None:
                     os.dup2(relay, descriptor)
-            _exit_after(lambda: _Parent(Connection(far.detach()), work).run())
+            _exit_after(lambda: _Parent(BlockingChannel(far, reads_ahead=False), work).run())
         far.close()
-        self._line = Line(lambda _: None)
+        self._line = Channel()
 
     async def open(self, on_end: Ended) -> None:
         self._line.on_message = lambda ended: on_end(*ended)
         self._line.on_close = lambda: on_end(None, "lost the process that forks it")
-        loop = asyncio.get_running_loop()
-        await loop.create_unix_connection(lambda: self._line, sock=self._socket.dup())
+        self._line.socket = self._socket.dup()
+        await self._line.connect()
 
     def start(self, host: int, token: int) -> None:
         if self._line.gone:
             raise OSError("the process that forks workers was killed; restart the server")
-        self._line.send((token, host))
+        self._line.send_soon((token, host))
 
     def kill(self, token: int) -> None:
-        self._line.send((token, None))
+        self._line.send_soon((token, None))
 
     def close(self) -> None:
         """Returns once every worker has been killed."""
@@ -99,7 +97,7 @@ class ThreadStarter:
 class _Parent:
     """The process that was set aside."""
 
-    def __init__(self, server: Connection, work: Work) -> None:
+    def __init__(self, server: BlockingChannel, work: Work) -> None:
         self._server = server
         self._work = work
         self._pids: dict[int, int] = {}
@@ -110,7 +108,7 @@ class _Parent:
         _handle([*_STOP_SIGNALS, signal.SIGCHLD], lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         try:
-            with suppress(EOFError, ConnectionError):
+            with suppress(ConnectionError):
                 while True:
                     self._take_turn()
         finally:
@@ -118,7 +116,7 @@ class _Parent:
                 _kill_with_children(pid)
 
     def _take_turn(self) -> None:
-        readable, _, _ = select.select([self._server.fileno(), self._woken], [], [])
+        readable, _, _ = select.select([self._server.socket.fileno(), self._woken], [], [])
         if self._woken in readable:
             os.read(self._woken, 4096)
         for token, pid in list(self._pids.items()):
@@ -126,8 +124,8 @@ class _Parent:
                 _kill_with_children(self._pids.pop(token))
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 self._server.send((token, describe_exit(status)))
-        if self._server.fileno() in readable:
-            token, host = self._server.recv()
+        if self._server.socket.fileno() in readable:
+            token, host = self._server.receive()
             if host is not None:
                 self._fork(host, token)
             elif token in self._pids:

@@ -11,9 +11,9 @@ from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.op_thread import OpRunner, OpThread
-from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import HostPlan, OpNode
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.runtime.channel import Channel
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ class Workers:
         self.by_token: dict[int, OpWorker] = {}
         self.tokens = itertools.count()
 
-    def greet_lane(self, line: Line, token: int, index: int) -> None:
+    def greet_lane(self, line: Channel, token: int, index: int) -> None:
         if worker := self.by_token.get(token):
             worker.lanes[index].attach(line)
         else:
-            line.close()
+            line.abort()
 
-    def greet_complaint(self, line: Line, token: int, reason: str) -> None:
+    def greet_complaint(self, line: Channel, token: int, reason: str) -> None:
         if worker := self.by_token.get(token):
             worker.give_up_on(reason)
 
@@ -96,7 +96,7 @@ class OpWorker:
             lane.fail(error if is_culprit else ServingError(Cause.CRASH, message))
         for lane in self.lanes:
             if lane.line:
-                lane.line.close()
+                lane.line.abort()
 
 
 class Host:

@@ -11,15 +11,14 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from npu_serving.core.peers import peer_of
-from npu_serving.pipeline.lines import Line
+from npu_serving.runtime.channel import Channel
 
 
 def new_address() -> str:
     return f"\0npu_serving/ops/{secrets.token_hex(16)}"
 
 
-class _WorkerConnection(Line):
+class _WorkerConnection(Channel):
     def __init__(self, door: "WorkerListener") -> None:
         super().__init__(self._greet)
         self._door = door
@@ -27,8 +26,8 @@ class _WorkerConnection(Line):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._door.lines.add(self)
-        if peer_of(transport.get_extra_info("socket")).user != os.geteuid():
-            self.close()
+        if self.peer.user != os.geteuid():
+            self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._door.lines.discard(self)
@@ -44,7 +43,7 @@ class WorkerListener:
         self.address = address
         self.greeters: dict[str, Callable[..., None]] = {}
         """By the first word of a line's first message. Each takes the line, and the other words."""
-        self.lines: set[Line] = set()
+        self.lines: set[Channel] = set()
         self._acceptor: asyncio.AbstractServer | None = None
 
     async def open(self) -> None:
@@ -58,4 +57,4 @@ class WorkerListener:
         if self._acceptor:
             self._acceptor.close()
         for line in list(self.lines):
-            line.close()
+            line.abort()

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.peers import peer_of
 from npu_serving.core.request import Outcome
 from npu_serving.pipeline.executor.context import VISIT, OpSpan
-from npu_serving.pipeline.lines import TOO_LATE, Line
 from npu_serving.pipeline.plan import OpNode
+from npu_serving.pipeline.worker.job import TOO_LATE
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.memory import RUN_LIMITS, resident_bytes
 from npu_serving.runtime.watchdog import POLL_SECONDS
 
@@ -83,7 +83,7 @@ class OpThread:
         self.station = station
         self.jobs: deque[_Job] = deque()
         """The first is running."""
-        self.line: Line | None = None
+        self.line: Channel | None = None
         self._loop = asyncio.get_running_loop()
         self.is_set_up: asyncio.Future[ServingError | None] = self._loop.create_future()
         self._node = node
@@ -95,9 +95,9 @@ class OpThread:
         self._job_seconds = math.inf
         self._recall: asyncio.TimerHandle | None = None
 
-    def attach(self, line: Line) -> None:
+    def attach(self, line: Channel) -> None:
         self.line = line
-        self._pid = peer_of(line.transport.get_extra_info("socket")).pid
+        self._pid = line.peer.pid
         line.on_message, line.on_close = self.end_set_up, self.withdraw
 
     def end_set_up(self, failure: ServingError | None) -> None:
@@ -133,7 +133,9 @@ class OpThread:
         self.station.occupancy.jobs += 1
         assert self.line
         journey = job.visit.journey
-        self.line.send((journey.data_id, journey.log_id, journey.request_id, values, job.begin_by))
+        self.line.send_soon(
+            (journey.data_id, journey.log_id, journey.request_id, values, job.begin_by)
+        )
 
     def fail(self, error: ServingError) -> None:
         """The running job gets `error`. Those sent ahead go back to the queue."""

@@ -6,6 +6,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+TOO_LATE = "too late"
+"""A worker's answer to a job that it did not begin in time."""
+
 
 @dataclass(slots=True)
 class OpJob:

@@ -9,12 +9,11 @@ from functools import partial
 
 from npu_serving.core.bounds import check_output_size
 from npu_serving.core.errors import ServingError
-from npu_serving.pipeline.lines import TOO_LATE, BlockingLine
+from npu_serving.core.framing import BlockingChannel, framed
 from npu_serving.pipeline.plan import Handler, HostPlan
 from npu_serving.pipeline.worker import model_calls
 from npu_serving.pipeline.worker.failures import failure_of
-from npu_serving.pipeline.worker.job import CURRENT_JOB, OpJob
-from npu_serving.runtime.framing import framed
+from npu_serving.pipeline.worker.job import CURRENT_JOB, TOO_LATE, OpJob
 
 
 def work(lanes: HostPlan, address: str, token: int) -> None:
@@ -34,7 +33,7 @@ def work(lanes: HostPlan, address: str, token: int) -> None:
 
 class _OpLoop:
     def __init__(self, address: str, token: int, index: int, name: str) -> None:
-        self._line = BlockingLine(address, ("lane", token, index))
+        self._line = BlockingChannel.connect(address, ("lane", token, index))
         self._address = address
         self._token = token
         self._name = name
@@ -82,4 +81,4 @@ class _OpLoop:
 
     def _replace_worker(self, reason: str) -> None:
         with suppress(OSError):
-            BlockingLine(self._address, ("replace", self._token, reason)).close()
+            BlockingChannel.connect(self._address, ("replace", self._token, reason)).close()

@@ -10,14 +10,14 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.pipeline.lines import BlockingLine
+from npu_serving.core.framing import BlockingChannel
 
 if TYPE_CHECKING:
     from npu_serving.pipeline.executor.private_desk import PrivateDesk
 
 _server_address: str | None = None
 _private: dict[int, "PrivateDesk"] = {}
-_idle_lines: dict[tuple[int, str], list[BlockingLine]] = defaultdict(list)
+_idle_lines: dict[tuple[int, str], list[BlockingChannel]] = defaultdict(list)
 """By process too: a forked child must not speak on its parent's lines."""
 
 
@@ -51,7 +51,7 @@ def ask(where: str, question: object, give_up_at: float | None = None) -> Any:
     try:
         line = idle.pop()
     except IndexError:
-        line = BlockingLine(where, ("models",))
+        line = BlockingChannel.connect(where, ("models",))
     try:
         line.socket.settimeout(give_up_at and max(give_up_at - time.monotonic(), 1e-3))
         line.send(question)

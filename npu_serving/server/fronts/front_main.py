@@ -22,7 +22,7 @@ from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import log_loop_error
 from npu_serving.runtime.worker_main import live_and_die_with
-from npu_serving.server.fronts.link import SECURE, WIND_DOWN, Link, Note, Who
+from npu_serving.server.fronts.relayed import SECURE, WIND_DOWN, Note, RelayChannel, Who
 from npu_serving.server.preloading import preload
 from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.call import Call
@@ -42,11 +42,11 @@ _FOR_EVER = 1e6  # None would make the socket block for the event loop too.
 _STOPPING = "the server is shutting down"
 
 
-class _FrontEnd(Link, Routes):
+class _FrontEnd(RelayChannel, Routes):
     """Its routes all lead to the main process."""
 
     def __init__(self, outlet: socket.socket) -> None:
-        Link.__init__(self)
+        RelayChannel.__init__(self, self._take, self._fail_calls)
         Routes.__init__(self)
         self._outlet = outlet
         outlet.settimeout(_FOR_EVER)
@@ -56,7 +56,7 @@ class _FrontEnd(Link, Routes):
         self._numbers = count()
         self._sweep_is_due = False
 
-    def on_notes(self, notes: list[Note]) -> None:
+    def _take(self, notes: list[Note]) -> None:
         if not self.porch.done():
             self._set_up(*notes.pop(0))
         calls = self._calls
@@ -67,12 +67,13 @@ class _FrontEnd(Link, Routes):
                 except Exception as error:
                     call.fail(for_caller(error))
 
-    def write(self, data: bytes) -> None:
+    def write(self, parts: list[bytes]) -> None:
         """Waits for a busy main process, so that TCP holds the clients back as it does with one."""
         with suppress(OSError):
-            self._outlet.sendall(data)
+            for part in () if self.gone else parts:
+                self._outlet.sendall(part)
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def _fail_calls(self) -> None:
         self.has_closed.set()
         while self._calls:
             self._calls.popitem()[1].fail(ServingError(Cause.UNAVAILABLE, _STOPPING))
@@ -80,7 +81,7 @@ class _FrontEnd(Link, Routes):
     def serve_http(self, call: HttpCall) -> None:
         body, call.body = bytes(call.body), b""
         note = "http", self._keep(call), _who(call), call.head, body, call.connection_id
-        self.send(note, len(body))
+        self.relay(note, len(body))
 
     def _set_up(
         self, rules: TransportConfig, tls: TlsFiles | None, methods: list[str], streams: list[str]
@@ -92,18 +93,18 @@ class _FrontEnd(Link, Routes):
 
     def _report_refusals(self) -> None:
         if REFUSALS:
-            self.send(("refused", -1, REFUSALS.copy()))
+            self.relay(("refused", -1, REFUSALS.copy()))
             REFUSALS.clear()
         asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report_refusals)
 
     def _serve_rpc(self, path: str, call: Any) -> None:
         body, call.body = bytes(call.body), b""
-        self.send(("rpc", self._keep(call), _who(call), path, call.timeout, body), len(body))
+        self.relay(("rpc", self._keep(call), _who(call), path, call.timeout, body), len(body))
 
     def _open_stream(self, path: str, stream: "GrpcStream") -> Callable[[Bytes], None]:
         number = self._keep(stream)
-        self.send(("open", number, _who(stream), path, stream.timeout, stream.headers))
-        return lambda body: self.send(("message", number, bytes(body)), len(body))
+        self.relay(("open", number, _who(stream), path, stream.timeout, stream.headers))
+        return lambda body: self.relay(("message", number, bytes(body)), len(body))
 
     def _keep(self, call: object) -> int:
         if self.has_closed.is_set():
@@ -118,7 +119,7 @@ class _FrontEnd(Link, Routes):
         for number in [number for number, call in self._calls.items() if call.gone]:
             if tab := self._calls.pop(number).tab:
                 tab.resize(0)
-            self.send(("gone", number))
+            self.relay(("gone", number))
         self._sweep_is_due = bool(self._calls)
         if self._calls:
             asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)

@@ -12,8 +12,7 @@ from npu_serving.core.background import Tasks
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import ServingError
 from npu_serving.runtime.child import WorkerProcess
-from npu_serving.server.fronts.link import PLAIN, SECURE, WIND_DOWN
-from npu_serving.server.fronts.relayed import MainEnd
+from npu_serving.server.fronts.relayed import PLAIN, SECURE, WIND_DOWN, MainEnd
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.context import TransportConfig
 from npu_serving.transport.routes import Routes
@@ -30,29 +29,25 @@ class _Front(WorkerProcess):
         self._routes = routes
 
     async def start(self, rules: TransportConfig, tls: TlsFiles | None) -> None:
-        self._near, far = socket.socketpair()
         self._sockets, far_sockets = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._sockets.setblocking(False)
-        with far, far_sockets:
-            descriptors = (far.fileno(), far_sockets.fileno())
-            self._spawn("npu_serving.server.fronts.front_main", [descriptors], {}, ())
-        await self._loop.create_unix_connection(lambda: self.link, sock=self._near)
-        self.link.send((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
+        with far_sockets:
+            self.link.descriptors = (far_sockets.fileno(),)
+            await self._spawn("npu_serving.server.fronts.front_main", [self.link], {})
+        self.link.relay((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
 
     def takes(self, word: bytes, *descriptors: int) -> bool:
         with suppress(OSError):
             return self.is_alive and socket.send_fds(self._sockets, [word], descriptors) > 0
         return False
 
-    def _hang_up(self) -> None:
+    def _close_channels(self) -> None:
         self.link.flush()
-        with suppress(OSError):  # It may be waiting for us to read.
-            self._near.shutdown(socket.SHUT_RD)
-        self.link.transport.close()
+        if self.link.socket:
+            with suppress(OSError):  # It may be waiting for us to read.
+                self.link.socket.shutdown(socket.SHUT_RD)
+        self.link.close()
         self._sockets.close()
-
-    def _fail_open_runs(self, reason: ServingError) -> None:
-        """Its clients' connections have gone with it."""
 
 
 class Fronts:
@@ -99,6 +94,6 @@ class Fronts:
             if time.monotonic() - started > _STEADY_SECONDS:
                 delays = growing_delays(0.05, 30)
             await asyncio.sleep(next(delays))
-            with suppress(OSError):
+            with suppress(OSError, ServingError):
                 dead, front = front, await self._add()
                 self._fronts.remove(dead)

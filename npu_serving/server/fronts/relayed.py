@@ -1,17 +1,19 @@
-"""The main process's end of a link: stand-ins for a front end's calls.
+"""Relays calls between a front end and the main process, which holds a proxy for each.
 
-What a handler does to a stand-in is sent back, and done to the real call.
+What a handler does to a proxy is sent back, and done to the real call.
 """
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.framing import framed, framed_parts
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import Bytes
-from npu_serving.server.fronts.link import Link, Note, Who
+from npu_serving.runtime.channel import Channel
 from npu_serving.transport.access import Headers
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import JSON, HttpCall
@@ -23,17 +25,49 @@ from npu_serving.transport.statuses import STATUS_OF, Statuses
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream
 
+Note = tuple[Any, ...]
+Who = tuple[bool, str, bytes]
+"""Whether a caller may manage the server, its request's id, and its tenant."""
+PLAIN, SECURE = b"+", b"S"
+"""What goes with a client's socket: whether its port takes TLS."""
+WIND_DOWN = b"-"
+"""Sent the same way, with no socket."""
+
+_LARGE_BYTES = 1 << 20
 _LARGEST_REPLY = 2 * 10**9  # A frame's length has 31 bits.
 
 
-class MainEnd(Link):
+class RelayChannel(Channel):
+    """A channel whose message is the list of one loop turn's notes, which pickle faster so."""
+
+    def __init__(
+        self, on_notes: Callable[[list[Note]], None], on_close: Callable[[], None]
+    ) -> None:
+        super().__init__(on_notes, on_close)
+        self._notes: list[Note] = []
+
+    def relay(self, note: Note, size: int = 0) -> None:
+        if not self._notes:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._notes.append(note)
+        if size > _LARGE_BYTES:
+            self.flush(is_large=True)
+
+    def flush(self, is_large: bool = False) -> None:
+        notes, self._notes = self._notes, []
+        if notes:
+            self.write(framed_parts(notes) if is_large else [framed(notes)])
+
+
+class MainEnd(RelayChannel):
+    """The main process's end of the channel to one front end."""
+
     def __init__(self, routes: Routes, on_close: Callable[[], None]) -> None:
-        super().__init__()
+        super().__init__(self._take, on_close)
         self.calls: dict[int, _RelayedCall] = {}
         self._decoding: WeakValueDictionary[int, _RelayedHttp] = WeakValueDictionary()
         """By connection, its last call that was not ready for its model at once."""
         self._routes = routes
-        self._on_close = on_close
 
     @property
     def is_idle(self) -> bool:
@@ -41,7 +75,7 @@ class MainEnd(Link):
             isinstance(call, _RelayedStream) and not call.unanswered for call in self.calls.values()
         )
 
-    def on_notes(self, notes: list[Note]) -> None:
+    def _take(self, notes: list[Note]) -> None:
         for kind, number, *details in notes:
             try:
                 _TAKE[kind](self, number, *details)
@@ -52,7 +86,7 @@ class MainEnd(Link):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.calls.clear()
-        self._on_close()
+        super().connection_lost(exc)
 
     def _http(self, number: int, who: Who, head: Head, body: bytes, connection: int) -> None:
         self.calls[number] = call = _RelayedHttp(self, number, who, body)
@@ -127,14 +161,14 @@ class _RelayedCall:
 
     def _do(self, method: str, arguments: tuple[object, ...]) -> None:
         if not self.gone:
-            self._link.send((self._number, method, arguments, False))
+            self._link.relay((self._number, method, arguments, False))
 
     def _end(self, method: str, arguments: tuple[object, ...], size: int = 0) -> None:
         if size > _LARGEST_REPLY:
             message = f"a reply of {size} bytes is past the {_LARGEST_REPLY} that --workers relays"
             self.fail(ServingError(Cause.TOO_LARGE, message))
         elif self._link.calls.pop(self._number, None):
-            self._link.send((self._number, method, arguments, True), size)
+            self._link.relay((self._number, method, arguments, True), size)
 
 
 class _RelayedHttp(_RelayedCall, HttpCall):

@@ -1,0 +1,73 @@
+"""Frames the messages between our own processes, and gives a worker its end of a channel.
+
+Messages are pickled, so both ends must be ours, and never the network.
+"""
+
+import pickle
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+_LENGTH = struct.Struct("!i")
+
+
+def framed(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+class _Parts(list[bytes]):
+    def write(self, part: Any) -> None:
+        self.append(part if type(part) is bytes else bytes(part))
+
+
+def framed_parts(message: object) -> list[bytes]:
+    """As `framed`, but a long `bytes` in the message is a part of its own, and is not copied."""
+    pickle.dump(message, parts := _Parts(), pickle.HIGHEST_PROTOCOL)
+    return [_LENGTH.pack(sum(map(len, parts))), *parts]
+
+
+def take_messages(received: bytearray) -> Iterator[Any]:
+    """Each whole message at the front of `received`, which loses it."""
+    while len(received) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+        if len(received) < end:
+            return
+        message = pickle.loads(memoryview(received)[_LENGTH.size : end])
+        del received[:end]
+        yield message
+
+
+class BlockingChannel:
+    """A worker's end of a `Channel`. Receiving raises ConnectionError once the server has gone."""
+
+    def __init__(self, connected: socket.socket | int, reads_ahead: bool = True) -> None:
+        """If it reads ahead, `select` may not show that a second message has come."""
+        self.socket = socket.socket(fileno=connected) if isinstance(connected, int) else connected
+        self.socket.settimeout(None)  # Whatever default a user's script has set.
+        self._reader = self.socket.makefile("rb", -1 if reads_ahead else 1)
+
+    @classmethod
+    def connect(cls, address: str, greeting: object) -> "BlockingChannel":
+        channel = cls(socket.socket(socket.AF_UNIX))
+        channel.socket.connect(address)
+        channel.send(greeting)
+        return channel
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(framed(message))
+
+    def receive(self) -> Any:
+        return pickle.loads(self.receive_bytes())
+
+    def receive_bytes(self) -> bytes:
+        head = self._reader.read(_LENGTH.size)
+        size = _LENGTH.unpack(head)[0] if len(head) == _LENGTH.size else 1
+        if len(data := self._reader.read(size)) < size:
+            raise ConnectionError("the server has stopped")
+        return data
+
+    def close(self) -> None:
+        self._reader.close()
+        self.socket.close()
