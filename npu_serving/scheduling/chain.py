@@ -1,51 +1,76 @@
-"""Several models that answer as one, each feeding the next."""
+"""Joins the models of `--model A B` into a linear graph, in which each feeds the next."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 from npu_serving.core.checks import check_lod, fitted_shape
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import STRING, Tensors, lod_key
+from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.traffic import traffic_of
 
+INPUTS, OUTPUTS = "inputs", "outputs"
+"""The names of the first and the last value in a chain's graph."""
 _Links = list[tuple[TensorSpec, TensorSpec]]
 
 
 class Chain:
+    """Serves several models as one. Each value in its graph is a whole set of tensors."""
+
     def __init__(self, models: Sequence[Servable]) -> None:
         self.name = "+".join(model.name for model in models)
         self._models = models
         self._traffic = traffic_of(self.name)
-        self._signature: Signature | None = None
-        self._links: list[_Links] = []
 
-    @property
+    @cached_property
     def signature(self) -> Signature:
         """Raises ServingError if a model is not loaded, or cannot feed the next."""
-        if self._signature is None:
-            models = self._models
-            self._links = list(map(_link, models, models[1:]))
-            self._signature = Signature(models[0].signature.inputs, models[-1].signature.outputs)
-        return self._signature
+        inputs, steps = self._build()
+        self._graph = Graph(steps, [OUTPUTS])
+        return Signature(inputs, self._models[-1].signature.outputs)
 
     def submit(self, request: Request) -> None:
         self._traffic.follow(request)
-        self._models[0].submit(request.derive(request.inputs, partial(self._next, request, 1)))
+        self._start(request)
 
-    def _next(self, request: Request, step: int, outcome: Outcome) -> None:
-        if isinstance(outcome, ServingError) or step == len(self._models):
-            request.finish(outcome)
-            return
-        model = self._models[step]
+    def _build(self) -> tuple[tuple[TensorSpec, ...], list[GraphStep]]:
+        """Returns the chain's inputs, and the steps that lead from INPUTS to OUTPUTS."""
+        models = self._models
+        names = [INPUTS, *map(str, range(1, len(models))), OUTPUTS]
+        links = [None, *map(_link, models, models[1:])]
+        return models[0].signature.inputs, list(map(model_step, models, names, names[1:], links))
+
+    def _start(self, request: Request) -> None:
+        values: dict[str, Any] = {INPUTS: request.inputs}
+        self._graph.submit(request.derive(values, partial(_take_outputs, request.finish)))
+
+
+def model_step(model: Servable, needs: str, gives: str, links: _Links | None = None) -> GraphStep:
+    """Runs `model` on one value of a graph. Without `links`, that value is its inputs as it is."""
+
+    def submit(request: Request) -> None:
+        given: Any = request.inputs[needs]
         try:
-            inputs = _hand_on(outcome, self._links[step - 1])
+            request.inputs = given if links is None else _hand_on(given, links)
         except ServingError as error:
             message = f"model {model.name!r} cannot take the outputs before it: {error}"
             request.finish(ServingError(error.cause, message))
             return
-        model.submit(request.derive(inputs, partial(self._next, request, step + 1)))
+        request.finish = partial(_give_as, gives, request.finish)
+        model.submit(request)
+
+    return GraphStep((needs,), submit)
+
+
+def _give_as(name: str, finish: Callable[[Any], None], outcome: Outcome) -> None:
+    finish(outcome if isinstance(outcome, ServingError) else {name: outcome})
+
+
+def _take_outputs(finish: Callable[[Any], None], outcome: Outcome) -> None:
+    finish(outcome if isinstance(outcome, ServingError) else outcome[OUTPUTS])
 
 
 def _link(source: Servable, target: Servable) -> _Links:

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Outcome, Request
+from npu_serving.core.tensors import Tensors
+from npu_serving.scheduling.ordering import InOrder
 
 
 @dataclass(frozen=True)
 class GraphStep:
+    """Is one step of a graph: the values that it needs, and where its request is sent."""
+
     needs: tuple[str, ...]
     submit: Callable[[Request], None]
     """Its outcome names the values that it gives. A step that never gets its own is skipped."""
     gives: tuple[str, ...] = ()
     """Needed only in a graph that forks."""
+    forks: bool = False
+    """It gives many replies, to `on_reply`. The steps after it run once for each."""
 
 
 def in_order(follows: Mapping[str, Sequence[str]], kind: str) -> list[str]:
@@ -28,13 +35,39 @@ def in_order(follows: Mapping[str, Sequence[str]], kind: str) -> list[str]:
 
 
 class Graph:
+    """Runs the steps of an ensemble, a chain or a pipeline for each request.
+
+    `steps` come each after those that feed it. The values named in `results` are the response.
+    """
+
     def __init__(self, steps: Sequence[GraphStep], results: Sequence[str]) -> None:
         self.steps = steps
         self.results = results
+        fork = next((step for step in steps if step.forks), None)
+        self._parts = fork and self._split_at(fork)
 
     def submit(self, request: Request) -> None:
         """The first error ends the request, and no further step starts."""
-        _Run(self, request).advance(request.inputs)
+        if self._parts:
+            before, fork, after = self._parts
+            _ForkedRun(request, fork, after).start(before)
+        else:
+            _Run(self, request).advance(request.inputs)
+
+    def _split_at(self, fork: GraphStep) -> tuple["Graph", GraphStep, "Graph"]:
+        """Returns what runs once, the fork, and what runs for each of the fork's replies."""
+        before, after, forked = [], [], set(fork.gives)
+        for step in self.steps:
+            if forked.intersection(step.needs):
+                after.append(step)
+                forked.update(step.gives)
+            elif step.forks and step is not fork:
+                raise bad_setup("decoupled steps must follow one another, not run side by side")
+            elif step is not fork:
+                before.append(step)
+        made = {name for step in before for name in step.gives}
+        used = {*self.results, *(name for step in (fork, *after) for name in step.needs)}
+        return Graph(before, sorted(made & used)), fork, Graph(after, self.results)
 
 
 class _Run:
@@ -81,3 +114,39 @@ class _Run:
     def _end(self, outcome: Outcome) -> None:
         self._is_over = True
         self._request.finish(outcome)
+
+
+class _ForkedRun:
+    def __init__(self, request: Request, fork: GraphStep, after: Graph) -> None:
+        self._request = request
+        self._fork = fork
+        self._after = after
+        self._values: Tensors = request.inputs
+        self._order = InOrder()
+
+    def start(self, before: Graph) -> None:
+        before.submit(self._request.derive(self._values, self._reach_fork))
+
+    def _reach_fork(self, outcome: Outcome) -> None:
+        if isinstance(outcome, ServingError):
+            self._request.finish(outcome)
+            return
+        self._values = {**self._values, **outcome}
+        call = self._request.derive(self._values, partial(self._branch, True))
+        call.on_reply = partial(self._branch, False)
+        self._fork.submit(call)
+
+    def _branch(self, is_last: bool, outcome: Outcome) -> None:
+        """Branches end in the order that they began, so the last one's end is the request's."""
+        branch = self._request.derive(self._values, self._request.finish if is_last else self._send)
+        branch.on_reply = self._send
+        self._order.enrol([branch])
+        if isinstance(outcome, ServingError) or not outcome:
+            branch.finish(outcome)
+        else:
+            branch.inputs = {**self._values, **outcome}
+            self._after.submit(branch)
+
+    def _send(self, outcome: Outcome) -> None:
+        if outcome and self._request.on_reply:
+            self._request.on_reply(outcome)

@@ -83,7 +83,8 @@ class ModelChain(Workload):
         whole: Servable = Chain(steps) if len(steps) > 1 else steps[0]
         last_node = f"GeneralInferOp_{len(steps) - 1}"
         if order.is_ocr:
-            whole, last_node = OcrChain(*steps), "GeneralInferOp_0"
+            whole = OcrChain(steps, steps[0].model.plan.queue.max_queue_size)
+            last_node = "GeneralInferOp_0"
         self._joined = [whole] if len(steps) > 1 else []
         if order.reply_cache_size:
             whole = ReplyCache(whole, self._replies)

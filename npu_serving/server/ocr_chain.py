@@ -1,10 +1,11 @@
-"""Paddle Serving's GeneralDetectionOp: an image in, and a recogniser's output for each line."""
+"""Serves OCR as Paddle Serving's GeneralDetectionOp does: an image in, an output for each line."""
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,98 +13,115 @@ import numpy as np
 from npu_serving import readers
 from npu_serving.core.errors import Cause, ServingError, invalid, one_line
 from npu_serving.core.request import Outcome, Request, Servable
-from npu_serving.core.spec import Signature, TensorSpec
+from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
-from npu_serving.scheduling.traffic import traffic_of
+from npu_serving.scheduling.chain import INPUTS, OUTPUTS, Chain, model_step
+from npu_serving.scheduling.graph import GraphStep
 from npu_serving.transport.connection import for_caller
 
 _USUAL_LINE_HEIGHT = 32
-_MOST_PAGES = 256
+_MAX_DECODED_PAGES = 256
+"""A decoded image is large, so further pages wait as they were sent."""
 _BLANK_LINE = np.full((8, 8, 3), 255, np.uint8)
 
 
-class OcrChain:
-    def __init__(self, detector: Servable, recogniser: Servable) -> None:
+class OcrChain(Chain):
+    """Chains a text detector and a recogniser, with a step between them that cuts out lines."""
+
+    def __init__(self, models: Sequence[Servable], max_queue_size: int) -> None:
+        super().__init__(models)
         try:
             self._page = readers.load("page")
         except ImportError as error:
             raise ServingError(Cause.BAD_SETUP, f"cannot serve OCR: {error}") from None
-        self.name = f"{detector.name}+{recogniser.name}"
-        self._traffic = traffic_of(self.name)
-        self._detector = detector
-        self._recogniser = recogniser
+        self._detector, self._recogniser = models
+        self._max_queue_size = max_queue_size
         self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ocr")
-        self._reading: set[asyncio.Task[None]] = set()
+        self._waiting: deque[Request] = deque()
+        self._running = 0
 
-    @cached_property
-    def signature(self) -> Signature:
-        for model in (self._detector, self._recogniser):
+    def _build(self) -> tuple[tuple[TensorSpec, ...], list[GraphStep]]:
+        for model in self._models:
             if [len(each.shape or ()) for each in model.signature.inputs] != [4]:
                 message = f"for OCR, model {model.name!r} must take one batch of images"
                 raise ServingError(Cause.BAD_SETUP, message)
         [pixels] = self._detector.signature.inputs
-        image = TensorSpec(pixels.name, STRING, (1,), alias=pixels.alias)
-        return Signature((image,), self._recogniser.signature.outputs)
+        return (TensorSpec(pixels.name, STRING, (1,), alias=pixels.alias),), [
+            GraphStep((INPUTS,), partial(self._in_thread, self._decode)),
+            model_step(self._detector, "pixels", "detected"),
+            GraphStep(("detected", "image"), partial(self._in_thread, self._cut_lines)),
+            GraphStep(("batches",), lambda request: self._recognise(request, [])),
+            GraphStep(("recognised", "places"), partial(self._in_thread, _joined)),
+        ]
 
-    def submit(self, request: Request) -> None:
-        self._traffic.follow(request)
-        if len(self._reading) >= _MOST_PAGES:
-            message = f"{_MOST_PAGES} pages are already being read; try again later"
-            request.finish(ServingError(Cause.OVERLOADED, message))
-            return
-        task = asyncio.create_task(self._answer(request))
-        self._reading.add(task)
-        task.add_done_callback(self._reading.discard)
+    def _start(self, request: Request) -> None:
+        if self._running + len(self._waiting) >= self._max_queue_size:
+            message = f"{self._max_queue_size} pages are already being read (--max_queue_size)"
+            request.finish(ServingError(Cause.OVERLOADED, f"{message}; try again later"))
+        elif self._running >= _MAX_DECODED_PAGES:
+            self._waiting.append(request)
+        else:
+            self._running += 1
+            request.finish = partial(self._end, request.finish)
+            super()._start(request)
 
-    async def _answer(self, request: Request) -> None:
+    def _end(self, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
+        self._running -= 1
+        if self._waiting:
+            self._start(self._waiting.popleft())
+        finish(outcome)
+
+    def _in_thread(self, work: Callable[..., Any], request: Request) -> None:
+        def finish(done: asyncio.Future[Any]) -> None:
+            try:
+                outcome = done.result()
+            except Exception as error:
+                outcome = for_caller(error)
+            request.finish(outcome)
+
+        loop, values = asyncio.get_running_loop(), request.inputs.values()
+        loop.run_in_executor(self._threads, work, *values).add_done_callback(finish)
+
+    def _decode(self, inputs: Tensors) -> dict[str, Any]:
+        [encoded] = inputs.values()
         try:
-            outcome: Outcome = await self._read(request)
-        except Exception as error:
-            outcome = for_caller(error)
-        request.finish(outcome)
-
-    async def _read(self, request: Request) -> Tensors:
-        [encoded] = request.inputs.values()
-        image, pixels = await self._in_thread(self._decode, encoded.item())
-        probabilities = next(iter((await _run(self._detector, request, pixels)).values()))
-        batches, places = await self._in_thread(self._lines, probabilities, image)
-        outputs = [await _run(self._recogniser, request, batch) for batch in batches]
-        joined: Tensors = await self._in_thread(_joined, outputs, places)
-        return joined
-
-    async def _in_thread(self, work: Callable[..., Any], *arguments: object) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-
-    def _decode(self, encoded: bytes) -> tuple[Array, Array]:
-        try:
-            image = readers.Base64ToImage()(encoded)
+            image = readers.Base64ToImage()(encoded.item())
         except ValueError as error:
             name = self.signature.inputs[0].public_name
             raise invalid(f"input {name!r}: {one_line(error)}") from None
-        return image, self._page.detector_input(image)
+        pixels = self._page.detector_input(image)
+        return {"image": image, "pixels": _as_inputs(self._detector, pixels)}
 
-    def _lines(self, probabilities: Array, image: Array) -> Any:
-        # The stock client raises on an output with no rows, so an empty page has one blank line.
+    def _cut_lines(self, detected: Tensors, image: Array) -> dict[str, Any]:
+        probabilities = next(iter(detected.values()))
         lines = self._page.cut_out(image, self._page.find_boxes(probabilities, image))
         height = (self._recogniser.signature.inputs[0].shape or ())[2]
-        return self._page.recogniser_inputs(
+        # The stock client raises on an output with no rows, so an empty page has one blank line.
+        batches, places = self._page.recogniser_inputs(
             lines or [_BLANK_LINE], _USUAL_LINE_HEIGHT if height == OPEN else height
         )
+        inputs = [_as_inputs(self._recogniser, batch) for batch in batches]
+        return {"batches": inputs, "places": places}
+
+    def _recognise(self, request: Request, outputs: Any, last: Outcome | None = None) -> None:
+        """Sends one batch at a time, so that a page takes one place in the recogniser's queue."""
+        if isinstance(last, ServingError):
+            request.finish(last)
+            return
+        batches, outputs = request.inputs["batches"], outputs if last is None else [*outputs, last]
+        if len(outputs) == len(batches):
+            request.finish({"recognised": outputs})
+        else:
+            go_on = partial(self._recognise, request, outputs)
+            self._recogniser.submit(request.derive(batches[len(outputs)], go_on))
 
 
-async def _run(model: Servable, request: Request, pixels: Array) -> Tensors:
-    answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+def _as_inputs(model: Servable, pixels: Array) -> Tensors:
     [spec] = model.signature.inputs
-    inputs = {spec.name: np.ascontiguousarray(pixels, spec.dtype)}
-    model.submit(
-        request.derive(inputs, lambda got: None if answer.done() else answer.set_result(got))
-    )
-    if isinstance(outcome := await answer, ServingError):
-        raise outcome
-    return outcome
+    return {spec.name: np.ascontiguousarray(pixels, spec.dtype)}
 
 
-def _joined(batches: list[Tensors], places: list[int]) -> Tensors:
+def _joined(batches: list[Tensors], places: list[int]) -> dict[str, Tensors]:
     """Each output as [lines, steps, classes]. A short line ends in blanks, which are class 0."""
     joined = {}
     for name in batches[0]:
@@ -114,4 +132,4 @@ def _joined(batches: list[Tensors], places: list[int]) -> Tensors:
         whole[..., 0] = 1
         for line, place in zip(whole, places, strict=True):
             line[: len(rows[place])] = rows[place]
-    return joined
+    return {OUTPUTS: joined}

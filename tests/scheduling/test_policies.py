@@ -13,9 +13,8 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import BatchLayout, Request, RequestOptions
 from npu_serving.scheduling.controls import Controls, SequenceState, Signal
 from npu_serving.scheduling.feeder import Feeder
-from npu_serving.scheduling.forks import Fork, flow_through
 from npu_serving.scheduling.forming import BatchRule
-from npu_serving.scheduling.graph import GraphStep
+from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
 from npu_serving.scheduling.sequences import SequenceRule, Sequences
 from tests.scheduling.parts import HandClock
@@ -309,7 +308,9 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
                 request.on_reply({gives: (*request.inputs[needs], number)})
             request.finish({})
 
-        return Fork((needs,), lambda request: pending.append(lambda: submit(request)), (gives,))
+        return GraphStep(
+            (needs,), lambda request: pending.append(lambda: submit(request)), (gives,), forks=True
+        )
 
     def step(needs, gives):
         def submit(request):
@@ -324,7 +325,7 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
         fork("c", "d", inner),
         step("d", "y"),
     ]
-    flow_through(steps, ["y"])(
+    Graph(steps, ["y"]).submit(
         Request({"x": ()}, None, ends.append, math.inf, on_reply=replies.append)
     )
     while pending:

@@ -18,8 +18,7 @@ from npu_serving.models.contract import Contract, models_spec
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.ensemble_rules import STEPS, check_ensemble
 from npu_serving.models.registry import ModelRegistry
-from npu_serving.scheduling.forks import Fork, flow_through
-from npu_serving.scheduling.graph import GraphStep
+from npu_serving.scheduling.graph import Graph, GraphStep
 
 
 class _Member:
@@ -72,7 +71,7 @@ class EnsembleKind(ModelKind):
         super().__init__(config)
         self._registry = registry
         self._members = [_Member(registry, step) for step in config.ensemble_scheduling.step]
-        self._flow = lru_cache(maxsize=64)(self._plan_flow)
+        self._graph_for = lru_cache(maxsize=64)(self._build_graph)
         self._outputs: Mapping[str, TensorSpec] = {}
         self._misfit: ServingError | None = None
 
@@ -98,7 +97,7 @@ class EnsembleKind(ModelKind):
             self.config.model_transaction_policy.decoupled = True
             check_whole(self.config)
         try:
-            self._flow(tuple(each.name for each in self.config.input), ())
+            self._graph_for(tuple(each.name for each in self.config.input), ())
         except ServingError as error:
             raise ConfigError(STEPS, error.message) from None
 
@@ -109,11 +108,11 @@ class EnsembleKind(ModelKind):
         run = request.derive(request.inputs, partial(self._finish, request, time.monotonic()))
         if send := request.on_reply:
             run.on_reply = lambda outcome: send(self._for_caller(outcome))
-        self._flow(tuple(request.inputs), request.options.outputs)(run)
+        self._graph_for(tuple(request.inputs), request.options.outputs).submit(run)
 
     def _find_misfit(self) -> ServingError | None:
         if sum(member.has_changed() for member in self._members):
-            self._flow.cache_clear()
+            self._graph_for.cache_clear()
             self._misfit = None
             try:
                 check_ensemble(self.config, [member.contract for member in self._members])
@@ -122,7 +121,7 @@ class EnsembleKind(ModelKind):
                 self._misfit = ServingError(Cause.UNAVAILABLE, message)
         return self._misfit
 
-    def _plan_flow(self, sent: tuple[str, ...], asked: tuple[str, ...]) -> Any:
+    def _build_graph(self, sent: tuple[str, ...], asked: tuple[str, ...]) -> Graph:
         """Steps that none of the outputs asked for depends on are left out."""
         results = list(asked or self._outputs)
         absent = {each.name for each in self.config.input}.difference(sent)
@@ -131,9 +130,9 @@ class EnsembleKind(ModelKind):
             if not asked or wanted.intersection(member.gives.values()):
                 needs = tuple(name for name in member.takes.values() if name not in absent)
                 wanted.update(needs)
-                kind = Fork if member.contract.is_decoupled else GraphStep
-                steps.insert(0, kind(needs, member.submit, tuple(member.gives.values())))
-        return flow_through(steps, results)
+                gives, forks = tuple(member.gives.values()), member.contract.is_decoupled
+                steps.insert(0, GraphStep(needs, member.submit, gives, forks))
+        return Graph(steps, results)
 
     def _finish(self, request: Request, started: float, outcome: Outcome) -> None:
         outcome = self._for_caller(outcome)
