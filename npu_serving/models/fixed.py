@@ -46,6 +46,6 @@ def only_row(registry: ModelRegistry, name: str) -> IndexRow:
         return IndexRow(name, "1", "LOADING")
     return (
         IndexRow(name, "1", "READY")
-        if served.engine.is_ready
+        if served.kind.is_ready
         else IndexRow(name, "1", "UNAVAILABLE", "not ready")
     )

@@ -75,7 +75,7 @@ class ModelRegistry(ABC):
 
     def is_model_ready(self, name: str, version: str = "") -> bool:
         try:
-            return self.find(name, version).engine.is_ready
+            return self.find(name, version).kind.is_ready
         except ServingError:
             return False
 

@@ -36,20 +36,20 @@ class ServedModel(Joinable):
     def __init__(
         self,
         version: int,
-        engine: ModelKind,
+        kind: ModelKind,
         labels: Mapping[str, Labels] | None = None,
         replies: Replies | None = None,
     ) -> None:
-        self.config = engine.config
+        self.config = kind.config
         self.name: str = self.config.name
         self.version = str(version)
-        self.engine = engine
-        self.statistics = engine.statistics
+        self.kind = kind
+        self.stats = kind.stats
         self.traffic = traffic_of(self.name, self.version)
-        engine.count_batches_in(self.traffic)
+        kind.count_batches_in(self.traffic)
         self.labels = labels or {}
-        shapeless = [spec.name for spec in engine.graph.inputs if spec.shape is None]
-        self.contract = Contract(self.config, engine.limits_rows, shapeless)
+        shapeless = [spec.name for spec in kind.graph.inputs if spec.shape is None]
+        self.contract = Contract(self.config, kind.limits_rows, shapeless)
         self.in_flight = 0
         self.used_at = time.monotonic()
         self.draining_versions: list[ServedModel] = []
@@ -59,7 +59,7 @@ class ServedModel(Joinable):
     @cached_property
     def signature(self) -> Signature:
         """For Paddle Serving's clients, who go by aliases and send offsets inside a tensor."""
-        graph = self.engine.graph
+        graph = self.kind.graph
         return Signature(
             _for_paddle(self.contract.inputs, graph.inputs),
             _for_paddle(self.contract.outputs, graph.outputs),
@@ -68,17 +68,17 @@ class ServedModel(Joinable):
     def submit(self, request: Request) -> None:
         options, contract = request.options, self.contract
         for draining in self.draining_versions:
-            if not options.starts and draining.engine.holds(options.sequence):
+            if not options.starts and draining.kind.holds(options.sequence):
                 draining.submit(request)
                 return
-        self.used_at = self.statistics.last_at = request.queued_at = time.monotonic()
+        self.used_at = self.stats.last_at = request.queued_at = time.monotonic()
         self.in_flight += 1
         request.wanted = options.outputs or request.wanted
         callers = self.traffic.enter(request, self.used_at)
         visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.convoy)
         request.finish = partial(self._finish, visit)
         try:
-            if contract.is_decoupled and (request.on_reply or not self.engine.answers_plain_calls):
+            if contract.is_decoupled and (request.on_reply or not self.kind.answers_plain_calls):
                 request.on_reply = partial(self._reply, visit, self._stream_of(request))
             else:
                 request.on_reply = None
@@ -91,7 +91,7 @@ class ServedModel(Joinable):
             return
         if not (self._replies and self._answer_from(self._replies, request, visit)):
             request.inputs = contract.for_model(request.inputs)
-            self.engine.submit(request)
+            self.kind.submit(request)
 
     def room_for(self, inputs: Tensors, count: int) -> int | None:
         contract = self.contract
@@ -99,7 +99,7 @@ class ServedModel(Joinable):
             layout = contract.layout_of(inputs)
             if self._replies or layout.kind is None:
                 return None
-            return self.engine.room_for(contract.for_model(inputs), layout, count)
+            return self.kind.room_for(contract.for_model(inputs), layout, count)
         except ServingError:
             return None
 
@@ -115,8 +115,8 @@ class ServedModel(Joinable):
     @contextmanager
     def visited(self) -> Iterator[None]:
         """Counts as a request, for a caller that reaches the engine without tensors."""
-        self.statistics.last_at = time.monotonic()
-        visit = _Visit(lambda outcome: None, (), self.statistics.last_at, callers=1)
+        self.stats.last_at = time.monotonic()
+        visit = _Visit(lambda outcome: None, (), self.stats.last_at, callers=1)
         self.in_flight += 1
         self.traffic.in_flight += 1
         try:
@@ -141,7 +141,7 @@ class ServedModel(Joinable):
         key = replies.key_of(request, scope)
         known = replies.get(key)
         spent = time.monotonic() - visit.arrived
-        self.statistics.phases["cache_miss" if known is None else "cache_hit"].add(spent)
+        self.stats.phases["cache_miss" if known is None else "cache_hit"].add(spent)
         if known is None:
             visit.cache_key = key
         else:
@@ -152,7 +152,7 @@ class ServedModel(Joinable):
     def _reply(self, visit: _Visit, send: _Send, outcome: Outcome) -> None:
         if not visit.has_replied:
             visit.has_replied = True
-            self.statistics.first_reply(time.monotonic() - visit.arrived)
+            self.stats.first_reply(time.monotonic() - visit.arrived)
         send(self._for_caller(visit, outcome))
 
     def _finish(self, visit: _Visit, outcome: Outcome) -> None:
@@ -177,10 +177,10 @@ class ServedModel(Joinable):
         self.used_at = time.monotonic()
         seconds = self.used_at - visit.arrived
         if not visit.failure:
-            self.statistics.phases["success"].add(seconds, visit.convoy or 1)
+            self.stats.phases["success"].add(seconds, visit.convoy or 1)
             self.traffic.request_seconds.add(seconds, visit.convoy or 1)
         elif not visit.convoy:
-            self.statistics.failed(visit.failure, seconds)
+            self.stats.failed(visit.failure, seconds)
 
 
 def _for_paddle(

@@ -57,7 +57,7 @@ class ModelEntry:
         states |= {each.served.version: ("UNLOADING", "") for each in self.leaving}
         states |= dict.fromkeys(self.loading, ("LOADING", ""))
         for served in self.served.values():
-            is_ready = served.engine.is_ready
+            is_ready = served.kind.is_ready
             states[served.version] = ("READY", "") if is_ready else ("UNAVAILABLE", "not ready")
         if len(states) > 1 and (self.served or self.loading):
             states.pop("", None)
@@ -87,7 +87,7 @@ class ModelEntry:
             served.draining_versions = [
                 each.served
                 for each in reversed(self.leaving)
-                if each.served.engine.has_sequences
+                if each.served.kind.has_sequences
                 and (is_latest or each.served.version == served.version)
             ]
         for each in self.leaving:

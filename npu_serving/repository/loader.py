@@ -55,7 +55,7 @@ class LoadedVersion:
     holds: Holds
 
     async def unload(self) -> None:
-        await self.served.engine.unload()
+        await self.served.kind.unload()
         await in_background(self.holds.close)
         if self.vault:
             await in_background(self.vault.discard)
@@ -75,17 +75,17 @@ class VersionLoader:
         config = copy_of(definition.config)
         order = LoadContext(config, version, definition.folder, files, self.options.defaults)
         order.idle, order.make_room = idle_fields(config), self.make_room
-        engine, holds = None, Holds()
+        kind, holds = None, Holds()
         vault = await in_background(self._open_if_encrypted, order, definition)
         try:
             async with order.files_at_hand():
                 with holds.collecting():
-                    engine = await in_background(self._engine, order)
-                    await engine.load()
-            served = ServedModel(version, engine, await in_background(_labels, order), self.replies)
+                    kind = await in_background(self._kind, order)
+                    await kind.load()
+            served = ServedModel(version, kind, await in_background(_labels, order), self.replies)
         except BaseException as error:
-            if engine:
-                await asyncio.shield(engine.unload())
+            if kind:
+                await asyncio.shield(kind.unload())
             await in_background(holds.close)
             if vault:
                 await in_background(vault.discard)
@@ -115,7 +115,7 @@ class VersionLoader:
         order.defaults = replace(order.defaults, options=vault.confine(options))
         return vault
 
-    def _engine(self, order: LoadContext) -> ModelKind:
+    def _kind(self, order: LoadContext) -> ModelKind:
         detection.settle_backend(order)
         config, directory = order.config, order.defaults.backend_directory
         if not (name := config.backend):

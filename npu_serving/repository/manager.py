@@ -236,7 +236,7 @@ class RepositoryManager(ModelRegistry):
             await copy.unload()
             raise
         # A Python model may write files of its own as it starts.
-        is_python = isinstance(copy.served.engine, PythonKind)
+        is_python = isinstance(copy.served.kind, PythonKind)
         read = [path for path in before if not is_python or path.endswith((".py", ".sealed"))]
         if changed := [path for path in read if before[path] != after.get(path)]:
             await copy.unload()
@@ -265,7 +265,7 @@ class RepositoryManager(ModelRegistry):
     async def _retire(self, entry: ModelEntry, copy: LoadedVersion) -> None:
         served = copy.served
         while not self._is_closing and (
-            served.in_flight or (entry.copies and served.engine.has_sequences)
+            served.in_flight or (entry.copies and served.kind.has_sequences)
         ):
             await asyncio.sleep(_POLL_SECONDS)
         await copy.unload()

@@ -132,7 +132,7 @@ def _is_name(name: str) -> bool:
 
 
 def _holds_memory(entry: ModelEntry, labels: set[str]) -> bool:
-    models = [model for served in entry.served.values() for model in served.engine.models]
+    models = [model for served in entry.served.values() for model in served.kind.models]
     runners = [runner for model in models for each in model.deployments for runner in each.runners]
     return not entry.loading and any(runner.label in labels for runner in runners)
 
@@ -142,4 +142,4 @@ def _is_idle(entry: ModelEntry) -> bool:
 
 
 def _has_sequences(entry: ModelEntry) -> bool:
-    return any(each.engine.has_sequences for each in entry.served.values())
+    return any(each.kind.has_sequences for each in entry.served.values())

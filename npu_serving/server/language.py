@@ -33,7 +33,7 @@ class _One(ModelRegistry):
 
 class OneLanguageModel(Workload):
     def __init__(self, plan: LanguagePlan, aliases: Mapping[str, str]) -> None:
-        self._engine = LanguageKind(plan)
+        self._kind = LanguageKind(plan)
         self.registry = self._one = _One(plan.name)
         self.registry.aliases = aliases
 
@@ -43,17 +43,17 @@ class OneLanguageModel(Workload):
 
     @property
     def is_ready(self) -> bool:
-        return self._engine.is_ready
+        return self._kind.is_ready
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
         Chooser(self.registry, admission, None).add_to(routes)
 
     async def load(self) -> None:
-        await self._engine.load()
-        self._one.loaded = [ServedModel(1, self._engine)]
+        await self._kind.load()
+        self._one.loaded = [ServedModel(1, self._kind)]
 
     async def unload(self) -> None:
-        await self._engine.unload()
+        await self._kind.unload()
 
     def model_statuses(self) -> list[Document]:
         return list(map(served_status, self._one.loaded))

@@ -66,7 +66,7 @@ def _family(
 
 
 def _counters(models: _Labelled) -> Iterator[Family]:
-    stats = [(labels, served.statistics) for labels, served in models]
+    stats = [(labels, served.stats) for labels, served in models]
     successes = [(labels, each.phases["success"].count) for labels, each in stats]
     failures = [
         (tuple(sorted([*labels, ("reason", reason)])), each.failures[reason])
@@ -84,13 +84,13 @@ def _counters(models: _Labelled) -> Iterator[Family]:
         yield _family(
             f"nv_inference_{name}_duration_us", f"Time of {name}, over all requests", times
         )
-    waiting = [(labels, served.engine.queued) for labels, served in models]
+    waiting = [(labels, served.kind.queued) for labels, served in models]
     yield _family("nv_inference_pending_request_count", "Requests waiting", waiting, "gauge")
 
 
 def _cache(models: _Labelled) -> Iterator[Family]:
     for one, many in (("hit", "hits"), ("miss", "misses")):
-        times = [(labels, served.statistics.phases[f"cache_{one}"]) for labels, served in models]
+        times = [(labels, served.stats.phases[f"cache_{one}"]) for labels, served in models]
         yield _family(
             f"nv_cache_num_{many}_per_model",
             f"Cache {many}",
@@ -104,7 +104,7 @@ def _summaries(models: _Labelled) -> Iterator[Family]:
     for name, phase in _TIMED.items():
         samples: list[Sample] = []
         for labels, served in models:
-            times = served.statistics.phases[phase]
+            times = served.stats.phases[phase]
             samples += [("_count", labels, times.count), ("_sum", labels, _microseconds(times))]
             values = np.quantile(list(times.recent) or [np.nan], _QUANTILES) * 1e6
             samples += [
@@ -120,7 +120,7 @@ def _first_replies(models: _Labelled) -> Family:
     samples: list[Sample] = []
     for labels, served in models:
         if served.contract.is_decoupled:
-            stats, bounds = served.statistics, FIRST_REPLY_BOUNDS_MS
+            stats, bounds = served.stats, FIRST_REPLY_BOUNDS_MS
             counts = [stats.first_replies[index] for index in range(len(bounds) + 1)]
             samples += histogram(labels, bounds, counts, stats.first_reply_seconds * 1e3)
     return Family(

@@ -31,7 +31,7 @@ class Repository(Workload):
 
     @property
     def models(self) -> list[DeployedModel]:
-        return [model for served in self._store.served() for model in served.engine.models]
+        return [model for served in self._store.served() for model in served.kind.models]
 
     @property
     def is_ready(self) -> bool:
@@ -43,8 +43,8 @@ class Repository(Workload):
             return True
         if any(entry.failed_at_start for entry in self._store.entries.values()):
             return False
-        engines = (each.engine for each in self._store.served())
-        return all(each.is_ready for each in engines if not isinstance(each, EnsembleKind))
+        kinds = (each.kind for each in self._store.served())
+        return all(each.is_ready for each in kinds if not isinstance(each, EnsembleKind))
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
         Chooser(self.registry, admission, self._default_model).add_to(routes)

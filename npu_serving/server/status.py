@@ -43,7 +43,7 @@ def model_status(model: DeployedModel) -> Document:
 
 
 def _why_not_batch(served: ServedModel) -> str | None:
-    main = next((model.main for model in served.engine.models), None)
+    main = next((model.main for model in served.kind.models), None)
     if served.config.WhichOneof("choice") is None:
         return (main and main.build.why_not_batch) or "its config names no batching scheduler"
     is_apart = main and main.mixes_rows and served.config.HasField("dynamic_batching")
@@ -51,7 +51,7 @@ def _why_not_batch(served: ServedModel) -> str | None:
 
 
 def served_status(served: ServedModel) -> Document:
-    parts, stats = list(map(model_status, served.engine.models)), served.statistics
+    parts, stats = list(map(model_status, served.kind.models)), served.stats
     whole: Document = {
         "precision": None,
         "split": None,
@@ -64,17 +64,17 @@ def served_status(served: ServedModel) -> Document:
         **(parts[0] if parts else {}),
         "name": served.name,
         "version": served.version,
-        "ready": served.engine.is_ready,
+        "ready": served.kind.is_ready,
         "devices": list(dict.fromkeys(device for part in parts for device in part["devices"])),
         "fallback": next(filter(None, (part["fallback"] for part in parts)), None),
         "max_batch_size": served.config.max_batch_size,
         "unbatched_because": _why_not_batch(served),
-        "queued": served.engine.queued,
+        "queued": served.kind.queued,
         "misfits": [misfit for part in parts for misfit in part["misfits"]],
     }
     if steps := served.config.ensemble_scheduling.step:
         whole["wiring"] = list(map(_mapping_of, steps))
-    return whole | {"requests": stats.phases["success"].count} | served.engine.status()
+    return whole | {"requests": stats.phases["success"].count} | served.kind.status()
 
 
 def _mapping_of(step: Config) -> Document:

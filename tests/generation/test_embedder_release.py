@@ -29,7 +29,7 @@ def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
         )
         service = OpenAiService(store, None)
         await store.bring("m")
-        model = weakref.ref(store.find("m").engine.models[0])
+        model = weakref.ref(store.find("m").kind.models[0])
         call = SimpleNamespace(gone=False, respond=replies.append)
         await service._embed(call, {"model": "m", "input": "a"}, math.inf)
         await store.unload("m", False)

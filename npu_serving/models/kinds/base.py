@@ -28,14 +28,14 @@ class ModelKind(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
         """Complete once the engine has loaded."""
-        self.statistics = Statistics()
+        self.stats = Statistics()
 
     @abstractmethod
     def submit(self, request: Request) -> None:
         """The request has passed the contract, and has its layout."""
 
     def count_batches_in(self, traffic: Traffic) -> None:
-        self.statistics.traffic = traffic
+        self.stats.traffic = traffic
 
     def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         """As `Joinable.room_for`."""

@@ -85,6 +85,6 @@ class DirectKind(ModelKind):
 
     def _count_runs(self, stats: RunStats) -> None:
         def observe(batch: Sequence[Request], started: float, ended: float) -> None:
-            self.statistics.ran(batch, started, 0, ended - started, 0)
+            self.stats.ran(batch, started, 0, ended - started, 0)
 
         stats.observe = observe

@@ -140,7 +140,7 @@ class EnsembleKind(ModelKind):
             message = f"the steps of ensemble {self.config.name!r} gave none of its outputs"
             outcome = ServingError(Cause.ENGINE, message)
         if not isinstance(outcome, ServingError):
-            self.statistics.ran([request], started, 0, time.monotonic() - started, 0)
+            self.stats.ran([request], started, 0, time.monotonic() - started, 0)
         request.finish(outcome)
 
     def _for_caller(self, outcome: Outcome) -> Tensors | ServingError:

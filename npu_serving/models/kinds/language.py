@@ -116,7 +116,7 @@ class LanguageKind(ModelKind):
                 return
             unsent.append(piece.text)
             if piece.finish_reason:
-                self.statistics.ran([request], started, 0, time.monotonic() - started, 0)
+                self.stats.ran([request], started, 0, time.monotonic() - started, 0)
                 request.finish(_outputs(unsent))
             elif streams and request.on_reply and piece.text:
                 request.on_reply(_outputs(unsent))

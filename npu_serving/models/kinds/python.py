@@ -127,7 +127,7 @@ class PythonKind(ScheduledKind):
                     order.name, new_worker, snapshot, self._script, order.files, order.folder
                 )
                 kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
-                self._instances.append(_Instance(seat, name, kind, device, self.statistics))
+                self._instances.append(_Instance(seat, name, kind, device, self.stats))
 
     async def _complete(self) -> None:
         if completed := await self._instances[0].seat.complete(

@@ -86,7 +86,7 @@ class TensorKind(ScheduledKind):
             TensorRunner,
             joining=Joining(self.config),
             mapping=mapping,
-            statistics=self.statistics,
+            statistics=self.stats,
             may_run_apart=self._asks_for_batches,
         )
         self._seats = [

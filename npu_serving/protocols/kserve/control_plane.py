@@ -60,7 +60,7 @@ class ControlPlane:
             chosen = [found] if version else list(self.registry.versions(name).values())
         return {
             "model_stats": [
-                {"name": each.name, "version": each.version, **each.statistics.as_document()}
+                {"name": each.name, "version": each.version, **each.stats.as_document()}
                 for each in chosen
             ]
         }

@@ -78,7 +78,7 @@ class Exchange(ABC):
         self.plane.registry.open(name, version, partial(self._submit, ask), self._finish)
 
     def _refuse(self, error: Exception) -> None:
-        self.served.statistics.failed((refusal := for_caller(error)).cause, 0)
+        self.served.stats.failed((refusal := for_caller(error)).cause, 0)
         self._finish(refusal)
 
     def _submit(self, ask: InferRequest, served: ServedModel) -> None:

@@ -35,7 +35,7 @@ class Embedder:
         """It reads files, and so runs beside the loop. Whoever asks it holds `served`."""
         self._served: ServedModel = weakref.proxy(served)
         takes, start = served.contract.inputs, f"model {served.name!r} gives no embeddings"
-        files = next((model.plan.spec.text_files for model in served.engine.models), None)
+        files = next((model.plan.spec.text_files for model in served.kind.models), None)
         if not (files and {"input_ids", "attention_mask"} <= takes.keys() <= _TAKES):
             raise refusal(
                 "model",

@@ -92,7 +92,7 @@ class OpenAiService:
         self, is_chat: bool, call: HttpCall, document: Document, deadline: float
     ) -> None:
         name, served, adapter = await self._open(document)
-        if (model := served.engine.language) is None:
+        if (model := served.kind.language) is None:
             raise refusal("model", f"model {name!r} does not generate text")
         with served.visited():
             asked = read_completion(document, is_chat)
@@ -158,8 +158,8 @@ class OpenAiService:
         adapters = {
             adapter: (served.name, adapter)
             for served in registry.served()
-            if served.engine.language
-            for adapter in served.engine.language.adapters
+            if served.kind.language
+            for adapter in served.kind.language.adapters
         }
         own: dict[str, tuple[str, str | None]] = {name: (name, None) for name in models}
         return own | {name: each for name, each in adapters.items() if name not in own}
