@@ -114,7 +114,7 @@ class Request:
     """How many callers' requests it carries, joined; 0 for one caller's own. A convoy starts at
     once. If it fails, each is sent again alone, so it does not count as a failure."""
     counted_by: object = None
-    """The `Traffic` that last took in this request, or the one that it is a step of."""
+    """The `ModelStats` that last took in this request, or the one that it is a step of."""
     counted_at: float = 0.0
 
     def derive(self, inputs: Tensors, finish: Callable[[Outcome], None]) -> "Request":

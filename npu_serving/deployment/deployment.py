@@ -22,7 +22,7 @@ from npu_serving.runtime.runner import Loaded, Runner, RunnerState, as_serving_e
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.runtime.threads import ThreadRunner
 from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Deployment:
     loaded: Loaded
     layouts: Layouts
 
-    def __init__(self, plan: ModelPlan, route: Route, stats: RunStats) -> None:
+    def __init__(self, plan: ModelPlan, route: Route, stats: ModelStats) -> None:
         self.route = route
         self.runners: list[Runner] = []
         self.dispatcher = Dispatcher(plan.spec.name, plan.queue.max_queue_size, LoopClock(), stats)

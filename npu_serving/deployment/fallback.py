@@ -15,7 +15,7 @@ from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route
 from npu_serving.deployment.spread import spread
 from npu_serving.runtime.runner import as_serving_error
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class LoadResult:
 
 
 async def land(
-    plan: ModelPlan, routes: Sequence[Route], stats: RunStats, on_change: Callable[[], None]
+    plan: ModelPlan, routes: Sequence[Route], stats: ModelStats, on_change: Callable[[], None]
 ) -> LoadResult:
     landing = LoadResult()
     deployer = _Deployer(landing, stats, on_change)
@@ -73,7 +73,7 @@ class _Deployer:
     """Tries one route, with the cures that are worth a second try on it."""
 
     landing: LoadResult
-    stats: RunStats
+    stats: ModelStats
     on_change: Callable[[], None]
 
     async def deploy(self, plan: ModelPlan, route: Route, devices: dict[Device, int]) -> Deployment:

@@ -29,8 +29,7 @@ from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route, routes_for, wanted_kind
 from npu_serving.deployment.standby import Standby
 from npu_serving.scheduling.rows import Pieces
-from npu_serving.scheduling.stats import RunStats
-from npu_serving.scheduling.traffic import traffic_of
+from npu_serving.scheduling.stats import ModelStats, stats_of
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +38,10 @@ _DRAIN_POLL_SECONDS = 0.01
 
 
 class DeployedModel:
-    def __init__(self, plan: ModelPlan, stats: RunStats | None = None) -> None:
+    def __init__(self, plan: ModelPlan, stats: ModelStats | None = None) -> None:
         self.name = plan.spec.name
         self.plan = plan
-        self.stats = stats or RunStats()
-        if plan.joins_requests:
-            self.stats.traffic = traffic_of(self.name, plan.spec.version)
+        self.stats = stats or stats_of(self.name, plan.spec.version)
         self.on_change: Callable[[], None] = lambda: None
         """Called when a device comes or goes."""
         self.misfits: Counter[str] = Counter()
@@ -155,8 +152,8 @@ class DeployedModel:
             await in_background(self._snapshot.close)
 
     def submit(self, request: Request) -> None:
-        if self.stats.traffic:
-            self.stats.traffic.follow(request)
+        if self.plan.joins_requests:
+            self.stats.follow(request)
         main = self.main
         if main is None:
             request.finish(self._still_loading())

@@ -14,7 +14,7 @@ from npu_serving.deployment.fallback import LoadResult
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Standby:
         self._on_settled = on_settled
         self._loading: asyncio.Task[None] | None = None
         # With no runners, this only holds requests, to the usual bound and deadlines.
-        self.waiting = Dispatcher(self._name, plan.queue.max_queue_size, LoopClock(), RunStats())
+        self.waiting = Dispatcher(self._name, plan.queue.max_queue_size, LoopClock(), ModelStats())
 
     @property
     def is_possible(self) -> bool:

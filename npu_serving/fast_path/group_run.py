@@ -134,6 +134,4 @@ class GroupRun:
         return self._guide.encoder(self._model, time.monotonic() - self._started)
 
     def _count_successes(self, count: int) -> None:
-        stats = self._admission.stats
-        stats.succeeded += count
-        stats.microseconds += round((time.monotonic() - self._started) * 1e6) * count
+        self._admission.stats.succeed(time.monotonic() - self._started, count)

@@ -31,7 +31,7 @@ from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Event, GenerationJob
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
-from npu_serving.scheduling.traffic import SECONDS, Histogram, Traffic
+from npu_serving.scheduling.stats import Histogram, ModelStats
 
 Listener = Callable[[Piece | ServingError], None]
 """Called until a piece has a finish_reason, or with an error."""
@@ -73,7 +73,7 @@ class LanguageModel:
         self.counts: Counter[str] = Counter()
         self._open: dict[int, _Open] = {}
         self._keys = itertools.count()
-        self._traffic: Traffic | None = None
+        self._stats: ModelStats | None = None
         self._sweep_is_due = False
         self._quarantine = Quarantine(plan.queue.run_timeout)
         self._has_suspects = False
@@ -82,10 +82,10 @@ class LanguageModel:
     def open_requests(self) -> int:
         return len(self._open)
 
-    def count_in(self, traffic: Traffic) -> None:
+    def count_in(self, stats: ModelStats) -> None:
         """A batch is a step of the decoder, and its rows are the streams that get a token."""
-        traffic.first_token_seconds = traffic.first_token_seconds or Histogram(SECONDS)
-        self._traffic = traffic
+        stats.first_token_seconds = stats.first_token_seconds or Histogram()
+        self._stats = stats
 
     async def load(self) -> None:
         self._lander = await in_background(self._read)
@@ -257,8 +257,8 @@ class LanguageModel:
     def _take(self, events: list[Event]) -> None:
         now = time.monotonic()
         self.counts["steps"] += 1
-        if events and self._traffic:
-            self._traffic.batch_rows.add(len(events))
+        if events and self._stats:
+            self._stats.batch_rows.add(len(events))
         for event in events:
             if each := self._open.get(event.key):
                 self._pass_on(each, event, now)
@@ -288,8 +288,8 @@ class LanguageModel:
                 prompts=1, prompt_tokens=len(each.job.prompt), cached_tokens=event.reused
             )
             self.counts["first_token_microseconds"] += round((now - each.arrived) * 1e6)
-            if self._traffic and self._traffic.first_token_seconds:
-                self._traffic.first_token_seconds.add(now - each.arrived)
+            if self._stats and self._stats.first_token_seconds:
+                self._stats.first_token_seconds.add(now - each.arrived)
         self.counts["generated_tokens"] += 1
         text = "" if event.ending == "stop" else each.text.add(event.token)
         ending = "stop" if each.text.has_stopped else event.ending

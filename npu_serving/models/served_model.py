@@ -14,7 +14,6 @@ from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.scheduling.reply_cache import Replies
-from npu_serving.scheduling.traffic import traffic_of
 
 _Send = Callable[[Outcome], None]
 
@@ -45,8 +44,6 @@ class ServedModel(Joinable):
         self.version = str(version)
         self.kind = kind
         self.stats = kind.stats
-        self.traffic = traffic_of(self.name, self.version)
-        kind.count_batches_in(self.traffic)
         self.labels = labels or {}
         shapeless = [spec.name for spec in kind.graph.inputs if spec.shape is None]
         self.contract = Contract(self.config, kind.limits_rows, shapeless)
@@ -74,7 +71,7 @@ class ServedModel(Joinable):
         self.used_at = self.stats.last_at = request.queued_at = time.monotonic()
         self.in_flight += 1
         request.wanted = options.outputs or request.wanted
-        callers = self.traffic.enter(request, self.used_at)
+        callers = self.stats.enter(request, self.used_at)
         visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.convoy)
         request.finish = partial(self._finish, visit)
         try:
@@ -118,7 +115,7 @@ class ServedModel(Joinable):
         self.stats.last_at = time.monotonic()
         visit = _Visit(lambda outcome: None, (), self.stats.last_at, callers=1)
         self.in_flight += 1
-        self.traffic.in_flight += 1
+        self.stats.in_flight += 1
         try:
             yield
         except ServingError as error:
@@ -152,7 +149,7 @@ class ServedModel(Joinable):
     def _reply(self, visit: _Visit, send: _Send, outcome: Outcome) -> None:
         if not visit.has_replied:
             visit.has_replied = True
-            self.stats.first_reply(time.monotonic() - visit.arrived)
+            self.stats.first_reply_ms.add((time.monotonic() - visit.arrived) * 1e3)
         send(self._for_caller(visit, outcome))
 
     def _finish(self, visit: _Visit, outcome: Outcome) -> None:
@@ -173,14 +170,11 @@ class ServedModel(Joinable):
 
     def _count(self, visit: _Visit) -> None:
         self.in_flight -= 1
-        self.traffic.in_flight -= visit.callers
+        self.stats.in_flight -= visit.callers
         self.used_at = time.monotonic()
         seconds = self.used_at - visit.arrived
-        if not visit.failure:
-            self.stats.phases["success"].add(seconds, visit.convoy or 1)
-            self.traffic.request_seconds.add(seconds, visit.convoy or 1)
-        elif not visit.convoy:
-            self.stats.failed(visit.failure, seconds)
+        if not (visit.failure and visit.convoy):
+            self.stats.finish(seconds, visit.failure, visit.convoy or 1)
 
 
 def _for_paddle(

@@ -10,7 +10,7 @@ from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import STRING, Tensors, lod_key
 from npu_serving.scheduling.graph import Graph, GraphStep
-from npu_serving.scheduling.traffic import traffic_of
+from npu_serving.scheduling.stats import stats_of
 
 INPUTS, OUTPUTS = "inputs", "outputs"
 """The names of the first and the last value in a chain's graph."""
@@ -23,7 +23,7 @@ class Chain:
     def __init__(self, models: Sequence[Servable]) -> None:
         self.name = "+".join(model.name for model in models)
         self._models = models
-        self._traffic = traffic_of(self.name)
+        self._traffic = stats_of(self.name)
 
     @cached_property
     def signature(self) -> Signature:

@@ -10,7 +10,7 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.scheduling.batcher import Batcher, QueueDelay, is_wanted
 from npu_serving.scheduling.retries import prepare_retry
 from npu_serving.scheduling.rows import has_rows, share_out
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 
 SWEEP_SECONDS = 0.1
 TIMER_SLACK_SECONDS = 0.001  # uvloop's timers round to this, and so can fire early.
@@ -41,7 +41,7 @@ class Runner(Protocol):
 
 class Dispatcher:
     def __init__(
-        self, name: str, capacity: int, clock: Clock, stats: RunStats, kind: str = "model"
+        self, name: str, capacity: int, clock: Clock, stats: ModelStats, kind: str = "model"
     ) -> None:
         self.queue = Batcher(capacity)
         self.runners: Sequence[Runner] = ()
@@ -149,13 +149,7 @@ class Dispatcher:
             self.on_rows_mismatch()
             self._retry_or_fail(batch, ServingError(Cause.ENGINE, "the rows do not match"))
             return
-        self._stats.batches[runner.label] += 1
-        self._stats.requests += sum([each.convoy or 1 for each in batch])
-        self._stats.seconds += (now := self._clock.now()) - started
-        if self._stats.traffic:
-            self._stats.traffic.ran(batch[0], rows, started)
-        if self._stats.observe:
-            self._stats.observe(batch, started, now)
+        self._stats.record_batch(batch, started, self._clock.now() - started, runner.label)
         if self.on_sample:
             self.on_sample(batch, outcome)
         if isinstance(outcome, list):

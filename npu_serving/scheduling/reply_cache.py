@@ -9,7 +9,7 @@ from npu_serving.core.request import Outcome, Request, Servable, with_parameters
 from npu_serving.core.spec import Signature
 from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import STRING, Tensors
-from npu_serving.scheduling.traffic import traffic_of
+from npu_serving.scheduling.stats import stats_of
 
 _BOOKKEEPING_BYTES = 256
 
@@ -55,7 +55,7 @@ class ReplyCache:
         self.name = model.name
         self._model = model
         self._replies = replies
-        self._traffic = traffic_of(self.name)
+        self._traffic = stats_of(self.name)
 
     @property
     def signature(self) -> Signature:

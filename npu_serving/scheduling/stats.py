@@ -1,36 +1,204 @@
-"""Plain counters, cheap to add to, that `/metrics` and `/status` read."""
+"""Counts requests and batches. Adding is cheap; `/metrics`, `/status` and `/stats` only read."""
 
-from collections import Counter
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from weakref import WeakValueDictionary
 
-from npu_serving.core.errors import Cause
-from npu_serving.core.request import Request
-from npu_serving.scheduling.traffic import Traffic
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.request import Outcome, Request
+
+COMPUTE = ("compute_input", "compute_infer", "compute_output")
+REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
+_PHASES = ("success", "fail", "queue", *COMPUTE, "cache_hit", "cache_miss")
+_REASON_OF = {
+    **dict.fromkeys([Cause.OVERLOADED, Cause.UNAVAILABLE, Cause.DEADLINE], "REJECTED"),
+    **dict.fromkeys([Cause.ENGINE, Cause.CRASH, Cause.DEVICE, Cause.INTERNAL], "BACKEND"),
+    Cause.CANCELLED: "CANCELED",
+}
+_SECONDS = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300),
+)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_FIRST_REPLY_MS = (100, 500, 2000, 5000)
+_RECENT = 512
+
+ITS_MAKER = object()
+"""The `counted_by` of a request that a model or an op makes, in its work for another."""
+
+
+class Histogram:
+    """Counts values by the first bound that each does not exceed."""
+
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        """The last is for values above every bound."""
+        self.total = 0.0
+
+    def add(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
 
 
 @dataclass(slots=True)
-class RunStats:
-    """What one model's engines have done."""
+class Duration:
+    """Holds a count, its total time, and the latest samples."""
 
-    batches: Counter[str] = field(default_factory=Counter)
-    """By device."""
-    requests: int = 0
+    count: int = 0
     seconds: float = 0.0
-    retried: int = 0
-    answered_in_fp32: int = 0
-    """Requests with values that fp16 cannot hold."""
-    observe: Callable[[Sequence[Request], float, float], None] | None = None
-    """Told of each batch that succeeds, with its start and its end."""
-    traffic: Traffic | None = None
-    """None where the batches are formed, and so counted, further up."""
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+
+    def add(self, seconds: float, times: int = 1) -> None:
+        self.count += times
+        self.seconds += seconds * times
+        self.recent.append(seconds)
+
+
+class ModelStats:
+    """Counts all that one version of a model has done, whichever protocol called it."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        """Steps of other requests are left out, so that a sum over models counts callers."""
+        self.last_at = 0.0
+        """When the last request came, on the clock of `time.monotonic`."""
+        self.phases = {name: Duration() for name in _PHASES}
+        """By Triton's names. Each counts requests."""
+        self.failures: Counter[str] = Counter()
+        """By REASONS."""
+        self.by_size: defaultdict[int, list[float]] = defaultdict(lambda: [0, 0.0, 0.0, 0.0])
+        """For each number of rows: the count of batches, then their seconds in each of COMPUTE."""
+        self.runs: Counter[str] = Counter()
+        """Runs of an engine, by device."""
+        self.run_seconds = 0.0
+        self.retried = 0
+        self.answered_in_fp32 = 0
+        """Requests with values that fp16 cannot hold."""
+        self.request_seconds = Histogram()
+        """Of the requests that succeeded."""
+        self.batch_rows = Histogram(_ROWS)
+        self.queue_seconds = Histogram()
+        """Of each batch's first request."""
+        self.first_reply_ms = Histogram(_FIRST_REPLY_MS)
+        """Of a decoupled model."""
+        self.first_token_seconds: Histogram | None = None
+        """Of a language model."""
+
+    @property
+    def requests_run(self) -> int:
+        return self.phases["success"].count - self.phases["cache_hit"].count
+
+    @property
+    def batches(self) -> int:
+        return sum(int(each[0]) for each in self.by_size.values())
+
+    @property
+    def rows(self) -> int:
+        return sum(rows * int(each[0]) for rows, each in self.by_size.items())
+
+    def finish(self, seconds: float, failure: Cause | None = None, requests: int = 1) -> None:
+        """Counts the end of a request, or of a group. Nothing else counts successes or failures."""
+        if failure is None:
+            self.phases["success"].add(seconds, requests)
+            self.request_seconds.add(seconds, requests)
+        else:
+            self.phases["fail"].add(seconds, requests)
+            self.failures[_REASON_OF.get(failure, "OTHER")] += requests
+
+    def record_batch(
+        self,
+        batch: Sequence[Request],
+        started: float,
+        seconds: float,
+        device: str = "",
+        input_seconds: float = 0.0,
+        output_seconds: float = 0.0,
+    ) -> None:
+        """Counts a batch that succeeded, and with a `device`, one run of an engine there.
+
+        Requests that no caller sent, such as filler rows and warm-ups, add no rows.
+        """
+        if device:
+            self.runs[device] += 1
+            self.run_seconds += seconds
+        rows, requests, queue = 0, 0, self.phases["queue"]
+        for request in batch:
+            if request.counted_at:
+                waited, count = started - request.counted_at, request.convoy or 1
+                if not requests:
+                    self.queue_seconds.add(waited)
+                queue.add(waited, count)
+                rows += request.layout.rows
+                requests += count
+        if requests:
+            self.batch_rows.add(rows)
+            self.record_compute(rows, requests, input_seconds, seconds, output_seconds)
+
+    def record_compute(
+        self, rows: int, requests: int, before: float, during: float, after: float
+    ) -> None:
+        """Counts one of Triton's executions, with its seconds in each of COMPUTE."""
+        phases, totals = self.phases, self.by_size[rows]
+        phases["compute_input"].add(before, requests)
+        phases["compute_infer"].add(during, requests)
+        phases["compute_output"].add(after, requests)
+        totals[0] += 1
+        totals[1] += before
+        totals[2] += during
+        totals[3] += after
+
+    def follow(self, request: Request) -> None:
+        """Counts it until it is finished: once, however often it or its pieces come by."""
+        if request.counted_by is not self:
+            now = time.monotonic()
+            callers = self.enter(request, now)
+            request.finish = partial(self._end, request.finish, callers, request.convoy, now)
+
+    def enter(self, request: Request, now: float) -> int:
+        """For an owner that sees the end itself. Gives what it must take off `in_flight` then."""
+        callers = 0 if request.counted_by else request.convoy or 1
+        self.in_flight += callers
+        request.counted_by, request.counted_at = self, now
+        return callers
+
+    def _end(
+        self,
+        finish: Callable[[Outcome], None],
+        callers: int,
+        group: int,
+        arrived: float,
+        outcome: Outcome,
+    ) -> None:
+        self.in_flight -= callers
+        if not isinstance(outcome, ServingError):
+            self.finish(time.monotonic() - arrived, None, group or 1)
+        finish(outcome)
+
+
+_in_use: WeakValueDictionary[tuple[str, str], ModelStats] = WeakValueDictionary()
+
+
+def stats_of(model: str, version: str = "1") -> ModelStats:
+    """One for all who serve under a name: every way in to a model, and both copies in a reload."""
+    return _in_use.setdefault((model, version), ModelStats())
 
 
 @dataclass(slots=True)
 class CallStats:
-    """How the calls at one door have ended."""
+    """Counts how the whole server's inference calls have ended, for the `pd_*` metrics."""
 
     succeeded: int = 0
     microseconds: int = 0
     """Spent on those that succeeded."""
     failed: Counter[Cause] = field(default_factory=Counter)
+
+    def succeed(self, seconds: float, calls: int = 1) -> None:
+        self.succeeded += calls
+        self.microseconds += round(seconds * 1e6) * calls

@@ -10,8 +10,7 @@ from npu_serving.core import dropped_lines
 from npu_serving.core.errors import Cause
 from npu_serving.models.custom_metrics import histogram
 from npu_serving.runtime.runner import ERRORS_BY_DEVICE
-from npu_serving.scheduling.stats import CallStats
-from npu_serving.scheduling.traffic import Traffic
+from npu_serving.scheduling.stats import CallStats, ModelStats
 from npu_serving.server.status import Document
 from npu_serving.server.workload import Samples, Workload
 from npu_serving.transport.refusals import REFUSALS
@@ -24,7 +23,7 @@ def render(workload: Workload, devices: Sequence[Document], calls: CallStats) ->
         *_stock_metrics(workload, calls),
         *_call_metrics(calls),
         *_model_metrics(workload.model_statuses()),
-        *_traffic_metrics(workload.traffic()),
+        *_traffic_metrics(workload.stats()),
         *_token_metrics(workload.model_statuses()),
         *(family(*each) for each in workload.metrics()),
         *_device_metrics(devices),
@@ -104,8 +103,9 @@ def _model_metrics(models: Sequence[Document]) -> Iterator[Metric]:
     yield family("npu_serving_batches_total", "Batches run, by device", batches)
 
 
-def _traffic_metrics(traffic: Sequence[Traffic]) -> Iterator[Metric]:
-    in_flight = [(each.labels, each.in_flight) for each in traffic]
+def _traffic_metrics(models: Sequence[tuple[str, str, ModelStats]]) -> Iterator[Metric]:
+    labelled = [({"model": name, "version": version}, stats) for name, version, stats in models]
+    in_flight = [(labels, stats.in_flight) for labels, stats in labelled]
     yield family("npu_serving_requests_in_flight", "Callers' requests, not yet answered", in_flight)
     for name, meaning, attribute in [
         ("request_seconds", "Time to a successful answer", "request_seconds"),
@@ -114,9 +114,9 @@ def _traffic_metrics(traffic: Sequence[Traffic]) -> Iterator[Metric]:
         ("time_to_first_token_seconds", "Time to a first token", "first_token_seconds"),
     ]:
         metric = Metric(f"npu_serving_{name}", meaning, "histogram")
-        for each in traffic:
-            if seen := getattr(each, attribute):
-                samples = histogram((*each.labels.items(),), seen.bounds, seen.counts, seen.total)
+        for own, stats in labelled:
+            if seen := getattr(stats, attribute):
+                samples = histogram((*own.items(),), seen.bounds, seen.counts, seen.total)
                 for suffix, labels, value in samples:
                     metric.add_sample(metric.name + suffix, dict(labels), value)
         yield metric

@@ -10,7 +10,7 @@ import numpy as np
 from npu_serving.models.custom_metrics import Family, Labels, Sample, histogram
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
-from npu_serving.models.statistics import COMPUTE, FIRST_REPLY_BOUNDS_MS, REASONS, Duration
+from npu_serving.scheduling.stats import COMPUTE, REASONS, Duration
 from npu_serving.server.status import Document
 
 _TIMED = {"request": "success", "queue": "queue", **{name: name for name in COMPUTE}}
@@ -120,9 +120,8 @@ def _first_replies(models: _Labelled) -> Family:
     samples: list[Sample] = []
     for labels, served in models:
         if served.contract.is_decoupled:
-            stats, bounds = served.stats, FIRST_REPLY_BOUNDS_MS
-            counts = [stats.first_replies[index] for index in range(len(bounds) + 1)]
-            samples += histogram(labels, bounds, counts, stats.first_reply_seconds * 1e3)
+            seen = served.stats.first_reply_ms
+            samples += histogram(labels, seen.bounds, seen.counts, seen.total)
     return Family(
         "nv_inference_first_response_histogram_ms", "Time to a first reply", "histogram", samples
     )

@@ -32,9 +32,9 @@ def model_status(model: DeployedModel) -> Document:
         "max_batch_size": serving and (1 if serving.why_not_batch else serving.layouts.max_rows),
         "unbatched_because": serving and serving.why_not_batch,
         "queued": model.queued,
-        "requests": model.stats.requests,
-        "batches": dict(model.stats.batches),
-        "run_seconds": model.stats.seconds,
+        "requests": model.stats.requests_run,
+        "batches": dict(model.stats.runs),
+        "run_seconds": model.stats.run_seconds,
         "retries": model.stats.retried,
         "misfits": [
             {"requests": count, "covered_by": gear} for gear, count in model.misfits.most_common()
@@ -74,7 +74,7 @@ def served_status(served: ServedModel) -> Document:
     }
     if steps := served.config.ensemble_scheduling.step:
         whole["wiring"] = list(map(_mapping_of, steps))
-    return whole | {"requests": stats.phases["success"].count} | served.kind.status()
+    return whole | {"requests": stats.requests_run} | served.kind.status()
 
 
 def _mapping_of(step: Config) -> Document:

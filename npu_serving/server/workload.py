@@ -8,7 +8,7 @@ from typing import Any
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.scheduling.admission import Admission
-from npu_serving.scheduling.traffic import Traffic
+from npu_serving.scheduling.stats import ModelStats
 from npu_serving.server.status import Document, model_status
 from npu_serving.transport.routes import Routes
 
@@ -43,11 +43,9 @@ class Workload(ABC):
     def model_statuses(self) -> list[Document]:
         return list(map(model_status, self.models))
 
-    def traffic(self) -> list[Traffic]:
-        """Of all that it serves."""
-        served = [each.traffic for each in self.registry.served()]
-        own = [model.stats.traffic for model in self.models if model.stats.traffic]
-        return list(dict.fromkeys([*own, *served]))
+    def stats(self) -> list[tuple[str, str, ModelStats]]:
+        """Returns the name, version and statistics of all that it serves."""
+        return [(each.name, each.version, each.stats) for each in self.registry.served()]
 
     def status(self) -> dict[str, Any]:
         """Further keys for `/status`."""

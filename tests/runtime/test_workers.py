@@ -17,7 +17,7 @@ from npu_serving.deployment.deployment import LoopClock
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 from npu_serving.server.metrics import _device_metrics
 from npu_serving.server.status import device_statuses
 from tests.runtime import engine
@@ -26,7 +26,7 @@ from tests.runtime import engine
 @asynccontextmanager
 async def negator(starts, run_timeout=60):
     runner = SupervisedRunner(Build(partial(engine.Negator, starts), True), CPU, 2, run_timeout)
-    dispatcher = Dispatcher("negator", 100, LoopClock(), RunStats())
+    dispatcher = Dispatcher("negator", 100, LoopClock(), ModelStats())
     dispatcher.runners = [runner]
     dispatcher.on_failure = partial(log_failed_batch, "negator")
 

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.scheduling.batcher import QueueDelay
 from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 from tests.scheduling.parts import HandClock, HandRunner, outcome_of, request
 
 
 def dispatching(*requests, runners=None, capacity=100):
     clock = HandClock()
-    dispatcher = Dispatcher("m", capacity, clock, RunStats())
+    dispatcher = Dispatcher("m", capacity, clock, ModelStats())
     dispatcher.runners = runners or [HandRunner()]
     for each in requests:
         dispatcher.submit(each)

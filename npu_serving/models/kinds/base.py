@@ -9,8 +9,7 @@ from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import Config
-from npu_serving.models.statistics import Statistics
-from npu_serving.scheduling.traffic import Traffic
+from npu_serving.scheduling.stats import ModelStats, stats_of
 
 if TYPE_CHECKING:
     from npu_serving.generation.model import LanguageModel
@@ -28,14 +27,15 @@ class ModelKind(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
         """Complete once the engine has loaded."""
-        self.stats = Statistics()
+        self.stats = (
+            stats_of(config.name)
+            if config.platform == "ensemble" and not config.HasField("ensemble_scheduling")
+            else ModelStats()
+        )
 
     @abstractmethod
     def submit(self, request: Request) -> None:
         """The request has passed the contract, and has its layout."""
-
-    def count_batches_in(self, traffic: Traffic) -> None:
-        self.stats.traffic = traffic
 
     def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         """As `Joinable.room_for`."""

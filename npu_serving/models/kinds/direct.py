@@ -12,8 +12,6 @@ from npu_serving.formats.triton.schema import new_config
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.models.kinds.tensor_mapping import TensorMapping
-from npu_serving.scheduling.stats import RunStats
-from npu_serving.scheduling.traffic import Traffic
 
 _NAMES = {
     Format.ONNX: {"platform": "onnxruntime_onnx", "backend": "onnxruntime"},
@@ -37,7 +35,7 @@ class DirectKind(ModelKind):
             self.models = [model]
             self.config = new_config(name=model.name, **_NAMES[form])
             self._show_batching(model)
-            self._count_runs(model.stats)
+            self.stats = model.stats
         if any(spec.dtype.kind == "c" for spec in self.graph.inputs + self.graph.outputs):
             raise ServingError(Cause.UNSUPPORTED, "KServe v2 has no complex types")
         complete_tensors(self.config, self.graph)
@@ -65,9 +63,6 @@ class DirectKind(ModelKind):
         run.wanted = self._mapping.graphs_outputs(request.wanted)
         self._model.submit(run)
 
-    def count_batches_in(self, traffic: Traffic) -> None:
-        """The model's own queue does, for Paddle Serving's callers too."""
-
     def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
         if not self.models:
             return None
@@ -82,9 +77,3 @@ class DirectKind(ModelKind):
         if model.main and not model.main.why_not_batch and can_batch(self.config, self.graph):
             self.config.max_batch_size = model.main.layouts.max_rows
             self.config.dynamic_batching.preferred_batch_size.append(self.config.max_batch_size)
-
-    def _count_runs(self, stats: RunStats) -> None:
-        def observe(batch: Sequence[Request], started: float, ended: float) -> None:
-            self.stats.ran(batch, started, 0, ended - started, 0)
-
-        stats.observe = observe

@@ -140,7 +140,7 @@ class EnsembleKind(ModelKind):
             message = f"the steps of ensemble {self.config.name!r} gave none of its outputs"
             outcome = ServingError(Cause.ENGINE, message)
         if not isinstance(outcome, ServingError):
-            self.stats.ran([request], started, 0, time.monotonic() - started, 0)
+            self.stats.record_batch([request], started, time.monotonic() - started)
         request.finish(outcome)
 
     def _for_caller(self, outcome: Outcome) -> Tensors | ServingError:

@@ -18,7 +18,6 @@ from npu_serving.generation.parameters import checked
 from npu_serving.generation.text.stream import Piece
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.runtime.runner import as_serving_error
-from npu_serving.scheduling.traffic import Traffic
 
 _OPTIONAL = {
     "stream": "TYPE_BOOL",
@@ -80,10 +79,8 @@ class LanguageKind(ModelKind):
             },
         }
 
-    def count_batches_in(self, traffic: Traffic) -> None:
-        self.language.count_in(traffic)
-
     async def load(self) -> None:
+        self.language.count_in(self.stats)
         await self.language.load()
 
     async def unload(self) -> None:
@@ -116,12 +113,17 @@ class LanguageKind(ModelKind):
                 return
             unsent.append(piece.text)
             if piece.finish_reason:
-                self.stats.ran([request], started, 0, time.monotonic() - started, 0)
+                self._record(request.counted_at, started)
                 request.finish(_outputs(unsent))
             elif streams and request.on_reply and piece.text:
                 request.on_reply(_outputs(unsent))
 
         self.language.start(prepared, request.caller, request.deadline, listen)
+
+    def _record(self, arrived: float, started: float) -> None:
+        """To Triton a generation is one execution. Our own batches are the decoder's steps."""
+        self.stats.phases["queue"].add(started - arrived)
+        self.stats.record_compute(1, 1, 0, time.monotonic() - started, 0)
 
 
 def _read(request: Request) -> tuple[str, dict[str, Any]]:

@@ -24,15 +24,15 @@ from npu_serving.formats.triton.schema import word
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.scheduled import ScheduledKind
-from npu_serving.models.statistics import Statistics
 from npu_serving.runtime.python_runner import PythonRunner
 from npu_serving.runtime.python_worker import PythonWorker, Services
 from npu_serving.runtime.runner import RunnerState
+from npu_serving.scheduling.stats import ModelStats
 
 
 class _Instance:
     def __init__(
-        self, seat: PythonRunner, name: str, kind: str, device: Device, statistics: Statistics
+        self, seat: PythonRunner, name: str, kind: str, device: Device, statistics: ModelStats
     ) -> None:
         self.seat, self.name, self.kind, self.device = seat, name, kind, device
         self._statistics = statistics
@@ -58,7 +58,7 @@ class _Instance:
 
     def _ran(self, batch: list[Request], started: float, release: Callable[[], None]) -> None:
         self.busy_since = math.inf
-        self._statistics.ran(batch, started, 0, time.monotonic() - started, 0)
+        self._statistics.record_batch(batch, started, time.monotonic() - started)
         release()
 
 

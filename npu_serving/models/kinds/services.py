@@ -12,7 +12,7 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
-from npu_serving.scheduling.traffic import ITS_MAKER
+from npu_serving.scheduling.stats import ITS_MAKER
 
 log = logging.getLogger("npu_serving.python_models")
 

@@ -10,8 +10,8 @@ from npu_serving.core.tenants import WITHHELD, is_shared
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.models.kinds.joining import Joining
 from npu_serving.models.kinds.tensor_mapping import TensorMapping
-from npu_serving.models.statistics import Statistics
 from npu_serving.runtime.runner import as_serving_error
+from npu_serving.scheduling.stats import ModelStats
 
 _MAY_BE_ONES_FAULT = (Cause.ENGINE, Cause.INVALID_INPUT, Cause.CRASH)
 
@@ -22,7 +22,7 @@ class TensorRunner:
         model: DeployedModel,
         joining: Joining,
         mapping: TensorMapping,
-        statistics: Statistics,
+        statistics: ModelStats,
         may_run_apart: bool,
     ) -> None:
         """Requests `may_run_apart` unless their places in a batch matter, as in a sequence."""
@@ -75,7 +75,9 @@ class TensorRunner:
         except Exception as error:
             self._failed(batch, release, as_serving_error(error, Cause.ENGINE))
             return
-        self._statistics.ran(batch, started, joined - started, ran - joined, time.monotonic() - ran)
+        self._statistics.record_batch(
+            batch, started, ran - joined, "", joined - started, time.monotonic() - ran
+        )
         try:
             for request, share in zip(batch, shares, strict=True):
                 request.finish(share)

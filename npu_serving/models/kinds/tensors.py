@@ -28,7 +28,6 @@ from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.models.kinds.tensor_mapping import TensorMapping, inputs_of, outputs_of
 from npu_serving.models.kinds.tensor_runner import TensorRunner
 from npu_serving.models.kinds.tuning import tuned
-from npu_serving.scheduling.stats import RunStats
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,6 @@ class TensorKind(ScheduledKind):
         self._declares_rows = _declares_rows(self.config)
         self._keeps_own_state = bool(backend) and self.config.HasField("sequence_batching")
         self._seats: list[TensorRunner] = []
-        self._run_stats = RunStats()
 
     @property
     def is_ready(self) -> bool:
@@ -72,7 +70,7 @@ class TensorKind(ScheduledKind):
         await in_background(groups.complete_groups, self._order)
         spec = await in_background(self._read_spec)
         places = await in_background(self._placements)
-        self.models = [DeployedModel(self._plan(spec, place), self._run_stats) for place in places]
+        self.models = [DeployedModel(self._plan(spec, place), self.stats) for place in places]
         for model in self.models:
             await model.load()
         self.graph = self.models[0].signature

@@ -11,7 +11,7 @@ from npu_serving.core.request import Request
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import ModelRef
-from npu_serving.scheduling.traffic import ITS_MAKER
+from npu_serving.scheduling.stats import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.transport.connection import for_caller
 
@@ -54,12 +54,10 @@ class Desk:
 
     def count_own_run(self, number: int, rows: int, seconds: float) -> None:
         stats = self.models[number].stats
-        stats.batches["cpu"] += 1
-        stats.requests += 1
-        stats.seconds += seconds
-        if stats.traffic:
-            stats.traffic.request_seconds.add(seconds)
-            stats.traffic.batch_rows.add(rows)
+        stats.record_batch((), 0, seconds, "cpu")
+        stats.record_compute(rows, 1, 0, seconds, 0)
+        stats.batch_rows.add(rows)
+        stats.finish(seconds)
 
     async def _load(self, key: str, order: ModelRef) -> DeployedModel:
         try:

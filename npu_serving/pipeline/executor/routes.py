@@ -67,8 +67,7 @@ def add_json_service(
 
     def answer(call: HttpCall, journey: RequestContext, body: bytes | ServingError) -> None:
         if isinstance(body, bytes):
-            admission.stats.succeeded += 1
-            admission.stats.microseconds += int((admission.now() - journey.arrived) * 1e6)
+            admission.stats.succeed(admission.now() - journey.arrived)
             call.respond(body)
         else:
             admission.stats.failed[body.cause] += 1

@@ -16,7 +16,7 @@ from npu_serving.pipeline.executor.host import Host
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.plan import OpNode
 from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import RunStats
+from npu_serving.scheduling.stats import ModelStats
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Stage:
         self.hosts: list[Host] = []
         self._desk = desk
         self._stations: list[OpRunner] = []
-        self._dispatcher = Dispatcher(node.name, queue_size, LoopClock(), RunStats(), "op")
+        self._dispatcher = Dispatcher(node.name, queue_size, LoopClock(), ModelStats(), "op")
         self._dispatcher.runners = self._stations
 
     @property

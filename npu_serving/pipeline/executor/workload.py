@@ -29,8 +29,7 @@ from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineErr
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.graph import Graph, GraphStep
-from npu_serving.scheduling.stats import RunStats
-from npu_serving.scheduling.traffic import Traffic
+from npu_serving.scheduling.stats import ModelStats
 from npu_serving.server.workload import Samples, Workload
 from npu_serving.transport.routes import Routes
 
@@ -85,12 +84,12 @@ class RunningPipeline(Workload):
         self._gate: Dispatcher | None = None
         if len(nodes) > 1 or lanes.total() > plan.in_flight:  # Or else the lanes are the gate.
             self._gate = Dispatcher(
-                plan.name, plan.queue.max_queue_size, LoopClock(), RunStats(), "pipeline"
+                plan.name, plan.queue.max_queue_size, LoopClock(), ModelStats(), "pipeline"
             )
             self._gate.runners = [_Gate(plan.in_flight, self._graph.submit)]
         is_one_step = not self._gate and plan.attempts == 1
         self._enter = self._stages[nodes[0]].submit if is_one_step else self._attempt
-        self._traffic = Traffic(plan.name, "pipeline")
+        self._stats = ModelStats()
         self._data_ids = itertools.count()
         self._trace: TraceFile | None = None
         self._summaries: asyncio.Task[None] | None = None
@@ -160,8 +159,8 @@ class RunningPipeline(Workload):
         yield "npu_serving_pipeline_queue_length", "Requests waiting to enter", [({}, self._queued)]
         yield from reports.op_metrics(list(self._stages.values()))
 
-    def traffic(self) -> list[Traffic]:
-        return [*super().traffic(), self._traffic]
+    def stats(self) -> list[tuple[str, str, ModelStats]]:
+        return [*super().stats(), (self._plan.name, "pipeline", self._stats)]
 
     def outline(self) -> Iterable[str]:
         return [reports.op_outline(stage, self._desk) for stage in self._stages.values()]
@@ -182,7 +181,7 @@ class RunningPipeline(Workload):
         visits: Any = [] if profiles or self._trace else None
         journey = RequestContext(next(self._data_ids), log_id, caller, time.monotonic(), visits)
         inputs: dict[str, Any] = {MESSAGE: message}
-        self._traffic.in_flight += 1
+        self._stats.in_flight += 1
         self._enter(Request(inputs, journey, partial(self._end, journey, answer), deadline))
 
     def _attempt(self, whole: Request, attempt: int = 1) -> None:
@@ -209,13 +208,13 @@ class RunningPipeline(Workload):
 
     def _end(self, journey: RequestContext, answer: Answer, outcome: Outcome) -> None:
         journey.is_over = True
-        self._traffic.in_flight -= 1
+        self._stats.in_flight -= 1
         if self._trace:
             self._trace.add(journey)
         if isinstance(outcome, ServingError):
             answer(journey, _for_reply(outcome))
         else:
-            self._traffic.request_seconds.add(time.monotonic() - journey.arrived)
+            self._stats.finish(time.monotonic() - journey.arrived)
             answer(journey, *outcome.values())
 
 

@@ -1,5 +1,6 @@
 """What the server says of itself and its models, as documents that both transports can carry."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.stats import COMPUTE, ModelStats
 from npu_serving.transport.connection import for_caller
 
 Document = dict[str, Any]
@@ -60,7 +62,7 @@ class ControlPlane:
             chosen = [found] if version else list(self.registry.versions(name).values())
         return {
             "model_stats": [
-                {"name": each.name, "version": each.version, **each.stats.as_document()}
+                {"name": each.name, "version": each.version, **_statistics(each.stats)}
                 for each in chosen
             ]
         }
@@ -114,3 +116,21 @@ def unsupported(why: str) -> ServingError:
 
 def _described(spec: TensorSpec) -> Document:
     return {"name": spec.name, "datatype": name_of(spec.dtype), "shape": spec.shape}
+
+
+def _statistics(stats: ModelStats) -> Document:
+    def timed(count: float, seconds: float) -> Document:
+        return {"count": count, "ns": round(seconds * 1e9)}
+
+    last = stats.last_at and time.time() - (time.monotonic() - stats.last_at)
+    return {
+        "last_inference": round(last * 1e3),
+        "inference_count": stats.rows,
+        "execution_count": stats.batches,
+        "inference_stats": {name: timed(d.count, d.seconds) for name, d in stats.phases.items()},
+        "batch_stats": [
+            {"batch_size": size}
+            | {name: timed(count, each) for name, each in zip(COMPUTE, seconds, strict=True)}
+            for size, (count, *seconds) in sorted(stats.by_size.items())
+        ],
+    }

@@ -78,7 +78,7 @@ class Exchange(ABC):
         self.plane.registry.open(name, version, partial(self._submit, ask), self._finish)
 
     def _refuse(self, error: Exception) -> None:
-        self.served.stats.failed((refusal := for_caller(error)).cause, 0)
+        self.served.stats.finish(0, (refusal := for_caller(error)).cause)
         self._finish(refusal)
 
     def _submit(self, ask: InferRequest, served: ServedModel) -> None:
@@ -111,9 +111,7 @@ class Exchange(ABC):
     def _succeed(self, is_last: bool, encoded: Any) -> None:
         self.write(encoded, is_last)
         if is_last:
-            stats = self.plane.admission.stats
-            stats.succeeded += 1
-            stats.microseconds += round((time.monotonic() - self._arrived) * 1e6)
+            self.plane.admission.stats.succeed(time.monotonic() - self._arrived)
 
     def _fail(self, is_last: bool, error: Exception) -> None:
         self.write_error(refusal := for_caller(error), is_last)

@@ -80,8 +80,7 @@ class OpenAiService:
                 stats.failed[(refused := for_caller(error)).cause] += 1
                 fail(call, refused)
             else:
-                stats.succeeded += 1
-                stats.microseconds += round((time.monotonic() - arrived) * 1e6)
+                stats.succeed(time.monotonic() - arrived)
 
         def start(call: HttpCall) -> None:
             self._tasks.start(answer(call))

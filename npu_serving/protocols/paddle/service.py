@@ -156,9 +156,7 @@ class GeneralModelService:
 
     def _send(self, call: Call, form: Form, seconds: float, body: bytes) -> None:
         form.send(call, body)
-        stats = self._admission.stats
-        stats.succeeded += 1
-        stats.microseconds += round(seconds * 1e6)
+        self._admission.stats.succeed(seconds)
 
     def _fail(self, call: Call, error: Exception) -> None:
         self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1

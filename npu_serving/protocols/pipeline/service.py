@@ -84,8 +84,7 @@ class PipelineService:
         elif answer.err_no:
             stats.failed[Cause.ENGINE] += 1
         else:
-            stats.succeeded += 1
-            stats.microseconds += int((self._admission.now() - arrived) * 1e6)
+            stats.succeed(self._admission.now() - arrived)
         if isinstance(answer, PipelineError):
             answer = PipelineReply([], [], answer.err_no, answer.message)
         send(call, answer)
