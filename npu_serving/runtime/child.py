@@ -36,6 +36,9 @@ class WorkerProcess:
         self._ending: asyncio.Task[None] | None = None
         self.ended: asyncio.Future[ServingError] = self._loop.create_future()
         """Set to the reason, once every open run has been given it too."""
+        self.failed = self.ended
+        self.has_worked = False
+        """These two are for a `Supervisor`."""
 
     @property
     def is_alive(self) -> bool:

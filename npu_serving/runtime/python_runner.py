@@ -1,7 +1,5 @@
 """One instance of a Python model, which is started again if its process ends."""
 
-import asyncio
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,15 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from npu_serving.core.background import in_background
-from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request, why_unwanted
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.runtime.python_worker import PythonWorker
-from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import RunnerState
-
-log = logging.getLogger(__name__)
+from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 
 
 class PythonRunner:
@@ -30,20 +25,27 @@ class PythonRunner:
         *folders: Path,
     ) -> None:
         """`folders` are the version's and the model's."""
-        self.state = RunnerState.STARTING
-        self.fault: ServingError | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._model, self._snapshot = model, snapshot
         self._new_worker = new_worker
         self._script = self._originals = (script, *folders)
         self._worker = new_worker()
         self._arguments: dict[str, str] = {}
-        self._supervising: asyncio.Task[None] | None = None
-        self._has_run = False
-        self._quarantine = Quarantine(self._worker.run_timeout or 0)
+        timeout = self._worker.run_timeout or 0
+        self.supervisor = Supervisor(f"model {model!r}", self._start_again, run_timeout=timeout)
+        self.supervisor.on_change = self._changed
+        self._quarantine = self.supervisor.quarantine
         self._suspects: deque[Request] = deque()
         """Of a batch that ended the process. Each runs again alone, before any other batch."""
         self._release: Callable[[], None] | None = None
+
+    @property
+    def state(self) -> RunnerState:
+        return self.supervisor.state
+
+    @property
+    def fault(self) -> ServingError | None:
+        return self.supervisor.fault
 
     @property
     def is_up(self) -> bool:
@@ -51,8 +53,7 @@ class PythonRunner:
 
     @property
     def is_ready(self) -> bool:
-        """One that is restarting is worth waiting for."""
-        return self.state is not RunnerState.DOWN and self._worker.says_it_is_ready
+        return self.supervisor.is_ready and self._worker.says_it_is_ready
 
     async def read_script(self) -> None:
         await self._worker.start()
@@ -65,25 +66,21 @@ class PythonRunner:
     async def initialize(self, arguments: dict[str, str]) -> None:
         self._arguments = arguments
         await self._worker.order("initialize", arguments)
-        self.state = RunnerState.UP
-        self._supervising = asyncio.create_task(self._supervise())
+        self.supervisor.adopt(self._worker)
 
     def run(self, batch: list[Request], release: Callable[[], None]) -> None:
         self._release = release
         self._execute(batch)
 
     async def stop(self) -> None:
-        if self._supervising:
-            self._supervising.cancel()
-            await asyncio.wait([self._supervising])
-        await self._worker.finalize()
+        await self.supervisor.stop()
+        await self._worker.stop()  # The first may never have come up.
         self._fail_suspects(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
 
     def _execute(self, batch: list[Request]) -> None:
         if self._quarantine.culprits:
             batch = [each for each in batch if self._admits(each)]
         if batch:
-            self._has_run = True
             self._worker.execute(batch, partial(self._executed, batch))
         else:
             self._go_on()
@@ -130,38 +127,13 @@ class PythonRunner:
                 self._suspects.popleft().finish(error)
             self._go_on()
 
-    async def _supervise(self) -> None:
-        while True:
-            fault = await asyncio.shield(self._worker.ended)
-            log.warning("%s, and starts again", fault)
-            self._mark(RunnerState.STARTING, fault)
-            if not self._has_run:
-                await asyncio.sleep(1)  # It ends by itself, and might do so at once.
-            for delay in growing_delays(0.25, 30):
-                if await self._returns():
-                    break
-                await asyncio.sleep(delay)
-
-    async def _returns(self) -> bool:
-        self._worker, self._has_run = self._new_worker(), False
-        try:
+    async def _start_again(self) -> PythonWorker:
+        async with stopped_on_error(self._new_worker()) as self._worker:
             if await in_background(lambda: self._snapshot.changed):
                 await in_background(self._move_to_snapshot)
             await self.read_script()
             await self._worker.order("initialize", self._arguments)
-        except ServingError as error:
-            await self._worker.stop()
-            if self.state is not RunnerState.DOWN:
-                log.warning(
-                    "%s does not start, and will be tried again: %s", self._script[0], error
-                )
-            self._fail_suspects(ServingError(Cause.UNAVAILABLE, error.message))
-            self._mark(RunnerState.DOWN, error)
-            return False
-        self._mark(RunnerState.UP, None)
-        if self._suspects:
-            self._go_on()
-        return True
+        return self._worker
 
     def _move_to_snapshot(self) -> None:
         """A model runs from its own folder only while that holds the files that were loaded."""
@@ -169,9 +141,12 @@ class PythonRunner:
         self._script = tuple(map(self._snapshot.path_of, self._originals))
         self._arguments = {**self._arguments, "model_repository": str(self._script[-1])}
 
-    def _mark(self, state: RunnerState, fault: ServingError | None) -> None:
-        self.state, self.fault = state, fault
+    def _changed(self) -> None:
+        if self.fault and self.state is RunnerState.DOWN:
+            self._fail_suspects(ServingError(Cause.UNAVAILABLE, self.fault.message))
         self.on_change()
+        if self._suspects and self.is_up:
+            self._go_on()
 
 
 def _options_of(request: Request) -> str:

@@ -53,6 +53,7 @@ class PythonWorker(WorkerProcess):
         return await self._ask(self._channel, message)
 
     def execute(self, batch: list[Request], executed: Executed) -> None:
+        self.has_worked = True
         keys = [next(self._keys) for _ in batch]
         self._open.update(zip(keys, batch, strict=True))
         sent = [
@@ -71,15 +72,15 @@ class PythonWorker(WorkerProcess):
         if self.ended.done():
             self._channel.answer(self.ended.result())
 
-    async def finalize(self) -> None:
-        """While the line is still open, so that the model can log."""
+    async def stop(self) -> None:
+        """Calls `finalize` while the channel is still open, so that the model can log."""
         if self.is_alive and self._channel.transport and not self._channel.on_answer:
             finalizing = asyncio.ensure_future(self.order("finalize"))
             finalizing.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.wait([finalizing], timeout=CLEAN_EXIT_SECONDS)
         if self._channel.on_answer:
             self.kill(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
-        await self.stop()
+        await super().stop()
 
     def _take(self, message: tuple[Any, ...]) -> None:
         kind, *rest = message

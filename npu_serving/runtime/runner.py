@@ -57,11 +57,15 @@ class Runner(Protocol):
     label: str
     """The device, as `/status` names it."""
     instances: int
-    state: RunnerState
-    fault: str | None
-    """Why it is not up."""
     errors: int
     """Crashes, hangs and card failures so far."""
+
+    @property
+    def state(self) -> RunnerState: ...
+
+    @property
+    def fault(self) -> str | None:
+        """Why it is not up."""
 
     @property
     def free(self) -> int:

@@ -72,7 +72,7 @@ def test_a_restarted_python_model_has_the_code_and_files_that_were_loaded(tmp_pa
         script.with_name("factor").write_text("30")
         script.write_text("raise RuntimeError")
         next(each for each in server.descendants if each.pid == pid).kill()
-        server.wait_for(lambda: "starts again" in server.log)
+        server.wait_for(lambda: "is out of service" in server.log)
 
         factor, new_pid = client.run("m", feed)["y"][0]
         assert factor == 2 and new_pid != pid

@@ -79,15 +79,13 @@ class TestACrash:
         with refused(500, "exited with status 3"):
             sent[1].result()
 
-    @pytest.mark.parametrize(
-        ("model", "restart"), [("card", "is out of service"), ("python", "starts again")]
-    )
-    def test_that_is_repeated_costs_two_workers_and_then_none(self, client, model, restart):
+    @pytest.mark.parametrize("model", ["card", "python"])
+    def test_that_is_repeated_costs_two_workers_and_then_none(self, client, model):
         def crash(*fragments):
             with refused(500, *fragments):
                 client.run(model, {"x": np.float32([[POISON, 1, 2, 3]])})
 
-        before = client.server.log.count(restart)
+        before = client.server.log.count("is out of service")
         crash()
         crash()
         told = client.server.log.count("a run failed")
@@ -96,7 +94,7 @@ class TestACrash:
             good = [pool.submit(doubles, client, model, value) for value in range(4)]
 
         assert [each.result() for each in good + bad] == [True] * 4 + [None] * 4
-        assert client.server.log.count(restart) - before == 2
+        assert client.server.log.count("is out of service") - before == 2
         assert client.server.log.count("a run failed") == told
 
 

@@ -199,13 +199,13 @@ def test_a_model_may_complete_its_own_config(client):
 def test_a_failure_reaches_its_caller_once_and_the_next_request_is_served(
     client, mood, status, words
 ):
-    restarts = client.server.log.count("starts again")
+    restarts = client.server.log.count("is out of service")
 
     with refused(status, words):
         client.run("moody", {"x": row(mood)})
 
     assert client.run("moody", {"x": row(0)})["y"][0, 0] == 0
-    assert client.server.log.count("starts again") - restarts == (mood == 3)
+    assert client.server.log.count("is out of service") - restarts == (mood == 3)
 
 
 def test_a_model_calls_others_and_gets_their_errors_inside_the_response(client):
@@ -286,7 +286,7 @@ def test_a_sequence_does_not_go_on_in_a_process_that_has_lost_its_state(reposito
         client.run("m", {"x": row(1)}, sequence_id=1, sequence_start=True)
 
         server.descendants[0].kill()
-        server.wait_for(lambda: "starts again" in server.log)
+        server.wait_for(lambda: "is out of service" in server.log)
 
         with refused(400, "START flag"):
             client.run("m", {"x": row(1)}, sequence_id=1)

@@ -1,25 +1,17 @@
 """Starting front ends, dealing new connections out to them, and replacing one that dies."""
 
 import asyncio
-import logging
 import socket
-import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 
-from npu_serving.core.background import Tasks
-from npu_serving.core.backoff import growing_delays
-from npu_serving.core.errors import ServingError
 from npu_serving.runtime.child import WorkerProcess
+from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 from npu_serving.server.fronts.relayed import PLAIN, SECURE, WIND_DOWN, MainEnd
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.context import TransportConfig
 from npu_serving.transport.routes import Routes
-
-log = logging.getLogger(__name__)
-
-_STEADY_SECONDS = 30
 
 
 class _Front(WorkerProcess):
@@ -27,12 +19,12 @@ class _Front(WorkerProcess):
         super().__init__("a front end")
         self.link = MainEnd(routes, self._end)
         self._routes = routes
+        self._sockets, self._far_sockets = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._sockets.setblocking(False)
+        self.link.descriptors = (self._far_sockets.fileno(),)
 
     async def start(self, rules: TransportConfig, tls: TlsFiles | None) -> None:
-        self._sockets, far_sockets = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._sockets.setblocking(False)
-        with far_sockets:
-            self.link.descriptors = (far_sockets.fileno(),)
+        with self._far_sockets:
             await self._spawn("npu_serving.server.fronts.front_main", [self.link], {})
         self.link.relay((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
 
@@ -53,47 +45,35 @@ class _Front(WorkerProcess):
 class Fronts:
     def __init__(self, routes: Routes, rules: TransportConfig, tls: TlsFiles | None) -> None:
         self._routes, self._rules, self._tls = routes, rules, tls
-        self._fronts: deque[_Front] = deque()
-        self._tasks = Tasks()
+        self._supervisors: deque[Supervisor[_Front]] = deque()
 
     @property
     def is_idle(self) -> bool:
-        return all(front.link.is_idle for front in self._fronts)
+        return all(each.worker.link.is_idle for each in self._supervisors)
 
     async def start(self, count: int) -> None:
         self._rules = replace(self._rules, limits=self._rules.limits.shared_by(count))
-        for _ in range(count):
-            self._tasks.start(self._keep_one_running(await self._add()))
+        for number in range(count):
+            supervisor = Supervisor(f"front end {number}", self._start_front)
+            supervisor.adopt(await self._start_front())
+            self._supervisors.append(supervisor)
 
     def adopt(self, client: socket.socket, is_secure: bool) -> bool:
         """In turn: the kernel would leave most lasting connections with whichever woke first."""
-        self._fronts.rotate()
+        self._supervisors.rotate()
         word = SECURE if is_secure else PLAIN
-        if is_taken := any(front.takes(word, client.fileno()) for front in self._fronts):
+        if is_taken := any(each.worker.takes(word, client.fileno()) for each in self._supervisors):
             client.close()
         return is_taken
 
     def wind_down(self) -> None:
-        for front in self._fronts:
-            front.takes(WIND_DOWN)
+        for each in self._supervisors:
+            each.worker.takes(WIND_DOWN)
 
     async def stop(self) -> None:
-        await self._tasks.cancel()
-        await asyncio.gather(*(front.stop() for front in self._fronts))
+        await asyncio.gather(*(each.stop() for each in self._supervisors))
 
-    async def _add(self) -> _Front:
-        await (front := _Front(self._routes)).start(self._rules, self._tls)
-        self._fronts.append(front)
+    async def _start_front(self) -> _Front:
+        async with stopped_on_error(_Front(self._routes)) as front:
+            await front.start(self._rules, self._tls)
         return front
-
-    async def _keep_one_running(self, front: _Front) -> None:
-        delays = growing_delays(0.05, 30)
-        while True:
-            started = time.monotonic()
-            log.warning("%s, and another starts", await asyncio.shield(front.ended))
-            if time.monotonic() - started > _STEADY_SECONDS:
-                delays = growing_delays(0.05, 30)
-            await asyncio.sleep(next(delays))
-            with suppress(OSError, ServingError):
-                dead, front = front, await self._add()
-                self._fronts.remove(dead)
