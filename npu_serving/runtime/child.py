@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from npu_serving.core.shortages import cannot
 from npu_serving.core.streams import STDERR, STDOUT, for_workers
 from npu_serving.devices.numa import pin_beside
 from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.watchdog import RunWatchdog
 
 CLEAN_EXIT_SECONDS = 15
@@ -113,13 +114,13 @@ class WorkerProcess:
         message = f"{self._subject} hung: {work} took over {seconds:g} s"
         return self._loop.call_later(seconds, self.kill, ServingError(Cause.CRASH, message))
 
-    def _watch_run(
-        self, seconds: float, is_awaited: Callable[[], bool] | None = None
-    ) -> RunWatchdog:
-        return RunWatchdog(self.pid, seconds, self._end_run, is_awaited)
+    def _new_watchdog(self, seconds: float) -> RunWatchdog:
+        def end_run(is_hung: bool) -> None:
+            hang = f"hung: a run (--run_timeout) took over {seconds:g} s"
+            fault = hang if is_hung else f"was ended: a run {RUN_LIMITS.past_memory}"
+            self.kill(ServingError(Cause.CRASH, f"{self._subject} {fault}"))
 
-    def _end_run(self, fault: str) -> None:
-        self.kill(ServingError(Cause.CRASH, f"{self._subject} {fault}"))
+        return RunWatchdog(self.pid, seconds, end_run)
 
     def _end(self, reason: ServingError | None = None, patience: float = 1) -> None:
         if self._ending is None:

@@ -13,7 +13,6 @@ from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tenants import common_tenant, is_shared
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.child import CLEAN_EXIT_SECONDS, WorkerProcess
-from npu_serving.runtime.watchdog import RunWatchdog
 
 _ABANDONED_SECONDS = 300
 """With no `--run_timeout`, how long `execute` may go on after all of its callers have gone."""
@@ -48,6 +47,7 @@ class PythonWorker(WorkerProcess):
     async def start(self) -> None:
         environment = {"PYTHONUNBUFFERED": "1"}
         await self._spawn("npu_serving.backends.python.host", [self._channel], environment)
+        self._watchdog = self._new_watchdog(self.run_timeout or _ABANDONED_SECONDS)
 
     async def order(self, *message: object) -> Any:
         return await self._ask(self._channel, message)
@@ -59,15 +59,12 @@ class PythonWorker(WorkerProcess):
         sent = [
             (key, dict(each.inputs), each.options) for key, each in zip(keys, batch, strict=True)
         ]
-        if self.run_timeout:
-            watchdog = self._watch_run(self.run_timeout)
-        else:
-            watchdog = self._watch_run(
-                _ABANDONED_SECONDS, lambda: not all(each.caller.gone for each in batch)
-            )
+        self._watchdog.start(
+            None if self.run_timeout else lambda: not all(each.caller.gone for each in batch)
+        )
         self._channel.ask(
             ("execute", sent, is_shared(batch), BOUNDS.max_body_size),
-            partial(self._executed, keys, watchdog, executed),
+            partial(self._executed, keys, executed),
         )
         if self.ended.done():
             self._channel.answer(self.ended.result())
@@ -96,11 +93,10 @@ class PythonWorker(WorkerProcess):
     def _executed(
         self,
         keys: list[int],
-        watchdog: RunWatchdog,
         executed: Executed,
         outcomes: list[Outcome | None] | ServingError | None,
     ) -> None:
-        watchdog.cancel()
+        self._watchdog.stop()
         lost = []
         if isinstance(outcomes, ServingError) and outcomes.cause is Cause.CRASH:
             lost = [self._open.pop(k) for k in keys if k in self._open and k not in self._begun]

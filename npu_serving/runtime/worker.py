@@ -42,7 +42,7 @@ class Worker(WorkerProcess):
             self._arenas.callback(channels[-1].close_arenas)
         await self._spawn(_MAIN, channels, self._build.environment, [self._device])
         order = self._build.open, self._device, RUN_LIMITS.memory, BOUNDS.max_body_size
-        watchdog = self._watch(_LOAD_SECONDS, "loading")
+        timer = self._watch(_LOAD_SECONDS, "loading")
         try:
             loaded: list[Loaded] = [await self._ask(channel, order) for channel in channels]
         except ServingError as error:
@@ -50,7 +50,8 @@ class Worker(WorkerProcess):
                 raise ServingError(Cause.CRASH, f"{error} while it loaded the model") from None
             raise
         finally:
-            watchdog.cancel()
+            timer.cancel()
+        self._watchdogs = {channel: self._new_watchdog(self._run_timeout) for channel in channels}
         self.idle = list(channels)
         return loaded[0]
 
@@ -70,7 +71,8 @@ class Worker(WorkerProcess):
         except OSError as error:
             done(cannot("share the inputs with the worker", error))
             return
-        watchdog = self._watch_run(self._run_timeout)
+        watchdog = self._watchdogs[channel]
+        watchdog.start()
         rows = [len(next(iter(part.values()))) for part in parts] if len(parts) > 1 else []
         order = contents, rows, wanted, channel.outputs.first_free
         deliver = partial(_deliver, channel, watchdog, done)
@@ -91,7 +93,7 @@ def _deliver(
     done: Done,
     answer: Contents | list[Contents] | ServingError,
 ) -> None:
-    watchdog.cancel()
+    watchdog.stop()
     outcome: BatchOutcome
     try:
         if isinstance(answer, list):

@@ -19,8 +19,8 @@ from npu_serving.pipeline.plan import OpNode
 from npu_serving.pipeline.worker.job import TOO_LATE
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.channel import Channel
-from npu_serving.runtime.memory import RUN_LIMITS, resident_bytes
-from npu_serving.runtime.watchdog import POLL_SECONDS
+from npu_serving.runtime.memory import RUN_LIMITS
+from npu_serving.runtime.watchdog import RunWatchdog
 
 Done = Callable[[Outcome], None]
 # To a queue, this cause means that the request is blameless and keeps its turn.
@@ -37,8 +37,6 @@ class _Job:
     done: Done
     begin_by: float
     """Past this the worker refuses it."""
-    memory: int = 0
-    """What the worker held when the job was first seen to run."""
 
     def give_back(self) -> None:
         done, self.done, self.begin_by = self.done, lambda _: None, math.inf
@@ -89,15 +87,12 @@ class OpThread:
         self._node = node
         self._label = label
         self._on_hang = on_hang
-        self._alive_at = 0.0
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._pid = 0
         self._job_seconds = math.inf
         self._recall: asyncio.TimerHandle | None = None
 
     def attach(self, line: Channel) -> None:
         self.line = line
-        self._pid = line.peer.pid
+        self._watchdog = RunWatchdog(line.peer.pid, self._node.patience, self._end_job)
         line.on_message, line.on_close = self.end_set_up, self.withdraw
 
     def end_set_up(self, failure: ServingError | None) -> None:
@@ -118,16 +113,15 @@ class OpThread:
     def has_room(self) -> bool:
         if not (held := len(self.jobs)):
             return True
-        seconds = max(held * self._job_seconds, time.monotonic() - self._alive_at)
+        seconds = max(held * self._job_seconds, time.monotonic() - self._watchdog.alive_at)
         return held < _MOST_JOBS and seconds < _SECONDS_OF_WORK_AHEAD
 
     def start(self, values: dict[str, Any], done: Done) -> None:
         job = _Job(values.pop(VISIT), done, math.inf)
         if not self.jobs:
-            self._alive_at = time.monotonic()
-            self._watchdog = self._watchdog or self._loop.call_later(POLL_SECONDS, self._check_job)
+            self._watchdog.start()
         else:
-            job.begin_by = self._alive_at + _SECONDS_BEHIND_OTHERS
+            job.begin_by = self._watchdog.alive_at + _SECONDS_BEHIND_OTHERS
             self._recall = self._recall or self._recall_soon()
         self.jobs.append(job)
         self.station.occupancy.jobs += 1
@@ -143,6 +137,7 @@ class OpThread:
         jobs, self.jobs = list(self.jobs), deque()
         self.station.occupancy.jobs -= len(jobs)
         if self.line:
+            self._watchdog.stop()
             self.line.on_message = lambda _: None
         for job in reversed(jobs[1:]):
             job.give_back()
@@ -151,10 +146,11 @@ class OpThread:
             job.done(error)
 
     def _heard(self, message: Any) -> None:
-        self._alive_at = time.monotonic()
         if message is None:
+            self._watchdog.alive_at = time.monotonic()
             return
         job = self.jobs.popleft()
+        self._watchdog.start() if self.jobs else self._watchdog.stop()
         self.station.occupancy.jobs -= 1
         if message == TOO_LATE:
             job.give_back()
@@ -183,22 +179,12 @@ class OpThread:
         waits = any(job.begin_by < math.inf for job in behind)
         self._recall = self._recall_soon() if waits else None
 
-    def _check_job(self) -> None:
-        self._watchdog = None
-        if not self.jobs:
-            return
-        job, held, node = self.jobs[0], resident_bytes(self._pid), self._node
-        job.memory = job.memory or held
-        if time.monotonic() - self._alive_at > node.patience:
-            code, fault = (
-                ChannelDataErrcode.TIMEOUT,
-                f"timed out %s: it hung for {node.patience:g} s",
-            )
-        elif held - job.memory > RUN_LIMITS.memory:
-            code, fault = ChannelDataErrcode.UNKNOW, f"was ended %s: it {RUN_LIMITS.past_memory}"
+    def _end_job(self, is_hung: bool) -> None:
+        node, ids = self._node, self.jobs[0].visit.journey.ids
+        if is_hung:
+            message = f"op {node.name!r} timed out {ids}: it hung for {node.patience:g} s"
         else:
-            self._watchdog = self._loop.call_later(POLL_SECONDS, self._check_job)
-            return
-        message = f"op {node.name!r} {fault % job.visit.journey.ids}"
+            message = f"op {node.name!r} was ended {ids}: it {RUN_LIMITS.past_memory}"
+        code = ChannelDataErrcode.TIMEOUT if is_hung else ChannelDataErrcode.UNKNOW
         self.fail(PipelineError(code, message))
         self._on_hang(message)
