@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError
@@ -11,6 +10,7 @@ from npu_serving.core.text import read_text
 from npu_serving.devices.card import Card
 from npu_serving.devices.discovery import NO_ASCEND, Survey, survey
 from npu_serving.devices.npu_smi import parse_npu_smi
+from npu_serving.tools.table import aligned
 
 _HEADINGS = ("ID", "Card", "Chip", "Name", "Health", "Memory (MB)", "AI Core")
 _LARGEST_OUTPUT = 4 << 20
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([card.as_json() for card in host.cards], indent=2))
     elif host.cards:
-        print(_table(host.cards))
+        print(*aligned([_HEADINGS, *map(_row, host.cards)]), sep="\n")
     for note in _notes(host):
         print(note, file=sys.stderr if args.json else sys.stdout)
     return 0
@@ -47,12 +47,6 @@ def _saved(path: Path) -> Survey:
             f"{path} is over {_LARGEST_OUTPUT >> 20} MiB; save only the output of `npu-smi info`",
         )
     return Survey(parse_npu_smi(read_text(path), str(path)), {}, None)
-
-
-def _table(cards: Sequence[Card]) -> str:
-    rows = [_HEADINGS, *map(_row, cards)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _row(card: Card) -> tuple[str, ...]:

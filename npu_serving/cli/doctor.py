@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.core.errors import ServingError
+from npu_serving.tools.table import aligned
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +69,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _text(report: dict[str, Any]) -> str:
     checks = report["checks"]
-    width = max(len(check["name"]) for check in checks)
-    lines = []
+    rows = []
     for check in checks:
         status = "FAIL" if check["status"] == "fail" else check["status"]
-        lines.append(f"{status:4}  {check['name']:{width}}  {check['detail']}")
+        rows.append((status, check["name"], check["detail"]))
         if check["fix"]:
-            lines.append(f"{'':4}  {'':{width}}  fix: {check['fix']}")
+            rows.append(("", "", f"fix: {check['fix']}"))
+    lines = aligned(rows, least_widths=[4])
     statuses = [check["status"] for check in checks]
     lines.append(
         f"\nFailures: {statuses.count('fail')}. Warnings: {statuses.count('warn')}. "

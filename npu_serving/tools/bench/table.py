@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from npu_serving.tools.bench.load import Clients, Load
 from npu_serving.tools.bench.results import LoadStep
+from npu_serving.tools.table import aligned
 
 _LATENCIES = ("p50 ms", "p90 ms", "p99 ms", "max ms")
 _OF_TENSORS = ("queue ms", "compute ms", "batch")
@@ -36,8 +37,8 @@ class ResultTable:
         return self._line([f"{step.level:g}", *figures, f"{step.failed:,}", *map(figure, last)])
 
     def _line(self, cells: Sequence[str]) -> str:
-        widths = (max(len(title), _NARROWEST) for title in self._titles)
-        return "  ".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
+        widths = [max(len(title), _NARROWEST) for title in self._titles]
+        return aligned([cells], widths, str.rjust)[0]
 
 
 def figure(value: float | None) -> str:

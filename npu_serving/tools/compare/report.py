@@ -6,6 +6,7 @@ from typing import Any
 from npu_serving.compiler.accuracy import Departure
 from npu_serving.tools.compare.comparison import ComparisonResult
 from npu_serving.tools.compare.layers import Layer, first_to_diverge
+from npu_serving.tools.table import aligned
 
 HEADINGS = ("output", "max abs", "max rel", "cosine", "top-5", "NaN", "Inf", "verdict")
 _MOST_ROWS = 12
@@ -86,13 +87,12 @@ def in_words(findings: ComparisonResult) -> str:
     # A decoder has two outputs for each layer.
     shown = sorted(findings.departures, key=lambda each: not each.objection(findings.tolerance))
     rows = [list(HEADINGS), *(cells(each, findings) for each in shown[:_MOST_ROWS])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         f"reference: {findings.reference}",
         f"candidate: {findings.candidate}",
         f"examples:  {len(findings.examples)}",
         "",
-        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        *aligned(rows),
         *[f"and {len(shown) - _MOST_ROWS} more; --json lists all"] * (len(shown) > _MOST_ROWS),
         "",
         verdict(findings),

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from npu_serving.compiler.accuracy import Departure
+from npu_serving.tools.table import aligned
 
 
 @dataclass(frozen=True)
@@ -51,5 +52,4 @@ def _spelt(value: object) -> str:
 def _table(departures: Sequence[Departure]) -> list[str]:
     rows = [["output", "largest error", "relative", "cosine", "top 5"]]
     rows += [[each.name, *each.cells()] for each in departures]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [f"  {line}" for line in aligned(rows)]

@@ -7,6 +7,7 @@ from typing import Any
 from npu_serving.tools.inspect.description import Description, TensorDescription, Weights
 from npu_serving.tools.inspect.folding import folded
 from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
+from npu_serving.tools.table import aligned
 
 _WIDTH = 100
 _MOST_CONFIG_LINES = 30
@@ -46,7 +47,7 @@ def _summary(model: Description) -> list[str]:
         "weights": _weights(model.weights) if model.weights else "",
         "batches": f"{_ANSWERS[model.batching.is_safe]}: {model.batching.reason}",
     }
-    return _aligned([(name, text) for name, text in facts.items() if text])
+    return aligned([(name, text) for name, text in facts.items() if text])
 
 
 def _weights(weights: Weights) -> str:
@@ -76,7 +77,7 @@ def _tensors(tensors: list[TensorDescription]) -> list[str]:
         }
         remark = "; ".join(text for text, holds in remarks.items() if holds)
         rows.append((tensor.name, tensor.dtype, shape, remark))
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def _operators(model: Description) -> list[str]:
@@ -104,8 +105,3 @@ def _obstacle(obstacle: Obstacle) -> list[str]:
         more = f" and {len(nodes) - _MOST_NODES:,} more" if len(nodes) > _MOST_NODES else ""
         lines.append(f"  nodes: {', '.join(nodes[:_MOST_NODES])}{more}")
     return [*lines, f"  to do: {obstacle.remedy}"]
-
-
-def _aligned(rows: list[Any]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
