@@ -12,17 +12,16 @@ from typing import TypeAlias, TypeVar
 from npu_serving.client.address import Address, parse_address
 from npu_serving.client.transports.causes import too_large
 from npu_serving.client.transports.interface import PATH, ClientCall, ClientTransport, Trust
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Signature
-from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
+from npu_serving.formats.prototxt import CLIENT_CONFIG, SERVER_CONFIG, read_config
 from npu_serving.transport.compression import gzip
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Endpoints: TypeAlias = str | Sequence[str]
 
 _Self = TypeVar("_Self", bound="BaseClient")
-_CLIENT_CONFIG = "serving_client_conf.prototxt"
 _SMALLEST_COMPRESSED_REQUEST = 512
 
 
@@ -145,10 +144,6 @@ class AsyncContext(BaseClient):
         self.release()
 
 
-def bad_setup(message: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, message)
-
-
 def at_least(least: int, name: str, value: object) -> float:
     if not isinstance(value, Real) or not least <= float(value) < math.inf:
         raise bad_setup(f"expected {name} to be a number from {least} up, but got {quoted(value)}")
@@ -160,7 +155,7 @@ def _config_file(path: Path) -> Path:
     path = path.expanduser()
     if not path.is_dir():
         return path
-    for name in (_CLIENT_CONFIG, SERVER_CONFIG):
+    for name in (CLIENT_CONFIG, SERVER_CONFIG):
         if (path / name).exists():
             return path / name
-    raise bad_setup(f"{path} has no {_CLIENT_CONFIG}; name the model's client folder")
+    raise bad_setup(f"{path} has no {CLIENT_CONFIG}; name the model's client folder")

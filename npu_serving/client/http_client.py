@@ -6,13 +6,13 @@ from typing import Any
 from urllib.parse import quote
 
 from npu_serving.client import replies, requests
-from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, bad_setup
+from npu_serving.client.base import AsyncContext, BaseClient, Endpoints
 from npu_serving.client.cluster import Cluster
 from npu_serving.client.feeds import Feed, FetchNames, fed_tensors, fetch_names
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
-from npu_serving.core.errors import quoted
+from npu_serving.core.errors import bad_setup, quoted
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from npu_serving.compiler.gears_plan import is_quantised
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.text import read_text
 
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 Flags = dict[str, str | None]
 """By name, without the dashes. None is a flag with no value."""
 
+PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,100}")
+"""An input's name that `--input_shape` can hold."""
 AIPP_FLAG = "insert_op_conf"
 SHAPE_FLAGS = frozenset(
     {"input_shape", "input_shape_range", "dynamic_batch_size", "dynamic_dims", "dynamic_image_size"}
@@ -46,7 +48,7 @@ def parse_flags(words: Iterable[str]) -> Flags:
         elif name and flags[name] is None:
             flags[name] = word
         else:
-            raise _bad(f"atc_options has {quoted(word)}; write each as --name=value")
+            raise bad_setup(f"atc_options has {quoted(word)}; write each as --name=value")
     return flags
 
 
@@ -57,9 +59,11 @@ def flag_words(flags: Flags) -> list[str]:
 def user_flags(options: EngineOptions) -> Flags:
     flags = parse_flags(options.atc_options)
     for name in flags.keys() & _OUR_OWN:
-        raise _bad(f"atc_options may not have --{name}: the server sets it")
+        raise bad_setup(f"atc_options may not have --{name}: the server sets it")
     if flags.get("external_weight", "0") != "0":
-        raise _bad("atc_options may not have --external_weight: the server keeps only .om files")
+        raise bad_setup(
+            "atc_options may not have --external_weight: the server keeps only .om files"
+        )
     if options.aipp_config:
         flags[AIPP_FLAG] = str(options.aipp_config)
     if aipp := flags.get(AIPP_FLAG):
@@ -145,7 +149,3 @@ def log_precision(model: str, asked: str | None, actual: str, judged_as: str, ch
 
 def _file(value: str | None) -> Path | None:
     return Path(value) if value and os.access(value, os.R_OK) and Path(value).is_file() else None
-
-
-def _bad(message: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, message)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.spec import EngineOptions, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Shape, Shapes
 
@@ -45,7 +45,7 @@ def wanted_shapes(signature: Signature, options: EngineOptions) -> WantedGears:
 def batch_sizes(options: EngineOptions, step: int = 2) -> list[int]:
     """The user's, or else the powers of `step` and the largest batch. One is always there."""
     if any(rows < 1 for rows in options.batch_gears):
-        raise _bad(f"batch_gears must be 1 or more, not {min(options.batch_gears)}")
+        raise bad_setup(f"batch_gears must be 1 or more, not {min(options.batch_gears)}")
     most = max(options.max_batch_size, 1)
     powers = [step**power for power in range(most.bit_length()) if step**power < most]
     return sorted({1, *(options.batch_gears or [*powers, most])})
@@ -92,22 +92,20 @@ def _completed(gear: Shapes, signature: Signature, graph: Shapes) -> Shapes:
     shapes = dict(graph)
     for given, shape in gear.items():
         if given not in names:
-            raise _bad(f"shape_gears names {quoted(given)}; the inputs are {', '.join(names)}")
+            raise bad_setup(f"shape_gears names {quoted(given)}; the inputs are {', '.join(names)}")
         own = graph[names[given]]
         if len(shape) != len(own) or not all(map(_allows, own, shape)):
-            raise _bad(f"shape_gears gives {given!r} {list(shape)}; the model has {list(own)}")
+            raise bad_setup(f"shape_gears gives {given!r} {list(shape)}; the model has {list(own)}")
         shapes[names[given]] = tuple(
             size if size != OPEN else fixed for size, fixed in zip(shape, own, strict=True)
         )
     for name, shape in shapes.items():
         if OPEN in shape[1:]:
-            raise _bad(f"shape_gears leaves {name!r} as {list(shape)}; only the batch may be -1")
+            raise bad_setup(
+                f"shape_gears leaves {name!r} as {list(shape)}; only the batch may be -1"
+            )
     return shapes
 
 
 def _allows(own: int, size: int) -> bool:
     return size == OPEN or (size > 0 and own in (OPEN, size))
-
-
-def _bad(message: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, message)

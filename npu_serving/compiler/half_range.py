@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 _LARGEST_VARIANCE = 16384
 _DEFAULT_EPSILON = 1e-5
@@ -14,8 +15,6 @@ def shrink_variances(graph: Any) -> None:
 
     It uses no more than scale / sqrt(variance + epsilon), so both can shrink together.
     """
-    from onnx import numpy_helper
-
     constants = _constants(graph)
     for index, node in enumerate(graph.node):
         is_inference = node.op_type == "BatchNormalization" and len(node.output) == 1
@@ -39,8 +38,6 @@ def shrink_masks(graph: Any) -> None:
 
     In float16 that is 0 times infinity wherever nothing is masked. Softmax needs far less.
     """
-    from onnx import numpy_helper
-
     constants = _constants(graph)
     if not any(node.op_type == "Softmax" for node in graph.node):
         return

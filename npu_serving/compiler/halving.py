@@ -7,6 +7,9 @@ which this does not, so a card's own error is usually a little smaller.
 from collections.abc import Collection
 from typing import Any
 
+from onnx import TensorProto, helper
+
+from npu_serving.compiler.onnx_nodes import set_nodes
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.yaml_file import did_you_mean
 
@@ -31,8 +34,6 @@ def check_nodes(graph: Any, names: Collection[str]) -> None:
 
 def round_to_half(graph: Any, floats: Collection[str], kept: Collection[str]) -> None:
     """`floats` are the float32 tensors. The nodes in `kept` round nothing."""
-    from onnx import TensorProto, helper
-
     nodes, rounded = [], dict[str, str]()
 
     def round_trip(source: str, target: str) -> None:
@@ -55,6 +56,4 @@ def round_to_half(graph: Any, floats: Collection[str], kept: Collection[str]) ->
             if name in floats:
                 node.output[place] = f"{name}/exact"
                 round_trip(node.output[place], name)
-    rewritten = helper.make_graph(nodes, "", [], [])
-    del graph.node[:]
-    graph.node.extend(rewritten.node)
+    set_nodes(graph, nodes)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import shutil
 import sys
 from contextlib import suppress
@@ -15,13 +14,14 @@ from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import load_external_data_for_tensor
 
 from npu_serving.cann.releases import EXTERNAL_DATA
+from npu_serving.compiler.atc_options import PLAIN_NAME
 from npu_serving.compiler.fp16_flow import Fp16Flow
 from npu_serving.compiler.gears_wanted import WantedGears, with_rows
 from npu_serving.compiler.half_range import shrink_masks, shrink_variances
 from npu_serving.compiler.halving import check_nodes
 from npu_serving.compiler.om_manifest import TAIL_FILE
 from npu_serving.compiler.om_source import EXCHANGE_FILE, MODEL_FILE, AtcSource, SourceJob
-from npu_serving.compiler.onnx_nodes import all_graphs, all_nodes, rename_tensors
+from npu_serving.compiler.onnx_nodes import all_nodes, all_tensors, rename_tensors
 from npu_serving.compiler.onnx_session import open_on_cpu
 from npu_serving.compiler.preparation.operators import newest_opset
 from npu_serving.compiler.preparation.preparing import prepare, with_plain_nodes
@@ -33,7 +33,6 @@ from npu_serving.core.samples import sample_inputs
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Shapes
 
-_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,100}")
 _MOST_VALUES_READ = 4096
 """Tensors up to this size are read from external data, since they may be shapes or variances."""
 
@@ -79,11 +78,7 @@ def _source(job: SourceJob, scratch: Path) -> AtcSource:
 
 
 def _external_tensors(model: ModelProto) -> list[TensorProto]:
-    tensors = [
-        *(tensor for graph in all_graphs(model.graph) for tensor in graph.initializer),
-        *(attribute.t for node in all_nodes(model.graph) for attribute in node.attribute),
-    ]
-    return [tensor for tensor in tensors if tensor.external_data]
+    return [tensor for tensor in all_tensors(model.graph) if tensor.external_data]
 
 
 def _copy_external_data(model: ModelProto, folder: Path, scratch: Path) -> None:
@@ -116,7 +111,7 @@ def _embed_for_old_toolkit(model: ModelProto, scratch: Path) -> None:
 def _give_inputs_plain_names(model: ModelProto) -> dict[str, str]:
     """`--input_shape` has no way to escape a character."""
     names = {
-        feed.name: feed.name if _PLAIN_NAME.fullmatch(feed.name) else f"npu_serving_input_{index}"
+        feed.name: feed.name if PLAIN_NAME.fullmatch(feed.name) else f"npu_serving_input_{index}"
         for index, feed in enumerate(model.graph.input)
     }
     rename_tensors(model.graph, names)

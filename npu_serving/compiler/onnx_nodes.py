@@ -6,7 +6,15 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
 
 from npu_serving.core.tensors import Array
 
@@ -104,6 +112,11 @@ def opset_of(model: ModelProto) -> int:
     return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
 
 
+def operator_of(node: NodeProto) -> str:
+    """The operator's name, after its domain if that is not the standard one."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+
+
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
@@ -118,6 +131,15 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
     """Every node, those of subgraphs included."""
     return (node for each in all_graphs(graph) for node in each.node)
+
+
+def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Every stored tensor: initializers and the values of attributes, in subgraphs too."""
+    yield from graph.initializer
+    for attribute in (each for node in all_nodes(graph) for each in node.attribute):
+        yield from attribute.g.initializer
+        if attribute.HasField("t"):
+            yield attribute.t
 
 
 def inputs_of(node: NodeProto) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Format
 
 ENCRYPTED = "encrypt_model"
@@ -56,21 +56,21 @@ _TRIALS = (
 
 def find_graph(path: Path) -> tuple[Format, Path]:
     if not path.exists():
-        raise _refusal(f"the model {path} does not exist; give a folder that holds {_FORMS}")
+        raise bad_setup(f"the model {path} does not exist; give a folder that holds {_FORMS}")
     files = files_in(path) if path.is_dir() else [path]
     for form, matches in _TRIALS:
         found = list(filter(matches, files))
         if len(found) > 1 and form is not Format.OM:
             names = ", ".join(file.name for file in found)
-            raise _refusal(f"{path} holds several models ({names}); give the path of one")
+            raise bad_setup(f"{path} holds several models ({names}); give the path of one")
         if found:
             return form, found[0]
     if is_encrypted(path):
         flag = "--model_key_file" if file_named(path, SEALED) else "--use_encryption_model"
-        raise _refusal(f"{path} is encrypted; serve it with --model and {flag}")
+        raise bad_setup(f"{path} is encrypted; serve it with --model and {flag}")
     if not path.is_dir():
-        raise _refusal(f"{path} is not a model; give {_FORMS}, or its folder")
-    raise _refusal(f"{path} holds no model; {_advice(path, files)}")
+        raise bad_setup(f"{path} is not a model; give {_FORMS}, or its folder")
+    raise bad_setup(f"{path} holds no model; {_advice(path, files)}")
 
 
 def _advice(folder: Path, files: list[Path]) -> str:
@@ -108,7 +108,3 @@ def compiled_for(graph: Path) -> tuple[Path, ...]:
 def _owner(compiled: Path, stems: set[str]) -> str | None:
     fitting = (s for s in stems if re.match(rf"{re.escape(s)}[-_.]", compiled.name.lower()))
     return max(fitting, key=len, default=None)
-
-
-def _refusal(message: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, message)

@@ -11,7 +11,7 @@ from npu_serving.formats import pir, program_desc
 from npu_serving.formats.damage import damaged
 from npu_serving.formats.program import OperatorNode, Program, ProgramCut, Slots
 
-_SHAPE_ONLY = {"shape", "shape64", "size", "numel", "fill_any_like", "full_like"}
+SHAPE_ONLY = {"shape", "shape64", "size", "numel", "fill_any_like", "full_like"}
 _READ_ANYTHING = {"feed", "data", "if", "while"}
 """The inputs, and PIR's operators whose blocks read variables that are not their operands."""
 
@@ -46,7 +46,7 @@ def read_nodes(form: Format, staged: Path) -> list[OperatorNode]:
             nodes.append(node)
             continue
         node = replace(node, inputs=marked(node.inputs))
-        reads_data = any(each.is_data for each in node.all_inputs) and node.kind not in _SHAPE_ONLY
+        reads_data = any(each.is_data for each in node.all_inputs) and node.kind not in SHAPE_ONLY
         if reads_data or node.kind in _READ_ANYTHING:
             data.update(each.name for each in node.all_outputs)
         nodes.append(replace(node, outputs=marked(node.outputs)))

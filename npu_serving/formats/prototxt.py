@@ -17,6 +17,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.text import read_text, retype_hint_at
 
 SERVER_CONFIG = "serving_server_conf.prototxt"
+CLIENT_CONFIG = "serving_client_conf.prototxt"
 
 
 @cache

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.client.base import BaseClient, Endpoints, bad_setup
+from npu_serving.client.base import BaseClient, Endpoints
 from npu_serving.client.cluster import Cluster
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.waiting import Blocking, run_blocking
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.tensors import lod_key
 from npu_serving.protocols.pipeline.messages import PROFILE_KEY, RPC_PATH, Request, Response
 from npu_serving.protocols.pipeline.tensors import write_tensor

@@ -1,6 +1,6 @@
 """A model's ONNX graph on the CPU, with every node's result in view, and in fp16 if asked."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import onnx
 
 from npu_serving.compiler import halving
 from npu_serving.compiler.half_range import shrink_masks, shrink_variances
+from npu_serving.compiler.onnx_session import Run
 from npu_serving.compiler.preparation.preparing import with_plain_nodes
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import Cause, ServingError, one_line
@@ -16,8 +17,6 @@ from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.progress import working
 from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import Array, Tensors
-
-Run = Callable[[Tensors], Tensors]
 
 
 class SimulatedNode(NamedTuple):

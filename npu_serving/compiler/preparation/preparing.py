@@ -11,9 +11,9 @@ from npu_serving.compiler.halving import name_nodes
 from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.compiler.onnx_nodes import (
     MOST_VALUES,
-    STANDARD_DOMAINS,
     all_nodes,
     inputs_of,
+    operator_of,
     opset_of,
 )
 from npu_serving.compiler.preparation.facts import Facts
@@ -180,11 +180,8 @@ def _obstacle(result: Rewritten, refused: Mapping[str, str]) -> str | None:
 
 
 def _described(results: Sequence[Rewritten], reasons: Mapping[int, str]) -> list[HostNode]:
-    def operator(node: NodeProto) -> str:
-        return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
-
     nodes = ((results[at].original, reasons[at]) for at in sorted(reasons))
-    return [HostNode(node.name, operator(node), reason) for node, reason in nodes]
+    return [HostNode(node.name, operator_of(node), reason) for node, reason in nodes]
 
 
 def _part(

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import NodeProto
 
-from npu_serving.compiler.onnx_nodes import STANDARD_DOMAINS, attributes_of
+from npu_serving.compiler.onnx_nodes import attributes_of, operator_of
 from npu_serving.compiler.proofs.sizes import Size, Sizes
 from npu_serving.core.tensors import Array
 
@@ -56,11 +56,7 @@ class TracedNode:
     outputs: list[TracedTensor]
 
     def __post_init__(self) -> None:
-        node = self.node
-        self.kind = (
-            node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
-        )
-        self.settings = attributes_of(node)
+        self.kind, self.settings = operator_of(self.node), attributes_of(self.node)
 
     def __str__(self) -> str:
         name = repr(self.node.name) if self.node.name else f"that gives {self.node.output[0]!r}"

@@ -14,9 +14,8 @@ from npu_serving.core.samples import likely_shapes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import STRING, Shape, Shapes, Tensors, lod_key
 from npu_serving.core.text import read_text
-from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
+from npu_serving.formats.prototxt import CLIENT_CONFIG, SERVER_CONFIG, read_config
 
-_CLIENT_CONFIG = "serving_client_conf.prototxt"
 _MADE_UP_REQUESTS = 3
 _SEQUENCE_LENGTH = 32
 _MOST_REQUESTS = 4096
@@ -38,7 +37,7 @@ def client_config(path: Path) -> Signature:
     if not path.is_dir():
         return read_config(path)
     has_servers = (path / SERVER_CONFIG).exists()
-    return read_config(path / (SERVER_CONFIG if has_servers else _CLIENT_CONFIG))
+    return read_config(path / (SERVER_CONFIG if has_servers else CLIENT_CONFIG))
 
 
 def json_body(given: str) -> bytes:

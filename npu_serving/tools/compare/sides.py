@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Protocol
 
 from npu_serving.compiler.examples import Example
+from npu_serving.compiler.onnx_session import Run
 from npu_serving.compiler.references import read_references
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.tools.running import Running
-from npu_serving.tools.simulating import Run, SimulatedGraph
+from npu_serving.tools.simulating import SimulatedGraph
 
 
 class Side(Protocol):

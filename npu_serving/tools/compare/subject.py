@@ -21,7 +21,7 @@ def read_subject(model: str, options: EngineOptions, stack: ExitStack) -> ModelS
     if "://" in model:
         return known_by_tensors(model, KServe(model).signature, options)
     path = Path(model)
-    config = path.is_dir() and file_named(path, "serving_client_conf.prototxt")
+    config = path.is_dir() and file_named(path, prototxt.CLIENT_CONFIG)
     if config and not graphs_in(path):
         return known_by_tensors(path.name, prototxt.read_config(config), options)
     if is_decoder(model):

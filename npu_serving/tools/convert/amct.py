@@ -4,22 +4,22 @@ The file's keys are from the `--compression_optimize_conf` page of the ATC manua
 with a real `atc`.
 """
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from npu_serving.compiler import atc_options
+from npu_serving.compiler.atc_options import PLAIN_NAME
 from npu_serving.compiler.examples import read_examples
+from npu_serving.compiler.gears import spelled
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec
-from npu_serving.core.tensors import OPEN, Shapes
+from npu_serving.core.tensors import OPEN
 
 NEEDS = "atc calibrates int8 with Huawei's AMCT (acl) package, on a card in this host"
 _MOST_ROWS = 32
 """They run as one batch, and the manual warns that a large one fails."""
-_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,100}")
 
 
 def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
@@ -36,7 +36,7 @@ def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
     samples = read_examples(options.accuracy_inputs, spec.signature)[:_MOST_ROWS]
     rows, files, calibrated, compiled = max(options.batch_gears, default=1), [], {}, {}
     for index, tensor in enumerate(spec.signature.inputs):
-        if not (_PLAIN_NAME.fullmatch(tensor.name) and tensor.shape):
+        if not (PLAIN_NAME.fullmatch(tensor.name) and tensor.shape):
             raise bad_setup(
                 f"AMCT needs a plain name and a known rank, and {tensor.name!r} lacks one"
             )
@@ -51,14 +51,10 @@ def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
     config.write_text(
         "calibration:\n{\n"
         f"    input_data_dir: {','.join(map(str, files))}\n"
-        f"    input_shape: {_spelt(calibrated)}\n"
+        f"    input_shape: {spelled(calibrated)}\n"
         f"    infer_soc: {chip}\n"
         "}\n"
     )
-    ours = {"compression_optimize_conf": str(config), "input_shape": _spelt(compiled)}
+    ours = {"compression_optimize_conf": str(config), "input_shape": spelled(compiled)}
     words = atc_options.flag_words({**ours, **atc_options.user_flags(options)})
     return replace(spec, options=replace(options, atc_options=tuple(words)))
-
-
-def _spelt(shapes: Shapes) -> str:
-    return ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items())

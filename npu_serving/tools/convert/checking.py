@@ -1,6 +1,6 @@
 """Holding a result to the answers of its source."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,17 +14,16 @@ from npu_serving.compiler.examples import (
     read_examples,
     roomy_shapes,
 )
+from npu_serving.compiler.onnx_session import Run
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions, Format, ModelSpec
-from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.plan import Placement
 from npu_serving.formats import read_model
 from npu_serving.tools.convert.report import ConversionCheck
 from npu_serving.tools.running import Running
 
-Run = Callable[[Tensors], Tensors]
 UNCHECKED = "Not checked, because of --accuracy_guard off."
 _MOST_EXAMPLES = 32
 

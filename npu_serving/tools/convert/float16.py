@@ -51,12 +51,12 @@ def fit_constants(graph: GraphProto) -> None:
 def choose(model: ModelProto, types: Mapping[str, int], kept: Collection[str]) -> Places:
     """Arithmetic on shapes stays in fp32 too, since fp16 cannot count past 2048."""
     graph = model.graph
-    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    opset = onnx_nodes.opset_of(model)
     bulky = {each.name for each in graph.initializer if math.prod(each.dims) >= _SMALLEST_WEIGHT}
     bulky |= {value.name for value in graph.input}
     chosen = {}
     for node in graph.node:
-        if bulky.isdisjoint(_reads(node)):
+        if bulky.isdisjoint(onnx_nodes.inputs_of(node)):
             continue
         if node.op_type not in ("Shape", "Size"):
             bulky.update(filter(None, node.output))
@@ -106,12 +106,6 @@ def _narrowable(node: NodeProto, opset: int, types: Mapping[str, int]) -> list[i
     return places if outputs_follow else []
 
 
-def _reads(node: NodeProto) -> list[str]:
-    bodies = [each.g for each in node.attribute if each.HasField("g")]
-    inner = [name for body in bodies for each in body.node for name in _reads(each)]
-    return [*node.input, *inner, *(value.name for body in bodies for value in body.output)]
-
-
 class _Rewriter:
     def __init__(self, graph: GraphProto) -> None:
         self.nodes: list[NodeProto] = []
@@ -125,7 +119,7 @@ class _Rewriter:
         node.CopyFrom(original)
         for place in places:
             node.input[place] = self._narrowed(node.input[place])
-        for name in _reads(node):
+        for name in onnx_nodes.inputs_of(node):
             self.widen(name)
         for place, name in enumerate(node.output):
             if places and types.get(name) == TensorProto.FLOAT:

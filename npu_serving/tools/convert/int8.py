@@ -99,7 +99,7 @@ class Quantiser:
         """Batch normalisations join their convolutions first, or each would break the int8 run."""
         source = self._scratch / "source.onnx"
         onnx_files.save(model, source)
-        opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        opset = onnx_nodes.opset_of(model)
         if opset < _OPSET_OF_CHANNEL_SCALES:
             newer = onnx.version_converter.convert_version(model, _OPSET_OF_CHANNEL_SCALES)
             onnx.save(newer, source)

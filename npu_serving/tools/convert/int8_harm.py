@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
+from npu_serving.compiler.onnx_nodes import set_nodes
 from npu_serving.core.tensors import Array, Tensors
 
 _STEPS = 127
@@ -44,9 +45,7 @@ def _add_switches(model: ModelProto, tensors: set[str]) -> None:
             if name in tensors:
                 node.input[place] = f"{name}/switched"
         nodes.append(node)
-    rewritten = helper.make_graph(nodes, "", [], [])
-    del graph.node[:]
-    graph.node.extend(rewritten.node)
+    set_nodes(graph, nodes)
     graph.input.extend(
         helper.make_tensor_value_info(f"{name}/switch", TensorProto.BOOL, []) for name in tensors
     )

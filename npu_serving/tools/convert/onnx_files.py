@@ -1,6 +1,5 @@
 """Reading and writing ONNX files of any size."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -21,7 +20,7 @@ def load_graph(path: Path) -> ModelProto:
 
 def load_weights(model: ModelProto, folder: Path) -> None:
     """Unlike onnx's own loader, it follows the links that a hub's cache is made of."""
-    for tensor in _tensors(model.graph):
+    for tensor in onnx_nodes.all_tensors(model.graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             place = {entry.key: entry.value for entry in tensor.external_data}
             with (folder / place["location"]).open("rb") as file:
@@ -32,7 +31,9 @@ def load_weights(model: ModelProto, folder: Path) -> None:
 
 
 def is_large(model: ModelProto) -> bool:
-    return sum(len(tensor.raw_data) for tensor in _tensors(model.graph)) > LARGEST_INLINE
+    return (
+        sum(len(tensor.raw_data) for tensor in onnx_nodes.all_tensors(model.graph)) > LARGEST_INLINE
+    )
 
 
 def save(model: ModelProto, path: Path) -> None:
@@ -66,7 +67,7 @@ def unlist_weights(model: ModelProto) -> None:
 
 def _move_weights(model: ModelProto, path: Path) -> None:
     with path.open("wb") as file:
-        for tensor in _tensors(model.graph):
+        for tensor in onnx_nodes.all_tensors(model.graph):
             if len(values := tensor.raw_data) >= _PAGE:
                 offset = file.seek(-(-file.tell() // _PAGE) * _PAGE)
                 place = {"location": path.name, "offset": offset, "length": file.write(values)}
@@ -74,11 +75,3 @@ def _move_weights(model: ModelProto, path: Path) -> None:
                     tensor.external_data.add(key=key, value=str(value))
                 tensor.data_location = TensorProto.EXTERNAL
                 tensor.ClearField("raw_data")
-
-
-def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for attribute in (each for node in onnx_nodes.all_nodes(graph) for each in node.attribute):
-        yield from attribute.g.initializer
-        if attribute.HasField("t"):
-            yield attribute.t

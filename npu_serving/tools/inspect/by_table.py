@@ -2,6 +2,7 @@
 
 from onnx import ModelProto
 
+from npu_serving.compiler.onnx_nodes import operator_of
 from npu_serving.tools.inspect import onnx_facts
 from npu_serving.tools.inspect.remedies import remedy_for
 from npu_serving.tools.inspect.tables import OperatorTable
@@ -13,7 +14,7 @@ NAMES_ONLY = "a table knows names only; the compiler may still refuse a type, sh
 def nodes_by_operator(model: ModelProto) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for node in onnx_facts.all_nodes(model):
-        found.setdefault(onnx_facts.operator_of(node), []).append(onnx_facts.label_of(node))
+        found.setdefault(operator_of(node), []).append(onnx_facts.label_of(node))
     return found
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from npu_serving.compiler.onnx_nodes import operator_of
 from npu_serving.compiler.proofs.rows import why_not_batch
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import ServingError
@@ -111,7 +112,7 @@ def _graph(subject: InspectedModel, signature: Signature, weights: Weights) -> D
         onnx_facts.opsets(model),
         tensors(signature.inputs),
         tensors(signature.outputs),
-        counted(map(onnx_facts.operator_of, onnx_facts.all_nodes(model))),
+        counted(map(operator_of, onnx_facts.all_nodes(model))),
         weights,
         batching,
         starter.for_tensors(subject, "onnxruntime", signature, batching),

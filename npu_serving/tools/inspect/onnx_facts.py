@@ -41,10 +41,6 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from onnx_nodes.all_nodes(GraphProto(node=function.node))
 
 
-def operator_of(node: NodeProto) -> str:
-    return node.op_type if node.domain in ("", STANDARD) else f"{node.domain}::{node.op_type}"
-
-
 def label_of(node: NodeProto) -> str:
     """Names are optional, and a graph viewer also finds a node by what it gives."""
     return str(node.name) or f"the one that gives {next(iter(node.output), 'nothing')}"

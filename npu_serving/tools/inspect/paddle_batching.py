@@ -3,6 +3,7 @@
 import re
 
 from npu_serving.core.spec import Signature
+from npu_serving.formats.paddle_model import SHAPE_ONLY
 from npu_serving.formats.program import Operator, Program
 
 _SIZED_BY_DATA = re.compile(
@@ -16,7 +17,6 @@ _RANDOM = re.compile(
     r"|randint|randperm|bernoulli|multinomial|poisson|sampling_id|exponential"
 )
 _WHOLE_BATCH = {"fake_quantize_abs_max", "fake_quantize_dequantize_abs_max"}
-_SHAPE_ONLY = {"shape", "shape64", "size", "numel", "fill_any_like", "full_like"}
 _SIZING_SLOT = re.compile(
     r"(Starts|Ends|Strides|Shape|Size|Axes|Axis|Sections)Tensor(List)?|Shape|OutSize|K|Num"
     r"|Start|End|Step|RepeatTimes|RepeatsTensor|ExpandTimes|Paddings|\w+_tensor"
@@ -50,7 +50,7 @@ def why_not_batch(program: Program, signature: Signature) -> str | None:
         fed = [slot for slot, names in op.inputs.items() if from_data.intersection(names)]
         if reason := _why_not(op, fed):
             return reason
-        if fed and op.kind not in _SHAPE_ONLY:
+        if fed and op.kind not in SHAPE_ONLY:
             from_data.update(op.outputs)
     return None
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from npu_serving.compiler.onnx_nodes import operator_of
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import bad_setup, one_line
@@ -68,7 +69,7 @@ def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
     refused: dict[tuple[str | None, str], list[str]] = {}
     for index, text in answer["errors"]:
         node = model.graph.node[index] if 0 <= index < len(model.graph.node) else None
-        nodes = refused.setdefault((node and onnx_facts.operator_of(node), one_line(text)), [])
+        nodes = refused.setdefault((node and operator_of(node), one_line(text)), [])
         nodes += [onnx_facts.label_of(node)] if node else []
     obstacles = [
         Obstacle(reason, remedy_for(operator or ""), operator, nodes)
