@@ -1,13 +1,15 @@
 """Load a running server and report throughput and latency, or find a model's best settings."""
 
 import argparse
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npu_serving.core import values
+from npu_serving.core.errors import ServingError, quoted
 from npu_serving.settings.command_line import ALL_FLAGS
-from npu_serving.tools.bench import arguments
-from npu_serving.tools.bench.arguments import listed
 
 _PROTOCOLS = (
     *("kserve-http", "kserve-json", "kserve-grpc"),
@@ -27,6 +29,14 @@ _SWEEP = (1, 4, 16, 64)
 _TUNING_SWEEP = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
+if TYPE_CHECKING:
+    from npu_serving.client.address import Address
+
+_NUMBER = r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})"
+_SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "": 1.0, "m": 60.0}
+_HIGHEST_RATE = 100_000
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def flag(group: Any, name: str, read: Any, metavar: str, help: str, **more: Any) -> None:
         names = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -34,12 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.set_defaults(misuse=parser.error)
     parser.add_argument(
-        "address", nargs="?", type=arguments.address, help="the server's HOST:PORT; not with --tune"
+        "address", nargs="?", type=address, help="the server's HOST:PORT; not with --tune"
     )
     protocols = f"{', '.join(_PROTOCOLS)} (default: %(default)s)"
     flag(parser, "protocol", values.one_of(*_PROTOCOLS), "P", protocols, default=_PROTOCOLS[0])
     flag(parser, "model", str, "M", "a model's or pipeline's name; with --tune, the model's path")
-    flag(parser, "header", arguments.header, "NAME:VALUE", "sent with each call", action="append")
+    flag(parser, "header", header, "NAME:VALUE", "sent with each call", action="append")
 
     group = parser.add_argument_group("requests (default: made up from the server's metadata)")
     flag(group, "inputs", values.path, "FILE.npz", "arrays by input name")
@@ -52,16 +62,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("load")
     counts = listed(values.whole(1, 10_000))
     flag(group, "concurrency", counts, "N,...", "clients at each step (default: 1,4,16,64)")
-    flag(group, "rate", listed(arguments.rate), "N,...", "requests a second at each step instead")
+    flag(group, "rate", listed(rate), "N,...", "requests a second at each step instead")
     group.add_argument("--poisson", action="store_true", help="space a rate's requests at random")
     flag(group, "max_connections", values.whole(1, 10_000), "N", "for a rate (256)", default=256)
-    flag(group, "duration", arguments.some_time, "TIME", "of a step (default: 5s; to tune, 2s)")
-    flag(group, "warm_up", arguments.time, "TIME", "before each step (default: a fifth of that)")
-    flag(group, "timeout", arguments.some_time, "TIME", "of a request (default: 30s)", default=30.0)
+    flag(group, "duration", some_time, "TIME", "of a step (default: 5s; to tune, 2s)")
+    flag(group, "warm_up", time, "TIME", "before each step (default: a fifth of that)")
+    flag(group, "timeout", some_time, "TIME", "of a request (default: 30s)", default=30.0)
 
     group = parser.add_argument_group("results")
-    flag(group, "p99", arguments.limit_ms, "TIME", "the limit on p99 latency, such as 20ms")
-    flag(group, "metrics", arguments.address, "HOST:PORT", "where /metrics is, if on another port")
+    flag(group, "p99", limit_ms, "TIME", "the limit on p99 latency, such as 20ms")
+    flag(group, "metrics", address, "HOST:PORT", "where /metrics is, if on another port")
     group.add_argument("--json", action="store_true", help="print JSON; the table goes to stderr")
     flag(group, "plot", values.path, "FILE.svg", "write a plot")
     group.add_argument("--overwrite", action="store_true", help="replace files that exist")
@@ -71,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(group, "instances", listed(values.whole(1, 64)), "N,...", "to try (default: 1,2,4)")
     flag(group, "batch_sizes", values.sizes, "N,...", "to try (default: 1,8,32)")
     delays = "to try, for a repository's model (default: 0, and a tenth of --p99)"
-    flag(group, "queue_delays", listed(arguments.time), "TIME,...", delays)
+    flag(group, "queue_delays", listed(time), "TIME,...", delays)
     written = "where to write (default: tuned.yml, or config.pbtxt, in this folder)"
     group.add_argument("-o", "--output", type=values.path, metavar="FILE", help=written)
 
@@ -82,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             names = (f"--{name}", f"--{name.replace('_', '-')}")
             group.add_argument(*names, action="store_true", default=None, help=known.help)
         else:
-            flag(group, name, arguments.as_written(known.read), "X", known.help)
+            flag(group, name, as_written(known.read), "X", known.help)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,10 +102,10 @@ def run(args: argparse.Namespace) -> int:
     from npu_serving.tools.bench import commands
     from npu_serving.tools.bench.inputs import InputOptions
     from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
-    from npu_serving.tools.bench.output_file import OutputFile
     from npu_serving.tools.bench.target import Target
-    from npu_serving.tools.bench.tuning.search import TuningSearch
-    from npu_serving.tools.bench.tuning.subjects import subject_at
+    from npu_serving.tools.bench.tuning import TuningSearch
+    from npu_serving.tools.bench.tuning_targets import subject_at
+    from npu_serving.tools.files import OutputFile
 
     shapes = {name: shape for each in args.shape or () for name, shape in each.items()}
     given = InputOptions(
@@ -170,3 +180,64 @@ def _mistake_in_requests(args: argparse.Namespace) -> str | None:
     if args.protocol == "pipeline-http" and not args.model:
         return "pipeline-http needs the service's name: --model NAME, for /NAME/prediction"
     return None
+
+
+def listed(read: Callable[[str], float]) -> Callable[[str], list[float]]:
+    return lambda text: sorted(set(map(read, text.split(","))))
+
+
+def address(text: str) -> "Address":
+    from npu_serving.client.address import parse_address
+
+    try:
+        return parse_address(text)
+    except ServingError as error:
+        raise ArgumentTypeError(error.message) from None
+
+
+def time(text: str) -> float:
+    """In seconds."""
+    if not (match := re.fullmatch(rf"{_NUMBER} ?(us|ms|s|m|)", text.strip())):
+        raise _expected("a time such as 500ms, 10s or 2m", text)
+    return float(match[1]) * _SECONDS_IN[match[2]]
+
+
+def some_time(text: str) -> float:
+    if not (seconds := time(text)):
+        raise _expected("a time above 0", text)
+    return seconds
+
+
+def limit_ms(text: str) -> float:
+    """A bare 20 would be read as seconds, and would pass anything."""
+    if not text.strip().endswith(("s", "m")):
+        raise _expected("a time with its unit, such as 20ms", text)
+    return round(some_time(text) * 1e3, 12)
+
+
+def rate(text: str) -> float:
+    if not (re.fullmatch(_NUMBER, text.strip()) and 0 < float(text) <= _HIGHEST_RATE):
+        raise _expected(f"a rate above 0 and up to {_HIGHEST_RATE}", text)
+    return float(text)
+
+
+def header(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([A-Za-z0-9_-]+):([ -~]*)", text)):
+        raise ArgumentTypeError("expected NAME:VALUE, in ASCII")  # It may hold a key: no echo.
+    return match[1].lower(), match[2].strip()
+
+
+def as_written(read: Callable[[str], Any]) -> Callable[[str], str | int]:
+    """Checks a value of the server's, and keeps it in the form that a config file takes."""
+
+    def check(text: str) -> str | int:
+        value = read(text)
+        if isinstance(value, Path):
+            return str(value.absolute())
+        return value if isinstance(value, int) else text
+
+    return check
+
+
+def _expected(what: str, text: str) -> ArgumentTypeError:
+    return ArgumentTypeError(f"expected {what}, but got {quoted(text)}")

@@ -19,8 +19,8 @@ from npu_serving.settings.language_flags import LanguageSettings
 
 if TYPE_CHECKING:
     from npu_serving.settings.flags import Settings
-    from npu_serving.tools.compare.choice import SideChoice
     from npu_serving.tools.compare.comparison import ComparisonResult
+    from npu_serving.tools.compare.sides import SideChoice
 
 __all__ = ["add_arguments", "run", "spell_out"]
 
@@ -98,12 +98,11 @@ def _check_outputs(args: argparse.Namespace) -> None:
 def _compare(
     args: argparse.Namespace, settings: "Settings", stack: ExitStack
 ) -> "ComparisonResult | None":
-    from npu_serving.compiler.references import write_references
+    from npu_serving.compiler.examples import write_references
     from npu_serving.settings.resolve import engine_options
-    from npu_serving.tools.compare.choice import own_engine, read_choice
-    from npu_serving.tools.compare.comparison import Comparison
+    from npu_serving.tools.compare.comparison import Comparison, is_decoder, read_subject
     from npu_serving.tools.compare.language import LanguageComparison
-    from npu_serving.tools.compare.subject import is_decoder, read_subject
+    from npu_serving.tools.compare.sides import own_engine, read_choice
     from npu_serving.tools.files import writing
 
     options, second = engine_options(settings, 0), _candidate(args, settings)
@@ -137,7 +136,7 @@ def _compare(
 
 def _candidate(args: argparse.Namespace, settings: "Settings") -> "SideChoice":
     from npu_serving.settings.resolve import engine_options, placement_of
-    from npu_serving.tools.compare.choice import read_choice, what_would_serve
+    from npu_serving.tools.compare.sides import read_choice, what_would_serve
 
     if args.candidate:
         choice = read_choice(args.candidate)

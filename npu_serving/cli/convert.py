@@ -18,8 +18,7 @@ from npu_serving.settings.command_line import spell_out as spell_out
 
 if TYPE_CHECKING:
     from npu_serving.settings.flags import Settings
-    from npu_serving.tools.convert.job import ConvertJob
-    from npu_serving.tools.convert.report import ConversionReport
+    from npu_serving.tools.convert.job import ConversionReport, ConvertJob
 
 log = logging.getLogger(__name__)
 

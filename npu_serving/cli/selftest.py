@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from npu_serving.devices.discovery import survey
     from npu_serving.devices.placement import choose_from, parse_npu_ids
     from npu_serving.tools.selftest import report
-    from npu_serving.tools.selftest.results import SelftestFindings
+    from npu_serving.tools.selftest.report import SelftestFindings
     from npu_serving.tools.selftest.trials import try_cards
 
     wanted = None if args.npu_ids is None else parse_npu_ids(args.npu_ids)

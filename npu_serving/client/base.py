@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from npu_serving.client.address import Address, parse_address
-from npu_serving.client.transports.causes import too_large
+from npu_serving.client.transports.errors import too_large
 from npu_serving.client.transports.interface import PATH, ClientCall, ClientTransport, Trust
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.shortages import cannot_read

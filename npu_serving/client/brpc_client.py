@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from npu_serving.client import replies, requests
 from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, at_least
 from npu_serving.client.cluster import Cluster
-from npu_serving.client.feeds import Feed, FetchNames, fed_tensors, fetch_names
+from npu_serving.client.requests import Feed, FetchNames, fed_tensors, fetch_names
 from npu_serving.client.transports.brpc import Brpc
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
 from npu_serving.core.errors import bad_setup

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from npu_serving.client import replies, requests
 from npu_serving.client.base import AsyncContext, BaseClient, Endpoints
 from npu_serving.client.cluster import Cluster
-from npu_serving.client.feeds import Feed, FetchNames, fed_tensors, fetch_names
+from npu_serving.client.requests import Feed, FetchNames, fed_tensors, fetch_names
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking

@@ -1,18 +1,121 @@
 """The connections to one server. Each call has one to itself, so threads need no lock."""
 
+import errno
 import math
 import os
+import socket
 import ssl
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
+from typing import Any
 
 from npu_serving.client.address import Address
-from npu_serving.client.connection import ClientConnection, open_socket
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.interface import Answer, ClientCall, ClientTransport, Trust
-from npu_serving.client.waiting import Waiter
+from npu_serving.client.waiting import Waiter, seconds_until
 
 _MOST_IDLE = 100
+
+
+_CONNECT_SECONDS = 2.0  # As the stock client; then the next server gets its turn.
+_READ_SIZE = 1 << 18
+_NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class ClientConnection:
+    def __init__(self, sock: socket.socket, dialect: ClientTransport) -> None:
+        self._socket = sock
+        self._dialect = dialect
+        self._unsent = memoryview(b"")
+        self._can_send = True
+
+    @property
+    def is_reusable(self) -> bool:
+        return self._dialect.is_reusable and self._can_send and not self._unsent
+
+    async def exchange(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
+        """Reads while it sends, since a server may refuse a request before it has all of it."""
+        self._dialect.begin(call, seconds_until(deadline))
+        while True:
+            self._send_what_fits()
+            await waiter.ready(self._socket, bool(self._unsent), seconds_until(deadline))
+            if (answer := self._receive_what_came()) is not None:
+                return answer
+
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close  # Stock scripts seldom call release().
+
+    def _send_what_fits(self) -> None:
+        while self._can_send:
+            self._unsent = self._unsent or memoryview(self._dialect.outgoing())
+            if not self._unsent:
+                return
+            try:
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            except _NOT_YET:
+                return
+            except ConnectionError:  # The server's reason may still be there to read.
+                self._can_send = False
+
+    def _receive_what_came(self) -> Answer | None:
+        try:
+            data = self._socket.recv(_READ_SIZE)
+        except _NOT_YET:
+            return None
+        if not data:
+            raise ConnectionResetError("the server closed the connection")
+        return self._dialect.receive(data)
+
+
+async def open_socket(
+    address: Address, tls: ssl.SSLContext | None, deadline: float, waiter: Waiter
+) -> socket.socket:
+    *others, last = await waiter.resolve(address.host, address.port, seconds_until(deadline))
+    for found in others:
+        try:
+            return await _open_one(found, address.host, tls, deadline, waiter)
+        except OSError:
+            continue
+    return await _open_one(last, address.host, tls, deadline, waiter)
+
+
+async def _open_one(
+    found: Any, host: str, tls: ssl.SSLContext | None, deadline: float, waiter: Waiter
+) -> socket.socket:
+    family, kind, protocol, _, target = found
+    sock = socket.socket(family, kind, protocol)
+    try:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await _connect(sock, target, min(deadline, time.monotonic() + _CONNECT_SECONDS), waiter)
+        if tls:
+            sock = tls.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
+            await _shake_hands(sock, deadline, waiter)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _connect(sock: socket.socket, target: Any, deadline: float, waiter: Waiter) -> None:
+    while (code := sock.connect_ex(target)) in (errno.EINPROGRESS, errno.EALREADY):
+        await waiter.ready(sock, True, seconds_until(deadline))
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            break
+    if code not in (0, errno.EISCONN):
+        raise OSError(code, os.strerror(code))
+
+
+async def _shake_hands(sock: ssl.SSLSocket, deadline: float, waiter: Waiter) -> None:
+    while True:
+        try:
+            return sock.do_handshake()
+        except _NOT_YET as need:
+            wants_to_write = isinstance(need, ssl.SSLWantWriteError)
+        await waiter.ready(sock, wants_to_write, seconds_until(deadline))
 
 
 class Pool:

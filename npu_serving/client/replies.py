@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from google.protobuf.message import DecodeError
 
-from npu_serving.client.transports.causes import garbled
+from npu_serving.client.transports.errors import garbled
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER
 from npu_serving.core.tensors import Array, lod_key

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from npu_serving.compiler.gears_plan import is_quantised
+from npu_serving.compiler.gear_plans import is_quantised
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.text import read_text

@@ -2,9 +2,9 @@
 
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,10 @@ VOCABULARIES = (5000, 100, 2)
 _MOST_OWN = 16
 _IMAGE_RANGES = ((0, 1), (-1, 1), (-2, 2.5))
 _TOKENS = re.compile(r"(^|_)(ids?|tokens?|words?)$")
+
+
+VERSION = 1
+_VERSION_KEY, _LABEL_KEY = "npu_serving_references", "label"
 
 
 class Example(NamedTuple):
@@ -171,3 +175,30 @@ def _by_row(inputs: Mapping[str, Array], signature: Signature) -> list[Tensors]:
     return [
         {name: values[at : at + 1] for name, values in inputs.items()} for at in range(counts.pop())
     ]
+
+
+def write_references(file: BinaryIO, examples: Sequence[Example], label: str) -> None:
+    """The keys are `NUMBER/inputs/NAME` and `NUMBER/outputs/NAME`."""
+    arrays: dict[str, Any] = {
+        f"{number}/{side}/{name}": values.astype(bytes) if values.dtype == STRING else values
+        for number, example in enumerate(examples)
+        for side, tensors in example._asdict().items()
+        for name, values in tensors.items()
+    }
+    arrays |= {_VERSION_KEY: VERSION, _LABEL_KEY: label}
+    np.savez_compressed(file, **arrays)
+
+
+def read_references(path: Path) -> tuple[list[Example], str]:
+    """With the label of the engine that gave them."""
+    arrays = read_arrays(path)
+    if _VERSION_KEY not in arrays:
+        raise bad_setup(f"{path} holds no saved answers; make such a file with compare --save")
+    if arrays.pop(_VERSION_KEY) != VERSION:
+        raise bad_setup(f"{path} is from a later release; upgrade npu-serving")
+    label, found = str(arrays.pop(_LABEL_KEY)), dict[str, dict[str, Any]]()
+    for key, values in arrays.items():
+        number, side, name = key.split("/", 2)
+        tensors = found.setdefault(number, {"inputs": {}, "outputs": {}})[side]
+        tensors[name] = values.astype(STRING) if values.dtype.kind == "S" else values
+    return [Example(**each) for each in found.values()], label

@@ -9,7 +9,7 @@ from typing import Any
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import atc_options, cache, om_manifest
-from npu_serving.compiler.gears_wanted import batch_sizes, wanted_shapes
+from npu_serving.compiler.gear_plans import batch_sizes, wanted_shapes
 from npu_serving.compiler.om_compile import CompileJob, compile_into
 from npu_serving.compiler.om_manifest import Compiled, read_manifest
 from npu_serving.compiler.proofs import stored

@@ -9,11 +9,9 @@ from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import atc_options
-from npu_serving.compiler.atc import AtcError, host_cpu_of, scratch_folder
+from npu_serving.compiler.atc import AtcError, Compiler, host_cpu_of, scratch_folder
 from npu_serving.compiler.atc_options import Flags
-from npu_serving.compiler.compiler import Compiler
-from npu_serving.compiler.gears_plan import Plan, plans
-from npu_serving.compiler.gears_wanted import WantedGears, with_rows
+from npu_serving.compiler.gear_plans import Plan, WantedGears, plans, with_rows
 from npu_serving.compiler.om_manifest import TAIL_FILE, Compiled, write_manifest
 from npu_serving.compiler.om_source import MODEL_FILE, AtcSource, SourceJob, prepare_source
 from npu_serving.compiler.to_onnx import to_onnx

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from npu_serving.compiler.gear_plans import WantedGears
 from npu_serving.compiler.gears import Padding
-from npu_serving.compiler.gears_wanted import WantedGears
 from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.core.batching import Unbatchable
 from npu_serving.core.children import python_module, run_child

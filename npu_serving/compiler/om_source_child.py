@@ -15,15 +15,14 @@ from onnx.external_data_helper import load_external_data_for_tensor
 
 from npu_serving.cann.releases import EXTERNAL_DATA
 from npu_serving.compiler.atc_options import PLAIN_NAME
+from npu_serving.compiler.fp16 import check_nodes, shrink_masks, shrink_variances
 from npu_serving.compiler.fp16_flow import Fp16Flow
-from npu_serving.compiler.gears_wanted import WantedGears, with_rows
-from npu_serving.compiler.half_range import shrink_masks, shrink_variances
-from npu_serving.compiler.halving import check_nodes
+from npu_serving.compiler.gear_plans import WantedGears, with_rows
 from npu_serving.compiler.om_manifest import TAIL_FILE
 from npu_serving.compiler.om_source import EXCHANGE_FILE, MODEL_FILE, AtcSource, SourceJob
 from npu_serving.compiler.onnx_nodes import all_nodes, all_tensors, rename_tensors
 from npu_serving.compiler.onnx_session import open_on_cpu
-from npu_serving.compiler.preparation.operators import newest_opset
+from npu_serving.compiler.preparation.opsets import newest_opset
 from npu_serving.compiler.preparation.preparing import prepare, with_plain_nodes
 from npu_serving.compiler.preparation.splitting import is_heavy
 from npu_serving.compiler.proofs.padding import prove_padding

@@ -15,10 +15,10 @@ from npu_serving.compiler.examples import (
     candidates,
     first_taken,
     own_inputs,
+    read_references,
     roomy_shapes,
 )
 from npu_serving.compiler.paddle_answers import paddle_answers
-from npu_serving.compiler.references import read_references
 from npu_serving.core.background import in_background
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import CPU

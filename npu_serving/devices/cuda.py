@@ -9,8 +9,7 @@ from pathlib import Path
 
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, quoted
-from npu_serving.devices.causes import own_words
-from npu_serving.devices.probe import ask, folders
+from npu_serving.devices.probe import ask, folders, own_words
 
 PROBE_SECONDS = 60.0
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.devices.card import Card
-from npu_serving.devices.causes import explain, known_cause
+from npu_serving.devices.probe import explain_ascend, known_cause
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ def parse_npu_smi(output: str, source: str = "npu-smi") -> list[Card]:
     if header:
         cause = known_cause(output) or "its table is empty or cut off"
     else:
-        cause = known_cause(output) or f"it has no table of `npu-smi info` ({explain(output)})"
+        cause = (
+            known_cause(output) or f"it has no table of `npu-smi info` ({explain_ascend(output)})"
+        )
     raise ServingError(Cause.UNAVAILABLE, f"{source} lists no card: {cause}")
 
 

@@ -7,8 +7,8 @@ from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature
 from npu_serving.formats import folder, onnx_graph, paddle_weights, portable, prototxt
 from npu_serving.formats.damage import check_is_there
-from npu_serving.formats.overlay import overlay
 from npu_serving.formats.paddle_model import read_program
+from npu_serving.formats.prototxt import overlay
 
 
 def read_model(path: Path, name: str | None, options: EngineOptions) -> ModelSpec:

@@ -3,7 +3,9 @@
 Field names and numbers are those of Paddle Serving's `general_model_config.proto` (Apache-2.0).
 """
 
+import logging
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from google.protobuf import text_format
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER
 from npu_serving.core.protobuf import message_classes
-from npu_serving.core.spec import Signature, TensorSpec
+from npu_serving.core.spec import Format, Signature, TensorSpec
 from npu_serving.core.text import read_text, retype_hint_at
+
+log = logging.getLogger(__name__)
 
 SERVER_CONFIG = "serving_server_conf.prototxt"
 CLIENT_CONFIG = "serving_client_conf.prototxt"
@@ -79,3 +83,72 @@ def _tensor(path: Path, var: Any, type_number: int) -> TensorSpec:
         raise bad_config(path, f"{name!r} has type {type_number}, but the types are {known}")
     dtype = DTYPE_OF_NUMBER[type_number]
     return TensorSpec(name, dtype, None, var.is_lod_tensor, var.alias_name, dtype, tuple(var.shape))
+
+
+def overlay(graph: Signature, config: Signature, path: Path, form: Format) -> Signature:
+    """Inputs come in the config's order, and outputs in the graph's."""
+    inputs = _inputs(graph, config, path, may_have_lod=form is not Format.ONNX)
+    lod_comes_in = any(spec.has_lod for spec in inputs)
+    outputs = tuple(
+        _declare(spec, fetch, _gives_lod(spec, fetch, lod_comes_in)) if fetch else spec
+        for spec, fetch in zip(graph.outputs, _fetches(graph, config, path), strict=True)
+    )
+    signature = Signature(inputs, outputs)
+    check_names_differ(path, signature)
+    return signature
+
+
+def _gives_lod(output: TensorSpec, fetch: TensorSpec, lod_comes_in: bool) -> bool:
+    """No one sign is enough: some stock releases mark every fetch, and some graphs mark none."""
+    return output.has_lod + fetch.has_lod + lod_comes_in >= 2
+
+
+def _inputs(
+    graph: Signature, config: Signature, path: Path, may_have_lod: bool
+) -> tuple[TensorSpec, ...]:
+    unlisted = {spec.name: spec for spec in graph.inputs}
+    matched = {feed.name: unlisted.pop(feed.name, None) for feed in config.inputs}
+    stale = [name for name, spec in matched.items() if spec is None]
+    listed = []
+    for feed in config.inputs:
+        spec = matched[feed.name]
+        if spec is None:
+            # Tools reorder inputs, so position says nothing: only a lone pair is beyond doubt.
+            if not len(stale) == len(unlisted) == 1:
+                names = ", ".join(repr(spec.name) for spec in graph.inputs)
+                raise bad_config(
+                    path, f"it feeds {feed.name!r}, but the model's inputs are {names}"
+                )
+            _, spec = unlisted.popitem()
+            log.warning("%s feeds %r; taking that to mean the input %r", path, feed.name, spec.name)
+        listed.append(_declare(spec, feed, feed.has_lod and may_have_lod))
+    return (*listed, *unlisted.values())
+
+
+def _fetches(graph: Signature, config: Signature, path: Path) -> list[TensorSpec | None]:
+    """The fetch_var of each output: by name, else by position, as saving renames outputs."""
+    names = [spec.name for spec in graph.outputs]
+    if len(config.outputs) > len(names):
+        raise bad_config(
+            path, f"it has {len(config.outputs)} fetch_var, but the model's outputs are {names}"
+        )
+    matched: list[TensorSpec | None] = [None] * len(names)
+    stale = []
+    for position, fetch in enumerate(config.outputs):
+        if fetch.name in names and not matched[names.index(fetch.name)]:
+            matched[names.index(fetch.name)] = fetch
+        else:
+            stale.append((position, fetch))
+    for position, fetch in stale:
+        matched[matched.index(None) if matched[position] else position] = fetch
+    return matched
+
+
+def _declare(spec: TensorSpec, declared: TensorSpec, has_lod: bool) -> TensorSpec:
+    return replace(
+        spec,
+        has_lod=has_lod,
+        alias=declared.public_name,
+        declared_dtype=declared.dtype,
+        declared_shape=declared.declared_shape,
+    )

@@ -7,7 +7,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.spec import EngineOptions
 from npu_serving.deployment.plan import Placement
 from npu_serving.generation.checkpoint.files import fetch
-from npu_serving.generation.checkpoint.shares import Checkpoint
+from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.graph.compiling import built_for_card
 from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguageOptions, LanguagePlan

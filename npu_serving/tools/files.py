@@ -28,3 +28,14 @@ def writing(path: Path) -> Iterator[BinaryIO]:
         raise bad_setup(f"cannot write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+class OutputFile:
+    def __init__(self, path: Path, may_overwrite: bool) -> None:
+        self.path, self._may_overwrite = path, may_overwrite
+        check_is_free(path, may_overwrite)
+
+    def write(self, text: str) -> None:
+        check_is_free(self.path, self._may_overwrite)
+        with writing(self.path) as file:
+            file.write(text.encode())

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from npu_serving.compiler import halving
-from npu_serving.compiler.half_range import shrink_masks, shrink_variances
+from npu_serving.compiler import fp16
+from npu_serving.compiler.fp16 import shrink_masks, shrink_variances
 from npu_serving.compiler.onnx_session import Run
 from npu_serving.compiler.preparation.preparing import with_plain_nodes
 from npu_serving.compiler.to_onnx import to_onnx
@@ -32,7 +32,7 @@ class SimulatedGraph:
         path = to_onnx(spec).path
         with working(f"reading the graph of {spec.name}"):
             self._model = model = with_plain_nodes(onnx.load(path))
-            halving.check_nodes(model.graph, spec.options.keep_fp32)
+            fp16.check_nodes(model.graph, spec.options.keep_fp32)
             self.nodes = [
                 SimulatedNode(
                     node.name, node.op_type, list(node.input), list(filter(None, node.output))
@@ -64,7 +64,7 @@ class SimulatedGraph:
         if not self._floats:
             self.exact(like)
         model = self._variant(self._results if shows_all else ())
-        halving.round_to_half(model.graph, self._floats, set(kept))
+        fp16.round_to_half(model.graph, self._floats, set(kept))
         return self._session(model)
 
     def save_showing(self, values: Mapping[str, Array], inputs: Tensors) -> Path:

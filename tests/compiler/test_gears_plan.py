@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from npu_serving.compiler.gears_plan import plans
-from npu_serving.compiler.gears_wanted import wanted_shapes
+from npu_serving.compiler.gear_plans import plans, wanted_shapes
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions, Signature, TensorSpec
 

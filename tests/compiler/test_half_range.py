@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from npu_serving.compiler.half_range import shrink_masks, shrink_variances
+from npu_serving.compiler.fp16 import shrink_masks, shrink_variances
 from tests.support import onnx_models
 
 NORM = """(float[N, 2] x) => (float[N, 2] y)

@@ -7,9 +7,7 @@ import pytest
 
 from npu_serving.core.errors import ServingError
 from npu_serving.tools.doctor.host import HostFacts
-from npu_serving.tools.doctor.logs import recent_logs
-from npu_serving.tools.doctor.report import write_bundle
-from npu_serving.tools.doctor.scrub import scrub
+from npu_serving.tools.doctor.report import recent_logs, scrub, write_bundle
 
 ERROR = (
     "[ERROR] RUNTIME(812,python3):2025-03-01-10:02:11.123.456 [stream.cc:1510]812 GetError: "

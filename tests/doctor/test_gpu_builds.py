@@ -1,6 +1,6 @@
 import pytest
 
-from npu_serving.backends.onnxruntime.gpu_builds import advice_for
+from npu_serving.backends.onnxruntime.gpu import advice_for
 from npu_serving.devices.cuda import Gpu
 from tests.support.paths import ROOT
 

@@ -4,12 +4,10 @@ import subprocess
 import pytest
 
 from npu_serving.backends.onnxruntime import gpu
-from npu_serving.backends.onnxruntime.gpu_builds import advice_for
+from npu_serving.backends.onnxruntime.gpu import advice_for
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.devices.cuda import Gpu
-from npu_serving.tools.doctor.gpu import check_gpu
-from npu_serving.tools.doctor.paddle import check_paddle
-from npu_serving.tools.doctor.system import check_cache, check_shm
+from npu_serving.tools.doctor.system import check_cache, check_gpu, check_paddle, check_shm
 from tests.support.engines import record_package
 from tests.support.paths import ROOT
 from tests.support.server import failed_start

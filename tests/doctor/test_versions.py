@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from npu_serving.cann.releases import FEATURES, release
-from npu_serving.tools.doctor.versions import CANN, DRIVER, GLIBC
+from npu_serving.tools.doctor.check import CANN, DRIVER, GLIBC
 from tests.support.paths import ROOT
 
 

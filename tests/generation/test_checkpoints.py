@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.generation.checkpoint.architecture import read_architecture
-from npu_serving.generation.checkpoint.shares import Checkpoint
+from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.graph.building import key_of
 from npu_serving.generation.graph.layout import DecoderLayout

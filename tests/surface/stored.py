@@ -1,4 +1,4 @@
-from npu_serving.compiler import cache, om_manifest, references
+from npu_serving.compiler import cache, examples, om_manifest
 from npu_serving.encryption import archive
 from npu_serving.formats import portable
 from npu_serving.generation.graph import manifest as decoder_manifest
@@ -15,7 +15,7 @@ def versions():
         f"compiled model's manifest: {om_manifest.VERSION}",
         f"built decoder: {decoder_manifest.VERSION}",
         f"portable folder: {portable.VERSION}",
-        f"saved answers: {references.VERSION}",
+        f"saved answers: {examples.VERSION}",
         f"selftest report: {selftest_report.VERSION}",
         f"doctor bundle: {doctor_report.FORMAT}",
     ]

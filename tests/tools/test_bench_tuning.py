@@ -11,8 +11,8 @@ from npu_serving.formats.triton.reading import read_config
 from npu_serving.settings.config_file import read_settings
 from npu_serving.tools.bench.load import Arrivals, Clients
 from npu_serving.tools.bench.results import Failures, LoadStep, Spread, fastest_within
-from npu_serving.tools.bench.tuning.search import TuningTrial, winner
-from npu_serving.tools.bench.tuning.subjects import Setting, subject_at
+from npu_serving.tools.bench.tuning import TuningTrial, winner
+from npu_serving.tools.bench.tuning_targets import Setting, subject_at
 from tests.support import onnx_models
 from tests.support.triton import Repository, ensemble, x_to_y
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npu_serving.compiler.references import read_references
+from npu_serving.compiler.examples import read_references
 from npu_serving.core.spec import EngineOptions
 from npu_serving.formats import read_model
-from npu_serving.tools.convert import amct
+from npu_serving.tools.convert import as_om
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.language import cases_of, client_of, served_tokens, spelt, tiny
@@ -74,7 +74,9 @@ def test_a_failure_of_atc_is_one_line_whose_log_is_kept(builder, tmp_path):
 def test_int8_hands_atc_the_samples_and_one_shape(builder, tmp_path):
     model, samples, x = onnx_models.affine(tmp_path), tmp_path / "x.npz", onnx_models.rows(5)
     np.savez(samples, x=x)
-    amct.calibrating(read_model(model, None, EngineOptions(accuracy_inputs=samples)), "C", tmp_path)
+    as_om.calibrating(
+        read_model(model, None, EngineOptions(accuracy_inputs=samples)), "C", tmp_path
+    )
     assert "input_shape: x:5,4\n    infer_soc: C\n" in (tmp_path / "compression.cfg").read_text()
     assert (tmp_path / "calibration_0.bin").read_bytes() == x.tobytes()
 

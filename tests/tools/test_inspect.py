@@ -15,7 +15,7 @@ from npu_serving.formats import om_file
 from npu_serving.formats.onnx_outline import read_outline
 from npu_serving.formats.portable import write_portable_manifest
 from npu_serving.tools.inspect.description import TensorDescription
-from npu_serving.tools.inspect.folding import folded
+from npu_serving.tools.inspect.report import folded
 from tests.support import onnx_models, paddle_models, real_models
 from tests.support.language import SMOLLM, downloaded, tiny
 from tests.support.paths import CACHE

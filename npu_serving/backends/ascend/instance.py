@@ -1,13 +1,13 @@
 """One copy of a model on a card, with a context, a stream and buffers of its own."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
-from npu_serving.backends.ascend import execute, fp16_watch, matching
+from npu_serving.backends.ascend import execute, matching
 from npu_serving.backends.ascend.layout import Port
 from npu_serving.backends.ascend.loading import Loader
 from npu_serving.backends.ascend.model import BufferedOm
@@ -23,6 +23,10 @@ from npu_serving.core.spec import Format, ModelSpec, Signature
 from npu_serving.core.tensors import OPEN, Array, Shapes, Tensors
 
 log = logging.getLogger(__name__)
+
+
+_LARGEST = float(np.finfo(np.float16).max)
+_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ class AscendInstance:
         unwanted = [s.name for s in specs if wanted and s.name not in wanted]
         left_on_card = unwanted
         if self._is_watched:
-            fp16_watch.check_inputs(inputs, self._fp16_inputs)
+            check_inputs(inputs, self._fp16_inputs)
             # A label does not show an overflow, but the scores beside it do.
             if unwanted and any(s.dtype.kind != "f" for s in specs if s.name in wanted):
                 left_on_card = []
@@ -126,7 +130,7 @@ class AscendInstance:
             raise ServingError(Cause.ENGINE, f"this input is too large: {error}") from None
         if self._is_watched:
             fetched = {name: outputs[name] for name in outputs if name not in left_on_card}
-            fp16_watch.check_outputs(inputs, fetched, self._allows_minus_infinity)
+            check_outputs(inputs, fetched, self._allows_minus_infinity)
         for name in unwanted:
             outputs[name] = np.empty((*outputs[name].shape[:1], 0))
         return {spec.name: outputs[spec.name].astype(spec.dtype, copy=False) for spec in specs}
@@ -195,3 +199,41 @@ def _gears_of(
         may_join=not any(file.model.layout.is_dynamic for file in files),
         made_by="user" if has_own_shapes else "convert" if compiled.is_portable else "server",
     )
+
+
+def check_inputs(inputs: Tensors, names: Iterable[str]) -> None:
+    """A row fails if a value is too large, or if all its values are small enough to lose bits."""
+    for name in names:
+        if (values := inputs[name]).dtype.itemsize < 4 or not values.size:
+            continue
+        rows = values.reshape(len(values) if values.ndim else 1, -1)
+        peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1).astype(np.float64))
+        if not np.isfinite(peaks).all():  # fp16 holds an infinity, but what lies beside it?
+            peaks = np.abs(np.where(np.isfinite(rows), rows, 0)).max(axis=1)
+        if (peaks > _LARGEST).any() or ((peaks < _SMALLEST_NORMAL) & (peaks > 0)).any():
+            raise WrongOnCard(Cause.ENGINE, f"input {name!r} has values that fp16 cannot hold")
+
+
+def check_outputs(inputs: Tensors, outputs: Tensors, allows_minus_infinity: bool) -> None:
+    """The 310 and the first 910 give fp16's largest value where the others give infinity."""
+
+    def overflows(values: Array) -> bool:
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+        if allows_minus_infinity and low == -np.inf:
+            low = 0
+        return not np.isfinite([low, high]).all() or _LARGEST in (high, -low)
+
+    for name, values in outputs.items():
+        if values.dtype.kind == "f" and overflows(values) and overflows(_of_finite(inputs, values)):
+            error = WrongOnCard(Cause.ENGINE, f"output {name!r} overflowed in fp16")
+            error.outputs = {each: outputs[each].copy() for each in outputs}
+            raise error
+
+
+def _of_finite(inputs: Tensors, output: Array) -> Array:
+    """The output without the rows whose inputs already had a NaN or an infinity."""
+    floats = [each for each in inputs.values() if each.dtype.kind == "f" and each.size]
+    if not floats or any(not each.ndim or each.shape[:1] != output.shape[:1] for each in floats):
+        return output
+    finite = [np.isfinite(each).reshape(len(each), -1).all(axis=1) for each in floats]
+    return output[np.flatnonzero(np.all(finite, axis=0))]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.backends.onnxruntime import gpu
-from npu_serving.backends.onnxruntime.gpu_builds import install_advice
+from npu_serving.backends.onnxruntime.gpu import install_advice
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime

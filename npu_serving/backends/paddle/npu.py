@@ -8,7 +8,7 @@ from npu_serving.compiler.converters import last_words
 from npu_serving.core.children import Finished, python_module, run_child
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, one_line
-from npu_serving.devices.causes import known_cause
+from npu_serving.devices.probe import known_cause
 
 _PROBE_SECONDS = 180.0
 _TLS_FAULT = "static TLS block"

@@ -3,8 +3,13 @@
 import math
 
 from npu_serving.client.address import Address
-from npu_serving.client.transports.causes import CAUSE_OF_BRPC, garbled, refusal, too_large
-from npu_serving.client.transports.inflating import inflated
+from npu_serving.client.transports.errors import (
+    CAUSE_OF_BRPC,
+    garbled,
+    inflated,
+    refusal,
+    too_large,
+)
 from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, Answer, ClientCall
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame

@@ -10,8 +10,8 @@ from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
 
 from npu_serving.client.address import Address
-from npu_serving.client.transports import causes
-from npu_serving.client.transports.inflating import inflated
+from npu_serving.client.transports import errors
+from npu_serving.client.transports.errors import inflated
 from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.transport.grpc_messages import PREFIX
 
@@ -67,7 +67,7 @@ class Grpc:
         except ProtocolError as error:  # Also for any frame that follows a server's goodbye.
             raise ConnectionResetError(f"HTTP/2 broke off: {error}") from None
         if len(self._body) > self._limit + PREFIX.size:
-            raise causes.too_large("reply", self._limit)
+            raise errors.too_large("reply", self._limit)
         if not any(has_ended):
             return None
         if self._unsent:
@@ -92,14 +92,14 @@ class Grpc:
         body, self._body = self._body, bytearray()
         http_status, status = self._number(b":status"), self._number(b"grpc-status")
         if status is None and http_status not in (None, 200):
-            return causes.refusal(causes.CAUSE_OF_HTTP, http_status or 0, "")
+            return errors.refusal(errors.CAUSE_OF_HTTP, http_status or 0, "")
         if status is None:
             raise ConnectionResetError("the server gave up the call")
         if status:
             message = unquote(self._headers.get(b"grpc-message", b""))
-            return causes.refusal(causes.CAUSE_OF_GRPC, status, message)
+            return errors.refusal(errors.CAUSE_OF_GRPC, status, message)
         if len(body) < PREFIX.size or PREFIX.unpack_from(body)[1] != len(body) - PREFIX.size:
-            raise causes.garbled("gRPC", "it does not hold one message")
+            raise errors.garbled("gRPC", "it does not hold one message")
         encoding = self._headers.get(b"grpc-encoding", b"") if body[0] else b"identity"
         message_bytes = bytes(memoryview(body)[PREFIX.size :])
         return inflated(message_bytes, encoding.decode("latin-1"), self._limit)

@@ -4,8 +4,13 @@ import httptools
 import orjson
 
 from npu_serving.client.address import Address
-from npu_serving.client.transports.causes import CAUSE_OF_HTTP, garbled, refusal, too_large
-from npu_serving.client.transports.inflating import inflated
+from npu_serving.client.transports.errors import (
+    CAUSE_OF_HTTP,
+    garbled,
+    inflated,
+    refusal,
+    too_large,
+)
 from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.core.errors import one_line
 

@@ -7,7 +7,7 @@ from math import prod
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version_converter
 from onnx.inliner import inline_local_functions
 
-from npu_serving.compiler.halving import name_nodes
+from npu_serving.compiler.fp16 import name_nodes
 from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.compiler.onnx_nodes import (
     MOST_VALUES,
@@ -17,7 +17,7 @@ from npu_serving.compiler.onnx_nodes import (
     opset_of,
 )
 from npu_serving.compiler.preparation.facts import Facts
-from npu_serving.compiler.preparation.operators import OLDEST_OPSET
+from npu_serving.compiler.preparation.opsets import OLDEST_OPSET
 from npu_serving.compiler.preparation.rewriting import Rewritten, rewrite
 from npu_serving.compiler.preparation.splitting import Splitter
 from npu_serving.core.errors import Cause, ServingError, one_line

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from npu_serving.compiler.data_flow import SHAPE_ONLY, is_sized_by_data
-from npu_serving.compiler.onnx_nodes import all_nodes, inputs_of
+from npu_serving.compiler.onnx_nodes import SHAPE_ONLY, all_nodes, inputs_of, is_sized_by_data
 from npu_serving.compiler.preparation.facts import Facts
 
 _HEAVY = {"Attention", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "RNN"}

@@ -7,8 +7,7 @@ operator mixes, drops or reorders the places along it. Other operators are not u
 from collections.abc import Callable, Collection, Iterable
 
 from npu_serving.compiler.onnx_nodes import REDUCTIONS
-from npu_serving.compiler.proofs.sizes import ONE, Size, as_size
-from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
+from npu_serving.compiler.proofs.tensors import ONE, Size, TracedNode, TracedTensor, as_size
 
 Map = list[int | None]
 Rule = Callable[[TracedNode], list[Map] | None]

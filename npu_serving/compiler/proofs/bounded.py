@@ -2,8 +2,7 @@
 
 from onnx import ModelProto, TensorProto, helper
 
-from npu_serving.compiler.data_flow import is_sized_by_data
-from npu_serving.compiler.onnx_nodes import REDUCTIONS
+from npu_serving.compiler.onnx_nodes import REDUCTIONS, is_sized_by_data
 from npu_serving.compiler.proofs.axes import ELEMENTWISE
 from npu_serving.compiler.proofs.shapes import ROWS, Shapes, input_shapes
 from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor

@@ -17,8 +17,7 @@ from npu_serving.compiler.gears import Axis, Padding
 from npu_serving.compiler.onnx_nodes import REDUCTIONS
 from npu_serving.compiler.proofs import axes
 from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
-from npu_serving.compiler.proofs.sizes import ONE, Size
-from npu_serving.compiler.proofs.tensors import TracedNode
+from npu_serving.compiler.proofs.tensors import ONE, Size, TracedNode
 from npu_serving.compiler.proofs.tracing import SizePosition, Trace, Tracer
 from npu_serving.compiler.proofs.values import MOVES, evaluate
 from npu_serving.core.tensors import OPEN, Array

@@ -4,7 +4,7 @@ from onnx import ModelProto
 from onnx.inliner import inline_local_functions
 
 from npu_serving.compiler.proofs.shapes import ROWS, Shapes, input_shapes
-from npu_serving.compiler.proofs.sizes import ONE, Size, Sizes
+from npu_serving.compiler.proofs.tensors import ONE, Size, Sizes
 from npu_serving.compiler.proofs.tracing import Flaw, SizePosition, Trace, Tracer, Violation
 from npu_serving.core.batching import Objection, Unbatchable
 

@@ -9,11 +9,17 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 from onnx.shape_inference import infer_node_outputs
 
-from npu_serving.compiler.data_flow import SHAPE_ONLY
-from npu_serving.compiler.onnx_nodes import MOST_VALUES, inputs_of, opset_of
+from npu_serving.compiler.onnx_nodes import MOST_VALUES, SHAPE_ONLY, inputs_of, opset_of
 from npu_serving.compiler.proofs import axes
-from npu_serving.compiler.proofs.sizes import ONE, Size, Sizes, as_size, product
-from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
+from npu_serving.compiler.proofs.tensors import (
+    ONE,
+    Size,
+    Sizes,
+    TracedNode,
+    TracedTensor,
+    as_size,
+    product,
+)
 from npu_serving.compiler.proofs.values import set_values
 
 ROWS = "rows"

@@ -4,12 +4,18 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Generic, TypeVar
 
-from npu_serving.compiler.data_flow import is_sized_by_data
-from npu_serving.compiler.onnx_nodes import inputs_of
+from npu_serving.compiler.onnx_nodes import inputs_of, is_sized_by_data
 from npu_serving.compiler.proofs import axes
 from npu_serving.compiler.proofs.shapes import Shapes
-from npu_serving.compiler.proofs.sizes import ONE, Size, Sizes, product
-from npu_serving.compiler.proofs.tensors import Term, TracedNode, TracedTensor
+from npu_serving.compiler.proofs.tensors import (
+    ONE,
+    Size,
+    Sizes,
+    Term,
+    TracedNode,
+    TracedTensor,
+    product,
+)
 
 Note = TypeVar("Note")
 

@@ -7,8 +7,7 @@ from onnx import NodeProto, helper
 
 from npu_serving.compiler.onnx_nodes import MOST_VALUES, evaluate_node, subgraphs
 from npu_serving.compiler.proofs.axes import ELEMENTWISE
-from npu_serving.compiler.proofs.sizes import ONE, Size, as_size, product
-from npu_serving.compiler.proofs.tensors import Term, TracedNode
+from npu_serving.compiler.proofs.tensors import ONE, Size, Term, TracedNode, as_size, product
 from npu_serving.core.tensors import Array
 
 MOVES = frozenset({"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.core.tensors import Array
-from npu_serving.generation.checkpoint.shares import Projection
+from npu_serving.generation.checkpoint.weights import Projection
 from npu_serving.generation.graph.builder import GraphBuilder
 
 ROWS, TOKENS = "rows", "tokens"

@@ -12,7 +12,7 @@ import numpy as np
 
 from npu_serving.compiler import cache
 from npu_serving.core.progress import working
-from npu_serving.generation.checkpoint.shares import Checkpoint, WeightShard
+from npu_serving.generation.checkpoint.weights import Checkpoint, WeightShard
 from npu_serving.generation.graph import manifest
 from npu_serving.generation.graph.arithmetic import Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder

@@ -11,14 +11,13 @@ from pathlib import Path
 from npu_serving.cann.releases import EXTERNAL_DATA
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import atc_options, cache
-from npu_serving.compiler.atc import AtcError, host_cpu_of, scratch_folder
+from npu_serving.compiler.atc import AtcError, Compiler, host_cpu_of, scratch_folder
 from npu_serving.compiler.atc_options import Flags
-from npu_serving.compiler.compiler import Compiler
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN
-from npu_serving.generation.checkpoint.shares import Checkpoint
+from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.graph.builder import Axes, GraphBuilder
 from npu_serving.generation.graph.building import KIND, build_into, earlier_keys, key_of
 from npu_serving.generation.graph.layout import DecoderLayout, Gear

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_serving.generation.checkpoint.shares import WeightShard
+from npu_serving.generation.checkpoint.weights import WeightShard
 from npu_serving.generation.graph.arithmetic import ROWS, TOKENS, Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder
 from npu_serving.generation.graph.scores import Scores

@@ -7,7 +7,7 @@ from npu_serving.core.datatypes import config_name_of
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import TensorSpec
 from npu_serving.formats.triton.reading import ConfigError, Place
-from npu_serving.formats.triton.scheduler_rules import require
+from npu_serving.formats.triton.rules import require
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.contract import Contract, fits, models_spec
 from npu_serving.scheduling.graph import in_order

@@ -16,7 +16,7 @@ from npu_serving.core.request import NO_OPTIONS, InternalCaller, Outcome, Reques
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Shape, Tensors
 from npu_serving.formats.triton.reading import ConfigError, Place
-from npu_serving.formats.triton.scheduler_rules import require
+from npu_serving.formats.triton.rules import require
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.completion import supplied_by_server

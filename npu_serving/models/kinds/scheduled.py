@@ -9,7 +9,7 @@ from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import LoopClock
-from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
+from npu_serving.formats.triton.rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.load_context import LoadContext

@@ -11,7 +11,7 @@ from npu_serving.core.errors import invalid
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors, lod_key
 from npu_serving.formats.triton.reading import ConfigError, Place
-from npu_serving.formats.triton.scheduler_rules import FALSE_TRUE_FIELDS
+from npu_serving.formats.triton.rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import fits, models_spec, spec_of
 from npu_serving.models.kinds.completion import by_any_name

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from npu_serving.client.transports.causes import garbled
+from npu_serving.client.transports.errors import garbled
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import ClientCall

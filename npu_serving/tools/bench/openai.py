@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import orjson
 
-from npu_serving.client.transports.causes import garbled
+from npu_serving.client.transports.errors import garbled
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.tools.bench.target import Target, parsed
-from npu_serving.tools.bench.workload import BenchWorkload
+from npu_serving.tools.bench.target import BenchWorkload, Target, parsed
 
 _PROMPTS = 1024
 _TEXT = re.compile(rb'"(?:content|reasoning_content|text)"\s*:\s*"[^"]')

@@ -9,9 +9,9 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from npu_serving.client import replies, requests
-from npu_serving.client.feeds import fed_tensors, fetch_names
+from npu_serving.client.requests import fed_tensors, fetch_names
 from npu_serving.client.transports.brpc import Brpc
-from npu_serving.client.transports.causes import garbled
+from npu_serving.client.transports.errors import garbled
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, ClientCall
@@ -21,8 +21,7 @@ from npu_serving.core.tensors import STRING, Array, Tensors
 from npu_serving.protocols.paddle.messages import PACKED, SERVICE
 from npu_serving.protocols.pipeline.messages import RPC_PATH, Request, Response
 from npu_serving.protocols.pipeline.text_arrays import array_text
-from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.workload import BenchWorkload
+from npu_serving.tools.bench.target import BenchWorkload, Target
 
 _HTTP_PATH = f"/{SERVICE}/{METHOD}"
 _FAILED = re.compile(rb'"err_no"\s*:\s*-?[1-9]')

@@ -1,20 +1,50 @@
 """The figures of one step, and what they say about the measurement itself."""
 
+from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from npu_serving.core.errors import ServingError, one_line
 from npu_serving.tools.bench.load import Clients, Load
 from npu_serving.tools.bench.server_times import ServerTimes
-from npu_serving.tools.bench.tally import Tally
 
 _TOO_BUSY = 0.75
 _NOTABLE_DELAY_MS = 2.0
 _NOTABLE_SHARE_OF_LATENCY = 0.25
 _NOTABLE_SHARE_HELD_BACK = 0.01
 _FEWEST_FOR_P99 = 100
+
+
+def _times() -> "array[float]":
+    return array("d")
+
+
+@dataclass
+class Tally:
+    """Times are in seconds."""
+
+    latencies: "array[float]" = field(default_factory=_times)
+    first_tokens: "array[float]" = field(default_factory=_times)
+    delays: "array[float]" = field(default_factory=_times)
+    """How long after they were due requests left, of those that had a connection to take."""
+    held_back: int = 0
+    """Requests that came due while every connection was busy."""
+    tokens: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+    first_messages: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    busy: float = 0.0
+    """The share of the time that the generator ran, or waited for a core."""
+
+    def add_failure(self, error: ServingError) -> None:
+        cause = error.cause.name.lower()
+        self.failures[cause] += 1
+        if cause not in self.first_messages:
+            self.first_messages[cause] = one_line(error, 200)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The server under load, and single calls to it outside the measurement."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -11,7 +12,7 @@ import orjson
 
 from npu_serving.client.address import Address
 from npu_serving.client.pool import Pool
-from npu_serving.client.transports.causes import CAUSE_OF_HTTP, garbled, refusal
+from npu_serving.client.transports.errors import CAUSE_OF_HTTP, garbled, refusal
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import ClientCall, ClientTransport
 from npu_serving.client.waiting import Blocking, run_blocking
@@ -105,3 +106,17 @@ def _reason(body: bytes) -> str:
         return one_line(orjson.loads(body)["error"])
     except (ValueError, LookupError, TypeError):
         return one_line(body.decode(errors="replace"), 100)
+
+
+def _status_tells_all(reply: bytes) -> int:
+    return 0
+
+
+@dataclass(frozen=True)
+class BenchWorkload:
+    calls: Sequence[ClientCall]
+    """Encoded once, and sent in turn."""
+    check: Callable[[bytes], int] = _status_tells_all
+    """The tokens in a reply. Raises ServingError for a failure that came with a good status."""
+    first_token: re.Pattern[bytes] | None = None
+    """What marks text in a streamed reply."""

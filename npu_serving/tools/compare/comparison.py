@@ -19,22 +19,21 @@ from npu_serving.compiler.examples import (
     read_examples,
     roomy_shapes,
 )
-from npu_serving.compiler.gears_plan import is_quantised
-from npu_serving.compiler.gears_wanted import wanted_shapes, with_rows
+from npu_serving.compiler.gear_plans import is_quantised, wanted_shapes, with_rows
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
-from npu_serving.formats import read_model
+from npu_serving.formats import prototxt, read_model
+from npu_serving.formats.folder import file_named, graphs_in
 from npu_serving.formats.onnx_outline import read_outline
+from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.tools.compare.choice import SideChoice
-from npu_serving.tools.compare.fixing import Fp32NodeSearch
-from npu_serving.tools.compare.layers import Layer, layers_of, of_live_floats
-from npu_serving.tools.compare.servers import open_server
-from npu_serving.tools.compare.sides import OtherModel, Saved, Side, Simulated
-from npu_serving.tools.running import Running
+from npu_serving.tools.compare.layers import Fp32NodeSearch, Layer, layers_of, of_live_floats
+from npu_serving.tools.compare.servers import KServe, open_server
+from npu_serving.tools.compare.sides import OtherModel, Saved, Side, SideChoice, Simulated
+from npu_serving.tools.local_model import Running
 from npu_serving.tools.simulating import SimulatedGraph
 
 _LOOSEST_FIRST = ("int8", "bf16", "fp16", "fp32")
@@ -222,3 +221,22 @@ def _has_halves(graph: GraphProto) -> bool:
     casts = (node for node in onnx_nodes.all_nodes(graph) if node.op_type == "Cast")
     types = [each.i for node in casts for each in node.attribute if each.name == "to"]
     return TensorProto.FLOAT16 in (*types, *(each.data_type for each in graph.initializer))
+
+
+def is_decoder(model: str) -> bool:
+    return "://" not in model and classify(fetch(model))[0] is Kind.DECODER
+
+
+def read_subject(model: str, options: EngineOptions, stack: ExitStack) -> ModelSpec:
+    if "://" in model:
+        return known_by_tensors(model, KServe(model).signature, options)
+    path = Path(model)
+    config = path.is_dir() and file_named(path, prototxt.CLIENT_CONFIG)
+    if config and not graphs_in(path):
+        return known_by_tensors(path.name, prototxt.read_config(config), options)
+    if is_decoder(model):
+        from npu_serving.tools.convert.decoder import export_decoder
+
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npu_serving-")))
+        return read_model(export_decoder(fetch(model), folder, "fp32"), path.name, options)
+    return read_tensor_model(path, None, options)

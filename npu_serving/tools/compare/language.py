@@ -14,9 +14,8 @@ from npu_serving.generation.api import Generator, wait_for
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.worker.sampling import Sampling
-from npu_serving.tools.compare.choice import SideChoice
 from npu_serving.tools.compare.comparison import Comparison, known_by_tensors
-from npu_serving.tools.compare.sides import Side
+from npu_serving.tools.compare.sides import Side, SideChoice
 
 SIGNATURE = Signature(
     (TensorSpec("input_ids", np.dtype(np.int64), (1, OPEN)),),

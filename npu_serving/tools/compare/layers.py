@@ -1,15 +1,28 @@
 """The error at each node of a graph, and the first at which it is too large."""
 
+import logging
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from npu_serving.compiler.accuracy import Departure, Tolerance, departure
+from npu_serving.compiler.examples import Example
 from npu_serving.core.tensors import Tensors
-from npu_serving.tools.simulating import SimulatedNode
+from npu_serving.tools.simulating import SimulatedGraph, SimulatedNode
+
+log = logging.getLogger(__name__)
 
 _MASKED = -1e9
 """Below this a value only hides a score from softmax, as minus infinity does too."""
+
+
+_LARGEST_HALF = 65504
+_MOST_ROUNDS = 40
+_ROUNDS_BEFORE_DRIFT = 3
+_OPENING_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
+Passes = Callable[[Example, Tensors], bool]
 
 
 @dataclass(frozen=True)
@@ -50,3 +63,86 @@ def layers_of(
 
 def first_to_diverge(layers: list[Layer]) -> Layer | None:
     return next((layer for layer in layers if layer.objection), None)
+
+
+class Fp32NodeSearch:
+    def __init__(
+        self,
+        graph: SimulatedGraph,
+        examples: Sequence[Example],
+        tolerance: Tolerance,
+        passes: Passes,
+    ) -> None:
+        self._graph, self._examples, self._tolerance, self._passes = (
+            graph,
+            examples,
+            tolerance,
+            passes,
+        )
+        self._maker_of = {name: node for node in graph.nodes for name in node.outputs}
+        self._nodes = {node.name: node for node in graph.nodes}
+
+    def nodes_to_keep(self, given: Sequence[str]) -> list[str] | None:
+        """None if none were found. No one of them can be spared, though a smaller set may exist."""
+        kept = set(given)
+        for done in range(_MOST_ROUNDS):
+            if (failing := self._failing(kept)) is None:
+                return self._pruned([name for name in self._nodes if name in kept])
+            is_slow = done == _ROUNDS_BEFORE_DRIFT
+            opening = self._opening(failing.inputs, kept) if is_slow else set()
+            if not (more := opening or self._suspects(failing.inputs, kept)):
+                break
+            kept |= more
+            log.info("trying with %d in fp32", len(kept))
+        return None
+
+    def _failing(self, kept: set[str]) -> Example | None:
+        run = self._graph.halved(self._examples[0].inputs, kept)
+        return next((e for e in self._examples if not self._passes(e, run(e.inputs))), None)
+
+    def _opening(self, inputs: Tensors, kept: set[str]) -> set[str]:
+        """The first nodes, if they cure it: an error that drifts up has no one node to blame."""
+        live = of_live_floats(self._graph.nodes, inputs, self._graph.exact(inputs))
+        names = [node.name for node in self._graph.nodes if live.keys() & set(node.outputs)]
+        openings = (set(names[: math.ceil(share * len(names))]) for share in _OPENING_SHARES)
+        return next((each for each in openings if self._failing(kept | each) is None), set())
+
+    def _suspects(self, inputs: Tensors, kept: set[str]) -> set[str]:
+        graph = self._graph
+        exact = of_live_floats(graph.nodes, inputs, graph.exact(inputs))
+        actual = graph.halved(inputs, kept, shows_all=True)(inputs)
+        layers = layers_of(graph.nodes, exact, actual, self._tolerance)
+        if overflowing := self._overflowing(layers) - kept:
+            return overflowing
+        first = next((each for each in layers if each.objection), None)
+        if first is None:
+            return set()
+        if first.node.name not in kept:
+            return {first.node.name}
+        # It is exact itself, so it magnifies an error from before: keep what is nearest above it.
+        frontier, seen = {first.node.name}, set[str]()
+        while frontier and frontier <= kept:
+            seen |= frontier
+            reads = {name for each in frontier for name in self._nodes[each].inputs}
+            frontier = {self._maker_of[name].name for name in reads & exact.keys()} - seen
+        return frontier - kept
+
+    def _overflowing(self, layers: list[Layer]) -> set[str]:
+        """Those that make a value too large for fp16, and those that read one."""
+        large = [each for each in layers if each.largest > _LARGEST_HALF]
+        values = {each.departure.name for each in large}
+        readers = {name for name, node in self._nodes.items() if values.intersection(node.inputs)}
+        return {each.node.name for each in large} | readers
+
+    def _pruned(self, kept: list[str]) -> list[str]:
+        """Drops halves, then quarters, and at last single nodes."""
+        size = len(kept)
+        while size > 1:
+            size, start = -(-size // 2), 0
+            while start < len(kept):
+                fewer = kept[:start] + kept[start + size :]
+                if self._failing(set(fewer)) is None:
+                    kept = fewer
+                else:
+                    start += size
+        return kept

@@ -1,19 +1,49 @@
-"""`--to om`, for a model that takes tensors: the portable folder."""
+"""`--to om`, for a model that takes tensors: the portable folder.
 
+The file's keys are from the `--compression_optimize_conf` page of the ATC manual. This has not run
+with a real `atc`.
+"""
+
+import shutil
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npu_serving.cann.toolkit import find_toolkit
+from npu_serving.compiler import accuracy, atc_options, cache, detectors, om
 from npu_serving.compiler.accuracy import Departure
 from npu_serving.compiler.atc import AtcError, scratch_folder
-from npu_serving.compiler.examples import read_examples
-from npu_serving.compiler.gears_plan import is_quantised
-from npu_serving.compiler.om_manifest import GraphSplit
+from npu_serving.compiler.atc_options import PLAIN_NAME
+from npu_serving.compiler.examples import (
+    Example,
+    candidates,
+    first_taken,
+    own_inputs,
+    read_examples,
+    roomy_shapes,
+    write_references,
+)
+from npu_serving.compiler.gear_plans import is_quantised
+from npu_serving.compiler.gears import spelled
+from npu_serving.compiler.om_manifest import Compiled, GraphSplit, facts_of
+from npu_serving.compiler.paddle_answers import paddle_answers
 from npu_serving.compiler.to_onnx import to_onnx
-from npu_serving.core.errors import bad_setup
-from npu_serving.core.spec import ModelSpec
-from npu_serving.tools.convert import amct
-from npu_serving.tools.convert.companions import companions_in, copy_companions
-from npu_serving.tools.convert.job import ConvertJob
-from npu_serving.tools.convert.report import ConversionCheck, ConversionReport
-from npu_serving.tools.convert.staging import staged
-from npu_serving.tools.portable import write_portable
+from npu_serving.core.device import Device
+from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.spec import Format, ModelSpec
+from npu_serving.core.tensors import OPEN
+from npu_serving.formats import portable
+from npu_serving.tools.convert.job import ConversionCheck, ConversionReport, ConvertJob
+from npu_serving.tools.convert.staging import companions_in, copy_companions, staged
+from npu_serving.tools.local_model import Running
+from npu_serving.tools.simulating import SimulatedGraph
+
+NEEDS = "atc calibrates int8 with Huawei's AMCT (acl) package, on a card in this host"
+_MOST_ROWS = 32
+"""They run as one batch, and the manual warns that a large one fails."""
 
 
 def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionReport:
@@ -28,11 +58,11 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
     ) as stage:
         calibrates = job.options.precision == "int8" and not is_quantised(to_onnx(spec).operators)
         with scratch_folder(stage.scratch) as scratch:
-            ready = amct.calibrating(spec, chip, scratch) if calibrates else spec
+            ready = calibrating(spec, chip, scratch) if calibrates else spec
             try:
                 manifest = write_portable(stage.path, ready, chip)
             except AtcError as error:
-                raise bad_setup(f"{error} ({amct.NEEDS})" if calibrates else str(error)) from None
+                raise bad_setup(f"{error} ({NEEDS})" if calibrates else str(error)) from None
         if spec.tokenizer:
             copy_companions(spec.tokenizer, stage.path)
     precision = "int8" if calibrates else manifest["precision"]
@@ -59,3 +89,114 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
         report.notes.append(f"It loads only on an {host_cpu} host. --host_cpu chooses another.")
     report.notes.append(f"Serve it with: npu-serving serve --model {job.output}")
     return report
+
+
+def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
+    """With the `atc` options that quantise it. `scratch` needs a path that `atc` can take."""
+    assert spec.signature
+    options = spec.options
+    if not options.accuracy_inputs:
+        raise bad_setup("int8 needs real samples to calibrate on; give --inputs FILE.npz")
+    if options.shape_gears or len(options.batch_gears) > 1 or options.keep_fp32:
+        raise bad_setup(
+            "int8 on a card has one shape, that of --inputs at a batch of 1 or of one "
+            "--batch_gears, and no fp32 nodes; leave out the other gears and keep_fp32"
+        )
+    samples = read_examples(options.accuracy_inputs, spec.signature)[:_MOST_ROWS]
+    rows, files, calibrated, compiled = max(options.batch_gears, default=1), [], {}, {}
+    for index, tensor in enumerate(spec.signature.inputs):
+        if not (PLAIN_NAME.fullmatch(tensor.name) and tensor.shape):
+            raise bad_setup(
+                f"AMCT needs a plain name and a known rank, and {tensor.name!r} lacks one"
+            )
+        taken = samples if tensor.shape[0] == OPEN else samples[:1]
+        values = np.concatenate([sample[tensor.name] for sample in taken])
+        files.append(scratch / f"calibration_{index}.bin")
+        values.tofile(files[-1])
+        calibrated[tensor.name] = values.shape
+        batch = rows if tensor.shape[0] == OPEN else tensor.shape[0]
+        compiled[tensor.name] = (batch, *values.shape[1:])
+    config = scratch / "compression.cfg"
+    config.write_text(
+        "calibration:\n{\n"
+        f"    input_data_dir: {','.join(map(str, files))}\n"
+        f"    input_shape: {spelled(calibrated)}\n"
+        f"    infer_soc: {chip}\n"
+        "}\n"
+    )
+    ours = {"compression_optimize_conf": str(config), "input_shape": spelled(compiled)}
+    words = atc_options.flag_words({**ours, **atc_options.user_flags(options)})
+    return replace(spec, options=replace(options, atc_options=tuple(words)))
+
+
+def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
+    """Fills an empty folder, and gives its manifest."""
+    toolkit = find_toolkit()
+    if toolkit is None or toolkit.atc is None:
+        raise bad_setup("compiling needs atc; install the CANN toolkit, or set ASCEND_HOME_PATH")
+    if spec.signature is None or spec.files.graph in spec.files.compiled:
+        raise bad_setup(f"{spec.files.graph} is already compiled; give its source")
+    compiled = om.compiled_for(spec, Device("npu", chip=chip), toolkit)
+    if not compiled.files:
+        raise bad_setup(f"model {spec.name!r} has nothing for a card to do: {compiled.cut}")
+    spec = replace(spec, files=replace(spec.files, compiled=()))
+    examples, label = _examples(spec, compiled)
+    figures = _foreseen(spec, compiled, examples)
+    with (folder / portable.REFERENCES).open("wb") as file:
+        write_references(file, examples, label)
+    for path in compiled.all_files:
+        shutil.copyfile(path, folder / path.name)
+    assert spec.signature
+    return portable.write_portable_manifest(
+        folder,
+        spec.signature,
+        chip=chip,
+        toolkit=toolkit.version,
+        precision=compiled.precision,
+        gears=compiled.gears,
+        accuracy=figures,
+        is_detector=detectors.is_detector(spec),
+        gives_boxes=detectors.gives_boxes(spec),
+        checksums={path.name: cache.checksum(path) for path in sorted(folder.iterdir())},
+        om=facts_of(compiled),
+    )
+
+
+def _examples(spec: ModelSpec, compiled: Compiled) -> tuple[list[Example], str]:
+    assert spec.signature
+    if own := own_inputs(spec):
+        sets = [own]
+    else:
+        roomy = roomy_shapes(spec.signature)
+        fitting = [{**roomy[0], **compiled.example}] if compiled.example else roomy
+        sets = list(candidates(spec.signature, fitting))
+    if spec.files.format is not Format.ONNX:
+        try:
+            return paddle_answers(spec, sets), "paddle on cpu, fp32"
+        except ServingError as error:
+            if error.cause is not Cause.UNSUPPORTED or spec.options.accuracy_guard == "enforce":
+                raise
+    with Running(replace(spec, options=replace(spec.options, precision=None))) as model:
+        return first_taken(sets, model.run), model.label
+
+
+def _foreseen(spec: ModelSpec, compiled: Compiled, examples: list[Example]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=spec.options.scratch) as scratch:
+        graph = SimulatedGraph(spec, Path(scratch))
+        kept = [node.name for node in graph.nodes] if compiled.precision == "fp32" else ()
+        run = graph.halved(examples[0].inputs, kept or spec.options.keep_fp32)
+        answers = [run(each.inputs) for each in examples]
+    expected = [each.outputs for each in examples]
+    departures = accuracy.measure(expected, answers, detectors.gives_boxes(spec))
+    tolerance = accuracy.tolerance_for(compiled.precision, spec.options.accuracy_tolerance)
+    reason = accuracy.objection(departures, tolerance)
+    if reason and spec.options.accuracy_guard == "enforce":
+        raise bad_setup(
+            f"in {compiled.precision}, the answers of model {spec.name!r} would be off: {reason}; "
+            "run npu-serving compare --fix, or give --precision fp32"
+        )
+    return {
+        "measured": "simulated on the CPU; the server checks it on the card",
+        "verdict": "failed" if reason else "passed",
+        "outputs": list(map(asdict, departures)),
+    }

@@ -6,20 +6,18 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from npu_serving.compiler import detectors, halving
+from npu_serving.compiler import detectors, fp16
 from npu_serving.compiler.examples import read_examples
-from npu_serving.compiler.gears_plan import is_quantised
+from npu_serving.compiler.gear_plans import is_quantised
 from npu_serving.compiler.to_onnx import MODEL_FILE, to_onnx
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats.prototxt import SERVER_CONFIG
 from npu_serving.tools.convert import checking, float16, onnx_files, serving_conf
-from npu_serving.tools.convert.companions import companions_in, copy_companions
 from npu_serving.tools.convert.int8 import Quantiser
-from npu_serving.tools.convert.job import ConvertJob
-from npu_serving.tools.convert.report import ConversionReport
-from npu_serving.tools.convert.staging import data_file, staged
+from npu_serving.tools.convert.job import ConversionReport, ConvertJob
+from npu_serving.tools.convert.staging import companions_in, copy_companions, data_file, staged
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +66,7 @@ class _Writer:
 
     def fp32(self) -> None:
         reference, model = self._reference(), onnx_files.load_graph(self.source)
-        halving.name_nodes(model.graph)
+        fp16.name_nodes(model.graph)
         with working(f"writing {self.job.output}"):
             onnx_files.load_weights(model, self.source.parent)
             onnx_files.save(model, self.path)
@@ -131,8 +129,8 @@ class _Writer:
 
     def _named(self) -> ModelProto:
         model = onnx_files.load_graph(self.source)
-        halving.name_nodes(model.graph)
-        halving.check_nodes(model.graph, self.job.options.keep_fp32)
+        fp16.name_nodes(model.graph)
+        fp16.check_nodes(model.graph, self.job.options.keep_fp32)
         return model
 
     def _gather_weights(self, model: ModelProto) -> None:
@@ -147,7 +145,7 @@ def _save_rounded(
     copy = ModelProto()
     copy.CopyFrom(model)
     floats = {name for name, kind in types.items() if kind == TensorProto.FLOAT}
-    halving.round_to_half(copy.graph, floats, {n.name for n in copy.graph.node} - set(chosen))
+    fp16.round_to_half(copy.graph, floats, {n.name for n in copy.graph.node} - set(chosen))
     onnx_files.save(copy, path)
 
 

@@ -12,8 +12,7 @@ from npu_serving.formats import folder, onnx_graph, paddle_weights, program_desc
 from npu_serving.formats.damage import check_is_there
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.tools.convert import checking, serving_conf
-from npu_serving.tools.convert.job import ConvertJob
-from npu_serving.tools.convert.report import ConversionReport
+from npu_serving.tools.convert.job import ConversionReport, ConvertJob
 from npu_serving.tools.convert.staging import staged
 
 

@@ -21,8 +21,8 @@ from npu_serving.core.progress import working
 from npu_serving.core.spec import EngineOptions, Format, ModelSpec
 from npu_serving.deployment.plan import Placement
 from npu_serving.formats import read_model
-from npu_serving.tools.convert.report import ConversionCheck
-from npu_serving.tools.running import Running
+from npu_serving.tools.convert.job import ConversionCheck
+from npu_serving.tools.local_model import Running
 
 UNCHECKED = "Not checked, because of --accuracy_guard off."
 _MOST_EXAMPLES = 32

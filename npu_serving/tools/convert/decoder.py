@@ -5,14 +5,12 @@ from pathlib import Path
 from npu_serving.compiler.to_onnx import MODEL_FILE
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
-from npu_serving.generation.checkpoint.shares import Checkpoint
+from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.graph.builder import GraphBuilder
-from npu_serving.tools.convert.companions import companions_in, copy_companions
 from npu_serving.tools.convert.decoder_check import check_decoder
 from npu_serving.tools.convert.decoder_graph import GrowingDecoder
-from npu_serving.tools.convert.job import ConvertJob
-from npu_serving.tools.convert.report import ConversionReport
-from npu_serving.tools.convert.staging import data_file, staged
+from npu_serving.tools.convert.job import ConversionReport, ConvertJob
+from npu_serving.tools.convert.staging import companions_in, copy_companions, data_file, staged
 
 _OPSETS = {"fp32": 13, "fp16": 13, "int8": 21}
 """int8 has a scale for each block of weights, which older opsets cannot say."""

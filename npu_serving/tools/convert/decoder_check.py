@@ -15,8 +15,7 @@ from npu_serving.generation.options import LanguageOptions, LanguagePlan
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import StepRow
 from npu_serving.tools.convert import checking
-from npu_serving.tools.convert.job import ConvertJob
-from npu_serving.tools.convert.report import ConversionReport
+from npu_serving.tools.convert.job import ConversionReport, ConvertJob
 
 _TEXT = (
     "The harbour froze early that year, so the boats stayed in and the 40 families of the town "

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from npu_serving.generation.checkpoint.shares import Checkpoint, WeightShard
+from npu_serving.generation.checkpoint.weights import Checkpoint, WeightShard
 from npu_serving.generation.graph.arithmetic import Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder
 

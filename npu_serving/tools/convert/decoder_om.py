@@ -10,8 +10,7 @@ from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.options import LanguageOptions
 from npu_serving.tools.card_decoder import CardDecoder
 from npu_serving.tools.convert.decoder_check import check_decoder
-from npu_serving.tools.convert.job import ConvertJob
-from npu_serving.tools.convert.report import ConversionReport
+from npu_serving.tools.convert.job import ConversionReport, ConvertJob
 from npu_serving.tools.convert.staging import staged
 
 

@@ -12,7 +12,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from npu_serving.compiler import onnx_nodes
-from npu_serving.compiler.half_range import shrink_masks, shrink_variances
+from npu_serving.compiler.fp16 import shrink_masks, shrink_variances
 
 _HALF = np.finfo(np.float16)
 _AS_GOOD_AS_INFINITE = 1e9

@@ -2,22 +2,26 @@
 
 The form is the one that TensorRT insists on and the CPU takes too: signed, symmetric, a scale for
 each channel of a weight, and biases left as floats.
+
+One graph has a switch on every tensor that would be rounded, so a trial costs a run and no load.
 """
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from npu_serving.compiler import onnx_nodes
+from npu_serving.compiler.onnx_nodes import set_nodes
 from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime
-from npu_serving.core.tensors import Tensors
+from npu_serving.core.tensors import Array, Tensors
 from npu_serving.tools.convert import onnx_files
-from npu_serving.tools.convert.int8_harm import harm_of
 
 _OPERATORS = ("Conv", "Gemm", "MatMul")
 _OPSET_OF_CHANNEL_SCALES = 13
@@ -29,6 +33,9 @@ _OPTIONS = {
     # The CPU has kernels that give these as floats, which keeps an encoder's outliers.
     "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
 }
+
+
+_STEPS = 127
 
 
 class Quantiser:
@@ -147,3 +154,68 @@ def _as_our_error() -> Iterator[None]:
         raise bad_setup(f"ONNX Runtime cannot quantise the model: {one_line(error, 250)}") from None
     finally:
         logging.disable(logging.NOTSET)
+
+
+def harm_of(
+    model: ModelProto,
+    rounded: Mapping[str, Sequence[str]],
+    samples: Sequence[Tensors],
+    open_session: Callable[[ModelProto], Any],
+) -> dict[str, float]:
+    """`rounded` has each node's tensors. `model` is changed."""
+    tensors = {name for names in rounded.values() for name in names}
+    outputs = [value.name for value in model.graph.output]
+    _add_switches(model, tensors)
+    session = open_session(model)
+
+    def answers(names: Sequence[str]) -> list[Array]:
+        switches = {f"{name}/switch": np.array(name in names) for name in tensors}
+        return [each for sample in samples for each in session.run(outputs, {**sample, **switches})]
+
+    exact = answers(())
+    return {node: sum(map(_distance, exact, answers(names))) for node, names in rounded.items()}
+
+
+def _add_switches(model: ModelProto, tensors: set[str]) -> None:
+    graph, nodes, waiting = model.graph, [], set(tensors)
+    for node in graph.node:
+        for place, name in enumerate(node.input):
+            if name in waiting:
+                waiting.remove(name)
+                nodes.append(_switch(name))
+            if name in tensors:
+                node.input[place] = f"{name}/switched"
+        nodes.append(node)
+    set_nodes(graph, nodes)
+    graph.input.extend(
+        helper.make_tensor_value_info(f"{name}/switch", TensorProto.BOOL, []) for name in tensors
+    )
+
+
+def _switch(name: str) -> NodeProto:
+    def node(kind: str, result: str, *inputs: str, **attributes: Any) -> NodeProto:
+        read = [f"{name}/{each}" if each else name for each in inputs]
+        return helper.make_node(kind, read, [f"{name}/{result}"], **attributes)
+
+    def branch(*nodes: NodeProto) -> Any:
+        return helper.make_graph(nodes, "branch", [], [ValueInfoProto(name=nodes[-1].output[0])])
+
+    rounding = branch(
+        node("Abs", "sizes", ""),
+        node("ReduceMax", "peak", "sizes", keepdims=0),
+        node("Constant", "count", value_float=float(_STEPS)),
+        node("Div", "step", "peak", "count"),
+        node("Div", "steps", "", "step"),
+        node("Round", "whole", "steps"),
+        node("Mul", "rounded", "whole", "step"),
+    )
+    plain = branch(node("Identity", "same", ""))
+    return node("If", "switched", "switch", then_branch=rounding, else_branch=plain)
+
+
+def _distance(exact: Array, got: Array) -> float:
+    if exact.shape != got.shape:
+        return 1.0
+    wanted = exact.astype(np.float64)
+    error = np.nansum((got - wanted) ** 2)
+    return float(error / (np.nansum(wanted**2) or 1))

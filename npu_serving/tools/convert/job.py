@@ -1,9 +1,13 @@
 """What the user asks of a conversion."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from npu_serving.compiler.accuracy import Departure
 from npu_serving.core.spec import EngineOptions
+from npu_serving.tools.table import aligned
 
 
 @dataclass(frozen=True)
@@ -24,3 +28,49 @@ class ConvertJob:
     def protected(self, *files: Path) -> list[Path]:
         """What no result may replace. `files` are the model's own."""
         return [self.model, *files, self.options.cache_dir, *filter(None, [self.samples])]
+
+
+@dataclass(frozen=True)
+class ConversionCheck:
+    what: str
+    """The two things that were compared, and on what."""
+    outputs: Sequence[Departure]
+    objection: str | None = None
+
+
+@dataclass
+class ConversionReport:
+    form: str
+    outputs: list[Path]
+    precision: str | None = None
+    checks: list[ConversionCheck] = field(default_factory=list)
+    facts: dict[str, object] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        paths = (path for output in self.outputs for path in (output, *output.rglob("*")))
+        return sum(path.stat().st_size for path in paths if path.is_file())
+
+    def as_json(self) -> str:
+        return json.dumps({**asdict(self), "bytes": self.size}, indent=1, default=str)
+
+    def as_text(self) -> str:
+        size = f"{self.size / 1e6:.1f} MB" if self.size >= 1e5 else f"{self.size / 1e3:.1f} kB"
+        details = ", ".join(filter(None, [self.form, self.precision, size]))
+        lines = [f"Wrote {' and '.join(map(str, self.outputs))} ({details})"]
+        lines += [f"  {name}: {_spelt(value)}" for name, value in self.facts.items()]
+        for check in self.checks:
+            lines += [f"Checked {check.what}:", *_table(check.outputs)]
+            lines += [f"  PAST THE TOLERANCE: {check.objection}"] if check.objection else []
+        return "\n".join([*lines, *self.notes])
+
+
+def _spelt(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _table(departures: Sequence[Departure]) -> list[str]:
+    rows = [["output", "largest error", "relative", "cosine", "top 5"]]
+    rows += [[each.name, *each.cells()] for each in departures]
+    return [f"  {line}" for line in aligned(rows)]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,11 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu_serving.core.errors import bad_setup
+from npu_serving.generation.checkpoint.files import text_files
 
 _OF_A_RESULT = re.compile(
     r"model\.onnx(\.data)?|\d+\.om|compiled\.json|references\.npz|decoder/[0-9a-f]{16,}/.+"
     r"|serving_(server|client)_conf(\.stream)?\.prototxt|fluid_time_file"
 )
+
+
+_VOCABULARIES = ("vocab.txt", "merges.txt")
 
 
 class StagedOutput(NamedTuple):
@@ -103,3 +108,17 @@ def _swap(places: list[Path], new: Path, old: Path) -> None:
         for source, target in reversed(done):
             target.rename(source)
         raise
+
+
+def companions_in(source: Path | None) -> list[str]:
+    if source is None:
+        return []
+    paths = [*text_files(source), *(source / name for name in _VOCABULARIES)]
+    return [path.relative_to(source).as_posix() for path in paths if path.is_file()]
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    for name in companions_in(source):
+        if not (target := folder / name).exists():
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, target)

@@ -14,7 +14,7 @@ from npu_serving.cann.releases import release
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.children import Finished, run_child
 from npu_serving.core.errors import one_line
-from npu_serving.devices.causes import own_words
+from npu_serving.devices.probe import own_words
 from npu_serving.tools.doctor.check import DoctorCheck
 
 _SECONDS = 60.0

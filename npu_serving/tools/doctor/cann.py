@@ -8,10 +8,9 @@ from pathlib import Path
 from npu_serving.cann.releases import FEATURES, is_cann_release
 from npu_serving.cann.toolkit import UNKNOWN_VERSION, Toolkit
 from npu_serving.core.errors import ServingError
-from npu_serving.devices.causes import own_words
-from npu_serving.devices.probe import ask, folders
+from npu_serving.devices.probe import ask, folders, own_words
 from npu_serving.devices.sources import RUNTIME_SECONDS
-from npu_serving.tools.doctor import versions
+from npu_serving.tools.doctor import check
 from npu_serving.tools.doctor.check import DoctorCheck, Status
 from npu_serving.tools.doctor.host import DRIVER
 
@@ -25,7 +24,7 @@ def check_toolkit(toolkit: Toolkit | None) -> DoctorCheck:
     if toolkit:
         version = None if toolkit.version == UNKNOWN_VERSION else toolkit.version
         kind = "toolkit" if toolkit.atc else "run time only"
-        return versions.CANN.check(version, f" ({kind}) in {toolkit.home}")
+        return check.CANN.check(version, f" ({kind}) in {toolkit.home}")
     places = (_ROOT, *(_ROOT / name for name in ("cann", "ascend-toolkit", "nnrt", "nnae")))
     for place in places:
         if os.access(place, os.F_OK) and not os.access(place, os.R_OK | os.X_OK):
@@ -49,7 +48,7 @@ def check_features(toolkit: Toolkit | None) -> DoctorCheck:
     listed = "; ".join(f"{each.oldest} for {each.name}" for each in missing or FEATURES)
     if missing:
         detail = f"{toolkit.version} is too old for some; they need {listed}"
-        return DoctorCheck(name, "warn", detail, versions.CANN.fix)
+        return DoctorCheck(name, "warn", detail, check.CANN.fix)
     status: Status = "ok" if is_cann_release(toolkit.version) else "skip"
     return DoctorCheck(name, status, f"the oldest releases are {listed}")
 
@@ -65,7 +64,7 @@ def check_libraries(toolkit: Toolkit | None) -> DoctorCheck:
         return DoctorCheck(_NAME, "fail", error.message, _load_fix(error.message, toolkit))
     if found["lacking"]:
         detail = f"AscendCL lacks {', '.join(found['lacking'])}"
-        return DoctorCheck(_NAME, "fail", detail, versions.CANN.fix)
+        return DoctorCheck(_NAME, "fail", detail, check.CANN.fix)
     return _judge([Path(path) for path in found["loaded"]], toolkit)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.devices import cuda
 from npu_serving.devices.placement import choose_from
-from npu_serving.tools.doctor.cards import Wanted
+from npu_serving.tools.doctor.driver import Wanted
 from npu_serving.tools.doctor.host import CONTROL_NODES, DRIVER, DRIVER_EXTRAS, NPU_SMI, HostFacts
 
 log = logging.getLogger(__name__)

@@ -1,8 +1,12 @@
 """Checks of what the host supplies and a container must be given: nodes, driver and npu-smi."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
-from npu_serving.tools.doctor import versions
+from npu_serving.core.errors import Cause, ServingError
+from npu_serving.devices.placement import choose_from
+from npu_serving.tools.doctor import check
 from npu_serving.tools.doctor.check import DoctorCheck, Status
 from npu_serving.tools.doctor.host import CONTROL_NODES, DRIVER, NPU_SMI, DeviceNode, HostFacts
 
@@ -11,6 +15,11 @@ SEE_DOCKER_RUN = "`npu-serving doctor --docker-run` on the host prints all that 
 _GROUP_READ_WRITE = 0o060
 _INSTALL = "on the host, install the Ascend driver and firmware, and reboot"
 _RELOAD = "on the host, dmesg says why the driver did not load; a new kernel needs it built again"
+
+
+Wanted = tuple[int, ...] | Literal["all", "auto"] | None
+
+_ASK_HEALTH = "`npu-smi info -t health -i CARD` gives the fault"
 
 
 def check_nodes(host: HostFacts, named: Sequence[int] = ()) -> DoctorCheck:
@@ -67,7 +76,7 @@ def check_driver(host: HostFacts) -> DoctorCheck:
     # An npu-smi that runs has found the driver, wherever it is.
     if host.driver or (host.npu_smi and not host.npu_smi.fault):
         where = f" in {host.driver}" if host.driver else ""
-        return versions.DRIVER.check(host.driver_version, where)
+        return check.DRIVER.check(host.driver_version, where)
     fix = f"in a container, add -v {DRIVER}:{DRIVER}:ro; {_INSTALL}"
     return DoctorCheck("driver", _gravity(host), f"not found in {DRIVER}", fix)
 
@@ -89,3 +98,32 @@ def check_npu_smi(host: HostFacts) -> DoctorCheck:
 def _gravity(host: HostFacts) -> Status:
     """Boards differ in what they need, so AscendCL has the last word."""
     return "warn" if host.works else "fail"
+
+
+def check_cards(host: HostFacts, wanted: Wanted = None) -> DoctorCheck:
+    try:
+        choose_from(host.survey, wanted or "all")
+    except ServingError as error:
+        return DoctorCheck("cards", "fail", error.message, _fix(host, error))
+    cards = host.survey.cards
+    ids = ", ".join("?" if card.id is None else str(card.id) for card in cards)
+    kinds = Counter(card.soc_version or card.name or "unnamed" for card in cards)
+    detail = f"{', '.join(f'{count} x {kind}' for kind, count in kinds.items())}: {ids}"
+    if reasons := dict.fromkeys(host.survey.hidden.values()):
+        detail += f"; {len(host.survey.hidden)} more hidden, because {'; '.join(reasons)}"
+    if unwell := [card for card in cards if (card.health or "OK").upper() != "OK"]:
+        health = ", ".join(f"{card.health} on card {card.card}" for card in unwell)
+        return DoctorCheck("cards", "warn", f"{detail}; health is {health}", _ASK_HEALTH)
+    return DoctorCheck("cards", "ok", detail)
+
+
+def _fix(host: HostFacts, error: ServingError) -> str:
+    if error.cause is Cause.BAD_SETUP:
+        return "name a card that `npu-serving devices` lists, or give the container its --device"
+    if host.works:
+        return _ASK_HEALTH
+    if host.survey.hidden and not host.survey.cards:
+        return "correct or unset ASCEND_RT_VISIBLE_DEVICES"
+    if "another container" in error.message:
+        return f"find the holder with `docker ps` and stop it; if there is none, {SEE_DOCKER_RUN}"
+    return f"mend the checks above; {SEE_DOCKER_RUN}"

@@ -7,11 +7,10 @@ from functools import partial
 
 from npu_serving.core.spec import default_cache_dir
 from npu_serving.tools.doctor import atc, cann, driver, system
-from npu_serving.tools.doctor.cards import Wanted, check_cards
 from npu_serving.tools.doctor.check import DoctorCheck
-from npu_serving.tools.doctor.gpu import check_gpu
+from npu_serving.tools.doctor.driver import Wanted, check_cards
 from npu_serving.tools.doctor.host import HostFacts
-from npu_serving.tools.doctor.paddle import check_paddle
+from npu_serving.tools.doctor.system import check_gpu, check_paddle
 
 
 def examine(host: HostFacts, wanted: Wanted = None) -> list[DoctorCheck]:

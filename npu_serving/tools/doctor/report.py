@@ -4,10 +4,12 @@ import io
 import json
 import os
 import platform
+import re
+import stat
 import tarfile
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
@@ -19,8 +21,6 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.doctor.check import DoctorCheck
 from npu_serving.tools.doctor.examine import best_device
 from npu_serving.tools.doctor.host import HostFacts, setting
-from npu_serving.tools.doctor.logs import recent_logs
-from npu_serving.tools.doctor.scrub import scrub
 from npu_serving.tools.doctor.system import glibc_version
 
 FORMAT = 1
@@ -36,6 +36,32 @@ _VARIABLES = (
     *("ASCEND_RT_VISIBLE_DEVICES", "ASCEND_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
     *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"),
 )
+
+
+_DAYS = 7
+_MOST_FILES = 20
+_TAIL_BYTES = 256 << 10
+
+
+REMOVED = "[removed]"
+
+_SECRET_NAME = r"key|token|secret|passw(?:or)?d|passphrase|credential|auth(?:orization)?|cookie"
+_SHORTEST_SECRET = 6
+_NUMBER = r"(?:0x[0-9a-f]+|[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
+# Each keeps its first group, and loses the rest of the match.
+_PATTERNS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"((?:{_SECRET_NAME})s?[\"']?[ \t]*[=:\[][ \t]*).+",
+        rf"(--[\w-]{{0,40}}(?:{_SECRET_NAME})s?[ \t]+|\bbearer[ \t]+)\S+",
+        r"(://)[^/\s@]{1,400}(?=@)",
+        r"(\b(?:payload|body|prompt|feed)[ \t]*[=:][ \t]*).+",
+        r"()\{[ \t]*[\"'].+",
+        # More numbers than any shape has.
+        rf"()(?<![\w.]){_NUMBER}(?:[, \[\]]{{1,6}}{_NUMBER}){{8,}}",
+        r"()[a-z0-9+/=]{60,}",
+    )
+]
 
 
 def as_json(
@@ -104,3 +130,52 @@ def _packed(data: bytes, name: str) -> bytes:
         with tarfile.open(fileobj=packed, mode="w" if name.endswith(".tar") else "w:gz") as tar:
             tar.addfile(member, io.BytesIO(data))
     return packed.getvalue() or data
+
+
+def recent_logs() -> dict[str, list[str]]:
+    """Lines by path, newest file first. Debug lines, which can hold data, are left out."""
+    since = time.time() - _DAYS * 86400
+    recent = sorted({found for found in _log_files() if found[0] >= since}, reverse=True)
+    return {str(path): _tail(path) for _, path in recent[:_MOST_FILES]}
+
+
+def _log_files() -> Iterator[tuple[float, Path]]:
+    for folder in _folders():
+        # os.walk passes over what it may not read, and follows no link.
+        for parent, _, names in os.walk(folder):
+            for path in (Path(parent, name) for name in names if name.endswith(".log")):
+                with suppress(OSError):
+                    if stat.S_ISREG((status := path.lstat()).st_mode):
+                        yield status.st_mtime, path
+
+
+def _folders() -> Iterator[Path]:
+    roots = [Path("~/ascend/log").expanduser()]
+    if chosen := os.environ.get("ASCEND_PROCESS_LOG_PATH"):
+        roots.append(Path(chosen))
+    if work := os.environ.get("ASCEND_WORK_PATH"):
+        roots.append(Path(work, "log"))
+    # CANN's own subfolders alone: a variable may name a folder that holds other logs too.
+    return (root / name for root in roots for name in ("debug", "run", "plog"))
+
+
+def _tail(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+            lines = file.read(_TAIL_BYTES).decode(errors="replace").splitlines()
+    except OSError as error:
+        return [f"cannot be read: {error.strerror}"]
+    # Half a line may be a secret without the name by which we would know it.
+    return [line for line in lines[1 if start else 0 :] if not line.startswith("[DEBUG]")]
+
+
+def scrub(text: str, env: Mapping[str, str]) -> str:
+    """Also removes the value of each variable in `env` that is named like a secret."""
+    secrets = (value for name, value in env.items() if re.search(_SECRET_NAME, name, re.I))
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, REMOVED)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{REMOVED}", text)
+    return text

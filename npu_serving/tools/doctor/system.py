@@ -5,14 +5,27 @@ import platform
 import shlex
 import shutil
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from npu_serving.tools.doctor import versions
+from npu_serving.compiler import paddle_install
+from npu_serving.compiler.converters import NO_PLUGINS
+from npu_serving.core.errors import ServingError
+from npu_serving.devices import cuda
+from npu_serving.devices.probe import ask, own_words
+from npu_serving.tools.doctor import check
 from npu_serving.tools.doctor.check import DoctorCheck
 
 _LEAST_SHM_MIB = 32
 _LEAST_CACHE_MIB = 1024
+
+
+_DRIVER_FIX = "in a container, add --gpus all; on the host, `nvidia-smi` must work"
+_GPU_PROBE = "npu_serving.tools.doctor.gpu_probe"
+
+
+_PADDLE_PROBE, _PADDLE_SECONDS = "npu_serving.tools.doctor.paddle_probe", 120
 
 
 def check_python() -> DoctorCheck:
@@ -33,7 +46,7 @@ def glibc_version() -> str | None:
 
 
 def check_glibc() -> DoctorCheck:
-    return versions.GLIBC.check(glibc_version())
+    return check.GLIBC.check(glibc_version())
 
 
 def check_shm(folder: Path = Path("/dev/shm")) -> DoctorCheck:
@@ -66,3 +79,41 @@ def check_cache(folder: Path) -> DoctorCheck:
 
 def _free_mib(folder: Path) -> int:
     return shutil.disk_usage(folder).free >> 20
+
+
+def check_gpu() -> DoctorCheck:
+    if not cuda.has_driver():
+        if list(metadata.distributions(name="onnxruntime-gpu")):
+            detail = "onnxruntime-gpu is installed, but there is no NVIDIA driver"
+            return DoctorCheck("GPU", "warn", detail, _DRIVER_FIX)
+        return DoctorCheck("GPU", "skip", "there is no NVIDIA driver")
+    try:
+        device = cuda.choose_gpus(())[0]
+    except ServingError as error:
+        return DoctorCheck("GPU", "warn", error.message, _DRIVER_FIX)
+    try:
+        ordinal = str(device.runtime_id)
+        ask("ONNX Runtime", _GPU_PROBE, ordinal, timeout=cuda.PROBE_SECONDS, explain=own_words)
+    except ServingError as error:
+        from npu_serving.backends.onnxruntime.gpu import install_advice
+
+        detail = f"{device} opens, but {error.message.partition('; run: ')[0]}"
+        return DoctorCheck("GPU", "warn", detail, install_advice(device.runtime_id))
+    return DoctorCheck("GPU", "ok", f"ONNX Runtime ran a convolution on {device}")
+
+
+def check_paddle() -> DoctorCheck:
+    if not paddle_install.has_paddle():
+        detail = "it is not installed, so no new Paddle model can be served"
+        return DoctorCheck("Paddle", "warn", detail, paddle_install.INSTALL_ADVICE)
+    if len(paddle_install.paddle_builds()) > 1:
+        detail = "paddlepaddle and paddlepaddle-gpu have overwritten each other's files"
+        return DoctorCheck("Paddle", "warn", detail, paddle_install.gpu_build_advice())
+    try:
+        version = ask(
+            "its import", _PADDLE_PROBE, timeout=_PADDLE_SECONDS, env=NO_PLUGINS, explain=own_words
+        )
+    except ServingError as error:
+        detail, _, fix = error.message.partition("; ")
+        return DoctorCheck("Paddle", "warn", detail, fix or "install Paddle again")
+    return DoctorCheck("Paddle", "ok", version)

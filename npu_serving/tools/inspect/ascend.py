@@ -6,10 +6,10 @@ from onnx import ModelProto
 
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
 from npu_serving.compiler.atc import AtcError
-from npu_serving.compiler.gears_wanted import wanted_shapes
+from npu_serving.compiler.gear_plans import wanted_shapes
 from npu_serving.compiler.om import compiled_for
 from npu_serving.compiler.om_manifest import GraphSplit
-from npu_serving.compiler.preparation.operators import NEWEST_OPSET
+from npu_serving.compiler.preparation.opsets import NEWEST_OPSET
 from npu_serving.compiler.preparation.preparing import NotForCard, prepare, with_plain_nodes
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -17,10 +17,16 @@ from npu_serving.core.spec import Format
 from npu_serving.devices.discovery import list_cards
 from npu_serving.generation.checkpoint.files import Kind
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.tools.inspect import by_table, onnx_facts, onnx_form
-from npu_serving.tools.inspect.remedies import remedy_for
+from npu_serving.tools.inspect import onnx_facts
 from npu_serving.tools.inspect.subject import InspectedModel
-from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
+from npu_serving.tools.inspect.verdict import (
+    CONVERTER,
+    Obstacle,
+    TargetVerdict,
+    converted,
+    is_paddle,
+    remedy_for,
+)
 
 _TARGET = "Ascend"
 _OWN_RULES = "the server's rules"
@@ -40,10 +46,10 @@ def judge(subject: InspectedModel, chip: str | None) -> TargetVerdict:
             return _already_compiled(subject, chip or _chip_here())
         if obstacle := _unfit_inputs(subject):
             return TargetVerdict(_TARGET, _OWN_RULES, [obstacle])
-    is_paddle = not subject.is_checkpoint and onnx_form.is_paddle(subject.spec)
-    model = onnx_form.converted(subject.spec) if is_paddle else subject.outline
+    needs_converting = not subject.is_checkpoint and is_paddle(subject.spec)
+    model = converted(subject.spec) if needs_converting else subject.outline
     if isinstance(model, list):
-        return TargetVerdict(_TARGET, onnx_form.CONVERTER, model)
+        return TargetVerdict(_TARGET, CONVERTER, model)
     toolkit = find_toolkit()
     if not (toolkit and toolkit.atc):
         return _by_table(model, "atc is not installed here; where it is, this command runs it")
@@ -139,7 +145,7 @@ def _explained(model: ModelProto, failure: str) -> list[Obstacle]:
     listed = re.search(r"at operator (.+?): ", failure)
     kinds = {name.rpartition("::")[2] for name in listed[1].split(", ")} if listed else set()
     found = []
-    for operator, nodes in by_table.nodes_by_operator(model).items():
+    for operator, nodes in onnx_facts.nodes_by_operator(model).items():
         # A kernel may be refused for one node's types alone, and under a name of CANN's own.
         named = [node for node in nodes if f"[{node}]" in failure]
         if named or operator.rpartition("::")[2] in kinds:

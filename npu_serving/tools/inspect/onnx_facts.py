@@ -46,6 +46,13 @@ def label_of(node: NodeProto) -> str:
     return str(node.name) or f"the one that gives {next(iter(node.output), 'nothing')}"
 
 
+def nodes_by_operator(model: ModelProto) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for node in all_nodes(model):
+        found.setdefault(onnx_nodes.operator_of(node), []).append(label_of(node))
+    return found
+
+
 def axis_names(model: ModelProto) -> dict[str, dict[int, str]]:
     """For each input and output, by position."""
     return {

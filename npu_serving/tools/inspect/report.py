@@ -1,11 +1,13 @@
 """A description and a verdict, as text and as JSON."""
 
+import math
+import re
 import textwrap
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-from npu_serving.tools.inspect.description import Description, TensorDescription, Weights
-from npu_serving.tools.inspect.folding import folded
+from npu_serving.tools.inspect.description import UNNAMED, Description, TensorDescription, Weights
 from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
 from npu_serving.tools.table import aligned
 
@@ -13,6 +15,10 @@ _WIDTH = 100
 _MOST_CONFIG_LINES = 30
 _MOST_NODES = 5
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
+
+
+_VARYING = re.compile(r"(\d+|key(?![a-z]|_values)|(?<!key_)value(?![a-z]))")
+_FEWEST = 4
 
 
 def as_json(model: Description, verdict: TargetVerdict | None) -> dict[str, Any]:
@@ -105,3 +111,42 @@ def _obstacle(obstacle: Obstacle) -> list[str]:
         more = f" and {len(nodes) - _MOST_NODES:,} more" if len(nodes) > _MOST_NODES else ""
         lines.append(f"  nodes: {', '.join(nodes[:_MOST_NODES])}{more}")
     return [*lines, f"  to do: {obstacle.remedy}"]
+
+
+def folded(tensors: Sequence[TensorDescription]) -> list[tuple[TensorDescription, int]]:
+    """Each with the number of tensors that it stands for."""
+    groups: dict[object, list[TensorDescription]] = {}
+    for tensor in tensors:
+        rank = None if tensor.axes is None else len(tensor.axes)
+        stem = tuple(_VARYING.split(tensor.name)[::2])
+        groups.setdefault((stem, tensor.dtype, rank, tensor.has_lod), []).append(tensor)
+    lines: dict[str, tuple[TensorDescription, int]] = {}
+    for group in groups.values():
+        if one := _as_one(group):
+            lines[group[0].name] = (one, len(group))
+        else:
+            lines |= {tensor.name: (tensor, 1) for tensor in group}
+    return [lines[tensor.name] for tensor in tensors if tensor.name in lines]
+
+
+def _as_one(group: list[TensorDescription]) -> TensorDescription | None:
+    columns = zip(*(_VARYING.split(tensor.name) for tensor in group), strict=True)
+    choices = [list(dict.fromkeys(column)) for column in columns]
+    # With a combination missing, the pattern would name a tensor that does not exist.
+    if len(group) < _FEWEST or math.prod(map(len, choices)) != len(group):
+        return None
+    name = "".join(map(_braced, choices))
+    by_position = list(zip(*(tensor.axes or () for tensor in group), strict=True))
+    if any(len({size for size in axis if isinstance(size, int)}) > 1 for axis in by_position):
+        return None
+    axes = tuple(axis[0] if len(set(axis)) == 1 else UNNAMED for axis in by_position)
+    return replace(group[0], name=name, graph_name=name, axes=group[0].axes and axes)
+
+
+def _braced(choices: list[str]) -> str:
+    if len(choices) == 1:
+        return choices[0]
+    numbers = sorted(int(each) for each in choices if each.isdecimal())
+    if numbers and set(choices) == {str(numbers[0] + step) for step in range(len(choices))}:
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    return f"{{{','.join(choices)}}}"

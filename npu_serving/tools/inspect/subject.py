@@ -53,9 +53,9 @@ class InspectedModel:
         """Of an ONNX file, or of the graph that the server would build from a checkpoint."""
         if not self.is_checkpoint:
             return _checked_outline(self.spec.files.graph)
-        from npu_serving.tools.inspect import drawing
+        from npu_serving.tools.inspect import weightless
 
-        draw = drawing.decoder if self.kind is Kind.DECODER else drawing.encoder
+        draw = weightless.decoder if self.kind is Kind.DECODER else weightless.encoder
         return draw(self.path)
 
 

@@ -1,7 +1,10 @@
-"""Whether TensorRT takes a model: by its own parser if that is installed, or by table."""
+"""Whether TensorRT takes a model: by its own parser if that is installed, or by table.
+
+They are marked as supported in docs/operators.md of github.com/onnx/onnx-tensorrt, at 96e7811.
+"""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import util
 from pathlib import Path
 
@@ -14,16 +17,55 @@ from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.spec import Format
 from npu_serving.generation.checkpoint.files import Kind
 from npu_serving.generation.opening import read_tensor_model
-from npu_serving.tools.inspect import by_table, onnx_facts, onnx_form
-from npu_serving.tools.inspect.remedies import remedy_for
+from npu_serving.tools.inspect import onnx_facts
 from npu_serving.tools.inspect.subject import InspectedModel
-from npu_serving.tools.inspect.tables import TENSORRT
-from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
+from npu_serving.tools.inspect.verdict import (
+    CONVERTER,
+    Obstacle,
+    TargetVerdict,
+    converted,
+    remedy_for,
+)
+
+_TENSORRT = """
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast
+    CastLike Ceil Celu Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum
+    DeformConv DepthToSpace DequantizeLinear Div Dropout Einsum Elu Equal Erf Exp Expand EyeLike
+    Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool
+    GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization HardSigmoid HardSwish Hardmax
+    Identity If ImageScaler InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu
+    Less LessOrEqual Log LogSoftmax Loop LpNormalization LpPool MatMul Max MaxPool Mean
+    MeanVarianceNormalization Min Mish Mod Mul Neg NonMaxSuppression NonZero Not OneHot Or PRelu Pad
+    ParametricSoftplus Pow QuantizeLinear RNN RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence
+    RoiAlign Round ScaledTanh Scan Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign
+    Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh
+    ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+"""
+
 
 _TARGET = "TensorRT"
 _TIMEOUT_SECONDS = 600
 _STILL_SERVES = "under --use_trt such nodes run on CUDA or the CPU, so the model still serves"
 _UNTRIED = "this use of TensorRT's parser has never been tried with a real TensorRT"
+
+
+NAMES_ONLY = "a table knows names only; the compiler may still refuse a type, shape or attribute"
+
+
+@dataclass(frozen=True)
+class OperatorTable:
+    source: str
+    opsets: range
+    operators: frozenset[str]
+
+
+TENSORRT = OperatorTable(
+    "the table in onnx-tensorrt's docs/operators.md (release 10.1)",
+    range(9, 21),
+    frozenset(_TENSORRT.split()),
+)
 
 
 def judge(subject: InspectedModel) -> TargetVerdict:
@@ -34,9 +76,9 @@ def judge(subject: InspectedModel) -> TargetVerdict:
         raise bad_setup(f"{subject.path} runs only on an Ascend card; give its source")
     else:
         spec = subject.spec
-        model = onnx_form.converted(spec)
+        model = converted(spec)
     if isinstance(model, list):
-        return TargetVerdict(_TARGET, onnx_form.CONVERTER, model)
+        return TargetVerdict(_TARGET, CONVERTER, model)
     if subject.kind is Kind.DECODER:
         verdict = _by_table(model, "the parser is not run on a decoder's safetensors")
     elif not util.find_spec("tensorrt"):
@@ -53,10 +95,8 @@ def _onnx_file(subject: InspectedModel) -> Path:
 def _by_table(model: ModelProto, why: str) -> TargetVerdict:
     # The parser opens up a model's own functions, so it is their nodes that count.
     functions = {f"{each.domain}::{each.name}" for each in model.functions}
-    obstacles = [o for o in by_table.obstacles(model, TENSORRT) if o.operator not in functions]
-    return TargetVerdict(
-        _TARGET, TENSORRT.source, obstacles, [*by_table.doubts(model, TENSORRT), why]
-    )
+    obstacles = [o for o in _unlisted(model, TENSORRT) if o.operator not in functions]
+    return TargetVerdict(_TARGET, TENSORRT.source, obstacles, [*_doubts(model, TENSORRT), why])
 
 
 def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
@@ -78,3 +118,22 @@ def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
     return TargetVerdict(
         _TARGET, f"the parser of TensorRT {answer['version']}", obstacles, [_UNTRIED]
     )
+
+
+def _opset_of(model: ModelProto, table: OperatorTable) -> int:
+    return onnx_facts.opsets(model).get(onnx_facts.STANDARD, table.opsets[0])
+
+
+def _unlisted(model: ModelProto, table: OperatorTable) -> list[Obstacle]:
+    return [
+        Obstacle("the table lacks it", remedy_for(operator), operator, nodes)
+        for operator, nodes in onnx_facts.nodes_by_operator(model).items()
+        if operator not in table.operators
+    ]
+
+
+def _doubts(model: ModelProto, table: OperatorTable) -> list[str]:
+    if (opset := _opset_of(model, table)) in table.opsets:
+        return [NAMES_ONLY]
+    first, last = table.opsets[0], table.opsets[-1]
+    return [f"the table covers opsets {first} to {last}, and the model has {opset}", NAMES_ONLY]

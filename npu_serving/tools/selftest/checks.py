@@ -15,7 +15,7 @@ from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
 from npu_serving.core.device import Device
 from npu_serving.core.tensors import Array, Tensors
-from npu_serving.tools.selftest.results import CheckResult
+from npu_serving.tools.selftest.report import CheckResult
 
 _TIMED_RUNS = 20
 _TOLERANCE = 0.01

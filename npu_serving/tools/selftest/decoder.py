@@ -16,7 +16,7 @@ from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Tensors
-from npu_serving.generation.checkpoint.shares import Checkpoint
+from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.graph.building import built_for_onnxruntime
 from npu_serving.generation.graph.compiling import built_for_card
 from npu_serving.generation.graph.layout import DecoderLayout
@@ -25,7 +25,7 @@ from npu_serving.generation.worker.jobs import StepRow
 from npu_serving.tools.selftest.checks import CompiledSample
 from npu_serving.tools.selftest.models import made_up
 from npu_serving.tools.selftest.on_card import SelftestStep
-from npu_serving.tools.selftest.results import CheckResult
+from npu_serving.tools.selftest.report import CheckResult
 
 DECODERS = {"language model": "fp16", "int8 weights": "int8"}
 """The precision of each check."""

@@ -18,7 +18,7 @@ from npu_serving.core.children import python_module, run_child
 from npu_serving.core.device import Device
 from npu_serving.core.errors import ServingError
 from npu_serving.core.logs import log_to_stderr
-from npu_serving.tools.selftest.results import CheckResult
+from npu_serving.tools.selftest.report import CheckResult
 
 KEPT_OUTPUT = 20_000
 

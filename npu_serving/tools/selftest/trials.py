@@ -26,7 +26,7 @@ from npu_serving.tools.selftest.decoder import DECODERS, prepare_decoder
 from npu_serving.tools.selftest.experiments import EXPERIMENTS, TIMED_COMPILES
 from npu_serving.tools.selftest.models import BUILT_IN, BuiltIn
 from npu_serving.tools.selftest.on_card import KEPT_OUTPUT, Outcome, SelftestStep, run_on_card
-from npu_serving.tools.selftest.results import CardResult, CheckResult, SelftestFindings
+from npu_serving.tools.selftest.report import CardResult, CheckResult, SelftestFindings
 from npu_serving.tools.selftest.two_cards import try_hccl
 
 _Result = TypeVar("_Result")

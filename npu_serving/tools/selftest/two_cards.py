@@ -25,7 +25,7 @@ from npu_serving.generation.worker.decoder import join_with_hccl
 from npu_serving.generation.worker.shard import Shard
 from npu_serving.tools.selftest.checks import error_of, problem_with
 from npu_serving.tools.selftest.on_card import SelftestStep, run_on_card
-from npu_serving.tools.selftest.results import CardResult, CheckResult
+from npu_serving.tools.selftest.report import CardResult, CheckResult
 
 SUM, RELEASE = "HCCL sum", "HCCL release"
 _COUNT, _RUNS = 1 << 16, 20

@@ -6,7 +6,7 @@ import pytest
 
 from npu_serving.backends import onnxruntime
 from npu_serving.backends.onnxruntime import gpu
-from npu_serving.backends.onnxruntime.gpu_builds import SWAP_COMMAND
+from npu_serving.backends.onnxruntime.gpu import SWAP_COMMAND
 from npu_serving.backends.onnxruntime.instance import OnnxInstance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause

@@ -30,7 +30,6 @@ from tests.fuzz.targets import Form, config_seeds
 COVERS = [
     *("core/yaml_file.py", "core/text.py", "core/values.py", "settings/config_file.py"),
     *("pipeline/config.py", "formats/prototxt.py", "formats/triton/[dr]*.py"),
-    "formats/triton/scheduler_rules.py",
 ]
 _SECTIONS = (TopConfig, DagConfig, OpConfig, LocalConfig)
 _KEYS = [name for section in _SECTIONS for name in section.__annotations__]

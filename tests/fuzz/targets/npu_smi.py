@@ -7,7 +7,7 @@ from npu_serving.devices.npu_smi import parse_npu_smi
 from tests.fuzz.oracles import unless_refused
 from tests.fuzz.targets import Form
 
-COVERS = ["devices/npu_smi.py", "devices/causes.py"]
+COVERS = ["devices/npu_smi.py", "devices/probe.py"]
 WORDS = [
     *("|", "+----+", "====", "/", " / ", "NA", "N/A", "...", "%", "\x1b[32m", "\r\n", "\xa0", "²"),
     *("NPU", "NPU ID", "Chip", "Phy-ID", "Device", "Logic ID", "Name", "Health", "Bus-Id"),

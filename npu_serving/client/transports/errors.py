@@ -1,6 +1,7 @@
 """From a server's status back to a cause. Where several share a status, the broadest stands."""
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.transport.compression import decompress
 from npu_serving.transport.statuses import STATUS_OF
 
 _BROADEST_FIRST = (
@@ -51,3 +52,12 @@ def too_large(what: str, limit: int) -> ServingError:
     return ServingError(
         Cause.TOO_LARGE, f"the {what} is past {limit} bytes; raise that with set_max_body_size()"
     )
+
+
+def inflated(data: bytes | memoryview, encoding: str, limit: int) -> bytes:
+    try:
+        return bytes(decompress(data, encoding, limit))
+    except ServingError as error:
+        if error.cause is Cause.TOO_LARGE:
+            raise too_large("reply", limit) from None
+        raise garbled("readable", error) from None

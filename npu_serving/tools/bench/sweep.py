@@ -13,12 +13,10 @@ import uvloop
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
-from npu_serving.tools.bench.results import LoadStep
+from npu_serving.tools.bench.results import LoadStep, Tally
 from npu_serving.tools.bench.runs import ArrivalsRun, ClientsRun, Lines
 from npu_serving.tools.bench.server_times import Counters, ServerTimes
-from npu_serving.tools.bench.tally import Tally
-from npu_serving.tools.bench.target import Target
-from npu_serving.tools.bench.workload import BenchWorkload
+from npu_serving.tools.bench.target import BenchWorkload, Target
 
 _SPARE_FILES = 64
 

@@ -12,8 +12,8 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from npu_serving.core.tensors import Array, Shape
-from npu_serving.generation.checkpoint.shares import Checkpoint, WeightShard
 from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
+from npu_serving.generation.checkpoint.weights import Checkpoint, WeightShard
 from npu_serving.generation.graph.arithmetic import Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder
 from npu_serving.generation.graph.encoder import draw_encoder

@@ -1,26 +1,36 @@
 """Trying each setting under rising load, and choosing among them."""
 
 import itertools
+import os
+import re
+import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_serving.core.errors import ServingError, bad_setup
-from npu_serving.tools.bench.generator import sweep
-from npu_serving.tools.bench.inputs import InputOptions
+from npu_serving.client.address import Address
+from npu_serving.core.children import describe_exit, die_with_parent, python_module
+from npu_serving.core.errors import ServingError, bad_setup, one_line
+from npu_serving.tools.bench.inputs import InputOptions, prepare
 from npu_serving.tools.bench.load import Clients, Timing
-from npu_serving.tools.bench.preparing import prepare
 from npu_serving.tools.bench.results import LoadStep, fastest_within
 from npu_serving.tools.bench.server_times import CounterReader
+from npu_serving.tools.bench.sweep import sweep
 from npu_serving.tools.bench.target import Target, parsed
-from npu_serving.tools.bench.tuning.server import own_server
-from npu_serving.tools.bench.tuning.subjects import Setting, TuningTarget
+from npu_serving.tools.bench.tuning_targets import Setting, TuningTarget
 
 _NOISE = 0.03
 """A smaller gain than this would not show again, and does not pay for another instance."""
+
+
+_HOST = "127.0.0.1"
+_START_SECONDS = 3600  # A first start may compile for a card.
+_STOP_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -113,3 +123,41 @@ def _try(setting: Setting | None, target: Target, search: TuningSearch) -> Tunin
         raise bad_setup(f"the model is not on the device asked for, so is not tuned: {fallback}")
     devices = sorted({device for each in models for device in each["devices"]})
     return TuningTrial(setting, steps, fastest_within(steps, search.p99_ms), devices)
+
+
+@contextmanager
+def own_server(flags: Sequence[str], scratch: Path) -> Iterator[Address]:
+    log = scratch / "server.log"
+    with log.open("wb") as file:
+        process = subprocess.Popen(
+            python_module("npu_serving.serve", *flags, "--host", _HOST, "--port", "0"),
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            preexec_fn=partial(die_with_parent, os.getpid()),
+        )
+    try:
+        yield _once_ready(process, log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _once_ready(process: "subprocess.Popen[bytes]", log: Path) -> Address:
+    give_up = time.monotonic() + _START_SECONDS
+    while (status := process.poll()) is None:
+        if port := re.search(rb"listening on \S+:(\d+)\s", log.read_bytes()):
+            address = Address(_HOST, int(port[1]))
+            with suppress(ServingError):
+                Target(address, "kserve-http").get("/v2/health/ready")
+                return address
+        if time.monotonic() > give_up:
+            raise bad_setup(f"the server was not ready in {_START_SECONDS} s")
+        time.sleep(0.05)
+    errors = re.findall(r"^npu-serving.*?: error: (.*)", log.read_text(errors="replace"), re.M)
+    why = one_line(errors[-1]) if errors else f"it {describe_exit(status)}"
+    raise bad_setup(f"the server did not start: {why}")

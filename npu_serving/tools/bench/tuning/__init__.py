@@ -1,1 +1,0 @@
-"""Starting our own server with one setting after another, to find the best."""
