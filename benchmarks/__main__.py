@@ -26,7 +26,7 @@ from benchmarks import (
     results,
     small_model,
 )
-from benchmarks.rounds import Effort
+from benchmarks.rounds import RunLength
 from npu_serving.devices.cpu import usable_cores
 
 _CASES = {
@@ -53,8 +53,10 @@ _CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="*", choices=_CASES, help="cases; none, to plot a past run")
-    parser.add_argument("--rounds", type=int, default=Effort.rounds, help="turns for each side")
-    parser.add_argument("--seconds", type=int, default=Effort.seconds, help="the length of a turn")
+    parser.add_argument("--rounds", type=int, default=RunLength.rounds, help="turns for each side")
+    parser.add_argument(
+        "--seconds", type=int, default=RunLength.seconds, help="the length of a turn"
+    )
     parser.add_argument("--threads", type=int, default=1, help="for each side of `generation`")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="draw the saved results")
     args = parser.parse_args()
@@ -68,18 +70,20 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     machine = f"{usable_cores()} {platform.machine()} cores, Python {platform.python_version()}"
-    effort = Effort(args.rounds, args.seconds)
+    run_length = RunLength(args.rounds, args.seconds)
     print(machine)
     for name in cases if args.only is None else args.only:
         started = time.monotonic()
         try:
-            table = cases[name](effort)
+            table = cases[name](run_length)
         except pytest.skip.Exception as absent:
             print(f"\n{name} was not measured: {absent.msg}", file=sys.stderr)
             continue
         if isinstance(table, results.Table):
             took = round(time.monotonic() - started)
-            results.save(name, table, machine=machine, effort=asdict(effort), took_seconds=took)
+            results.save(
+                name, table, machine=machine, run_length=asdict(run_length), took_seconds=took
+            )
             print(f"\n{table.markdown()}", flush=True)
     if args.plot:
         if not (tables := results.load()):

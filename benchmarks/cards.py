@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.growth import cpu_seconds, spread
 from benchmarks.load import Post, for_seconds
-from benchmarks.rounds import Effort, Turn, take_turns
+from benchmarks.rounds import RunLength, Turn, take_turns
 from npu_serving.protocols.paddle.messages import EXACT
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
@@ -94,7 +94,7 @@ class _Host:
         return np.array([*counts, cpu_seconds([front]), cpu_seconds(self.server.workers)])
 
 
-def measure_busy(effort: Effort) -> None:
+def measure_busy(run_length: RunLength) -> None:
     tokens = np.arange(128).reshape(1, 128, 1)
     feed = {
         "input_ids": 1000 + 97 * tokens,
@@ -109,8 +109,10 @@ def measure_busy(effort: Effort) -> None:
             [pooled] = EXACT["Response"].FromString(host.post.send_once()).outputs[0].tensor
             assert list(pooled.shape) == [1, 768]
             host.emulator.hold(_BATCH_SECONDS, _ROW_SECONDS)
-            contender = {"two": partial(host.turn, effort.seconds)}
-            rates = [t.rate for t in take_turns("Emulated cards", contender, effort.rounds)["two"]]
+            contender = {"two": partial(host.turn, run_length.seconds)}
+            rates = [
+                t.rate for t in take_turns("Emulated cards", contender, run_length.rounds)["two"]
+            ]
     used, most = host.usages[1:], 2 * _PUBLISHED[32]
     figures = {
         "requests/s; target 5,200": spread(rates, ",.0f"),
@@ -126,7 +128,7 @@ def measure_busy(effort: Effort) -> None:
         print(f"  {name:36}{figure}, emulated", flush=True)
 
 
-def measure_many(effort: Effort) -> None:
+def measure_many(run_length: RunLength) -> None:
     body = json.dumps(as_json({"x": onnx_models.rows(1)}, ["doubled"])).encode()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model = onnx_models.affine(Path(folder))
@@ -136,8 +138,8 @@ def measure_many(effort: Effort) -> None:
         }
         for host in hosts.values():
             host.emulator.hold(0.020)
-        contenders = {name: partial(host.turn, effort.seconds) for name, host in hosts.items()}
-        turns = take_turns("Emulated cards", contenders, effort.rounds)
+        contenders = {name: partial(host.turn, run_length.seconds) for name, host in hosts.items()}
+        turns = take_turns("Emulated cards", contenders, run_length.rounds)
     print("\nEmulated: cards at 20 ms a batch, HTTP JSON; the target for 8 is 7.5 times one")
     print(f"  {'emulated cards':16}{'requests/s':>12}{'busy':>8}{'batch':>8}{'CPU µs':>8}  / one")
     for name, host in hosts.items():

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks.load import Post, for_seconds
-from benchmarks.rounds import Effort, Turn, report, take_turns
+from benchmarks.rounds import RunLength, Turn, report, take_turns
 from npu_serving.protocols.paddle.messages import EXACT
 from tests.support.server import INFERENCE, Server, as_json
 from tests.support.triton import Repository, x_to_y
@@ -53,16 +53,16 @@ def spread(values: Iterable[float], form: str = ".2f") -> str:
     return f"{median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"
 
 
-def measure_overload(effort: Effort) -> None:
+def measure_overload(run_length: RunLength) -> None:
     peaks: list[Turn] = []
     steps: list[dict[str, Any]] = []
 
     def at_the_peak(post: Post) -> Turn:
-        peaks.append(for_seconds(post, _QUEUE // 2, effort.seconds))
+        peaks.append(for_seconds(post, _QUEUE // 2, run_length.seconds))
         return peaks[-1]
 
     def at_twice_the_peak(post: Post) -> Turn:
-        steps.append(step := _offer(post, round(2 * peaks[-1].rate), effort.seconds))
+        steps.append(step := _offer(post, round(2 * peaks[-1].rate), run_length.seconds))
         latency = step["latency_ms"]
         return Turn(step["requests_per_second"], latency["p50"] / 1e3, latency["p99"] / 1e3)
 
@@ -75,9 +75,9 @@ def measure_overload(effort: Effort) -> None:
                 _PEAK: partial(at_the_peak, post),
                 _TWICE: partial(at_twice_the_peak, post),
             }
-            turns = take_turns("Overload", contenders, effort.rounds)
+            turns = take_turns("Overload", contenders, run_length.rounds)
     report(f"Overload, 4 ms a batch of {_ROWS}, a queue of {_QUEUE}; target 0.90", turns, _TWICE)
-    _report_overload(peaks[-effort.rounds :], steps[-effort.rounds :])
+    _report_overload(peaks[-run_length.rounds :], steps[-run_length.rounds :])
 
 
 def _offer(post: Post, rate: int, seconds: int) -> dict[str, Any]:
@@ -129,16 +129,16 @@ class _Case:
         return turn
 
 
-def measure_growth(effort: Effort) -> None:
+def measure_growth(run_length: RunLength) -> None:
     with _repository(0) as empty, _repository(_MODELS) as few, _repository(10 * _MODELS) as many:
         with ExitStack() as stack:
             floor = _peak_memory(stack.enter_context(empty.serving()))
             cases, pairs = _cases(stack, few, many)
             # There are seven contenders, so each has half a turn.
-            seconds = max(effort.seconds // 2, 1)
+            seconds = max(run_length.seconds // 2, 1)
             contenders = {name: partial(case.turn, seconds) for name, case in cases.items()}
-            turns = take_turns("Growth", contenders, effort.rounds)
-        rounds = range(min(effort.rounds, _MOST_STARTS))
+            turns = take_turns("Growth", contenders, run_length.rounds)
+        rounds = range(min(run_length.rounds, _MOST_STARTS))
         starts = [[_seconds_to_ready(each) for each in (empty, few, many)] for _ in rounds]
     print("\nTen times the work. Memory is the peak, less that of a server with no model")
     print(f"  {'':32}{'requests/s':>12}{'CPU µs':>10}{'MB':>10}")

@@ -3,19 +3,19 @@
 import time
 from contextlib import closing
 
-from benchmarks.dialects import KSERVE_JSON
 from benchmarks.ours import ours
+from benchmarks.payloads import KSERVE_JSON
 from benchmarks.peers import OFF, litserve, mlserver, mosec, paddle, triton
 from benchmarks.processes import megabytes, share_of_a_core
 from benchmarks.results import Row, Table, to_best
-from benchmarks.rounds import Effort
-from benchmarks.running import Running
+from benchmarks.rounds import RunLength
+from benchmarks.running import RunningServer
 from benchmarks.small_model import small_job
 
 _SETTLE_SECONDS = 1
 
 
-def measure(effort: Effort) -> Table:
+def measure(run_length: RunLength) -> Table:
     job = small_job(bodies=1)
     # Each at its leanest.
     contenders = [
@@ -31,12 +31,12 @@ def measure(effort: Effort) -> Table:
     ]
     # A first start of each warms the caches, and is the one that is watched while idle.
     for contender, row in zip(contenders, rows, strict=True):
-        with closing(Running(contender, job)) as server, server.awake():
+        with closing(RunningServer(contender, job)) as server, server.awake():
             time.sleep(_SETTLE_SECONDS)
-            row.figures["idle"] = [share_of_a_core(server.pid, 2 * effort.seconds)]
-    for _ in range(effort.rounds):
+            row.figures["idle"] = [share_of_a_core(server.pid, 2 * run_length.seconds)]
+    for _ in range(run_length.rounds):
         for contender, row in zip(contenders, rows, strict=True):
-            with closing(Running(contender, job)) as server:
+            with closing(RunningServer(contender, job)) as server:
                 row.figures["start"].append(server.start_seconds)
                 row.figures["memory"].append(megabytes(server.pid))
     ratios = [to_best(rows, figure, "peer") for figure in ("start", "memory")]

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.contest import contest, wrk
-from benchmarks.dialects import KSERVE_BINARY
+from benchmarks.comparison import compare, wrk
 from benchmarks.job import Job
 from benchmarks.ours import ours
+from benchmarks.payloads import KSERVE_BINARY
 from benchmarks.results import USUAL, Table, to_best
-from benchmarks.rounds import Effort
-from benchmarks.running import Contender, Launch, Site
+from benchmarks.rounds import RunLength
+from benchmarks.running import Contender, Launch, ServerSetup
 from tests.support import onnx_models
 
 _CONNECTIONS = 4
@@ -23,7 +23,7 @@ _GRAPH = """(float[N, 3, 224, 224] x) => (float[N, 3, 1, 1] y)
     { y = Slice(x, starts, ends, axes) }"""
 
 
-def measure(effort: Effort) -> Table:
+def measure(run_length: RunLength) -> Table:
     image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
     unread = replace(KSERVE_BINARY, read=None)
     contenders = [
@@ -33,10 +33,10 @@ def measure(effort: Effort) -> Table:
     with tempfile.TemporaryDirectory() as folder:
         graph = onnx_models.save(Path(folder), "corner", _GRAPH)
         job = Job(graph, graph, [{"x": image}], "y")
-        rows = contest(job, contenders, wrk(_CONNECTIONS), effort)
+        rows = compare(job, contenders, wrk(_CONNECTIONS), run_length)
     title = f"A {image.nbytes / 1e3:.0f} KB tensor, {_CONNECTIONS} connections"
     return Table(title, rows, [to_best(rows, "cpu", "ceiling")], USUAL[:5])
 
 
-def _bare_reader(site: Site) -> Launch:
-    return Launch([sys.executable, Path(__file__).with_name("bare_reader.py"), site.port])
+def _bare_reader(setup: ServerSetup) -> Launch:
+    return Launch([sys.executable, Path(__file__).with_name("bare_reader.py"), setup.port])

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.rounds import Effort
+from benchmarks.rounds import RunLength
 
 _WIDTH, _LAYERS = 1024, 508
 _MATRIX_BYTES = 4 * _WIDTH * _WIDTH
@@ -29,7 +29,7 @@ print(time.perf_counter() - started, peak * 1024)
 """
 
 
-def measure(effort: Effort) -> None:
+def measure(run_length: RunLength) -> None:
     size = _LAYERS * _MATRIX_BYTES
     print(f"\ninspect, {size / 1e9:.2f} GB of weights, {_LAYERS * (len(_STEPS) + 1):,} nodes")
     print(f"  {'':32}{'seconds':>12}{'peak MB':>10}")
@@ -37,7 +37,9 @@ def measure(effort: Effort) -> None:
         with tempfile.TemporaryDirectory(prefix="inspecting-") as folder:
             path = Path(folder, "model.onnx")
             write(path)
-            seconds, peaks = zip(*(_inspect(path, size) for _ in range(effort.rounds)), strict=True)
+            seconds, peaks = zip(
+                *(_inspect(path, size) for _ in range(run_length.rounds)), strict=True
+            )
         print(f"  {name:32}{median(seconds):12.2f}{max(peaks) / 1e6:10.0f}", flush=True)
 
 

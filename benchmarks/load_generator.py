@@ -8,7 +8,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks.load import Post, for_seconds
-from benchmarks.rounds import Effort, Turn, report, take_turns
+from benchmarks.rounds import RunLength, Turn, report, take_turns
 from tests.support.triton import Repository, x_to_y
 
 # It sleeps, so that the generators do not compete with it for a core.
@@ -24,22 +24,22 @@ _CONNECTIONS = (1, 16)
 _OURS = "npu-serving bench"
 
 
-def measure(effort: Effort) -> None:
+def measure(run_length: RunLength) -> None:
     with tempfile.TemporaryDirectory() as folder:
         repository = Repository(folder)
         repository.python("sleeper", _MODEL, x_to_y() + "dynamic_batching {}")
         with repository.serving() as server:
             for connections in _CONNECTIONS:
-                _compare(server.port, connections, effort)
+                _compare(server.port, connections, run_length)
 
 
-def _compare(port: int, connections: int, effort: Effort) -> None:
+def _compare(port: int, connections: int, run_length: RunLength) -> None:
     post = Post(port, "/v2/models/sleeper/infer", _BODY.encode())
     contenders = {
-        "wrk": partial(for_seconds, post, connections, effort.seconds),
-        _OURS: partial(_bench, port, connections, effort.seconds),
+        "wrk": partial(for_seconds, post, connections, run_length.seconds),
+        _OURS: partial(_bench, port, connections, run_length.seconds),
     }
-    turns = take_turns("Load generator", contenders, effort.rounds)
+    turns = take_turns("Load generator", contenders, run_length.rounds)
     report(f"Load generators, a 5 ms model, concurrency {connections}", turns, _OURS)
     pairs = list(zip(turns[_OURS], turns["wrk"], strict=True))
     p50, p99 = (median(getattr(a, p) / getattr(b, p) for a, b in pairs) for p in ("p50", "p99"))

@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks.load import Post, for_count, for_seconds
 from benchmarks.processes import megabytes
-from benchmarks.rounds import Effort, Turn, report, take_turns
+from benchmarks.rounds import RunLength, Turn, report, take_turns
 from examples.resnet50.client import sample_photograph
 from tests.support.namespace import Namespace
 from tests.support.paddle_models import linear_answer, linear_model
@@ -30,7 +30,7 @@ _ROW = np.linspace(-1, 1, 13).round(4)
 _ESPRESSO = 967
 
 
-def measure_small(effort: Effort) -> None:
+def measure_small(run_length: RunLength) -> None:
     def check(reply: dict[str, Any]) -> None:
         price = float(reply["value"][0].strip("[]"))
         np.testing.assert_allclose(price, linear_answer(_ROW), rtol=1e-5)
@@ -44,12 +44,14 @@ def measure_small(effort: Effort) -> None:
         _post("price", "x", ",".join(map(str, _ROW))),
         check,
         # A pipeline's failures have the status 200 too.
-        partial(for_seconds, connections=_CONNECTIONS, seconds=effort.seconds, expected=b'"price"'),
-        effort,
+        partial(
+            for_seconds, connections=_CONNECTIONS, seconds=run_length.seconds, expected=b'"price"'
+        ),
+        run_length,
     )
 
 
-def measure_resnet(effort: Effort) -> None:
+def measure_resnet(run_length: RunLength) -> None:
     def check(reply: dict[str, Any]) -> None:
         np.testing.assert_equal(json.loads(reply["value"][0])[0]["class"], _ESPRESSO)
 
@@ -62,8 +64,8 @@ def measure_resnet(effort: Effort) -> None:
         _config("classify", model.name, "score", use_mkldnn=True, ir_optim=True),
         _post("imagenet", "image", base64.b64encode(sample_photograph().read_bytes()).decode()),
         check,
-        partial(for_count, connections=_CLIENTS, each=3 * effort.seconds),
-        effort,
+        partial(for_count, connections=_CLIENTS, each=3 * run_length.seconds),
+        run_length,
     )
 
 
@@ -92,7 +94,7 @@ def _compare(
     post: Post,
     check: Callable[[dict[str, Any]], None],
     load: Callable[[Post], Turn],
-    effort: Effort,
+    run_length: RunLength,
 ) -> None:
     stock = stock_server_environment()
     with tempfile.TemporaryDirectory() as scratch, Namespace() as theirs, Namespace() as ours:
@@ -109,7 +111,7 @@ def _compare(
             pids[name] = namespace.start([*command, script.name], [_PORT], cwd=scratch, env=env).pid
             check(json.loads(namespace.call(post.send_once)))
             contenders[name] = partial(namespace.call, partial(load, post))
-        turns = take_turns(title, contenders, effort.rounds)
+        turns = take_turns(title, contenders, run_length.rounds)
         memory = ", ".join(f"{name} {megabytes(pid):.0f} MB" for name, pid in pids.items())
     report(title, turns, "npu_serving")
     print(f"  memory after the load: {memory}", flush=True)

@@ -1,4 +1,4 @@
-"""What a server's processes use, all of them together."""
+"""Measures the CPU time and memory of all of a server's processes together."""
 
 import time
 from collections import Counter

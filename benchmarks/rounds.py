@@ -1,4 +1,4 @@
-"""Taking turns between contenders, so that a slow minute on the machine slows them all."""
+"""Runs the contenders in turns, so that a slow minute on the machine slows them all."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 
 @dataclass(frozen=True)
-class Effort:
+class RunLength:
     rounds: int = 5
     seconds: int = 5
 

@@ -1,4 +1,4 @@
-"""A server under test: started, checked, and frozen whenever it is not its turn."""
+"""Starts and checks a server under test, and pauses it whenever it is not its turn."""
 
 import os
 import signal
@@ -17,9 +17,9 @@ import grpc
 import numpy as np
 import psutil
 
-from benchmarks.dialects import Dialect, ask
 from benchmarks.job import Job
 from benchmarks.load import Post
+from benchmarks.payloads import Codec, ask
 from benchmarks.processes import (
     family,
     listening_addresses,
@@ -36,7 +36,7 @@ _START_SECONDS = 180
 
 
 @dataclass(frozen=True)
-class Site:
+class ServerSetup:
     job: Job
     folder: Path
     port: int
@@ -56,15 +56,15 @@ class Launch:
 class Contender:
     name: str
     role: Role
-    dialect: Dialect
-    prepare: Callable[[Site], Launch]
+    codec: Codec
+    prepare: Callable[[ServerSetup], Launch]
     setting: str = ""
     """Contenders of one name differ in this, and only the best of them is reported."""
     confined: bool = False
     """It binds every interface, so it gets a network of its own that has loopback alone."""
 
 
-class Running:
+class RunningServer:
     def __init__(self, contender: Contender, job: Job) -> None:
         self.contender = contender
         self._stack = ExitStack()
@@ -100,17 +100,17 @@ class Running:
 
     def _start(self, job: Job) -> None:
         contender, enter = self.contender, self._stack.enter_context
-        site = Site(job, Path(enter(tempfile.TemporaryDirectory())), *_free_ports())
-        posts = [contender.dialect.write(site.port, feed, job.fetch) for feed in job.feeds]
+        setup = ServerSetup(job, Path(enter(tempfile.TemporaryDirectory())), *_free_ports())
+        posts = [contender.codec.write(setup.port, feed, job.fetch) for feed in job.feeds]
         self.post = replace(posts[0], other_bodies=[post.body for post in posts[1:]])
         self._namespace = enter(Namespace()) if contender.confined else None
-        self._log = site.folder / "log"
-        launch, answers = contender.prepare(site), job.answers
+        self._log = setup.folder / "log"
+        launch, answers = contender.prepare(setup), job.answers
         self._stack.callback(launch.clean_up)
         started = time.monotonic()
         process = subprocess.Popen(
             [*(self._namespace.prefix if self._namespace else []), *map(str, launch.command)],
-            cwd=site.folder,
+            cwd=setup.folder,
             env={**os.environ, **launch.env},
             stdin=subprocess.DEVNULL,
             stdout=enter(self._log.open("w")),
@@ -120,14 +120,12 @@ class Running:
         self.pid = process.pid
         self._stack.callback(_end, process)
         with self.awake():
-            asking = partial(
-                _first_replies, self.pid, posts[: len(answers)], contender.dialect.mark
-            )
+            asking = partial(_first_replies, self.pid, posts[: len(answers)], contender.codec.mark)
             ready, replies = self._call(asking)
         self.start_seconds, self.reply = ready - started, replies[0]
         if not contender.confined and (found := listening_addresses(self.pid)) != {"127.0.0.1"}:
             raise RuntimeError(f"{contender.name} must listen on loopback alone, not on {found}")
-        if read := contender.dialect.read:
+        if read := contender.codec.read:
             got = [np.ravel(read(reply)) for reply in replies]
             expected = [answer.ravel() for answer in answers]
             np.testing.assert_allclose(got, expected, 1e-4, 1e-4, err_msg=contender.name)

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from benchmarks.contest import contest, wrk
-from benchmarks.dialects import KSERVE_GRPC, KSERVE_JSON, PADDLE_BRPC, PADDLE_JSON
+from benchmarks.comparison import compare, wrk
 from benchmarks.engine import onnx_file
 from benchmarks.job import NAME, Job
 from benchmarks.ours import ours, ours_from_repository
+from benchmarks.payloads import KSERVE_GRPC, KSERVE_JSON, PADDLE_BRPC, PADDLE_JSON
 from benchmarks.peers import OFF, Batching, litserve, mlserver, mosec, paddle, triton
 from benchmarks.results import USUAL, Table, to_best
-from benchmarks.rounds import Effort, Turn
+from benchmarks.rounds import RunLength, Turn
 from benchmarks.rpc_load import brpc_load, h2load
-from benchmarks.running import Contender, Launch, Running, Site
+from benchmarks.running import Contender, Launch, RunningServer, ServerSetup
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.server import SERVE
 
@@ -39,7 +39,7 @@ def small_job(bodies: int = _BODIES) -> Job:
     return job
 
 
-def measure(effort: Effort) -> Table:
+def measure(run_length: RunLength) -> Table:
     contenders = [
         Contender("A bare loop (the ceiling)", "ceiling", PADDLE_JSON, _bare_loop, "no checks"),
         _PADDLE_JSON,
@@ -51,12 +51,12 @@ def measure(effort: Effort) -> Table:
         *litserve(OFF, Batching(32, 5), Batching(32, 50)),
         *paddle((2, OFF), (1, Batching(16, 1))),
     ]
-    rows = contest(small_job(), contenders, wrk(_CONNECTIONS), effort)
+    rows = compare(small_job(), contenders, wrk(_CONNECTIONS), run_length)
     title = f"Small model, HTTP JSON, {_CONNECTIONS} connections"
     return Table(title, rows, [to_best(rows, "rate", "peer")])
 
 
-def measure_rpc(effort: Effort) -> Table:
+def measure_rpc(run_length: RunLength) -> Table:
     over_http = [_PADDLE_JSON, _KSERVE_JSON]
     contenders = [
         ours("npu_serving, gRPC", KSERVE_GRPC),
@@ -66,13 +66,13 @@ def measure_rpc(effort: Effort) -> Table:
         *triton(KSERVE_GRPC, *_TRITON_SETTINGS),
     ]
     # h2load has one body, so every side gets one.
-    rows = contest(small_job(bodies=1), contenders, _any_transport, effort)
+    rows = compare(small_job(bodies=1), contenders, _any_transport, run_length)
     http = [row for row in rows if row.name in {each.name for each in over_http}]
     ratios = [to_best(rows, "rate", "peer"), to_best(rows, "cpu", http)]
     return Table(f"Small model, gRPC and brpc, {_CONNECTIONS} connections", rows, ratios)
 
 
-def measure_one_client(effort: Effort) -> Table:
+def measure_one_client(run_length: RunLength) -> Table:
     # A lone request can only lose by waiting, so batching is tried only where it need not wait.
     contenders = [
         _PADDLE_JSON,
@@ -83,34 +83,34 @@ def measure_one_client(effort: Effort) -> Table:
         *litserve(OFF, Batching(32)),
         *paddle((1, OFF)),
     ]
-    rows = contest(small_job(), contenders, wrk(1), effort)
+    rows = compare(small_job(), contenders, wrk(1), run_length)
     ratios = [to_best(rows, figure, "peer") for figure in ("p50", "p99")]
     return Table("Small model, HTTP JSON, one connection", rows, ratios, USUAL[:4])
 
 
-def measure_workers(effort: Effort) -> Table:
+def measure_workers(run_length: RunLength) -> Table:
     if not re.search(r"--workers\b", subprocess.check_output([*SERVE, "--help"], text=True)):
         pytest.skip("the server has no --workers flag")
     contenders = [
         ours("npu_serving, 1 worker", PADDLE_JSON, "--workers", "1"),
         ours("npu_serving, 2 workers", PADDLE_JSON, "--workers", "2"),
     ]
-    rows = contest(small_job(), contenders, wrk(_CONNECTIONS), effort)
+    rows = compare(small_job(), contenders, wrk(_CONNECTIONS), run_length)
     ratios = [to_best(rows, figure, rows[:1]) for figure in ("rate", "main_cpu")]
     columns = (*USUAL[:4], "main_cpu", *USUAL[4:])
     return Table(f"Small model, workers, {_CONNECTIONS} connections", rows, ratios, columns)
 
 
-def _bare_loop(site: Site) -> Launch:
+def _bare_loop(setup: ServerSetup) -> Launch:
     script = Path(__file__).with_name("bare_loop.py")
-    return Launch([sys.executable, script, site.job.graph, site.port])
+    return Launch([sys.executable, script, setup.job.graph, setup.port])
 
 
-def _any_transport(server: Running, seconds: int) -> Turn:
-    post, dialect = server.post, server.contender.dialect
-    if dialect is PADDLE_BRPC:
+def _any_transport(server: RunningServer, seconds: int) -> Turn:
+    post, codec = server.post, server.contender.codec
+    if codec is PADDLE_BRPC:
         return server.meter(partial(brpc_load, post, _CONNECTIONS, seconds))
-    if dialect is not KSERVE_GRPC:
+    if codec is not KSERVE_GRPC:
         return wrk(_CONNECTIONS)(server, seconds)
     before = _successes(post.port)
     limit = f"--duration={seconds}"

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks import dialects
-from benchmarks.dialects import Dialect
+from benchmarks import payloads
 from benchmarks.job import NAME
+from benchmarks.payloads import Codec
 from benchmarks.peers.environments import environment
-from benchmarks.running import Contender, Launch, Site
+from benchmarks.running import Contender, Launch, ServerSetup
 from tests.support.stock import stock_server_environment
 from tests.support.triton import Repository
 
@@ -41,25 +41,25 @@ class Batching:
 OFF = Batching(1)
 
 
-def triton(dialect: Dialect, *settings: Batching) -> list[Contender]:
-    prepare = partial(_triton, dialect is dialects.KSERVE_GRPC)
-    return _peer("Triton (Python backend)", dialect, prepare, settings)
+def triton(codec: Codec, *settings: Batching) -> list[Contender]:
+    prepare = partial(_triton, codec is payloads.KSERVE_GRPC)
+    return _peer("Triton (Python backend)", codec, prepare, settings)
 
 
 def mosec(*settings: Batching, raw: bool = False) -> list[Contender]:
     """Its shortest wait is 1 ms: it takes 0 to mean its default, 10."""
-    dialect = (dialects.plain_bytes if raw else dialects.plain_json)("/inference")
-    return _peer("mosec", dialect, partial(_scripted, "mosec", raw), settings)
+    codec = (payloads.plain_bytes if raw else payloads.plain_json)("/inference")
+    return _peer("mosec", codec, partial(_scripted, "mosec", raw), settings)
 
 
 def litserve(*settings: Batching, raw: bool = False) -> list[Contender]:
-    dialect = (dialects.plain_bytes if raw else dialects.plain_json)("/predict")
-    return _peer("LitServe", dialect, partial(_scripted, "litserve", raw), settings)
+    codec = (payloads.plain_bytes if raw else payloads.plain_json)("/predict")
+    return _peer("LitServe", codec, partial(_scripted, "litserve", raw), settings)
 
 
-def mlserver(dialect: Dialect, *settings: Batching) -> list[Contender]:
+def mlserver(codec: Codec, *settings: Batching) -> list[Contender]:
     """It takes raw tensors over gRPC alone."""
-    return _peer("MLServer", dialect, partial(_mlserver, dialect is dialects.KSERVE_GRPC), settings)
+    return _peer("MLServer", codec, partial(_mlserver, codec is payloads.KSERVE_GRPC), settings)
 
 
 def paddle(*settings: tuple[int, Batching]) -> list[Contender]:
@@ -68,7 +68,7 @@ def paddle(*settings: tuple[int, Batching]) -> list[Contender]:
         Contender(
             "Paddle Serving pipeline",
             "peer",
-            dialects.PIPELINE,
+            payloads.PIPELINE,
             partial(_paddle, processes, batching),
             f"concurrency {processes}, {batching}",
             confined=True,
@@ -79,56 +79,54 @@ def paddle(*settings: tuple[int, Batching]) -> list[Contender]:
 
 def _peer(
     name: str,
-    dialect: Dialect,
-    prepare: Callable[[Batching, Site], Launch],
+    codec: Codec,
+    prepare: Callable[[Batching, ServerSetup], Launch],
     settings: Sequence[Batching],
 ) -> list[Contender]:
-    return [
-        Contender(name, "peer", dialect, partial(prepare, each), str(each)) for each in settings
-    ]
+    return [Contender(name, "peer", codec, partial(prepare, each), str(each)) for each in settings]
 
 
 def _launch(
-    site: Site, batching: Batching, command: Sequence[object], raw: bool = False, **env: str
+    setup: ServerSetup, batching: Batching, command: Sequence[object], raw: bool = False, **env: str
 ) -> Launch:
     """With what scripts/onnx_model.py reads."""
-    job = site.job
+    job = setup.job
     inputs = {name: [values.dtype.name, values.shape[1:]] for name, values in job.feeds[0].items()}
     options = {"graph": str(job.graph), "threads": job.threads, "inputs": inputs, "raw": raw}
-    options |= {"rows": batching.rows, "wait_ms": batching.wait_ms, "port": site.port}
+    options |= {"rows": batching.rows, "wait_ms": batching.wait_ms, "port": setup.port}
     return Launch(command, _QUIET | env | {"BENCH_TERMS": json.dumps(options)})
 
 
-def _http_and_grpc(site: Site, is_grpc: bool) -> tuple[int, int]:
-    return (site.spare_port, site.port) if is_grpc else (site.port, site.spare_port)
+def _http_and_grpc(setup: ServerSetup, is_grpc: bool) -> tuple[int, int]:
+    return (setup.spare_port, setup.port) if is_grpc else (setup.port, setup.spare_port)
 
 
-def _scripted(peer: str, raw: bool, batching: Batching, site: Site) -> Launch:
+def _scripted(peer: str, raw: bool, batching: Batching, setup: ServerSetup) -> Launch:
     command = [environment(peer) / "bin/python", _SCRIPTS / f"{peer}_server.py"]
     if peer == "mosec":
-        command += [f"--address={_HOST}", f"--port={site.port}", f"--path={site.folder}/sockets"]
+        command += [f"--address={_HOST}", f"--port={setup.port}", f"--path={setup.folder}/sockets"]
         command += ["--log-level=error", "--timeout=60000"]
-    return _launch(site, batching, command, raw, TMPDIR=str(site.folder))
+    return _launch(setup, batching, command, raw, TMPDIR=str(setup.folder))
 
 
-def _triton(is_grpc: bool, batching: Batching, site: Site) -> Launch:
+def _triton(is_grpc: bool, batching: Batching, setup: ServerSetup) -> Launch:
     venv, python = environment("triton"), "{}.{}".format(*sys.version_info)
     home = venv / f"lib/python{python}/site-packages/pytriton/tritonserver"
     if not (stub := home / "backends/python/triton_python_backend_stub").exists():
         shutil.copy(home / "python_backend_stubs" / python / stub.name, stub)
 
-    config = site.job.config(batching.rows, "y") + 'backend: "python"\n'
+    config = setup.job.config(batching.rows, "y") + 'backend: "python"\n'
     config += "instance_group { kind: KIND_CPU }\n"
     if batching.is_on:
         delay = round(batching.wait_ms * 1000)
         config += f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}\n"
-    repository = Repository(site.folder)
+    repository = Repository(setup.folder)
     version = repository.add(NAME, config)
     shutil.copy(_SCRIPTS / "triton_model.py", version / "model.py")
     shutil.copy(_SCRIPTS / "onnx_model.py", version)
 
-    http, grpc = _http_and_grpc(site, is_grpc)
-    region = f"npu_serving_bench_{site.folder.name}"
+    http, grpc = _http_and_grpc(setup, is_grpc)
+    region = f"npu_serving_bench_{setup.folder.name}"
     command = [
         home / "bin/tritonserver",
         f"--model-repository={repository.root}",
@@ -145,33 +143,33 @@ def _triton(is_grpc: bool, batching: Batching, site: Site) -> Launch:
 
     # The stub finds its packages by the first python on PATH, and links to libpython.
     path, libraries = f"{venv / 'bin'}:{os.environ['PATH']}", sysconfig.get_config_var("LIBDIR")
-    launch = _launch(site, batching, command, PATH=path, LD_LIBRARY_PATH=libraries)
+    launch = _launch(setup, batching, command, PATH=path, LD_LIBRARY_PATH=libraries)
     return replace(launch, clean_up=clean_up)
 
 
-def _mlserver(is_grpc: bool, batching: Batching, site: Site) -> Launch:
-    http, grpc = _http_and_grpc(site, is_grpc)
+def _mlserver(is_grpc: bool, batching: Batching, setup: ServerSetup) -> Launch:
+    http, grpc = _http_and_grpc(setup, is_grpc)
     server = {"host": _HOST, "http_port": http, "grpc_port": grpc, "metrics_endpoint": None}
     server |= {"parallel_workers": 0, "debug": False, "gzip_enabled": False}
     model: dict[str, object] = {"name": NAME, "implementation": "mlserver_runtime.Runtime"}
     if batching.is_on:
         model |= {"max_batch_size": batching.rows, "max_batch_time": batching.wait_ms / 1000}
-    (site.folder / "settings.json").write_text(json.dumps(server))
-    (site.folder / "model-settings.json").write_text(json.dumps(model))
+    (setup.folder / "settings.json").write_text(json.dumps(server))
+    (setup.folder / "model-settings.json").write_text(json.dumps(model))
     # Its own script names the folder where it was installed, which has since been renamed.
     main = [environment("mlserver") / "bin/python", "-c", "from mlserver.cli import main; main()"]
-    return _launch(site, batching, [*main, "start", site.folder], PYTHONPATH=str(_SCRIPTS))
+    return _launch(setup, batching, [*main, "start", setup.folder], PYTHONPATH=str(_SCRIPTS))
 
 
-def _paddle(processes: int, batching: Batching, site: Site) -> Launch:
-    stock, job = stock_server_environment(), site.job
+def _paddle(processes: int, batching: Batching, setup: ServerSetup) -> Launch:
+    stock, job = stock_server_environment(), setup.job
     local = {"client_type": "local_predictor", "model_config": str(job.model)}
     local |= {"fetch_list": [job.fetch], "thread_num": job.threads}
     op = {"concurrency": processes, "local_service_conf": local}
     if batching.is_on:
         op |= {"batch_size": batching.rows, "auto_batching_timeout": batching.wait_ms}
-    config = {"http_port": site.port, "rpc_port": site.spare_port, "worker_num": 20}
+    config = {"http_port": setup.port, "rpc_port": setup.spare_port, "worker_num": 20}
     config |= {"dag": {"is_thread_op": False}, "op": {"price": op}}
-    (site.folder / "config.yml").write_text(yaml.safe_dump(config))
-    script = shutil.copy(_SCRIPTS.parents[1] / "price_service.py", site.folder)
+    (setup.folder / "config.yml").write_text(yaml.safe_dump(config))
+    script = shutil.copy(_SCRIPTS.parents[1] / "price_service.py", setup.folder)
     return Launch([stock.python, script], stock.env)

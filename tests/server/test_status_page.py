@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support import language, onnx_models, paddle_models, pipelines
-from tests.support.browser import Visit, chromium
+from tests.support.browser import WatchedPage, chromium
 from tests.support.emulator import Emulator
 from tests.support.locked_model import KEY, locked_model
 from tests.support.paths import ROOT
@@ -115,7 +115,7 @@ def visit(browser):
     """Opens a server's page. On leaving, it must have kept to itself, and raised no complaint."""
     context = browser.new_context()
     context.set_default_timeout(60_000)
-    visit, origins = Visit(context.new_page()), []
+    visit, origins = WatchedPage(context.new_page()), []
 
     def open_page(server, prefix=""):
         origins.append(f"http://127.0.0.1:{server.port}{prefix}")

@@ -1,1 +1,1 @@
-"""Mixed load and faults against a real server, for a long time. See docs/soak.md."""
+"""Runs mixed load and faults against a real server, for a long time. See docs/soak.md."""

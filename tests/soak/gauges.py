@@ -1,4 +1,4 @@
-"""What the servers and all their descendants hold."""
+"""Measures the memory, descriptors, threads and processes of the servers and their descendants."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""The soak's repository. Every model's right answer can be worked out from its input."""
+"""Builds the soak's repository. Every model's right answer can be worked out from its input."""
 
 import json
 import math

@@ -1,15 +1,15 @@
-"""A record's figures, as Markdown tables."""
+"""Formats a record's figures as Markdown tables."""
 
 from collections import Counter, defaultdict
 
 import numpy as np
 
-from tests.soak.judge import ALLOWED_GROWTH, levels
-from tests.soak.questions import Verdict
+from tests.soak.request_types import Verdict
+from tests.soak.rules import ALLOWED_GROWTH, levels
 
 
 def tables(record):
-    parts = [_requests(record), _upsets(record), _drops(record), _gauges(record)]
+    parts = [_requests(record), _faults(record), _disconnects(record), _gauges(record)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -27,16 +27,16 @@ def _requests(record):
     return _table(["Protocol", *verdicts, "Median, ms", "Longest, s"], rows)
 
 
-def _upsets(record):
+def _faults(record):
     seconds = defaultdict(list)
-    for each in record.upsets:
+    for each in record.faults:
         seconds[each.name].append(each.ended - each.began)
     rows = [[name, len(each), f"{max(each):.1f}"] for name, each in sorted(seconds.items())]
-    return _table(["Upset", "Times", "Longest until all was well, s"], rows)
+    return _table(["Fault", "Times", "Longest until all was well, s"], rows)
 
 
-def _drops(record):
-    return _table(["A client left", "Times"], list(record.drops.items()))
+def _disconnects(record):
+    return _table(["A client left", "Times"], list(record.disconnects.items()))
 
 
 def _gauges(record):

@@ -1,4 +1,4 @@
-"""Reading what a server's audit has found."""
+"""Reads what a server's audit has found."""
 
 
 def findings(server, model=0):

@@ -32,7 +32,7 @@ def chromium(*flags):
         browser.close()
 
 
-class Visit:
+class WatchedPage:
     def __init__(self, page):
         self.page = page
         self.requests, self._heard, self._expected = [], [], []

@@ -1,4 +1,4 @@
-"""`npu-serving` as a user runs it."""
+"""Runs `npu-serving` as a user does."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Reading, converting and running models without a server."""
+"""Reads, converts and runs models without a server."""
 
 import argparse
 import functools

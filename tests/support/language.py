@@ -86,7 +86,7 @@ def client_of(server):
 
 
 def served_tokens(client, model, prompt, count=24):
-    """Through the OpenAI door, which spells tokens. A tiny model's are all bytes or controls."""
+    """Returns tokens as the OpenAI API spells them. A tiny model's are all bytes or controls."""
     reply = client.completions.create(
         model=model,
         prompt=prompt,

@@ -1,4 +1,4 @@
-"""Model repositories for tests, and the real `tritonclient` behind one face for both transports."""
+"""Builds model repositories, and calls the real `tritonclient` alike over both transports."""
 
 import queue
 import shutil
@@ -206,12 +206,12 @@ def refused(status, *fragments):
 @contextmanager
 def streaming(server, **options):
     """A function that sends, and one that gives the next (result, error)."""
-    face, replies = Client(server, "grpc"), queue.Queue()
-    with closing(face.connect()) as client:
+    caller, replies = Client(server, "grpc"), queue.Queue()
+    with closing(caller.connect()) as client:
         client.start_stream(lambda result, error: replies.put((result, error)), **options)
 
         def send(model, arrays, **how):
-            client.async_stream_infer(model, face.inputs(arrays), **how)
+            client.async_stream_infer(model, caller.inputs(arrays), **how)
 
         try:
             yield send, lambda: replies.get(timeout=60)

@@ -1,4 +1,4 @@
-"""The rules that a soak must keep. They see only its record."""
+"""Checks the record of a soak against the rules in docs/soak.md."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from tests.soak.questions import Verdict
+from tests.soak.request_types import Verdict
 
 ALLOWED_GROWTH = {
     "server's memory, MB": 4,
@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
     is_owed_a_retry: bool = False
 
 
-class Upset(NamedTuple):
+class Fault(NamedTuple):
     name: str
     began: float
     ended: float
@@ -42,24 +42,24 @@ class Upset(NamedTuple):
 @dataclass
 class Record:
     planned: list
-    """Each protocol, model, kind of drop and upset that must have had its turn."""
+    """Each protocol, model, kind of disconnect and fault that must have had its turn."""
     exchanges: list = field(default_factory=list)
-    drops: dict = field(default_factory=dict)
-    upsets: list = field(default_factory=list)
+    disconnects: dict = field(default_factory=dict)
+    faults: list = field(default_factory=list)
     samples: list = field(default_factory=list)
-    """One after each upset, once the warm-up is over."""
-    mishaps: list = field(default_factory=list)
-    """What stopped a client or an upset."""
+    """One after each fault, once the warm-up is over."""
+    errors: list = field(default_factory=list)
+    """What stopped a client or a fault."""
     log: str = ""
     exit_statuses: list = field(default_factory=list)
     """Of each server."""
-    judges_growth: bool = True
+    checks_growth: bool = True
     emulator_report: list = field(default_factory=list)
     survivors: list = field(default_factory=list)
 
 
-def breaches(record):
-    found = [*record.mishaps, *_of_requests(record), *_of_coverage(record), *_of_growth(record)]
+def violations(record):
+    found = [*record.errors, *_of_requests(record), *_of_coverage(record), *_of_growth(record)]
     found += [f"the log has: {line}" for line in dict.fromkeys(_TROUBLE.findall(record.log))]
     found += [f"the emulator reports: {line}" for line in record.emulator_report]
     found += [f"a process outlived the server: {each}" for each in record.survivors]
@@ -74,40 +74,40 @@ def levels(samples, gauge):
 
 
 def _of_requests(record):
-    faults = [
+    failures = [
         each
         for each in record.exchanges
         if each.verdict in _NEVER
-        or (each.verdict is Verdict.REFUSED and not _is_excused(each, record.upsets))
+        or (each.verdict is Verdict.REFUSED and not _is_excused(each, record.faults))
     ]
-    counts = Counter((each.verdict, each.model) for each in faults)
+    counts = Counter((each.verdict, each.model) for each in failures)
     for (verdict, model), count in counts.items():
-        first = next(each for each in faults if (each.verdict, each.model) == (verdict, model))
-        during = [upset.name for upset in record.upsets if _overlap(first, upset)] or ["calm"]
+        first = next(each for each in failures if (each.verdict, each.model) == (verdict, model))
+        during = [fault.name for fault in record.faults if _overlap(first, fault)] or ["calm"]
         yield (
             f"{verdict.value}: {count} of the requests to {model}; the first by {first.protocol}, "
             f"during {during[-1]}: {first.detail}"
         )
 
 
-def _is_excused(exchange, upsets):
-    excuses = (each for each in upsets if exchange.model in each.may_fail)
+def _is_excused(exchange, faults):
+    excuses = (each for each in faults if exchange.model in each.may_fail)
     return not exchange.is_owed_a_retry and any(_overlap(exchange, each) for each in excuses)
 
 
-def _overlap(exchange, upset):
-    return exchange.sent <= upset.ended and upset.began <= exchange.ended
+def _overlap(exchange, fault):
+    return exchange.sent <= fault.ended and fault.began <= exchange.ended
 
 
 def _of_coverage(record):
     right = [each for each in record.exchanges if each.verdict is Verdict.RIGHT]
     seen = {name for each in right for name in (each.protocol, each.model)}
-    seen |= {each.name for each in record.upsets} | set(+Counter(record.drops))
+    seen |= {each.name for each in record.faults} | set(+Counter(record.disconnects))
     return [f"never exercised: {name}" for name in record.planned if name not in seen]
 
 
 def _of_growth(record):
-    if not record.judges_growth:
+    if not record.checks_growth:
         return
     if len(record.samples) < LEAST_SAMPLES:
         count = len(record.samples)

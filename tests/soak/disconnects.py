@@ -1,4 +1,4 @@
-"""Clients that leave at the worst moment. What they cost shows in the log and in the samples."""
+"""Simulates clients that disconnect at the worst moment."""
 
 import socket
 import struct
@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 
 import grpc
 
-from tests.soak import dialects
-from tests.soak.lines import KSERVE, PATIENCE_SECONDS, brpc_bytes, connect, http_bytes
+from tests.soak import payloads
+from tests.soak.connections import KSERVE, PATIENCE_SECONDS, brpc_bytes, connect, http_bytes
 from tests.soak.models import MODELS, USUAL
-from tests.soak.questions import Prompt, Question
+from tests.soak.request_types import Prompt, TensorRequest
 from tests.support.wire import grpc_channel
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
@@ -25,10 +25,10 @@ def _leaving(server, random):
 
 
 def _some_requests(random):
-    questions = [Question(random.choice(USUAL), random) for _ in range(3)]
+    requests = [TensorRequest(random.choice(USUAL), random) for _ in range(3)]
     if random.random() < 0.5:
-        return b"".join(map(brpc_bytes, questions))
-    return b"".join(http_bytes(dialects.KserveBinary, each) for each in questions)
+        return b"".join(map(brpc_bytes, requests))
+    return b"".join(http_bytes(payloads.KserveBinary, each) for each in requests)
 
 
 def mid_request(server, random):
@@ -45,8 +45,8 @@ def before_the_reply(server, random):
 def mid_reply(server, random):
     """The reply is a megabyte, so most of it has not been read."""
     with _leaving(server, random) as connection:
-        question = Question(MODELS["wide"], random, rows=4)
-        connection.sendall(http_bytes(dialects.KserveBinary, question))
+        request = TensorRequest(MODELS["wide"], random, rows=4)
+        connection.sendall(http_bytes(payloads.KserveBinary, request))
         assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
 
 
@@ -54,12 +54,12 @@ def mid_generation(server, random):
     prompt = Prompt(random)
     prompt.count, prompt.is_streamed = 40, True
     with _leaving(server, random) as connection:
-        connection.sendall(http_bytes(dialects.OpenAi, prompt))
+        connection.sendall(http_bytes(payloads.OpenAi, prompt))
         connection.recv(1)
 
 
 def mid_stream(server, random):
-    bodies = [dialects.KserveProto.body(Question(model, random)) for model in USUAL]
+    bodies = [payloads.KserveProto.body(TensorRequest(model, random)) for model in USUAL]
     with grpc_channel(server) as channel:
         method = channel.stream_stream(f"{KSERVE}/ModelStreamInfer")
         call = method(iter(bodies), timeout=PATIENCE_SECONDS)
@@ -68,7 +68,7 @@ def mid_stream(server, random):
 
 
 def at_a_deadline(server, random):
-    body = dialects.KserveProto.body(Question(random.choice(USUAL), random))
+    body = payloads.KserveProto.body(TensorRequest(random.choice(USUAL), random))
     with grpc_channel(server) as channel, suppress(grpc.RpcError):
         channel.unary_unary(f"{KSERVE}/ModelInfer")(body, timeout=random.uniform(0.001, 0.01))
 
@@ -79,7 +79,7 @@ def after_noise(server, random):
         connection.sendall(start + random.bytes(200))
 
 
-DROPS = {
+DISCONNECTS = {
     each.__name__.replace("_", " "): each
     for each in (
         mid_request,

@@ -1,4 +1,4 @@
-"""Questions as each protocol's bytes, and its replies as arrays."""
+"""Encodes requests as each protocol's bytes, and decodes its replies as arrays."""
 
 import json
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from npu_serving.protocols.pipeline import messages as pipeline
-from tests.soak.questions import Refusal
+from tests.soak.request_types import Refusal
 from tests.support.server import INFERENCE, from_json
 from tests.support.wire import Response, encoded
 
@@ -16,9 +16,9 @@ _HEAD_LENGTH = "Inference-Header-Content-Length"
 
 class PaddleJson:
     @staticmethod
-    def request(question):
+    def encode(request):
         """The path, headers and body."""
-        return INFERENCE, {}, json.dumps({"tensor": [_paddle_tensor(question)]}).encode()
+        return INFERENCE, {}, json.dumps({"tensor": [_paddle_tensor(request)]}).encode()
 
     @staticmethod
     def answer(headers, body):
@@ -28,8 +28,8 @@ class PaddleJson:
 
 class PaddleProto:
     @staticmethod
-    def request(question):
-        return INFERENCE, {"Content-Type": "application/proto"}, encoded(_paddle_tensor(question))
+    def encode(request):
+        return INFERENCE, {"Content-Type": "application/proto"}, encoded(_paddle_tensor(request))
 
     @staticmethod
     def answer(headers, body):
@@ -39,8 +39,8 @@ class PaddleProto:
 
 class KserveJson:
     @staticmethod
-    def request(question):
-        return _infer(question), {}, _kserve_head(question, {"data": question.tensor[2].tolist()})
+    def encode(request):
+        return _infer(request), {}, _kserve_head(request, {"data": request.tensor[2].tolist()})
 
     @staticmethod
     def answer(headers, body):
@@ -50,11 +50,11 @@ class KserveJson:
 
 class KserveBinary:
     @staticmethod
-    def request(question):
-        raw = question.tensor[2].tobytes()
+    def encode(request):
+        raw = request.tensor[2].tobytes()
         size = {"parameters": {"binary_data_size": len(raw)}}
-        head = _kserve_head(question, size, parameters={"binary_data_output": True})
-        return _infer(question), {_HEAD_LENGTH: len(head)}, head + raw
+        head = _kserve_head(request, size, parameters={"binary_data_output": True})
+        return _infer(request), {_HEAD_LENGTH: len(head)}, head + raw
 
     @staticmethod
     def answer(headers, body):
@@ -65,11 +65,11 @@ class KserveBinary:
 
 class KserveProto:
     @staticmethod
-    def body(question):
-        name, shape, values = question.tensor
+    def body(request):
+        name, shape, values = request.tensor
         return ModelInferRequest(
-            model_name=question.model,
-            id=str(question.serial),
+            model_name=request.model,
+            id=str(request.serial),
             inputs=[{"name": name, "datatype": "FP32", "shape": shape}],
             raw_input_contents=[values.tobytes()],
         ).SerializeToString()
@@ -82,7 +82,7 @@ class KserveProto:
 
 class OpenAi:
     @staticmethod
-    def request(prompt):
+    def encode(prompt):
         return _generation("/v1/completions", prompt, prompt=" ".join(prompt.words))
 
     @staticmethod
@@ -100,15 +100,15 @@ class OpenAi:
 
 class OpenAiChat(OpenAi):
     @staticmethod
-    def request(prompt):
+    def encode(prompt):
         messages = [{"role": "user", "content": " ".join(prompt.words)}]
         return _generation("/v1/chat/completions", prompt, messages=messages)
 
 
 class PipelineJson:
     @staticmethod
-    def request(question):
-        return "/test/prediction", {}, json.dumps(_pipeline_request(question)).encode()
+    def encode(request):
+        return "/test/prediction", {}, json.dumps(_pipeline_request(request)).encode()
 
     @staticmethod
     def answer(headers, body):
@@ -117,8 +117,8 @@ class PipelineJson:
 
 class PipelineProto:
     @staticmethod
-    def body(question):
-        return pipeline.Request(**_pipeline_request(question)).SerializeToString()
+    def body(request):
+        return pipeline.Request(**_pipeline_request(request)).SerializeToString()
 
     @staticmethod
     def answer(body):
@@ -136,8 +136,8 @@ def _text_of(choice):
     return choice.get("text") or message.get("content") or ""
 
 
-def _pipeline_request(question):
-    name, shape, values = question.tensor
+def _pipeline_request(request):
+    name, shape, values = request.tensor
     return {"key": [name, "shape"], "value": [json.dumps(values.tolist()), json.dumps(shape)]}
 
 
@@ -148,16 +148,16 @@ def _pipeline_answer(reply):
     return np.array(json.loads(y))
 
 
-def _paddle_tensor(question):
-    name, shape, values = question.tensor
+def _paddle_tensor(request):
+    name, shape, values = request.tensor
     return {"alias_name": name, "elem_type": 1, "shape": shape, "float_data": values.tolist()}
 
 
-def _infer(question):
-    return f"/v2/models/{question.model}/infer"
+def _infer(request):
+    return f"/v2/models/{request.model}/infer"
 
 
-def _kserve_head(question, content, **more):
-    name, shape, _ = question.tensor
+def _kserve_head(request, content, **more):
+    name, shape, _ = request.tensor
     tensor = {"name": name, "datatype": "FP32", "shape": shape, **content}
     return json.dumps({"inputs": [tensor], **more}).encode()

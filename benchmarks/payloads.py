@@ -1,4 +1,4 @@
-"""How a row is put to each server, and how its answer is read."""
+"""Encodes a row in each server's protocol, and decodes its reply."""
 
 import json
 import socket
@@ -21,7 +21,7 @@ _BYTES = "application/octet-stream"
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Codec:
     label: str
     write: Callable[[int, Feed, str], Post]
     """From a port, a feed, and the output's name."""
@@ -45,18 +45,18 @@ def ask(post: Post) -> bytes:
     return post.send_once()
 
 
-def plain_json(path: str) -> Dialect:
+def plain_json(path: str) -> Codec:
     def write(port: int, feed: Feed, fetch: str) -> Post:
         return Post(port, path, _json({name: _numbers(row) for name, row in feed.items()}))
 
-    return Dialect("JSON", write, lambda reply: json.loads(reply)["y"])
+    return Codec("JSON", write, lambda reply: json.loads(reply)["y"])
 
 
-def plain_bytes(path: str) -> Dialect:
+def plain_bytes(path: str) -> Codec:
     def write(port: int, feed: Feed, fetch: str) -> Post:
         return Post(port, path, b"".join(_raw(feed)), _BYTES)
 
-    return Dialect("raw bytes", write, _floats)
+    return Codec("raw bytes", write, _floats)
 
 
 def _json(document: object) -> bytes:
@@ -132,21 +132,21 @@ def _kserve_grpc(port: int, feed: Feed, fetch: str) -> Post:
     return Post(port, "/inference.GRPCInferenceService/ModelInfer", call.SerializeToString(), GRPC)
 
 
-PADDLE_JSON = Dialect(
+PADDLE_JSON = Codec(
     "Paddle JSON",
     _paddle_json,
     lambda reply: json.loads(reply)["outputs"][0]["tensor"][0]["float_data"],
 )
-PADDLE_PROTO = Dialect("HTTP protobuf", _paddle_proto, _read_proto)
-PADDLE_BRPC = Dialect("brpc", _paddle_brpc, _read_proto)
-PIPELINE = Dialect(
+PADDLE_PROTO = Codec("HTTP protobuf", _paddle_proto, _read_proto)
+PADDLE_BRPC = Codec("brpc", _paddle_brpc, _read_proto)
+PIPELINE = Codec(
     "JSON", _pipeline, lambda reply: float(json.loads(reply)["value"][0].strip("[]")), b'"price"'
 )
-KSERVE_JSON = Dialect(
+KSERVE_JSON = Codec(
     "KServe JSON", _kserve_json, lambda reply: json.loads(reply)["outputs"][0]["data"]
 )
-KSERVE_BINARY = Dialect("KServe binary", _kserve_binary, _read_kserve_binary)
-KSERVE_GRPC = Dialect(
+KSERVE_BINARY = Codec("KServe binary", _kserve_binary, _read_kserve_binary)
+KSERVE_GRPC = Codec(
     "gRPC",
     _kserve_grpc,
     lambda reply: _floats(service_pb2.ModelInferResponse.FromString(reply).raw_output_contents[0]),

@@ -1,4 +1,4 @@
-"""One connection each. `ask` sends all its questions before it reads, and yields their replies."""
+"""Connects over each protocol. `ask` sends all its requests, and then yields their replies."""
 
 import gzip
 import http.client
@@ -12,8 +12,8 @@ import grpc
 from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelStreamInferResponse
 
 from npu_serving.protocols.pipeline.messages import RPC_PATH
-from tests.soak.dialects import KserveProto, PaddleProto, PipelineProto
-from tests.soak.questions import Prompt, Refusal
+from tests.soak.payloads import KserveProto, PaddleProto, PipelineProto
+from tests.soak.request_types import Prompt, Refusal
 from tests.support.wire import GRPC_PATH, brpc_frame, brpc_replies, grpc_channel
 
 PATIENCE_SECONDS = 90
@@ -29,9 +29,9 @@ def connect(server):
     return connection
 
 
-def http_bytes(dialect, question, compressed=False):
-    path, headers, body = dialect.request(question)
-    body = body if isinstance(question, Prompt) else question.as_sent(body)
+def http_bytes(codec, request, compressed=False):
+    path, headers, body = codec.encode(request)
+    body = body if isinstance(request, Prompt) else request.as_sent(body)
     if compressed:
         body = gzip.compress(body, 1)
         headers = {**headers, "Content-Encoding": "gzip", "Accept-Encoding": "gzip"}
@@ -40,15 +40,15 @@ def http_bytes(dialect, question, compressed=False):
     return f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + body
 
 
-def brpc_bytes(question, compressed=False):
-    body = _paddle_body(question)
+def brpc_bytes(request, compressed=False):
+    body = _paddle_body(request)
     if compressed:
-        return brpc_frame(gzip.compress(body, 1), question.serial, compress_type=_BRPC_GZIP)
-    return brpc_frame(body, question.serial)
+        return brpc_frame(gzip.compress(body, 1), request.serial, compress_type=_BRPC_GZIP)
+    return brpc_frame(body, request.serial)
 
 
-def _paddle_body(question):
-    return question.as_sent(PaddleProto.request(question)[2])
+def _paddle_body(request):
+    return request.as_sent(PaddleProto.encode(request)[2])
 
 
 class _SharedReader:
@@ -71,20 +71,20 @@ class _SharedReader:
 
 
 class Http:
-    def __init__(self, dialect, server):
-        self._dialect, self._socket = dialect, connect(server)
+    def __init__(self, codec, server):
+        self._codec, self._socket = codec, connect(server)
         self._reader = _SharedReader(self._socket)
 
-    def ask(self, questions, compressed):
-        self._socket.sendall(b"".join(http_bytes(self._dialect, q, compressed) for q in questions))
-        for _ in questions:
+    def ask(self, requests, compressed):
+        self._socket.sendall(b"".join(http_bytes(self._codec, q, compressed) for q in requests))
+        for _ in requests:
             response = http.client.HTTPResponse(self._reader)
             response.begin()
             body = response.read()
             if response.headers["Content-Encoding"] == "gzip":
                 body = gzip.decompress(body)
             if response.status == 200:
-                yield self._dialect.answer(response.headers, body)
+                yield self._codec.answer(response.headers, body)
             else:
                 refusal = json.loads(body)
                 yield Refusal(response.status, refusal.get("error") or refusal["message"])
@@ -98,10 +98,10 @@ class Brpc:
     def __init__(self, server):
         self._socket = connect(server)
 
-    def ask(self, questions, compressed):
-        self._socket.sendall(b"".join(brpc_bytes(each, compressed) for each in questions))
-        replies = {r[0].correlation_id: r for r in brpc_replies(self._socket, len(questions))}
-        for meta, body in (replies[each.serial] for each in questions):
+    def ask(self, requests, compressed):
+        self._socket.sendall(b"".join(brpc_bytes(each, compressed) for each in requests))
+        replies = {r[0].correlation_id: r for r in brpc_replies(self._socket, len(requests))}
+        for meta, body in (replies[each.serial] for each in requests):
             code, text = meta.response.error_code, meta.response.error_text
             yield Refusal(code, text) if code else PaddleProto.answer({}, body)
 
@@ -113,10 +113,10 @@ class _Grpc:
     def __init__(self, server):
         self._channel = grpc_channel(server)
 
-    def ask(self, questions, compressed):
+    def ask(self, requests, compressed):
         method = self._channel.unary_unary(self.path)
         how = {"compression": grpc.Compression.Gzip if compressed else None}
-        for call in [method.future(self.body(each), **how) for each in questions]:
+        for call in [method.future(self.body(each), **how) for each in requests]:
             try:
                 yield self.answer(call.result(PATIENCE_SECONDS))
             except grpc.RpcError as error:
@@ -140,8 +140,8 @@ class PaddleGrpc(_Grpc):
 class KserveGrpc(_Grpc):
     path = f"{KSERVE}/ModelInfer"
 
-    def body(self, question):
-        return question.as_sent(KserveProto.body(question))
+    def body(self, request):
+        return request.as_sent(KserveProto.body(request))
 
     def answer(self, body):
         return KserveProto.answer(ModelInferResponse.FromString(body))
@@ -151,8 +151,8 @@ class PipelineGrpc(_Grpc):
     path = RPC_PATH
     answer = staticmethod(PipelineProto.answer)
 
-    def body(self, question):
-        return question.as_sent(PipelineProto.body(question))
+    def body(self, request):
+        return request.as_sent(PipelineProto.body(request))
 
 
 class KserveStream:
@@ -169,10 +169,10 @@ class KserveStream:
                 self._replies.put(body)
         self._replies.put(None)
 
-    def ask(self, questions, compressed):
-        for each in questions:
+    def ask(self, requests, compressed):
+        for each in requests:
             self._requests.put(KserveProto.body(each))
-        for _ in questions:
+        for _ in requests:
             if (body := self._replies.get(timeout=PATIENCE_SECONDS)) is None:
                 raise ConnectionError("the stream ended")
             reply = ModelStreamInferResponse.FromString(body)

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from tests.soak import gauges
-from tests.soak.judge import ALLOWED_GROWTH, Exchange, Record, Upset, breaches
 from tests.soak.load import FOR_TENSORS, Load
 from tests.soak.models import MODELS
-from tests.soak.questions import Prompt, Question, Refusal, Silence, Verdict, verdict_on
 from tests.soak.report import tables
+from tests.soak.request_types import NoReply, Prompt, Refusal, TensorRequest, Verdict, verdict_on
+from tests.soak.rules import ALLOWED_GROWTH, Exchange, Fault, Record, violations
 from tests.support.triton import Repository
 
 RANDOM = np.random.default_rng(0)
@@ -23,8 +23,8 @@ LEVEL = dict.fromkeys(ALLOWED_GROWTH, 100)
 SOUND = Record(
     planned=["brpc", "python", "mid reply", "kill"],
     exchanges=[Exchange("brpc", "python", 0, 1, Verdict.RIGHT)],
-    drops={"mid reply": 1},
-    upsets=[Upset("kill", 10, 20, ["python"])],
+    disconnects={"mid reply": 1},
+    faults=[Fault("kill", 10, 20, ["python"])],
     samples=[LEVEL] * 30,
     log="INFO ready\nWARNING npu:1 is out of service\n",
     exit_statuses=[0, 0],
@@ -37,63 +37,63 @@ def with_exchange(verdict, model="python", sent=12, ended=13):
     )
 
 
-def test_a_sound_record_has_no_breach_and_its_figures_are_printed():
-    assert breaches(SOUND) == []
+def test_a_sound_record_has_no_violation_and_its_figures_are_printed():
+    assert violations(SOUND) == []
     assert "| brpc | 1 | 0 |" in tables(SOUND)
 
 
 @pytest.mark.parametrize(
-    ("change", "breach"),
+    ("change", "violation"),
     [
         ({"log": "x\nTraceback (most recent call last):\n"}, "the log has: Traceback"),
         ({"log": "ERROR a request hit a bug in the server"}, "hit a bug"),
         ({"exit_statuses": [0, 70]}, "exit status was 70"),
         ({"emulator_report": ["leak: a stream"]}, "leak: a stream"),
         ({"survivors": [123]}, "outlived the server: 123"),
-        ({"mishaps": ["it never recovered"]}, "never recovered"),
+        ({"errors": ["it never recovered"]}, "never recovered"),
         ({"samples": [LEVEL] * 3}, "too short"),
-        ({"drops": {"mid reply": 0}}, "never exercised: mid reply"),
-        ({"upsets": []}, "never exercised: kill"),
+        ({"disconnects": {"mid reply": 0}}, "never exercised: mid reply"),
+        ({"faults": []}, "never exercised: kill"),
         ({"exchanges": [Exchange("brpc", "cpu", 0, 1, Verdict.RIGHT)]}, "never exercised: python"),
     ],
 )
-def test_each_fault_of_the_run_is_a_breach(change, breach):
-    [found] = breaches(replace(SOUND, **change))
+def test_each_problem_of_the_run_is_a_violation(change, violation):
+    [found] = violations(replace(SOUND, **change))
 
-    assert breach in found
+    assert violation in found
 
 
 @pytest.mark.parametrize("verdict", [Verdict.WRONG, Verdict.BAD_ANSWERED, Verdict.UNANSWERED])
-def test_no_upset_excuses_a_wrong_answer_or_none(verdict):
-    [found] = breaches(with_exchange(verdict))
+def test_no_fault_excuses_a_wrong_answer_or_none(verdict):
+    [found] = violations(with_exchange(verdict))
 
     assert found.startswith(verdict.value) and "during kill" in found
 
 
-def test_a_refusal_is_excused_only_during_an_upset_that_may_fail_its_model():
-    assert not breaches(with_exchange(Verdict.REFUSED, sent=9, ended=11))
-    assert breaches(with_exchange(Verdict.REFUSED, sent=21, ended=22))
-    assert breaches(with_exchange(Verdict.REFUSED, model="cpu"))
+def test_a_refusal_is_excused_only_during_a_fault_that_may_fail_its_model():
+    assert not violations(with_exchange(Verdict.REFUSED, sent=9, ended=11))
+    assert violations(with_exchange(Verdict.REFUSED, sent=21, ended=22))
+    assert violations(with_exchange(Verdict.REFUSED, model="cpu"))
 
 
-def test_no_upset_excuses_the_refusal_of_a_prompt_that_had_no_token():
+def test_no_fault_excuses_the_refusal_of_a_prompt_that_had_no_token():
     prompt, at_once, later = Prompt(RANDOM), Refusal(500, "lost"), Refusal("an event", "lost")
     prompt.count, prompt.is_streamed = 3, True
     refused = Exchange("brpc", "python", 12, 13, Verdict.REFUSED, is_owed_a_retry=True)
 
     assert prompt.is_owed_a_retry(at_once) and not prompt.is_owed_a_retry(later)
-    assert breaches(replace(SOUND, exchanges=[*SOUND.exchanges, refused]))
+    assert violations(replace(SOUND, exchanges=[*SOUND.exchanges, refused]))
 
 
 @pytest.mark.parametrize("gauge", ALLOWED_GROWTH)
-def test_steady_growth_is_a_breach_and_a_spike_is_not(gauge):
+def test_steady_growth_is_a_violation_and_a_spike_is_not(gauge):
     step = (ALLOWED_GROWTH[gauge] + 1) / 20
     leaking = [LEVEL | {gauge: 100 + step * count} for count in range(30)]
     spiking = [*SOUND.samples, LEVEL | {gauge: 1000}]
 
-    [found] = breaches(replace(SOUND, samples=leaking))
+    [found] = violations(replace(SOUND, samples=leaking))
     assert found.startswith(f"{gauge} grew")
-    assert not breaches(replace(SOUND, samples=spiking))
+    assert not violations(replace(SOUND, samples=spiking))
 
 
 def test_the_gauges_see_what_a_descendant_takes():
@@ -119,7 +119,7 @@ def test_a_sample_outwaits_a_process_that_soon_ends():
 
 
 def test_only_its_own_answer_is_right():
-    mine, other = (Question(MODELS["cpu"], RANDOM, rows=2) for _ in range(2))
+    mine, other = (TensorRequest(MODELS["cpu"], RANDOM, rows=2) for _ in range(2))
     prompt = Prompt(RANDOM)
     prompt.words, prompt.count = ["w9", "w126"], 3
 
@@ -131,12 +131,12 @@ def test_only_its_own_answer_is_right():
 
 
 def test_a_refusal_must_say_why_and_a_bad_request_must_get_one():
-    bad = Question(MODELS["cpu"], RANDOM, "wrong name")
+    bad = TensorRequest(MODELS["cpu"], RANDOM, "wrong name")
 
     assert verdict_on(bad, Refusal(400, "no such input")) is Verdict.BAD_REFUSED
     assert verdict_on(bad, 5 * bad.x) is Verdict.BAD_ANSWERED
     assert verdict_on(bad, Refusal(400, "")) is Verdict.UNANSWERED
-    assert verdict_on(bad, Silence("reset")) is Verdict.UNANSWERED
+    assert verdict_on(bad, NoReply("reset")) is Verdict.UNANSWERED
 
 
 def test_every_client_tells_right_from_wrong_and_a_dead_server_from_a_refusal(tmp_path):
@@ -145,17 +145,26 @@ def test_every_client_tells_right_from_wrong_and_a_dead_server_from_a_refusal(tm
         ends = f"(float[N, 8] {name}_in) => (float[N, 8] y) <float k = {{5.0}}>"
         repository.onnx(name, f"{ends} {{ y = {body} }}")
 
-    def verdicts(protocol, line):
+    def verdicts(protocol, connection):
         load = Load(None, None, 0)
         asked = [("cpu", None), ("python", None), ("cpu", "wrong shape")]
-        load.ask(protocol, line, [Question(MODELS[m], RANDOM, flaw) for m, flaw in asked], True)
+        load.ask(
+            protocol,
+            connection,
+            [TensorRequest(MODELS[m], RANDOM, flaw) for m, flaw in asked],
+            True,
+        )
         return [each.verdict for each in load.exchanges]
 
     with repository.serving() as server:
-        lines = {name: connect(server) for name, connect in FOR_TENSORS.items()}
-        for name, line in lines.items():
-            assert verdicts(name, line) == [Verdict.RIGHT, Verdict.WRONG, Verdict.BAD_REFUSED], name
+        connections = {name: connect(server) for name, connect in FOR_TENSORS.items()}
+        for name, connection in connections.items():
+            assert verdicts(name, connection) == [
+                Verdict.RIGHT,
+                Verdict.WRONG,
+                Verdict.BAD_REFUSED,
+            ], name
         server.close()
-    for name, line in lines.items():
-        with closing(line):
-            assert verdicts(name, line) == [Verdict.UNANSWERED] * 3, name
+    for name, connection in connections.items():
+        with closing(connection):
+            assert verdicts(name, connection) == [Verdict.UNANSWERED] * 3, name

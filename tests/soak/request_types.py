@@ -1,4 +1,4 @@
-"""What is asked, and what may come back."""
+"""Makes the soak's requests, and decides whether a reply is right."""
 
 import itertools
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Silence:
+class NoReply:
     """No reply in time, a connection that broke, or bytes that are no reply."""
 
     reason: str
 
 
-class Question:
-    """Its first three values spell a number that no other question has."""
+class TensorRequest:
+    """Its first three values spell a number that no other request has."""
 
     def __init__(self, model, random, flaw=None, rows=None):
         self.model, self.flaw, self._reference = model.name, flaw, model
@@ -80,18 +80,18 @@ class Prompt:
         self.is_streamed = bool(random.integers(2))
 
     def is_owed_a_retry(self, reply):
-        """Whether it is known to have had no token, so that no upset excuses its refusal."""
+        """Whether it is known to have had no token, so that no fault excuses its refusal."""
         return self.count == 1 or (self.is_streamed and reply.status != "an event")
 
     def is_answered_by(self, text):
         return text.split() == continuation(self.words[-1], self.count)
 
 
-def verdict_on(question, reply):
-    if isinstance(reply, Silence) or (isinstance(reply, Refusal) and not reply.message):
+def verdict_on(request, reply):
+    if isinstance(reply, NoReply) or (isinstance(reply, Refusal) and not reply.message):
         return Verdict.UNANSWERED
     if isinstance(reply, Refusal):
-        return Verdict.BAD_REFUSED if question.flaw else Verdict.REFUSED
-    if question.flaw:
+        return Verdict.BAD_REFUSED if request.flaw else Verdict.REFUSED
+    if request.flaw:
         return Verdict.BAD_ANSWERED
-    return Verdict.RIGHT if question.is_answered_by(reply) else Verdict.WRONG
+    return Verdict.RIGHT if request.is_answered_by(reply) else Verdict.WRONG

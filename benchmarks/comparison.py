@@ -1,4 +1,4 @@
-"""One comparison: a trial finds each side's best setting, and then the sides take turns."""
+"""Runs one comparison: a trial finds each side's best setting, and then the sides take turns."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -10,10 +10,10 @@ from benchmarks.job import Job
 from benchmarks.load import for_seconds
 from benchmarks.processes import megabytes
 from benchmarks.results import Role, Row
-from benchmarks.rounds import Effort, Turn, take_turns
-from benchmarks.running import Contender, Running
+from benchmarks.rounds import RunLength, Turn, take_turns
+from benchmarks.running import Contender, RunningServer
 
-Load = Callable[[Running, int], Turn]
+Load = Callable[[RunningServer, int], Turn]
 """A turn of about that many seconds."""
 
 _TRIAL_SECONDS = 1
@@ -27,41 +27,41 @@ class Side:
     role: Role
     setting: str
     turn: Callable[[int], Turn]
-    server: Running | None = None
+    server: RunningServer | None = None
 
 
 def wrk(connections: int) -> Load:
-    def load(server: Running, seconds: int) -> Turn:
-        mark = server.contender.dialect.mark
+    def load(server: RunningServer, seconds: int) -> Turn:
+        mark = server.contender.codec.mark
         return server.meter(partial(for_seconds, server.post, connections, seconds, mark))
 
     return load
 
 
-def contest(
+def compare(
     job: Job,
     contenders: Sequence[Contender],
     load: Load,
-    effort: Effort,
+    run_length: RunLength,
     engines: Sequence[Side] = (),
 ) -> list[Row]:
     """`engines` are the settings of one more side, which needs no server."""
 
-    def turn(server: Running, seconds: int) -> Turn:
+    def turn(server: RunningServer, seconds: int) -> Turn:
         with server.awake():
             return load(server, seconds)
 
     def start(contender: Contender) -> Side:
-        server = stack.enter_context(closing(Running(contender, job)))
-        setting = ", ".join(filter(None, [contender.dialect.label, contender.setting]))
+        server = stack.enter_context(closing(RunningServer(contender, job)))
+        setting = ", ".join(filter(None, [contender.codec.label, contender.setting]))
         return Side(contender.name, contender.role, setting, partial(turn, server), server)
 
     with ExitStack() as stack:
         chosen = [_best(engines)] if engines else []
         for _, settings in groupby(contenders, lambda contender: contender.name):
             chosen.append(_best([start(each) for each in settings]))
-        sides = {side.name: partial(side.turn, effort.seconds) for side, _ in chosen}
-        turns = take_turns("Rounds", sides, effort.rounds, warm_up=0)
+        sides = {side.name: partial(side.turn, run_length.seconds) for side, _ in chosen}
+        turns = take_turns("Rounds", sides, run_length.rounds, warm_up=0)
         return [_row(side, turns[side.name], trials) for side, trials in chosen]
 
 

@@ -1,4 +1,4 @@
-"""What is done to the server, one thing at a time. Each must be seen to take effect."""
+"""Injects faults into the servers, one at a time. Each must be seen to take effect."""
 
 import platform
 import re
@@ -11,7 +11,7 @@ import psutil
 
 from tests.soak.load import FOR_PIPELINE, FOR_TENSORS
 from tests.soak.models import FAULTY_CARD, HARMED_BY, HOMES, LANGUAGE, MODELS, PIPELINE, POISON
-from tests.soak.questions import Question
+from tests.soak.request_types import TensorRequest
 from tests.support.server import wait_until
 
 _HEARTBEAT_LOST, _KERNEL_FAILED = 507010, 507011
@@ -25,7 +25,7 @@ _SIGNS = {
 """What the refusal of each harmful input must say."""
 
 
-class Upsets:
+class FaultInjector:
     def __init__(self, server, pipeline, emulator, root, load, random):
         self._server, self._emulator, self._root = server, emulator, root
         self._pipeline, self._load, self._random = pipeline, load, random
@@ -39,9 +39,12 @@ class Upsets:
             "kill a worker on the CPU": (self._kill_on_cpu, ()),
             "kill the Python model": (partial(self._kill_named, server, "python"), ["python"]),
             "kill an op's worker": (partial(self._kill_named, pipeline, "op"), [PIPELINE]),
-            "a card's heartbeat is lost": (partial(self._fault, fail, _HEARTBEAT_LOST), [LANGUAGE]),
-            "a card's kernels fault": (partial(self._fault, fail, _KERNEL_FAILED), [LANGUAGE]),
-            "a card hangs": (partial(self._fault, emulator.hang, FAULTY_CARD), [LANGUAGE]),
+            "a card's heartbeat is lost": (
+                partial(self._fail_card, fail, _HEARTBEAT_LOST),
+                [LANGUAGE],
+            ),
+            "a card's kernels fault": (partial(self._fail_card, fail, _KERNEL_FAILED), [LANGUAGE]),
+            "a card hangs": (partial(self._fail_card, emulator.hang, FAULTY_CARD), [LANGUAGE]),
             "an input faults a card": (partial(self._poison, "both_cards", POISON, "507011"), ()),
             **{
                 f"{harm}: {subject}": (partial(self._poison, name, value, _SIGNS[harm]), ())
@@ -53,7 +56,7 @@ class Upsets:
                 ]
             },
         }
-        """By name: the deed, and the models whose valid requests it may fail."""
+        """By name: the action, and the models whose valid requests it may fail."""
 
     def wait_for_recovery(self):
         def is_well():
@@ -107,7 +110,7 @@ class Upsets:
         worker.kill()
         _wait(lambda: not worker.is_running(), "the worker's reaping")
 
-    def _fault(self, inject, argument):
+    def _fail_card(self, inject, argument):
         """It lasts until every worker that was on the card has been replaced."""
         before = set(self._emulator.pids(FAULTY_CARD))
         assert before, "no worker is on the card"
@@ -120,11 +123,11 @@ class Upsets:
     def _poison(self, name, value, sign):
         """It goes amid good requests, which must not suffer for it."""
         protocol = self._random.choice(list(FOR_PIPELINE if name == PIPELINE else FOR_TENSORS))
-        questions = [Question(MODELS[name], self._random, rows=1) for _ in range(5)]
-        questions[2].poison(value)
+        requests = [TensorRequest(MODELS[name], self._random, rows=1) for _ in range(5)]
+        requests[2].poison(value)
         before = len(self._load.exchanges)
-        with closing(self._load.connect(protocol)) as line:
-            self._load.ask(protocol, line, questions)
+        with closing(self._load.connect(protocol)) as connection:
+            self._load.ask(protocol, connection, requests)
         told = [e.detail for e in self._load.exchanges[before:] if e.model == name and e.detail]
         assert any(re.search(sign, each) for each in told), f"no refusal says {sign}: {told}"
 
