@@ -9,8 +9,8 @@ from typing import Any
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.request import Request
 from npu_serving.deployment.model import DeployedModel
-from npu_serving.pipeline.lines import Line
 from npu_serving.pipeline.plan import ModelRef
+from npu_serving.runtime.channel import Channel
 from npu_serving.scheduling.stats import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.transport.connection import for_caller
@@ -18,7 +18,7 @@ from npu_serving.transport.connection import for_caller
 
 @dataclass(slots=True)
 class _Asker:
-    line: Line
+    line: Channel
     request_id: str
 
     @property
@@ -33,7 +33,7 @@ class Desk:
         self._loads: dict[str, asyncio.Task[DeployedModel]] = {}
         self._tasks = Tasks()
 
-    def greet(self, line: Line) -> None:
+    def greet(self, line: Channel) -> None:
         line.on_message = partial(self._asked, line)
 
     def loaded(self, order: ModelRef) -> DeployedModel | None:
@@ -73,23 +73,23 @@ class Desk:
         self.models.append(model)
         return model
 
-    def _asked(self, line: Line, question: Any) -> None:
+    def _asked(self, line: Channel, question: Any) -> None:
         if question[0] == "run":
             _, number, inputs, request_id = question
             asker = _Asker(line, request_id)
-            request = Request(inputs, asker, line.send, math.inf, counted_by=ITS_MAKER)
+            request = Request(inputs, asker, line.send_soon, math.inf, counted_by=ITS_MAKER)
             self.models[number].submit(request)
         elif question[0] == "may use copy":
-            line.send(self.models[question[1]].may_run_elsewhere)
+            line.send_soon(self.models[question[1]].may_run_elsewhere)
         else:
             self._tasks.start(self._answer_load(line, question[1]))
 
-    async def _answer_load(self, line: Line, order: ModelRef) -> None:
+    async def _answer_load(self, line: Channel, order: ModelRef) -> None:
         try:
             model = await self.load(order)
-            line.send((self.models.index(model), model.signature, _opener_of_copies(model)))
+            line.send_soon((self.models.index(model), model.signature, _opener_of_copies(model)))
         except Exception as error:
-            line.send(for_caller(error))
+            line.send_soon(for_caller(error))
 
 
 def _opener_of_copies(model: DeployedModel) -> object:
