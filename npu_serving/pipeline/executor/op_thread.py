@@ -90,6 +90,10 @@ class OpThread:
         self._job_seconds = math.inf
         self._recall: asyncio.TimerHandle | None = None
 
+    @property
+    def has_worked(self) -> bool:
+        return self.line is not None and self._watchdog.alive_at > 0
+
     def attach(self, line: Channel) -> None:
         self.line = line
         self._watchdog = RunWatchdog(line.peer.pid, self._node.patience, self._end_job)

@@ -24,7 +24,7 @@ def op_status(stage: Stage, desk: Desk) -> dict[str, Any]:
         "model": model.name if model else None,
         "endpoints": list(node.endpoints),
         "objects": stage.lanes,
-        "workers": len(stage.hosts),
+        "workers": len(stage.supervisors),
         "restarts": _restarts(stage),
         "fault": stage.fault,
         "queued": stage.queued,
@@ -93,4 +93,4 @@ def _summary(before: OpStats, now: OpStats, seconds: float) -> str:
 
 
 def _restarts(stage: Stage) -> int:
-    return sum(host.restarts for host in stage.hosts)
+    return sum(each.restarts for each in stage.supervisors)

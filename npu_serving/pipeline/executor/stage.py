@@ -12,9 +12,11 @@ from npu_serving.core.request import Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.pipeline.executor.context import PHASES, VISIT, OpSpan, RequestContext
 from npu_serving.pipeline.executor.desk import Desk
-from npu_serving.pipeline.executor.host import Host
+from npu_serving.pipeline.executor.host import OpWorker
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.plan import OpNode
+from npu_serving.runtime.runner import RunnerState
+from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.stats import ModelStats
 
@@ -32,7 +34,7 @@ class Stage:
         self.node = node
         self.lanes = lanes
         self.stats = OpStats()
-        self.hosts: list[Host] = []
+        self.supervisors: list[Supervisor[OpWorker]] = []
         self._desk = desk
         self._stations: list[OpRunner] = []
         self._dispatcher = Dispatcher(node.name, queue_size, LoopClock(), ModelStats(), "op")
@@ -45,11 +47,12 @@ class Stage:
     @property
     def fault(self) -> str | None:
         """Why none of its workers can run."""
-        return self.hosts[0].fault if all(host.fault for host in self.hosts) else None
+        is_down = all(each.state is RunnerState.DOWN for each in self.supervisors)
+        return str(self.supervisors[0].fault) if is_down else None
 
     @property
     def is_ready(self) -> bool:
-        return any(not host.fault and time.monotonic() < host.ready_until for host in self.hosts)
+        return any(each.is_ready for each in self.supervisors)
 
     def new_station(self, occupancy: Occupancy) -> OpRunner:
         self._stations.append(OpRunner(self.node.name, self._dispatcher.wake, occupancy))
@@ -60,7 +63,7 @@ class Stage:
         cast(dict[str, Any], request.inputs)[VISIT] = visit
         request.finish = partial(self._count, visit, request.finish)
         self._dispatcher.submit(request)
-        if self.hosts[0].fault:
+        if self.supervisors[0].fault:
             self.refuse_if_down()
 
     def refuse_if_down(self) -> None:

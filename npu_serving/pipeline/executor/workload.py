@@ -18,7 +18,7 @@ from npu_serving.pipeline.executor import reports
 from npu_serving.pipeline.executor.context import RequestContext
 from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
-from npu_serving.pipeline.executor.host import Host, Workers
+from npu_serving.pipeline.executor.host import OpWorker, Workers, name_of_ops
 from npu_serving.pipeline.executor.listener import WorkerListener
 from npu_serving.pipeline.executor.op_thread import Occupancy
 from npu_serving.pipeline.executor.stage import Stage
@@ -26,6 +26,7 @@ from npu_serving.pipeline.executor.trace import TraceFile
 from npu_serving.pipeline.plan import MESSAGE, HostPlan, PipelinePlan
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.graph import Graph, GraphStep
@@ -77,7 +78,7 @@ class RunningPipeline(Workload):
         size = max(plan.queue.max_queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
         self._stages = {node: Stage(node, lanes[node], size, self._desk) for node in nodes}
-        self._hosts = [self._new_host(index, host) for index, host in enumerate(plan.hosts)]
+        self._supervisors = [self._new_supervisor(*each) for each in enumerate(plan.hosts)]
         self._result = plan.nodes[-1].name
         steps = [GraphStep(node.needs, self._stages[node].submit) for node in plan.nodes]
         self._graph = Graph(steps, [self._result])
@@ -94,7 +95,7 @@ class RunningPipeline(Workload):
         self._trace: TraceFile | None = None
         self._summaries: asyncio.Task[None] | None = None
 
-    def _new_host(self, index: int, plan: HostPlan) -> Host:
+    def _new_supervisor(self, index: int, plan: HostPlan) -> Supervisor[OpWorker]:
         stages = [self._stages[node] for node in dict(plan)]
 
         def on_change() -> None:
@@ -103,10 +104,12 @@ class RunningPipeline(Workload):
 
         occupancy = Occupancy()
         stations = {stage.node: stage.new_station(occupancy) for stage in stages}
-        host = Host(index, plan, stations, on_change)
+        start = partial(self._workers.start, index, plan, stations)
+        supervisor = Supervisor(name_of_ops(stations), start)
+        supervisor.on_change = on_change
         for stage in stages:
-            stage.hosts.append(host)
-        return host
+            stage.supervisors.append(supervisor)
+        return supervisor
 
     @property
     def models(self) -> list[DeployedModel]:
@@ -128,15 +131,17 @@ class RunningPipeline(Workload):
         await workers.nursery.open(workers.on_end)
         for order in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
             await self._desk.load(order)
-        await asyncio.gather(*(host.start(workers) for host in self._hosts))
+        await asyncio.gather(*(each.load() for each in self._supervisors))
+        for each in self._supervisors:
+            await each.watch()
         reports.advise(self._stages.values(), self._desk, plan.in_flight)
         if plan.summary_seconds:
             summaries = reports.write_summaries(self._stages.values(), plan.summary_seconds)
             self._summaries = asyncio.create_task(summaries)
 
     async def unload(self) -> None:
-        for host in self._hosts:
-            host.stop()
+        await self._workers.retiring.cancel()
+        await asyncio.gather(*(each.stop() for each in self._supervisors))
         if self._summaries:
             self._summaries.cancel()
         self._door.close()
