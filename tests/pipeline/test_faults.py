@@ -107,6 +107,34 @@ def test_a_request_that_crashes_its_worker_fails_alone(tmp_path, op, dag):
     assert len(acts(tmp_path)) - 1 <= (2 if op == {"concurrency": 4} else 1)
 
 
+def test_an_input_that_has_ended_two_workers_is_refused_and_ends_no_third(tmp_path):
+    bad = {"do": "crash", "in": "process"}
+    with running_script(tricky(tmp_path)) as server:
+        replies = [ask(server, bad, logid=number) for number in range(3)]
+
+        assert ["has ended two workers" in each["err_msg"] for each in replies] == [0, 0, 1]
+        assert "has ended two workers" in among_good_requests(server, bad)["err_msg"]
+        assert len(acts(tmp_path)) == op_status(server, "tricky")["restarts"] == 2
+
+
+def test_an_input_that_runs_well_between_two_crashes_is_not_refused(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        class Moody(Op):
+            def postprocess(self, inputs, fed, data_id, log_id):
+                return (os._exit(1) if log_id else fed), None, ""
+
+        serve(Moody("moody", [read]))
+        """,
+    )
+
+    with running_script(script) as server:
+        for _ in range(2):
+            assert "exited with status 1" in ask(server, {"n": "1"}, logid=1)["err_msg"]
+            assert ask(server, {"n": "1"}) == {"n": "1"}
+
+
 @MODES
 def test_a_hang_times_out_alone_and_leaves_nothing_behind(tmp_path, op, dag):
     with running_script(tricky(tmp_path, {**op, "timeout": 500}, dag)) as server:

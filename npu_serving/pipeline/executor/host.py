@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
@@ -43,8 +44,11 @@ class Workers:
         else:
             line.abort()
 
-    def greet_complaint(self, line: Channel, token: int, reason: str) -> None:
+    def greet_complaint(
+        self, line: Channel, token: int, index: int, reason: str, values: Mapping[str, Any]
+    ) -> None:
         if worker := self.by_token.get(token):
+            worker.lanes[index].station.blame(values, token, ServingError(Cause.CRASH, reason))
             worker.give_up_on(reason)
 
     def on_end(self, token: int | None, ending: str) -> None:
@@ -69,7 +73,7 @@ class OpWorker:
         self._ending: str | None = None
         self.failed: asyncio.Future[ServingError] = asyncio.get_running_loop().create_future()
         self.lanes = [
-            OpThread(node, stations[node], f"{node.name} {index}.{at}", self.give_up_on)
+            OpThread(node, stations[node], f"{node.name} {index}.{at}", token, self.give_up_on)
             for at, (node, _) in enumerate(plan)
         ]
 

@@ -12,14 +12,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.framing import framed_parts
 from npu_serving.core.request import Outcome
+from npu_serving.core.tensors import Tensors
 from npu_serving.pipeline.executor.context import VISIT, OpSpan
-from npu_serving.pipeline.plan import OpNode
+from npu_serving.pipeline.plan import MESSAGE, OpNode
 from npu_serving.pipeline.worker.job import TOO_LATE
+from npu_serving.protocols.pipeline.codec import Query
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.memory import RUN_LIMITS
+from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.watchdog import RunWatchdog
 
 Done = Callable[[Outcome], None]
@@ -34,6 +40,7 @@ _SECONDS_BEHIND_OTHERS = 0.05
 @dataclass(slots=True)
 class _Job:
     visit: OpSpan
+    values: dict[str, Any]
     done: Done
     begin_by: float
     """Past this the worker refuses it."""
@@ -54,7 +61,10 @@ class Occupancy:
 class OpRunner:
     """What an op's queue feeds. It outlasts the workers whose lanes it holds."""
 
-    def __init__(self, label: str, wake: Callable[[], None], occupancy: Occupancy) -> None:
+    def __init__(
+        self, label: str, wake: Callable[[], None], occupancy: Occupancy, quarantine: Quarantine
+    ) -> None:
+        self.quarantine = quarantine
         self.label = label
         self.wake = wake
         self.occupancy = occupancy
@@ -71,13 +81,28 @@ class OpRunner:
         return sum([lane.has_room() for lane in self.lanes])
 
     def start(self, parts: Sequence[Mapping[str, Any]], done: Done, wanted: object) -> None:
+        if self.quarantine.culprits and (
+            refusal := self.quarantine.refusal([_as_tensors(parts[0])], self.label)
+        ):
+            done(refusal)
+            return
         self.occupancy.has_suspect = parts[0][VISIT].is_suspect
         lane = min(self.lanes, key=lambda lane: (not lane.has_room(), len(lane.jobs)))
         lane.start(dict(parts[0]), done)
 
+    def blame(self, values: Mapping[str, Any], worker: int, fault: ServingError) -> None:
+        self.quarantine.blame(_as_tensors(values), worker, fault, self.label)
+
 
 class OpThread:
-    def __init__(self, node: OpNode, station: OpRunner, label: str, on_hang: Callable[[str], None]):
+    def __init__(
+        self,
+        node: OpNode,
+        station: OpRunner,
+        label: str,
+        token: int,
+        on_hang: Callable[[str], None],
+    ) -> None:
         self.station = station
         self.jobs: deque[_Job] = deque()
         """The first is running."""
@@ -85,7 +110,7 @@ class OpThread:
         self._loop = asyncio.get_running_loop()
         self.is_set_up: asyncio.Future[ServingError | None] = self._loop.create_future()
         self._node = node
-        self._label = label
+        self._label, self._token = label, token
         self._on_hang = on_hang
         self._job_seconds = math.inf
         self._recall: asyncio.TimerHandle | None = None
@@ -121,7 +146,7 @@ class OpThread:
         return held < _MOST_JOBS and seconds < _SECONDS_OF_WORK_AHEAD
 
     def start(self, values: dict[str, Any], done: Done) -> None:
-        job = _Job(values.pop(VISIT), done, math.inf)
+        job = _Job(values.pop(VISIT), values, done, math.inf)
         if not self.jobs:
             self._watchdog.start()
         else:
@@ -146,6 +171,7 @@ class OpThread:
         for job in reversed(jobs[1:]):
             job.give_back()
         for job in jobs[:1]:
+            self.station.blame(job.values, self._token, error)
             job.visit.is_suspect = error.cause is Cause.CRASH
             job.done(error)
 
@@ -166,6 +192,8 @@ class OpThread:
         self._job_seconds = visit.marks[-1] - visit.marks[0]
         if len(self.jobs) > _JOBS_WORTH_GATHERING and self.line:
             self.line.let_messages_gather()
+        if self.station.quarantine.culprits and not isinstance(outcome, ServingError):
+            self.station.quarantine.pardon([_as_tensors(job.values)], self.station.label)
         job.done(outcome)
 
     def _recall_soon(self) -> asyncio.TimerHandle:
@@ -192,3 +220,13 @@ class OpThread:
         code = ChannelDataErrcode.TIMEOUT if is_hung else ChannelDataErrcode.UNKNOW
         self.fail(PipelineError(code, message))
         self._on_hang(message)
+
+
+def _as_tensors(values: Mapping[str, Any]) -> Tensors:
+    """Returns the bytes by which the quarantine knows a job. A client's log id is left out."""
+    own = {name: value for name, value in values.items() if name != VISIT}
+    if isinstance(own.get(MESSAGE), tuple):  # A JSON service gets the body itself.
+        own[MESSAGE] = Query(*own[MESSAGE])._replace(log_id=0)
+    return {
+        str(at): np.frombuffer(part, np.uint8)[None] for at, part in enumerate(framed_parts(own))
+    }

@@ -15,6 +15,7 @@ from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.host import OpWorker
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.plan import OpNode
+from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import RunnerState
 from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.dispatcher import Dispatcher
@@ -54,8 +55,10 @@ class Stage:
     def is_ready(self) -> bool:
         return any(each.is_ready for each in self.supervisors)
 
-    def new_station(self, occupancy: Occupancy) -> OpRunner:
-        self._stations.append(OpRunner(self.node.name, self._dispatcher.wake, occupancy))
+    def new_station(self, occupancy: Occupancy, quarantine: Quarantine) -> OpRunner:
+        self._stations.append(
+            OpRunner(self.node.name, self._dispatcher.wake, occupancy, quarantine)
+        )
         return self._stations[-1]
 
     def submit(self, request: Request) -> None:

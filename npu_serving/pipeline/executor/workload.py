@@ -20,10 +20,10 @@ from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.host import OpWorker, Workers, name_of_ops
 from npu_serving.pipeline.executor.listener import WorkerListener
-from npu_serving.pipeline.executor.op_thread import Occupancy
+from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.executor.stage import Stage
 from npu_serving.pipeline.executor.trace import TraceFile
-from npu_serving.pipeline.plan import MESSAGE, HostPlan, PipelinePlan
+from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.supervisor import Supervisor
@@ -102,12 +102,13 @@ class RunningPipeline(Workload):
             for stage in stages:
                 stage.refuse_if_down()
 
-        occupancy = Occupancy()
-        stations = {stage.node: stage.new_station(occupancy) for stage in stages}
+        stations: dict[OpNode, OpRunner] = {}
         start = partial(self._workers.start, index, plan, stations)
-        supervisor = Supervisor(name_of_ops(stations), start)
-        supervisor.on_change = on_change
+        patience = max(node.patience for node, _ in plan)
+        supervisor = Supervisor(name_of_ops(dict(plan)), start, run_timeout=patience)
+        supervisor.on_change, occupancy = on_change, Occupancy()
         for stage in stages:
+            stations[stage.node] = stage.new_station(occupancy, supervisor.quarantine)
             stage.supervisors.append(supervisor)
         return supervisor
 

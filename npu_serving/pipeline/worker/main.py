@@ -35,7 +35,7 @@ class _OpLoop:
     def __init__(self, address: str, token: int, index: int, name: str) -> None:
         self._line = BlockingChannel.connect(address, ("lane", token, index))
         self._address = address
-        self._token = token
+        self._token, self._index = token, index
         self._name = name
 
     def serve(self, set_up: Callable[[], Handler], one_at_a_time: threading.Lock) -> None:
@@ -79,6 +79,7 @@ class _OpLoop:
             frame = framed((error, job.log_id, job.marks, job.own_runs))
         self._line.socket.sendall(frame)
 
-    def _replace_worker(self, reason: str) -> None:
+    def _replace_worker(self, reason: str, values: object) -> None:
+        complaint = "replace", self._token, self._index, reason, values
         with suppress(OSError):
-            BlockingChannel.connect(self._address, ("replace", self._token, reason)).close()
+            BlockingChannel.connect(self._address, complaint).close()
