@@ -18,7 +18,7 @@ from npu_serving.deployment.layouts import Layouts
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.probe import find_known_good, may_pad_rows, signature_objection
 from npu_serving.deployment.routes import Route
-from npu_serving.runtime.runner import Loaded, Runner, RunnerState, as_serving_error
+from npu_serving.runtime.runner import DeviceRunner, Loaded, RunnerState, as_serving_error
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.runtime.threads import ThreadRunner
 from npu_serving.scheduling.dispatcher import Dispatcher
@@ -41,7 +41,7 @@ class Deployment:
 
     def __init__(self, plan: ModelPlan, route: Route, stats: ModelStats) -> None:
         self.route = route
-        self.runners: list[Runner] = []
+        self.runners: list[DeviceRunner] = []
         self.dispatcher = Dispatcher(plan.spec.name, plan.queue.max_queue_size, LoopClock(), stats)
         self.dispatcher.on_rows_mismatch = partial(
             self.stop_batching, "a batch's outputs did not have one row for each input row"
@@ -142,7 +142,7 @@ class Deployment:
         }
         return {chip: guard for chip, guard in guards.items() if not guard.recall()}
 
-    async def _check_on_any(self, guard: Guard, runners: list[Runner]) -> None:
+    async def _check_on_any(self, guard: Guard, runners: list[DeviceRunner]) -> None:
         working = [runner for runner in runners if runner.state is RunnerState.UP]
         for runner in working:
             try:
@@ -174,7 +174,7 @@ class Deployment:
             raise outcome
         self.loaded = outcome
 
-    def _new_runner(self, device: Device, instances: int) -> Runner:
+    def _new_runner(self, device: Device, instances: int) -> DeviceRunner:
         build, plan = self._builds[device.chip], self._plan
         kind = SupervisedRunner if build.isolated else ThreadRunner
         return kind(build, device, instances, plan.queue.run_timeout, plan.files_at_hand)
@@ -199,7 +199,7 @@ class Deployment:
             await last.load()
             return None
 
-    async def _probe_on(self, runner: Runner, build: Build) -> Tensors | None:
+    async def _probe_on(self, runner: DeviceRunner, build: Build) -> Tensors | None:
         plan, loaded = self._plan, self.loaded
         known_good = await find_known_good(runner, loaded)
         is_shown = build.objection in (Objection.NO_ROWS, Objection.MIXES)

@@ -27,7 +27,7 @@ from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.formats import portable
-from npu_serving.runtime.runner import Loaded, Runner, run_once
+from npu_serving.runtime.runner import DeviceRunner, Loaded, run_once
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class Guard:
             self._act_on(self._known)
         return self._known is not None
 
-    async def check(self, runner: Runner, loaded: Loaded) -> None:
+    async def check(self, runner: DeviceRunner, loaded: Loaded) -> None:
         try:
             examples = await in_background(self._examples, loaded)
             answers = [await _answer(runner, each.inputs) for each in examples]
@@ -163,7 +163,7 @@ def _fits(inputs: Tensors, loaded: Loaded) -> bool:
     return not (loaded.coverage and loaded.coverage.why_not(shapes, pad_rows=False))
 
 
-async def _answer(runner: Runner, inputs: Tensors) -> Tensors:
+async def _answer(runner: DeviceRunner, inputs: Tensors) -> Tensors:
     outcome = await run_once(runner.start, inputs)
     if isinstance(outcome, WrongOnCard) and outcome.outputs:
         outcome = outcome.outputs

@@ -6,7 +6,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.samples import likely_shapes, sample_inputs
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import OPEN, Array, Shapes, Tensors
-from npu_serving.runtime.runner import Loaded, Runner, run_once
+from npu_serving.runtime.runner import DeviceRunner, Loaded, run_once
 from npu_serving.scheduling.rows import has_rows
 
 _PROBE_ROWS = 3
@@ -14,7 +14,7 @@ _PROBE_ROWS = 3
 _TOLERANCE = 2e-2
 
 
-async def find_known_good(runner: Runner, loaded: Loaded) -> Tensors | None:
+async def find_known_good(runner: DeviceRunner, loaded: Loaded) -> Tensors | None:
     """None if the engine refuses all that we can make up, which is no fault of the model."""
     candidates = [loaded.coverage.example] if loaded.coverage else likely_shapes(loaded.signature)
     for shapes in candidates:
@@ -24,7 +24,7 @@ async def find_known_good(runner: Runner, loaded: Loaded) -> Tensors | None:
     return None
 
 
-async def may_pad_rows(runner: Runner, loaded: Loaded, known_good: Tensors | None) -> bool:
+async def may_pad_rows(runner: DeviceRunner, loaded: Loaded, known_good: Tensors | None) -> bool:
     """Whether made-up rows give together what they give alone.
 
     That proves nothing, so it only lets a request be padded with copies of its own rows.
@@ -56,7 +56,7 @@ def signature_objection(signature: Signature, answers_each: bool = False) -> str
     return None
 
 
-async def _try(runner: Runner, inputs: Tensors) -> Tensors | None:
+async def _try(runner: DeviceRunner, inputs: Tensors) -> Tensors | None:
     if not runner.free:
         raise ServingError(Cause.CRASH, f"the worker on {runner.label} ended as it warmed up")
     outcome = await run_once(runner.start, inputs)

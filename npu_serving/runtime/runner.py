@@ -53,7 +53,7 @@ class Loaded:
         return cls(instance.signature, coverage, hasattr(instance, "run_each"))
 
 
-class Runner(Protocol):
+class DeviceRunner(Protocol):
     label: str
     """The device, as `/status` names it."""
     instances: int

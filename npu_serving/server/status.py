@@ -9,7 +9,7 @@ from npu_serving.devices.card import Card
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
-from npu_serving.runtime.runner import Runner, RunnerState
+from npu_serving.runtime.runner import DeviceRunner, RunnerState
 
 Document = dict[str, Any]
 
@@ -104,7 +104,7 @@ def device_statuses(
 
     `in_use` are those of the models that have no runners, such as language models.
     """
-    runners: dict[str, list[Runner]] = {}
+    runners: dict[str, list[DeviceRunner]] = {}
     for model in models:
         for deployment in model.deployments:
             for runner in deployment.runners:
@@ -117,7 +117,7 @@ def device_statuses(
 
 
 def _device_status(
-    label: str, runners: Sequence[Runner], card: Card | None, is_used: bool
+    label: str, runners: Sequence[DeviceRunner], card: Card | None, is_used: bool
 ) -> Document:
     unwell = [runner for runner in runners if runner.state is not RunnerState.UP]
     return {
