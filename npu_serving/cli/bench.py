@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from npu_serving.core import values
 from npu_serving.core.errors import ServingError, quoted
-from npu_serving.settings.command_line import ALL_FLAGS
+from npu_serving.settings.ignored_flags import ALL_FLAGS
 
 _PROTOCOLS = (
     *("kserve-http", "kserve-json", "kserve-grpc"),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.settings import command_line
+from npu_serving.settings.ignored_flags import ALL_FLAGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
     """Only what comes before the script is ours to respell."""
     at = 0
     while at < len(arguments) and arguments[at].startswith("-"):
-        flag = command_line.ALL_FLAGS.get(command_line.spell_out([arguments[at]])[0][2:])
+        flag = ALL_FLAGS.get(command_line.spell_out([arguments[at]])[0][2:])
         at += 2 if (flag and flag.read) or arguments[at] == "--config" else 1
     return [*command_line.spell_out(arguments[:at]), *arguments[at:]]
 

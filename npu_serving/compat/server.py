@@ -10,8 +10,8 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
 from npu_serving.pipeline import launch
 from npu_serving.settings.chain import serve_models
-from npu_serving.settings.command_line import ALL_FLAGS
 from npu_serving.settings.config_file import parse_settings
+from npu_serving.settings.ignored_flags import ALL_FLAGS
 
 _WITH_A_MODEL = ("GeneralInferOp", "GeneralDetectionOp")
 _WITHOUT = ("GeneralReaderOp", "GeneralResponseOp", "GeneralCopyOp")

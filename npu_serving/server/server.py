@@ -36,8 +36,12 @@ from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
 from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.connection import LINGER_SECONDS, SLOW_READER_SECONDS
-from npu_serving.transport.context import ServerContext, TransportConfig
+from npu_serving.transport.connection import (
+    LINGER_SECONDS,
+    SLOW_READER_SECONDS,
+    ServerContext,
+    TransportConfig,
+)
 from npu_serving.transport.routes import Routes
 
 if TYPE_CHECKING:
@@ -118,12 +122,13 @@ class _Server:
         self._workload = workload
         self._admission = Admission(time.monotonic, options.request_timeout)
         self._reports = Reports(workload, self._admission, options.extra_metrics)
-        self._site = ServerContext(Routes(), options.rules)
-        self._porch = Acceptor(self._site, options.tls)
-        self._reports.add_to(self._site.routes)
-        workload.add_to(self._site.routes, self._admission)
-        self._add_common_doors(self._site.routes)
-        self._fronts = Fronts(self._site.routes, options.rules, options.tls)
+        self._site = ServerContext(options.rules)
+        self._routes = Routes()
+        self._porch = Acceptor(self._site, self._routes, options.tls)
+        self._reports.add_to(self._routes)
+        workload.add_to(self._routes, self._admission)
+        self._add_common_doors(self._routes)
+        self._fronts = Fronts(self._routes, options.rules, options.tls)
         self._asked_to_stop = asyncio.Event()
         self._asked_twice = False
         self._holds, self._upkeep = Holds(), Tasks()
@@ -179,7 +184,7 @@ class _Server:
         if options.metrics_port is not None:
             listener = open_port(options.metrics_host, options.metrics_port, "--metrics-port")
             opened.enter_context(listener)
-            porch = Acceptor(self._site.annex(self._probe_routes()))
+            porch = Acceptor(self._site, self._probe_routes())
             opened.callback(Listener(listener, partial(porch.adopt, is_secure=False)).close)
             log.info("metrics are also on %s", describe(listener))
         opened.enter_context(registered(each.getsockname()[1] for each in listeners))
@@ -195,7 +200,7 @@ class _Server:
                 log.info("anyone who can reach it may run the models; --api_keys_file limits that")
 
     def _probe_routes(self) -> Routes:
-        served = self._site.routes.http
+        served = self._routes.http
         return Routes({path: served[path] for path in _PROBE_PATHS})
 
     def _adopt(self, is_secure: bool, client: socket.socket) -> None:

@@ -10,7 +10,7 @@ from npu_serving.core.values import one_of, truth, whole
 from npu_serving.settings.flag import repeated, setting, stock
 from npu_serving.transport.access import AccessRules
 from npu_serving.transport.access_log import CHOICES
-from npu_serving.transport.context import TransportConfig
+from npu_serving.transport.connection import TransportConfig
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.origins import read_origin
 

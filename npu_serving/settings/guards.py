@@ -14,7 +14,7 @@ from npu_serving.settings.flags import Settings
 from npu_serving.transport.acceptor import STANDING_ROOM
 from npu_serving.transport.access import AccessRules, Secrets
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.context import TransportConfig
+from npu_serving.transport.connection import TransportConfig
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.secret_lists import digests_in_variable
 from npu_serving.transport.secrets import Digests

@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.settings.flag import Flag
-from npu_serving.settings.flags import Settings
+from npu_serving.settings.flags import FLAGS, Settings
 from npu_serving.settings.language_flags import LanguageSettings
 
 _ONE_HOST = "a model is not split over hosts here"
@@ -76,6 +76,7 @@ IDLE_FLAGS = {
         for name in names.split()
     },
 }
+ALL_FLAGS = FLAGS | IDLE_FLAGS
 
 
 def without_effect(

@@ -7,8 +7,9 @@ from functools import partial
 
 from npu_serving.core.background import Tasks
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.context import ServerContext
+from npu_serving.transport.connection import ServerContext
 from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import Routes
 from npu_serving.transport.secrets import FromFiles
 from npu_serving.transport.sniffer import Sniffer
 
@@ -17,8 +18,9 @@ STANDING_ROOM = 64
 
 
 class Acceptor:
-    def __init__(self, site: ServerContext, tls: TlsFiles | None = None) -> None:
+    def __init__(self, site: ServerContext, routes: Routes, tls: TlsFiles | None = None) -> None:
         self.site = site
+        self._routes = routes
         self._context = FromFiles(tls.read, tls.paths) if tls else None
         self._arriving = 0
         self._tasks = Tasks()
@@ -38,7 +40,7 @@ class Acceptor:
         tls = (lambda: context.value) if is_secure and context else None
         try:
             with suppress(OSError):  # It has hung up already.
-                sniffer = partial(Sniffer, self.site, tls)
+                sniffer = partial(Sniffer, self.site, self._routes, tls)
                 await asyncio.get_running_loop().connect_accepted_socket(sniffer, client)
         finally:
             self._arriving -= 1

@@ -10,9 +10,9 @@ from npu_serving.core.redaction import redacted
 from npu_serving.transport.access import Headers
 from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
 from npu_serving.transport.call import Call
-from npu_serving.transport.connection import Connection, RpcCall, for_caller
-from npu_serving.transport.context import ServerContext
+from npu_serving.transport.connection import Connection, RpcCall, ServerContext, for_caller
 from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import Routes
 from npu_serving.transport.statuses import STATUS_OF, Statuses
 
 _NO_KEY = (
@@ -66,8 +66,9 @@ class BrpcCall(Call):
 
 
 class BrpcConnection(Connection):
-    def __init__(self, site: ServerContext) -> None:
+    def __init__(self, site: ServerContext, routes: Routes) -> None:
         super().__init__(site)
+        self._routes = routes
         self.open_calls = 0
         self.credentials: Headers = {}
         """brpc sends them with a connection's first call only."""
@@ -174,7 +175,7 @@ class BrpcConnection(Connection):
         self._handler(request.service_name, request.method_name)(call)
 
     def _handler(self, service: str, method: str) -> Callable[[RpcCall], None]:
-        routes = self.site.routes.rpc
+        routes = self._routes.rpc
         if handler := routes.get(f"/{service}/{method}"):
             return handler
         name = f"{service}/{method}"

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import Fail, offload
@@ -12,15 +12,13 @@ from npu_serving.transport.access import Headers
 from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.budget import Reservation
 from npu_serving.transport.compression import decompress, decompress_if_quick
-
-if TYPE_CHECKING:
-    from npu_serving.transport.connection import Connection
+from npu_serving.transport.connection import Connection
 
 
 class Call:
     """The class's own values stand for most calls, and so cost them nothing."""
 
-    _connection: "Connection"
+    _connection: Connection
     headers: Headers
     tab: Reservation | None = None
     _began: float | None = None

@@ -5,25 +5,73 @@ import fcntl
 import ipaddress
 import logging
 import termios
+import time
 from array import array
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, cast
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import redacted_traceback
-from npu_serving.transport.access import Headers
-from npu_serving.transport.budget import Reservation
-from npu_serving.transport.context import ServerContext
+from npu_serving.transport.access import Access, AccessRules, Headers
+from npu_serving.transport.access_log import AccessLog
+from npu_serving.transport.budget import ByteBudget, Reservation
+from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.statuses import STATUS_OF, Statuses
-from npu_serving.transport.watchdog import IdlePeriod
 
 log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 2
 SLOW_READER_SECONDS = 10
 """How long a server that stops waits for its last replies to be read."""
+_SMALLEST_COUNTED_BODY = 1024
+STRIDE_BYTES = 64 << 10
+"""Less than this is no progress, so that a trickle cannot hold a connection for ever."""
+_USUAL_PAUSE = 1.0
+_SHORTEST_PAUSE = 0.25
+
+
+@dataclass(frozen=True)
+class TransportConfig:
+    """All that a front end must be told to treat clients as the main process would."""
+
+    limits: TransportLimits = field(default_factory=TransportLimits)
+    access: AccessRules = field(default_factory=AccessRules)
+    log_requests: str = "failed"
+
+
+class ServerContext:
+    def __init__(self, rules: TransportConfig) -> None:
+        self.limits = rules.limits
+        self.access = Access(rules.access)
+        self.journal = AccessLog(rules.log_requests)
+        self.connections: set[Connection] = set()
+        self.watchdog = ConnectionWatchdog(self.limits, self.connections)
+        self.budget = self.watchdog.budget
+        self.smallest_tab = 0 if self.journal.notes_all else _SMALLEST_COUNTED_BODY
+        """A call with a smaller body is spared all book-keeping. The queues bound their number."""
+        self.is_winding_down = False
+        self._due: list[Callable[[], None]] = []
+
+    def wind_down(self) -> None:
+        """Asks clients to take their next calls elsewhere, and still serves those that come."""
+        self.is_winding_down = True
+        for connection in list(self.connections):
+            connection.ask_to_leave()
+
+    def write_soon(self, write: Callable[[], None]) -> None:
+        """A batch's answers leave back to back. Spaced out, each would have to wake its reader."""
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._write_all)
+        self._due.append(write)
+
+    def _write_all(self) -> None:
+        due, self._due = self._due, []
+        for write in due:
+            write()
 
 
 class RpcCall(Protocol):
@@ -207,6 +255,93 @@ class Connection(asyncio.Protocol):
         self._is_backed_up = False
         self.transport.resume_reading()
         self.count_buffers()
+
+
+@dataclass(slots=True)
+class IdlePeriod:
+    """A stretch in which a connection has made no progress. Each new call ends it."""
+
+    moved: int
+    is_stall: bool
+    """The server waits for the client. If not, the connection is only unused."""
+    seconds: float = 0.0
+
+    def lasts_at(self, moved: int) -> bool:
+        return abs(moved - self.moved) < STRIDE_BYTES
+
+
+class ConnectionWatchdog:
+    def __init__(self, limits: TransportLimits, connections: Collection[Connection]) -> None:
+        self._limits = limits
+        self._connections = connections
+        self.budget = ByteBudget(limits, self._drop_a_hoarder)
+        self._is_due = False
+        self._looked_at = 0.0
+        self._spare: list[Connection] = []
+        self._hoarders: list[Connection] = []
+
+    def start(self) -> None:
+        """It goes on while there are connections."""
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_USUAL_PAUSE, self._tick)
+
+    def drop_a_spare(self) -> bool:
+        """Makes room for a connection: the longest stalled goes first, then the longest unused."""
+        self._look()
+        return _drop_last(self._spare, self._limits.too_many_connections())
+
+    def _drop_a_hoarder(self) -> bool:
+        self._look()
+        return _drop_last(self._hoarders, self._limits.no_room_for(0))
+
+    def _tick(self) -> None:
+        self._is_due = False
+        self._look()
+        self.budget.has_room()  # Unread replies may have filled it.
+        if self._connections:
+            self.start()
+
+    def _look(self) -> None:
+        now, patience = time.monotonic(), self._limits.client_timeout
+        if now - self._looked_at < _SHORTEST_PAUSE:
+            return
+        # Time in which the server itself was held up is not the client's.
+        pause, self._looked_at = min(now - self._looked_at, _USUAL_PAUSE), now
+        ranked = []
+        for connection in list(self._connections):
+            if not (lull := _follow(connection, pause)):
+                continue
+            if lull.is_stall and lull.seconds >= patience:
+                connection.drop(self._limits.too_slow())
+            elif lull.seconds >= (_SHORTEST_PAUSE if lull.is_stall else patience):
+                ranked.append(((lull.is_stall, lull.seconds), connection))
+        self._spare = [each for _, each in sorted(ranked, key=lambda pair: pair[0])]
+        self._hoarders = sorted(
+            (each for each in self._spare if each.buffers.size), key=lambda each: each.buffers.size
+        )
+
+
+def _follow(connection: Connection, pause: float) -> IdlePeriod | None:
+    connection.count_buffers()
+    is_stall, lull, moved = connection.is_waited_for, connection.lull, connection.moved
+    if not (is_stall or connection.is_idle):
+        connection.lull = None
+    elif lull and lull.is_stall == is_stall and lull.lasts_at(moved):
+        lull.seconds += pause
+    else:
+        connection.lull = IdlePeriod(moved, is_stall)
+    return connection.lull
+
+
+def _drop_last(candidates: list[Connection], reason: ServingError) -> bool:
+    while candidates:
+        connection = candidates.pop()
+        lull = connection.lull
+        if lull and lull.seconds and lull.lasts_at(connection.moved):
+            connection.drop(reason)
+            return True
+    return False
 
 
 def _unsent_in_kernel(transport: asyncio.Transport) -> int:

@@ -4,11 +4,8 @@ import asyncio
 import struct
 
 from npu_serving.core.errors import ServingError
-from npu_serving.core.pieces import LONG_RAW_BYTES
-from npu_serving.transport.connection import Connection, for_caller
-from npu_serving.transport.context import ServerContext
-from npu_serving.transport.grpc_calls import GrpcCall, GrpcStream, PiecemealCall
-from npu_serving.transport.http2.choice import session_type
+from npu_serving.transport.connection import ServerContext, for_caller
+from npu_serving.transport.grpc_calls import GrpcCall, GrpcStream, GrpcWriter, PiecemealCall
 from npu_serving.transport.http2.session import (
     CALL,
     CONNECTION,
@@ -20,10 +17,9 @@ from npu_serving.transport.http2.session import (
     RESET,
     Event,
     HeldBack,
-    Http2Settings,
-    Trailers,
     header_size,
 )
+from npu_serving.transport.routes import Routes
 
 # A GOAWAY that names the highest stream there can be: calls under way go on, and no more begin.
 _FAREWELL = struct.pack("!xHBBIII", 8, 7, 0, 0, 2**31 - 1, 0)
@@ -32,24 +28,11 @@ _MANY_EVENTS = 1024
 _UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no room.
 
 
-class GrpcConnection(Connection):
-    def __init__(self, site: ServerContext) -> None:
-        super().__init__(site)
-        self.calls: dict[int, GrpcCall] = {}
-        """Those that are neither ended by us nor reset by the caller."""
-        self._piecemeal: dict[int, PiecemealCall] = {}
-        """Those of them that may hold part of a message."""
-        self._is_write_due = False
+class GrpcConnection(GrpcWriter):
+    def __init__(self, site: ServerContext, routes: Routes) -> None:
+        super().__init__(site, routes.rpc, routes.streams)
+        self._routes = routes
         self._last_checked = 0
-        limits = site.limits
-        self._session = session_type()(
-            site.routes.streams,
-            Http2Settings(
-                min(limits.max_body_size, limits.max_queued_bytes),
-                limits.max_header_size,
-                limits.max_calls_per_connection,
-            ),
-        )
 
     @property
     def is_idle(self) -> bool:
@@ -70,12 +53,6 @@ class GrpcConnection(Connection):
             for _, path, headers, size in self._session.arriving()
         )
         return held_back + sum(call.arriving_bytes for call in self._piecemeal.values())
-
-    @property
-    def unsent_bytes(self) -> int:
-        return super().unsent_bytes + (
-            0 if self._is_write_due else self._session.unsent(CONNECTION)
-        )
 
     def refuse_arrivals(self, reason: ServingError) -> None:
         for call in self._unfinished():
@@ -106,10 +83,6 @@ class GrpcConnection(Connection):
             self._piecemeal.popitem()[1].abandon()
         self._session.forget()
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self.site.write_soon(self._write)
-
     def data_received(self, data: bytes) -> None:
         if self.closed:
             return
@@ -131,26 +104,6 @@ class GrpcConnection(Connection):
                     failed.refuse(refusal)
         if (held_back := self._session.arriving()) or self._piecemeal:
             self._check_arrivals(held_back)
-
-    def send(self, stream: int, message: bytes | None, trailers: Trailers | None) -> None:
-        if self.buffers.size and not self._is_write_due:
-            self.drop_if_far_behind(self._session.unsent(CONNECTION))
-        if self.closed or stream not in self.calls:
-            return
-        self._session.send(stream, message, trailers)
-        if trailers:
-            del self.calls[stream]
-            if self._piecemeal:
-                self._piecemeal.pop(stream, None)
-        if not self._is_write_due:
-            self._is_write_due = True
-            self.site.write_soon(self._write)
-
-    def check_backlog(self, stream: int) -> None:
-        # What has waited only for the end of the turn is not the client's fault.
-        if self._session.unsent(stream) > self.site.limits.max_body_size // 2:
-            self._write()
-        self.drop_if_far_behind(self._session.unsent(stream))
 
     def _check_arrivals(self, held_back: list[HeldBack]) -> None:
         for stream, path, headers, _ in reversed(held_back):
@@ -196,7 +149,7 @@ class GrpcConnection(Connection):
                 call.complete()
 
     def _open(self, number: int, path: str, headers: dict[bytes, bytes]) -> None:
-        open_stream = self.site.routes.streams.get(path)
+        open_stream = self._routes.streams.get(path)
         call = (GrpcStream if open_stream else PiecemealCall)(self, number, path, headers)
         self.calls[number] = self._piecemeal[number] = call
         self.site.limits.check_headers(size := header_size(headers))
@@ -205,12 +158,3 @@ class GrpcConnection(Connection):
             call.open_tab(size)
         if open_stream and isinstance(call, GrpcStream):
             call.on_message = open_stream(call)
-
-    def _write(self) -> None:
-        self._is_write_due = False
-        if not self.closed and (data := self._session.output()):
-            self.write(data)
-            if len(data) >= LONG_RAW_BYTES and not self._is_backed_up:  # The session has paused.
-                self.site.write_soon(self._write)
-        if self.buffers.size or self._session.unsent(CONNECTION):
-            self.count_buffers()

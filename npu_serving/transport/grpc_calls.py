@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container, Mapping
 
 from npu_serving.core.errors import ServingError, invalid
 from npu_serving.core.offload import Fail, offload
@@ -12,7 +11,7 @@ from npu_serving.core.redaction import redacted
 from npu_serving.transport.access import OPEN_METHODS, Headers
 from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.call import Call
-from npu_serving.transport.connection import for_caller
+from npu_serving.transport.connection import Connection, RpcCall, ServerContext, for_caller
 from npu_serving.transport.grpc_messages import (
     PREFIX,
     error_trailers,
@@ -20,26 +19,90 @@ from npu_serving.transport.grpc_messages import (
     timeout_seconds,
     unwrap,
 )
-from npu_serving.transport.http2.session import Trailers
+from npu_serving.transport.http2.choice import session_type
+from npu_serving.transport.http2.session import CONNECTION, Http2Settings, Trailers
 from npu_serving.transport.refusals import counted
 from npu_serving.transport.statuses import STATUS_OF, Statuses
-
-if TYPE_CHECKING:
-    from npu_serving.transport.grpc import GrpcConnection
 
 _OK = ((b"grpc-status", b"0"),)
 # Under a queue's usual bound, so that one eager stream is slowed and not refused.
 _MOST_OPEN_MESSAGES = 512
 
 
+class GrpcWriter(Connection):
+    """Holds the open calls of a gRPC connection, and writes their responses."""
+
+    def __init__(
+        self,
+        site: ServerContext,
+        handlers: Mapping[str, Callable[[RpcCall], None]],
+        stream_paths: Container[str],
+    ) -> None:
+        super().__init__(site)
+        self.handlers, self.stream_paths = handlers, stream_paths
+        self.calls: dict[int, GrpcCall] = {}
+        """Those that are neither ended by us nor reset by the caller."""
+        self._piecemeal: dict[int, PiecemealCall] = {}
+        """Those of them that may hold part of a message."""
+        self._is_write_due = False
+        limits = site.limits
+        self._session = session_type()(
+            stream_paths,
+            Http2Settings(
+                min(limits.max_body_size, limits.max_queued_bytes),
+                limits.max_header_size,
+                limits.max_calls_per_connection,
+            ),
+        )
+
+    @property
+    def unsent_bytes(self) -> int:
+        return super().unsent_bytes + (
+            0 if self._is_write_due else self._session.unsent(CONNECTION)
+        )
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.site.write_soon(self._write)
+
+    def send(self, stream: int, message: bytes | None, trailers: Trailers | None) -> None:
+        if self.buffers.size and not self._is_write_due:
+            self.drop_if_far_behind(self._session.unsent(CONNECTION))
+        if self.closed or stream not in self.calls:
+            return
+        self._session.send(stream, message, trailers)
+        if trailers:
+            del self.calls[stream]
+            if self._piecemeal:
+                self._piecemeal.pop(stream, None)
+        if not self._is_write_due:
+            self._is_write_due = True
+            self.site.write_soon(self._write)
+
+    def check_backlog(self, stream: int) -> None:
+        # What has waited only for the end of the turn is not the client's fault.
+        if self._session.unsent(stream) > self.site.limits.max_body_size // 2:
+            self._write()
+        self.drop_if_far_behind(self._session.unsent(stream))
+
+    def _write(self) -> None:
+        self._is_write_due = False
+        if not self.closed and (data := self._session.output()):
+            self.write(data)
+            if len(data) >= LONG_RAW_BYTES and not self._is_backed_up:  # The session has paused.
+                self.site.write_soon(self._write)
+        if self.buffers.size or self._session.unsent(CONNECTION):
+            self.count_buffers()
+
+
 class GrpcCall(Call):
     """One that came whole."""
 
-    _connection: "GrpcConnection"
+    _connection: GrpcWriter
     has_arrived = True
 
     def __init__(
-        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers, body: Bytes
+        self, connection: GrpcWriter, stream: int, path: str, headers: Headers, body: Bytes
     ) -> None:
         self._connection = connection
         self.stream = stream
@@ -61,14 +124,14 @@ class GrpcCall(Call):
         return not self.has_arrived
 
     def check_entry(self) -> None:
-        connection, routes = self._connection, self._connection.site.routes
+        connection = self._connection
         if b"origin" in self.headers:  # Through a proxy for gRPC-Web. Our own page speaks HTTP.
             origin = {b"origin": self.headers[b"origin"]}
             if refusal := connection.site.access.origins.refusal(b"POST", origin):
                 raise refusal
         if connection.is_gated:
             connection.check_entry(self.headers, self.path in OPEN_METHODS)
-        if self.path not in routes.rpc and self.path not in routes.streams:
+        if self.path not in connection.handlers and self.path not in connection.stream_paths:
             raise no_method(self.path)
 
     def refuse(self, error: ServingError) -> None:
@@ -79,7 +142,7 @@ class GrpcCall(Call):
         connection = self._connection
         if connection.is_gated or b"origin" in self.headers:
             self.check_entry()
-        if (handler := connection.site.routes.rpc.get(self.path)) is None:
+        if (handler := connection.handlers.get(self.path)) is None:
             raise no_method(self.path)
         if len(self.body) >= connection.site.smallest_tab:
             self.open_tab(len(self.body))
@@ -103,9 +166,7 @@ class GrpcCall(Call):
 class PiecemealCall(GrpcCall):
     """One whose bytes are still to come, and to be checked."""
 
-    def __init__(
-        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers
-    ) -> None:
+    def __init__(self, connection: GrpcWriter, stream: int, path: str, headers: Headers) -> None:
         super().__init__(connection, stream, path, headers, b"")
         self._limits = connection.site.limits
         self._received = bytearray()
@@ -165,9 +226,7 @@ class GrpcStream(PiecemealCall):
     on_message: Callable[[Bytes], None]
     """For each message, its handler calls `send` any number of times, and then `answered`."""
 
-    def __init__(
-        self, connection: "GrpcConnection", stream: int, path: str, headers: Headers
-    ) -> None:
+    def __init__(self, connection: GrpcWriter, stream: int, path: str, headers: Headers) -> None:
         super().__init__(connection, stream, path, headers)
         self._open_sizes: deque[int] = deque()
         """Of the messages that are unanswered, as far as they are counted."""

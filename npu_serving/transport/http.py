@@ -1,6 +1,5 @@
 """HTTP/1.1 on httptools: keep-alive, pipelining, chunks and gzip, with no web framework."""
 
-from collections import deque
 from dataclasses import replace
 from functools import partial
 
@@ -9,28 +8,21 @@ from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.transport.access import is_open_page, is_page_file
 from npu_serving.transport.body_reader import BULK_BYTES, BodyReader
-from npu_serving.transport.connection import Connection, for_caller
-from npu_serving.transport.context import ServerContext
-from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.connection import ServerContext, for_caller
+from npu_serving.transport.http_call import HttpCall, HttpWriter
 from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
 from npu_serving.transport.http_parsing import Parsing
 from npu_serving.transport.origins import preflight_lines
 from npu_serving.transport.refusals import counted
-from npu_serving.transport.routes import path_of
+from npu_serving.transport.routes import Routes, path_of
 
 
-class HttpConnection(Connection):
-    def __init__(self, site: ServerContext) -> None:
+class HttpConnection(HttpWriter):
+    def __init__(self, site: ServerContext, routes: Routes) -> None:
         super().__init__(site)
-        self._calls: deque[HttpCall] = deque()
-        self._takes_more = True
-        self._lingers = False
-        self._parsing = Parsing(self)
+        self._routes = routes
+        self._parsing = Parsing(self, self._check_head, self._take_parsed)
         self._inflow: BodyReader | None = None
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._calls
 
     @property
     def is_midway(self) -> bool:
@@ -39,22 +31,6 @@ class HttpConnection(Connection):
     @property
     def arriving_bytes(self) -> int:
         return self._inflow.room if self._inflow else self._parsing.held_bytes
-
-    @property
-    def unsent_bytes(self) -> int:
-        return super().unsent_bytes + self._bytes_in_line
-
-    @property
-    def _bytes_in_line(self) -> int:
-        return sum(
-            len(call.response or call.streamed or b"") + len(call.long_body) for call in self._calls
-        )
-
-    @property
-    def is_waited_for(self) -> bool:
-        """An answer that only waits its turn is not the client's fault."""
-        is_unread = self.transport.get_write_buffer_size() > 0
-        return self.closed or is_unread or (self.is_midway and self.is_idle)
 
     def data_received(self, data: bytes) -> None:
         """Plain requests are cut out whole. The parser follows all others."""
@@ -85,7 +61,7 @@ class HttpConnection(Connection):
         self._inflow = None
         self._parsing.forget()
 
-    def check_head(self, head: Head) -> None:
+    def _check_head(self, head: Head) -> None:
         """Before a body is taken in, so that a stranger's costs no memory."""
         if head.is_from_browser and (refusal := self._why_not_from_page(head)):
             raise refusal
@@ -98,43 +74,13 @@ class HttpConnection(Connection):
         if head.body_size > self.site.limits.max_queued_bytes:
             raise self.site.limits.no_room_for(head.body_size)
 
-    def take_parsed(self, head: Head, body: Bytes, head_size: int) -> None:
+    def _take_parsed(self, head: Head, body: Bytes, head_size: int) -> None:
         if self._takes_more:
             self._begin(HttpCall(self, head, body), head_size)
-
-    def count_reply(self, size: int) -> None:
-        """A pipeline's answers may all come in one turn, before the first is written."""
-        if self.site.budget.is_overrun:
-            self.drop_if_far_behind(self._bytes_in_line)
-        if not self.closed:
-            self.buffers.resize(self.buffers.size + size)
-
-    def send_finished(self) -> None:
-        """Answers leave in the order that their requests came."""
-        calls = self._calls
-        while calls and (response := calls[0].response) is not None:
-            self.write(response, calls.popleft().long_body)
-        if calls and calls[0].streamed:
-            self.write(calls[0].take_streamed())
-        if self.buffers.size:
-            self.count_buffers()
-        if not (calls or self._takes_more or self.closed):
-            self.close_once_heard() if self._lingers else self.close()
-
-    def ends_with(self, call: HttpCall) -> bool:
-        """Takes no more after this call, unless a later one has begun to come."""
-        if not self._calls or self._calls[-1] is not call or self.is_midway:
-            return False
-        self._takes_more, self._lingers = False, True
-        return True
 
     def refuse_arrivals(self, reason: ServingError) -> None:
         self._refuse(reason)
         self.send_finished()
-
-    def _leave_site(self) -> None:
-        super()._leave_site()
-        self._calls.clear()  # Now, since others may use their share of the budget in this turn.
 
     def _parse(self, data: bytes) -> None:
         if len(data) > LONG_BYTES:  # Each byte may be a chunk of its own.
@@ -146,7 +92,7 @@ class HttpConnection(Connection):
 
     def _await_body(self, head: Head, opening: memoryview) -> None:
         try:
-            self.check_head(head)
+            self._check_head(head)
         except ServingError as error:
             self._refuse(error, head)
             return
@@ -171,7 +117,7 @@ class HttpConnection(Connection):
         self._calls.append(call)
         try:
             if self.is_gated or head.is_from_browser:
-                self.check_head(head)
+                self._check_head(head)
                 if _is_preflight(head):
                     call.respond(b"", extra=preflight_lines(head.headers))
                     return
@@ -184,7 +130,7 @@ class HttpConnection(Connection):
             else:
                 if (size := len(call.body) + head_size) >= site.smallest_tab:
                     call.open_tab(size)
-                site.routes.serve_http(call)
+                self._routes.serve_http(call)
         except Exception as error:
             _fail(call, error)
 
@@ -198,7 +144,7 @@ class HttpConnection(Connection):
             call.body = body
             if (size := len(body) + head_size) >= self.site.smallest_tab:
                 call.open_tab(size)
-            self.site.routes.serve_http(call)
+            self._routes.serve_http(call)
 
         encoding = call.head.headers.get(b"content-encoding") or b"identity"
         call.inflate(

@@ -1,8 +1,8 @@
 """One HTTP request, and writing its answer: whole, or as it comes."""
 
+from collections import deque
 from functools import lru_cache, partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import offload
@@ -12,12 +12,10 @@ from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.budget import Reservation
 from npu_serving.transport.call import Call
 from npu_serving.transport.compression import deflate, gzip, preferred_encoding
+from npu_serving.transport.connection import Connection, ServerContext
 from npu_serving.transport.http_errors import error_body, reason_in
 from npu_serving.transport.http_head import Head
 from npu_serving.transport.statuses import STATUS_OF, Statuses
-
-if TYPE_CHECKING:
-    from npu_serving.transport.http import HttpConnection
 
 JSON = b"application/json"
 # Clients accept gzip whether or not they want it, and it costs more than it saves on a LAN.
@@ -30,15 +28,75 @@ _EVENTS_HEAD = (
 )
 
 
+class HttpWriter(Connection):
+    """Writes the responses of an HTTP connection, in the order that their requests came."""
+
+    def __init__(self, site: ServerContext) -> None:
+        super().__init__(site)
+        self._calls: deque[HttpCall] = deque()
+        self._takes_more = True
+        self._lingers = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._calls
+
+    @property
+    def unsent_bytes(self) -> int:
+        return super().unsent_bytes + self._bytes_in_line
+
+    @property
+    def _bytes_in_line(self) -> int:
+        return sum(
+            len(call.response or call.streamed or b"") + len(call.long_body) for call in self._calls
+        )
+
+    @property
+    def is_waited_for(self) -> bool:
+        """An answer that only waits its turn is not the client's fault."""
+        is_unread = self.transport.get_write_buffer_size() > 0
+        return self.closed or is_unread or (self.is_midway and self.is_idle)
+
+    def count_reply(self, size: int) -> None:
+        """A pipeline's answers may all come in one turn, before the first is written."""
+        if self.site.budget.is_overrun:
+            self.drop_if_far_behind(self._bytes_in_line)
+        if not self.closed:
+            self.buffers.resize(self.buffers.size + size)
+
+    def send_finished(self) -> None:
+        """Answers leave in the order that their requests came."""
+        calls = self._calls
+        while calls and (response := calls[0].response) is not None:
+            self.write(response, calls.popleft().long_body)
+        if calls and calls[0].streamed:
+            self.write(calls[0].take_streamed())
+        if self.buffers.size:
+            self.count_buffers()
+        if not (calls or self._takes_more or self.closed):
+            self.close_once_heard() if self._lingers else self.close()
+
+    def ends_with(self, call: "HttpCall") -> bool:
+        """Takes no more after this call, unless a later one has begun to come."""
+        if not self._calls or self._calls[-1] is not call or self.is_midway:
+            return False
+        self._takes_more, self._lingers = False, True
+        return True
+
+    def _leave_site(self) -> None:
+        super()._leave_site()
+        self._calls.clear()  # Now, since others may use their share of the budget in this turn.
+
+
 class HttpCall(Call):
-    _connection: "HttpConnection"
+    _connection: HttpWriter
     timeout: float | None = None
     _error: ServingError | None = None
 
     long_body = b""
     """What follows `response`, which is then only the head. Joining them would copy it."""
 
-    def __init__(self, connection: "HttpConnection", head: Head, body: Bytes) -> None:
+    def __init__(self, connection: HttpWriter, head: Head, body: Bytes) -> None:
         self._connection = connection
         self.head = head
         self.headers = head.headers

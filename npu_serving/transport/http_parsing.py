@@ -1,16 +1,15 @@
 """HTTP requests that cannot be cut out whole: long heads, chunks, `Expect` and `Upgrade`."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import httptools
 
 from npu_serving.core.errors import invalid
+from npu_serving.core.pieces import Bytes
 from npu_serving.transport.body_reader import BULK_BYTES
+from npu_serving.transport.connection import Connection
 from npu_serving.transport.http_head import Head
-
-if TYPE_CHECKING:
-    from npu_serving.transport.http import HttpConnection
 
 _HEADER_OVERHEAD = 32  # As HTTP/2 counts, so that a flood of empty headers has a size too.
 
@@ -18,7 +17,13 @@ _HEADER_OVERHEAD = 32  # As HTTP/2 counts, so that a flood of empty headers has 
 class Parsing:
     """Follows a connection byte by byte, and hands it each whole request."""
 
-    def __init__(self, connection: "HttpConnection") -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        check_head: Callable[[Head], None],
+        on_request: Callable[[Head, Bytes, int], None],
+    ) -> None:
+        self._check_head, self._on_request = check_head, on_request
         self._connection, self._limits = connection, connection.site.limits
         self._start_anew()
 
@@ -72,7 +77,7 @@ class Parsing:
         self._unparsed_size = 0
         is_chunked = b"transfer-encoding" in self._headers
         if least_size := int(self._headers.get(b"content-length", is_chunked)):
-            self._connection.check_head(replace(self.head, body_size=least_size))
+            self._check_head(replace(self.head, body_size=least_size))
         if b"expect" in self._headers and self._connection.is_idle:
             self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -88,7 +93,7 @@ class Parsing:
             head, head_size = self.head, self._head_size
             body = memoryview(self._body) if len(self._body) >= BULK_BYTES else bytes(self._body)
             self.forget()
-            self._connection.take_parsed(head, body, head_size)
+            self._on_request(head, body, head_size)
 
     def _start_anew(self) -> None:
         self._parser = httptools.HttpRequestParser(self)

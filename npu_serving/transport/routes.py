@@ -8,16 +8,16 @@ import httptools
 
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.pieces import Bytes
+from npu_serving.transport.connection import RpcCall
+from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.http_errors import error_body
 from npu_serving.transport.http_head import LONGEST_REMEMBERED
 from npu_serving.transport.refusals import REFUSALS
 
 if TYPE_CHECKING:
-    from npu_serving.transport.connection import RpcCall
     from npu_serving.transport.grpc_calls import GrpcStream
-    from npu_serving.transport.http_call import HttpCall
 
-Methods: TypeAlias = dict[bytes, Callable[["HttpCall"], None]]
+Methods: TypeAlias = dict[bytes, Callable[[HttpCall], None]]
 
 
 _MOST_REMEMBERED = 4096
@@ -29,7 +29,7 @@ class Routes:
 
     http: dict[bytes, Methods] = field(default_factory=dict)
     """By path, then by method."""
-    rpc: dict[str, Callable[["RpcCall"], None]] = field(default_factory=dict)
+    rpc: dict[str, Callable[[RpcCall], None]] = field(default_factory=dict)
     """By `/package.Service/method`, for gRPC and brpc alike."""
     streams: dict[str, Callable[["GrpcStream"], Callable[[Bytes], None]]] = field(
         default_factory=dict
@@ -39,7 +39,7 @@ class Routes:
     """For paths with a part that varies. What one finds is remembered."""
     _found: dict[bytes, Methods] = field(default_factory=dict)
 
-    def serve_http(self, call: "HttpCall") -> None:
+    def serve_http(self, call: HttpCall) -> None:
         method, url = call.head.method, call.head.url
         methods = self.http.get(url) or self._found.get(url) or self._find(url)
         handler = methods.get(b"GET" if method == b"HEAD" else method)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.brpc import BrpcConnection
-from npu_serving.transport.connection import Connection
-from npu_serving.transport.context import ServerContext
+from npu_serving.transport.connection import Connection, ServerContext
 from npu_serving.transport.http import HttpConnection
 from npu_serving.transport.refusals import counted
+from npu_serving.transport.routes import Routes
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -21,8 +21,11 @@ _TLS_OPENING = b"\x16\x03"
 class Sniffer(Connection):
     _seen = b""
 
-    def __init__(self, site: ServerContext, tls: "Callable[[], SSLContext] | None" = None) -> None:
+    def __init__(
+        self, site: ServerContext, routes: Routes, tls: "Callable[[], SSLContext] | None" = None
+    ) -> None:
         super().__init__(site)
+        self._routes = routes
         self._tls = tls
 
     @property
@@ -36,7 +39,7 @@ class Sniffer(Connection):
         if self._tls and self._seen.startswith(_TLS_OPENING):
             self._start_tls(self._tls())
             return
-        connection = _connection_type(self._seen)(self.site)
+        connection = _connection_type(self._seen)(self.site, self._routes)
         if refusal := self._refusal():
             connection.turn_away(refusal)
         self.site.connections.discard(self)
@@ -67,7 +70,7 @@ class Sniffer(Connection):
         )
 
 
-def _connection_type(opening: bytes) -> type[Connection]:
+def _connection_type(opening: bytes) -> Callable[[ServerContext, Routes], Connection]:
     if opening.startswith(_BRPC_OPENING):
         return BrpcConnection
     if opening.startswith(_HTTP2_OPENING):

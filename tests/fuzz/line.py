@@ -10,7 +10,7 @@ from zlib import crc32
 from npu_serving.core import offload
 from npu_serving.core.errors import invalid
 from npu_serving.transport.access import AccessRules, Secrets
-from npu_serving.transport.context import ServerContext, TransportConfig
+from npu_serving.transport.connection import ServerContext, TransportConfig
 from npu_serving.transport.grpc import GrpcConnection
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.routes import Routes
@@ -48,8 +48,8 @@ class Line(asyncio.Transport):
             rpc={"/a.S/echo": self._rpc, "/a.S/fail": _refuse},
             streams={"/a.S/stream": self._stream},
         )
-        self.site = ServerContext(routes, rules)
-        self._protocol = Sniffer(self.site)
+        self.site = ServerContext(rules)
+        self._protocol = Sniffer(self.site, routes)
 
     async def hear(self, pieces):
         self._protocol.connection_made(self)

@@ -6,7 +6,7 @@ from collections import namedtuple
 
 import hpack
 
-from npu_serving.transport.context import ServerContext, TransportConfig
+from npu_serving.transport.connection import ServerContext, TransportConfig
 from npu_serving.transport.grpc import GrpcConnection
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.routes import Routes
@@ -47,7 +47,7 @@ class Peer:
             streams={"/stream": lambda stream: self.held.append(stream) or self.messages.append},
         )
         self.connection = GrpcConnection(
-            ServerContext(routes, TransportConfig(TransportLimits(**limits)))
+            ServerContext(TransportConfig(TransportLimits(**limits))), routes
         )
         self.connection.connection_made(self)
         self.send(opening or PREFACE + frame(SETTINGS, 0, 0) + frame(SETTINGS, ACK, 0))

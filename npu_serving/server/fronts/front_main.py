@@ -27,8 +27,12 @@ from npu_serving.server.preloading import preload
 from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.call import Call
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.connection import SLOW_READER_SECONDS, for_caller
-from npu_serving.transport.context import ServerContext, TransportConfig
+from npu_serving.transport.connection import (
+    SLOW_READER_SECONDS,
+    ServerContext,
+    TransportConfig,
+    for_caller,
+)
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.refusals import REFUSALS
 from npu_serving.transport.routes import Routes
@@ -88,7 +92,7 @@ class _FrontEnd(RelayChannel, Routes):
     ) -> None:
         self.rpc = {path: partial(self._serve_rpc, path) for path in methods}
         self.streams = {path: partial(self._open_stream, path) for path in streams}
-        self.porch.set_result(Acceptor(ServerContext(self, rules), tls))
+        self.porch.set_result(Acceptor(ServerContext(rules), self, tls))
         self._report_refusals()
 
     def _report_refusals(self) -> None:

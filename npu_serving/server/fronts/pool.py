@@ -10,7 +10,7 @@ from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 from npu_serving.server.fronts.relayed import PLAIN, SECURE, WIND_DOWN, MainEnd
 from npu_serving.transport.certificates import TlsFiles
-from npu_serving.transport.context import TransportConfig
+from npu_serving.transport.connection import TransportConfig
 from npu_serving.transport.routes import Routes
 
 

@@ -20,8 +20,8 @@ from npu_serving.models.contract import Contract
 from npu_serving.pipeline import Op, RequestOp, ResponseOp
 from npu_serving.pipeline.config import DagConfig, LocalConfig, OpConfig, TopConfig
 from npu_serving.pipeline.planning import plan_pipeline
-from npu_serving.settings.command_line import ALL_FLAGS
 from npu_serving.settings.config_file import read_settings
+from npu_serving.settings.ignored_flags import ALL_FLAGS
 from npu_serving.settings.resolve import as_settings, placement_of
 from tests.fuzz.mutations import mutate_message, mutate_tree, reshaping_json
 from tests.fuzz.oracles import unless_refused
