@@ -1,13 +1,19 @@
-"""Key files. Ours hold 32 bytes as hex; Paddle's hold 16 bytes as they are."""
+"""Finding an encrypted folder's key. Only such a folder makes us import `cryptography`."""
 
 import os
 import re
 import secrets
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.text import read_text
+from npu_serving.formats.folder import SEALED, file_named
+
+if TYPE_CHECKING:
+    from npu_serving.encryption.decrypted_model import DecryptedModel
+
 
 _KEY_BYTES = 32
 _RAW_SIZES = (16, 24, 32)
@@ -30,3 +36,19 @@ def read_key(path: Path) -> bytes:
 def write_new_key(path: Path) -> None:
     with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(secrets.token_hex(_KEY_BYTES) + "\n")
+
+
+def key_for(folder: Path, key_file: Path | None) -> bytes | None:
+    """The stock server keeps a Paddle model's key beside it, in the file `key`."""
+    beside = None if file_named(folder, SEALED) else file_named(folder, "key")
+    return read_key(path) if (path := beside or key_file) else None
+
+
+def vault_for(
+    folder: Path, key: bytes | None, cache_dir: Path, private_dir: Path | None
+) -> "DecryptedModel":
+    from npu_serving.encryption.decrypted_model import DecryptedModel
+
+    if key is None:
+        raise bad_setup(f"{folder} is encrypted; name its key with --model_key_file")
+    return DecryptedModel(folder, key, cache_dir, private_dir)

@@ -20,8 +20,8 @@ from npu_serving.scheduling.graph import in_order
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.config_file import parse_settings
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import as_settings
+from npu_serving.settings.server_options import server_options
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,15 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.yaml_file import read_mapping
 from npu_serving.pipeline import launch
-from npu_serving.pipeline.ends import ResponseOp
+from npu_serving.pipeline.ends import RequestOp, ResponseOp
 from npu_serving.pipeline.executor.routes import add_pipeline_service
 from npu_serving.pipeline.executor.start import serve_pipeline
+from npu_serving.pipeline.model_service import ModelService
+from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.plan import PipelinePlan
 from npu_serving.pipeline.planning import plan_pipeline
 from npu_serving.server.server import ServerOptions
-from npu_serving.settings.logs import apply_log_settings
-from npu_serving.settings.resolve import as_settings
+from npu_serving.settings.resolve import apply_log_settings, as_settings
 
 
 class PipelineServer:
@@ -52,3 +53,26 @@ class PipelineServer:
 
 def _misuse(message: str) -> ServingError:
     return ServingError(Cause.BAD_SETUP, message)
+
+
+class WebService(ModelService):
+    def __init__(self, name: str = "default_service") -> None:
+        super().__init__(name)
+        self._server = PipelineServer(name)
+
+    def get_pipeline_response(self, read_op: RequestOp) -> Op | None:
+        """Build the ops on `read_op`, and give the last."""
+        return None
+
+    def prepare_pipeline_config(
+        self, yml_file: str | Path | None = None, yml_dict: Mapping[str, Any] | None = None
+    ) -> None:
+        last = self.get_pipeline_response(RequestOp())
+        if not isinstance(last, Op):
+            message = f"expected get_pipeline_response() to return the last Op, but got {last!r}"
+            raise ServingError(Cause.BAD_SETUP, message)
+        self._server.set_response_op(ResponseOp(last))
+        self._server.prepare_server(yml_file, yml_dict)
+
+    def run_service(self) -> None:
+        self._server.run_server()

@@ -16,7 +16,7 @@ from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.labels import Labels, read_labels
 from npu_serving.core.plugins import find_plugin
 from npu_serving.core.tensors import OPEN
-from npu_serving.encryption.opening import key_for, vault_for
+from npu_serving.encryption.keys import key_for, vault_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import copy_of

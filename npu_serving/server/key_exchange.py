@@ -17,9 +17,8 @@ from npu_serving.core.pieces import Bytes
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import HttpCall
-from npu_serving.transport.refusals import counted
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.statuses import STATUS_OF
+from npu_serving.transport.statuses import STATUS_OF, counted
 
 log = logging.getLogger(__name__)
 

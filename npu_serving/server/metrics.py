@@ -13,7 +13,7 @@ from npu_serving.runtime.runner import ERRORS_BY_DEVICE
 from npu_serving.scheduling.stats import CallStats, ModelStats
 from npu_serving.server.status import Document
 from npu_serving.server.workload import Samples, Workload
-from npu_serving.transport.refusals import REFUSALS
+from npu_serving.transport.statuses import REFUSALS
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 

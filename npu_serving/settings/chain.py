@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.deployment.plan import ModelPlan
-from npu_serving.encryption.opening import key_for, vault_for
+from npu_serving.encryption.keys import key_for, vault_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.server.key_exchange import KeyExchange
@@ -16,8 +16,8 @@ from npu_serving.server.model_chain import ChainOrder, ModelChain
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.ignored_flags import is_ocr
-from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import engine_options, model_plans, settle
+from npu_serving.settings.server_options import server_options
 
 if TYPE_CHECKING:
     from npu_serving.encryption.decrypted_model import DecryptedModel

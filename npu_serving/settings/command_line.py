@@ -6,10 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from npu_serving.core import values
-from npu_serving.settings.flag import Flag
-from npu_serving.settings.flags import FLAGS, Settings
+from npu_serving.settings.flags import FLAGS, Flag, Settings, TritonSettings
 from npu_serving.settings.ignored_flags import ALL_FLAGS, IDLE_FLAGS
-from npu_serving.settings.triton_flags import TritonSettings
 
 _WHAT_TO_SERVE = {"model", "model_repository"}
 _SYNONYMS = {

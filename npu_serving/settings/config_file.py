@@ -9,7 +9,7 @@ from typing import Any
 from npu_serving.core import values
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.yaml_file import did_you_mean, read_mapping
-from npu_serving.settings.flag import Flag
+from npu_serving.settings.flags import Flag
 from npu_serving.settings.ignored_flags import ALL_FLAGS
 
 FORMAT_VERSION = 1

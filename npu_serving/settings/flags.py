@@ -1,23 +1,241 @@
 """Every setting that acts, with its default, reader and help. Triton's are in `triton_flags`."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from npu_serving.core import values
+from npu_serving.core.bounds import Bounds
+from npu_serving.core.log_handlers import Rotation
 from npu_serving.core.spec import DEFAULT_THREADS, EngineOptions
 from npu_serving.core.tensors import Shapes
-from npu_serving.core.values import one_of, whole
+from npu_serving.core.values import one_of, truth, whole
 from npu_serving.deployment.plan import QueueConfig
 from npu_serving.generation.options import LanguageOptions
-from npu_serving.settings.flag import Flag, setting, stock
-from npu_serving.settings.guard_flags import GuardSettings
-from npu_serving.settings.language_flags import LanguageSettings
-from npu_serving.settings.triton_flags import TritonSettings
+from npu_serving.repository.options import RepositoryOptions
+from npu_serving.transport.access import AccessRules
+from npu_serving.transport.access_log import CHOICES
+from npu_serving.transport.connection import TransportConfig
+from npu_serving.transport.limits import TransportLimits
+from npu_serving.transport.origins import read_origin
 
+Reader = Callable[[str], object]
+MODES = ("none", "explicit", "poll", "on_demand")
+_WIRE, _CODECS = TransportLimits(), Bounds()
 PADDLES_PORT = 9393
 BACKENDS = ("ascend", "onnxruntime", "paddle")
 _Group = TypeVar("_Group")
+
+
+@dataclass(frozen=True)
+class Flag:
+    read: Reader | None
+    """None for a switch."""
+    help: str
+    many: bool = False
+    is_stock: bool = False
+    """It is Paddle Serving's."""
+    adds_up: bool = False
+    """It takes one value, and is repeated for more."""
+
+
+def stock(default: Any, read: Reader | None, help: str) -> Any:
+    return field(default=default, metadata={"flag": Flag(read, help, default == (), True)})
+
+
+def setting(default: Any, read: Reader | None, help: str) -> Any:
+    return field(default=default, metadata={"flag": Flag(read, help, default == ())})
+
+
+def repeated(read: Reader, help: str) -> Any:
+    return field(default=(), metadata={"flag": Flag(read, help, many=True, adds_up=True)})
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_verbose: int = setting(0, values.verbosity, "1 or more logs details")
+    log_bodies: bool = setting(False, None, "for debugging: log messages that may quote a request")
+    log_info: bool = setting(True, truth, "log what happens")
+    log_warning: bool = setting(True, truth, "log warnings")
+    log_error: bool = setting(True, truth, "log errors")
+    log_format: str = setting(
+        "default", one_of("default", "iso8601", "json"), "default, ISO8601 (of times) or json"
+    )
+    log_file: Path | None = setting(None, values.path, "in place of standard error")
+    log_max_size: int = setting(
+        Rotation.max_size, values.whole(1024), "bytes at which a log file is rotated"
+    )
+    log_backups: int = setting(Rotation.backups, values.whole(1, 1000), "rotated files to keep")
+
+
+@dataclass(frozen=True)
+class TritonSettings(LogSettings):
+    model_repository: tuple[Path, ...] = repeated(values.path, "a folder of models, as Triton's")
+    model_control_mode: str = setting(
+        RepositoryOptions.model_control_mode,
+        one_of(*MODES),
+        f"when models load: {', '.join(MODES)}",
+    )
+    load_model: tuple[str, ...] = repeated(
+        str, "under explicit or on_demand, to load at start; * is all"
+    )
+    repository_poll_secs: float = setting(
+        RepositoryOptions.repository_poll_secs, values.seconds, "under poll, seconds between looks"
+    )
+    strict_model_config: bool = setting(False, truth, "do not complete configs from their models")
+    model_config_name: str = setting(
+        RepositoryOptions.model_config_name, str, "prefer configs/NAME.pbtxt to config.pbtxt"
+    )
+    model_load_thread_count: int = setting(
+        RepositoryOptions.model_load_thread_count,
+        whole(1, 256),
+        "models that load at once at start",
+    )
+    exit_on_error: bool = setting(
+        RepositoryOptions.exit_on_error, truth, "end if a model fails to load at start"
+    )
+    strict_readiness: bool = setting(
+        RepositoryOptions.strict_readiness, truth, "be ready only while every model is"
+    )
+    default_model: str | None = setting(
+        None, str, "answers a Paddle client when several models could"
+    )
+    backend_directory: Path | None = setting(None, values.path, "third parties' backends")
+    backend_config: tuple[str, ...] = repeated(str, "BACKEND,KEY=VALUE, or KEY=VALUE for all")
+    repoagent_directory: Path | None = setting(
+        None, values.path, "third parties' repository agents"
+    )
+    cache_config: tuple[str, ...] = repeated(str, "local,size=BYTES: the response cache")
+    response_cache_byte_size: int = setting(0, whole(0), "the same, as Triton used to spell it")
+    allow_model_upload: bool = setting(
+        RepositoryOptions.allow_model_upload, truth, "let a load call bring files, and so code"
+    )
+
+    http_port: int | None = setting(None, values.port, "with a repository and no --port, 8000")
+    grpc_port: int | None = setting(None, values.port, "likewise 8001; it answers HTTP too")
+    metrics_port: int | None = setting(None, values.port, "likewise 8002, for /metrics and health")
+    http_address: str | None = setting(None, str, "in place of --host, for that port")
+    grpc_address: str | None = setting(None, str, "in place of --host, for that port")
+    metrics_address: str | None = setting(None, str, "in place of --http-address, for that port")
+    allow_http: bool = setting(True, truth, "open --http-port")
+    allow_grpc: bool = setting(True, truth, "open --grpc-port")
+    allow_metrics: bool = setting(True, truth, "open --metrics-port")
+    grpc_use_ssl: bool = setting(False, truth, "TLS on --grpc-port alone")
+    grpc_use_ssl_mutual: bool = setting(False, truth, "the same, with clients' certificates")
+    grpc_server_cert: Path | None = setting(None, values.path, "as --tls_cert, for those two")
+    grpc_server_key: Path | None = setting(None, values.path, "as --tls_key")
+    grpc_root_cert: Path | None = setting(None, values.path, "as --tls_client_ca")
+    allow_client_shm: bool = setting(False, truth, "let clients register system shared memory")
+    http_max_input_size: int | None = setting(None, whole(1), "bytes in a request, inflated or not")
+    id: str = setting("triton", str, "the server's name in its metadata")
+    exit_timeout_secs: int | None = setting(
+        None, whole(0), "seconds to finish requests at a stop (default: 30 with a repository)"
+    )
+    metrics_config: tuple[str, ...] = repeated(
+        str, "summary_latencies=true, histogram_latencies=true"
+    )
+    pinned_memory_pool_byte_size: int | None = setting(
+        None, whole(0, 1 << 47), "the most pinned host memory, over all models"
+    )
+    cuda_memory_pool_byte_size: tuple[tuple[int, int], ...] = repeated(
+        values.device_bytes, "DEVICE:BYTES: the most memory for tensors on that card or GPU"
+    )
+
+
+@dataclass(frozen=True)
+class LanguageSettings:
+    tokenizer_name_or_path: str | None = setting(
+        None, str, "a folder or hub name, in place of the model's"
+    )
+    tensor_model_parallel_size: int = setting(
+        LanguageOptions.tensor_model_parallel_size, whole(1, 1024), "devices that share each layer"
+    )
+    pipeline_model_parallel_size: int = setting(
+        LanguageOptions.pipeline_model_parallel_size,
+        whole(1, 1024),
+        "stages that the layers are cut into",
+    )
+    lora: tuple[tuple[str, str], ...] = repeated(values.named, "NAME=FOLDER: a LoRA adapter")
+    max_context: int | None = setting(
+        None, whole(2), "tokens in a prompt and its answer (default: up to 8192; on a card, 2048)"
+    )
+    max_streams: int = setting(
+        LanguageOptions.max_streams, whole(1, 1024), "requests that generate at once"
+    )
+    chat_template: Path | None = setting(None, values.path, "a Jinja file, in place of the model's")
+    system_template: str | None = setting(
+        None, values.escaped, "text to begin a chat with; may hold {system}"
+    )
+    dialogue_template: str | None = setting(
+        None, values.escaped, "one turn, with {user}, {assistant} and perhaps {round}"
+    )
+
+
+@dataclass(frozen=True)
+class GuardSettings:
+    max_body_size: int = stock(
+        _WIRE.max_body_size, whole(0), "bytes in a request; never under 64 MiB"
+    )
+    max_inflated_size: int = setting(
+        _WIRE.max_inflated_size, whole(1), "bytes that a compressed one may inflate to"
+    )
+    max_header_size: int = setting(
+        _WIRE.max_header_size, whole(4096, 1 << 24), "bytes in a request's headers"
+    )
+    max_nesting: int = setting(_CODECS.max_nesting, whole(8, 256), "levels of brackets in JSON")
+    max_tensors: int = setting(_CODECS.max_tensors, whole(1), "tensors in a request")
+    max_tensor_elements: int = setting(
+        _CODECS.max_tensor_elements, whole(1, 1 << 40), "elements in a tensor"
+    )
+    max_listed_values: int = setting(
+        _CODECS.max_listed_values, whole(1, 1 << 40), "values in a request, outside raw bytes"
+    )
+    max_structure_size: int = setting(
+        _CODECS.max_structure_size, whole(16 << 20), "bytes that a request's strings and lists take"
+    )
+    max_connections: int = setting(_WIRE.max_connections, whole(1, 1 << 20), "open connections")
+    max_calls_per_connection: int = setting(
+        _WIRE.max_calls_per_connection, whole(1, 1 << 20), "streams or pipelined requests on one"
+    )
+    max_queued_bytes: int | None = setting(
+        None,
+        whole(1 << 20, 1 << 47),
+        "bytes held for all clients together (default: a quarter of the memory)",
+    )
+    client_timeout: float = setting(
+        _WIRE.client_timeout, values.seconds, "seconds that a client may stall, sending or reading"
+    )
+    drain_delay: float = setting(
+        0.0, values.pause, "seconds to go on serving after SIGTERM has turned readiness off"
+    )
+    log_requests: str = setting(
+        TransportConfig.log_requests,
+        one_of(*CHOICES),
+        f"the requests that get a line: {', '.join(CHOICES)}",
+    )
+
+    api_keys_file: Path | None = setting(
+        None, values.path, "keys, one a line, without which no call is taken"
+    )
+    admin_token_file: Path | None = setting(
+        None, values.path, "the token that a call needs to change the server"
+    )
+    trust_loopback: bool = setting(
+        AccessRules.trusts_loopback,
+        truth,
+        "with no key and no token, let this host's programs change it",
+    )
+    allow_origin: Sequence[str] = repeated(
+        read_origin, "an origin whose web pages may call it, such as https://app.example"
+    )
+    tls_cert: Path | None = setting(
+        None, values.path, "a PEM certificate; ports then take only TLS"
+    )
+    tls_key: Path | None = setting(None, values.path, "its key (default: in the same file)")
+    tls_client_ca: Path | None = setting(
+        None, values.path, "a PEM authority that must have signed each client's certificate"
+    )
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from npu_serving.formats.folder import is_encrypted
-from npu_serving.settings.flag import Flag
-from npu_serving.settings.flags import FLAGS, Settings
-from npu_serving.settings.language_flags import LanguageSettings
+from npu_serving.settings.flags import FLAGS, Flag, LanguageSettings, Settings
 
 _ONE_HOST = "a model is not split over hosts here"
 _NO_BAIDU = "there is no Baidu authentication"

@@ -10,8 +10,8 @@ from npu_serving.generation.options import LanguagePlan
 from npu_serving.server.language import OneLanguageModel
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import engine_options, placement_of, settle
+from npu_serving.settings.server_options import server_options
 
 
 def language_plan(settings: Settings, path: Path) -> LanguagePlan:

@@ -11,8 +11,8 @@ from npu_serving.repository.options import RepositoryOptions
 from npu_serving.server.repository import Repository
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import engine_options, placement_of, settle
+from npu_serving.settings.server_options import server_options
 
 
 def serve_repository(given: Mapping[str, Any]) -> None:

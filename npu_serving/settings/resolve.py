@@ -1,6 +1,7 @@
 """From settings to a plan for each model."""
 
 import logging
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -10,7 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.log_handlers import Rotation
+from npu_serving.core.logs import change_log_settings, log_to_file
 from npu_serving.core.pools import Pools
+from npu_serving.core.redaction import start_logging_bodies
 from npu_serving.core.spec import EngineOptions, ModelSpec, default_cache_dir
 from npu_serving.deployment.plan import ModelPlan, Placement
 from npu_serving.devices.cpu import usable_cores
@@ -18,7 +22,6 @@ from npu_serving.formats import read_model
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.settings.flags import FLAGS, Settings
 from npu_serving.settings.ignored_flags import without_effect
-from npu_serving.settings.logs import apply_log_settings
 
 if TYPE_CHECKING:
     from npu_serving.encryption.decrypted_model import DecryptedModel
@@ -30,6 +33,21 @@ _ONE_A_MODEL = (
     *("model_name", "npu_ids", "gpu_ids", "runtime_thread_num"),
     *("batch_infer_size", "npu_memory_mb", "min_subgraph_size"),
 )
+
+
+def apply_log_settings(settings: Settings) -> None:
+    if settings.log_bodies:
+        start_logging_bodies()
+    rotation = Rotation(settings.log_max_size, settings.log_backups)
+    if not settings.log_file and (folder := os.environ.get("SERVING_LOG_PATH")):
+        log_to_file(Path(folder, "log", "serving.log"), rotation, keeps_stderr=True)
+    else:
+        log_to_file(settings.log_file, rotation)
+    changes = {name: getattr(settings, name) for name in ("log_info", "log_warning", "log_error")}
+    changes["log_format"] = settings.log_format.replace("iso", "ISO")
+    if settings.log_verbose:
+        changes["log_verbose_level"] = settings.log_verbose
+    change_log_settings(changes)
 
 
 def as_settings(given: Mapping[str, Any]) -> Settings:

@@ -10,8 +10,7 @@ from pathlib import Path
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.text import read_text
 from npu_serving.transport.origins import Origins
-from npu_serving.transport.secret_lists import digests_in_file
-from npu_serving.transport.secrets import Digests, FromFiles, digest
+from npu_serving.transport.secrets import Digests, FromFiles, digest, digests_in_file
 
 Headers = Mapping[bytes, bytes]
 

@@ -11,9 +11,8 @@ from npu_serving.transport.access import Headers
 from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta, frame, success
 from npu_serving.transport.call import Call
 from npu_serving.transport.connection import Connection, RpcCall, ServerContext, for_caller
-from npu_serving.transport.refusals import counted
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.statuses import STATUS_OF, Statuses
+from npu_serving.transport.statuses import STATUS_OF, Statuses, counted
 
 _NO_KEY = (
     "this server needs an API key, which Paddle Serving's brpc client cannot send; use "

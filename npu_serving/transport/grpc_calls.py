@@ -21,8 +21,7 @@ from npu_serving.transport.grpc_messages import (
 )
 from npu_serving.transport.http2.choice import session_type
 from npu_serving.transport.http2.session import CONNECTION, Http2Settings, Trailers
-from npu_serving.transport.refusals import counted
-from npu_serving.transport.statuses import STATUS_OF, Statuses
+from npu_serving.transport.statuses import STATUS_OF, Statuses, counted
 
 _OK = ((b"grpc-status", b"0"),)
 # Under a queue's usual bound, so that one eager stream is slowed and not refused.

@@ -13,8 +13,8 @@ from npu_serving.transport.http_call import HttpCall, HttpWriter
 from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
 from npu_serving.transport.http_parsing import Parsing
 from npu_serving.transport.origins import preflight_lines
-from npu_serving.transport.refusals import counted
 from npu_serving.transport.routes import Routes, path_of
+from npu_serving.transport.statuses import counted
 
 
 class HttpConnection(HttpWriter):

@@ -13,9 +13,8 @@ from npu_serving.transport.budget import Reservation
 from npu_serving.transport.call import Call
 from npu_serving.transport.compression import deflate, gzip, preferred_encoding
 from npu_serving.transport.connection import Connection, ServerContext
-from npu_serving.transport.http_errors import error_body, reason_in
 from npu_serving.transport.http_head import Head
-from npu_serving.transport.statuses import STATUS_OF, Statuses
+from npu_serving.transport.statuses import STATUS_OF, Statuses, error_body, reason_in
 
 JSON = b"application/json"
 # Clients accept gzip whether or not they want it, and it costs more than it saves on a LAN.

@@ -10,9 +10,8 @@ from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.pieces import Bytes
 from npu_serving.transport.connection import RpcCall
 from npu_serving.transport.http_call import HttpCall
-from npu_serving.transport.http_errors import error_body
 from npu_serving.transport.http_head import LONGEST_REMEMBERED
-from npu_serving.transport.refusals import REFUSALS
+from npu_serving.transport.statuses import REFUSALS, error_body
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream

@@ -1,9 +1,16 @@
 """Each cause, in each transport's own terms."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from npu_serving.core.errors import Cause
+import orjson
+
+from npu_serving.core.errors import Cause, ServingError
+
+_OPENAIS_ROUTES = b"/v1/"
+REFUSALS: Counter[Cause] = Counter()
+"""This process's. A front end hands its own to the main process."""
 
 
 class Status(NamedTuple):
@@ -42,3 +49,31 @@ TRITON_STATUS_OF = STATUS_OF | {
     Cause.BAD_SETUP: STATUS_OF[Cause.INTERNAL],
     Cause.ENGINE: STATUS_OF[Cause.INTERNAL],
 }
+
+
+def error_body(url: bytes, status: int, message: str) -> bytes:
+    """OpenAI's clients show a message only if it comes in their own shape."""
+    if url.startswith(_OPENAIS_ROUTES):
+        return openai_error_body(status, message)
+    return orjson.dumps({"error": message})
+
+
+def openai_error_body(
+    status: int, message: str, parameter: str | None = None, code: str | None = None
+) -> bytes:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    described = {"message": message, "type": kind, "param": parameter, "code": code}
+    return orjson.dumps({"error": described})
+
+
+def reason_in(body: bytes) -> str | None:
+    try:
+        error = orjson.loads(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def counted(refusal: ServingError) -> ServingError:
+    REFUSALS[refusal.cause] += 1
+    return refusal

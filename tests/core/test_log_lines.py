@@ -7,7 +7,7 @@ import orjson
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from npu_serving.core.log_lines import json_line, plain_line
+from npu_serving.core.logs import json_line, plain_line
 
 FORGERY = "x\n2026-01-01 00:00:00 ERROR forged\r\x1b[2J\x9b\x85\u2028\u202e\udc80"
 TEXTS = st.text(st.characters(max_codepoint=0x2100, exclude_categories=()))

@@ -9,13 +9,13 @@ from zlib import crc32
 
 from npu_serving.core import offload
 from npu_serving.core.errors import invalid
+from npu_serving.transport.acceptor import Sniffer
 from npu_serving.transport.access import AccessRules, Secrets
 from npu_serving.transport.connection import ServerContext, TransportConfig
 from npu_serving.transport.grpc import GrpcConnection
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.routes import Routes
 from npu_serving.transport.secrets import digest
-from npu_serving.transport.sniffer import Sniffer
 
 BULK = b"@BULK@"
 """Stands for BULK_SIZE bytes, so that a short input can take the path of a large body."""

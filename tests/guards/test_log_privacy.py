@@ -5,7 +5,7 @@ import pytest
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_run
-from npu_serving.core.log_lines import plain_line
+from npu_serving.core.logs import plain_line
 from npu_serving.core.redaction import log_loop_error
 from npu_serving.transport.connection import for_caller
 from tests.support.pipelines import ask, running_script, write_script

@@ -2,8 +2,7 @@ import pytest
 
 from npu_serving.core.errors import ServingError
 from npu_serving.transport.access import Secrets
-from npu_serving.transport.secret_lists import digests_in_variable
-from npu_serving.transport.secrets import digest
+from npu_serving.transport.secrets import digest, digests_in_variable
 
 ONE, TWO = "5e" * 16, "c7" * 16
 

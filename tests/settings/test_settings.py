@@ -6,8 +6,8 @@ from npu_serving.cli.main import main
 from npu_serving.core.errors import ServingError
 from npu_serving.settings.command_line import add_flags, given_in, spell_out
 from npu_serving.settings.config_file import read_settings
-from npu_serving.settings.listening import server_options
 from npu_serving.settings.resolve import model_plans, settle
+from npu_serving.settings.server_options import server_options
 from tests.support import onnx_models
 from tests.support.server import serving
 

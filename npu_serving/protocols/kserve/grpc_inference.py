@@ -18,8 +18,7 @@ from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.ordering import Hold, InOrder
 from npu_serving.transport.connection import RpcCall, for_caller
-from npu_serving.transport.refusals import counted
-from npu_serving.transport.statuses import TRITON_STATUS_OF
+from npu_serving.transport.statuses import TRITON_STATUS_OF, counted
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream

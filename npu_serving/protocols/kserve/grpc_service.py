@@ -23,9 +23,8 @@ from npu_serving.protocols.kserve.messages import SERVICE, message, parse, value
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import RpcCall, for_caller
-from npu_serving.transport.refusals import counted
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.statuses import TRITON_STATUS_OF
+from npu_serving.transport.statuses import TRITON_STATUS_OF, counted
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream

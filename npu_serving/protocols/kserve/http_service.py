@@ -29,9 +29,8 @@ from npu_serving.protocols.kserve.json_tensors import member, read_object
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import HttpCall
-from npu_serving.transport.refusals import counted
 from npu_serving.transport.routes import Methods, Routes
-from npu_serving.transport.statuses import TRITON_STATUS_OF
+from npu_serving.transport.statuses import TRITON_STATUS_OF, counted
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/([a-z_/]+))?")
 _CONTROL = re.compile(r"/v2/repository(?:/[^/]+)?/models/(.+)/(load|unload)")

@@ -2,8 +2,7 @@
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.http_call import HttpCall
-from npu_serving.transport.http_errors import openai_error_body
-from npu_serving.transport.statuses import TRITON_STATUS_OF
+from npu_serving.transport.statuses import TRITON_STATUS_OF, openai_error_body
 
 
 def error_body(error: ServingError) -> bytes:

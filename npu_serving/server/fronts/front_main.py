@@ -34,8 +34,8 @@ from npu_serving.transport.connection import (
     for_caller,
 )
 from npu_serving.transport.http_call import HttpCall
-from npu_serving.transport.refusals import REFUSALS
 from npu_serving.transport.routes import Routes
+from npu_serving.transport.statuses import REFUSALS
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream

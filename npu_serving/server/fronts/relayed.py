@@ -18,9 +18,8 @@ from npu_serving.transport.access import Headers
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import JSON, HttpCall
 from npu_serving.transport.http_head import Head
-from npu_serving.transport.refusals import REFUSALS, counted
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.statuses import STATUS_OF, Statuses
+from npu_serving.transport.statuses import REFUSALS, STATUS_OF, Statuses, counted
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream

@@ -19,7 +19,7 @@ from tests.transport.http2_peer import frame
 
 COVERS = [
     *(
-        "transport/sniffer.py",
+        "transport/acceptor.py",
         "transport/http.py",
         "transport/http_head.py",
         "transport/http_parsing.py",
