@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 
 from npu_serving.core.background import in_background
-from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
-from npu_serving.core.errors import Cause, NoRoom, ServingError, WrongOnCard, invalid
+from npu_serving.core.backoff import RESTART_SECONDS
+from npu_serving.core.errors import Cause, ServingError, WrongOnCard, invalid
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import BatchLayout, Request
 from npu_serving.core.snapshot import Snapshot
@@ -19,9 +19,9 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.audit.auditor import AuditFindings, Auditor
 from npu_serving.deployment.audit.blaming import Step
 from npu_serving.deployment.audit.reference import in_fp32_on_cpu, own_framework
-from npu_serving.deployment.cures import without
+from npu_serving.deployment.deployer import Deployer, without
 from npu_serving.deployment.deployment import Deployment
-from npu_serving.deployment.fallback import LoadResult, land
+from npu_serving.deployment.fallback import DeviceFallback, Refuse
 from npu_serving.deployment.files import with_own_files
 from npu_serving.deployment.guard import AccuracyCheck, Inaccurate
 from npu_serving.deployment.layouts import Misfit, Oversized
@@ -60,9 +60,8 @@ class DeployedModel:
         self._rerouted_at = 0.0
         self._routes = routes_for(plan)
         self._wanted = wanted_kind(plan)
-        self._fell_back_because: str | None = None
+        self._device_fallback = self._fallback_over(self._routes)
         self._told_of: Deployment | None = None
-        self._returning: asyncio.Task[None] | None = None
 
     @property
     def signature(self) -> Signature:
@@ -111,12 +110,12 @@ class DeployedModel:
         """Why it is not on the device that was asked for."""
         if self.main and not self.main.is_up and self.standby.is_possible:
             return self.main.faults
-        return self._fell_back_because
+        return self._device_fallback.reason
 
     @property
     def may_move(self) -> bool:
         """It has fallen back, and waits for a card."""
-        return self._returning is not None
+        return self._device_fallback.may_move
 
     @property
     def may_run_elsewhere(self) -> bool:
@@ -126,22 +125,20 @@ class DeployedModel:
 
     async def load(self) -> None:
         self.plan, self._snapshot = await in_background(with_own_files, self.plan)
+        fallback = self._device_fallback
         async with self.plan.files_at_hand():
-            landing = await self._land(self._routes)
-        if landing.deployment is None:
-            hint = "" if self.plan.placement.fallback else " (--no_fallback is set)"
-            message = f"cannot serve model {self.name!r}{hint}: {landing.reasons}"
-            raise (NoRoom if landing.lacked_room else ServingError)(Cause.BAD_SETUP, message)
-        self._settle(landing.deployment)
-        if landing.deployment.route.kind != self._wanted:
-            self._fall_back(landing, landing.deployment)
-        elif not all(isinstance(error, Inaccurate) for _, error in landing.refusals):
-            log.info("model %r takes its second engine. %s", self.name, landing.reasons)
+            deployment = await fallback.load()
+        self._settle(deployment)
+        if not self.plan.spec.options.aipp_config:
+            fallback.move_when_possible(self._move_to)
+        if not (fallback.reason or all(isinstance(each, Inaccurate) for each in fallback.refusals)):
+            log.info("model %r takes its second engine. %s", self.name, fallback.reasons)
 
     async def unload(self) -> None:
-        for task in filter(None, (self._returning, self._curing)):
-            task.cancel()
-            await asyncio.wait([task])
+        await self._device_fallback.stop()
+        if self._curing:
+            self._curing.cancel()
+            await asyncio.wait([self._curing])
         if self._auditor:
             await self._auditor.stop()
         await self.standby.stop()
@@ -158,7 +155,9 @@ class DeployedModel:
         if main is None:
             request.finish(self._still_loading())
         elif self._is_distrusted:
-            message = f"model {self.name!r} gives wrong answers here: {self._fell_back_because}"
+            message = (
+                f"model {self.name!r} gives wrong answers here: {self._device_fallback.reason}"
+            )
             self._divert(request, ServingError(Cause.UNAVAILABLE, message), self._in_fp32)
         elif main.is_up or (main.is_restarting and not self.standby.is_possible):
             self._offer(main, request)
@@ -258,21 +257,30 @@ class DeployedModel:
             if serving is main:
                 log.info("model %r runs on %s", self.name, _describe(serving, self.plan))
             else:
-                self._warn_of_fallback(serving, main.faults)
+                self._device_fallback.warn(serving.route.kind, main.faults)
 
-    def _warn_of_fallback(self, deployment: Deployment, reason: str) -> None:
-        log.warning(
-            "model %r falls back from the %s to the %s (--no_fallback makes this an error). %s",
-            *(self.name, self._wanted.upper(), deployment.route.kind.upper(), reason),
-        )
+    def _fallback_over(
+        self, routes: list[Route], in_fp32: bool = False
+    ) -> DeviceFallback[Deployment]:
+        deployer = Deployer(routes, self.stats, self._reroute)
 
-    async def _land(self, routes: list[Route], plan: ModelPlan | None = None) -> LoadResult:
-        landing = await land(plan or self.plan, routes, self.stats, self._reroute)
-        self.checks = landing.checks or self.checks
-        if landing.deployment:
-            landing.deployment.dispatcher.on_failure = partial(log_failed_batch, self.name)
-            landing.deployment.dispatcher.on_refusal = self._refused
-        return landing
+        async def deploy(kind: str, refuse: Refuse) -> Deployment:
+            plan = in_fp32_on_cpu(self.plan) if in_fp32 else self.plan
+            try:
+                deployment = await deployer.deploy(plan, kind, refuse)
+            finally:
+                self.checks = deployer.checks or self.checks
+            deployment.dispatcher.on_failure = partial(log_failed_batch, self.name)
+            deployment.dispatcher.on_refusal = self._refused
+            return deployment
+
+        kinds = [route.kind for route in routes]
+        return DeviceFallback(self.name, self.plan.placement, kinds, deploy)
+
+    async def _move_to(self, deployment: Deployment) -> None:
+        if self._auditor:
+            await self._auditor.stop()
+        self._settle(deployment)
 
     def _settle(self, deployment: Deployment) -> None:
         previous, self.main = self.main, deployment
@@ -280,18 +288,16 @@ class DeployedModel:
         # AIPP changes the inputs, so that only the card could take them.
         takes_same_inputs = deployment.loaded.signature == self.plan.spec.signature
         if deployment.route.kind == "npu" and off_card and takes_same_inputs:
-            self.standby = Standby(self.plan, partial(self._land, off_card), self._reroute)
+            self.standby = Standby(self.plan, self._fallback_over(off_card), self._reroute)
         self.standby.deployment = previous
         if takes_same_inputs and own_framework(self.plan) and not self._in_fp32.is_possible:
-            self._in_fp32 = Standby(self.plan, self._land_in_fp32, self._reroute)
+            # Even under --no_fallback, and in the model's own framework, which no audit can doubt.
+            routes = [Route("cpu", str(own_framework(self.plan)))]
+            fallback = self._fallback_over(routes, in_fp32=True)
+            self._in_fp32 = Standby(self.plan, fallback, self._reroute)
         self._auditor = Auditor(self.plan, deployment, self.findings, self._turn_off)
         self._tell_of_any_move()
         self.on_change()
-
-    async def _land_in_fp32(self) -> LoadResult:
-        """Even under --no_fallback, and in the model's own framework, which no audit can doubt."""
-        routes = [Route("cpu", str(own_framework(self.plan)))]
-        return await self._land(routes, in_fp32_on_cpu(self.plan))
 
     def _turn_off(self, step: Step, reason: str) -> None:
         if self._is_distrusted:
@@ -303,7 +309,7 @@ class DeployedModel:
             for each in self.deployments:
                 each.stop_batching(reason)
             return
-        self._is_distrusted, self._fell_back_because = True, reason
+        self._is_distrusted, self._device_fallback.reason = True, reason
         self._in_fp32.start_loading()
         self._curing = asyncio.create_task(self._load_without(step))
 
@@ -311,61 +317,30 @@ class DeployedModel:
         """Meanwhile, and for good if it fails, the CPU answers in fp32."""
         assert self.main and self._auditor
         await self._auditor.stop()
-        if self._returning:
-            self._returning.cancel()
+        self._device_fallback.stay()
         self.plan, self._routes = without(step, self.plan, self._routes)
         old = [self.main, *filter(None, [self.standby.deployment])]
         for each in old:
             for request in each.dispatcher.queue.remove_all():
                 self.submit(request)
+        fallback = self._fallback_over(self._routes)
         try:
-            landing = await self._land(self._routes)
+            deployment, reasons = await fallback.try_load(), fallback.reasons
         except ServingError as error:
-            landing = LoadResult(refusals=[(self._wanted, error)])
-        if landing.deployment is None:
-            log.warning(
-                "model %r stays on the CPU: %s", self.name, landing.reasons or "no device can"
-            )
+            deployment, reasons = None, error.message
+        if deployment is None:
+            log.warning("model %r stays on the CPU: %s", self.name, reasons or "no device can")
             return
         standby, self.standby = self.standby, Standby(self.plan, None, self._reroute)
         self.main, self._is_distrusted = None, False
-        if landing.deployment.route.kind == self._wanted:
-            self._fell_back_because = None
-        self._settle(landing.deployment)
+        if deployment.route.kind == self._wanted:
+            self._device_fallback.reason = None
+        self._settle(deployment)
         try:
             while not all(each.is_idle for each in old):
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
         finally:
             await asyncio.gather(old[0].stop(), standby.stop())
-
-    def _fall_back(self, landing: LoadResult, deployment: Deployment) -> None:
-        self._fell_back_because = landing.reasons
-        self._warn_of_fallback(deployment, landing.reasons)
-        if (
-            self._wanted == "npu"
-            and landing.may_improve("npu")
-            and not self.plan.spec.options.aipp_config
-        ):
-            self._returning = asyncio.create_task(self._return_to_card())
-
-    async def _return_to_card(self) -> None:
-        routes = [route for route in self._routes if route.kind == "npu"]
-        for delay in growing_delays(2, 60):
-            await asyncio.sleep(delay)
-            try:
-                landing = await self._land(routes)
-            except ServingError as error:
-                log.warning("model %r gives up on the NPU: %s", self.name, error)
-                return
-            if landing.deployment:
-                if self._auditor:
-                    await self._auditor.stop()
-                self._fell_back_because = None
-                self._settle(landing.deployment)
-                return
-            if not landing.may_improve("npu"):
-                self._fell_back_because = landing.reasons
-                return
 
     def _still_loading(self) -> ServingError:
         message = f"model {self.name!r} is still loading; wait for /v2/health/ready"

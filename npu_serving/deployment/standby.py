@@ -1,16 +1,16 @@
-"""A second home for a model that is on a card, loaded when a request first needs it."""
+"""Loads a second copy of a model, off its card, when a request first needs one."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import Deployment, LoopClock
-from npu_serving.deployment.fallback import LoadResult
+from npu_serving.deployment.fallback import PASSING_CAUSES, RETRY_SECONDS, DeviceFallback
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.dispatcher import Dispatcher
@@ -20,18 +20,20 @@ log = logging.getLogger(__name__)
 
 
 class Standby:
+    """Holds requests while it loads the copy. After a failure it waits before the next try."""
+
     def __init__(
         self,
         plan: ModelPlan,
-        land: Callable[[], Awaitable[LoadResult]] | None,
+        fallback: DeviceFallback[Deployment] | None,
         on_settled: Callable[[], None],
     ) -> None:
-        """`land` is None where the model has nowhere else to go."""
+        """`fallback` is None where the model has nowhere else to go."""
         self.deployment: Deployment | None = None
         self._not_before = -math.inf
-        self._delays = growing_delays(2, 60)
+        self._delays = growing_delays(*RETRY_SECONDS)
         self._name = plan.spec.name
-        self._land = land
+        self._fallback = fallback
         self._on_settled = on_settled
         self._loading: asyncio.Task[None] | None = None
         # With no runners, this only holds requests, to the usual bound and deadlines.
@@ -39,7 +41,7 @@ class Standby:
 
     @property
     def is_possible(self) -> bool:
-        return self._land is not None and time.monotonic() >= self._not_before
+        return self._fallback is not None and time.monotonic() >= self._not_before
 
     @is_possible.setter
     def is_possible(self, value: bool) -> None:
@@ -50,17 +52,16 @@ class Standby:
         self.waiting.submit(request)
 
     def start_loading(self) -> None:
-        if self._land and self.is_possible and not (self._loading or self.deployment):
-            self._loading = asyncio.create_task(self._load(self._land))
+        if self._fallback and self.is_possible and not (self._loading or self.deployment):
+            self._loading = asyncio.create_task(self._load(self._fallback))
 
-    async def _load(self, land: Callable[[], Awaitable[LoadResult]]) -> None:
+    async def _load(self, fallback: DeviceFallback[Deployment]) -> None:
         try:
-            landing = await land()
-            if landing.deployment is None:
-                may_pass = landing.may_improve("cpu") or landing.may_improve("gpu")
+            self.deployment = await fallback.try_load()
+            if self.deployment is None:
+                may_pass = any(error.cause in PASSING_CAUSES for error in fallback.refusals)
                 cause = Cause.UNAVAILABLE if may_pass else Cause.UNSUPPORTED
-                raise ServingError(cause, landing.reasons)
-            self.deployment = landing.deployment
+                raise ServingError(cause, fallback.reasons)
         except Exception as failure:
             error = as_serving_error(failure, Cause.INTERNAL)
             log.warning("model %r has no device to fall back to: %s", self._name, error)

@@ -1,0 +1,87 @@
+"""Deploys a tensor model on one kind of device, by the first route that takes it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from npu_serving.core.background import in_background
+from npu_serving.core.device import Device
+from npu_serving.core.errors import NoRoom, ServingError
+from npu_serving.deployment.audit.blaming import Step
+from npu_serving.deployment.deployment import Deployment
+from npu_serving.deployment.fallback import Refuse
+from npu_serving.deployment.guard import AccuracyCheck, Inaccurate, stricter
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.deployment.routes import Route
+from npu_serving.deployment.spread import spread
+from npu_serving.scheduling.stats import ModelStats
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Deployer:
+    """Tries a tensor model's routes, each again in fp32 or after room is made if that may help."""
+
+    routes: Sequence[Route]
+    stats: ModelStats
+    on_change: Callable[[], None]
+    checks: list[AccuracyCheck] = field(default_factory=list)
+    """Those made since the first route was last tried."""
+
+    async def deploy(self, plan: ModelPlan, kind: str, refuse: Refuse) -> Deployment:
+        if kind == self.routes[0].kind:
+            self.checks = []
+        devices = await in_background(spread, kind, plan.placement)
+        *others, last = [route for route in self.routes if route.kind == kind]
+        for route in others:
+            try:
+                return await self._try_route(plan, route, devices, refuse)
+            except (ServingError, OSError) as error:
+                refuse(error)
+        return await self._try_route(plan, last, devices, refuse)
+
+    async def _try_route(
+        self, plan: ModelPlan, route: Route, devices: dict[Device, int], refuse: Refuse
+    ) -> Deployment:
+        """In fp32, if the precision that was asked for proves inaccurate."""
+        try:
+            return await self._start_making_room(plan, route, devices)
+        except Inaccurate as error:
+            exact = stricter(plan)
+            if exact is None:
+                raise
+            log.warning("%s. Trying fp32; npu-serving compare --fix may find a faster cure", error)
+            refuse(error)
+        return await self._start_making_room(exact, route, devices)
+
+    async def _start_making_room(
+        self, plan: ModelPlan, route: Route, devices: dict[Device, int]
+    ) -> Deployment:
+        if not plan.engine:
+            await in_background(route.load_backend)  # Its first import reads the disk.
+        async with plan.files_at_hand():
+            while True:
+                deployment = Deployment(plan, route, self.stats)
+                try:
+                    await deployment.start(devices, self.on_change)
+                    return deployment
+                except NoRoom:
+                    if not (plan.make_room and await plan.make_room(devices)):
+                        raise
+                finally:
+                    self.checks += deployment.checks
+
+
+def without(step: Step, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan, list[Route]]:
+    """Returns the plan and routes for a model once an audit finds that a step changes its answers.
+
+    No routes are left if the model's devices cannot do without that step.
+    """
+    if step == "padding":
+        options = replace(plan.spec.options, pads=False)
+        return replace(plan, spec=replace(plan.spec, options=options)), routes
+    if step == "conversion":
+        return plan, [route for route in routes if route.backend == "paddle"]
+    exact = stricter(plan)
+    return (exact, routes) if exact else (plan, [route for route in routes if route.kind == "cpu"])
