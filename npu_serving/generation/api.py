@@ -110,7 +110,7 @@ class Generator:
 
     @property
     def devices(self) -> list[str]:
-        return self._model.keeper.process.landing.device_names
+        return self._model.process.landing.device_names
 
     @property
     def context(self) -> int:
@@ -143,7 +143,7 @@ class Generator:
 
     def memory(self) -> dict[str, int]:
         """Bytes that the model holds on each device."""
-        return wait_for(self._model.keeper.process.measure_memory())
+        return wait_for(self._model.process.measure_memory())
 
     def close(self) -> None:
         self._closing()

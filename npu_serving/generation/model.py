@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import math
 import time
 from collections import Counter
@@ -11,27 +12,30 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.core.background import in_background
+from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.log_failures import log_failed_run
 from npu_serving.core.request import Caller, why_unwanted
 from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import Tensors
+from npu_serving.deployment.fallback import DeviceFallback
 from npu_serving.generation.checkpoint.files import fetch, read_object
 from npu_serving.generation.defaults import read_defaults
-from npu_serving.generation.keeper import Keeper
 from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.parameters import TokenLimits, read_parameters
-from npu_serving.generation.process import ModelProcess
+from npu_serving.generation.process import ModelProcess, ProcessStarter
 from npu_serving.generation.prompts import Chat, tokens_of
 from npu_serving.generation.text.stream import Piece, TextStream
 from npu_serving.generation.text.templates import template_for
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Event, GenerationJob
-from npu_serving.runtime.quarantine import Quarantine
+from npu_serving.runtime.runner import RunnerState
+from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
 from npu_serving.scheduling.stats import Histogram, ModelStats
+
+log = logging.getLogger(__name__)
 
 Listener = Callable[[Piece | ServingError], None]
 """Called until a piece has a finish_reason, or with an error."""
@@ -65,7 +69,7 @@ class _Open:
 class LanguageModel:
     tokenizer: Tokenizer
     limits: TokenLimits
-    keeper: Keeper
+    fallback: DeviceFallback[ModelProcess]
 
     def __init__(self, plan: LanguagePlan) -> None:
         self.name, self.plan = plan.name, plan
@@ -75,12 +79,31 @@ class LanguageModel:
         self._keys = itertools.count()
         self._stats: ModelStats | None = None
         self._sweep_is_due = False
-        self._quarantine = Quarantine(plan.queue.run_timeout)
-        self._has_suspects = False
+        subject, timeout = f"model {self.name!r}", plan.queue.run_timeout
+        self.supervisor = Supervisor(subject, self._restart, run_timeout=timeout)
+        self.supervisor.on_change = self._follow
+        self._quarantine = self.supervisor.quarantine
+        self._retiring = Tasks()
+        self._has_suspects = self._is_unloaded = False
 
     @property
     def open_requests(self) -> int:
         return len(self._open)
+
+    @property
+    def process(self) -> ModelProcess:
+        """The latest worker that came up."""
+        return self.supervisor.worker
+
+    @property
+    def is_up(self) -> bool:
+        return self.supervisor.state is RunnerState.UP and not self._is_unloaded
+
+    @property
+    def _refusal(self) -> ServingError | None:
+        """What requests get once a restart has failed."""
+        is_down = self.supervisor.state is RunnerState.DOWN
+        return ServingError(Cause.UNAVAILABLE, str(self.supervisor.fault)) if is_down else None
 
     def count_in(self, stats: ModelStats) -> None:
         """A batch is a step of the decoder, and its rows are the streams that get a token."""
@@ -89,18 +112,26 @@ class LanguageModel:
 
     async def load(self) -> None:
         self._lander = await in_background(self._read)
-        self.keeper = Keeper(self.plan, self._lander, self._take, self._follow)
-        await self.keeper.start()
-        process = self.keeper.process
+        self._starter = starter = ProcessStarter(self.plan, self._lander, self._take)
+        self.fallback = DeviceFallback(
+            self.name,
+            self.plan.placement,
+            self._lander.kinds,
+            lambda kind, _: starter.start(kind, self.is_up),
+        )
+        self.supervisor.adopt(process := await self._new_process())
         self.limits = TokenLimits(
             process.landing.context, process.vocabulary, self._ends, self._defaults
         )
 
     async def unload(self) -> None:
+        self._is_unloaded = True
         for each in list(self._open.values()):
             self._end(each, ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
-        if hasattr(self, "keeper"):
-            await self.keeper.stop()
+        if hasattr(self, "fallback"):
+            self.fallback.stay()
+            await asyncio.gather(self.supervisor.stop(), self._retiring.wait())
+            await self.fallback.stop()
             await in_background(self._lander.close)
 
     async def prepare(
@@ -128,8 +159,8 @@ class LanguageModel:
         self, prepared: PreparedPrompt, caller: Caller, deadline: float, listen: Listener
     ) -> None:
         """`deadline` is for its first token."""
-        if self.keeper.fault:
-            listen(self.keeper.fault)
+        if refusal := self._refusal:
+            listen(refusal)
         elif len(self._open) >= self.plan.language.max_streams + self.plan.queue.max_queue_size:
             message = f"model {self.name!r} is overloaded (--max_queue_size); try again later"
             listen(ServingError(Cause.OVERLOADED, message))
@@ -139,7 +170,7 @@ class LanguageModel:
                 self.tokenizer, prepared.stops, job.prompt if prepared.continues_text else ()
             )
             self._open[job.key] = _Open(job, text, caller, deadline, listen, time.monotonic())
-            if not self.keeper.is_up:
+            if not self.is_up:
                 self._sweep_later()
             elif not self._has_suspects:
                 self._order(self._open[job.key])
@@ -168,7 +199,7 @@ class LanguageModel:
             if refusal := self._quarantine.refusal([prompt], terms):
                 self._end(each, refusal)
                 return
-        each.process = self.keeper.process
+        each.process = self.process
         each.process.add(replace(each.job, most_tokens=1) if each.is_suspect else each.job)
 
     def _order_waiting(self) -> None:
@@ -190,7 +221,7 @@ class LanguageModel:
     def _sweep(self) -> None:
         """While the worker restarts, no step comes to end those that nobody waits for."""
         self._sweep_is_due = False
-        if not self.keeper.is_up:
+        if not self.is_up:
             self._end_unwanted(time.monotonic())
             if self._open:
                 self._sweep_later()
@@ -200,11 +231,40 @@ class LanguageModel:
             if error := why_unwanted(each, now, self.name):
                 self._end(each, error)
 
-    def _follow(self, fault: ServingError | None) -> None:
+    async def _new_process(self) -> ModelProcess:
+        process = await self.fallback.load()
+        self.fallback.move_when_possible(self._move_to)
+        return process
+
+    async def _restart(self) -> ModelProcess:
+        await self.process.stop()  # It may still hold the device's memory.
+        return await self._new_process()
+
+    async def _move_to(self, process: ModelProcess) -> None:
+        self._retiring.start(self._retire(self.process))
+        self.supervisor.adopt(process)
+
+    async def _retire(self, process: ModelProcess) -> None:
+        """An answer ends on the device where it began, which holds its cache."""
+        try:
+            await process.drain()
+            if process.failed.done():
+                self._take_back(process.failed.result())
+        finally:
+            await process.stop()
+
+    def _follow(self) -> None:
+        landing, fault = self.process.landing, self.supervisor.fault
+        if self.supervisor.state is RunnerState.STARTING:
+            self._starter.note_fault(self.process)
         if fault:
-            self._take_back(fault)
-        else:
-            self._hand_over()
+            self._take_back(self._refusal or fault)
+            return
+        log.info(
+            "model %r runs on %s (%s), with a context of %d",
+            *(self.name, ", ".join(landing.device_names), landing.precision, landing.context),
+        )
+        self._hand_over()
 
     def _hand_over(self) -> None:
         """The new worker takes those that waited for a restart, or for a slot in the old one."""
@@ -222,7 +282,7 @@ class LanguageModel:
     def _take_back(self, fault: ServingError) -> None:
         """A failed worker's requests wait for the next worker, unless the restart has failed."""
         error = ServingError(Cause.CRASH, fault.message) if fault.cause is Cause.ENGINE else fault
-        lost = [each for each in self._open.values() if each.process and each.process.fault.done()]
+        lost = [each for each in self._open.values() if each.process and each.process.failed.done()]
         in_slots = lost[: self.plan.language.max_streams]
         if lost and (process := lost[0].process):
             if fault.cause is not Cause.UNAVAILABLE:
@@ -231,10 +291,10 @@ class LanguageModel:
                 self._retry_or_fail(each, process, error)
         for each in lost:
             each.process = None
-        if fault is self.keeper.fault:
+        if refusal := self._refusal:
             for each in [each for each in self._open.values() if not each.process]:
-                self._end(each, fault)
-        if self.keeper.is_up:
+                self._end(each, refusal)
+        if self.is_up:
             self._hand_over()
         else:
             self._sweep_later()
@@ -263,7 +323,7 @@ class LanguageModel:
             if each := self._open.get(event.key):
                 self._pass_on(each, event, now)
         self._end_unwanted(now)
-        if self._has_suspects and self.keeper.is_up:
+        if self._has_suspects and self.is_up:
             self._order_waiting()
 
     def _pass_on(self, each: _Open, event: Event, now: float) -> None:
@@ -276,7 +336,7 @@ class LanguageModel:
             each.is_suspect, each.process = False, None
             return
         if event.ending == "overflow":
-            precision = (each.process or self.keeper.process).landing.precision
+            precision = (each.process or self.process).landing.precision
             message = f"model {self.name!r} overflowed {precision}"
             self._end(
                 each, ServingError(Cause.INTERNAL, f"{message}; serve it with --precision fp32")

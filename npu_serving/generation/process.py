@@ -1,14 +1,25 @@
-"""The server's end of a language model's worker."""
+"""Starts a language model's worker on one kind of device, and talks to it."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
-from npu_serving.core.errors import ServingError
-from npu_serving.generation.loader import LoadPlan
+from npu_serving.core.background import in_background
+from npu_serving.core.children import Interrupted
+from npu_serving.core.device import Device
+from npu_serving.core.errors import Cause, NoRoom, ServingError
+from npu_serving.deployment.fallback import PASSING_CAUSES
+from npu_serving.generation.loader import DecoderLoader, LoadPlan
+from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.worker.jobs import Event, GenerationJob
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.child import WorkerProcess
+from npu_serving.runtime.runner import as_serving_error
+from npu_serving.runtime.supervisor import stopped_on_error
+
+log = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 1800
 _AFTER_A_FAULT_SECONDS = 3
@@ -22,7 +33,7 @@ class ModelProcess(WorkerProcess):
         self.landing = landing
         self.vocabulary = 0
         self.memory: dict[str, int] = {}
-        self.fault: asyncio.Future[ServingError] = self._loop.create_future()
+        self.failed = self._loop.create_future()
         """Set as soon as it can serve no more, which may be before it has ended."""
         self._run_timeout = run_timeout
         self._on_events = on_events
@@ -52,9 +63,10 @@ class ModelProcess(WorkerProcess):
         return self.memory
 
     def add(self, job: GenerationJob) -> None:
-        if not self.fault.done():
+        if not self.failed.done():
             self._channel.send(("add", job))
             self._jobs.add(job.key)
+            self.has_worked = True
             self._idle.clear()
             self._expect_steps(True)
 
@@ -79,11 +91,11 @@ class ModelProcess(WorkerProcess):
 
     async def _command(self, verb: str, argument: object) -> None:
         self._answered.clear()
-        if not self.fault.done():
+        if not self.failed.done():
             self._channel.send((verb, argument))
             await self._answered.wait()
-        if self.fault.done():
-            raise self.fault.result()
+        if self.failed.done():
+            raise self.failed.result()
 
     def _take(self, message: tuple[Any, ...]) -> None:
         kind, *rest = message
@@ -105,8 +117,64 @@ class ModelProcess(WorkerProcess):
             self._answered.set()
 
     def _fail_open_runs(self, reason: ServingError) -> None:
-        if not self.fault.done():
-            self.fault.set_result(reason)
+        if not self.failed.done():
+            self.failed.set_result(reason)
         self._expect_steps(False)
         self._idle.set()
         self._answered.set()
+
+
+class ProcessStarter:
+    """Starts a language model's workers. After a fault it tries the spare devices first."""
+
+    def __init__(
+        self, plan: LanguagePlan, lander: DecoderLoader, on_events: Callable[[list[Event]], None]
+    ) -> None:
+        self._plan, self._lander, self._on_events = plan, lander, on_events
+        self._failed_at: dict[str, float] = {}
+
+    def note_fault(self, process: ModelProcess) -> None:
+        self._failed_at |= dict.fromkeys(process.landing.device_names, time.monotonic())
+
+    async def start(self, kind: str, is_served: bool) -> ModelProcess:
+        """A model that `is_served` elsewhere meanwhile evicts no other."""
+        try:
+            *others, last = await in_background(self._lander.choices, kind, dict(self._failed_at))
+            for devices in others:
+                try:
+                    return await self._start_on(kind, devices, is_served)
+                except ServingError as error:
+                    if error.cause not in PASSING_CAUSES or isinstance(error, Interrupted):
+                        raise
+                    names = ", ".join(map(str, devices))
+                    log.warning("model %r does not load on %s: %s", self._plan.name, names, error)
+            return await self._start_on(kind, last, is_served)
+        except Exception as error:
+            raise as_serving_error(error, Cause.UNSUPPORTED) from None
+
+    async def _start_on(self, kind: str, devices: list[Device], is_served: bool) -> ModelProcess:
+        make_room = None if is_served else self._plan.make_room
+        # A card that has failed is tried for ever, and must not cost a compilation each time.
+        may_rebuild = not (is_served and self._failed_at)
+        while True:
+            landing = None
+            try:
+                landing = await in_background(self._lander.land, kind, devices)
+                process = ModelProcess(landing, self._plan.queue.run_timeout, self._on_events)
+                async with stopped_on_error(process):
+                    await process.load()
+                return process
+            except NoRoom as error:
+                if make_room and await make_room(devices):
+                    continue
+                if landing and landing.explain_no_room:
+                    explanation = await in_background(landing.explain_no_room)
+                    raise NoRoom(error.cause, f"{error}; {explanation}") from None
+                raise
+            except ServingError as error:
+                is_stale = may_rebuild and error.cause is Cause.UNSUPPORTED
+                if not (is_stale and landing and landing.discard):
+                    raise
+                log.warning("model %r is built afresh: %s", self._plan.name, error)
+                may_rebuild = False
+                await in_background(landing.discard)

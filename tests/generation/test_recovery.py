@@ -113,6 +113,21 @@ def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_pat
         assert status_of(server)["generation"]["restarts"] == 1
 
 
+def test_a_model_that_starts_on_a_fallback_moves_to_its_card_once_that_is_free(tmp_path):
+    emulator = Emulator(tmp_path / "host", "910B3:0")
+    emulator.occupy()
+
+    with on(emulator, tiny(), falls_back=True) as server, client_of(server) as client:
+        assert status_of(server)["devices"] == ["cpu"] and "NPU" in status_of(server)["fallback"]
+        emulator.clear()
+        wait_until(lambda: status_of(server)["devices"] == ["npu:0"])
+
+        assert complete(client, 8).usage.completion_tokens == 8
+        assert status_of(server)["fallback"] is None
+        assert status_of(server)["generation"]["restarts"] == 0
+        wait_until(lambda: len(language_workers(server)) == 1)
+
+
 def test_the_fallback_and_the_returning_card_serve_the_files_that_were_loaded(tmp_path):
     emulator, case = Emulator(tmp_path / "host", "910B3:0"), cases_of(tiny("poet"))[1]
     model, poet = (shutil.copytree(tiny(name), tmp_path / name) for name in ("llama", "poet"))

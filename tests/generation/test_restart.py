@@ -26,14 +26,14 @@ def test_those_that_expire_or_are_given_up_end_before_the_worker_is_back():
         heard, caller = asyncio.Queue(), SimpleNamespace(gone=False)
         model.start(prepared, caller, time.monotonic() + seconds, heard.put_nowait)
         caller.gone = is_given_up
-        return await heard.get(), model.keeper.is_up
+        return await heard.get(), model.is_up
 
     async def scenario():
         await model.load()
         try:
             prepared = await model.prepare("a", {"max_new_tokens": 1}, None)
-            model.keeper.process.kill(ServingError(Cause.CRASH, "it was killed"))
-            while model.keeper.is_up:
+            model.process.kill(ServingError(Cause.CRASH, "it was killed"))
+            while model.is_up:
                 await asyncio.sleep(0)
             return await asyncio.gather(
                 ask(prepared, 0.01), ask(prepared, math.inf, True), ask(prepared, math.inf)
@@ -54,11 +54,11 @@ def test_a_restarted_worker_needs_none_of_the_models_files(tmp_path, name):
 
     with loaded(folder, cache_dir=tmp_path / "cache") as model:
         shutil.rmtree(folder)
-        keeper = model._model.keeper
-        keeper.process._loop.call_soon_threadsafe(
-            keeper.process.kill, ServingError(Cause.CRASH, "")
+        language = model._model
+        language.process._loop.call_soon_threadsafe(
+            language.process.kill, ServingError(Cause.CRASH, "")
         )
-        wait_until(lambda: keeper.errors)
+        wait_until(lambda: language.supervisor.restarts)
 
         assert tokens_from(model, case["prompt"]) == case["answer"]
         assert tokens_from(model, user("<|end|>"), count=1)

@@ -53,28 +53,28 @@ class LanguageKind(ModelKind):
 
     @property
     def is_ready(self) -> bool:
-        return self.language.keeper.is_up
+        return self.language.is_up
 
     @property
     def queued(self) -> int:
         return max(self.language.open_requests - self.language.plan.language.max_streams, 0)
 
     def status(self) -> dict[str, Any]:
-        model, keeper = self.language, self.language.keeper
-        landing = keeper.process.landing
+        model = self.language
+        landing = model.process.landing
         return {
             "backend": "ascend" if landing.devices[0].kind == "npu" else "onnxruntime",
             "precision": landing.precision,
-            "devices": landing.device_names * keeper.is_up,
-            "fallback": keeper.fallback,
+            "devices": landing.device_names * model.is_up,
+            "fallback": model.fallback.reason,
             "max_batch_size": model.plan.language.max_streams,
             "unbatched_because": None,
             "generation": {
                 "context": model.limits.context,
                 "adapters": model.adapters,
                 "streams": model.open_requests - self.queued,
-                "restarts": keeper.errors,
-                "memory_bytes": keeper.process.memory,
+                "restarts": model.supervisor.restarts,
+                "memory_bytes": model.process.memory,
                 **{name: model.counts[name] for name in _COUNTS},
             },
         }

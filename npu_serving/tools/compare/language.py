@@ -32,7 +32,7 @@ _MOST_STEPS = 12
 class Language(Generator):
     @property
     def precision(self) -> str:
-        return self._model.keeper.process.landing.precision
+        return self._model.process.landing.precision
 
     @property
     def label(self) -> str:
