@@ -7,20 +7,8 @@ import numpy as np
 
 from npu_serving.core.spec import Format, ModelSpec, Signature
 from npu_serving.core.tensors import Array, Tensors, lod_key
-from npu_serving.formats.paddle_model import read_program
+from npu_serving.formats.paddle_model import is_detector
 from npu_serving.formats.portable import read_portable
-from npu_serving.formats.program import NMS_KINDS
-
-
-def is_detector(spec: ModelSpec) -> bool:
-    if spec.files.format is Format.OM:
-        return bool((read_portable(spec.files.graph) or {}).get("is_detector"))
-    if spec.files.format not in (Format.PADDLE, Format.PIR) or spec.signature is None:
-        return False
-    if any(tensor.has_lod for tensor in spec.signature.inputs):
-        return False
-    operators = read_program(spec.files.format, spec.files.graph).operators
-    return any(op.kind in NMS_KINDS for op in operators)
 
 
 def gives_boxes(spec: ModelSpec) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from npu_serving.compiler import converters, detectors
+from npu_serving.compiler import converters
 from npu_serving.compiler.onnx_nodes import all_nodes, opset_of
 from npu_serving.compiler.onnx_session import Run, open_on_cpu
 from npu_serving.compiler.paddle_comparison import PaddleComparison
@@ -31,6 +31,7 @@ from npu_serving.compiler.to_onnx import (
 from npu_serving.compiler.verdicts import Verdict, checksum_of_inputs
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
+from npu_serving.formats import paddle_model
 from npu_serving.formats.paddle_model import read_nodes, stage
 
 
@@ -77,14 +78,14 @@ def _judge(job: ConverterJob, converted: Run, scratch: Path) -> Verdict:
         return Verdict("unchecked", f"Paddle is not installed; {INSTALL_ADVICE}")
     import_paddle()
     # The converter's own NMS takes one image, and the server refuses more for it.
-    takes_one_row = not job.mends and detectors.is_detector(spec)
+    takes_one_row = not job.mends and paddle_model.is_detector(spec)
     alike = partial(_convert_alike, job, scratch)
     return PaddleComparison(spec, converted, alike, scratch, takes_one_row).verdict()
 
 
 def _convert_alike(job: ConverterJob, scratch: Path, segments: ModelSpec) -> Run:
     """Segments can speak for a stored file only if converting the model now gives that file."""
-    mends = job.mends or not detectors.is_detector(job.spec)
+    mends = job.mends or not paddle_model.is_detector(job.spec)
 
     def converted(spec: ModelSpec) -> onnx.ModelProto:
         if not job.extension:

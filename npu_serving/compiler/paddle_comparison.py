@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.compiler import agreement, converters, detectors
+from npu_serving.compiler import agreement, converters
 from npu_serving.compiler.comparison_inputs import offer_samples
 from npu_serving.compiler.examples import own_inputs
 from npu_serving.compiler.forked import Forked
@@ -19,6 +19,7 @@ from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import Array, Tensors
+from npu_serving.formats import paddle_model
 
 _SMALL_BYTES = 2 << 20
 _SAMPLES_FOR_EVIDENCE = 3
@@ -46,7 +47,7 @@ class PaddleComparison:
         self._spec, self._signature, self._converted = spec, spec.signature, converted
         self._convert_alike, self._scratch = convert_alike, scratch
         self._takes_one_row = takes_one_row
-        self._is_detector = detectors.is_detector(spec)
+        self._is_detector = paddle_model.is_detector(spec)
         self._samples: list[_Sample] = []
         self._refusal = ""
 

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import npu_serving
-from npu_serving.compiler import cache, converters, detectors, verdicts
+from npu_serving.compiler import cache, converters, verdicts
 from npu_serving.compiler.verdicts import Verdict
 from npu_serving.core.children import Finished, Interrupted, python_module, run_child
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.progress import working
 from npu_serving.core.shortages import check_room
 from npu_serving.core.spec import Format, ModelSpec, Signature
+from npu_serving.formats import paddle_model
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def recipe_in_use(spec: ModelSpec) -> int:
     if known and known.outcome == "passed":
         return _RECIPE
     known = verdicts.recall(spec, _key(spec, FIRST_RECIPE))
-    if known and known.outcome == "passed" and not detectors.is_detector(spec):
+    if known and known.outcome == "passed" and not paddle_model.is_detector(spec):
         return FIRST_RECIPE
     return _choose_entry(spec)[0]
 
@@ -118,7 +119,7 @@ def _choose_entry(spec: ModelSpec) -> tuple[int, Path]:
     """The recipe and the folder of the ONNX form to use. A stored one is kept if it is right."""
     if spec.files.format is Format.OM or spec.signature is None:
         raise _unsupported(spec, "is an .om, which runs only on an Ascend card")
-    is_detector = detectors.is_detector(spec)
+    is_detector = paddle_model.is_detector(spec)
     if not is_detector:
         _refuse_offsets(spec, spec.signature)
     key, first = _key(spec, _RECIPE), _key(spec, FIRST_RECIPE)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.core.spec import Format, ModelFiles, TensorSpec
+from npu_serving.core.spec import Format, ModelFiles, ModelSpec, TensorSpec
 from npu_serving.core.tensors import OPEN
 from npu_serving.formats import pir, program_desc
 from npu_serving.formats.damage import damaged
-from npu_serving.formats.program import OperatorNode, Program, ProgramCut, Slots
+from npu_serving.formats.portable import read_portable
+from npu_serving.formats.program import NMS_KINDS, OperatorNode, Program, ProgramCut, Slots
 
 SHAPE_ONLY = {"shape", "shape64", "size", "numel", "fill_any_like", "full_like"}
 _READ_ANYTHING = {"feed", "data", "if", "while"}
@@ -29,6 +30,18 @@ def read_program(form: Format, graph: Path) -> Program:
 
 def _with_open_rows(tensor: TensorSpec) -> TensorSpec:
     return replace(tensor, shape=(OPEN, *tensor.shape[1:])) if tensor.shape else tensor
+
+
+def is_detector(spec: ModelSpec) -> bool:
+    """Whether it is a Paddle model with non-maximum suppression, or was compiled from one."""
+    if spec.files.format is Format.OM:
+        return bool((read_portable(spec.files.graph) or {}).get("is_detector"))
+    if spec.files.format not in (Format.PADDLE, Format.PIR) or spec.signature is None:
+        return False
+    if any(tensor.has_lod for tensor in spec.signature.inputs):
+        return False
+    operators = read_program(spec.files.format, spec.files.graph).operators
+    return any(op.kind in NMS_KINDS for op in operators)
 
 
 def read_nodes(form: Format, staged: Path) -> list[OperatorNode]:

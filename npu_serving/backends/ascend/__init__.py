@@ -23,6 +23,7 @@ from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec
+from npu_serving.formats import paddle_model
 from npu_serving.formats.portable import read_portable
 
 log = logging.getLogger(__name__)
@@ -128,7 +129,7 @@ def _build_of(
     if compiled.cut:
         log.info("model %r is split: %s", spec.name, compiled.cut)
         open_instance = partial(SplitInstance, spec, compiled)
-    elif detectors.is_detector(spec):
+    elif paddle_model.is_detector(spec):
         open_instance = partial(AscendDetector, open_instance)
     first, *others = compiled.all_files
     built = Build(

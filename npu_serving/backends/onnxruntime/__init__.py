@@ -16,6 +16,7 @@ from npu_serving.compiler.to_onnx import OnnxModel, to_onnx
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
+from npu_serving.formats import paddle_model
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def build(spec: ModelSpec, device: Device) -> Build:
     path = spec.files.graph if spec.files.format is Format.ONNX else model.path
     precision = _precision(spec, model, device)
     detector = None
-    if detectors.is_detector(spec):
+    if paddle_model.is_detector(spec):
         # A cache that an earlier release filled has the converter's own NMS, with no loop.
         detector = OnnxDetector if "Loop" in model.operators else OneImageInstance
     most_rows = _most_rows_in_server(spec) if device.kind == "cpu" else None

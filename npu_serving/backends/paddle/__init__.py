@@ -14,6 +14,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.core.tensors import Tensors
+from npu_serving.formats import paddle_model
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class PaddleInstance:
         assert spec.signature
         self.signature = spec.signature
         self._spec, self._device = spec, device
-        self._is_detector = detectors.is_detector(spec)
+        self._is_detector = paddle_model.is_detector(spec)
         paddle = import_paddle()
         if device.kind == "gpu":
             _check_gpu(paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count(), device)

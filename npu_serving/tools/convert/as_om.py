@@ -35,7 +35,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.core.tensors import OPEN
-from npu_serving.formats import portable
+from npu_serving.formats import paddle_model, portable
 from npu_serving.tools.convert.job import ConversionCheck, ConversionReport, ConvertJob
 from npu_serving.tools.convert.staging import companions_in, copy_companions, staged
 from npu_serving.tools.local_model import Running
@@ -155,7 +155,7 @@ def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
         precision=compiled.precision,
         gears=compiled.gears,
         accuracy=figures,
-        is_detector=detectors.is_detector(spec),
+        is_detector=paddle_model.is_detector(spec),
         gives_boxes=detectors.gives_boxes(spec),
         checksums={path.name: cache.checksum(path) for path in sorted(folder.iterdir())},
         om=facts_of(compiled),

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from npu_serving.compiler import detectors, fp16
+from npu_serving.compiler import fp16
 from npu_serving.compiler.examples import read_examples
 from npu_serving.compiler.gear_plans import is_quantised
 from npu_serving.compiler.to_onnx import MODEL_FILE, to_onnx
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.core.spec import Format, ModelSpec
+from npu_serving.formats import paddle_model
 from npu_serving.formats.prototxt import SERVER_CONFIG
 from npu_serving.tools.convert import checking, float16, onnx_files, serving_conf
 from npu_serving.tools.convert.int8 import Quantiser
@@ -163,6 +164,6 @@ def _notes(job: ConvertJob, spec: ModelSpec, is_file: bool) -> list[str]:
     notes = [] if job.is_checked else [checking.UNCHECKED]
     if is_file and (spec.tokenizer or any(each.public_name != each.name for each in tensors)):
         notes.append("A lone file has no aliases and no tokenizer; -o FOLDER keeps them.")
-    if spec.files.format is not Format.ONNX and detectors.is_detector(spec):
+    if spec.files.format is not Format.ONNX and paddle_model.is_detector(spec):
         notes.append("As ONNX, a detector gives no LoD. Its counts divide the boxes among images.")
     return notes
