@@ -47,7 +47,7 @@ class OpenVinoInstance:
         try:
             compiled = core.compile_model(core.read_model(spec.files.graph), "CPU", settings)
         except Exception as error:
-            raise bad_setup(f"OpenVINO cannot load {spec.files.graph}: {_gist(error)}") from None
+            raise bad_setup(f"OpenVINO cannot load {spec.files.graph}: {_summary(error)}") from None
         self.signature = Signature(
             _specs(compiled.inputs, "input"), _specs(compiled.outputs, "output")
         )
@@ -57,7 +57,7 @@ class OpenVinoInstance:
         try:
             results = self._request.infer([inputs[each.name] for each in self.signature.inputs])
         except Exception as error:
-            message = f"model {self._name!r} failed in OpenVINO: {_gist(error)}"
+            message = f"model {self._name!r} failed in OpenVINO: {_summary(error)}"
             raise ServingError(Cause.ENGINE, message) from None
         return {each.name: results[index] for index, each in enumerate(self.signature.outputs)}
 
@@ -86,6 +86,6 @@ def _shape(shape: Any) -> tuple[int, ...] | None:
     return tuple(axis.get_length() if axis.is_static else OPEN for axis in shape)
 
 
-def _gist(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     lines = [line for line in str(error).splitlines() if not line.startswith("Exception from")]
     return one_line(" ".join(lines))

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.core.tensors import Array
 
-Held: TypeAlias = Any
+DeviceTensor: TypeAlias = Any
 """A tensor on the device. Only its Place can read it."""
 
 
@@ -20,17 +20,17 @@ class TokenSpan(NamedTuple):
     position: int
 
 
-class Cache(Protocol):
+class KvCache(Protocol):
     @property
-    def tensor(self) -> Held:
+    def tensor(self) -> DeviceTensor:
         """[blocks x lanes, block x width], zeros at first. A block holds `block` positions."""
 
-    def write(self, fresh: Held, spans: Sequence[TokenSpan]) -> None:
+    def write(self, fresh: DeviceTensor, spans: Sequence[TokenSpan]) -> None:
         """From [rows, tokens, lanes x width], without leaving the device."""
 
 
 class ResidentGraph(Protocol):
-    def run(self, inputs: Mapping[str, Held]) -> dict[str, Held]:
+    def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         """The outputs last until the run after the next, of any graph of this place."""
 
 
@@ -41,15 +41,15 @@ class ResidentDevice(Protocol):
     def block(self) -> int: ...
 
     def load(self, path: Path, outputs: Sequence[str]) -> ResidentGraph: ...
-    def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> Cache: ...
+    def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> KvCache: ...
 
-    def keep(self, values: Array) -> Held:
+    def keep(self, values: Array) -> DeviceTensor:
         """For as long as the place is open."""
 
-    def put(self, name: str, values: Array) -> Held:
+    def put(self, name: str, values: Array) -> DeviceTensor:
         """Until something else is put under that name."""
 
-    def get(self, held: Held) -> Array: ...
+    def get(self, tensor: DeviceTensor) -> Array: ...
 
     def memory_used(self) -> int:
         """Bytes taken since it was opened."""

@@ -52,7 +52,7 @@ class TorchInstance:
         self._takes_dict = len(arguments) == 1 and str(arguments[0].type).startswith("Dict[")
         inputs = (*spec.signature.inputs, *spec.optional_inputs)
         self._keyword = _keywords(inputs, [] if self._takes_dict else [a.name for a in arguments])
-        self._places = _places(spec.signature.outputs)
+        self._positions = _positions(spec.signature.outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
         try:
@@ -82,7 +82,7 @@ class TorchInstance:
         )
         return {
             spec.name: self._to_numpy(results[spec.name if isinstance(results, dict) else at], spec)
-            for spec, at in zip(self.signature.outputs, self._places, strict=True)
+            for spec, at in zip(self.signature.outputs, self._positions, strict=True)
         }
 
     def _to_numpy(self, value: Any, spec: TensorSpec) -> Array:
@@ -108,7 +108,7 @@ def _torch_device(torch: Any, device: Device) -> str:
     return f"cuda:{device.runtime_id}" if device.kind == "gpu" else "cpu"
 
 
-def _places(tensors: Sequence[TensorSpec]) -> list[int]:
+def _positions(tensors: Sequence[TensorSpec]) -> list[int]:
     """The N of `NAME__N` if every name has one, or else the config's order."""
     found = [int(match[1]) for each in tensors if (match := _INDEX.fullmatch(each.name))]
     return found if len(found) == len(tensors) else list(range(len(tensors)))
@@ -119,7 +119,7 @@ def _keywords(inputs: Sequence[TensorSpec], arguments: list[str]) -> dict[str, s
     names = [each.name for each in inputs]
     if not arguments or set(names) <= set(arguments):
         return dict(zip(names, names, strict=True))
-    places = _places(inputs)
-    if max(places) >= len(arguments) or len(set(places)) < len(places):
+    positions = _positions(inputs)
+    if max(positions) >= len(arguments) or len(set(positions)) < len(positions):
         raise bad_setup(f"the config has the inputs {names}, but forward takes {arguments}")
-    return {name: arguments[place] for name, place in zip(names, places, strict=True)}
+    return {name: arguments[index] for name, index in zip(names, positions, strict=True)}

@@ -53,7 +53,7 @@ ERRORS = {
 }
 
 
-class Ring:
+class HcclGroup:
     """Cards that sum together, ranked in the order given. Make it with the first one current."""
 
     def __init__(self, runtime_ids: Sequence[int]) -> None:
@@ -67,7 +67,7 @@ class Ring:
         """Records that a rank has failed. HCCL has no call that tells the others, so they look."""
         self.has_failed = True
 
-    def join(self, rank: int) -> "Member":
+    def join(self, rank: int) -> "HcclRank":
         """Once for each rank, on its own thread. Waits for the rest, up to HCCL_CONNECT_TIMEOUT.
 
         On an Atlas 300I Duo it must come before any of the card's memory is taken.
@@ -77,10 +77,10 @@ class Ring:
         handle = ctypes.c_void_p()
         arguments = self._size, self._root, rank, handle
         self._library.call(Cause.UNAVAILABLE, "HcclCommInitRootInfo", *arguments)
-        return Member(self._library, handle)
+        return HcclRank(self._library, handle)
 
 
-class Member:
+class HcclRank:
     """One rank's communicator, for the thread that joined."""
 
     def __init__(self, library: "_Library", handle: ctypes.c_void_p) -> None:

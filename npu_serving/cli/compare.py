@@ -158,9 +158,9 @@ def _write_fix(path: Path, nodes: list[str] | None) -> None:
     from npu_serving.settings.config_file import FORMAT_VERSION
     from npu_serving.tools.files import writing
 
-    cure = {"precision": "fp16", "keep_fp32": nodes} if nodes else {"precision": "fp32"}
+    settings = {"precision": "fp16", "keep_fp32": nodes} if nodes else {"precision": "fp32"}
     with writing(path) as file:
         yaml.safe_dump(
-            {"format_version": FORMAT_VERSION, **cure}, file, encoding="utf-8", sort_keys=False
+            {"format_version": FORMAT_VERSION, **settings}, file, encoding="utf-8", sort_keys=False
         )
     log.info("give --config %s to serve, convert or compare", path)

@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
     given = given_in(args) | ({"accuracy_inputs": args.inputs.absolute()} if args.inputs else {})
     settings = as_settings(given)
     model, form = _model(args, given), _form(args)
-    if idle := [name for name in _WITHOUT_EFFECT[form] if getattr(args, name, None)]:
-        log.warning("--to %s has no use for --%s", form, ", --".join(idle))
+    if ignored := [name for name in _WITHOUT_EFFECT[form] if getattr(args, name, None)]:
+        log.warning("--to %s has no use for --%s", form, ", --".join(ignored))
     output = (args.output or Path()).expanduser()
     job = ConvertJob(model, output, engine_options(settings, 0), args.overwrite)
     # So that being told to stop clears the unfinished result away, as Ctrl-C does.

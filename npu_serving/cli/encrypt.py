@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_serving.core import values
 from npu_serving.core.errors import bad_setup
 from npu_serving.encryption.keys import read_key, write_new_key
-from npu_serving.formats.folder import SEALED, is_encrypted
+from npu_serving.formats.folder import ENCRYPTED_ARCHIVE, is_encrypted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,17 +48,19 @@ def _encrypt(model: Path, output: Path, key: bytes) -> None:
     """In a repository's model each version is sealed, and the config and labels stay plain."""
     versions = [each for each in model.glob("*") if each.is_dir() and each.name.isdigit()]
     if not versions:
-        _seal(model, output, key)
+        _encrypt_one(model, output, key)
         return
     names = [each.name for each in versions]
     shutil.copytree(model, output, ignore=lambda at, _: names if Path(at) == model else [])
     for version in versions:
-        _seal(version, output / version.name, key)
-    if plain := [str(each.relative_to(output)) for each in _files(output) if each.name != SEALED]:
+        _encrypt_one(version, output / version.name, key)
+    if plain := [
+        str(each.relative_to(output)) for each in _files(output) if each.name != ENCRYPTED_ARCHIVE
+    ]:
         print(f"left plain, since they are outside the version folders: {', '.join(plain)}")
 
 
-def _seal(source: Path, output: Path, key: bytes) -> None:
+def _encrypt_one(source: Path, output: Path, key: bytes) -> None:
     from npu_serving.core.spec import EngineOptions
     from npu_serving.encryption.archive import seal
     from npu_serving.formats import read_model
@@ -67,11 +69,11 @@ def _seal(source: Path, output: Path, key: bytes) -> None:
         raise bad_setup(f"{source} is encrypted already")
     output.mkdir()
     if source.is_dir():
-        seal(source, _files(source), output / SEALED, key)
+        seal(source, _files(source), output / ENCRYPTED_ARCHIVE, key)
     else:
         files = read_model(source, None, EngineOptions()).files
         parts = {files.graph, *files.weights, *files.compiled, *source.parent.glob("*.prototxt")}
-        seal(source.parent, sorted(parts), output / SEALED, key)
+        seal(source.parent, sorted(parts), output / ENCRYPTED_ARCHIVE, key)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -41,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from npu_serving.tools.inspect import report
     from npu_serving.tools.inspect.describing import describe
-    from npu_serving.tools.inspect.subject import find_subject
+    from npu_serving.tools.inspect.subject import find_model
 
     if args.soc_version and args.capability != "ascend":
         raise bad_setup("--soc_version goes with --capability ascend")
     if args.config and args.capability:
         raise bad_setup("--config prints only the config; leave out it or --capability")
-    subject = find_subject(args.model, EngineOptions(cache_dir=args.cache_dir))
+    subject = find_model(args.model, EngineOptions(cache_dir=args.cache_dir))
     model = describe(subject)
     verdict = _judge(subject, args.capability, args.soc_version) if args.capability else None
     if args.config:

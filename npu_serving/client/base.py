@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from npu_serving.client.address import Address, parse_address
 from npu_serving.client.transports.errors import too_large
-from npu_serving.client.transports.interface import PATH, ClientCall, ClientTransport, Trust
+from npu_serving.client.transports.interface import PATH, ClientCall, ClientTransport, TlsFiles
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Signature
@@ -34,7 +34,7 @@ class BaseClient(ABC):
         self._compresses_requests = False
         self._key: bytes | None = None
         self._credentials: dict[str, str] = {}
-        self._trust = Trust()
+        self._tls_files = TlsFiles()
 
     def load_client_config(self, model_config_path_list: FilePath | Sequence[FilePath]) -> None:
         """A client folder or its prototxt; for a chain of models, a list of them in order."""
@@ -81,14 +81,16 @@ class BaseClient(ABC):
         key: FilePath | None = None,
     ) -> None:
         """For `https://` endpoints: who signed the server's certificate, and the client's own."""
-        trust = Trust(
+        tls_files = TlsFiles(
             *(os.fspath(each) if each else None for each in (authority, certificate, key))
         )
         try:
-            trust.context()
+            tls_files.context()
         except OSError as error:
-            raise bad_setup(f"cannot use {list(filter(None, trust))} for TLS: {error}") from None
-        self._trust = trust
+            raise bad_setup(
+                f"cannot use {list(filter(None, tls_files))} for TLS: {error}"
+            ) from None
+        self._tls_files = tls_files
         self.release()
 
     def use_key(self, key_filename: FilePath) -> None:
@@ -117,12 +119,12 @@ class BaseClient(ABC):
             return addresses
         from npu_serving.client.encryption import unlock
 
-        options = (self._timeout_ms / 1000, self._credentials, self._trust)
+        options = (self._timeout_ms / 1000, self._credentials, self._tls_files)
         return [unlock(address, self._key, *options) for address in addresses]
 
     def _call(
         self,
-        dialect: type[ClientTransport],
+        transport: type[ClientTransport],
         body: bytes,
         path: str = PATH,
         headers: Mapping[str, str] = {},
@@ -132,7 +134,7 @@ class BaseClient(ABC):
         is_gzipped = self._compresses_requests and len(body) > _SMALLEST_COMPRESSED_REQUEST
         body, headers = gzip(body) if is_gzipped else body, {**self._credentials, **headers}
         return ClientCall(
-            dialect, body, is_gzipped, self._max_body_size, path, headers, self._trust
+            transport, body, is_gzipped, self._max_body_size, path, headers, self._tls_files
         )
 
 

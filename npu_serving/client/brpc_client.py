@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from npu_serving.client import replies, requests
 from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, at_least
 from npu_serving.client.cluster import Cluster
-from npu_serving.client.requests import Feed, FetchNames, fed_tensors, fetch_names
+from npu_serving.client.requests import Feed, FetchNames, feed_tensors, fetch_names
 from npu_serving.client.transports.brpc import Brpc
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
 from npu_serving.core.errors import bad_setup
 
-_DRAW = random.SystemRandom()  # The caller's seeded generator is not ours to advance.
+_RANDOM = random.SystemRandom()  # The caller's seeded generator is not ours to advance.
 
 
 class _Variant(NamedTuple):
@@ -58,19 +58,19 @@ class _BrpcClient(BaseClient):
         need_variant_tag: bool,
         log_id: int,
     ) -> Any:
-        variant = self._draw_variant()
-        tensors, names = fed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
+        variant = self._choose_variant()
+        tensors, names = feed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
         call = self._call(Brpc, requests.as_protobuf(tensors, names, log_id))
         reply = await variant.cluster.call(call, self._timeout_ms, self._retries, waiter)
         outputs = replies.read_arrays(reply)
         return [outputs, variant.tag] if need_variant_tag else outputs
 
-    def _draw_variant(self) -> _Variant:
+    def _choose_variant(self) -> _Variant:
         if not (variants := self._connected):
             raise bad_setup("call connect(['host:port']) before predict()")
         if len(variants) == 1:
             return variants[0]
-        return _DRAW.choices(variants, [variant.weight for variant in variants])[0]
+        return _RANDOM.choices(variants, [variant.weight for variant in variants])[0]
 
 
 class Client(_BrpcClient):

@@ -12,7 +12,7 @@ from npu_serving.client.waiting import Waiter
 from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 
-_LAST_IN_LINE_SECONDS = 5.0
+_AVOID_FAILED_SECONDS = 5.0
 _ANOTHER_MAY_SERVE = (Cause.OVERLOADED, Cause.UNAVAILABLE)
 
 
@@ -59,7 +59,7 @@ class Cluster:
     def _in_order(self) -> list[Pool]:
         """The least busy first, equals in turn, and those that lately failed last."""
         first = next(self._turns) % len(self._pools)
-        lately = time.monotonic() - _LAST_IN_LINE_SECONDS
+        lately = time.monotonic() - _AVOID_FAILED_SECONDS
         return sorted(
             self._pools[first:] + self._pools[:first],
             key=lambda pool: (pool.failed_at > lately, len(pool.in_flight)),

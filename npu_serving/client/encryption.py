@@ -8,15 +8,21 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 import orjson
 
 from npu_serving.client.address import Address
-from npu_serving.client.transports.interface import Trust
+from npu_serving.client.transports.interface import TlsFiles
 from npu_serving.core.errors import Cause, ServingError, quoted
 
 
 def unlock(
-    address: Address, key: bytes | None, seconds: float, headers: dict[str, str], trust: Trust
+    address: Address,
+    key: bytes | None,
+    seconds: float,
+    headers: dict[str, str],
+    tls_files: TlsFiles,
 ) -> Address:
     request = orjson.dumps({"key": base64.b64encode(key).decode()} if key else {})
-    connect = partial(HTTPSConnection, context=trust.context()) if address.tls else HTTPConnection
+    connect = (
+        partial(HTTPSConnection, context=tls_files.context()) if address.tls else HTTPConnection
+    )
     try:
         with closing(connect(address.host, address.port, timeout=seconds)) as connection:
             connection.request("POST", "/", request, headers)

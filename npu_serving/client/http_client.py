@@ -8,7 +8,7 @@ from urllib.parse import quote
 from npu_serving.client import replies, requests
 from npu_serving.client.base import AsyncContext, BaseClient, Endpoints
 from npu_serving.client.cluster import Cluster
-from npu_serving.client.requests import Feed, FetchNames, fed_tensors, fetch_names
+from npu_serving.client.requests import Feed, FetchNames, feed_tensors, fetch_names
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
@@ -73,7 +73,7 @@ class _HttpClient(BaseClient):
     ) -> Any:
         is_json = not (over_grpc or self._uses_protobuf)
         encode = requests.as_json if is_json else requests.as_protobuf
-        tensors, names = fed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
+        tensors, names = feed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
         body = encode(tensors, names, log_id)
         if over_grpc:
             call = self._call(Grpc, body, headers=self._grpc_headers())

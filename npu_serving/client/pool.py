@@ -12,7 +12,7 @@ from typing import Any
 
 from npu_serving.client.address import Address
 from npu_serving.client.transports.grpc import Grpc
-from npu_serving.client.transports.interface import Answer, ClientCall, ClientTransport, Trust
+from npu_serving.client.transports.interface import Answer, ClientCall, ClientTransport, TlsFiles
 from npu_serving.client.waiting import Waiter, seconds_until
 
 _MOST_IDLE = 100
@@ -24,19 +24,19 @@ _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class ClientConnection:
-    def __init__(self, sock: socket.socket, dialect: ClientTransport) -> None:
+    def __init__(self, sock: socket.socket, transport: ClientTransport) -> None:
         self._socket = sock
-        self._dialect = dialect
+        self._transport = transport
         self._unsent = memoryview(b"")
         self._can_send = True
 
     @property
     def is_reusable(self) -> bool:
-        return self._dialect.is_reusable and self._can_send and not self._unsent
+        return self._transport.is_reusable and self._can_send and not self._unsent
 
     async def exchange(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
         """Reads while it sends, since a server may refuse a request before it has all of it."""
-        self._dialect.begin(call, seconds_until(deadline))
+        self._transport.begin(call, seconds_until(deadline))
         while True:
             self._send_what_fits()
             await waiter.ready(self._socket, bool(self._unsent), seconds_until(deadline))
@@ -50,7 +50,7 @@ class ClientConnection:
 
     def _send_what_fits(self) -> None:
         while self._can_send:
-            self._unsent = self._unsent or memoryview(self._dialect.outgoing())
+            self._unsent = self._unsent or memoryview(self._transport.outgoing())
             if not self._unsent:
                 return
             try:
@@ -67,7 +67,7 @@ class ClientConnection:
             return None
         if not data:
             raise ConnectionResetError("the server closed the connection")
-        return self._dialect.receive(data)
+        return self._transport.receive(data)
 
 
 async def open_socket(
@@ -93,7 +93,7 @@ async def _open_one(
         await _connect(sock, target, min(deadline, time.monotonic() + _CONNECT_SECONDS), waiter)
         if tls:
             sock = tls.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
-            await _shake_hands(sock, deadline, waiter)
+            await _handshake(sock, deadline, waiter)
     except BaseException:
         sock.close()
         raise
@@ -109,7 +109,7 @@ async def _connect(sock: socket.socket, target: Any, deadline: float, waiter: Wa
         raise OSError(code, os.strerror(code))
 
 
-async def _shake_hands(sock: ssl.SSLSocket, deadline: float, waiter: Waiter) -> None:
+async def _handshake(sock: ssl.SSLSocket, deadline: float, waiter: Waiter) -> None:
     while True:
         try:
             return sock.do_handshake()
@@ -127,20 +127,20 @@ class Pool:
         self._idle: defaultdict[tuple[int, type[ClientTransport]], deque[ClientConnection]] = (
             defaultdict(deque)
         )
-        self._tls: dict[tuple[type[ClientTransport], Trust], ssl.SSLContext] = {}
+        self._tls: dict[tuple[type[ClientTransport], TlsFiles], ssl.SSLContext] = {}
 
     async def call(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
         """Raises OSError if the server cannot be reached, or goes away."""
         self.in_flight.add(ticket := object())
         try:
-            idle = self._idle[os.getpid(), call.dialect]
+            idle = self._idle[os.getpid(), call.transport]
             if connection := _take(idle):
                 try:
                     return await _exchange(connection, idle, call, deadline, waiter)
                 except (ConnectionError, ssl.SSLEOFError):
                     _close_all(idle)  # The server has probably restarted since they were opened.
             sock = await open_socket(self.address, self._tls_for(call), deadline, waiter)
-            connection = ClientConnection(sock, call.dialect(self.address))
+            connection = ClientConnection(sock, call.transport(self.address))
             return await _exchange(connection, idle, call, deadline, waiter)
         finally:
             self.in_flight.remove(ticket)
@@ -152,10 +152,10 @@ class Pool:
             _close_all(idle)
 
     def _tls_for(self, call: ClientCall) -> ssl.SSLContext | None:
-        kind = (call.dialect, call.trust)
+        kind = (call.transport, call.tls_files)
         if self.address.tls and kind not in self._tls:
-            context = call.trust.context()
-            if call.dialect is Grpc:
+            context = call.tls_files.context()
+            if call.transport is Grpc:
                 context.set_alpn_protocols(["h2"])
             self._tls[kind] = context
         return self._tls.get(kind)

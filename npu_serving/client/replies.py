@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from google.protobuf.message import DecodeError
 
-from npu_serving.client.transports.errors import garbled
+from npu_serving.client.transports.errors import malformed_reply
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER
 from npu_serving.core.tensors import Array, lod_key
@@ -88,4 +88,4 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (DecodeError, ServingError, ValueError, KeyError, AttributeError, TypeError) as error:
-        raise garbled("a Paddle Serving response", error) from None
+        raise malformed_reply("a Paddle Serving response", error) from None

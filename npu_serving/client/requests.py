@@ -19,14 +19,14 @@ Feed: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
 FetchNames: TypeAlias = str | Iterable[str] | None
 
 
-class Fed(NamedTuple):
+class FeedTensor(NamedTuple):
     name: str
     alias: str
     values: Array
     lod: list[int]
 
 
-def fed_tensors(config: Signature | None, feed: Feed | None, batch: bool) -> list[Fed]:
+def feed_tensors(config: Signature | None, feed: Feed | None, batch: bool) -> list[FeedTensor]:
     """In the config's order, which the stock server needs for a chain."""
     specs = {spec.public_name: spec for spec in config.inputs} if config else {}
     given = _by_name(feed, list(specs))
@@ -37,7 +37,7 @@ def fed_tensors(config: Signature | None, feed: Feed | None, batch: bool) -> lis
         raise invalid(f"missing input {missing}: the client config has {list(specs)}")
     if stray := set(given) - {*names, *map(lod_key, names)}:
         raise invalid(f"{quoted(min(stray))} is the lod of no input; the inputs are {names}")
-    return [_fed(alias, specs.get(alias), given, batch) for alias in specs or names]
+    return [_feed_tensor(alias, specs.get(alias), given, batch) for alias in specs or names]
 
 
 def fetch_names(config: Signature | None, fetch: FetchNames) -> list[str]:
@@ -71,14 +71,16 @@ def _by_name(feed: Any, names: list[str]) -> Mapping[str, Any]:
     raise invalid(f"expected feed to be a dict of inputs by name, but got {quoted(feed)}")
 
 
-def _fed(alias: str, spec: TensorSpec | None, given: Mapping[str, Any], batch: bool) -> Fed:
+def _feed_tensor(
+    alias: str, spec: TensorSpec | None, given: Mapping[str, Any], batch: bool
+) -> FeedTensor:
     value = given[alias]
     values = _typed(f"input {alias!r}", value, spec.dtype if spec else None)
     if spec and not spec.has_lod and isinstance(value, list | tuple | bytes):
         values = _in_declared_shape(values, spec, batch)
     lod = _typed(repr(lod_key(alias)), given.get(lod_key(alias), []), np.dtype(np.int32))
     values = np.atleast_1d(values) if batch else values[np.newaxis]
-    return Fed(spec.name if spec else alias, alias, values, lod.ravel().tolist())
+    return FeedTensor(spec.name if spec else alias, alias, values, lod.ravel().tolist())
 
 
 def _in_declared_shape(values: Array, spec: TensorSpec, batch: bool) -> Array:
@@ -139,40 +141,40 @@ def _as_numbers(values: Array, dtype: np.dtype[Any]) -> Array:
     return converted
 
 
-def as_protobuf(tensors: Sequence[Fed], fetch: Sequence[str], log_id: int) -> bytes:
+def as_protobuf(tensors: Sequence[FeedTensor], fetch: Sequence[str], log_id: int) -> bytes:
     request = PACKED["Request"](fetch_var_names=fetch, log_id=_checked(log_id))
-    for fed in tensors:
-        write_values(request.tensor.add(**_labels(fed)), _field(fed), fed.values)
+    for tensor in tensors:
+        write_values(request.tensor.add(**_labels(tensor)), _field(tensor), tensor.values)
     return bytes(request.SerializeToString())
 
 
-def as_json(tensors: Sequence[Fed], fetch: Sequence[str], log_id: int) -> bytes:
+def as_json(tensors: Sequence[FeedTensor], fetch: Sequence[str], log_id: int) -> bytes:
     items = [
-        {**_labels(fed), "shape": fed.values.shape, _field(fed): _json_values(fed)}
-        for fed in tensors
+        {**_labels(tensor), "shape": tensor.values.shape, _field(tensor): _json_values(tensor)}
+        for tensor in tensors
     ]
     request = {"tensor": items, "fetch_var_names": fetch, "log_id": _checked(log_id)}
     return orjson.dumps(request, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _labels(fed: Fed) -> dict[str, Any]:
-    number = NUMBER_OF_DTYPE[fed.values.dtype]
-    return {"name": fed.name, "alias_name": fed.alias, "elem_type": number, "lod": fed.lod}
+def _labels(tensor: FeedTensor) -> dict[str, Any]:
+    number = NUMBER_OF_DTYPE[tensor.values.dtype]
+    return {"name": tensor.name, "alias_name": tensor.alias, "elem_type": number, "lod": tensor.lod}
 
 
-def _field(fed: Fed) -> str:
-    return FIELD_OF_DTYPE.get(fed.values.dtype, RAW_FIELD)
+def _field(tensor: FeedTensor) -> str:
+    return FIELD_OF_DTYPE.get(tensor.values.dtype, RAW_FIELD)
 
 
-def _json_values(fed: Fed) -> Any:
-    if _field(fed) == "data":
+def _json_values(tensor: FeedTensor) -> Any:
+    if _field(tensor) == "data":
         try:
-            return [text.decode() for text in fed.values.flat]
+            return [text.decode() for text in tensor.values.flat]
         except UnicodeDecodeError:
             raise invalid(
-                f"input {fed.alias!r}: JSON carries only UTF-8 text; use set_http_proto(True)"
+                f"input {tensor.alias!r}: JSON carries only UTF-8 text; use set_http_proto(True)"
             ) from None
-    values = json_values(_field(fed), fed.values)
+    values = json_values(_field(tensor), tensor.values)
     if isinstance(values, np.ndarray) and not np.isfinite(values).all():
         return _with_named_non_finite(values)
     return values

@@ -130,9 +130,9 @@ def _of_numbers(name: str, pairs: Sequence[tuple[Array, Array]], ranks: bool) ->
 
 
 def _top_kept(wanted: Array, got: Array) -> float:
-    places = np.argpartition(wanted, -TOP_K)[..., -TOP_K:]
+    positions = np.argpartition(wanted, -TOP_K)[..., -TOP_K:]
     least = np.partition(got, -TOP_K)[..., -TOP_K, None]
-    return float((np.take_along_axis(got, places, -1) >= least).mean())
+    return float((np.take_along_axis(got, positions, -1) >= least).mean())
 
 
 def paired(wanted: Array, got: Array) -> tuple[Array, Array]:

@@ -13,12 +13,12 @@ _HALF_TOLERANCE = 1e-2
 _LEAST_SCALE = 1e-2
 _MASKED = -9000
 """Attention masks add -10,000 or less. As a scale, that would hide any error."""
-_NUDGE = 1e-6
+_PERTURBATION = 1e-6
 _CLEAR_CHANGE = 10
 """In tolerances."""
 
 
-def departure(
+def disagreement(
     expected: Array, actual: Array, share: float = TOLERANCE, are_boxes: bool = False
 ) -> str | None:
     """None if they agree. Boxes may come in any order, and each column has a scale of its own."""
@@ -53,12 +53,12 @@ def varies(results: Sequence[Array]) -> bool:
     return False
 
 
-def nudged(inputs: Tensors) -> Tensors:
+def perturbed(inputs: Tensors) -> Tensors:
     """The inputs with their last digits changed, to see how far rounding can move a result."""
     random, changed = np.random.default_rng(0), dict(inputs)
     for name, values in inputs.items():
         if values.dtype.kind == "f":
-            noise = random.uniform(-_NUDGE, _NUDGE, values.shape)
+            noise = random.uniform(-_PERTURBATION, _PERTURBATION, values.shape)
             changed[name] = np.asarray(values * (1 + noise), values.dtype)
     return changed
 

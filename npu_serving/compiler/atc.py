@@ -142,7 +142,7 @@ def _failure(finished: Finished, remarks: Sequence[str]) -> AtcError:
     )
 
 
-class Compiler:
+class AtcCompiler:
     """Runs `atc` for the cache entry that is being made in `folder`."""
 
     def __init__(

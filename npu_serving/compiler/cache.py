@@ -94,7 +94,7 @@ def note(cache_dir: Path, kind: str, key: Key, name: str, value: object) -> None
 
 def find(cache_dir: Path, kind: str, key: Key) -> Path | None:
     """The entry's folder, if it exists and is undamaged."""
-    folders = (shelf / _name(key) for shelf in _shelves(cache_dir, kind))
+    folders = (kind_dir / _name(key) for kind_dir in _kind_dirs(cache_dir, kind))
     return next(filter(_hold_if_whole, folders), None)
 
 
@@ -102,8 +102,8 @@ def entries(cache_dir: Path, kind: str) -> list[tuple[dict[str, Any], Path]]:
     """The key and folder of each entry, newest first. Only `find` checks an entry's files."""
     manifests = [
         (manifest, folder)
-        for shelf in _shelves(cache_dir, kind)
-        for folder in _listing(shelf)
+        for kind_dir in _kind_dirs(cache_dir, kind)
+        for folder in _listing(kind_dir)
         if not folder.name.endswith(_PARTIAL) and (manifest := _read_manifest(folder))
     ]
     manifests.sort(key=lambda pair: pair[0]["made"], reverse=True)
@@ -112,8 +112,8 @@ def entries(cache_dir: Path, kind: str) -> list[tuple[dict[str, Any], Path]]:
 
 def all_entries(cache_dir: Path) -> list[Path]:
     """The folders of every kind. It also removes what killed processes left half made."""
-    for shelf in {each.parent for each in cache_dir.glob(f"*/{ANY_NAME}{_PARTIAL}")}:
-        _sweep(shelf)
+    for kind_dir in {each.parent for each in cache_dir.glob(f"*/{ANY_NAME}{_PARTIAL}")}:
+        _sweep(kind_dir)
     return list(filter(_read_manifest, cache_dir.glob(f"*/{ANY_NAME}")))
 
 
@@ -177,10 +177,10 @@ def _name(key: Key) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _make_in(shelf: Path, key: Key, make: Callable[[Path], None]) -> Path:
-    folder, can_write = shelf / _name(key), False
+def _make_in(kind_dir: Path, key: Key, make: Callable[[Path], None]) -> Path:
+    folder, can_write = kind_dir / _name(key), False
     try:
-        for each in (shelf, shelf.with_name("locks")):
+        for each in (kind_dir, kind_dir.with_name("locks")):
             each.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=each).close()
         can_write = True
@@ -253,21 +253,21 @@ def _lock(folder: Path, timeout: float = -1) -> FileLock:
     return FileLock(locks / f"{folder.parent.name}-{folder.name}", timeout=timeout)
 
 
-def _sweep(shelf: Path) -> None:
+def _sweep(kind_dir: Path) -> None:
     """Remove what killed processes left half made. A living maker holds its lock."""
-    for partial in _listing(shelf):
+    for partial in _listing(kind_dir):
         if partial.name.endswith(_PARTIAL):
-            entry = shelf / partial.name.removesuffix(_PARTIAL)
+            entry = kind_dir / partial.name.removesuffix(_PARTIAL)
             with suppress(Timeout, OSError), _lock(entry, timeout=0):
                 shutil.rmtree(partial)
 
 
-def _listing(shelf: Path) -> list[Path]:
+def _listing(kind_dir: Path) -> list[Path]:
     try:
-        return list(shelf.iterdir())
+        return list(kind_dir.iterdir())
     except OSError:
         return []
 
 
-def _shelves(cache_dir: Path, kind: str) -> list[Path]:
+def _kind_dirs(cache_dir: Path, kind: str) -> list[Path]:
     return [root.absolute() / kind for root in (cache_dir, *temporary_caches.existing(cache_dir))]

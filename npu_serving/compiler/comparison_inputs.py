@@ -29,56 +29,56 @@ _LONG = {
 _LARGE, _OTHER_SCALES = 1000, (1e-3, 1, 30, 1e5)
 
 
-class Offer(Protocol):
+class TryInputs(Protocol):
     def __call__(self, inputs: Tensors, is_extreme: bool = False) -> bool:
         """Whether the inputs were taken. A conversion may refuse extreme ones that Paddle takes."""
 
 
-def offer_samples(signature: Signature, offer: Offer, rows: int, is_small: bool) -> None:
+def try_samples(signature: Signature, try_inputs: TryInputs, rows: int, is_small: bool) -> None:
     """`rows` is the most in a sample. A small model is quick to run, and so gets more samples."""
 
     def first_taken(series: Iterable[Tensors], is_extreme: bool = False) -> Tensors | None:
-        return next((each for each in series if offer(each, is_extreme)), None)
+        return next((each for each in series if try_inputs(each, is_extreme)), None)
 
-    drawing = _Drawing(signature)
-    usual = first_taken(_usual_inputs(signature, drawing))
+    sampler = _InputSampler(signature)
+    usual = first_taken(_usual_inputs(signature, sampler))
     if usual is None:
         return
     base = {spec.name: usual[spec.name].shape for spec in signature.inputs}
-    draw = drawing.series
+    series_of = sampler.series
     several = [_with_rows(signature, base, rows), base]
     free = [spec for spec in signature.inputs if not _has_fixed_meaning(spec, base)]
-    widest = _widest_ranges([spec for spec in free if spec.dtype.kind == "i"], usual, offer)
-    first_taken(draw(several, 3, _below(widest, 6)))
+    widest = _widest_ranges([spec for spec in free if spec.dtype.kind == "i"], usual, try_inputs)
+    first_taken(series_of(several, 3, _below(widest, 6)))
     if any(spec.dtype.kind == "f" for spec in free):
-        first_taken(draw([base], _LARGE, _below(widest, 100)), is_extreme=True)
+        first_taken(series_of([base], _LARGE, _below(widest, 100)), is_extreme=True)
     if open_axes := min(max(map(_open_axes, signature.inputs)), 3):
         short = (_with_rows(signature, _resized(signature, base, each), rows) for each in _SHORT)
-        first_taken(draw(short, 1, _below(widest, 6)), is_extreme=True)
+        first_taken(series_of(short, 1, _below(widest, 6)), is_extreme=True)
         long = (_resized(signature, base, each) for each in _LONG[open_axes])
-        first_taken(draw(long, 1, _below(widest, 50)))
+        first_taken(series_of(long, 1, _below(widest, 50)))
     for scale in _OTHER_SCALES if is_small else ():
         signed = {name: (-high, high) for name, (_, high) in widest.items() if high > 20_000}
         ranges = {**widest, **signed} if scale > 1 else _below(widest, 100)
-        first_taken(draw(several, scale, ranges, widest), is_extreme=True)
+        first_taken(series_of(several, scale, ranges, widest), is_extreme=True)
 
 
-def _usual_inputs(signature: Signature, drawing: "_Drawing") -> Iterator[Tensors]:
+def _usual_inputs(signature: Signature, sampler: "_InputSampler") -> Iterator[Tensors]:
     for shapes in likely_shapes(signature):
-        yield drawing.usual(shapes)
+        yield sampler.usual(shapes)
         yield (plain := sample_inputs(signature, shapes))
         # A model may divide by an integer input.
         yield {name: np.maximum(v, 1) if v.dtype.kind == "i" else v for name, v in plain.items()}
 
 
-def _widest_ranges(integers: Sequence[TensorSpec], usual: Tensors, offer: Offer) -> Ranges:
+def _widest_ranges(integers: Sequence[TensorSpec], usual: Tensors, try_inputs: TryInputs) -> Ranges:
     """Each integer input is given ever smaller values, until the model takes them."""
     random, ranges = np.random.default_rng(0), {}
     for spec in integers:
         for limit in _INTEGER_LIMITS:
             high = min(limit, np.iinfo(spec.dtype).max // 2)
             values = random.integers(high // 2, high, usual[spec.name].shape, spec.dtype)
-            if offer({**usual, spec.name: np.asarray(values)}, is_extreme=True):
+            if try_inputs({**usual, spec.name: np.asarray(values)}, is_extreme=True):
                 ranges[spec.name] = (0, int(np.max(values)) + 1)
                 break
     return ranges
@@ -114,7 +114,7 @@ def _resized(signature: Signature, shapes: Shapes, sizes: Sequence[int]) -> Shap
     return {spec.name: resized(spec) for spec in signature.inputs}
 
 
-class _Drawing:
+class _InputSampler:
     def __init__(self, signature: Signature) -> None:
         self._signature, self._random = signature, np.random.default_rng(1)
 
@@ -141,9 +141,9 @@ class _Drawing:
     ) -> Array:
         name, shape, random = spec.public_name.lower(), usual.shape, self._random
         if "mask" in name and len(shape) > 1:
-            places = np.indices(shape)[np.argmax(shape[1:]) + 1]
+            positions = np.indices(shape)[np.argmax(shape[1:]) + 1]
             lengths = random.integers(1, max(shape[1:]) + 1, shape[0])
-            return np.asarray(lengths > places.T).T
+            return np.asarray(lengths > positions.T).T
         if "scale_factor" in name and spec.dtype.kind == "f":
             return random.uniform(0.5, 2, shape)
         if spec.name in ranges:

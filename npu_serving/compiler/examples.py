@@ -22,7 +22,7 @@ _IMAGE_RANGES = ((0, 1), (-1, 1), (-2, 2.5))
 _TOKENS = re.compile(r"(^|_)(ids?|tokens?|words?)$")
 
 
-VERSION = 1
+REFERENCES_VERSION = 1
 _VERSION_KEY, _LABEL_KEY = "npu_serving_references", "label"
 
 
@@ -185,7 +185,7 @@ def write_references(file: BinaryIO, examples: Sequence[Example], label: str) ->
         for side, tensors in example._asdict().items()
         for name, values in tensors.items()
     }
-    arrays |= {_VERSION_KEY: VERSION, _LABEL_KEY: label}
+    arrays |= {_VERSION_KEY: REFERENCES_VERSION, _LABEL_KEY: label}
     np.savez_compressed(file, **arrays)
 
 
@@ -194,7 +194,7 @@ def read_references(path: Path) -> tuple[list[Example], str]:
     arrays = read_arrays(path)
     if _VERSION_KEY not in arrays:
         raise bad_setup(f"{path} holds no saved answers; make such a file with compare --save")
-    if arrays.pop(_VERSION_KEY) != VERSION:
+    if arrays.pop(_VERSION_KEY) != REFERENCES_VERSION:
         raise bad_setup(f"{path} is from a later release; upgrade npu-serving")
     label, found = str(arrays.pop(_LABEL_KEY)), dict[str, dict[str, Any]]()
     for key, values in arrays.items():

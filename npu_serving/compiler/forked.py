@@ -16,7 +16,7 @@ _SPARE_BYTES = 2 << 30
 _SPARE_SECONDS, _TIMES_THE_SLOWEST = 10, 20
 
 
-class Forked:
+class ForkedModel:
     """It starts again after a crash. Only a child that has no threads may use it."""
 
     def __init__(self, load: Callable[[], Run]) -> None:

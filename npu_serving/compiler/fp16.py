@@ -51,17 +51,15 @@ def round_to_half(graph: Any, floats: Collection[str], kept: Collection[str]) ->
         if node.name in kept or node.op_type == "Constant":
             nodes.append(node)
             continue
-        for place, name in enumerate(
-            node.input[: 1 if node.op_type in _ONLY_FIRST_INPUT else None]
-        ):
+        for slot, name in enumerate(node.input[: 1 if node.op_type in _ONLY_FIRST_INPUT else None]):
             if name in floats and name not in rounded:
                 round_trip(name, f"{name}/rounded")
-            node.input[place] = rounded.get(name, name)
+            node.input[slot] = rounded.get(name, name)
         nodes.append(node)
-        for place, name in enumerate(node.output):
+        for slot, name in enumerate(node.output):
             if name in floats:
-                node.output[place] = f"{name}/exact"
-                round_trip(node.output[place], name)
+                node.output[slot] = f"{name}/exact"
+                round_trip(node.output[slot], name)
     set_nodes(graph, nodes)
 
 
@@ -83,9 +81,9 @@ def shrink_variances(graph: Any) -> None:
         shrunk = np.minimum(variance, _LARGEST_VARIANCE)
         factor = np.sqrt((shrunk.astype(float) + epsilon) / (variance.astype(float) + epsilon))
         # Under new names, since another node may read the old ones.
-        for place, values in [(1, (scale * factor).astype(scale.dtype)), (4, shrunk)]:
-            node.input[place] = f"npu_serving_shrunk_{index}_{place}"
-            graph.initializer.append(numpy_helper.from_array(values, node.input[place]))
+        for slot, values in [(1, (scale * factor).astype(scale.dtype)), (4, shrunk)]:
+            node.input[slot] = f"npu_serving_shrunk_{index}_{slot}"
+            graph.initializer.append(numpy_helper.from_array(values, node.input[slot]))
 
 
 def shrink_masks(graph: Any) -> None:
@@ -97,13 +95,13 @@ def shrink_masks(graph: Any) -> None:
     if not any(node.op_type == "Softmax" for node in graph.node):
         return
     for index, node in enumerate(graph.node):
-        for place, name in enumerate(node.input if node.op_type == "Mul" else ()):
+        for slot, name in enumerate(node.input if node.op_type == "Mul" else ()):
             tensor = constants.get(name)
             if tensor is None or tensor.external_data or np.prod(tensor.dims) != 1:
                 continue
             value = numpy_helper.to_array(tensor)
             if value.dtype == np.float32 and value.item() <= -1e9:
-                node.input[place] = shrunk = f"npu_serving_shrunk_{index}_{place}"
+                node.input[slot] = shrunk = f"npu_serving_shrunk_{index}_{slot}"
                 graph.initializer.append(
                     numpy_helper.from_array(np.full_like(value, _MASKED), shrunk)
                 )

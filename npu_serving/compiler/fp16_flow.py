@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnx import ModelProto, NodeProto, TensorProto
 
-from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
+from npu_serving.compiler.proofs.shapes import SymbolicShapes, input_shapes
 from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
 
 _PASSING = """
@@ -23,7 +23,7 @@ class Fp16Flow:
 
     def __init__(self, model: ModelProto) -> None:
         self._feeds = input_shapes(model)
-        shapes = Shapes(model, self._feeds)
+        shapes = SymbolicShapes(model, self._feeds)
         self._tensors, self._outputs = shapes.tensors, {each.name for each in model.graph.output}
         self._steps = [step for step in shapes.steps if step.outputs[0].value is None]
         self._passing = set(_PASSING.split())

@@ -122,7 +122,7 @@ def _allows(own: int, size: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CompilePlan:
     kind: Literal["gears", "a shape range", "fixed shapes", "the given atc options"]
     runs: tuple[tuple[str, ...], ...]
     """The shape flags for each run of `atc`. Each run makes one file."""
@@ -137,7 +137,7 @@ def plans(
     operators: Collection[str],
     pads: bool,
     is_sized_by_data: bool = False,
-) -> list[Plan]:
+) -> list[CompilePlan]:
     """`pads` says that padding the open axes is proved harmless."""
     shapes = [*wanted.named, *(wanted.guessed if pads or not wanted.named else ())]
     options = _with_sensible_batch(options, shapes)
@@ -149,12 +149,12 @@ def plans(
         # Each gear is compiled on its own, so with several shapes the batch sizes are thinned.
         geared = _geared(_crossed(shapes, batch_sizes(options, 2 if len(shapes) == 1 else 4)))
     if is_open and not has_aipp and has_ranges(chip):
-        ranged = [Plan("a shape range", (_shape_flags(wanted.graph),))]
+        ranged = [CompilePlan("a shape range", (_shape_flags(wanted.graph),))]
     if shapes:
         # Each file holds its own copy of the weights.
         is_cheap = len(shapes) == 1 and not is_sized_by_data
         rows = batch_sizes(options, 8) if options.batch_gears or is_cheap else [1]
-        fixed = [Plan("fixed shapes", tuple(map(_shape_flags, _crossed(shapes, rows))))]
+        fixed = [CompilePlan("fixed shapes", tuple(map(_shape_flags, _crossed(shapes, rows))))]
     if wanted.unlisted_axes and not pads:
         # Few requests would match a guess exactly, or the sample size in a stock config.
         return [*ranged, *geared, *fixed]
@@ -184,7 +184,7 @@ def _crossed(shapes: Sequence[Shapes], rows: Sequence[int]) -> list[Shapes]:
     return list({spelled(gear): gear for gear in gears}.values())
 
 
-def _geared(gears: Sequence[Shapes]) -> list[Plan]:
+def _geared(gears: Sequence[Shapes]) -> list[CompilePlan]:
     if len(gears) < 2:
         return []
     if len(gears) > _MOST_GEARS:
@@ -207,7 +207,7 @@ def _geared(gears: Sequence[Shapes]) -> list[Plan]:
             "--input_format=ND",
             f"--dynamic_dims={listed}",
         )
-    return [Plan("gears", (flags,), len(gears))]
+    return [CompilePlan("gears", (flags,), len(gears))]
 
 
 def _shape_flags(shapes: Shapes) -> tuple[str, ...]:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import atc_options
-from npu_serving.compiler.atc import AtcError, Compiler, host_cpu_of, scratch_folder
+from npu_serving.compiler.atc import AtcCompiler, AtcError, host_cpu_of, scratch_folder
 from npu_serving.compiler.atc_options import Flags
-from npu_serving.compiler.gear_plans import Plan, WantedGears, plans, with_rows
+from npu_serving.compiler.gear_plans import CompilePlan, WantedGears, plans, with_rows
 from npu_serving.compiler.om_manifest import TAIL_FILE, Compiled, write_manifest
 from npu_serving.compiler.om_source import MODEL_FILE, AtcSource, SourceJob, prepare_source
 from npu_serving.compiler.to_onnx import to_onnx
@@ -24,7 +24,7 @@ from npu_serving.core.text import read_text
 
 log = logging.getLogger(__name__)
 
-_GIVEN = Plan("the given atc options", ((),))
+_GIVEN = CompilePlan("the given atc options", ((),))
 _MOST_REFUSED_NODES = 3
 
 
@@ -47,7 +47,7 @@ def compile_into(folder: Path, job: CompileJob) -> None:
     path, kept = to_onnx(spec).path.absolute(), spec.options.keep_fp32
     refusals: dict[str, AtcError] = {}
     with scratch_folder(folder) as scratch:
-        compiler = Compiler(job.toolkit, job.card, spec.options.cache_dir, folder, scratch)
+        compiler = AtcCompiler(job.toolkit, job.card, spec.options.cache_dir, folder, scratch)
         while True:
             reasons = {name: f"is refused ({error})" for name, error in refusals.items()}
             try:
@@ -79,7 +79,7 @@ def _blamed_node(error: AtcError, source: AtcSource) -> str | None:
     return next((source.origins[name] for name in names if name in source.origins), None)
 
 
-def _compile(job: CompileJob, source: AtcSource, compiler: Compiler, scratch: Path) -> Compiled:
+def _compile(job: CompileJob, source: AtcSource, compiler: AtcCompiler, scratch: Path) -> Compiled:
     spec, flags = job.spec, dict(job.flags)
     if source.kept:
         own = read_text(Path(path)).splitlines() if (path := flags.get("keep_dtype")) else []
@@ -134,9 +134,9 @@ def _first_gear(source: AtcSource) -> Shapes:
     return {name: shapes[plain] for name, plain in source.inputs.items()}
 
 
-def _plans(job: CompileJob, source: AtcSource) -> list[Plan]:
+def _plans(job: CompileJob, source: AtcSource) -> list[CompilePlan]:
     if not source.outputs:
-        return [Plan("fixed shapes", ())]
+        return [CompilePlan("fixed shapes", ())]
     if atc_options.SHAPE_FLAGS.intersection(job.flags):
         return [_GIVEN]
     aipp = job.flags.get(atc_options.AIPP_FLAG)
@@ -152,7 +152,9 @@ def _plans(job: CompileJob, source: AtcSource) -> list[Plan]:
 CompileOne = Callable[[Sequence[str], str], Path]
 
 
-def _first_success(choices: list[Plan], compile_one: CompileOne) -> tuple[Plan, list[Path]]:
+def _first_success(
+    choices: list[CompilePlan], compile_one: CompileOne
+) -> tuple[CompilePlan, list[Path]]:
     for plan in choices:
         try:
             return plan, _carry_out(plan, compile_one)
@@ -165,7 +167,7 @@ def _first_success(choices: list[Plan], compile_one: CompileOne) -> tuple[Plan, 
     )
 
 
-def _carry_out(plan: Plan, compile_one: CompileOne) -> list[Path]:
+def _carry_out(plan: CompilePlan, compile_one: CompileOne) -> list[Path]:
     """The first file must compile. A later one may not, as where a graph has its batch built in."""
     made: list[Path] = []
     for number, shape_flags in enumerate(plan.runs, start=1):

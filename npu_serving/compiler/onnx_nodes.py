@@ -215,9 +215,9 @@ def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
 
 def sort_nodes(graph: GraphProto) -> None:
     """Puts each node after those whose outputs it reads."""
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
     needs = {
-        index: [makers[name] for name in inputs_of(node) if name in makers]
+        index: [producers[name] for name in inputs_of(node) if name in producers]
         for index, node in enumerate(graph.node)
     }
     set_nodes(graph, [graph.node[index] for index in TopologicalSorter(needs).static_order()])

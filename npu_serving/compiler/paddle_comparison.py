@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from npu_serving.compiler import agreement, converters
-from npu_serving.compiler.comparison_inputs import offer_samples
+from npu_serving.compiler.comparison_inputs import try_samples
 from npu_serving.compiler.examples import own_inputs
-from npu_serving.compiler.forked import Forked
+from npu_serving.compiler.forked import ForkedModel
 from npu_serving.compiler.onnx_session import Run
 from npu_serving.compiler.paddle_predictor import Predictor, import_paddle
-from npu_serving.compiler.segment_comparison import Differs, SegmentComparison
+from npu_serving.compiler.segment_comparison import ConversionDiffers, SegmentComparison
 from npu_serving.compiler.verdicts import Verdict
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError, one_line
@@ -56,7 +56,7 @@ class PaddleComparison:
         try:
             with np.errstate(all="ignore"):
                 return self._judge()
-        except Differs as difference:
+        except ConversionDiffers as difference:
             return Verdict("wrong", str(difference))
         except ServingError as error:
             if error.cause is Cause.CRASH:
@@ -64,8 +64,8 @@ class PaddleComparison:
             return Verdict("unchecked", error.message)
 
     def _judge(self) -> Verdict:
-        self._onnx = Forked(lambda: self._converted)
-        self._paddle = Forked(lambda: _in_paddle(self._spec))
+        self._onnx = ForkedModel(lambda: self._converted)
+        self._paddle = ForkedModel(lambda: _in_paddle(self._spec))
         with closing(self._onnx), closing(self._paddle):
             self._run_samples()
             differing = [each for each in self._samples if each.difference]
@@ -92,12 +92,12 @@ class PaddleComparison:
 
     def _run_samples(self) -> None:
         for inputs in own_inputs(self._spec):
-            self._offer(inputs)
+            self._try_inputs(inputs)
         is_small = sum(path.stat().st_size for path in self._spec.files.weights) < _SMALL_BYTES
         rows = 1 if self._takes_one_row else 3 if is_small else 2
-        offer_samples(self._signature, self._offer, rows, is_small)
+        try_samples(self._signature, self._try_inputs, rows, is_small)
 
-    def _offer(self, inputs: Tensors, is_extreme: bool = False) -> bool:
+    def _try_inputs(self, inputs: Tensors, is_extreme: bool = False) -> bool:
         # ONNX Runtime goes first. It checks lengths and indices that would corrupt Paddle's memory.
         actual = _attempt(self._onnx, inputs, is_extreme)
         if is_extreme and isinstance(actual, ServingError):
@@ -106,14 +106,16 @@ class PaddleComparison:
             self._refusal = self._refusal or one_line(expected, 200)
             return False
         if isinstance(actual, ServingError):
-            raise Differs(f"it fails on inputs that Paddle takes: {one_line(actual, 300)}")
+            raise ConversionDiffers(
+                f"it fails on inputs that Paddle takes: {one_line(actual, 300)}"
+            )
         self._samples.append(_Sample(inputs, expected, actual, self._difference(expected, actual)))
         return True
 
     def _difference(self, expected: Tensors, actual: Tensors) -> str | None:
         for tensor in self._signature.outputs:
             wanted, got = expected[tensor.name], actual[tensor.name]
-            if how := agreement.departure(wanted, got, are_boxes=self._is_detector):
+            if how := agreement.disagreement(wanted, got, are_boxes=self._is_detector):
                 return f"output {tensor.public_name!r} {how}"
         return None
 
@@ -135,14 +137,14 @@ class PaddleComparison:
     def _judge_segments(
         self, segments: SegmentComparison, differing: list[_Sample], constant: list[str]
     ) -> Verdict:
-        constant = list(filter(segments.may_fire, constant))
+        constant = list(filter(segments.may_vary, constant))
         others = [each for each in self._samples if not each.difference] if constant else []
         if not differing and not constant:
             return Verdict("passed")
         segments.load(_in_paddle, self._convert_alike)
         for sample in [*differing, *others[:_SAMPLES_FOR_EVIDENCE][::-1]]:
             feed = segments.compare(sample.inputs)
-        if operators := segments.fire(feed, constant):
+        if operators := segments.force_to_vary(feed, constant):
             return Verdict(
                 "unchecked", f"no input made the result of its operators {operators} vary"
             )
@@ -156,12 +158,12 @@ def _has_same_scores(sample: _Sample) -> bool:
         return np.sort(values[:, 1]) if values.ndim == 2 and values.shape[1] == 6 else values
 
     return not any(
-        agreement.departure(scores(sample.expected[name]), scores(values))
+        agreement.disagreement(scores(sample.expected[name]), scores(values))
         for name, values in sample.actual.items()
     )
 
 
-def _attempt(side: Forked, inputs: Tensors, is_extreme: bool) -> Tensors | ServingError:
+def _attempt(side: ForkedModel, inputs: Tensors, is_extreme: bool) -> Tensors | ServingError:
     try:
         return side.run(inputs, is_risky=is_extreme)
     except ServingError as error:

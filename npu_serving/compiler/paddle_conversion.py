@@ -47,29 +47,29 @@ def convert(spec: ModelSpec, extension: Path, scratch: Path, mends: bool = True)
     nodes = read_nodes(spec.files.format, graph) if mends else []
     if fault := known_fault(nodes):
         raise Unconvertible(f"does not convert to ONNX: {fault}")
-    cuts = {_place_of(node): cut for node in nodes if (cut := _cut_for(node))}
+    cuts = {_index_of(node): cut for node in nodes if (cut := _cut_for(node))}
     if cuts:
         cut_program(spec.files.format, graph, cuts)
     model = _export(spec, extension, graph, weights)
     fetched = [name for cut in cuts.values() for name in cut.fetched.values()]
     _name_outputs(model, [*(tensor.name for tensor in spec.signature.outputs), *fetched])
     if cuts:
-        _put_back(model, [(node, cuts[node.place]) for node in nodes if node.place in cuts])
+        _put_back(model, [(node, cuts[node.index]) for node in nodes if node.index in cuts])
     return model
 
 
-def _place_of(node: OperatorNode) -> int:
-    if node.place is None:
+def _index_of(node: OperatorNode) -> int:
+    if node.index is None:
         raise Unconvertible(
             f"does not convert to ONNX: its {node.kind} is inside a branch or a loop, where the "
             "converter's form of it cannot be corrected"
         )
-    return node.place
+    return node.index
 
 
 def _cut_for(node: OperatorNode) -> ProgramCut | None:
     """A first draft of our nodes shows whether they are needed, and which operands they read."""
-    draft, prefix = NodeBuilder("", _FIRST_OPSET_TRIED), f"{_CUT_PREFIX}{node.place}"
+    draft, prefix = NodeBuilder("", _FIRST_OPSET_TRIED), f"{_CUT_PREFIX}{node.index}"
     try:
         if not (results := own_nodes(node, draft)):
             return None
@@ -87,7 +87,7 @@ def _cut_for(node: OperatorNode) -> ProgramCut | None:
 def _put_back(model: onnx.ModelProto, cuts: Sequence[tuple[OperatorNode, ProgramCut]]) -> None:
     graph = model.graph
     for node, cut in cuts:
-        builder = NodeBuilder(f"{_CUT_PREFIX}{node.place}/{node.kind}", opset_of(model))
+        builder = NodeBuilder(f"{_CUT_PREFIX}{node.index}/{node.kind}", opset_of(model))
         inputs: Slots = {
             slot: tuple(replace(each, name=cut.fetched.get(each.name, "")) for each in variables)
             for slot, variables in node.inputs.items()

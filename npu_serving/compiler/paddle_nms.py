@@ -38,14 +38,14 @@ def nms(node: OperatorNode, graph: NodeBuilder) -> list[str]:
         own_scores = _without_background(graph, settings, own_scores)
         # Few boxes have any score above the threshold, and the rest need not be sorted.
         best = graph.op("ReduceMax", own_scores, axes=[0], keepdims=0)
-        likely = _places(graph, graph.op("Greater", best, settings["score_threshold"]))
+        likely = _positions(graph, graph.op("Greater", best, settings["score_threshold"]))
         own_boxes = graph.op("Gather", own_boxes, likely)
         own_scores = graph.op("Gather", own_scores, likely, axis=1)
-        classes, places, values = select(graph, settings, own_boxes, own_scores)
+        classes, positions, values = select(graph, settings, own_boxes, own_scores)
         columns = [_column(graph, each) for each in (graph.op("Cast", classes, to=_FLOAT), values)]
-        rows = graph.op("Concat", *columns, graph.op("Gather", own_boxes, places), axis=1)
+        rows = graph.op("Concat", *columns, graph.op("Gather", own_boxes, positions), axis=1)
         first = graph.op("Mul", image, graph.size(boxes, 1))
-        indices = _column(graph, graph.op("Add", first, graph.op("Gather", likely, places)))
+        indices = _column(graph, graph.op("Add", first, graph.op("Gather", likely, positions)))
         return [rows, *(graph.op("Cast", n, to=_INT32) for n in (indices, graph.size(rows, 0)))]
 
     empty = [np.zeros((0, 6), np.float32), np.zeros((0, 1), np.int32), np.zeros(0, np.int32)]
@@ -63,9 +63,9 @@ def _without_background(graph: NodeBuilder, settings: Settings, scores: str) -> 
 def _greedy(graph: NodeBuilder, settings: Settings, boxes: str, scores: str) -> list[str]:
     """Results come class by class."""
     if settings["nms_top_k"] >= 0:
-        values, places = _highest(graph, scores, settings["nms_top_k"])
+        values, positions = _highest(graph, scores, settings["nms_top_k"])
         nothing = graph.op("Expand", -np.inf, graph.op("Shape", scores))
-        scores = graph.op("ScatterElements", nothing, places, values, axis=1)
+        scores = graph.op("ScatterElements", nothing, positions, values, axis=1)
     low, high = graph.many("Split", 2, boxes, split=[2, 2], axis=1)
     # ONNX would turn a box round where its corners are swapped. To Paddle it is empty.
     high = graph.op("Where", graph.op("Less", high, low), low, _end(graph, settings, high))
@@ -75,30 +75,32 @@ def _greedy(graph: NodeBuilder, settings: Settings, boxes: str, scores: str) -> 
         *(graph.op("Unsqueeze", each, axes=[0]) for each in (corners, scores)),
         *([_NO_LIMIT], [settings["nms_threshold"]], [settings["score_threshold"]]),
     )
-    classes, places = (graph.op("Gather", found, column, axis=1) for column in (1, 2))
-    flat = graph.op("Add", graph.op("Mul", classes, graph.size(scores, 1)), places)
+    classes, positions = (graph.op("Gather", found, column, axis=1) for column in (1, 2))
+    flat = graph.op("Add", graph.op("Mul", classes, graph.size(scores, 1)), positions)
     values = graph.op("Gather", graph.op("Reshape", scores, [-1]), flat)
     _, kept = _highest(graph, values, settings["keep_top_k"])
     in_order, _ = graph.many("TopK", 2, kept, graph.size(kept, 0), largest=0)
-    return [graph.op("Gather", each, in_order) for each in (classes, places, values)]
+    return [graph.op("Gather", each, in_order) for each in (classes, positions, values)]
 
 
 def _matrix(graph: NodeBuilder, settings: Settings, boxes: str, scores: str) -> list[str]:
     """Each score falls by its box's overlap with better boxes. Results come best first."""
     passes = graph.op("Greater", scores, settings["score_threshold"])
     counts = graph.op("ReduceSum", graph.op("Cast", passes, to=_INT64), axes=[1], keepdims=0)
-    present = _places(graph, graph.op("Greater", counts, 0))
+    present = _positions(graph, graph.op("Greater", counts, 0))
 
     def one_class(graph: NodeBuilder, number: str) -> list[str]:
         label = graph.op("Gather", present, number)
-        places = _places(graph, graph.op("Gather", passes, label))
-        own = graph.op("Gather", graph.op("Gather", scores, label), places)
+        positions = _positions(graph, graph.op("Gather", passes, label))
+        own = graph.op("Gather", graph.op("Gather", scores, label), positions)
         values, order = _highest(graph, own, settings["nms_top_k"])
-        places = graph.op("Gather", places, order)
-        values = graph.op("Mul", values, _decay(graph, settings, graph.op("Gather", boxes, places)))
-        kept = _places(graph, graph.op("Greater", values, settings["post_threshold"]))
+        positions = graph.op("Gather", positions, order)
+        values = graph.op(
+            "Mul", values, _decay(graph, settings, graph.op("Gather", boxes, positions))
+        )
+        kept = _positions(graph, graph.op("Greater", values, settings["post_threshold"]))
         labels = graph.op("Expand", label, graph.size(kept, 0))
-        return [labels, *(graph.op("Gather", each, kept) for each in (places, values))]
+        return [labels, *(graph.op("Gather", each, kept) for each in (positions, values))]
 
     empty = [np.zeros(0, kind) for kind in (np.int64, np.int64, np.float32)]
     found = _joined(graph, graph.size(present, 0), one_class, empty)
@@ -153,7 +155,7 @@ def _highest(graph: NodeBuilder, values: str, most: int) -> list[str]:
     return graph.many("TopK", 2, values, count)
 
 
-def _places(graph: NodeBuilder, flags: str) -> str:
+def _positions(graph: NodeBuilder, flags: str) -> str:
     return graph.op("Squeeze", graph.op("NonZero", flags), axes=[0])
 
 

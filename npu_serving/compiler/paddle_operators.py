@@ -18,7 +18,7 @@ from onnx import GraphProto, TensorProto, helper
 from npu_serving.compiler.onnx_nodes import NodeBuilder
 from npu_serving.compiler.paddle_nms import nms
 from npu_serving.compiler.preparation.deformable import rewrite_deformable_convolution
-from npu_serving.compiler.preparation.facts import Facts
+from npu_serving.compiler.preparation.facts import GraphFacts
 from npu_serving.core.tensors import OPEN, Array
 from npu_serving.formats.program import OperatorNode, Variable
 
@@ -126,8 +126,8 @@ def _scale(node: OperatorNode, graph: NodeBuilder) -> list[str]:
         return []
     steps: list[tuple[str, str | Array]] = [("Add", _like(x, bias))] if bias else []
     if factor != 1 or node.inputs.get("ScaleTensor"):
-        place = 0 if node.attributes.get("bias_after_scale", True) else 1
-        steps.insert(place, ("Mul", _scalar(node, graph, "scale", "ScaleTensor", 1)))
+        index = 0 if node.attributes.get("bias_after_scale", True) else 1
+        steps.insert(index, ("Mul", _scalar(node, graph, "scale", "ScaleTensor", 1)))
     return [reduce(lambda value, step: graph.op(step[0], value, step[1]), steps, x.name)]
 
 
@@ -247,8 +247,8 @@ def _roll(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     values = x.name
     for axis, by in moves:
         size = graph.op("Squeeze", graph.size(x.name, axis))
-        places = graph.op("Mod", graph.op("Sub", graph.op("Range", 0, size, 1), by), size)
-        values = graph.op("Gather", values, places, axis=axis)
+        positions = graph.op("Mod", graph.op("Sub", graph.op("Range", 0, size, 1), by), size)
+        values = graph.op("Gather", values, positions, axis=axis)
     return [values]
 
 
@@ -277,10 +277,10 @@ def _adaptive_average(node: OperatorNode, graph: NodeBuilder) -> list[str]:
     values, rank = x.name, len(x.shape)
     for axis, new in enumerate(node.setting("ksize", 1) or node.attributes["kernel_size"], start=2):
         old = op("Gather", op("Shape", x.name), axis) if x.shape[axis] == OPEN else x.shape[axis]
-        places = op("Unsqueeze", op("Range", 0, old, 1), axes=[1])
+        positions = op("Unsqueeze", op("Range", 0, old, 1), axes=[1])
         starts = op("Div", op("Mul", np.arange(new), old), new)
         ends = op("Div", op("Add", op("Mul", np.arange(1, new + 1), old), new - 1), new)
-        inside = op("And", op("GreaterOrEqual", places, starts), op("Less", places, ends))
+        inside = op("And", op("GreaterOrEqual", positions, starts), op("Less", positions, ends))
         weights = op("Div", _cast(graph, inside, x), _cast(graph, op("Sub", ends, starts), x))
         # The next axis goes last. After the last turn, all are in their places again.
         values = op("MatMul", op("Transpose", values, perm=[0, 1, *range(3, rank), 2]), weights)
@@ -303,7 +303,7 @@ def _deformable_convolution(node: OperatorNode, graph: NodeBuilder) -> list[str]
         offset_group=settings["deformable_groups"],
     )
     inputs = [helper.make_tensor_value_info(v.name, TensorProto.FLOAT, v.shape) for v in operands]
-    facts = Facts(helper.make_model(GraphProto(input=inputs)))
+    facts = GraphFacts(helper.make_model(GraphProto(input=inputs)))
     return rewrite_deformable_convolution(standard, facts, graph)
 
 

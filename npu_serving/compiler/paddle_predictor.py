@@ -46,7 +46,7 @@ class Predictor:
             self._outputs = [(t, handle_out(t.name)) for t in spec.signature.outputs]
         except Exception as error:
             raise ServingError(
-                Cause.UNSUPPORTED, f"Paddle cannot load model {spec.name!r}: {_gist(error)}"
+                Cause.UNSUPPORTED, f"Paddle cannot load model {spec.name!r}: {_summary_of(error)}"
             ) from None
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -59,7 +59,7 @@ class Predictor:
             return {t.name: handle.copy_to_cpu() for t, handle in self._outputs} | self._offsets()
         except Exception as error:
             raise ServingError(
-                Cause.ENGINE, f"model {self._name!r} failed in Paddle: {_gist(error)}"
+                Cause.ENGINE, f"model {self._name!r} failed in Paddle: {_summary_of(error)}"
             ) from None
 
     def release_memory(self) -> None:
@@ -155,7 +155,7 @@ def _feed(handle: Any, values: Array, offsets: Array | None) -> None:
     handle.set_lod([] if offsets is None else lod_levels(offsets))
 
 
-def _gist(error: Exception) -> str:
+def _summary_of(error: Exception) -> str:
     """Paddle's summary, without the stack of the code that once built the model."""
     text = str(error)
     summary = re.search(

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from npu_serving.compiler import agreement
-from npu_serving.compiler.forked import Forked
+from npu_serving.compiler.forked import ForkedModel
 from npu_serving.compiler.onnx_session import Run
 from npu_serving.core.errors import ServingError, one_line
 from npu_serving.core.spec import ModelFiles, ModelSpec
@@ -37,15 +37,15 @@ _CURVES = re.compile(
     r"|(layer|instance|group|p)_norm|grid_sampler?"
 )
 _SIZED_BY_DATA = re.compile(r".*nms\d?|where_index|nonzero|unique|masked_select")
-_PLUMBING = {"feed", "data", "fetch", "assign", "full", "full_int_array", "fill_constant"}
+_TRIVIAL_OPERATORS = {"feed", "data", "fetch", "assign", "full", "full_int_array", "fill_constant"}
 _PREFIX = "npu_serving_segment_"
 
 
 _TOLERANCE = agreement.TOLERANCE / 10
 """Rounding has little chance to add up within one segment."""
-_TIMES_THE_NUDGE = 10
-_FIRED_VALUES, _FIRED_SCALES = 64, (1, 10, 1e3, 1e6)
-_ALWAYS_FIRED = 2
+_TIMES_THE_PERTURBATION = 10
+_FORCED_VALUES, _FORCED_SCALES = 64, (1, 10, 1e3, 1e6)
+_ALWAYS_FORCED = 2
 """The larger scales are unlike real values, so they are tried only until a result varies."""
 _VALUES_KEPT = 100_000
 _LARGEST_LOGIT = 30
@@ -63,7 +63,7 @@ class Segment:
         return Segment(self.kinds | other.kinds, self.cuts | other.cuts)
 
     def __str__(self) -> str:
-        return one_line(", ".join(sorted(self.kinds - _PLUMBING)), 200)
+        return one_line(", ".join(sorted(self.kinds - _TRIVIAL_OPERATORS)), 200)
 
     @property
     def decides(self) -> bool:
@@ -74,7 +74,7 @@ class Segment:
         return any(map(_SIZED_BY_DATA.fullmatch, self.kinds))
 
 
-class Division:
+class Segmentation:
     """A cut tensor is fetched under its name, and its reader is fed `fed_name` of that."""
 
     def __init__(self, nodes: Sequence[OperatorNode]) -> None:
@@ -86,10 +86,10 @@ class Division:
         self.boxes: set[str] = set()
         self._leading = defaultdict[str, Segment](Segment)
         for node in nodes:
-            if node.place is not None:
-                self._add(node, node.place)
+            if node.index is not None:
+                self._add(node, node.index)
 
-    def _add(self, node: OperatorNode, place: int) -> None:
+    def _add(self, node: OperatorNode, index: int) -> None:
         segment, fetched = Segment(frozenset({node.kind})), dict[str, str]()
         for each in node.all_inputs:
             before = self._leading[each.name]
@@ -97,7 +97,7 @@ class Division:
             if not _is_worth_cutting(node, each) or before.is_sized_by_data:
                 segment |= before
                 continue
-            name = fetched.setdefault(each.name, f"{_PREFIX}{place}_{len(fetched)}")
+            name = fetched.setdefault(each.name, f"{_PREFIX}{index}_{len(fetched)}")
             self.segments[name] = before
             segment |= Segment(cuts=frozenset({name}))
             if node.kind in NMS_KINDS and each in node.operands("BBoxes", 0):
@@ -105,7 +105,7 @@ class Division:
             elif _ORDERS.fullmatch(node.kind):
                 self.ordered.add(name)
         if fetched:
-            self.cuts[place] = ProgramCut(
+            self.cuts[index] = ProgramCut(
                 fetched, {own: fed_name(name) for own, name in fetched.items()}
             )
         if node.kind == "fetch" and node.x.is_data:
@@ -126,7 +126,7 @@ def _is_worth_cutting(node: OperatorNode, operand: Variable) -> bool:
     return operand.is_float and bool(_DECIDES.fullmatch(node.kind) or _CURVES.fullmatch(node.kind))
 
 
-class Differs(Exception):
+class ConversionDiffers(Exception):
     """The conversion is wrong, and the message says how."""
 
 
@@ -137,65 +137,65 @@ class SegmentComparison(ExitStack):
         super().__init__()
         self._spec, self._scratch = spec, scratch
         self._nodes = read_nodes(spec.files.format, self._staged().graph)
-        self._division = Division(self._nodes)
-        self._segments = self._division.segments
+        self._segmentation = Segmentation(self._nodes)
+        self._segments = self._segmentation.segments
         self._seen = defaultdict[str, list[Array]](list)
 
-    def may_fire(self, name: str) -> bool:
+    def may_vary(self, name: str) -> bool:
         """Whether that tensor may be constant only because no sample has made it vary."""
         return name in self._segments and bool(self._segments[name].cuts)
 
     def load(self, paddle: Callable[[ModelSpec], Run], onnx: Callable[[ModelSpec], Run]) -> None:
-        cuts = self._division.cuts
-        whole = self._with_cuts({place: replace(cut, fed={}) for place, cut in cuts.items()})
+        cuts = self._segmentation.cuts
+        whole = self._with_cuts({index: replace(cut, fed={}) for index, cut in cuts.items()})
         apart = self._with_cuts(cuts)
-        self._onnx = self.enter_context(closing(Forked(lambda: onnx(apart))))
-        self._paddle = self.enter_context(closing(Forked(lambda: paddle(apart))))
-        self._whole = self.enter_context(closing(Forked(lambda: paddle(whole))))
+        self._onnx = self.enter_context(closing(ForkedModel(lambda: onnx(apart))))
+        self._paddle = self.enter_context(closing(ForkedModel(lambda: paddle(apart))))
+        self._whole = self.enter_context(closing(ForkedModel(lambda: paddle(whole))))
 
     def compare(self, inputs: Tensors) -> Tensors:
         """Returns the inputs, with Paddle's values at the cuts."""
         inner = self._whole.run(inputs)
-        names = [name for cut in self._division.cuts.values() for name in cut.fetched.values()]
+        names = [name for cut in self._segmentation.cuts.values() for name in cut.fetched.values()]
         feed = {**inputs, **{fed_name(name): inner[name] for name in names}}
         self._compare(feed, self._segments)
         return feed
 
-    def fire(self, feed: Tensors, outputs: Sequence[str]) -> Segment | None:
+    def force_to_vary(self, feed: Tensors, outputs: Sequence[str]) -> Segment | None:
         """Tries the constant segments before each output. Returns one whose output stays so."""
         random, waiting = np.random.default_rng(0), list(outputs)
         for name in waiting:
             cuts = sorted(self._segments[name].cuts)
             waiting += [
                 cut
-                for cut in filter(self.may_fire, cuts)
+                for cut in filter(self.may_vary, cuts)
                 if cut not in waiting and not self._varies(cut)
             ]
-            changed = [fed_name(cut) for cut in cuts if cut not in self._division.boxes]
-            for turn, values in enumerate(self._firing_values(random)):
-                if turn >= _ALWAYS_FIRED and self._varies(name):
+            changed = [fed_name(cut) for cut in cuts if cut not in self._segmentation.boxes]
+            for turn, values in enumerate(self._forcing_values(random)):
+                if turn >= _ALWAYS_FORCED and self._varies(name):
                     break
-                fired = {each: _sprinkled(feed[each], values, random) for each in changed}
+                forced = {each: _with_some_replaced(feed[each], values, random) for each in changed}
                 with suppress(ServingError):
-                    self._compare({**feed, **fired}, [name])
+                    self._compare({**feed, **forced}, [name])
         return next((self._segments[name] for name in outputs if not self._varies(name)), None)
 
     def _varies(self, name: str) -> bool:
         return agreement.varies(self._seen[name])
 
-    def _firing_values(self, random: np.random.Generator) -> Iterator[Array]:
+    def _forcing_values(self, random: np.random.Generator) -> Iterator[Array]:
         """Ever larger ones, and then the program's own numbers, for a test of equality."""
-        for scale in _FIRED_SCALES:
-            yield random.uniform(-scale, scale, _FIRED_VALUES)
+        for scale in _FORCED_SCALES:
+            yield random.uniform(-scale, scale, _FORCED_VALUES)
         constants = (node for node in self._nodes if node.kind in ("full", "fill_constant"))
         numbers = np.unique([0, *(node.attributes.get("value", 0) for node in constants)])
-        for _ in range(min(len(numbers), _FIRED_VALUES)):
+        for _ in range(min(len(numbers), _FORCED_VALUES)):
             yield (numbers := np.roll(numbers, 1))
 
     def _compare(self, feed: Tensors, names: Iterable[str]) -> None:
-        ordered = map(fed_name, self._division.ordered)
-        feed = {**feed, **{name: _untied(feed[name]) for name in ordered}}
-        feed |= {name: _with_area(feed[name]) for name in map(fed_name, self._division.boxes)}
+        ordered = map(fed_name, self._segmentation.ordered)
+        feed = {**feed, **{name: _without_ties(feed[name]) for name in ordered}}
+        feed |= {name: _with_area(feed[name]) for name in map(fed_name, self._segmentation.boxes)}
         yolo = (each for each in self._segments.values() if "yolo_box" in each.kinds)
         for head in (fed_name(cut) for each in yolo for cut in each.cuts):
             if feed[head].ndim == 4:
@@ -203,19 +203,19 @@ class SegmentComparison(ExitStack):
         expected, actual = self._paddle.run(feed), self._onnx.run(feed)
         for name in names:
             segment, wanted, got = self._segments[name], expected[name], actual[name]
-            how = agreement.departure(wanted, got, _TOLERANCE, bool(segment.kinds & NMS_KINDS))
+            how = agreement.disagreement(wanted, got, _TOLERANCE, bool(segment.kinds & NMS_KINDS))
             if how and (segment.decides or not self._is_rounding(feed, name, wanted, got)):
-                raise Differs(f"the result of its operators {segment} {how}")
+                raise ConversionDiffers(f"the result of its operators {segment} {how}")
             self._seen[name].append(wanted.ravel()[:_VALUES_KEPT].copy())
 
     def _is_rounding(self, feed: Tensors, name: str, expected: Array, actual: Array) -> bool:
         """Whether Paddle's own result moves as far when the last digit of its inputs changes."""
         if expected.dtype.kind != "f" or expected.shape != actual.shape:
             return False
-        moved = self._paddle.run(agreement.nudged(feed))[name]
+        moved = self._paddle.run(agreement.perturbed(feed))[name]
         known = np.isfinite(expected) & np.isfinite(moved)
         error, change = (np.abs(each - expected)[known].max(initial=0) for each in (actual, moved))
-        return bool(0 < error <= _TIMES_THE_NUDGE * change)
+        return bool(0 < error <= _TIMES_THE_PERTURBATION * change)
 
     def _staged(self) -> ModelFiles:
         files = self._spec.files
@@ -229,11 +229,11 @@ class SegmentComparison(ExitStack):
         return replace(self._spec, files=files, signature=signature)
 
 
-def _sprinkled(values: Array, new: Array, random: np.random.Generator) -> Array:
+def _with_some_replaced(values: Array, new: Array, random: np.random.Generator) -> Array:
     """Only a few values change, since thousands of boxes that all pass would be slow to sort."""
     changed = values.copy()
-    places = random.permutation(values.size)[:_FIRED_VALUES]
-    changed.flat[places] = np.resize(new, len(places))
+    positions = random.permutation(values.size)[:_FORCED_VALUES]
+    changed.flat[positions] = np.resize(new, len(positions))
     return changed
 
 
@@ -245,13 +245,13 @@ def _with_area(boxes: Array) -> Array:
     return np.concatenate([near, np.where(far > near, far, near + 1)], axis=-1)
 
 
-def _untied(values: Array) -> Array:
+def _without_ties(values: Array) -> Array:
     """With equal values moved apart in their last digits, since any order of those is right."""
     if values.dtype.kind == "f":
         # Read as integers, the floats of one sign are in order. A zero would become denormal.
         bits = np.where(values == 0, 1e-20, values).astype(values.dtype).view(f"i{values.itemsize}")
         sign = np.iinfo(bits.dtype).min
-        apart = _untied(np.where(bits < 0, sign - bits, bits))
+        apart = _without_ties(np.where(bits < 0, sign - bits, bits))
         floats = np.where(apart < 0, sign - apart, apart).astype(bits.dtype).view(values.dtype)
         return np.where(np.isfinite(values), floats, values)
     order, steps = np.argsort(values, axis=None, kind="stable"), np.arange(values.size)

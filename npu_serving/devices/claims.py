@@ -30,7 +30,7 @@ def try_claim(name: str) -> ExitStack | None:
 
 
 @contextmanager
-def taking_turns(name: str, timeout: float) -> Iterator[None]:
+def exclusive_claim(name: str, timeout: float) -> Iterator[None]:
     """Raises TimeoutError if the turn does not come."""
     deadline = time.monotonic() + timeout
     while (claim := try_claim(name)) is None:

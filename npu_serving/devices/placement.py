@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 # Lower is better. 310B boards often show Alarm and still run, so only Critical rules a card out.
 _HEALTH_RANK = {"ok": 0, "warning": 1, "alarm": 3, "critical": 4}
 _UNKNOWN_RANK = 2
-_SEATS_A_CARD = 64
+_SLOTS_A_CARD = 64
 
 
 def parse_npu_ids(text: str) -> tuple[int, ...] | Literal["all", "auto"]:
@@ -60,12 +60,12 @@ def choose_from(
     if host.problem:
         raise ServingError(Cause.UNAVAILABLE, host.problem)
     if named:
-        return [_take_seat([card]) for card in named]
+        return [_take_slot([card]) for card in named]
     working = _working(host.cards)
     if wanted == "all":
-        return [_take_seat([card]) for card in working]
+        return [_take_slot([card]) for card in working]
     best = min(map(_health_rank, working))
-    return [_take_seat([card for card in working if _health_rank(card) == best])]
+    return [_take_slot([card for card in working if _health_rank(card) == best])]
 
 
 def _by_id(host: Survey, number: int) -> Card:
@@ -114,20 +114,20 @@ def _working(cards: Sequence[Card]) -> list[Card]:
     return working
 
 
-def _take_seat(cards: Sequence[Card]) -> Device:
+def _take_slot(cards: Sequence[Card]) -> Device:
     """The card that offers the most memory once it is shared with the models already placed.
 
     Models that start together see the same free memory, since none has loaded yet. So each card
     has numbered seats, the nth worth an nth of that memory, and we claim the best that is open.
     """
-    seats = [(card, nth) for nth in range(1, _SEATS_A_CARD + 1) for card in cards]
-    seats.sort(key=lambda seat: -(seat[0].memory_free_mb or 1) / seat[1])
-    for card, nth in seats:
+    slots = [(card, nth) for nth in range(1, _SLOTS_A_CARD + 1) for card in cards]
+    slots.sort(key=lambda slot: -(slot[0].memory_free_mb or 1) / slot[1])
+    for card, nth in slots:
         if claim := try_claim(f"davinci{_number(card)}/{nth}"):
             device = _device(card)
             weakref.finalize(device, claim.close)
             return device
-    return _device(seats[0][0])
+    return _device(slots[0][0])
 
 
 def _device(card: Card) -> Device:

@@ -9,7 +9,7 @@ from npu_serving.cann import dcmi
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.children import run_child
 from npu_serving.devices.card import Card
-from npu_serving.devices.claims import taking_turns
+from npu_serving.devices.claims import exclusive_claim
 from npu_serving.devices.npu_smi import parse_npu_smi
 from npu_serving.devices.numbering import RUNTIME_FILTER, Runtime
 from npu_serving.devices.probe import ask, failure, folders, no_answer
@@ -50,12 +50,12 @@ def read_npu_smi(program: str) -> list[Card]:
 def run_npu_smi(program: str) -> str:
     command = ["/usr/bin/env", "-u", RUNTIME_FILTER, program, "info"]
     # Two at once disturb each other. The wait covers several servers that start together.
-    patience = 3 * MONITOR_SECONDS
+    timeout = 3 * MONITOR_SECONDS
     try:
-        with taking_turns("npu-smi", patience):
+        with exclusive_claim("npu-smi", timeout):
             finished = run_child(command, timeout=MONITOR_SECONDS, env=_driver_environment())
     except TimeoutError:
-        raise no_answer("npu-smi", patience) from None
+        raise no_answer("npu-smi", timeout) from None
     # With one card at fault, it may print the others and still fail.
     if finished.timed_out or (finished.status and "|" not in finished.stdout):
         raise failure("npu-smi", finished, MONITOR_SECONDS)

@@ -22,7 +22,7 @@ from npu_serving.core.spec import EngineOptions, Format, ModelFiles
 from npu_serving.core.temporary_caches import PRIVATE_PREFIX
 from npu_serving.encryption import paddle_cipher
 from npu_serving.encryption.archive import seal, unseal
-from npu_serving.formats.folder import SEALED, file_named
+from npu_serving.formats.folder import ENCRYPTED_ARCHIVE, file_named
 from npu_serving.formats.prototxt import SERVER_CONFIG
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def _file_system(folder: Path) -> str:
 class DecryptedModel:
     def __init__(self, source: Path, key: bytes, cache_dir: Path, private_dir: Path | None) -> None:
         """`source` is a folder that either we or Paddle Serving encrypted."""
-        sealed = file_named(source, SEALED)
+        sealed = file_named(source, ENCRYPTED_ARCHIVE)
         originals = [sealed] if sealed else paddle_cipher.encrypted_files(source)
         config = [] if sealed else [*filter(None, [file_named(source, SERVER_CONFIG)])]
         # A restarted worker decrypts again, and must find the model that was loaded.

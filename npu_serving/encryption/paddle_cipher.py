@@ -7,11 +7,11 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.spec import Format
-from npu_serving.formats.folder import ENCRYPTED, file_named
+from npu_serving.formats.folder import PADDLE_ENCRYPTED, file_named
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.formats.prototxt import SERVER_CONFIG
 
-_PLAIN_NAMES = {ENCRYPTED: "__model__", "encrypt_params": "__params__"}
+_PLAIN_NAMES = {PADDLE_ENCRYPTED: "__model__", "encrypt_params": "__params__"}
 _COUNTER_BYTES = 16
 
 

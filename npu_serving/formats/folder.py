@@ -7,8 +7,8 @@ from pathlib import Path
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Format
 
-ENCRYPTED = "encrypt_model"
-SEALED = "model.sealed"
+PADDLE_ENCRYPTED = "encrypt_model"
+ENCRYPTED_ARCHIVE = "model.sealed"
 _FORMS = "__model__, a .pdmodel, a PIR .json, an .onnx or an .om"
 
 
@@ -24,7 +24,9 @@ def file_named(folder: Path, name: str) -> Path | None:
 
 
 def is_encrypted(path: Path) -> bool:
-    return path.is_dir() and any(file_named(path, name) for name in (SEALED, ENCRYPTED))
+    return path.is_dir() and any(
+        file_named(path, name) for name in (ENCRYPTED_ARCHIVE, PADDLE_ENCRYPTED)
+    )
 
 
 def _ends(ending: str) -> Callable[[Path], bool]:
@@ -33,7 +35,7 @@ def _ends(ending: str) -> Callable[[Path], bool]:
 
 def _is_plain_program(path: Path) -> bool:
     name = path.name.lower()
-    return name.endswith("model") and not path.suffix and name != ENCRYPTED
+    return name.endswith("model") and not path.suffix and name != PADDLE_ENCRYPTED
 
 
 def _is_pir(path: Path) -> bool:
@@ -66,7 +68,9 @@ def find_graph(path: Path) -> tuple[Format, Path]:
         if found:
             return form, found[0]
     if is_encrypted(path):
-        flag = "--model_key_file" if file_named(path, SEALED) else "--use_encryption_model"
+        flag = (
+            "--model_key_file" if file_named(path, ENCRYPTED_ARCHIVE) else "--use_encryption_model"
+        )
         raise bad_setup(f"{path} is encrypted; serve it with --model and {flag}")
     if not path.is_dir():
         raise bad_setup(f"{path} is not a model; give {_FORMS}, or its folder")

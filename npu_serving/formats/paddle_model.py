@@ -55,7 +55,7 @@ def read_nodes(form: Format, staged: Path) -> list[OperatorNode]:
         }
 
     for node in (pir if form is Format.PIR else program_desc).read_nodes(staged.read_bytes()):
-        if node.place is None:  # Inside a loop, its counter would be taken for data.
+        if node.index is None:  # Inside a loop, its counter would be taken for data.
             nodes.append(node)
             continue
         node = replace(node, inputs=marked(node.inputs))

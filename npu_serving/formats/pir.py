@@ -83,7 +83,7 @@ def rewritten(path: Path, *, for_paddle_3_2: bool) -> bytes:
 def read_nodes(content: bytes) -> Iterator[OperatorNode]:
     """A list of tensors is given as its members."""
     program = orjson.loads(content)["program"]
-    places = {id(op): place for place, op in enumerate(_main_block(program)["ops"])}
+    positions = {id(op): index for index, op in enumerate(_main_block(program)["ops"])}
     members: dict[int, tuple[Variable, ...]] = {}
 
     def slots(values: Any) -> Slots:
@@ -98,7 +98,7 @@ def read_nodes(content: bytes) -> Iterator[OperatorNode]:
     for op in _ops(program):
         if op["#"] not in (_PARAMETER, _PACK, _UNPACK):
             yield OperatorNode(
-                _kind(op), places.get(id(op)), _settings(op), slots(op["I"]), slots(op["O"])
+                _kind(op), positions.get(id(op)), _settings(op), slots(op["I"]), slots(op["O"])
             )
 
 
@@ -124,8 +124,8 @@ def with_cuts(content: bytes, cuts: Mapping[int, ProgramCut]) -> bytes:
         facts |= {"name": ("0.a_str", name), "dtype": ("1.a_dtype", _TYPE_NAMES[element["#"]])}
         return add("data", [], like(own), **facts)
 
-    for place, op in enumerate(block["ops"]):
-        cut = cuts.get(place, ProgramCut({}, {}))
+    for index, op in enumerate(block["ops"]):
+        cut = cuts.get(index, ProgramCut({}, {}))
         # Through copies, since a value may be a feed or a fetch already.
         for own, name in cut.fetched.items():
             copy, column = add("assign", [{"%": int(own)}], like(own)), ("0.a_i32", next(columns))

@@ -61,7 +61,7 @@ class OperatorNode:
     """An operator with its attributes and the types of its variables, for converting it."""
 
     kind: str
-    place: int | None
+    index: int | None
     """Its index in the main block. None inside a branch or a loop."""
     attributes: Mapping[str, Any]
     inputs: Slots

@@ -101,10 +101,10 @@ def read_nodes(content: bytes) -> Iterator[OperatorNode]:
         }
 
     for number, block in enumerate(blocks):
-        for place, op in enumerate(block.ops):
+        for index, op in enumerate(block.ops):
             settings = _attributes(op)
             yield OperatorNode(
-                op.type, None if number else place, settings, slots(op.inputs), slots(op.outputs)
+                op.type, None if number else index, settings, slots(op.inputs), slots(op.outputs)
             )
 
 
@@ -121,8 +121,8 @@ def with_cuts(content: bytes, cuts: Mapping[int, ProgramCut]) -> bytes:
         if kind in columns:
             op.attrs.add(name="col", type=0, i=next(columns[kind]))
 
-    for place, op in enumerate(block.ops):
-        cut = cuts.get(place, ProgramCut({}, {}))
+    for index, op in enumerate(block.ops):
+        cut = cuts.get(index, ProgramCut({}, {}))
         # Through copies, since a variable may be a feed or a fetch already.
         for own, name in cut.fetched.items():
             block.vars.add(name=name, type=types[own])

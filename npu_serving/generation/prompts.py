@@ -59,12 +59,12 @@ def _chat_tokens(
     _check_length("".join(text for _, text in read), tokenizer, limits, "messages")
     # Templates look for the likes of `</think>` in earlier answers.
     messages = [
-        {"role": role, "content": tokenizer.defuse(text, keeps_markup=role != "user")}
+        {"role": role, "content": tokenizer.escape(text, keeps_markup=role != "user")}
         for role, text in read
     ]
     rendered = template.render(messages, chat.switches)
     # The template adds tokens of its own to each message.
-    if tokenizer.has_far_more(tokenizer.undefused(rendered), limits.context):
+    if tokenizer.has_far_more(tokenizer.unescape(rendered), limits.context):
         raise limits.too_long(f"its {len(messages)} messages have more", "messages")
     return tokenizer.encode_chat(rendered, template.adds_specials)
 

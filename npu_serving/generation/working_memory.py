@@ -16,7 +16,7 @@ from npu_serving.core.children import Interrupted
 from npu_serving.core.errors import ServingError
 from npu_serving.devices.probe import answer, ask
 from npu_serving.generation.graph.layout import DecoderLayout
-from npu_serving.generation.graph.manifest import Leg, read_manifest
+from npu_serving.generation.graph.manifest import BuiltSegment, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def working_memory(folder: Path, layout: DecoderLayout, environment: Mapping[str
         log.debug("cannot estimate the working memory of %s: %s", folder, error)
         return 0
 
-    def of(leg: Leg) -> int:
+    def of(leg: BuiltSegment) -> int:
         left_out = _resident_inputs(leg, layout) if is_small else 0
         own = (size for name, size in sizes.items() if Path(name).parts[0] == leg.graph)
         return sum(max(size - left_out, 0) for size in own)
@@ -46,7 +46,7 @@ def working_memory(folder: Path, layout: DecoderLayout, environment: Mapping[str
     )
 
 
-def _resident_inputs(leg: Leg, layout: DecoderLayout) -> int:
+def _resident_inputs(leg: BuiltSegment, layout: DecoderLayout) -> int:
     """Returns the bytes of a graph's cache and weight inputs, which the layout already counts."""
     weights = sum(math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in leg.stored)
     return weights + leg.lanes * layout.lane_bytes

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann import abi
-from npu_serving.cann.hccl import Ring
+from npu_serving.cann.hccl import HcclGroup
 from npu_serving.core.errors import ServingError
 
 UP, DOWN = (abi.CONSTANTS[f"ACL_MEMCPY_{way}"] for way in ("HOST_TO_DEVICE", "DEVICE_TO_HOST"))
@@ -56,6 +56,6 @@ def on_rings(work, *groups):
         for ids in groups:
             root = Card(ids[0])
             roots.callback(lambda root=root: (root.session.make_current(), root.close()))
-            ring = Ring(ids)
+            ring = HcclGroup(ids)
             places += [(ring, rank, runtime_id) for rank, runtime_id in enumerate(ids)]
         return list(threads.map(lambda place: serve(*place), places))

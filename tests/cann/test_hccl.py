@@ -95,7 +95,7 @@ def test_a_host_that_cannot_sum_is_unavailable(tmp_path, cards, hccl, reason):
     source = """
         with Card(0):
             try:
-                Ring([0, 1])
+                HcclGroup([0, 1])
             except ServingError as error:
                 print(error.cause.name, error)
     """
@@ -143,7 +143,7 @@ def test_a_duo_cannot_join_once_it_has_taken_memory(tmp_path, cards, joins):
     source = """
         with Card(0) as card:
             card.put([1])
-            Ring([0]).join(0).close()
+            HcclGroup([0]).join(0).close()
     """
     done = run(Emulator(tmp_path, cards), source)
 
@@ -154,7 +154,7 @@ def test_a_duo_cannot_join_once_it_has_taken_memory(tmp_path, cards, joins):
 def test_a_communicator_holds_two_buffers_until_it_is_destroyed(emulator, setting, megabytes):
     source = """
         with Card(0) as card:
-            before, member = card.acl.memory()[0], Ring([0]).join(0)
+            before, member = card.acl.memory()[0], HcclGroup([0]).join(0)
             print(before - card.acl.memory()[0] >> 20)
             member.close()
             print(before - card.acl.memory()[0])
@@ -175,7 +175,7 @@ def test_a_card_has_communicators_of_one_process_at_a_time(emulator):
 
 
 def test_a_forgotten_communicator_is_a_leak(emulator):
-    run(emulator, "Card(0); Ring([0]).join(0)")
+    run(emulator, "Card(0); HcclGroup([0]).join(0)")
 
     assert "exited with 1 communicator" in emulator.report()[0]
 

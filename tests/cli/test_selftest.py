@@ -12,7 +12,7 @@ from npu_serving.backends import onnxruntime
 from npu_serving.cann.abi import FUNCTIONS
 from npu_serving.cann.hccl import SIGNATURES
 from npu_serving.core.device import CPU
-from npu_serving.tools.selftest.checks import CompiledSample
+from npu_serving.tools.selftest.checks import CompiledTestModel
 from npu_serving.tools.selftest.models import BUILT_IN
 from npu_serving.tools.selftest.trials import cases_of
 from tests.support.emulator import Emulator
@@ -210,7 +210,7 @@ def test_the_fp32_product_tells_three_kinds_of_arithmetic_apart(tmp_path, kind, 
         return cpu.run({"x": rounded(inputs["x"]).astype(np.float32)})
 
     card = SimpleNamespace(run=run, close=cpu.close)
-    trial = CompiledSample(lambda _: card, cases_of(model, spec), 0, is_held_to_fp32=True)
+    trial = CompiledTestModel(lambda _: card, cases_of(model, spec), 0, is_held_to_fp32=True)
 
     check = trial.find_arithmetic(model.name, None, None)
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from npu_serving.compiler.agreement import departure, varies
+from npu_serving.compiler.agreement import disagreement, varies
 
 X = np.random.default_rng(0).random((4, 48), np.float32)
 
 
 def test_rounding_is_no_difference():
-    assert departure(X, X * 1.00001) is None
+    assert disagreement(X, X * 1.00001) is None
 
 
 @pytest.mark.parametrize(
@@ -20,21 +20,21 @@ def test_rounding_is_no_difference():
     ],
 )
 def test_a_departure_is_described(wrong, how):
-    assert how in departure(X, wrong)
+    assert how in disagreement(X, wrong)
 
 
 def test_an_attention_mask_hides_no_error():
-    assert departure(np.float32([1, -1e9]), np.float32([2, -1e9])) == "is off by 1"
+    assert disagreement(np.float32([1, -1e9]), np.float32([2, -1e9])) == "is off by 1"
 
 
 def test_boxes_may_come_in_any_order_but_each_must_come():
-    assert departure(X, X[::-1])
-    assert departure(X, X[::-1], are_boxes=True) is None
-    assert departure(X, X[[0, 0, 2, 3]], are_boxes=True)
+    assert disagreement(X, X[::-1])
+    assert disagreement(X, X[::-1], are_boxes=True) is None
+    assert disagreement(X, X[[0, 0, 2, 3]], are_boxes=True)
 
 
 def test_the_corners_of_a_box_hide_no_error_in_its_score():
-    assert departure(np.float32([[0.9, 640]]), np.float32([[0.5, 640]]), are_boxes=True)
+    assert disagreement(np.float32([[0.9, 640]]), np.float32([[0.5, 640]]), are_boxes=True)
 
 
 @pytest.mark.parametrize("results", [[X], [X, X * 1.00001], [X[:0], X[:0]], [X, X * np.nan]])

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from npu_serving.compiler import cache
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import EngineOptions
-from npu_serving.generation.checkpoint.tensors import Tensors
+from npu_serving.generation.checkpoint.tensors import TensorReader
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.graph.encoder import encoder_graph
 from npu_serving.generation.opening import read_tensor_model
@@ -222,7 +222,11 @@ def test_large_attention_scores_on_a_card_with_a_tokenizer_from_elsewhere(tmp_pa
 def test_an_earlier_releases_graph_is_kept_only_where_nothing_can_compile(tmp_path, has_atc):
     folder, emulator = made("plain-bert"), Emulator(tmp_path / "host", "310P:0", atc=has_atc)
     config = json.loads((folder / "config.json").read_text())
-    key = {"recipe": 1, "model": Tensors([folder / "model.safetensors"]).digest, "config": config}
+    key = {
+        "recipe": 1,
+        "model": TensorReader([folder / "model.safetensors"]).digest,
+        "config": config,
+    }
     earlier = cache.cached(tmp_path, "encoder", key, lambda to: (to / "model.onnx").touch())
     script = """
 import sys, pathlib

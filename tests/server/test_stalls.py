@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from npu_serving.core.errors import ServingError
-from npu_serving.generation.checkpoint.tensors import Tensors
+from npu_serving.generation.checkpoint.tensors import TensorReader
 from tests.support import hanging_disk
 from tests.support.pipelines import RUN, ask, running_script, write_script
 from tests.support.server import SERVE, Server, wait_until
@@ -218,7 +218,7 @@ def test_a_signal_ends_a_server_whose_loop_and_threads_are_stuck(tmp_path):
 def test_weights_that_are_cut_short_as_they_are_read_fail_only_the_load(tmp_path, harm):
     weights = (np.arange(1 << 16) % 7).astype(np.float16).reshape(-1, 8)
     save_file({"w": weights}, path := tmp_path / "model.safetensors")
-    tensors = Tensors([path])
+    tensors = TensorReader([path])
     assert np.array_equal(tensors.read("w", slice(3, 9), slice(2, 4)), weights[3:9, 2:4])
 
     harm(path)

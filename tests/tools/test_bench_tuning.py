@@ -10,9 +10,9 @@ from npu_serving.cli.main import main
 from npu_serving.formats.triton.reading import read_config
 from npu_serving.settings.config_file import read_settings
 from npu_serving.tools.bench.load import Arrivals, Clients
-from npu_serving.tools.bench.results import Failures, LoadStep, Spread, fastest_within
+from npu_serving.tools.bench.results import Failures, LoadStep, Percentiles, fastest_within
 from npu_serving.tools.bench.tuning import TuningTrial, winner
-from npu_serving.tools.bench.tuning_targets import Setting, subject_at
+from npu_serving.tools.bench.tuning_targets import TuningSetting, subject_at
 from tests.support import onnx_models
 from tests.support.triton import Repository, ensemble, x_to_y
 
@@ -33,7 +33,7 @@ def tune(capsys, tmp_path, monkeypatch):
 
 
 def step(rate, p99_ms=1.0, **more):
-    return LoadStep(Clients(1), 1.0, rate, Spread.of([p99_ms / 1e3]), **more)
+    return LoadStep(Clients(1), 1.0, rate, Percentiles.of([p99_ms / 1e3]), **more)
 
 
 def test_a_lone_model_gets_a_config_file_with_the_servers_flags(tune, tmp_path):
@@ -77,7 +77,7 @@ def test_a_model_with_no_config_may_pass_the_batch_size_that_the_server_assumed(
 def test_a_written_pbtxt_keeps_all_that_was_not_tuned(tmp_path):
     more = "instance_group { kind: KIND_GPU gpus: 1 } dynamic_batching { preserve_ordering: true }"
     folder = Repository(tmp_path).add("model", x_to_y(rows=16) + more).parent
-    (tmp_path / "new.pbtxt").write_text(subject_at(folder, {}).config(Setting(3, 8, 0.5)))
+    (tmp_path / "new.pbtxt").write_text(subject_at(folder, {}).config(TuningSetting(3, 8, 0.5)))
 
     config, _ = read_config(tmp_path / "new.pbtxt")
     [group], batching = config.instance_group, config.dynamic_batching
@@ -110,7 +110,9 @@ def test_the_best_step_is_the_fastest_that_meets_the_limit_with_no_failure():
 
 
 def test_a_dearer_setting_must_gain_more_than_noise():
-    cheap, dear = (TuningTrial(Setting(n), best=step(rate)) for n, rate in [(1, 1000), (2, 1010)])
+    cheap, dear = (
+        TuningTrial(TuningSetting(n), best=step(rate)) for n, rate in [(1, 1000), (2, 1010)]
+    )
     faster = replace(dear, best=step(1100))
 
     assert winner([TuningTrial(None), cheap, dear]) == cheap
@@ -120,7 +122,7 @@ def test_a_dearer_setting_must_gain_more_than_noise():
 def test_a_busy_or_late_generator_is_warned_of():
     assert not [*step(1000, generator_busy=0.3).warnings()]
     assert "may be the limit" in next(step(1000, generator_busy=0.95).warnings())
-    assert "late" in next(step(1000, 10, send_delay=Spread.of([0.008])).warnings())
+    assert "late" in next(step(1000, 10, send_delay=Percentiles.of([0.008])).warnings())
 
 
 def test_random_arrivals_keep_the_rate_on_average():

@@ -13,7 +13,7 @@ from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.backends.ascend.split import SplitInstance
 from npu_serving.backends.interface import Build, Instance, with_proof
 from npu_serving.cann.toolkit import Toolkit, find_toolkit
-from npu_serving.compiler import cache, detectors, om
+from npu_serving.compiler import cache, om
 from npu_serving.compiler.atc_options import log_precision
 from npu_serving.compiler.gear_plans import has_ranges, wanted_shapes
 from npu_serving.compiler.gears import spelled

@@ -33,7 +33,7 @@ def run_in_gear(
     """
     session, layout = model.session, model.layout
     model.attach()  # A file beside it may have outgrown a buffer that they share.
-    output_shapes = model.shift_to(gear)
+    output_shapes = model.select_gear(gear)
     try:
         for given in zip(layout.inputs, inputs, layout.gears[gear], fillers, strict=True):
             _send(model, *given)

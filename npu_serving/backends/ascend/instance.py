@@ -9,7 +9,7 @@ import numpy as np
 
 from npu_serving.backends.ascend import execute, matching
 from npu_serving.backends.ascend.layout import Port
-from npu_serving.backends.ascend.loading import Loader
+from npu_serving.backends.ascend.loading import OmLoader
 from npu_serving.backends.ascend.model import BufferedOm
 from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.backends.interface import Coverage
@@ -34,7 +34,7 @@ class _File:
     """A loaded file, by the graph's own names."""
 
     model: BufferedOm
-    names: matching.Names
+    names: matching.PortNames
 
     @property
     def gears(self) -> list[Shapes]:
@@ -73,7 +73,7 @@ class AscendInstance:
         with ExitStack() as cleanup:
             try:
                 self._session = AclSession(device.runtime_id, cleanup)
-                models = Loader(spec, device, self._session, cleanup).load(compiled)
+                models = OmLoader(spec, device, self._session, cleanup).load(compiled)
             except AclError as error:
                 raise error.at_load(f"cannot load model {spec.name!r} on {device}") from None
             try:

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from pathlib import Path
 
-from npu_serving.backends.ascend.memory import Allowance, Buffers, megabytes
+from npu_serving.backends.ascend.memory import Buffers, MemoryQuota, megabytes
 from npu_serving.backends.ascend.model import BufferedOm, LoadSize, memory_to_load
 from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann.acl import AclError
@@ -17,16 +17,16 @@ from npu_serving.core.spec import ModelSpec
 log = logging.getLogger(__name__)
 
 
-class Loader:
+class OmLoader:
     """`cleanup` unloads the models first, and then frees their buffers."""
 
     def __init__(
         self, spec: ModelSpec, device: Device, session: AclSession, cleanup: ExitStack
     ) -> None:
         self._name, self._device, self._session, self._cleanup = spec.name, device, session, cleanup
-        self._allowance = Allowance(spec, device)
-        cleanup.callback(self._allowance.close)
-        self._buffers = Buffers(session, self._allowance)
+        self._quota = MemoryQuota(spec, device)
+        cleanup.callback(self._quota.close)
+        self._buffers = Buffers(session, self._quota)
         cleanup.callback(self._buffers.free)
         self._free, self._total = session.acl.memory()
 
@@ -51,8 +51,8 @@ class Loader:
     def _load_file(self, path: Path, sizes: LoadSize, needed: int) -> BufferedOm:
         size = sum(sizes)
         with ExitStack() as cleanup:
-            self._allowance.take(size)
-            cleanup.callback(lambda: self._allowance.give_back(size))
+            self._quota.take(size)
+            cleanup.callback(lambda: self._quota.give_back(size))
             try:
                 model = BufferedOm(self._session, self._buffers, path, cleanup)
             except AclError as error:
@@ -65,7 +65,7 @@ class Loader:
                 raise ServingError(Cause.UNSUPPORTED, f"cannot use {path}: {error}") from None
             if self._session.acl.has_small_workspace:  # Only now are the tensors' sizes known.
                 left_out = min(sum(model.buffer_sizes.values()), sizes.work)
-                self._allowance.give_back(left_out)
+                self._quota.give_back(left_out)
                 size -= left_out
             self._cleanup.push(cleanup.pop_all())
         return model
@@ -73,13 +73,13 @@ class Loader:
     def _allocate(self, models: list[BufferedOm]) -> None:
         largest: dict[tuple[str, int], int] = {}
         for model in models:
-            for place, size in model.buffer_sizes.items():
-                largest[place] = max(size, largest.get(place, 0))
-        needed = self._allowance.taken + sum(largest.values())
+            for key, size in model.buffer_sizes.items():
+                largest[key] = max(size, largest.get(key, 0))
+        needed = self._quota.taken + sum(largest.values())
         try:
-            for place, size in largest.items():
-                self._buffers.get(*place).reserve(size)
-                self._buffers.get(*place).reserve_host(size)
+            for key, size in largest.items():
+                self._buffers.get(*key).reserve(size)
+                self._buffers.get(*key).reserve_host(size)
         except AclError as error:
             if error.meaning.fault is Fault.MEMORY and error.call == "aclrtMalloc":
                 raise self._no_room(needed, error) from None

@@ -17,14 +17,14 @@ _RENAMED_OUTPUT = re.compile(r".*?:\d+:(.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Names:
+class PortNames:
     """The graph's name for each port of one file."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
 
-def match_names(layout: OmLayout, signature: Signature, compiled: Compiled) -> Names:
+def match_names(layout: OmLayout, signature: Signature, compiled: Compiled) -> PortNames:
     feeds = [spec.name for spec in signature.inputs]
     inputs = [compiled.inputs.get(port.name, port.name) for port in layout.inputs]
     if not set(inputs) <= set(feeds):
@@ -38,7 +38,7 @@ def match_names(layout: OmLayout, signature: Signature, compiled: Compiled) -> N
         outputs = _by_position(tails, known, "output")
     if not set(fetches) <= set(outputs):
         outputs = _by_position([n if n in fetches else None for n in outputs], fetches, "output")
-    return Names(tuple(inputs), tuple(outputs))
+    return PortNames(tuple(inputs), tuple(outputs))
 
 
 def _tail(port_name: str, names: Sequence[str]) -> str | None:

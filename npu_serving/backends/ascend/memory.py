@@ -27,7 +27,7 @@ def megabytes(size: int) -> str:
     return f"{ceil(size / _MB)} MB"
 
 
-class Allowance:
+class MemoryQuota:
     """One instance's share of `npu_memory_mb`, which binds all of a model's instances on a card."""
 
     def __init__(self, spec: ModelSpec, device: Device) -> None:
@@ -80,8 +80,8 @@ class Buffer:
     The host's is pinned while the pinned pool has room. Other memory takes blocking copies.
     """
 
-    def __init__(self, session: AclSession, allowance: Allowance) -> None:
-        self._session, self._acl, self._allowance = session, session.acl, allowance
+    def __init__(self, session: AclSession, quota: MemoryQuota) -> None:
+        self._session, self._acl, self._quota = session, session.acl, quota
         self.address: int | None = None
         self._size = 0
         self._host_address: int | None = None
@@ -93,9 +93,9 @@ class Buffer:
         if size > self._size:
             self._free_device()
             with ExitStack() as held:
-                self._allowance.take(size)
-                held.callback(self._allowance.give_back, size)
-                held.callback(self._allowance.lease_for_tensors(size).close)
+                self._quota.take(size)
+                held.callback(self._quota.give_back, size)
+                held.callback(self._quota.lease_for_tensors(size).close)
                 address = ctypes.c_void_p()
                 self._acl.aclrtMalloc(address, size, CONSTANTS["ACL_MEM_MALLOC_HUGE_FIRST"])
                 held.callback(release, self._acl.aclrtFree, address.value)
@@ -105,7 +105,7 @@ class Buffer:
     def reserve_host(self, size: int) -> None:
         if size > self._host.size:
             self._free_host()
-            self._pinned = self._allowance.lease_pinned(size)
+            self._pinned = self._quota.lease_pinned(size)
             if self._pinned is None:
                 self._host = np.empty(size, np.uint8)
                 return
@@ -156,13 +156,13 @@ class Buffer:
 class Buffers:
     """An instance's buffers. Its files never run at once, so they share them."""
 
-    def __init__(self, session: AclSession, allowance: Allowance) -> None:
-        self._session, self._allowance = session, allowance
+    def __init__(self, session: AclSession, quota: MemoryQuota) -> None:
+        self._session, self._quota = session, quota
         self._buffers: dict[tuple[str, int], Buffer] = {}
 
     def get(self, side: str, index: int) -> Buffer:
         if (side, index) not in self._buffers:
-            self._buffers[side, index] = Buffer(self._session, self._allowance)
+            self._buffers[side, index] = Buffer(self._session, self._quota)
         return self._buffers[side, index]
 
     def free(self) -> None:

@@ -88,9 +88,9 @@ class LoadedOm:
         """The outputs' shapes in each gear."""
         if self.layout.is_dynamic:
             return [[port.shape for port in self.layout.outputs]]
-        return [self.shift_to(gear) for gear in range(len(self.layout.gears))]
+        return [self.select_gear(gear) for gear in range(len(self.layout.gears))]
 
-    def shift_to(self, gear: int) -> Sequence[Shape]:
+    def select_gear(self, gear: int) -> Sequence[Shape]:
         """Choose a gear, and give the outputs' shapes in it. No run may be pending."""
         acl, layout = self.session.acl, self.layout
         if layout.gear_input is None:

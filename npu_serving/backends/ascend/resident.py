@@ -21,13 +21,13 @@ from npu_serving.core.errors import Cause, NoRoom, ServingError
 from npu_serving.core.tensors import Array, Shape
 
 if TYPE_CHECKING:
-    from npu_serving.cann.hccl import Ring
+    from npu_serving.cann.hccl import HcclGroup
 
 _ASYNC_ALIGNMENT = 64
 _ZEROS_AT_ONCE = 16 << 20
 
 
-class OnCard(NamedTuple):
+class CardTensor(NamedTuple):
     address: int
     room: int
     shape: Shape
@@ -66,9 +66,9 @@ class _AscendGraph:
     """A graph is one file with gears, or a static file for each gear."""
 
     def __init__(
-        self, place: "CardPlace", files: Sequence[LoadedOm], outputs: Sequence[str]
+        self, card: "ResidentCard", files: Sequence[LoadedOm], outputs: Sequence[str]
     ) -> None:
-        self._place, self._outputs = place, outputs
+        self._card, self._outputs = card, outputs
         self._inputs = [port.name for port in files[0].layout.inputs]
         self._routes = {
             shapes: (file, gear) for file in files for gear, shapes in enumerate(file.layout.gears)
@@ -77,27 +77,27 @@ class _AscendGraph:
         self._output_shapes: Sequence[Shape] = ()
         for file in files:
             if port := file.layout.gear_input:
-                file.inputs.point(port.index, *place.memory.reserve(file, port.size))
+                file.inputs.point(port.index, *card.memory.reserve(file, port.size))
 
-    def run(self, inputs: Mapping[str, OnCard]) -> dict[str, OnCard]:
+    def run(self, inputs: Mapping[str, CardTensor]) -> dict[str, CardTensor]:
         given = [inputs[name] for name in self._inputs]
-        model, gear = route = self._routes[tuple(held.shape for held in given)]
-        place, layout = self._place, model.layout
-        for port, held in zip(layout.inputs, given, strict=True):
-            if held.dtype != port.dtype or held.room < port.size:
+        model, gear = route = self._routes[tuple(tensor.shape for tensor in given)]
+        card, layout = self._card, model.layout
+        for port, tensor in zip(layout.inputs, given, strict=True):
+            if tensor.dtype != port.dtype or tensor.room < port.size:
                 message = f"the .om takes {port.name!r} as {port.size} bytes of {port.dtype}"
                 raise ServingError(Cause.UNSUPPORTED, message)
-            model.inputs.point(port.index, held.address, port.size)
+            model.inputs.point(port.index, tensor.address, port.size)
         if route != self._route:
-            self._route, self._output_shapes = route, model.shift_to(gear)
-        place.runs += 1  # Outputs alternate between two buffers, since they are the next inputs.
+            self._route, self._output_shapes = route, model.select_gear(gear)
+        card.runs += 1  # Outputs alternate between two buffers, since they are the next inputs.
         results = {}
         for port, name, shape in zip(
             layout.outputs, self._outputs, self._output_shapes, strict=True
         ):
-            address, room = place.memory.reserve((name, place.runs % 2), port.size)
+            address, room = card.memory.reserve((name, card.runs % 2), port.size)
             model.outputs.point(port.index, address, port.size)
-            results[name] = OnCard(address, room, shape, port.dtype)
+            results[name] = CardTensor(address, room, shape, port.dtype)
         session = model.session
         session.acl.aclmdlExecuteAsync(
             model.id, model.inputs.handle, model.outputs.handle, session.stream
@@ -107,10 +107,10 @@ class _AscendGraph:
 
 
 class _Cache:
-    def __init__(self, session: AclSession, tensor: OnCard, position_bytes: int) -> None:
+    def __init__(self, session: AclSession, tensor: CardTensor, position_bytes: int) -> None:
         self._session, self.tensor, self._position_bytes = session, tensor, position_bytes
 
-    def write(self, fresh: OnCard, spans: Sequence[TokenSpan]) -> None:
+    def write(self, fresh: CardTensor, spans: Sequence[TokenSpan]) -> None:
         """A position's layers lie together, so a row takes one copy."""
         acl, size = self._session.acl, self._position_bytes
         for row, count, position in spans:
@@ -123,7 +123,7 @@ class _Cache:
                 acl.aclrtMemcpyAsync(*target, *source, kind, self._session.stream)
 
 
-class CardPlace:
+class ResidentCard:
     block = 1
 
     def __init__(self, device: Device) -> None:
@@ -156,40 +156,42 @@ class CardPlace:
         zeros = np.zeros(min(size, _ZEROS_AT_ONCE), np.uint8)
         for start in range(0, size, len(zeros)):
             self._upload(address + start, size - start, zeros[: size - start])
-        tensor = OnCard(address, size, (blocks * lanes, width), dtype)
+        tensor = CardTensor(address, size, (blocks * lanes, width), dtype)
         return _Cache(self._session, tensor, position_bytes)
 
-    def keep(self, values: Array) -> OnCard:
+    def keep(self, values: Array) -> CardTensor:
         return self.put(object(), values)
 
-    def put(self, name: Any, values: Array) -> OnCard:
+    def put(self, name: Any, values: Array) -> CardTensor:
         """A geared input's buffer must have the size of its top gear."""
         address, room = self.memory.reserve(
             name, max(values.nbytes, self._input_sizes.get(name, 0))
         )
         self._upload(address, room, np.ascontiguousarray(values))
-        return OnCard(address, room, values.shape, values.dtype)
+        return CardTensor(address, room, values.shape, values.dtype)
 
-    def get(self, held: OnCard) -> Array:
-        values = np.empty(held.shape, held.dtype)
+    def get(self, tensor: CardTensor) -> Array:
+        values = np.empty(tensor.shape, tensor.dtype)
         self._session.wait()
         kind, size = CONSTANTS["ACL_MEMCPY_DEVICE_TO_HOST"], values.nbytes
-        self._session.acl.aclrtMemcpy(values.ctypes.data, size, held.address, size, kind)
+        self._session.acl.aclrtMemcpy(values.ctypes.data, size, tensor.address, size, kind)
         return values
 
-    def join(self, ring: "Ring", rank: int) -> Callable[[OnCard], OnCard]:
+    def join(self, group: "HcclGroup", rank: int) -> Callable[[CardTensor], CardTensor]:
         """Gives what sums a float32 tensor, in place, over the ring's cards.
 
         Once the ring is aborted, that raises BrokenBarrierError, as a sum through the host does.
         """
-        member = ring.join(rank)
+        member = group.join(rank)
         self._cleanup.callback(member.close)
 
-        def add_up(held: OnCard) -> OnCard:
-            if not ring.has_failed:
-                member.sum(held.address, held.address, math.prod(held.shape), self._session.stream)
-                if self._session.wait_unless(lambda: ring.has_failed):
-                    return held
+        def add_up(tensor: CardTensor) -> CardTensor:
+            if not group.has_failed:
+                member.sum(
+                    tensor.address, tensor.address, math.prod(tensor.shape), self._session.stream
+                )
+                if self._session.wait_unless(lambda: group.has_failed):
+                    return tensor
             raise BrokenBarrierError
 
         return add_up

@@ -10,7 +10,6 @@ from npu_serving.backends.onnxruntime.instance import (
     OnnxDetector,
     open_instance,
 )
-from npu_serving.compiler import detectors
 from npu_serving.compiler.proofs import stored
 from npu_serving.compiler.to_onnx import OnnxModel, to_onnx
 from npu_serving.core.device import Device

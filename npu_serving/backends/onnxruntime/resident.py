@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.backends.onnxruntime.session import open_session
-from npu_serving.backends.resident import Held, TokenSpan
+from npu_serving.backends.resident import DeviceTensor, TokenSpan
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime
@@ -25,21 +25,21 @@ class _OnnxGraph:
     def __init__(self, session: Any, outputs: Sequence[str], device: Device) -> None:
         self._session, self._outputs, self._device = session, list(outputs), device
 
-    def run(self, inputs: Mapping[str, Held]) -> dict[str, Held]:
+    def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         try:
             results = self._on_cpu(inputs) if self._device.kind == "cpu" else self._on_gpu(inputs)
         except Exception as error:
             raise ServingError(Cause.ENGINE, f"ONNX Runtime failed: {one_line(error)}") from None
         return dict(zip(self._outputs, results, strict=True))
 
-    def _on_cpu(self, inputs: Mapping[str, Held]) -> Any:
+    def _on_cpu(self, inputs: Mapping[str, DeviceTensor]) -> Any:
         return self._session.run(self._outputs, inputs)
 
-    def _on_gpu(self, inputs: Mapping[str, Held]) -> Any:
+    def _on_gpu(self, inputs: Mapping[str, DeviceTensor]) -> Any:
         binding = self._session.io_binding()
-        for name, held in inputs.items():
-            is_on_host = isinstance(held, np.ndarray)
-            (binding.bind_cpu_input if is_on_host else binding.bind_ortvalue_input)(name, held)
+        for name, tensor in inputs.items():
+            is_on_host = isinstance(tensor, np.ndarray)
+            (binding.bind_cpu_input if is_on_host else binding.bind_ortvalue_input)(name, tensor)
         for name in self._outputs:
             binding.bind_output(name, "cuda", self._device.runtime_id)
         self._session.run_with_iobinding(binding)
@@ -56,14 +56,14 @@ class _HostCache:
         self._blocks = np.frombuffer(memory, dtype).reshape(shape)
         self.tensor = self._blocks.reshape(blocks * lanes, block * width)
 
-    def write(self, fresh: Held, spans: Sequence[TokenSpan]) -> None:
+    def write(self, fresh: DeviceTensor, spans: Sequence[TokenSpan]) -> None:
         _, lanes, block, width = self._blocks.shape
         for row, count, position in spans:
             which, within = np.divmod(np.arange(position, position + count), block)
             self._blocks[which, :, within] = fresh[row, :count].reshape(count, lanes, width)
 
 
-class CpuPlace:
+class ResidentCpu:
     block = 16
     """Gathering a head's keys in runs this long costs about as much as reading them."""
 
@@ -79,14 +79,14 @@ class CpuPlace:
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> Any:
         return _HostCache(blocks, lanes, self.block, width, dtype)
 
-    def keep(self, values: Array) -> Held:
+    def keep(self, values: Array) -> DeviceTensor:
         return values
 
-    def put(self, name: str, values: Array) -> Held:
+    def put(self, name: str, values: Array) -> DeviceTensor:
         return values
 
-    def get(self, held: Held) -> Array:
-        return np.asarray(held)
+    def get(self, tensor: DeviceTensor) -> Array:
+        return np.asarray(tensor)
 
     def memory_used(self) -> int:
         return self._in_use() - self._at_first
@@ -121,7 +121,7 @@ class _GpuCache:
     def __init__(self, driver: _Driver, tensor: Any, position_bytes: int) -> None:
         self._driver, self.tensor, self._position_bytes = driver, tensor, position_bytes
 
-    def write(self, fresh: Held, spans: Sequence[TokenSpan]) -> None:
+    def write(self, fresh: DeviceTensor, spans: Sequence[TokenSpan]) -> None:
         size, tokens = self._position_bytes, fresh.shape()[1]
         for row, count, position in spans:
             target = self.tensor.data_ptr() + position * size
@@ -130,7 +130,7 @@ class _GpuCache:
         self._driver.call("cuCtxSynchronize")  # ONNX Runtime's stream does not wait for ours.
 
 
-class GpuPlace(CpuPlace):
+class ResidentGpu(ResidentCpu):
     block = 1
 
     def __init__(self, name: str, options: EngineOptions, device: Device) -> None:
@@ -146,11 +146,11 @@ class GpuPlace(CpuPlace):
         self._driver.call("cuCtxSynchronize")
         return _GpuCache(self._driver, tensor, position_bytes)
 
-    def keep(self, values: Array) -> Held:
+    def keep(self, values: Array) -> DeviceTensor:
         return self._allocate(self._value.ortvalue_from_numpy, values)
 
-    def get(self, held: Held) -> Array:
-        return np.asarray(held if isinstance(held, np.ndarray) else held.numpy())
+    def get(self, tensor: DeviceTensor) -> Array:
+        return np.asarray(tensor if isinstance(tensor, np.ndarray) else tensor.numpy())
 
     def _allocate(self, make: Any, *arguments: object) -> Any:
         try:

@@ -5,8 +5,8 @@ import math
 from npu_serving.client.address import Address
 from npu_serving.client.transports.errors import (
     CAUSE_OF_BRPC,
-    garbled,
-    inflated,
+    decompressed,
+    malformed_reply,
     refusal,
     too_large,
 )
@@ -46,7 +46,7 @@ class Brpc:
         except ServingError as error:
             if error.cause is Cause.TOO_LARGE:
                 raise too_large("reply", self._limit) from None
-            raise garbled("brpc", error) from None
+            raise malformed_reply("brpc", error) from None
         if not frames:
             return None
         meta, message = frames[0]
@@ -55,5 +55,5 @@ class Brpc:
         if code := meta.response.error_code:
             return refusal(CAUSE_OF_BRPC, code, meta.response.error_text)
         if meta.correlation_id != self._id:
-            raise garbled("brpc", "it answers another call")
-        return inflated(message, COMPRESSIONS.get(meta.compress_type, "unknown"), self._limit)
+            raise malformed_reply("brpc", "it answers another call")
+        return decompressed(message, COMPRESSIONS.get(meta.compress_type, "unknown"), self._limit)

@@ -42,7 +42,7 @@ def refusal(causes: dict[int, Cause], status: int, message: str) -> ServingError
     )
 
 
-def garbled(protocol: str, detail: object) -> ServingError:
+def malformed_reply(protocol: str, detail: object) -> ServingError:
     return ServingError(
         Cause.INTERNAL, f"the reply is not {protocol} ({detail}); check the endpoint's port"
     )
@@ -54,10 +54,10 @@ def too_large(what: str, limit: int) -> ServingError:
     )
 
 
-def inflated(data: bytes | memoryview, encoding: str, limit: int) -> bytes:
+def decompressed(data: bytes | memoryview, encoding: str, limit: int) -> bytes:
     try:
         return bytes(decompress(data, encoding, limit))
     except ServingError as error:
         if error.cause is Cause.TOO_LARGE:
             raise too_large("reply", limit) from None
-        raise garbled("readable", error) from None
+        raise malformed_reply("readable", error) from None

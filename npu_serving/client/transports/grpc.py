@@ -11,7 +11,7 @@ from h2.settings import SettingCodes
 
 from npu_serving.client.address import Address
 from npu_serving.client.transports import errors
-from npu_serving.client.transports.errors import inflated
+from npu_serving.client.transports.errors import decompressed
 from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.transport.grpc_messages import PREFIX
 
@@ -99,10 +99,10 @@ class Grpc:
             message = unquote(self._headers.get(b"grpc-message", b""))
             return errors.refusal(errors.CAUSE_OF_GRPC, status, message)
         if len(body) < PREFIX.size or PREFIX.unpack_from(body)[1] != len(body) - PREFIX.size:
-            raise errors.garbled("gRPC", "it does not hold one message")
+            raise errors.malformed_reply("gRPC", "it does not hold one message")
         encoding = self._headers.get(b"grpc-encoding", b"") if body[0] else b"identity"
         message_bytes = bytes(memoryview(body)[PREFIX.size :])
-        return inflated(message_bytes, encoding.decode("latin-1"), self._limit)
+        return decompressed(message_bytes, encoding.decode("latin-1"), self._limit)
 
     def _number(self, header: bytes) -> int | None:
         value = self._headers.get(header, b"")

@@ -6,8 +6,8 @@ import orjson
 from npu_serving.client.address import Address
 from npu_serving.client.transports.errors import (
     CAUSE_OF_HTTP,
-    garbled,
-    inflated,
+    decompressed,
+    malformed_reply,
     refusal,
     too_large,
 )
@@ -41,12 +41,12 @@ class Http:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise garbled("HTTP", error) from None
+            raise malformed_reply("HTTP", error) from None
         if self._size > self._limit:
             raise too_large("reply", self._limit)
         if not self._status:
             return None
-        body, self._chunks = inflated(b"".join(self._chunks), self._encoding, self._limit), []
+        body, self._chunks = decompressed(b"".join(self._chunks), self._encoding, self._limit), []
         return body if self._status == 200 else refusal(CAUSE_OF_HTTP, self._status, _reason(body))
 
     # httptools calls the `on_` methods.

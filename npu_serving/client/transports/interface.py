@@ -17,7 +17,7 @@ Answer: TypeAlias = bytes | ServingError
 """The reply's message, inflated, or the server's refusal."""
 
 
-class Trust(NamedTuple):
+class TlsFiles(NamedTuple):
     """PEM files, for an `https://` endpoint."""
 
     authority: str | None = None
@@ -33,14 +33,14 @@ class Trust(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientCall:
-    dialect: type["ClientTransport"]
+    transport: type["ClientTransport"]
     body: bytes
     is_gzipped: bool
     max_reply_size: int
     path: str = PATH
     headers: Mapping[str, str] = field(default_factory=dict)
     """Names are in lower case."""
-    trust: Trust = field(default_factory=Trust)
+    tls_files: TlsFiles = field(default_factory=TlsFiles)
 
 
 class ClientTransport(Protocol):

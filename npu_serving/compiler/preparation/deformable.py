@@ -10,11 +10,13 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from npu_serving.compiler.onnx_nodes import NodeBuilder, attributes_of
-from npu_serving.compiler.preparation.facts import CannotRewrite, Facts
+from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 from npu_serving.core.tensors import OPEN
 
 
-def rewrite_deformable_convolution(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str]:
+def rewrite_deformable_convolution(
+    node: NodeProto, facts: GraphFacts, graph: NodeBuilder
+) -> list[str]:
     image, weights, offsets, bias, mask = [*node.input, "", ""][:5]
     kernel, settings, op = facts.shape(weights), attributes_of(node), graph.op
     if kernel is None or len(kernel) != 4 or OPEN in kernel:
@@ -42,7 +44,7 @@ def rewrite_deformable_convolution(node: NodeProto, facts: Facts, graph: NodeBui
 
 
 def _neighbours(
-    node: NodeProto, facts: Facts, graph: NodeBuilder, moves: str, axis: int
+    node: NodeProto, facts: GraphFacts, graph: NodeBuilder, moves: str, axis: int
 ) -> list[tuple[str, str]]:
     """Along one axis, the two places in the bordered image around each sample, and their shares."""
     op, settings, kernel = graph.op, attributes_of(node), (facts.shape(node.input[1]) or ())[2:]
@@ -51,12 +53,12 @@ def _neighbours(
         for name, usual in (("strides", 1), ("dilations", 1), ("pads", 0))
     )
     height, width = (graph.size(node.input[2], each) for each in (2, 3))
-    places = op("Range", 0, op("Squeeze", op("Mul", height, width), axes=[0]), 1)
-    places = op("Mod", places, width, fmod=1) if axis else op("Div", places, width)
+    positions = op("Range", 0, op("Squeeze", op("Mul", height, width), axes=[0]), 1)
+    positions = op("Mod", positions, width, fmod=1) if axis else op("Div", positions, width)
     taps = np.indices(kernel)[axis].reshape(-1, 1) * dilation - pad + 1
     move = op("Gather", moves, axis, axis=3)
     whole = op("Floor", move)
-    first = op("Add", op("Mul", places, stride), taps)
+    first = op("Add", op("Mul", positions, stride), taps)
     first = op("Add", first, op("Cast", whole, to=TensorProto.INT64))
     last, fraction = op("Add", graph.size(node.input[0], axis + 2), 1), op("Sub", move, whole)
     shares = (op("Sub", np.ones((), facts.dtype(node.input[0])), fraction), fraction)

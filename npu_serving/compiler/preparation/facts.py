@@ -17,7 +17,7 @@ from npu_serving.compiler.onnx_nodes import (
     evaluate_node,
     opset_of,
 )
-from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
+from npu_serving.compiler.proofs.shapes import SymbolicShapes, input_shapes
 from npu_serving.compiler.proofs.tensors import TracedTensor
 from npu_serving.core.tensors import OPEN, Array, Shape
 
@@ -26,7 +26,7 @@ class CannotRewrite(Exception):
     """A node has no form that `atc` reads rightly. The message ends a sentence about the node."""
 
 
-class Facts:
+class GraphFacts:
     """The types, shapes and small constants of a model whose weights are listed as inputs."""
 
     def __init__(self, model: ModelProto) -> None:
@@ -41,7 +41,7 @@ class Facts:
                 self.types[tensor.name] = helper.make_tensor_type_proto(
                     tensor.data_type, tensor.dims
                 )
-        self._makers = {name: node for node in all_nodes(inferred) for name in node.output}
+        self._producers = {name: node for node in all_nodes(inferred) for name in node.output}
         self._values: dict[str, Array | None] = {}
 
     def element_type(self, name: str) -> int:
@@ -80,8 +80,8 @@ class Facts:
         return bool(shapes[0] and shapes[1] and shapes[0][axis] == shapes[1][axis])
 
     @cached_property
-    def _symbolic(self) -> Shapes:
-        return Shapes(self._model, input_shapes(self._model))
+    def _symbolic(self) -> SymbolicShapes:
+        return SymbolicShapes(self._model, input_shapes(self._model))
 
     def value(self, name: str) -> Array | None:
         """None unless it is small, and the same for every input."""
@@ -96,7 +96,7 @@ class Facts:
             return None
         if name in self._stored:
             return numpy_helper.to_array(self._stored[name])
-        node = self._makers[name]
+        node = self._producers[name]
         if node.op_type in ("Shape", "Size"):
             return self._measure(node)
         inputs = {each: known for each in node.input if (known := self.value(each)) is not None}

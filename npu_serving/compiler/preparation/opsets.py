@@ -20,7 +20,7 @@ from npu_serving.compiler.onnx_nodes import (
     attributes_of,
     rename_tensors,
 )
-from npu_serving.compiler.preparation.facts import CannotRewrite, Facts
+from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 18
 LAST_OPSETS = {"ReduceL1": 17, "ReduceL2": 17, "Scatter": 11, "Upsample": 16}
@@ -66,7 +66,7 @@ def is_parsed(node: NodeProto, opset: int) -> bool:
     return opset <= LAST_OPSETS.get(kind, opset) and (onnx.defs.has(kind, opset) or not is_standard)
 
 
-def expand(node: NodeProto, facts: Facts) -> list[NodeProto]:
+def expand(node: NodeProto, facts: GraphFacts) -> list[NodeProto]:
     """The body of the function by which ONNX defines the node's operator."""
     if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type, facts.opset):
         raise CannotRewrite("has no parser in atc")
@@ -89,7 +89,7 @@ def expand(node: NodeProto, facts: Facts) -> list[NodeProto]:
     return list(graph.node)
 
 
-def _definition(schema: Any, node: NodeProto, facts: Facts) -> onnx.FunctionProto:
+def _definition(schema: Any, node: NodeProto, facts: GraphFacts) -> onnx.FunctionProto:
     body = b""
     if versions := [v for v in schema.function_opset_versions if v <= facts.opset]:
         body = schema.get_function_with_opset_version(max(versions))
@@ -105,7 +105,7 @@ def _definition(schema: Any, node: NodeProto, facts: Facts) -> onnx.FunctionProt
     return onnx.FunctionProto.FromString(body)
 
 
-def lower(node: NodeProto, facts: Facts, opset: int) -> None:
+def lower(node: NodeProto, facts: GraphFacts, opset: int) -> None:
     """Changes a node of an operator that `opset` has, so that it means the same there."""
     if opset >= facts.opset or not onnx.defs.has(node.op_type):
         return

@@ -16,7 +16,7 @@ from npu_serving.compiler.onnx_nodes import (
     operator_of,
     opset_of,
 )
-from npu_serving.compiler.preparation.facts import Facts
+from npu_serving.compiler.preparation.facts import GraphFacts
 from npu_serving.compiler.preparation.opsets import OLDEST_OPSET
 from npu_serving.compiler.preparation.rewriting import Rewritten, rewrite
 from npu_serving.compiler.preparation.splitting import Splitter
@@ -80,7 +80,7 @@ def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {
         model = _in_oldest_opset(model)
     weights, outline = _apart(model)
     opset = min(opset_of(model) or newest_opset, newest_opset)
-    results, facts = rewrite(outline, opset), Facts(outline)
+    results, facts = rewrite(outline, opset), GraphFacts(outline)
     nodes, outputs = [each.original for each in results], [v.name for v in model.graph.output]
     feeds = [value.name for value in model.graph.input if value.name not in weights]
     splitter = Splitter(nodes, feeds, outputs, facts)
@@ -190,7 +190,7 @@ def _part(
     inputs: Collection[str],
     outputs: Sequence[str],
     weights: Mapping[str, TensorProto],
-    facts: Facts,
+    facts: GraphFacts,
 ) -> ModelProto:
     read = {*outputs, *(name for node in nodes for name in inputs_of(node))}
     part = ModelProto(opset_import=model.opset_import, ir_version=max(model.ir_version, 4))

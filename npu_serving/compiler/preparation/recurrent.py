@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from npu_serving.compiler.onnx_nodes import NodeBuilder, attributes_of
-from npu_serving.compiler.preparation.facts import CannotRewrite, Facts
+from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 from npu_serving.core.tensors import OPEN
 
 Activation = Callable[[str], str]
@@ -26,7 +26,7 @@ _FIRST_STATE = 5
 """The place of `initial_h` among the inputs. An LSTM's `initial_c` follows it."""
 
 
-def rewrite_recurrent(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def rewrite_recurrent(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     settings = attributes_of(node)
     if settings.pop("layout", 0):
         return _with_steps_first(node, graph, settings)
@@ -44,15 +44,15 @@ def rewrite_recurrent(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list
     activations = _activations(graph, settings, names)
     runs = [_Direction(node, facts, graph, n, activations).run(steps) for n in range(directions)]
     return [
-        graph.op("Concat", *parts, axis=0 if place else 1)
-        for place, parts in enumerate(zip(*runs, strict=True))
+        graph.op("Concat", *parts, axis=0 if index else 1)
+        for index, parts in enumerate(zip(*runs, strict=True))
     ]
 
 
 def _with_steps_first(node: NodeProto, graph: NodeBuilder, settings: dict[str, Any]) -> list[str]:
     inputs = [
-        graph.op("Transpose", name, perm=[1, 0, 2]) if name and place in (0, 5, 6) else name
-        for place, name in enumerate(node.input)
+        graph.op("Transpose", name, perm=[1, 0, 2]) if name and index in (0, 5, 6) else name
+        for index, name in enumerate(node.input)
     ]
     every, *last = graph.many(node.op_type, len(node.output), *inputs, **settings)
     last = [graph.op("Transpose", each, perm=[1, 0, 2]) for each in last]
@@ -76,7 +76,7 @@ class _Direction:
     def __init__(
         self,
         node: NodeProto,
-        facts: Facts,
+        facts: GraphFacts,
         graph: NodeBuilder,
         number: int,
         activations: Iterator[Activation],
@@ -134,9 +134,9 @@ class _Direction:
             "Split", 3, self._own(7), split=[self._width] * 3
         )
 
-        def gate(place: int, cell: str) -> str:
-            seen = op("Add", sums[place], op("Mul", peepholes[place], cell)) if peepholes else None
-            return self._gate(0, seen or sums[place])
+        def gate(index: int, cell: str) -> str:
+            seen = op("Add", sums[index], op("Mul", peepholes[index], cell)) if peepholes else None
+            return self._gate(0, seen or sums[index])
 
         admit = gate(0, cell)
         is_coupled = self._settings.get("input_forget")
@@ -158,6 +158,6 @@ class _Direction:
             value = self._graph.op("Clip", value, *np.array([-limit, limit], self._dtype))
         return self._activations[activation](value)
 
-    def _own(self, place: int) -> str:
+    def _own(self, index: int) -> str:
         """This direction's part of an input, or "" if the node lacks that input."""
-        return self._inputs[place] and self._graph.op("Gather", self._inputs[place], self._number)
+        return self._inputs[index] and self._graph.op("Gather", self._inputs[index], self._number)

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from npu_serving.compiler.onnx_nodes import NodeBuilder, attributes_of
-from npu_serving.compiler.preparation.facts import CannotRewrite, Facts
+from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.tensors import OPEN, Array
 
@@ -34,7 +34,7 @@ _CARDS_ROUNDING = {
 """The nearest mode becomes TensorFlow's ResizeNearestNeighbor, which rounds like this."""
 
 
-def rewrite_resize(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def rewrite_resize(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     settings = _DEFAULTS | attributes_of(node)
     coordinates = settings["coordinate_transformation_mode"]
     for name, value in settings.items():
@@ -52,7 +52,7 @@ def rewrite_resize(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[st
     return [_multiplied(node, facts, graph)]
 
 
-def _for_all_axes(node: NodeProto, facts: Facts, graph: NodeBuilder) -> str:
+def _for_all_axes(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> str:
     settings, source, rank = attributes_of(node), node.input[0], facts.rank(node.input[0])
     axes = [axis % rank for axis in settings.pop("axes")]
     order = [rank + axes.index(axis) if axis in axes else axis for axis in range(rank)]
@@ -64,7 +64,7 @@ def _for_all_axes(node: NodeProto, facts: Facts, graph: NodeBuilder) -> str:
     return graph.op("Resize", source, *[""] * (1 + has_sizes), whole, **settings)
 
 
-def _scales(node: NodeProto, facts: Facts) -> Array | None:
+def _scales(node: NodeProto, facts: GraphFacts) -> Array | None:
     """None if the node has sizes instead."""
     if any(node.input[3:]):
         return None
@@ -73,7 +73,7 @@ def _scales(node: NodeProto, facts: Facts) -> Array | None:
     return scales
 
 
-def _card_picks_the_same(node: NodeProto, facts: Facts, settings: dict[str, Any]) -> bool:
+def _card_picks_the_same(node: NodeProto, facts: GraphFacts, settings: dict[str, Any]) -> bool:
     coordinates, rounding = settings["coordinate_transformation_mode"], settings["nearest_mode"]
     scales = None if any(node.input[3:]) else facts.value(node.input[2])
     is_whole = scales is not None and not np.any(scales % 1)
@@ -85,7 +85,7 @@ def _card_picks_the_same(node: NodeProto, facts: Facts, settings: dict[str, Any]
     return is_image and has_same_ratio and _CARDS_ROUNDING.get(coordinates) == rounding
 
 
-def _resized_axes(node: NodeProto, facts: Facts) -> list[int]:
+def _resized_axes(node: NodeProto, facts: GraphFacts) -> list[int]:
     scales, source = _scales(node, facts), node.input[0]
     if scales is not None:
         return [axis for axis, scale in enumerate(scales) if scale != 1]
@@ -93,11 +93,15 @@ def _resized_axes(node: NodeProto, facts: Facts) -> list[int]:
     return [axis for axis in axes if not facts.has_same_size(source, node.output[0], axis)]
 
 
-def _gathered(node: NodeProto, facts: Facts, graph: NodeBuilder, settings: dict[str, Any]) -> str:
+def _gathered(
+    node: NodeProto, facts: GraphFacts, graph: NodeBuilder, settings: dict[str, Any]
+) -> str:
     values = node.input[0]
     for axis in _resized_axes(node, facts):
-        if (places := _resized(node, facts, axis, lambda size: np.arange(size)[None])) is not None:
-            index = graph.constant(places[0].astype(np.int64))
+        if (
+            positions := _resized(node, facts, axis, lambda size: np.arange(size)[None])
+        ) is not None:
+            index = graph.constant(positions[0].astype(np.int64))
         else:
             index = _computed_index(node, _scales(node, facts), graph, axis, settings)
         values = graph.op("Gather", values, index, axis=axis)
@@ -157,7 +161,7 @@ def _rounded(graph: NodeBuilder, mode: str, top: str, bottom: str) -> str:
     return graph.op("Div", top, bottom)
 
 
-def _multiplied(node: NodeProto, facts: Facts, graph: NodeBuilder) -> str:
+def _multiplied(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> str:
     values = node.input[0]
     for axis in _resized_axes(node, facts):
         if (weights := _resized(node, facts, axis, np.eye)) is None:
@@ -171,7 +175,7 @@ def _multiplied(node: NodeProto, facts: Facts, graph: NodeBuilder) -> str:
 
 
 def _resized(
-    node: NodeProto, facts: Facts, axis: int, make: Callable[[int], Array]
+    node: NodeProto, facts: GraphFacts, axis: int, make: Callable[[int], Array]
 ) -> Array | None:
     """What ONNX Runtime's Resize makes of some rows along one axis. None if its size is open."""
     old, new = facts.size(node.input[0], axis), facts.size(node.output[0], axis)

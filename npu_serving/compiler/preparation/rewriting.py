@@ -13,7 +13,7 @@ from npu_serving.compiler.onnx_nodes import (
     subgraphs,
 )
 from npu_serving.compiler.preparation import opsets
-from npu_serving.compiler.preparation.facts import CannotRewrite, Facts
+from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 from npu_serving.compiler.preparation.rules import RULES, check_attributes
 
 Change = Callable[[NodeProto], Sequence[NodeProto] | None]
@@ -37,7 +37,7 @@ def rewrite(outline: ModelProto, opset: int) -> list[Rewritten]:
     results = [Rewritten(node, list(GraphProto(node=[node]).node)) for node in outline.graph.node]
     while True:
         # A replacement may need replacing too, and for that its own tensors' types are needed.
-        facts = Facts(working)
+        facts = GraphFacts(working)
         if not _change_all(results, partial(_replacement, facts, opset)):
             break
         set_nodes(working.graph, (node for each in results for node in each.nodes))
@@ -45,7 +45,7 @@ def rewrite(outline: ModelProto, opset: int) -> list[Rewritten]:
     return results
 
 
-def _replacement(facts: Facts, opset: int, node: NodeProto) -> Sequence[NodeProto] | None:
+def _replacement(facts: GraphFacts, opset: int, node: NodeProto) -> Sequence[NodeProto] | None:
     if node.domain in STANDARD_DOMAINS and (rule := RULES.get(node.op_type)):
         graph = NodeBuilder(node.name, facts.opset)
         if values := rule(node, facts, graph):

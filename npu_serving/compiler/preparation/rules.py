@@ -11,12 +11,12 @@ from onnx import NodeProto, TensorProto
 
 from npu_serving.compiler.onnx_nodes import REDUCTIONS, NodeBuilder, attributes_of
 from npu_serving.compiler.preparation.deformable import rewrite_deformable_convolution
-from npu_serving.compiler.preparation.facts import CannotRewrite, Facts
+from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 from npu_serving.compiler.preparation.recurrent import rewrite_recurrent
 from npu_serving.compiler.preparation.resize import rewrite_resize
 from npu_serving.core.tensors import OPEN
 
-Rule = Callable[[NodeProto, Facts, NodeBuilder], Sequence[str] | None]
+Rule = Callable[[NodeProto, GraphFacts, NodeBuilder], Sequence[str] | None]
 
 _NO_END = 2**31 - 1
 _ONLY_VALUES: dict[str, dict[str, object]] = {
@@ -40,20 +40,20 @@ def check_attributes(node: NodeProto) -> None:
         raise CannotRewrite("does not have the two inputs that atc takes")
 
 
-def _shape(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _shape(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     if not (part := attributes_of(node)):
         return None
     whole = graph.op("Shape", node.input[0])
     return [graph.op("Slice", whole, [part.get("start", 0)], [part.get("end", _NO_END)])]
 
 
-def _cast_like(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _cast_like(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     """Only some toolkits have a parser for it, and function bodies are full of it."""
     kind = facts.element_type(node.input[1])
     return [graph.op("Cast", node.input[0], to=kind)] if kind else None
 
 
-def _mod(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _mod(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     """A card's remainder always has the dividend's sign. ONNX's default has the divisor's."""
     if attributes_of(node).get("fmod") or facts.dtype(node.input[1]).kind == "u":
         return None
@@ -64,7 +64,7 @@ def _mod(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
     return [graph.op("Where", is_off, graph.op("Add", rest, divisor), rest)]
 
 
-def _reduce(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _reduce(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     """With no axes, a card ignores `noop_with_empty_axes`, and its ReduceMin reduces nothing."""
     settings = attributes_of(node)
     if facts.element_type(node.input[0]) == TensorProto.BOOL:  # `any` and `all`, from opset 20.
@@ -82,7 +82,7 @@ def _reduce(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | No
     return [graph.op("ReduceMin", node.input[0], axes=axes, keepdims=settings.get("keepdims", 1))]
 
 
-def _split(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _split(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     """With `num_outputs` the last part may be smaller, and a card makes only equal parts."""
     settings = attributes_of(node)
     axis, count = settings.get("axis", 0), settings.get("num_outputs")
@@ -95,7 +95,7 @@ def _split(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | Non
     return graph.many("Split", count, node.input[0], sizes, axis=axis)
 
 
-def _average_pool(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _average_pool(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     """A card reads SAME_LOWER as SAME_UPPER, and so would put an odd pad at the other end."""
     settings = attributes_of(node)
     if settings.pop("auto_pad", None) != "SAME_LOWER":
@@ -109,15 +109,15 @@ def _average_pool(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str
     return [graph.op("AveragePool", node.input[0], **settings, pads=pads)]
 
 
-def _hardmax(node: NodeProto, facts: Facts, graph: NodeBuilder) -> list[str] | None:
+def _hardmax(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:
     """It has no kernel of its own, and compiles in only one precision mode."""
     source, is_flat = node.input[0], facts.opset < 13
     axis = attributes_of(node).get("axis", 1 if is_flat else -1)
     values = graph.op("Flatten", source, axis=axis) if is_flat else source
     axis, rank = (1, 2) if is_flat else (axis % facts.rank(source), facts.rank(source))
-    places = graph.op("Range", 0, graph.op("Squeeze", graph.size(values, axis), axes=[0]), 1)
-    places = graph.op("Reshape", places, [-1] + [1] * (rank - axis - 1))
-    is_first = graph.op("Equal", places, graph.op("ArgMax", values, axis=axis))
+    positions = graph.op("Range", 0, graph.op("Squeeze", graph.size(values, axis), axes=[0]), 1)
+    positions = graph.op("Reshape", positions, [-1] + [1] * (rank - axis - 1))
+    is_first = graph.op("Equal", positions, graph.op("ArgMax", values, axis=axis))
     ones = graph.op("Cast", is_first, to=facts.element_type(source) or TensorProto.FLOAT)
     return [graph.op("Reshape", ones, graph.op("Shape", source))]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from onnx import GraphProto, NodeProto, TensorProto
 
 from npu_serving.compiler.onnx_nodes import SHAPE_ONLY, all_nodes, inputs_of, is_sized_by_data
-from npu_serving.compiler.preparation.facts import Facts
+from npu_serving.compiler.preparation.facts import GraphFacts
 
 _HEAVY = {"Attention", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "RNN"}
 _CANNOT_CROSS = {0, TensorProto.STRING, TensorProto.BFLOAT16}
@@ -22,11 +22,17 @@ class Splitter:
     """Sets of a graph's nodes, by their indices. The nodes are in the order that they run."""
 
     def __init__(
-        self, nodes: Sequence[NodeProto], feeds: Iterable[str], outputs: list[str], facts: Facts
+        self,
+        nodes: Sequence[NodeProto],
+        feeds: Iterable[str],
+        outputs: list[str],
+        facts: GraphFacts,
     ) -> None:
         self._nodes, self._feeds, self._outputs, self._facts = nodes, set(feeds), outputs, facts
         self._inputs = [inputs_of(node) for node in nodes]
-        self._makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+        self._producers = {
+            name: at for at, node in enumerate(nodes) for name in node.output if name
+        }
         self._readers = defaultdict[str, list[int]](list)
         self._from_data = set(self._feeds)
         for at, node in enumerate(nodes):
@@ -52,14 +58,14 @@ class Splitter:
             if not self.weight_of(following := self._after(self._readers[name])):
                 tail |= following
         while stuck := [name for name in self.crossing(tail) if not self._can_cross(name)]:
-            tail |= self._after(self._makers_of(stuck))
+            tail |= self._after(self._producers_of(stuck))
         return tail & self.needed_for(self._outputs)
 
     def with_copies(self, tail: set[int]) -> set[int]:
         """The host works out constants and shapes again: a shape from the card has its padding."""
 
         def fixed(names: Iterable[str]) -> list[int]:
-            return self._makers_of(set(names) - self._from_data)
+            return self._producers_of(set(names) - self._from_data)
 
         return _reached([*tail, *fixed(self._outputs)], lambda at: fixed(self._inputs[at]))
 
@@ -68,11 +74,13 @@ class Splitter:
         on_host = self.with_copies(tail)
         names = [*(name for at in sorted(on_host) for name in self._inputs[at]), *self._outputs]
         return [
-            n for n in dict.fromkeys(names) if n in self._makers and self._makers[n] not in on_host
+            n
+            for n in dict.fromkeys(names)
+            if n in self._producers and self._producers[n] not in on_host
         ]
 
     def needed_for(self, names: Iterable[str]) -> set[int]:
-        return _reached(self._makers_of(names), lambda at: self._makers_of(self._inputs[at]))
+        return _reached(self._producers_of(names), lambda at: self._producers_of(self._inputs[at]))
 
     def weight_of(self, part: Iterable[int]) -> int:
         return sum(map(is_heavy, all_nodes(GraphProto(node=[self._nodes[at] for at in part]))))
@@ -81,8 +89,8 @@ class Splitter:
         readers: Mapping[str, list[int]] = self._readers
         return _reached(first, lambda at: (r for n in self._nodes[at].output for r in readers[n]))
 
-    def _makers_of(self, names: Iterable[str]) -> list[int]:
-        return [self._makers[name] for name in names if name in self._makers]
+    def _producers_of(self, names: Iterable[str]) -> list[int]:
+        return [self._producers[name] for name in names if name in self._producers]
 
     def _is_small(self, name: str) -> bool:
         shape = self._facts.shape(name)

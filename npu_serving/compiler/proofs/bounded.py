@@ -4,7 +4,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from npu_serving.compiler.onnx_nodes import REDUCTIONS, is_sized_by_data
 from npu_serving.compiler.proofs.axes import ELEMENTWISE
-from npu_serving.compiler.proofs.shapes import ROWS, Shapes, input_shapes
+from npu_serving.compiler.proofs.shapes import ROWS, SymbolicShapes, input_shapes
 from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
 
 _PLAIN = """
@@ -25,7 +25,7 @@ def bytes_for_a_row(model: ModelProto) -> int | None:
 
     Only the first axis may be open: two open axes can multiply, and an empty one hides the other.
     """
-    shapes = Shapes(model, input_shapes(model))
+    shapes = SymbolicShapes(model, input_shapes(model))
     if not all(map(_is_bounded, shapes.tensors.values())) or not all(map(_is_total, shapes.steps)):
         return None
     made = [output for step in shapes.steps for output in step.outputs]

@@ -16,12 +16,11 @@ from onnx import ModelProto, helper
 from npu_serving.compiler.gears import Axis, Padding
 from npu_serving.compiler.onnx_nodes import REDUCTIONS
 from npu_serving.compiler.proofs import axes
-from npu_serving.compiler.proofs.shapes import Shapes, input_shapes
+from npu_serving.compiler.proofs.shapes import SymbolicShapes, input_shapes
 from npu_serving.compiler.proofs.tensors import ONE, Size, TracedNode
 from npu_serving.compiler.proofs.tracing import SizePosition, Trace, Tracer
 from npu_serving.compiler.proofs.values import MOVES, evaluate
-from npu_serving.core.tensors import OPEN, Array
-from npu_serving.core.tensors import Shapes as GearShapes
+from npu_serving.core.tensors import OPEN, Array, Shapes
 
 Groups = tuple[tuple[Axis, ...], ...]
 
@@ -29,7 +28,7 @@ _LOW = -5000
 """Exporters mask a score by adding -10000 or less."""
 _SUMS = ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
 _ABSORBING = {"And": False, "Mul": 0, "Or": True}
-_NEED_AN_OPEN_PLACE = ("LogSoftmax", "ReduceMax", "Softmax")
+_NEED_AN_OPEN_INDEX = ("LogSoftmax", "ReduceMax", "Softmax")
 _MOST_PADDED_WITH_ONES = 2
 
 
@@ -54,28 +53,28 @@ class PaddingTracer(Tracer[Fill]):
     def may_number(self) -> bool:
         return True
 
-    def may_keep(self, step: TracedNode, place: int, along: SizePosition[Fill]) -> bool:
+    def may_keep(self, step: TracedNode, index: int, along: SizePosition[Fill]) -> bool:
         if step.kind in ("Softmax", "LogSoftmax"):
             is_one_axis = step.opset >= 13 or step.axis(1) == step.input(0).rank - 1
             return is_one_axis and bool(along.note and along.note.is_low)
         is_causal = step.kind == "CumSum" and not step.settings.get("reverse")
-        return (is_causal or step.kind == "Trilu") and _is_whole_axis(self, step, place, along)
+        return (is_causal or step.kind == "Trilu") and _is_whole_axis(self, step, index, along)
 
-    def may_cross(self, step: TracedNode, place: int, along: SizePosition[Fill]) -> bool:
+    def may_cross(self, step: TracedNode, index: int, along: SizePosition[Fill]) -> bool:
         fill = along.note
-        if step.kind in ("MatMul", "Gemm") and place < 2:
+        if step.kind in ("MatMul", "Gemm") and index < 2:
             maps = axes.RULES[step.kind](step) or []
             summed = [
                 each
                 for n in (0, 1)
-                for each in self.places_in(step, n)
+                for each in self.positions_in(step, n)
                 if maps[n][each.axis] is None
             ]
             is_paired = len(summed) == 2 and summed[0].outer == summed[1].outer
             return is_paired and any(each.note and each.note.is_zero for each in summed)
         if step.kind in REDUCTIONS and fill:
             return fill.is_zero if step.kind in _SUMS else step.kind == "ReduceMax" and fill.is_low
-        if place or not _is_whole_axis(self, step, place, along):
+        if index or not _is_whole_axis(self, step, index, along):
             return False
         # The first place is real in every request, as with BERT's [CLS].
         if step.kind == "Slice":
@@ -84,8 +83,8 @@ class PaddingTracer(Tracer[Fill]):
 
     def note_for(self, step: TracedNode, sources: dict[int, SizePosition[Fill]]) -> Fill | None:
         fills = [
-            sources[place].note if place in sources else _uniform(step, place)
-            for place in range(len(step.inputs))
+            sources[index].note if index in sources else _uniform(step, index)
+            for index in range(len(step.inputs))
         ]
         if step.kind in axes.ELEMENTWISE:
             return _elementwise(step, fills)
@@ -93,7 +92,7 @@ class PaddingTracer(Tracer[Fill]):
             return None if (value := step.outputs[0].uniform) is None else Fill(value)
         if step.kind in MOVES | {"Dropout", "Slice", "Split", "Tile"}:
             return fills[0]
-        is_zero = any(fill and fill.is_zero for place, fill in enumerate(fills) if place in sources)
+        is_zero = any(fill and fill.is_zero for index, fill in enumerate(fills) if index in sources)
         if step.kind == "Softmax" and fills[0] and fills[0].is_low:
             is_zero = sources[0].axis == step.axis(-1 if step.opset >= 13 else 1)
         elif step.kind not in ("MatMul", *_SUMS):
@@ -102,13 +101,13 @@ class PaddingTracer(Tracer[Fill]):
 
 
 def _is_whole_axis(
-    tracer: PaddingTracer, step: TracedNode, place: int, along: SizePosition[Fill]
+    tracer: PaddingTracer, step: TracedNode, index: int, along: SizePosition[Fill]
 ) -> bool:
-    return (step.input(place).shape or ())[along.axis] == tracer.size
+    return (step.input(index).shape or ())[along.axis] == tracer.size
 
 
-def _uniform(step: TracedNode, place: int) -> Fill | None:
-    return None if (value := step.input(place).uniform) is None else Fill(value)
+def _uniform(step: TracedNode, index: int) -> Fill | None:
+    return None if (value := step.input(index).uniform) is None else Fill(value)
 
 
 def _typed(value: float, kind: int) -> Array:
@@ -116,7 +115,7 @@ def _typed(value: float, kind: int) -> Array:
 
 
 def _elementwise(step: TracedNode, fills: Sequence[Fill | None]) -> Fill | None:
-    given = [fill for place, fill in enumerate(fills) if step.has(place)]
+    given = [fill for index, fill in enumerate(fills) if step.has(index)]
     known = [fill for fill in given if fill]
     if step.kind == "Where" and fills[0]:
         return fills[1 if fills[0].value else 2]
@@ -139,9 +138,7 @@ def _elementwise(step: TracedNode, fills: Sequence[Fill | None]) -> Fill | None:
     return result if result and (is_exact or result.is_low) else None
 
 
-def prove_padding(
-    model: ModelProto, graph: GearShapes, gears: Sequence[GearShapes]
-) -> Padding | None:
+def prove_padding(model: ModelProto, graph: Shapes, gears: Sequence[Shapes]) -> Padding | None:
     """`graph` has the inputs' shapes. Open axes that are equal in all gears may go together."""
     open_axes = [
         (n, axis) for n in graph for axis, size in enumerate(graph[n]) if axis and size == OPEN
@@ -157,11 +154,11 @@ def prove_padding(
 
 
 def prove_groups(model: ModelProto, groups: Groups) -> Padding | None:
-    shapes = Shapes(model, _with_symbols(model, groups))
+    shapes = SymbolicShapes(model, _with_symbols(model, groups))
     names = list(dict.fromkeys(name for group in groups for name, _ in group))
     for ones in _choices(names):
         if (crops := _crops(model, shapes, groups, ones)) is not None:
-            is_masking = any(step.kind in _NEED_AN_OPEN_PLACE for step in shapes.steps)
+            is_masking = any(step.kind in _NEED_AN_OPEN_INDEX for step in shapes.steps)
             masks = (n for n in names if _crops(model, shapes, groups, ones, unknown=n) is None)
             return Padding(groups, crops, ones, tuple(masks) if is_masking else ())
     return None
@@ -182,7 +179,11 @@ def _choices(names: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _crops(
-    model: ModelProto, shapes: Shapes, groups: Groups, ones: tuple[str, ...], unknown: str = ""
+    model: ModelProto,
+    shapes: SymbolicShapes,
+    groups: Groups,
+    ones: tuple[str, ...],
+    unknown: str = "",
 ) -> tuple[tuple[Axis, Axis], ...] | None:
     """Each output axis that grows, with the input axis that it follows. None if it is unproved.
 
@@ -194,13 +195,13 @@ def _crops(
         for name, axis in group:
             kind = shapes.tensors[name].kind
             fill = None if name == unknown else Fill(_typed(name in ones, kind))
-            inputs.setdefault(name, Trace()).places.append(SizePosition(axis, note=fill))
+            inputs.setdefault(name, Trace()).positions.append(SizePosition(axis, note=fill))
         tracer = PaddingTracer(shapes, f"length {number}", inputs)
         for name in (output.name for output in model.graph.output):
             trace, tensor = tracer.traces.get(name, Trace()), shapes.tensors[name]
-            sizes = [(tensor.shape or ())[each.axis] for each in trace.places]
+            sizes = [(tensor.shape or ())[each.axis] for each in trace.positions]
             is_shape = tensor.value is not None and tensor.numbers is None
             if trace.flaw or is_shape or any(size != tracer.size for size in sizes):
                 return None
-            crops += [((name, each.axis), group[0]) for each in trace.places]
+            crops += [((name, each.axis), group[0]) for each in trace.positions]
     return tuple(crops)

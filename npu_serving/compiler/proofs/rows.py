@@ -3,7 +3,7 @@
 from onnx import ModelProto
 from onnx.inliner import inline_local_functions
 
-from npu_serving.compiler.proofs.shapes import ROWS, Shapes, input_shapes
+from npu_serving.compiler.proofs.shapes import ROWS, SymbolicShapes, input_shapes
 from npu_serving.compiler.proofs.tensors import ONE, Size, Sizes
 from npu_serving.compiler.proofs.tracing import Flaw, SizePosition, Trace, Tracer, Violation
 from npu_serving.core.batching import Objection, Unbatchable
@@ -25,7 +25,7 @@ def why_not_batch(model: ModelProto) -> Unbatchable | None:
     for name, shape in inputs.items():
         if not shape or shape[0] != rows:
             return Unbatchable(Objection.UNPROVED, f"input {name!r} has no open batch axis")
-    shapes = Shapes(model, inputs)
+    shapes = SymbolicShapes(model, inputs)
     tracer = Tracer[None](shapes, ROWS, {name: Trace([SizePosition(0)]) for name in inputs})
     objections = []
     for name in (output.name for output in model.graph.output):
@@ -42,7 +42,7 @@ def why_not_batch(model: ModelProto) -> Unbatchable | None:
             objections.append(
                 Unbatchable(Objection.MIXES if is_shown else Objection.UNPROVED, because)
             )
-        elif [(each.axis, each.outer) for each in trace.places] != [(0, ONE)]:
+        elif [(each.axis, each.outer) for each in trace.positions] != [(0, ONE)]:
             objections.append(
                 Unbatchable(Objection.MIXES, f"output {name!r} has the batch in two axes")
             )

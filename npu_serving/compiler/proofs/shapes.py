@@ -38,7 +38,7 @@ def input_shapes(model: ModelProto) -> dict[str, Sizes | None]:
     return shapes
 
 
-class Shapes:
+class SymbolicShapes:
     """The tensors of a model whose inputs have the given shapes, and the steps that make them."""
 
     def __init__(self, model: ModelProto, inputs: Mapping[str, Sizes | None]) -> None:
@@ -159,8 +159,8 @@ def _broadcast(sizes: Iterable[Size]) -> Size:
     return min(sizes, key=lambda size: (size == ONE, size.number is None))
 
 
-def _given(step: TracedNode, place: int) -> list[Size] | None:
-    values = step.listed("", place)
+def _given(step: TracedNode, index: int) -> list[Size] | None:
+    values = step.listed("", index)
     return None if values is None else list(map(as_size, values))
 
 
@@ -197,7 +197,7 @@ def _expand(step: TracedNode) -> Sizes | None:
 
 def _concat(step: TracedNode) -> Sizes | None:
     axis, shape = step.axis(0), list(step.outputs[0].shape or ())
-    parts = [(step.input(place).shape or ())[axis] for place in range(len(step.inputs))]
+    parts = [(step.input(index).shape or ())[axis] for index in range(len(step.inputs))]
     if shape and len({each.symbols for each in parts}) == 1:
         shape[axis] = replace(parts[0], factor=sum(each.factor for each in parts))
     return tuple(shape) or None
@@ -213,7 +213,7 @@ def _filled(step: TracedNode) -> Sizes | None:
 
 
 def _range(step: TracedNode) -> Sizes | None:
-    values = [step.input(place).value for place in range(3)]
+    values = [step.input(index).value for index in range(3)]
     start, limit, stride = (None if each is None else each.item() for each in values)
     if (start, stride) == (0, 1) and isinstance(limit, Size):
         return (limit,)

@@ -117,18 +117,18 @@ class TracedNode:
         name = repr(self.node.name) if self.node.name else f"that gives {self.node.output[0]!r}"
         return f"its {self.kind} node {name}"
 
-    def input(self, place: int) -> TracedTensor:
+    def input(self, index: int) -> TracedTensor:
         """An empty one if the node leaves it out."""
-        return (self.inputs[place] if place < len(self.inputs) else None) or TracedTensor()
+        return (self.inputs[index] if index < len(self.inputs) else None) or TracedTensor()
 
-    def has(self, place: int) -> bool:
-        return place < len(self.inputs) and self.inputs[place] is not None
+    def has(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
 
-    def listed(self, attribute: str, place: int) -> list[Any] | None:
+    def listed(self, attribute: str, index: int) -> list[Any] | None:
         """A setting that is an attribute in older opsets, and an input in newer. [] if absent."""
-        if not self.has(place):
+        if not self.has(index):
             return list(self.settings.get(attribute, []))
-        value = self.input(place).value
+        value = self.input(index).value
         return None if value is None else list(value.ravel().tolist())
 
     def axis(self, usual: int) -> int:

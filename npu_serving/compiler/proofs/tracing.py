@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from npu_serving.compiler.onnx_nodes import inputs_of, is_sized_by_data
 from npu_serving.compiler.proofs import axes
-from npu_serving.compiler.proofs.shapes import Shapes
+from npu_serving.compiler.proofs.shapes import SymbolicShapes
 from npu_serving.compiler.proofs.tensors import (
     ONE,
     Size,
@@ -69,7 +69,7 @@ class SizePosition(Generic[Note]):
 
 @dataclass
 class Trace(Generic[Note]):
-    places: list[SizePosition[Note]] = field(default_factory=list)
+    positions: list[SizePosition[Note]] = field(default_factory=list)
     flaw: Flaw | None = None
 
 
@@ -81,7 +81,7 @@ class _Flawed(Exception):
 class Tracer(Generic[Note]):
     """Allows nothing across the places, which is right for rows. A subclass may allow more."""
 
-    def __init__(self, shapes: Shapes, symbol: str, inputs: dict[str, Trace[Note]]) -> None:
+    def __init__(self, shapes: SymbolicShapes, symbol: str, inputs: dict[str, Trace[Note]]) -> None:
         self.symbol, self.size = symbol, Size(1, (symbol,))
         self.traces = dict(inputs)
         self._tensors = shapes.tensors
@@ -90,15 +90,15 @@ class Tracer(Generic[Note]):
                 if step.outputs[number].value is None:
                     self.traces[name] = self._trace(step, number)
 
-    def places_in(self, step: TracedNode, place: int) -> list[SizePosition[Note]]:
-        name = step.node.input[place] if step.has(place) else ""
-        return self.traces.get(name, Trace()).places
+    def positions_in(self, step: TracedNode, index: int) -> list[SizePosition[Note]]:
+        name = step.node.input[index] if step.has(index) else ""
+        return self.traces.get(name, Trace()).positions
 
-    def may_cross(self, step: TracedNode, place: int, along: SizePosition[Note]) -> bool:
+    def may_cross(self, step: TracedNode, index: int, along: SizePosition[Note]) -> bool:
         """Whether the node may work across the places of one input, and lose that axis."""
         return False
 
-    def may_keep(self, step: TracedNode, place: int, along: SizePosition[Note]) -> bool:
+    def may_keep(self, step: TracedNode, index: int, along: SizePosition[Note]) -> bool:
         """Whether the node may work across the places of one input, and keep that axis."""
         return False
 
@@ -125,7 +125,7 @@ class Tracer(Generic[Note]):
             trace = Trace(flaw=Flaw(step, Violation.NOT_UNDERSTOOD))
         # Numbering the rows is harmless in itself, so it must not hide a worse flaw beside it.
         found = sorted(filter(None, flaws), key=lambda flaw: flaw.fault is Violation.NUMBERS)
-        return Trace(trace.places, found[0] if found else trace.flaw)
+        return Trace(trace.positions, found[0] if found else trace.flaw)
 
     def _trace_alone(self, step: TracedNode, number: int) -> Trace[Note]:
         output = step.outputs[number]
@@ -137,53 +137,55 @@ class Tracer(Generic[Note]):
         if maps is None or output.shape is None:
             raise _Flawed(Violation.NOT_UNDERSTOOD)
         if step.kind in ("Flatten", "Reshape"):
-            places = [self._reshaped(step, each, output.shape) for each in self.places_in(step, 0)]
+            positions = [
+                self._reshaped(step, each, output.shape) for each in self.positions_in(step, 0)
+            ]
         else:
-            places = self._carried(step, axes.for_output(step, maps, number), output.shape)
-        born = self._born(step, output.shape, places)
-        is_numbered = born and step.kind not in _BROADCASTS and not self.may_number()
+            positions = self._carried(step, axes.for_output(step, maps, number), output.shape)
+        created = self._created(step, output.shape, positions)
+        is_numbered = created and step.kind not in _BROADCASTS and not self.may_number()
         uses_size = any(
-            self._holds_size(each) and place != _SIZING.get(step.kind)
-            for place, each in enumerate(step.inputs)
+            self._holds_size(each) and index != _SIZING.get(step.kind)
+            for index, each in enumerate(step.inputs)
             if each
         )
-        places = sorted([*places, *born], key=lambda each: each.axis)
+        positions = sorted([*positions, *created], key=lambda each: each.axis)
         fault = Violation.USES_SIZE if uses_size else Violation.NUMBERS if is_numbered else None
-        return Trace(places, Flaw(step, fault) if fault else None)
+        return Trace(positions, Flaw(step, fault) if fault else None)
 
     def _holds_size(self, tensor: TracedTensor) -> bool:
         elements = () if tensor.value is None else tensor.value.flat
         return any(isinstance(each, Size) and each.depends_on(self.symbol) for each in elements)
 
     def _carried(
-        self, step: TracedNode, maps: list[axes.Map], shape: Sizes
+        self, step: TracedNode, maps: list[axes.AxisMap], shape: Sizes
     ) -> list[SizePosition[Note]]:
         """The places that the inputs pass on. Inputs that share an axis must agree on it."""
         sources: dict[int, dict[int, SizePosition[Note]]] = {}
-        for place in range(len(step.inputs)):
-            for along in self.places_in(step, place):
-                axis = maps[place][along.axis] if place < len(maps) and maps[place] else None
-                if axis is None and self.may_keep(step, place, along):
+        for index in range(len(step.inputs)):
+            for along in self.positions_in(step, index):
+                axis = maps[index][along.axis] if index < len(maps) and maps[index] else None
+                if axis is None and self.may_keep(step, index, along):
                     axis = along.axis
                 if axis is not None:
-                    sources.setdefault(axis, {})[place] = along
-                elif not self.may_cross(step, place, along):
+                    sources.setdefault(axis, {})[index] = along
+                elif not self.may_cross(step, index, along):
                     raise _Flawed(Violation.MIXES)
-        places = []
+        positions = []
         for axis, alongs in sources.items():
-            for place, own in enumerate(maps):
-                for size, target in zip(step.input(place).shape or (), own, strict=False):
+            for index, own in enumerate(maps):
+                for size, target in zip(step.input(index).shape or (), own, strict=False):
                     is_stretched = size == ONE and step.kind in _STRETCHING
                     if target == axis and not (
-                        size == shape[axis] if place in alongs else is_stretched
+                        size == shape[axis] if index in alongs else is_stretched
                     ):
                         raise _Flawed(Violation.MIXES)
             if len({each.outer for each in alongs.values()}) > 1:
                 raise _Flawed(Violation.MIXES)
             counts = any(each.counts for each in alongs.values())
             outer = next(iter(alongs.values())).outer
-            places.append(SizePosition(axis, outer, counts, self.note_for(step, alongs)))
-        return places
+            positions.append(SizePosition(axis, outer, counts, self.note_for(step, alongs)))
+        return positions
 
     def _reshaped(
         self, step: TracedNode, along: SizePosition[Note], shape: Sizes
@@ -196,13 +198,13 @@ class Tracer(Generic[Note]):
                 return replace(along, axis=axis, outer=outer)
         raise _Flawed(Violation.MIXES if self._count(shape) == 0 else Violation.NOT_UNDERSTOOD)
 
-    def _born(
-        self, step: TracedNode, shape: Sizes, places: list[SizePosition[Note]]
+    def _created(
+        self, step: TracedNode, shape: Sizes, positions: list[SizePosition[Note]]
     ) -> list[SizePosition[Note]]:
         """The places that the node makes from the size alone, as Expand and Range do."""
-        born = []
+        created = []
         for axis, size in enumerate(shape):
-            carried = sum(each.axis == axis for each in places)
+            carried = sum(each.axis == axis for each in positions)
             if self.symbol in size.hidden or self._count([size]) > 1 or carried > 1:
                 raise _Flawed(Violation.NOT_UNDERSTOOD)
             if self._count([size]) < carried:
@@ -214,10 +216,10 @@ class Tracer(Generic[Note]):
                     raise _Flawed(Violation.USES_SIZE)
                 if is_repeated and not self.may_number() and step.input(0).is_data:
                     raise _Flawed(Violation.MIXES)
-                born.append(
+                created.append(
                     SizePosition(axis, counts=step.kind == "Range", note=self.note_for(step, {}))
                 )
-        return born
+        return created
 
     def _count(self, shape: Sizes | list[Size]) -> int:
         return sum(size.symbols.count(self.symbol) for size in shape)
@@ -228,7 +230,7 @@ class Tracer(Generic[Note]):
         looks_up = step.kind == "GatherND" or (step.kind == "Gather" and step.axis(0) == 0)
         if not (looks_up and indices.indices and source.shape) or step.settings.get("batch_dims"):
             return None
-        own, counted = self.places_in(step, 0), self.places_in(step, 1)
+        own, counted = self.positions_in(step, 0), self.positions_in(step, 1)
         counting = [each for each in counted if each.counts]
         if len(own) != 1 or len(counting) != 1 or own[0].axis >= len(indices.indices):
             return None

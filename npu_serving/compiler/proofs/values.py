@@ -79,8 +79,8 @@ def _picked(step: TracedNode, values: list[Any]) -> list[Array] | None:
     count = len(values) if step.kind == "Concat" else 1
     if any(each and each.numbers is None for each in step.inputs[count:]):
         return None
-    for place, own in enumerate(values[:count]):
-        values[place] = np.arange(len(elements), len(elements) + own.size).reshape(own.shape)
+    for index, own in enumerate(values[:count]):
+        values[index] = np.arange(len(elements), len(elements) + own.size).reshape(own.shape)
         elements += own.ravel().tolist()
     table = np.array(elements, object)
     return [np.array(table[each], object) for each in evaluate(step, values) or ()] or None
@@ -146,7 +146,7 @@ def _indices(step: TracedNode) -> tuple[tuple[Term, ...], ...]:
     if step.kind == "Range" and first.numbers == [0] and step.input(2).numbers == [1]:
         return ((Term(as_size(second.value.item()), ONE),),) if second.value is not None else ()
     if step.kind == "Concat" and step.axis(0) == first.rank - 1:
-        columns = [step.input(place) for place in range(len(step.inputs))]
+        columns = [step.input(index) for index in range(len(step.inputs))]
         is_plain = all(
             len(each.indices) <= 1 and (each.shape or ())[-1:] == (ONE,) for each in columns
         )

@@ -42,12 +42,12 @@ class ConfigSource:
     name: str
     text: str = ""
 
-    def explain(self, mistake: ConfigError) -> ServingError:
+    def explain(self, error: ConfigError) -> ServingError:
         lines = {place: line for line, place in reversed(_fields(self.text))}
-        nearest = (mistake.place[:end] for end in range(len(mistake.place), 0, -1))
+        nearest = (error.place[:end] for end in range(len(error.place), 0, -1))
         line = next((lines[place] for place in nearest if place in lines), None)
         where = f"{self.name}:{line}" if line else self.name
-        return bad_setup(f"{where}: {spelt(mistake.place)}: {mistake.message}")
+        return bad_setup(f"{where}: {format_field(error.place)}: {error.message}")
 
 
 def read_config(path: Path) -> tuple[Config, ConfigSource]:
@@ -58,7 +58,7 @@ def read_config(path: Path) -> tuple[Config, ConfigSource]:
         line = error.GetLine() or source.text.count("\n") + 1
         before = [place for at, place in _fields(source.text) if at <= line]
         why = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace('"inference.', '"')
-        field = f" {spelt(before[-1])}:" if before else ""
+        field = f" {format_field(before[-1])}:" if before else ""
         why = one_line(why, 200).removesuffix(".") + retype_hint_at(source.text, line)
         raise bad_setup(f"{path}:{line}:{field} {why}") from None
     except ValueError as error:  # An enum given as a number past 32 bits.
@@ -73,7 +73,7 @@ def config_from_json(text: str, name: str) -> tuple[Config, ConfigSource]:
         raise bad_setup(f"{name} cannot be read: {why}") from None
 
 
-def spelt(place: Place) -> str:
+def format_field(place: Place) -> str:
     return "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in place)[1:]
 
 

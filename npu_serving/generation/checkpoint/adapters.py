@@ -9,7 +9,7 @@ from typing import Any
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.files import read_object
-from npu_serving.generation.checkpoint.tensors import Tensors, weight_files
+from npu_serving.generation.checkpoint.tensors import TensorReader, weight_files
 
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _VARIANT = re.compile(r"use_\w+|\w+_config|fan_in_fan_out|alora_\w+s|layer_replication")
@@ -30,7 +30,7 @@ class Adapter:
                 f"the adapter {folder} has {key}: {quoted(config[key])}, which is not built; "
                 "merge it into its base model"
             )
-        self.tensors = Tensors(weight_files(folder, "adapter_model"), cache_dir)
+        self.tensors = TensorReader(weight_files(folder, "adapter_model"), cache_dir)
         self._names: dict[tuple[str, str], str] = {}
         for name in self.tensors.names:
             if not (match := _NAME.fullmatch(name)) or match[1] not in modules:

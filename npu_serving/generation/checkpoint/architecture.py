@@ -71,8 +71,8 @@ class Architecture:
     def head_order(self) -> Array:
         """Puts a head's values so that the ith rotates with the one half a head later."""
         count, half = len(self.frequencies), self.head_size // 2
-        turning, still = np.arange(2 * count), np.arange(2 * count, 2 * half).reshape(2, -1)
-        pairs = turning.reshape(-1, 2).T if self.pairs_neighbours else turning.reshape(2, -1)
+        rotary, still = np.arange(2 * count), np.arange(2 * count, 2 * half).reshape(2, -1)
+        pairs = rotary.reshape(-1, 2).T if self.pairs_neighbours else rotary.reshape(2, -1)
         return np.concatenate([pairs, still], axis=1).reshape(-1)
 
 
@@ -204,8 +204,8 @@ def _frequencies(family: str, config: dict[str, Any], head_size: int) -> Array:
     share = rope.get("partial_rotary_factor", 0.5 if "glm" in family else 1)
     if not (0 < share <= 1 if "glm" in family else share == 1):
         raise ValueError(f"a partial_rotary_factor of {share} is not built for {family}")
-    turning = int(head_size * share)
-    powers = np.arange(0, turning, 2, dtype=np.float32) / turning
+    rotary = int(head_size * share)
+    powers = np.arange(0, rotary, 2, dtype=np.float32) / rotary
     if not 0 < (theta := np.float32(rope.get("rope_theta", 10000))) < np.inf:
         raise ValueError(f"rope_theta must be a positive number, but is {theta}")
     plain: Array = 1 / theta**powers

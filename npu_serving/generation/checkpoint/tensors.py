@@ -38,7 +38,7 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
     return files
 
 
-class Tensors:
+class TensorReader:
     def __init__(self, files: Sequence[Path], cache_dir: Path | None = None) -> None:
         """With a `cache_dir`, it reads a snapshot that is kept there."""
         try:
@@ -48,10 +48,10 @@ class Tensors:
         self.folder = files[0].parent
         self._snapshot = Snapshot(files, cache_dir)
         self._files = list(map(self._snapshot.path_of, files))
-        self._homes: dict[str, tuple[Path, TensorEntry]] = {}
+        self._locations: dict[str, tuple[Path, TensorEntry]] = {}
         for path in self._files:
             try:
-                self._homes |= {name: (path, each) for name, each in read_header(path).items()}
+                self._locations |= {name: (path, each) for name, each in read_header(path).items()}
             except OSError as error:
                 raise damaged(path, one_line(error, 100)) from None
 
@@ -63,7 +63,7 @@ class Tensors:
         return digest
 
     def close(self) -> None:
-        self._homes = {}
+        self._locations = {}
         self._snapshot.close()
 
     def check_unchanged(self) -> None:
@@ -71,10 +71,10 @@ class Tensors:
 
     @property
     def names(self) -> list[str]:
-        return list(self._homes)
+        return list(self._locations)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._locations
 
     def shape(self, name: str) -> Shape:
         return self._find(name)[1].shape
@@ -86,10 +86,10 @@ class Tensors:
                 f"makes it {list(expected)}"
             )
 
-    def check_all_used(self, used: Collection[str], idle: re.Pattern[str]) -> None:
+    def check_all_used(self, used: Collection[str], ignored: re.Pattern[str]) -> None:
         """Refuses a tensor that is not `used`, unless it is `idle` or a bias of zeros."""
-        for name in self._homes:
-            if name in used or idle.search(name):
+        for name in self._locations:
+            if name in used or ignored.search(name):
                 continue
             if not name.endswith(".bias") or np.any(self.read(name)):
                 raise bad_setup(
@@ -119,9 +119,9 @@ class Tensors:
         raise bad_setup(f"{path} changed as it was read; try again")
 
     def _find(self, name: str) -> tuple[Path, TensorEntry]:
-        if name not in self._homes:
+        if name not in self._locations:
             raise bad_setup(f"the weights in {self.folder} lack {name}")
-        path, entry = self._homes[name]
+        path, entry = self._locations[name]
         if entry.type_name not in _FLOATS:
             raise bad_setup(f"in {self.folder}, {name} is {entry.type_name}, not a float")
         size = math.prod(entry.shape) * np.dtype(entry.type_name).itemsize

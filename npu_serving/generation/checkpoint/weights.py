@@ -11,7 +11,7 @@ import numpy as np
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.adapters import Adapter, check_has_no_adapter
 from npu_serving.generation.checkpoint.architecture import Architecture, read_architecture
-from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
+from npu_serving.generation.checkpoint.tensors import ALL, TensorReader, weight_files
 
 _USUAL = {
     "embedding": "model.embed_tokens",
@@ -45,7 +45,7 @@ _OF_FAMILY = {"qwen3": _QWEN3, "glm": _GLM, "glm4": _GLM4, "chatglm": _CHATGLM}
 
 _ADAPTABLE = ("q", "k", "v", "o", "gate", "up", "down")
 _SPLIT_BY_INPUT = ("o", "down")
-_IDLE = re.compile(r"rotary\w*\.(inv_freq|cos_cached|sin_cached)$|^v_head\.")
+_IGNORED = re.compile(r"rotary\w*\.(inv_freq|cos_cached|sin_cached)$|^v_head\.")
 """Tensors that follow from the config, and the value head that only training reads."""
 
 
@@ -58,8 +58,8 @@ class WeightRows(NamedTuple):
     whole: tuple[int, int]
 
 
-class Naming:
-    def __init__(self, shape: Architecture, tensors: Tensors) -> None:
+class WeightNames:
+    def __init__(self, shape: Architecture, tensors: TensorReader) -> None:
         self._shape, self._names = shape, _OF_FAMILY.get(shape.family, _USUAL)
         if "embed_tokens.weight" in tensors:  # Saved from the model without its head.
             self._names = {role: name.removeprefix("model.") for role, name in self._names.items()}
@@ -109,14 +109,14 @@ class Checkpoint:
         """With a `cache_dir`, it reads snapshots of the weights, which are kept there."""
         self.shape: Architecture = read_architecture(folder)
         self.files = weight_files(folder)
-        self.tensors = Tensors(self.files, cache_dir)
-        self.naming = Naming(self.shape, self.tensors)
+        self.tensors = TensorReader(self.files, cache_dir)
+        self.naming = WeightNames(self.shape, self.tensors)
         tables = self.naming.tables
         has_both = self.shape.is_tied and all(name in self.tensors for name in tables)
         if has_both and not self.tensors.are_equal(*tables):  # transformers unties them too.
             self.shape = replace(self.shape, is_tied=False)
-            self.naming = Naming(self.shape, self.tensors)
-        self.tensors.check_all_used(self.naming.tensor_names(), _IDLE)
+            self.naming = WeightNames(self.shape, self.tensors)
+        self.tensors.check_all_used(self.naming.tensor_names(), _IGNORED)
         if folder not in adapters:
             check_has_no_adapter(folder)
         layers = range(self.shape.layers)
@@ -146,7 +146,7 @@ class Projection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _WeightSlice:
     part: WeightRows
     rows: slice
     order: Array | slice
@@ -199,7 +199,7 @@ class WeightShard:
         low_rank = self._low_rank(cuts, widths, slice(first, first + inputs))
         return Projection(inputs, sum(widths), read, bias, low_rank)
 
-    def _cut(self, role: str, layer: int) -> _Cut:
+    def _cut(self, role: str, layer: int) -> _WeightSlice:
         part = self._checkpoint.naming.part(role, layer)
         self._tensors.check(f"{part.module}.weight", part.whole)
         if f"{part.module}.bias" in self._tensors:
@@ -212,9 +212,11 @@ class WeightShard:
             order = (
                 np.arange(0, count, self.shape.head_size)[:, None] + self.shape.head_order
             ).ravel()
-        return _Cut(part, slice(part.start + start, part.start + end), order, start + count - end)
+        return _WeightSlice(
+            part, slice(part.start + start, part.start + end), order, start + count - end
+        )
 
-    def _bias(self, cuts: list[_Cut], widths: list[int]) -> Array | None:
+    def _bias(self, cuts: list[_WeightSlice], widths: list[int]) -> Array | None:
         names = [f"{cut.part.module}.bias" for cut in cuts]
         if not any(name in self._tensors for name in names):
             return None
@@ -227,7 +229,9 @@ class WeightShard:
             ]
         )
 
-    def _low_rank(self, cuts: list[_Cut], widths: list[int], columns: slice) -> LowRank | None:
+    def _low_rank(
+        self, cuts: list[_WeightSlice], widths: list[int], columns: slice
+    ) -> LowRank | None:
         downs, ups, owners = [], [], []
         for index, adapter in enumerate(self._checkpoint.adapters):
             for at, cut in enumerate(cuts):

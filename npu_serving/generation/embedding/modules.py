@@ -11,10 +11,10 @@ import numpy as np
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.tensors import Array
 from npu_serving.generation.checkpoint.files import check_keys, read_object
-from npu_serving.generation.checkpoint.tensors import Tensors
+from npu_serving.generation.checkpoint.tensors import TensorReader
 from npu_serving.generation.embedding.settings import EmbeddingSettings
 
-Step = Callable[[Array], Array]
+VectorStep = Callable[[Array], Array]
 
 _POOLS: dict[str, Callable[[Array, int], Array]] = {
     "cls": lambda states, _: states[0],
@@ -31,7 +31,7 @@ _MODE_OF = {
     for name, mode in zip([*_SWITCHES, "weightedmean_tokens", "lasttoken"], _POOLS, strict=True)
 }
 """Older releases have a key for each mode, and join the vectors in this order."""
-_ACTIVATIONS: dict[str, Step] = {
+_ACTIVATIONS: dict[str, VectorStep] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
@@ -43,7 +43,7 @@ _ON_THE_VECTOR = dict.fromkeys(["module_input_name", "module_output_name"], ("se
 _NO_TENSOR = re.compile("(?!)")
 
 
-class Modules:
+class EmbeddingModules:
     """All the modules that follow one encoder."""
 
     def __init__(self, settings: EmbeddingSettings, are_in_graph: bool) -> None:
@@ -86,7 +86,7 @@ def _pooling(folder: Path) -> tuple[list[str], bool]:
     return modes, bool(config.get("include_prompt", True))
 
 
-def _step(kind: str, folder: Path) -> Step:
+def _step(kind: str, folder: Path) -> VectorStep:
     check_keys(folder / "config.json", read_object(folder, "config.json"), _ON_THE_VECTOR)
     match kind:
         case "Normalize":
@@ -104,7 +104,7 @@ def _step(kind: str, folder: Path) -> Step:
     )
 
 
-def _dense(folder: Path) -> Step:
+def _dense(folder: Path) -> VectorStep:
     config = _config(folder)
     name = str(config.get("activation_function", "torch.nn.Tanh"))
     if not name.startswith("torch.") or not (activate := _ACTIVATIONS.get(name.split(".")[-1])):
@@ -134,6 +134,6 @@ def _weights(folder: Path, names: list[str]) -> dict[str, Array]:
             f"{file} is missing, and pickled weights are not read; save the model again with "
             "sentence-transformers"
         )
-    tensors = Tensors([file])
+    tensors = TensorReader([file])
     tensors.check_all_used(names, _NO_TENSOR)
     return {name: tensors.read(name) for name in names}

@@ -41,11 +41,11 @@ class Arithmetic:
         """RMSNorm, from float32 to float32. With no weight there is none."""
         if weight is None:
             return value
-        op, spread = (
+        op, rms = (
             self._builder.op,
-            self._half_spread(value) if self.is_half else self._spread(value),
+            self._half_rms(value) if self.is_half else self._rms(value),
         )
-        return op("Mul", op("Div", value, spread), self._builder.weight(weight, np.float32))
+        return op("Mul", op("Div", value, rms), self._builder.weight(weight, np.float32))
 
     def project(self, value: str, projection: Projection) -> str:
         builder, op = self._builder, self._builder.op
@@ -66,13 +66,13 @@ class Arithmetic:
             return result
         return self._builder.op("Add", result, self._builder.weight(projection.bias, np.float32))
 
-    def _spread(self, value: str) -> str:
+    def _rms(self, value: str) -> str:
         """In the form that ONNX Runtime fuses."""
         op, number = self._builder.op, self._number
         mean = self._builder.reduce("ReduceMean", op("Pow", value, number(2)))
         return op("Sqrt", op("Add", mean, number(self._epsilon)))
 
-    def _half_spread(self, value: str) -> str:
+    def _half_rms(self, value: str) -> str:
         """A card may do this in float16 too, where a value past 256 cannot be squared."""
         op, number = self._builder.op, self._number
         most = op("Max", self._builder.reduce("ReduceMax", op("Abs", value)), number(1e-3))

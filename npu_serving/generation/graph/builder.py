@@ -13,7 +13,7 @@ _PAGE = 4096
 Axes = Sequence[int | str]
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     name: str
     dtype: str
     shape: Shape
@@ -26,7 +26,7 @@ class GraphBuilder:
         self.weights_are_inputs = weights_are_inputs
         self.inputs: dict[str, Axes] = {}
         self.outputs: list[str] = []
-        self.stored: list[Stored] = []
+        self.stored: list[StoredWeight] = []
         """The weights that are inputs."""
         self._data = data
         self._graph = helper.make_graph([], "npu_serving", [], [])
@@ -71,7 +71,7 @@ class GraphBuilder:
         for part in parts:
             self._data.write(np.ascontiguousarray(part, dtype).data)
         if self.weights_are_inputs:
-            self.stored.append(Stored(name, np.dtype(dtype).name, shape, offset))
+            self.stored.append(StoredWeight(name, np.dtype(dtype).name, shape, offset))
             return self.input(name, dtype, shape)
         tensor = self._graph.initializer.add(name=name, data_type=_type(dtype), dims=shape)
         tensor.data_location = TensorProto.EXTERNAL

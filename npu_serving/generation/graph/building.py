@@ -17,7 +17,7 @@ from npu_serving.generation.graph import manifest
 from npu_serving.generation.graph.arithmetic import Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder
 from npu_serving.generation.graph.layout import DecoderLayout
-from npu_serving.generation.graph.manifest import Leg, Shards
+from npu_serving.generation.graph.manifest import BuiltSegment, Shards
 from npu_serving.generation.graph.segment import DecoderSegment, Sublayer
 
 KIND = "decoder"
@@ -114,10 +114,10 @@ class _Builder:
         )
         self._made: dict[bytes, str] = {}
 
-    def shard(self, stage: int, rank: int) -> list[Leg]:
-        share = WeightShard(self._checkpoint, rank, self._layout.ranks)
+    def shard(self, stage: int, rank: int) -> list[BuiltSegment]:
+        shard = WeightShard(self._checkpoint, rank, self._layout.ranks)
         return [
-            self._leg(f"{stage}-{rank}-{index}", share, sublayers)
+            self._built_segment(f"{stage}-{rank}-{index}", shard, sublayers)
             for index, sublayers in enumerate(self._segments(stage))
         ]
 
@@ -139,7 +139,9 @@ class _Builder:
             *filter(None, [head]),
         ]
 
-    def _leg(self, stem: str, share: WeightShard, sublayers: list[Sublayer]) -> Leg:
+    def _built_segment(
+        self, stem: str, shard: WeightShard, sublayers: list[Sublayer]
+    ) -> BuiltSegment:
         layout, are_inputs = self._layout, self._weights_are_inputs
         is_int8 = layout.precision == "int8"
         data, graph = (
@@ -153,13 +155,13 @@ class _Builder:
             arithmetic = Arithmetic(
                 builder, layout.is_half, is_int8, layout.shape.epsilon, self._is_exact
             )
-            segment = DecoderSegment(builder, arithmetic, share, sublayers)
-            segment.draw()
+            segment = DecoderSegment(builder, arithmetic, shard, sublayers)
+            segment.build()
         builder.save(graph)
         name = self._finished(graph, builder, segment.lanes)
         if self._compile and not are_inputs:
             data.unlink()
-        return Leg(
+        return BuiltSegment(
             name, list(builder.inputs), builder.outputs, segment.lanes, data.name, builder.stored
         )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from npu_serving.cann.releases import EXTERNAL_DATA
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import atc_options, cache
-from npu_serving.compiler.atc import AtcError, Compiler, host_cpu_of, scratch_folder
+from npu_serving.compiler.atc import AtcCompiler, AtcError, host_cpu_of, scratch_folder
 from npu_serving.compiler.atc_options import Flags
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
@@ -115,7 +115,7 @@ class _Compiler:
 
     def _build(self, folder: Path, flags: Flags, is_static: bool) -> None:
         with scratch_folder(folder) as scratch:
-            atc = Compiler(self.toolkit, self.card, self.cache_dir, folder, scratch)
+            atc = AtcCompiler(self.toolkit, self.card, self.cache_dir, folder, scratch)
 
             def run(graph: Path, part: str, shapes: Flags) -> Path:
                 what = f"part {part} of model {self.name!r}"

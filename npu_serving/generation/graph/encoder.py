@@ -14,7 +14,7 @@ from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.adapters import check_has_no_adapter
 from npu_serving.generation.checkpoint.files import check_keys, read_object
 from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
-from npu_serving.generation.checkpoint.tensors import Tensors, weight_files
+from npu_serving.generation.checkpoint.tensors import TensorReader, weight_files
 from npu_serving.generation.graph.builder import GraphBuilder
 
 _RECIPE = 2
@@ -28,7 +28,7 @@ _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
 }
 """The keys that change the result, each with the values that are built beside null."""
-_IDLE = re.compile(r"^(cls|lm_head)\.|^(\w+\.)?pooler\.|embeddings\.(position|token_type)_ids$")
+_IGNORED = re.compile(r"^(cls|lm_head)\.|^(\w+\.)?pooler\.|embeddings\.(position|token_type)_ids$")
 """The heads that train an encoder, and tensors that only count."""
 _MODULE = re.compile(
     r"(?:bert\.|roberta\.)?(?:embeddings\.(?:(?:word|position|token_type)_embeddings|LayerNorm)|"
@@ -38,13 +38,13 @@ _MODULE = re.compile(
 
 
 def encoder_graph(name: str, folder: Path, cache_dir: Path) -> Path:
-    config, tensors = read_object(folder, "config.json"), Tensors(weight_files(folder))
+    config, tensors = read_object(folder, "config.json"), TensorReader(weight_files(folder))
     _check(folder, config, tensors)
 
     def make(entry: Path) -> None:
         with working(f"building the graph of {name}"), (entry / "model.data").open("wb") as data:
             builder = GraphBuilder(data, 13)
-            draw_encoder(builder, folder, tensors)
+            build_encoder(builder, folder, tensors)
         builder.save(entry / "model.onnx")
         tensors.check_unchanged()
 
@@ -57,7 +57,7 @@ def encoder_graph(name: str, folder: Path, cache_dir: Path) -> Path:
     return cache.cached(cache_dir, "encoder", key, make) / "model.onnx"
 
 
-def _check(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
+def _check(folder: Path, config: dict[str, Any], tensors: TensorReader) -> None:
     if made_for := other_task(config, EMBEDDING):
         raise bad_setup(
             f"{folder} is a {made_for}, which gives no embeddings; classifiers and rerankers are "
@@ -67,14 +67,14 @@ def _check(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
     check_has_no_adapter(folder)
     if type(layers := config.get("num_hidden_layers")) is int:  # Drawing names what else it is.
         found = filter(None, map(_MODULE.fullmatch, tensors.names))
-        tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IDLE)
+        tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IGNORED)
 
 
-def draw_encoder(builder: GraphBuilder, folder: Path, tensors: Tensors) -> None:
+def build_encoder(builder: GraphBuilder, folder: Path, tensors: TensorReader) -> None:
     config = read_object(folder, "config.json")
     _check(folder, config, tensors)
     try:
-        _Encoder(builder, config, tensors).draw()
+        _Encoder(builder, config, tensors).build()
     except KeyError as error:
         raise bad_setup(f"{folder}/config.json lacks {error}") from None
     except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -82,7 +82,9 @@ def draw_encoder(builder: GraphBuilder, folder: Path, tensors: Tensors) -> None:
 
 
 class _Encoder:
-    def __init__(self, builder: GraphBuilder, config: dict[str, Any], tensors: Tensors) -> None:
+    def __init__(
+        self, builder: GraphBuilder, config: dict[str, Any], tensors: TensorReader
+    ) -> None:
         self._builder, self._op, self._config, self._tensors = builder, builder.op, config, tensors
         self._prefix = next(
             (
@@ -93,7 +95,7 @@ class _Encoder:
             "",
         )
 
-    def draw(self) -> None:
+    def build(self) -> None:
         builder, op = self._builder, self._op
         ids, mask = (
             builder.input(name, np.int64, _AXES) for name in ("input_ids", "attention_mask")

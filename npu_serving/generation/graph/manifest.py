@@ -11,7 +11,7 @@ _FILE = "decoder.json"
 
 
 @dataclass(frozen=True)
-class Leg:
+class BuiltSegment:
     """One graph that a card runs."""
 
     graph: str
@@ -24,15 +24,15 @@ class Leg:
     """The weights in `data` that the graph takes as inputs: name, type, shape and offset."""
 
 
-Shards = list[list[list[Leg]]]
+Shards = list[list[list[BuiltSegment]]]
 """By stage, then by rank."""
 
 
 def write_manifest(folder: Path, shards: Shards) -> None:
-    listed = [[[asdict(leg) for leg in shard] for shard in stage] for stage in shards]
+    listed = [[[asdict(segment) for segment in shard] for shard in stage] for stage in shards]
     (folder / _FILE).write_text(json.dumps({"version": VERSION, "shards": listed}))
 
 
 def read_manifest(folder: Path) -> Shards:
     listed = json.loads((folder / _FILE).read_bytes())["shards"]
-    return [[[Leg(**leg) for leg in shard] for shard in stage] for stage in listed]
+    return [[[BuiltSegment(**segment) for segment in shard] for shard in stage] for stage in listed]

@@ -25,7 +25,7 @@ _SPARE_BITS = 2.0**13
 """Float32 has 13 more bits than float16."""
 
 
-class Scores:
+class AttentionScores:
     """The part of a graph that multiplies queries by keys."""
 
     def __init__(

@@ -17,7 +17,7 @@ import numpy as np
 from npu_serving.generation.checkpoint.weights import WeightShard
 from npu_serving.generation.graph.arithmetic import ROWS, TOKENS, Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder
-from npu_serving.generation.graph.scores import Scores
+from npu_serving.generation.graph.scores import AttentionScores
 
 
 class Sublayer(NamedTuple):
@@ -31,26 +31,26 @@ class DecoderSegment:
         self,
         builder: GraphBuilder,
         arithmetic: Arithmetic,
-        share: WeightShard,
+        shard: WeightShard,
         sublayers: Sequence[Sublayer],
     ) -> None:
-        self._builder, self._op, self._math, self._share = builder, builder.op, arithmetic, share
+        self._builder, self._op, self._math, self._shard = builder, builder.op, arithmetic, shard
         self._sublayers = sublayers
-        self._size = share.shape.head_size
+        self._size = shard.shape.head_size
         self._fresh: list[str] = []
-        self._scores = Scores(builder, arithmetic, self._size, "k" in share.shape.biased)
+        self._scores = AttentionScores(builder, arithmetic, self._size, "k" in shard.shape.biased)
         layers = sum(each.kind == "attention" for each in sublayers)
-        self.lanes = (self._scores.key_parts + 1) * share.kv_heads * layers
+        self.lanes = (self._scores.key_parts + 1) * shard.kv_heads * layers
         """A lane is one head's values in one layer, or its keys, or one part of its keys."""
 
-    def draw(self) -> None:
-        builder, math, share = self._builder, self._math, self._share
-        axes = (ROWS, TOKENS, share.shape.width)
+    def build(self) -> None:
+        builder, math, shard = self._builder, self._math, self._shard
+        axes = (ROWS, TOKENS, shard.shape.width)
         hidden, delta = (builder.input(name, np.float32, axes) for name in ("hidden", "delta"))
         for kind, layer in self._sublayers:
             hidden = self._op("Add", hidden, self._settled(delta, kind, layer))
             if kind != "head":
-                normed = math.narrow(math.norm(hidden, share.norm(f"{kind}_norm", layer)))
+                normed = math.narrow(math.norm(hidden, shard.norm(f"{kind}_norm", layer)))
                 delta = math.widen((self._mlp if kind == "mlp" else self._attention)(normed, layer))
         if self._fresh:
             fresh = self._by_token(self._op("Concat", *self._fresh, axis=1))
@@ -64,29 +64,29 @@ class DecoderSegment:
     def _settled(self, delta: str, kind: str, layer: int) -> str:
         """GLM-4 norms what each sublayer gives. Before the first, that is zeros."""
         role, of = ("after_attention", layer) if kind == "mlp" else ("after_mlp", max(layer - 1, 0))
-        return self._math.norm(delta, self._share.norm(role, of))
+        return self._math.norm(delta, self._shard.norm(role, of))
 
     def _mlp(self, normed: str, layer: int) -> str:
-        op, both = self._op, self._share.projection(["gate", "up"], layer)
+        op, both = self._op, self._shard.projection(["gate", "up"], layer)
         gate, up = self._builder.split(
             self._math.project(normed, both), 2, *[both.outputs // 2] * 2
         )
         inner = op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
-        return self._math.project(inner, self._share.projection(["down"], layer))
+        return self._math.project(inner, self._shard.projection(["down"], layer))
 
     def _attention(self, normed: str, layer: int) -> str:
         builder, op, math, size = self._builder, self._op, self._math, self._size
-        heads, kv_heads = self._share.heads, self._share.kv_heads
-        projected = math.project_wide(normed, self._share.projection("qkv", layer))
+        heads, kv_heads = self._shard.heads, self._shard.kv_heads
+        projected = math.project_wide(normed, self._shard.projection("qkv", layer))
         by_head = builder.transpose(builder.reshape(projected, 0, 0, -1, size), 0, 2, 1, 3)
-        turning, values = builder.split(by_head, 1, heads + kv_heads, kv_heads)
-        queries, keys = builder.split(self._rotated(turning, layer), 1, heads, kv_heads)
+        rotary, values = builder.split(by_head, 1, heads + kv_heads, kv_heads)
+        queries, keys = builder.split(self._rotated(rotary, layer), 1, heads, kv_heads)
         *new_keys, values = fresh = [*self._scores.for_cache(keys), math.narrow(values)]
         *past_keys, past_values = (self._past(len(self._fresh) + at) for at in range(len(fresh)))
         self._fresh += fresh
         # The heads that share keys become further queries of one head, so no key is repeated.
         queries = builder.reshape(queries, 0, kv_heads, -1, size)
-        name = "mask" if self._share.shape.windows[layer] is None else "window_mask"
+        name = "mask" if self._shard.shape.windows[layer] is None else "window_mask"
         mask = builder.input(name, np.float32, (ROWS, 1, "queries", "keys"))
         scores = self._scores.masked(queries, [past_keys, new_keys], mask)
         weights = math.narrow(op("Softmax", scores, axis=-1))
@@ -94,21 +94,21 @@ class DecoderSegment:
         mixed = op("Add", op("MatMul", to_past, past_values), op("MatMul", to_new, values))
         return math.project(
             self._by_token(builder.reshape(mixed, 0, heads, -1, size)),
-            self._share.projection("o", layer),
+            self._shard.projection("o", layer),
         )
 
     def _by_token(self, by_head: str) -> str:
         return self._builder.reshape(self._builder.transpose(by_head, 0, 2, 1, 3), 0, 0, -1)
 
-    def _rotated(self, turning: str, layer: int) -> str:
-        builder, op, math, share = self._builder, self._op, self._math, self._share
-        if (of_queries := share.norm("q_norm", layer)) is not None:
-            weights = [of_queries] * share.heads + [share.norm("k_norm", layer)] * share.kv_heads
-            turning = math.norm(turning, np.array(weights)[:, None])
+    def _rotated(self, rotary: str, layer: int) -> str:
+        builder, op, math, shard = self._builder, self._op, self._math, self._shard
+        if (of_queries := shard.norm("q_norm", layer)) is not None:
+            weights = [of_queries] * shard.heads + [shard.norm("k_norm", layer)] * shard.kv_heads
+            rotary = math.norm(rotary, np.array(weights)[:, None])
         axes = (ROWS, 1, TOKENS, self._size)
         cos, sin = (builder.input(name, np.float32, axes) for name in ("cos32", "sin32"))
-        swapped = op("Concat", *builder.split(turning, 3, *[self._size // 2] * 2)[::-1], axis=3)
-        return op("Add", op("Mul", turning, cos), op("Mul", swapped, sin))
+        swapped = op("Concat", *builder.split(rotary, 3, *[self._size // 2] * 2)[::-1], axis=3)
+        return op("Add", op("Mul", rotary, cos), op("Mul", swapped, sin))
 
     def _past(self, index: int) -> str:
         """[rows, heads, span, size], of the index-th of this segment's keys and values."""
@@ -119,7 +119,7 @@ class DecoderSegment:
     @cached_property
     def _places(self) -> list[str]:
         """The cache's rows for each layer's keys, and for its values: [rows, heads, blocks]."""
-        builder, op, heads = self._builder, self._op, self._share.kv_heads
+        builder, op, heads = self._builder, self._op, self._shard.kv_heads
         blocks = builder.input("blocks", np.int32, (ROWS, 1, "blocks"))
         lanes = builder.constant(np.arange(self.lanes)[:, None], np.int32)
         places = op("Add", op("Mul", blocks, builder.constant(self.lanes, np.int32)), lanes)
@@ -136,9 +136,9 @@ class DecoderSegment:
 
     def _head(self, hidden: str) -> None:
         """For each row's last token only, which `last` picks."""
-        builder, math, head = self._builder, self._math, self._share.projection(["head"])
+        builder, math, head = self._builder, self._math, self._shard.projection(["head"])
         picks = builder.reshape(builder.input("last", np.float32, (ROWS, 1, TOKENS)), 0, -1, 1)
         # Not a MatMul, which a card does in float16: the residual may be beyond its range.
         last = self._op("ReduceSum", self._op("Mul", hidden, picks), builder.constant([1]))
-        logits = math.project(math.narrow(math.norm(last, self._share.norm("last_norm"))), head)
+        logits = math.project(math.narrow(math.norm(last, self._shard.norm("last_norm"))), head)
         builder.output(math.widen(logits), "logits", np.float32, (ROWS, 1, head.outputs))

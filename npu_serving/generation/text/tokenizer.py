@@ -73,23 +73,23 @@ class Tokenizer:
         totals = accumulate(len(self._encode(self._inner, piece, False)) for piece in pieces)
         return any(total > 2 * count for total in totals)
 
-    def defuse(self, text: str, keeps_markup: bool = False) -> str:
+    def escape(self, text: str, keeps_markup: bool = False) -> str:
         """A user's text, marked so that `encode_chat` reads no control token in it."""
         return self._risky[keeps_markup].sub(lambda match: match[0] + self._breaker, text)
 
-    def undefused(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return text.replace(self._breaker, "")
 
     def encode_chat(self, rendered: str, adds_specials: bool) -> list[int]:
         parts = self._controls.split(rendered)
-        whole = self._encode(self._inner, self.undefused(rendered), False)
+        whole = self._encode(self._inner, self.unescape(rendered), False)
         controls = set(self._control.values())
         if [each for each in whole if each in controls] != [
             self._control[each] for each in parts[1::2]
         ]:
             whole = []
             for at, part in enumerate(parts):
-                text = self.undefused(part)
+                text = self.unescape(part)
                 whole += [self._control[part]] if at % 2 else self._encode(self._plain, text, False)
         return (
             [*self._opening, *whole] if adds_specials and whole[:1] != self._opening[:1] else whole

@@ -107,13 +107,13 @@ class BuiltDecoder:
 
 def join_with_hccl(stage: Sequence[Shard], cards: Sequence[Card]) -> ExitStack:
     """Makes open shards sum with HCCL. Returns their claim on it, to be closed after them."""
-    from npu_serving.cann.hccl import Ring
+    from npu_serving.cann.hccl import HcclGroup
 
     devices = [shard.device for shard in stage]
     if reason := why_no_hccl(devices, cards):
         raise ServingError(Cause.UNSUPPORTED, reason)
     with claim_hccl(devices) as claim:
-        ring = stage[0].submit(Ring, [device.runtime_id for device in devices]).result()
+        ring = stage[0].submit(HcclGroup, [device.runtime_id for device in devices]).result()
         places: list[Any] = [shard.place for shard in stage]
         sums = _all(s.submit(p.join, ring, s.rank) for s, p in zip(stage, places, strict=True))
         for shard, add_up in zip(stage, sums, strict=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npu_serving.backends.resident import Held
+from npu_serving.backends.resident import DeviceTensor
 from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import EngineOptions, TensorSpec
@@ -85,7 +85,7 @@ class ExportedDecoder:
         self.chunk = PREFILL_CHUNK if self._has_mask else 1 << 30
         self._place = open_place(name, options, device)
         self._graph = self._place.load(export.path, [export.logits.name, *export.pasts])
-        self._pasts: dict[int, dict[str, Held]] = {}
+        self._pasts: dict[int, dict[str, DeviceTensor]] = {}
 
     def reusable(self, shared: int, held: int) -> int:
         return shared if shared == held and self._has_mask else 0

@@ -9,31 +9,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_serving.backends.resident import Cache, Held, ResidentDevice, ResidentGraph, TokenSpan
+from npu_serving.backends.resident import (
+    DeviceTensor,
+    KvCache,
+    ResidentDevice,
+    ResidentGraph,
+    TokenSpan,
+)
 from npu_serving.core.device import Device
 from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Array, Tensors
 from npu_serving.generation.graph.layout import DecoderLayout
-from npu_serving.generation.graph.manifest import Leg
+from npu_serving.generation.graph.manifest import BuiltSegment
 
 _CARRIED = ("hidden", "delta")
 
 
 def open_place(name: str, options: EngineOptions, device: Device) -> ResidentDevice:
     if device.kind == "npu":
-        from npu_serving.backends.ascend.resident import CardPlace
+        from npu_serving.backends.ascend.resident import ResidentCard
 
-        return CardPlace(device)
-    from npu_serving.backends.onnxruntime.resident import CpuPlace, GpuPlace
+        return ResidentCard(device)
+    from npu_serving.backends.onnxruntime.resident import ResidentCpu, ResidentGpu
 
-    return (GpuPlace if device.kind == "gpu" else CpuPlace)(name, options, device)
+    return (ResidentGpu if device.kind == "gpu" else ResidentCpu)(name, options, device)
 
 
 class _Loaded(NamedTuple):
-    leg: Leg
+    leg: BuiltSegment
     graph: ResidentGraph
-    own: dict[str, Held]
-    cache: Cache | None
+    own: dict[str, DeviceTensor]
+    cache: KvCache | None
 
 
 class _InPlace(Executor):
@@ -54,7 +60,7 @@ class Shard:
     def __init__(self, device: Device, rank: int, is_alone: bool) -> None:
         """One that `is_alone` has nothing to overlap with, and runs in its caller's thread."""
         self.device, self.rank = device, rank
-        self.add_up: Callable[[Held], Held] = lambda delta: delta
+        self.add_up: Callable[[DeviceTensor], DeviceTensor] = lambda delta: delta
         """Sums a tensor over the devices that share its layers."""
         self.on_failure: Callable[[], None] = lambda: None
         self.submit = (_InPlace() if is_alone else ThreadPoolExecutor(1, f"engine-{device}")).submit
@@ -63,7 +69,9 @@ class Shard:
     def open(self, name: str, options: EngineOptions) -> None:
         self.place = open_place(name, options, self.device)
 
-    def load(self, folder: Path, legs: Sequence[Leg], layout: DecoderLayout, blocks: int) -> None:
+    def load(
+        self, folder: Path, legs: Sequence[BuiltSegment], layout: DecoderLayout, blocks: int
+    ) -> None:
         place, graphs = self.place, dict[str, ResidentGraph]()
         dtype = np.dtype(np.float16 if layout.is_half else np.float32)
         for leg in legs:
@@ -99,7 +107,7 @@ class Shard:
         if hasattr(self, "place"):
             self.place.close()
 
-    def _run(self, held: dict[str, Held], spans: Sequence[TokenSpan]) -> Any:
+    def _run(self, held: dict[str, DeviceTensor], spans: Sequence[TokenSpan]) -> Any:
         for leg, graph, own, cache in self._legs:
             results = graph.run(
                 {name: own[name] if name in own else held[name] for name in leg.inputs}
@@ -126,7 +134,7 @@ class HostSums:
             shard.add_up = partial(self._exchange, shard)
             shard.on_failure = self._barrier.abort
 
-    def _exchange(self, shard: Shard, delta: Held) -> Held:
+    def _exchange(self, shard: Shard, delta: DeviceTensor) -> DeviceTensor:
         self._parts[shard.rank] = shard.place.get(delta)
         self._barrier.wait()
         return shard.place.put("delta", self._sum)

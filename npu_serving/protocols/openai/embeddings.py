@@ -14,7 +14,7 @@ from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tensors import OPEN, Array
 from npu_serving.generation.checkpoint.files import read_object
 from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
-from npu_serving.generation.embedding.modules import Modules
+from npu_serving.generation.embedding.modules import EmbeddingModules
 from npu_serving.generation.embedding.settings import read_settings
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.parameters import TokenLimits, refusal
@@ -54,7 +54,7 @@ class Embedder:
         config, settings = read_object(home, "config.json"), read_settings(home)
         self._prompts, self._usual_prompt = settings.prompts, settings.default_prompt_name
         self._output = _output_of(list(self._served.contract.outputs), config)
-        self._modules = Modules(settings, are_in_graph=self._output == _POOLED)
+        self._modules = EmbeddingModules(settings, are_in_graph=self._output == _POOLED)
         self._tokenizer = EncoderTokenizer(tokenizer, settings.do_lower_case)
         # RoBERTa's positions begin after its padding token's.
         is_roberta = "roberta" in str(config.get("model_type"))

@@ -59,7 +59,7 @@ def bench(
     if server := next((step.server for step in steps if step.server), None):
         report.say(f"Queue and compute are means, from {server.source}.")
     if best := fastest_within(steps, p99_ms) if p99_ms else None:
-        report.say(f"Best within the limit: {verdict(best)}.")
+        report.say(f"Best within the limit: {_summary(best)}.")
     _note(steps)
     report.give(
         {
@@ -112,13 +112,13 @@ def tune(
 
 def _outcome(trial: TuningTrial) -> str:
     if trial.best:
-        return verdict(trial.best)
+        return _summary(trial.best)
     return trial.problem or f"misses the limit; {_closest(trial.steps)}"
 
 
 def _closest(steps: Sequence[LoadStep]) -> str:
     if clean := [step.latency.p99 for step in steps if step.latency and not step.failures]:
-        return f"the lowest p99 was {figure(min(clean))} ms"
+        return f"the lowest p99 was {_formatted(min(clean))} ms"
     return f"requests failed: {steps[0].failures[0].first_message}"
 
 
@@ -142,8 +142,8 @@ class ResultTable:
         return self._line(self._titles)
 
     def row(self, step: LoadStep) -> str:
-        spread, first, server = step.latency, step.first_token, step.server
-        times = (spread.p50, spread.p90, spread.p99, spread.max) if spread else (None,) * 4
+        latency, first, server = step.latency, step.first_token, step.server
+        times = (latency.p50, latency.p90, latency.p99, latency.max) if latency else (None,) * 4
         last: tuple[float | None, ...]
         if self._is_text:
             tokens = step.tokens / step.seconds or None
@@ -152,23 +152,23 @@ class ResultTable:
             last = (server.queue_ms, server.compute_ms, server.requests_per_batch)
         else:
             last = (None, None, None)
-        figures = map(figure, (step.throughput, *times))
-        return self._line([f"{step.level:g}", *figures, f"{step.failed:,}", *map(figure, last)])
+        figures = map(_formatted, (step.throughput, *times))
+        return self._line([f"{step.level:g}", *figures, f"{step.failed:,}", *map(_formatted, last)])
 
     def _line(self, cells: Sequence[str]) -> str:
         widths = [max(len(title), _NARROWEST) for title in self._titles]
         return aligned([cells], widths, str.rjust)[0]
 
 
-def figure(value: float | None) -> str:
+def _formatted(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 100 else 2}f}"
 
 
-def verdict(step: LoadStep) -> str:
-    p99 = figure(step.latency.p99 if step.latency else None)
-    return f"{figure(step.throughput)} requests/s with p99 {p99} ms, at {step.load}"
+def _summary(step: LoadStep) -> str:
+    p99 = _formatted(step.latency.p99 if step.latency else None)
+    return f"{_formatted(step.throughput)} requests/s with p99 {p99} ms, at {step.load}"
 
 
 def notes(steps: Sequence[LoadStep]) -> Iterator[str]:

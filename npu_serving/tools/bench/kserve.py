@@ -9,7 +9,7 @@ from urllib.parse import quote
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from npu_serving.client.transports.errors import garbled
+from npu_serving.client.transports.errors import malformed_reply
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import ClientCall
@@ -110,4 +110,4 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (DecodeError, LookupError, TypeError, ValueError, AttributeError) as error:
-        raise garbled("KServe v2", one_line(error, 100)) from None
+        raise malformed_reply("KServe v2", one_line(error, 100)) from None

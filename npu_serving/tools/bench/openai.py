@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from npu_serving.client.transports.errors import garbled
+from npu_serving.client.transports.errors import malformed_reply
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.target import BenchWorkload, Target, parsed
 
@@ -20,7 +20,7 @@ def models(target: Target) -> list[str]:
     try:
         return [str(each["id"]) for each in parsed(target.get("/v1/models"))["data"]]
     except (LookupError, TypeError) as error:
-        raise garbled("a list of models", error) from None
+        raise malformed_reply("a list of models", error) from None
 
 
 def bodies(target: Target, prompt: str | None, max_tokens: int) -> list[bytes]:

@@ -9,9 +9,9 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from npu_serving.client import replies, requests
-from npu_serving.client.requests import fed_tensors, fetch_names
+from npu_serving.client.requests import feed_tensors, fetch_names
 from npu_serving.client.transports.brpc import Brpc
-from npu_serving.client.transports.errors import garbled
+from npu_serving.client.transports.errors import malformed_reply
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, ClientCall
@@ -30,7 +30,7 @@ _FAILED = re.compile(rb'"err_no"\s*:\s*-?[1-9]')
 def model_workload(target: Target, config: Signature, examples: Sequence[Tensors]) -> BenchWorkload:
     # The stock server wants the fetches named; with no client config we know of none.
     fetch = fetch_names(config, [spec.public_name for spec in config.outputs])
-    feeds = [fed_tensors(config, inputs, batch=True) for inputs in examples]
+    feeds = [feed_tensors(config, inputs, batch=True) for inputs in examples]
     if target.form == "json":
         return model_workload_of_json(target, [requests.as_json(fed, fetch, 0) for fed in feeds])
     calls = [_protobuf_call(target, requests.as_protobuf(fed, fetch, 0)) for fed in feeds]
@@ -89,7 +89,7 @@ def _check_message(kind: Any, reply: bytes) -> int:
     try:
         response = kind.FromString(reply)
     except DecodeError as error:
-        raise garbled("a Paddle Serving response", error) from None
+        raise malformed_reply("a Paddle Serving response", error) from None
     if response.err_no:
         message = f"the server answered with err_no {response.err_no}: {response.err_msg}"
         raise ServingError(Cause.INTERNAL, message)

@@ -24,7 +24,7 @@ def _times() -> "array[float]":
 
 
 @dataclass
-class Tally:
+class Measurements:
     """Times are in seconds."""
 
     latencies: "array[float]" = field(default_factory=_times)
@@ -48,7 +48,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Percentiles:
     """In milliseconds."""
 
     mean: float
@@ -59,7 +59,7 @@ class Spread:
     max: float
 
     @classmethod
-    def of(cls, seconds: Sequence[float]) -> "Spread | None":
+    def of(cls, seconds: Sequence[float]) -> "Percentiles | None":
         if not seconds:
             return None
         times = np.asarray(seconds) * 1e3
@@ -79,33 +79,33 @@ class LoadStep:
     load: Load
     seconds: float
     succeeded: int
-    latency: Spread | None
+    latency: Percentiles | None
     failures: tuple[Failures, ...] = ()
     server: ServerTimes | None = None
     tokens: int = 0
-    first_token: Spread | None = None
+    first_token: Percentiles | None = None
     generator_busy: float = 0.0
-    send_delay: Spread | None = None
+    send_delay: Percentiles | None = None
     held_back: int = 0
 
     @classmethod
-    def of(cls, load: Load, tally: Tally, server: ServerTimes | None) -> "LoadStep":
+    def of(cls, load: Load, measured: Measurements, server: ServerTimes | None) -> "LoadStep":
         failures = tuple(
-            Failures(cause, count, tally.first_messages[cause])
-            for cause, count in tally.failures.most_common()
+            Failures(cause, count, measured.first_messages[cause])
+            for cause, count in measured.failures.most_common()
         )
         return cls(
             load,
-            tally.seconds,
-            len(tally.latencies),
-            Spread.of(tally.latencies),
+            measured.seconds,
+            len(measured.latencies),
+            Percentiles.of(measured.latencies),
             failures,
             server,
-            tally.tokens,
-            Spread.of(tally.first_tokens),
-            tally.busy,
-            Spread.of(tally.delays),
-            tally.held_back,
+            measured.tokens,
+            Percentiles.of(measured.first_tokens),
+            measured.busy,
+            Percentiles.of(measured.delays),
+            measured.held_back,
         )
 
     @property

@@ -13,15 +13,15 @@ from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.interface import Answer, ClientCall
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.load import Arrivals, Clients
-from npu_serving.tools.bench.results import Tally
+from npu_serving.tools.bench.results import Measurements
 from npu_serving.tools.bench.target import BenchWorkload, Target
 
 _WATCH_SECONDS = 0.02
 _RECONNECT_SECONDS = 0.05
 
 
-class Listener(Protocol):
-    def answered(self, line: "BenchConnection", answer: Answer) -> None: ...
+class ReplyListener(Protocol):
+    def answered(self, connection: "BenchConnection", answer: Answer) -> None: ...
 
 
 class BenchConnection(asyncio.Protocol):
@@ -33,16 +33,16 @@ class BenchConnection(asyncio.Protocol):
         self.is_closed = False
         self._target = target
         self._first_token = workload.first_token
-        self._dialect = workload.calls[0].dialect(target.address)
-        self._transport: asyncio.Transport | None = None
+        self._transport = workload.calls[0].transport(target.address)
+        self._socket: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
-        self._listener: Listener | None = None
+        self._listener: ReplyListener | None = None
 
-    def send(self, call: ClientCall, due: float, listener: Listener) -> None:
+    def send(self, call: ClientCall, due: float, listener: ReplyListener) -> None:
         self.due, self.first_token_at, self._listener = due, None, listener
         self.sent_at = perf_counter()
-        self._dialect.begin(call, self._target.timeout)
-        if self._transport:
+        self._transport.begin(call, self._target.timeout)
+        if self._socket:
             self._flush()
         else:
             self._connecting = asyncio.create_task(self._connect())
@@ -53,13 +53,13 @@ class BenchConnection(asyncio.Protocol):
 
     def close(self) -> None:
         self.is_closed = True
-        if self._transport:
-            self._transport.abort()
+        if self._socket:
+            self._socket.abort()
         elif self._connecting:
             self._connecting.cancel()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._socket = cast(asyncio.Transport, transport)
         self._flush()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -70,21 +70,21 @@ class BenchConnection(asyncio.Protocol):
         if self._first_token and not self.first_token_at and self._first_token.search(data):
             self.first_token_at = perf_counter()
         try:
-            answer = self._dialect.receive(data)
+            answer = self._transport.receive(data)
         except ServingError as error:
             return self.fail(error)
         except ConnectionError as error:
             return self.fail(_unavailable(error))
         self._flush()
         if answer is not None:
-            if not self._dialect.is_reusable:
+            if not self._transport.is_reusable:
                 self.close()
             self._finish(answer)
         return None
 
     async def _connect(self) -> None:
         host, port, is_tls = self._target.address
-        tls = _tls(isinstance(self._dialect, Grpc)) if is_tls else None
+        tls = _tls(isinstance(self._transport, Grpc)) if is_tls else None
         try:
             await asyncio.get_running_loop().create_connection(lambda: self, host, port, ssl=tls)
         except OSError as error:
@@ -92,8 +92,8 @@ class BenchConnection(asyncio.Protocol):
             self._finish(_unavailable(f"cannot connect: {error.strerror or error}"))
 
     def _flush(self) -> None:
-        if self._transport and not self.is_closed and (data := self._dialect.outgoing()):
-            self._transport.write(data)
+        if self._socket and not self.is_closed and (data := self._transport.outgoing()):
+            self._socket.write(data)
 
     def _finish(self, answer: Answer) -> None:
         listener, self._listener = self._listener, None
@@ -112,7 +112,7 @@ def _unavailable(why: object) -> ServingError:
     return ServingError(Cause.UNAVAILABLE, str(why))
 
 
-class Lines:
+class BenchConnections:
     """The connections, which outlast the warm-up."""
 
     def __init__(self, target: Target, workload: BenchWorkload) -> None:
@@ -121,65 +121,67 @@ class Lines:
         self._idle: list[BenchConnection] = []
         self._calls = itertools.cycle(workload.calls)
 
-    def send(self, due: float, run: "Run") -> None:
+    def send(self, due: float, run: "LoadRun") -> None:
         while self._idle and self._idle[-1].is_closed:
             self._idle.pop()
-        line = self._idle.pop() if self._idle else BenchConnection(self.target, self.workload)
-        self.busy.add(line)
-        line.send(next(self._calls), due, run)
+        connection = self._idle.pop() if self._idle else BenchConnection(self.target, self.workload)
+        self.busy.add(connection)
+        connection.send(next(self._calls), due, run)
 
-    def release(self, line: BenchConnection) -> None:
-        self.busy.remove(line)
-        self._idle.append(line)
+    def release(self, connection: BenchConnection) -> None:
+        self.busy.remove(connection)
+        self._idle.append(connection)
 
     def close(self) -> None:
-        for line in (*self.busy, *self._idle):
-            line.close()
+        for connection in (*self.busy, *self._idle):
+            connection.close()
 
 
-class Run(ABC):
-    def __init__(self, lines: Lines, seconds: float) -> None:
-        self._lines = lines
-        self._tally = Tally()
+class LoadRun(ABC):
+    def __init__(self, connections: BenchConnections, seconds: float) -> None:
+        self._connections = connections
+        self._measured = Measurements()
         self._loop = asyncio.get_running_loop()
-        self._timeout = lines.target.timeout
+        self._timeout = connections.target.timeout
         self._too_late = ServingError(Cause.DEADLINE, f"no answer in {self._timeout:g} s")
         self._start = perf_counter()
         self._end = self._last_success = self._start + seconds
         self._is_over = False
 
-    async def to_end(self) -> Tally:
+    async def to_end(self) -> Measurements:
         try:
             self._begin()
-            while self._lines.busy or self._has_more():
+            while self._connections.busy or self._has_more():
                 # One watch over all lines is cheaper than a timer for each request.
                 await asyncio.sleep(_WATCH_SECONDS)
                 overdue = perf_counter() - self._timeout
-                for line in [each for each in self._lines.busy if each.sent_at < overdue]:
-                    line.fail(self._too_late)
+                for connection in [
+                    each for each in self._connections.busy if each.sent_at < overdue
+                ]:
+                    connection.fail(self._too_late)
         finally:
             self._is_over = True
-        self._tally.seconds = max(self._end, self._last_success) - self._start
-        return self._tally
+        self._measured.seconds = max(self._end, self._last_success) - self._start
+        return self._measured
 
-    def answered(self, line: BenchConnection, answer: Answer) -> None:
+    def answered(self, connection: BenchConnection, answer: Answer) -> None:
         if self._is_over:
             return
-        now, tally = perf_counter(), self._tally
-        self._lines.release(line)
+        now, measured = perf_counter(), self._measured
+        self._connections.release(connection)
         if isinstance(answer, bytes):
             try:
-                tally.tokens += self._lines.workload.check(answer)
+                measured.tokens += self._connections.workload.check(answer)
             except ServingError as error:
                 answer = error
         if isinstance(answer, ServingError):
-            tally.add_failure(answer)
+            measured.add_failure(answer)
         else:
             self._last_success = now
-            tally.latencies.append(now - line.due)
-            if line.first_token_at:
-                tally.first_tokens.append(line.first_token_at - line.due)
-        self._go_on(is_broken=line.is_closed and isinstance(answer, ServingError))
+            measured.latencies.append(now - connection.due)
+            if connection.first_token_at:
+                measured.first_tokens.append(connection.first_token_at - connection.due)
+        self._go_on(is_broken=connection.is_closed and isinstance(answer, ServingError))
 
     @abstractmethod
     def _begin(self) -> None: ...
@@ -192,30 +194,30 @@ class Run(ABC):
     def _has_more(self) -> bool: ...
 
 
-class ClientsRun(Run):
-    def __init__(self, lines: Lines, seconds: float, clients: Clients) -> None:
-        super().__init__(lines, seconds)
+class ClientsRun(LoadRun):
+    def __init__(self, connections: BenchConnections, seconds: float, clients: Clients) -> None:
+        super().__init__(connections, seconds)
         self._count = clients.count
 
     def _begin(self) -> None:
         for _ in range(self._count):
-            self._lines.send(perf_counter(), self)
+            self._connections.send(perf_counter(), self)
 
     def _go_on(self, is_broken: bool = False) -> None:
         if is_broken:  # Or a server that has gone would be dialled in a tight loop.
             self._loop.call_later(_RECONNECT_SECONDS, self._go_on)
         elif (now := perf_counter()) < self._end and not self._is_over:
-            self._lines.send(now, self)
+            self._connections.send(now, self)
 
     def _has_more(self) -> bool:
         return perf_counter() < self._end
 
 
-class ArrivalsRun(Run):
+class ArrivalsRun(LoadRun):
     """A request's clock starts when it is due, so a stall counts against all that it holds up."""
 
-    def __init__(self, lines: Lines, seconds: float, arrivals: Arrivals) -> None:
-        super().__init__(lines, seconds)
+    def __init__(self, connections: BenchConnections, seconds: float, arrivals: Arrivals) -> None:
+        super().__init__(connections, seconds)
         self._most_busy = arrivals.max_connections
         self._schedule = arrivals.schedule(seconds)
         self._due = self._next_due()
@@ -235,18 +237,18 @@ class ArrivalsRun(Run):
 
     def _send_those_due(self) -> None:
         while self._due <= (now := perf_counter()) and not self._is_over:
-            if len(self._lines.busy) >= self._most_busy:
+            if len(self._connections.busy) >= self._most_busy:
                 self._is_full = True
                 return
             due, self._due = self._due, self._next_due()
             if due < self._full_until:
-                self._tally.held_back += 1
+                self._measured.held_back += 1
             else:
-                self._tally.delays.append(now - due)
+                self._measured.delays.append(now - due)
             if now - due < self._timeout:
-                self._lines.send(due, self)
+                self._connections.send(due, self)
             else:
-                self._tally.add_failure(self._too_late)
+                self._measured.add_failure(self._too_late)
         if self._has_more() and not self._is_over:
             self._loop.call_later(self._due - now, self._send_those_due)
 

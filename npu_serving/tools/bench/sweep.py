@@ -13,8 +13,8 @@ import uvloop
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
-from npu_serving.tools.bench.results import LoadStep, Tally
-from npu_serving.tools.bench.runs import ArrivalsRun, ClientsRun, Lines
+from npu_serving.tools.bench.results import LoadStep, Measurements
+from npu_serving.tools.bench.runs import ArrivalsRun, BenchConnections, ClientsRun
 from npu_serving.tools.bench.server_times import Counters, ServerTimes
 from npu_serving.tools.bench.target import BenchWorkload, Target
 
@@ -42,40 +42,40 @@ def measure(
 ) -> LoadStep:
     _allow_connections(load.count if isinstance(load, Clients) else load.max_connections)
     with closing(_new_loop(load)) as loop:
-        lines = Lines(target, workload)
+        connections = BenchConnections(target, workload)
         try:
             if timing.warm_up:
-                warm_up = loop.run_until_complete(_run(lines, load, timing.warm_up))
+                warm_up = loop.run_until_complete(_run(connections, load, timing.warm_up))
                 if not warm_up.latencies:
                     return LoadStep.of(load, warm_up, None)
             before = read()
-            tally = loop.run_until_complete(_run(lines, load, timing.seconds))
-            after = read() if tally.latencies else None
-            return LoadStep.of(load, tally, ServerTimes.between(before, after))
+            measured = loop.run_until_complete(_run(connections, load, timing.seconds))
+            after = read() if measured.latencies else None
+            return LoadStep.of(load, measured, ServerTimes.between(before, after))
         finally:
-            loop.run_until_complete(_wind_up(lines))
+            loop.run_until_complete(_shut_down(connections))
 
 
-async def _run(lines: Lines, load: Load, seconds: float) -> Tally:
+async def _run(connections: BenchConnections, load: Load, seconds: float) -> Measurements:
     busy_before = _busy_seconds()
     if isinstance(load, Arrivals):
-        tally = await ArrivalsRun(lines, seconds, load).to_end()
+        measured = await ArrivalsRun(connections, seconds, load).to_end()
     else:
-        tally = await ClientsRun(lines, seconds, load).to_end()
-    tally.busy = min((_busy_seconds() - busy_before) / tally.seconds, 1.0)
-    return tally
+        measured = await ClientsRun(connections, seconds, load).to_end()
+    measured.busy = min((_busy_seconds() - busy_before) / measured.seconds, 1.0)
+    return measured
 
 
-async def _wind_up(lines: Lines) -> None:
+async def _shut_down(connections: BenchConnections) -> None:
     others = asyncio.all_tasks() - {asyncio.current_task()}
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
-    lines.close()
+    connections.close()
     await asyncio.sleep(0)
 
 
-class _PunctualSelector(selectors.DefaultSelector):
+class _PreciseSelector(selectors.DefaultSelector):
     """epoll and uvloop wait in whole milliseconds, and the excess would count as latency."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -86,7 +86,7 @@ class _PunctualSelector(selectors.DefaultSelector):
 
 def _new_loop(load: Load) -> asyncio.AbstractEventLoop:
     if isinstance(load, Arrivals):
-        return asyncio.SelectorEventLoop(_PunctualSelector())
+        return asyncio.SelectorEventLoop(_PreciseSelector())
     return uvloop.new_event_loop()
 
 

@@ -12,7 +12,7 @@ import orjson
 
 from npu_serving.client.address import Address
 from npu_serving.client.pool import Pool
-from npu_serving.client.transports.errors import CAUSE_OF_HTTP, garbled, refusal
+from npu_serving.client.transports.errors import CAUSE_OF_HTTP, malformed_reply, refusal
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import ClientCall, ClientTransport
 from npu_serving.client.waiting import Blocking, run_blocking
@@ -45,12 +45,12 @@ class Target:
 
     def call(
         self,
-        dialect: type[ClientTransport],
+        transport: type[ClientTransport],
         path: str,
         body: bytes,
         headers: Mapping[str, str] = {},
     ) -> ClientCall:
-        return ClientCall(dialect, body, False, _LARGEST_REPLY, path, {**headers, **self.headers})
+        return ClientCall(transport, body, False, _LARGEST_REPLY, path, {**headers, **self.headers})
 
     def json_call(self, path: str, body: bytes) -> ClientCall:
         return self.call(Http, path, body, {"content-type": "application/json"})
@@ -78,7 +78,7 @@ class Target:
         except OSError as error:
             raise self._no_answer(error, deadline) from None
         except HTTPException as error:
-            raise garbled("HTTP", type(error).__name__) from None
+            raise malformed_reply("HTTP", type(error).__name__) from None
         if response.status != 200:
             raise refusal(CAUSE_OF_HTTP, response.status, _reason(body))
         return body
@@ -98,7 +98,7 @@ def parsed(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
-        raise garbled("JSON", error) from None
+        raise malformed_reply("JSON", error) from None
 
 
 def _reason(body: bytes) -> str:

@@ -22,7 +22,7 @@ from npu_serving.tools.bench.results import LoadStep, fastest_within
 from npu_serving.tools.bench.server_times import CounterReader
 from npu_serving.tools.bench.sweep import sweep
 from npu_serving.tools.bench.target import Target, parsed
-from npu_serving.tools.bench.tuning_targets import Setting, TuningTarget
+from npu_serving.tools.bench.tuning_targets import TuningSetting, TuningTarget
 
 _NOISE = 0.03
 """A smaller gain than this would not show again, and does not pay for another instance."""
@@ -48,7 +48,7 @@ class TuningSearch:
 
 @dataclass(frozen=True)
 class TuningTrial:
-    setting: Setting | None
+    setting: TuningSetting | None
     """None is the model as it is."""
     steps: Sequence[LoadStep] = ()
     best: LoadStep | None = None
@@ -92,16 +92,18 @@ def winner(tried: Sequence[TuningTrial]) -> TuningTrial | None:
     return next((trial for trial, rate in rates if rate >= enough), None)
 
 
-def _settings(search: TuningSearch, sizes: Sequence[int], can_delay: bool) -> Iterator[Setting]:
+def _settings(
+    search: TuningSearch, sizes: Sequence[int], can_delay: bool
+) -> Iterator[TuningSetting]:
     batches: Sequence[int | None] = sizes or [None]
     for instances, size in itertools.product(search.instances, batches):
         for delay in search.delays_ms if can_delay and size and size > 1 else [0.0]:
-            yield Setting(instances, size, delay)
+            yield TuningSetting(instances, size, delay)
 
 
 @contextmanager
 def _serving(
-    subject: TuningTarget, setting: Setting | None, search: TuningSearch
+    subject: TuningTarget, setting: TuningSetting | None, search: TuningSearch
 ) -> Iterator[Target]:
     with tempfile.TemporaryDirectory(prefix="npu-serving-tune-") as folder:
         scratch = Path(folder)
@@ -109,7 +111,7 @@ def _serving(
             yield Target(address, search.protocol, timeout=search.timeout)
 
 
-def _try(setting: Setting | None, target: Target, search: TuningSearch) -> TuningTrial:
+def _try(setting: TuningSetting | None, target: Target, search: TuningSearch) -> TuningTrial:
     target, workload = prepare(target, search.given)
     loads, steps, misses = map(Clients, search.concurrency), [], 0
     for step in sweep(target, workload, loads, search.timing, CounterReader(target)):

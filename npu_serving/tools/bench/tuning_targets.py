@@ -19,7 +19,7 @@ _USUAL_BATCH_SIZES = (1, 8, 32)
 
 
 @dataclass(frozen=True, order=True)
-class Setting:
+class TuningSetting:
     """They sort from the cheapest up."""
 
     instances: int
@@ -37,10 +37,10 @@ class TuningTarget(Protocol):
     usual_output: Path
     can_delay: bool
 
-    def config(self, setting: Setting | None) -> str:
+    def config(self, setting: TuningSetting | None) -> str:
         """With None, the model as it is."""
 
-    def flags(self, setting: Setting | None, scratch: Path) -> list[str]:
+    def flags(self, setting: TuningSetting | None, scratch: Path) -> list[str]:
         """Lays out in `scratch` what the server's flags name."""
 
     def batch_sizes(self, served: Target, wanted: Sequence[int] | None) -> Sequence[int]:
@@ -52,10 +52,10 @@ def subject_at(path: Path, settings: Mapping[str, Any]) -> TuningTarget:
     if not path.exists():
         raise bad_setup(f"there is no model at {path}; with --tune, --model is a folder or a file")
     has_versions = any(each.name.isdigit() and each.is_dir() for each in path.glob("*"))
-    return (RepositoryModel if has_versions else LoneModel)(path, settings)
+    return (RepositoryModel if has_versions else SingleModel)(path, settings)
 
 
-class LoneModel:
+class SingleModel:
     """One for `--model`."""
 
     usual_output = Path("tuned.yml")
@@ -64,7 +64,7 @@ class LoneModel:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self._settings = {"model": str(path), **settings}
 
-    def config(self, setting: Setting | None) -> str:
+    def config(self, setting: TuningSetting | None) -> str:
         document = dict(self._settings)
         if setting:
             document["runtime_thread_num"] = setting.instances
@@ -72,7 +72,7 @@ class LoneModel:
                 document["batch_infer_size"] = setting.batch_size
         return _as_yaml(document)
 
-    def flags(self, setting: Setting | None, scratch: Path) -> list[str]:
+    def flags(self, setting: TuningSetting | None, scratch: Path) -> list[str]:
         return _config_flag(self.config(setting), scratch)
 
     def batch_sizes(self, served: Target, wanted: Sequence[int] | None) -> Sequence[int]:
@@ -96,7 +96,7 @@ class RepositoryModel:
         if self._config.HasField("sequence_batching"):
             raise bad_setup(f"{path} takes sequences, which bench does not send")
 
-    def config(self, setting: Setting | None) -> str:
+    def config(self, setting: TuningSetting | None) -> str:
         config = new_config()
         config.CopyFrom(self._config)
         if setting:
@@ -110,7 +110,7 @@ class RepositoryModel:
         text = text_format.MessageToString(config, use_short_repeated_primitives=True)
         return text or "# The server completes this from the model.\n"
 
-    def flags(self, setting: Setting | None, scratch: Path) -> list[str]:
+    def flags(self, setting: TuningSetting | None, scratch: Path) -> list[str]:
         folder = scratch / "models" / self._path.name
         folder.mkdir(parents=True)
         for entry in self._path.iterdir():

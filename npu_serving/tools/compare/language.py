@@ -29,7 +29,7 @@ _TEXTS = (
 _MOST_STEPS = 12
 
 
-class Language(Generator):
+class LanguageSide(Generator):
     @property
     def precision(self) -> str:
         return self._model.process.landing.precision
@@ -65,7 +65,7 @@ class LanguageComparison(Comparison):
     ) -> None:
         super().__init__(known_by_tensors(Path(model).name, SIGNATURE, options), stack)
         self._path, self._language = fetch(model), language
-        self._opened: list[Language] = []
+        self._opened: list[LanguageSide] = []
 
     def open(self, choice: SideChoice) -> Side:
         if choice.is_saved:
@@ -79,7 +79,7 @@ class LanguageComparison(Comparison):
             )
         options, path = choice.options(self.spec.options), choice.path or self._path
         plan = LanguagePlan(self.spec.name, path, language, options, choice.placement)
-        self._opened.append(side := Language(plan))
+        self._opened.append(side := LanguageSide(plan))
         self._stack.callback(side.close)
         return side
 

@@ -21,7 +21,7 @@ _MASKED = -1e9
 _LARGEST_HALF = 65504
 _MOST_ROUNDS = 40
 _ROUNDS_BEFORE_DRIFT = 3
-_OPENING_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
+_FIRST_NODES_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
 Passes = Callable[[Example, Tensors], bool]
 
 
@@ -79,7 +79,7 @@ class Fp32NodeSearch:
             tolerance,
             passes,
         )
-        self._maker_of = {name: node for node in graph.nodes for name in node.outputs}
+        self._producer_of = {name: node for node in graph.nodes for name in node.outputs}
         self._nodes = {node.name: node for node in graph.nodes}
 
     def nodes_to_keep(self, given: Sequence[str]) -> list[str] | None:
@@ -89,8 +89,8 @@ class Fp32NodeSearch:
             if (failing := self._failing(kept)) is None:
                 return self._pruned([name for name in self._nodes if name in kept])
             is_slow = done == _ROUNDS_BEFORE_DRIFT
-            opening = self._opening(failing.inputs, kept) if is_slow else set()
-            if not (more := opening or self._suspects(failing.inputs, kept)):
+            first_nodes = self._first_nodes(failing.inputs, kept) if is_slow else set()
+            if not (more := first_nodes or self._suspects(failing.inputs, kept)):
                 break
             kept |= more
             log.info("trying with %d in fp32", len(kept))
@@ -100,11 +100,11 @@ class Fp32NodeSearch:
         run = self._graph.halved(self._examples[0].inputs, kept)
         return next((e for e in self._examples if not self._passes(e, run(e.inputs))), None)
 
-    def _opening(self, inputs: Tensors, kept: set[str]) -> set[str]:
+    def _first_nodes(self, inputs: Tensors, kept: set[str]) -> set[str]:
         """The first nodes, if they cure it: an error that drifts up has no one node to blame."""
         live = of_live_floats(self._graph.nodes, inputs, self._graph.exact(inputs))
         names = [node.name for node in self._graph.nodes if live.keys() & set(node.outputs)]
-        openings = (set(names[: math.ceil(share * len(names))]) for share in _OPENING_SHARES)
+        openings = (set(names[: math.ceil(share * len(names))]) for share in _FIRST_NODES_SHARES)
         return next((each for each in openings if self._failing(kept | each) is None), set())
 
     def _suspects(self, inputs: Tensors, kept: set[str]) -> set[str]:
@@ -124,7 +124,7 @@ class Fp32NodeSearch:
         while frontier and frontier <= kept:
             seen |= frontier
             reads = {name for each in frontier for name in self._nodes[each].inputs}
-            frontier = {self._maker_of[name].name for name in reads & exact.keys()} - seen
+            frontier = {self._producer_of[name].name for name in reads & exact.keys()} - seen
         return frontier - kept
 
     def _overflowing(self, layers: list[Layer]) -> set[str]:

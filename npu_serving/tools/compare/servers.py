@@ -15,7 +15,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.tools.compare.sides import Side
 
-_PATIENCE = 200
+_TIMEOUT_SECONDS = 200
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _FORMS = (
     "http://HOST:PORT/v2/models/NAME, or for Paddle Serving brpc://, grpc:// or http://HOST:PORT"
@@ -28,7 +28,7 @@ def open_server(url: str, signature: Signature, stack: ExitStack) -> Side:
         return KServe(url, signature)
     if address.scheme not in ("brpc", "grpc", "http", "https") or address.path.strip("/"):
         raise bad_setup(f"cannot use {url}; give {_FORMS}")
-    return _PaddleServing(address, signature, stack)
+    return _PaddleServingSide(address, signature, stack)
 
 
 def _split(url: str) -> SplitResult:
@@ -96,10 +96,10 @@ class KServe:
             http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         )
         try:
-            with closing(kind(address.netloc, timeout=_PATIENCE)) as line:
+            with closing(kind(address.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
                 headers = {_JSON_LENGTH: str(head)} if head else {}
-                line.request(method, address.path.rstrip("/") + tail, body, headers)
-                reply = line.getresponse()
+                connection.request(method, address.path.rstrip("/") + tail, body, headers)
+                reply = connection.getresponse()
                 data = reply.read()
         except (OSError, http.client.HTTPException) as error:
             raise bad_setup(f"cannot reach {self.label}: {one_line(error)}") from None
@@ -115,7 +115,7 @@ def _spec(described: dict[str, Any]) -> TensorSpec:
     return TensorSpec(described["name"], dtype, tuple(described["shape"]))
 
 
-class _PaddleServing:
+class _PaddleServingSide:
     precision = None
 
     def __init__(self, address: SplitResult, signature: Signature, stack: ExitStack) -> None:
@@ -124,7 +124,7 @@ class _PaddleServing:
         self._client = stack.enter_context(client)
         if address.scheme == "grpc":
             client.set_use_grpc_client(True)
-        client.set_timeout_ms(_PATIENCE * 1000)
+        client.set_timeout_ms(_TIMEOUT_SECONDS * 1000)
         client.connect(
             [f"https://{address.netloc}" if address.scheme == "https" else address.netloc]
         )

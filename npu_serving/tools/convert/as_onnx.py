@@ -141,7 +141,7 @@ class _Writer:
 
 
 def _save_rounded(
-    model: ModelProto, types: dict[str, int], chosen: float16.Places, path: Path
+    model: ModelProto, types: dict[str, int], chosen: float16.InputSlots, path: Path
 ) -> None:
     copy = ModelProto()
     copy.CopyFrom(model)

@@ -24,7 +24,7 @@ def export_decoder(source: Path, folder: Path, precision: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with working(f"writing the decoder's graph in {precision}"), data_file(path).open("wb") as data:
         builder = GraphBuilder(data, _OPSETS[precision])
-        GrowingDecoder(builder, checkpoint, precision).draw()
+        GrowingDecoder(builder, checkpoint, precision).build()
     builder.save(path)
     copy_companions(source, folder)
     return path

@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 4096
 class GrowingDecoder:
     def __init__(self, builder: GraphBuilder, checkpoint: Checkpoint, precision: str) -> None:
         self._builder, self._op, self._checkpoint = builder, builder.op, checkpoint
-        self._shape, self._share = checkpoint.shape, WeightShard(checkpoint, 0, 1)
+        self._shape, self._shard = checkpoint.shape, WeightShard(checkpoint, 0, 1)
         self._is_int8 = precision == "int8"
         self._math = Arithmetic(builder, precision == "fp16", self._is_int8, self._shape.epsilon)
         self._tokens = builder.input("input_ids", np.int64, (_BATCH, _NEW))
@@ -28,20 +28,20 @@ class GrowingDecoder:
         self._mask_for = cache(self._mask)
         self._presents: dict[str, str] = {}
 
-    def draw(self) -> None:
+    def build(self) -> None:
         builder, op, math, shape = self._builder, self._op, self._math, self._shape
         table = self._embedding()
         hidden = math.widen(op("Gather", table, self._tokens))
         for layer in range(shape.layers):
             for kind, sublayer in (("attention", self._attention), ("mlp", self._mlp)):
-                normed = math.narrow(math.norm(hidden, self._share.norm(f"{kind}_norm", layer)))
-                after = self._share.norm(f"after_{kind}", layer)
+                normed = math.narrow(math.norm(hidden, self._shard.norm(f"{kind}_norm", layer)))
+                after = self._shard.norm(f"after_{kind}", layer)
                 hidden = op("Add", hidden, math.norm(math.widen(sublayer(normed, layer)), after))
-        normed = math.narrow(math.norm(hidden, self._share.norm("last_norm")))
+        normed = math.narrow(math.norm(hidden, self._shard.norm("last_norm")))
         if shape.is_tied:
             logits = op("MatMul", normed, builder.transpose(table, 1, 0))
         else:
-            logits = math.project(normed, self._share.projection(["head"]))
+            logits = math.project(normed, self._shard.projection(["head"]))
         builder.output(math.widen(logits), "logits", np.float32, (_BATCH, _NEW, shape.vocabulary))
         for name, value in self._presents.items():
             builder.output(value, name, math.dtype, (_BATCH, shape.kv_heads, _ALL, shape.head_size))
@@ -57,10 +57,10 @@ class GrowingDecoder:
         return self._builder.large_weight((rows, self._shape.width), self._math.dtype, parts)
 
     def _mlp(self, normed: str, layer: int) -> str:
-        op, project, share = self._op, self._math.project, self._share
-        gate, up = (project(normed, share.projection([role], layer)) for role in ("gate", "up"))
+        op, project, shard = self._op, self._math.project, self._shard
+        gate, up = (project(normed, shard.projection([role], layer)) for role in ("gate", "up"))
         inner = op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
-        return project(inner, share.projection(["down"], layer))
+        return project(inner, shard.projection(["down"], layer))
 
     def _attention(self, normed: str, layer: int) -> str:
         builder, op, math, shape = self._builder, self._op, self._math, self._shape
@@ -77,13 +77,13 @@ class GrowingDecoder:
             op("MatMul", math.narrow(weights), values), 0, shape.heads, -1, size
         )
         by_token = builder.reshape(builder.transpose(mixed, 0, 2, 1, 3), 0, 0, -1)
-        return math.project(by_token, self._share.projection(["o"], layer))
+        return math.project(by_token, self._shard.projection(["o"], layer))
 
     def _by_head(self, normed: str, role: str, layer: int) -> str:
         builder, math = self._builder, self._math
-        projected = math.project_wide(normed, self._share.projection([role], layer))
+        projected = math.project_wide(normed, self._shard.projection([role], layer))
         heads = builder.reshape(projected, 0, 0, -1, self._shape.head_size)
-        weight = None if role == "v" else self._share.norm(f"{role}_norm", layer)
+        weight = None if role == "v" else self._shard.norm(f"{role}_norm", layer)
         return builder.transpose(math.norm(heads, weight), 0, 2, 1, 3)
 
     def _with_past(self, fresh: str, layer: int, kind: str) -> str:

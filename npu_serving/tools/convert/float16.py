@@ -21,7 +21,7 @@ _SMALLEST_WEIGHT = 1024
 _ONLY_FIRST_INPUT = ("Resize", "Upsample")
 _NEVER = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
-Places = dict[str, list[int]]
+InputSlots = dict[str, list[int]]
 """For each node that runs in fp16, which of its inputs are narrowed."""
 
 
@@ -48,7 +48,7 @@ def fit_constants(graph: GraphProto) -> None:
             tensor.CopyFrom(numpy_helper.from_array(np.asarray(value), tensor.name))
 
 
-def choose(model: ModelProto, types: Mapping[str, int], kept: Collection[str]) -> Places:
+def choose(model: ModelProto, types: Mapping[str, int], kept: Collection[str]) -> InputSlots:
     """Arithmetic on shapes stays in fp32 too, since fp16 cannot count past 2048."""
     graph = model.graph
     opset = onnx_nodes.opset_of(model)
@@ -60,12 +60,12 @@ def choose(model: ModelProto, types: Mapping[str, int], kept: Collection[str]) -
             continue
         if node.op_type not in ("Shape", "Size"):
             bulky.update(filter(None, node.output))
-        if node.name not in kept and (places := _narrowable(node, opset, types)):
-            chosen[node.name] = places
+        if node.name not in kept and (slots := _narrowable(node, opset, types)):
+            chosen[node.name] = slots
     return chosen
 
 
-def narrow(graph: GraphProto, types: Mapping[str, int], chosen: Places) -> None:
+def narrow(graph: GraphProto, types: Mapping[str, int], chosen: InputSlots) -> None:
     rewriter = _Rewriter(graph)
     for node in graph.node:
         rewriter.add(node, chosen.get(node.name, []), types)
@@ -94,16 +94,16 @@ def _narrowable(node: NodeProto, opset: int, types: Mapping[str, int]) -> list[i
     }
     inputs, outputs = (
         {
-            place: formal[min(place, len(formal) - 1)].type_str
-            for place, name in enumerate(names)
+            slot: formal[min(slot, len(formal) - 1)].type_str
+            for slot, name in enumerate(names)
             if types.get(name) == TensorProto.FLOAT
         }
         for names, formal in ((node.input, schema.inputs), (node.output, schema.outputs))
     )
-    places = [place for place, kind in inputs.items() if kind in may_be_half]
-    places = places[: 1 if node.op_type in _ONLY_FIRST_INPUT else None]
-    outputs_follow = set(outputs.values()) <= {inputs[place] for place in places}
-    return places if outputs_follow else []
+    slots = [slot for slot, kind in inputs.items() if kind in may_be_half]
+    slots = slots[: 1 if node.op_type in _ONLY_FIRST_INPUT else None]
+    outputs_follow = set(outputs.values()) <= {inputs[slot] for slot in slots}
+    return slots if outputs_follow else []
 
 
 class _Rewriter:
@@ -114,16 +114,16 @@ class _Rewriter:
         self._halves: set[str] = set()
         self._only_half: set[str] = set()
 
-    def add(self, original: NodeProto, places: list[int], types: Mapping[str, int]) -> None:
+    def add(self, original: NodeProto, slots: list[int], types: Mapping[str, int]) -> None:
         node = NodeProto()
         node.CopyFrom(original)
-        for place in places:
-            node.input[place] = self._narrowed(node.input[place])
+        for slot in slots:
+            node.input[slot] = self._narrowed(node.input[slot])
         for name in onnx_nodes.inputs_of(node):
             self.widen(name)
-        for place, name in enumerate(node.output):
-            if places and types.get(name) == TensorProto.FLOAT:
-                node.output[place] = _half(name)
+        for slot, name in enumerate(node.output):
+            if slots and types.get(name) == TensorProto.FLOAT:
+                node.output[slot] = _half(name)
                 self._halves.add(name)
                 self._only_half.add(name)
         self.nodes.append(node)

@@ -75,8 +75,8 @@ class Quantiser:
 
         samples = self._samples[:: -(-len(self._samples) // _SAMPLES_FOR_RANKING)]
         with _as_our_error():
-            harm = harm_of(model, rounded, samples, open_session)
-        return sorted(names, key=lambda name: -harm[name])
+            sensitivity = sensitivity_of(model, rounded, samples, open_session)
+        return sorted(names, key=lambda name: -sensitivity[name])
 
     def write(self, names: Sequence[str], path: Path) -> None:
         draft = self._scratch / "int8.onnx"
@@ -156,7 +156,7 @@ def _as_our_error() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def harm_of(
+def sensitivity_of(
     model: ModelProto,
     rounded: Mapping[str, Sequence[str]],
     samples: Sequence[Tensors],
@@ -179,12 +179,12 @@ def harm_of(
 def _add_switches(model: ModelProto, tensors: set[str]) -> None:
     graph, nodes, waiting = model.graph, [], set(tensors)
     for node in graph.node:
-        for place, name in enumerate(node.input):
+        for slot, name in enumerate(node.input):
             if name in waiting:
                 waiting.remove(name)
                 nodes.append(_switch(name))
             if name in tensors:
-                node.input[place] = f"{name}/switched"
+                node.input[slot] = f"{name}/switched"
         nodes.append(node)
     set_nodes(graph, nodes)
     graph.input.extend(

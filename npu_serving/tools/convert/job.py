@@ -59,14 +59,14 @@ class ConversionReport:
         size = f"{self.size / 1e6:.1f} MB" if self.size >= 1e5 else f"{self.size / 1e3:.1f} kB"
         details = ", ".join(filter(None, [self.form, self.precision, size]))
         lines = [f"Wrote {' and '.join(map(str, self.outputs))} ({details})"]
-        lines += [f"  {name}: {_spelt(value)}" for name, value in self.facts.items()]
+        lines += [f"  {name}: {_formatted(value)}" for name, value in self.facts.items()]
         for check in self.checks:
             lines += [f"Checked {check.what}:", *_table(check.outputs)]
             lines += [f"  PAST THE TOLERANCE: {check.objection}"] if check.objection else []
         return "\n".join([*lines, *self.notes])
 
 
-def _spelt(value: object) -> str:
+def _formatted(value: object) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

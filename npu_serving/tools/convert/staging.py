@@ -79,16 +79,16 @@ def _check(
             raise bad_setup(f"{place} is in use, so it cannot be replaced; name a folder inside it")
         if not (is_file or any(place.iterdir())):
             continue
-        if not is_file and (stranger := _stranger(place, copies)):
+        if not is_file and (foreign_file := _foreign_file(place, copies)):
             raise bad_setup(
-                f"{place} holds {stranger}, which this conversion does not write and will not "
+                f"{place} holds {foreign_file}, which this conversion does not write and will not "
                 "delete; move it away, or choose another place"
             )
         if not overwrite:
             raise bad_setup(f"{place} exists; give --overwrite to replace it")
 
 
-def _stranger(folder: Path, copies: Collection[str]) -> str | None:
+def _foreign_file(folder: Path, copies: Collection[str]) -> str | None:
     """A file that is the user's own. A folder is replaced whole, so it would be lost."""
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     names = (path.relative_to(folder).as_posix() for path in files)

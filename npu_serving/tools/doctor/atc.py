@@ -128,6 +128,6 @@ def judge_interpreter(found: Interpreter, cann_version: str) -> DoctorCheck:
 
 
 def _run(toolkit: Toolkit, command: Sequence[str | Path]) -> Finished:
-    with tempfile.TemporaryDirectory() as litter:
+    with tempfile.TemporaryDirectory() as scratch:
         env = toolkit.compiler_environment()
-        return run_child(command, timeout=_SECONDS, env=env, cwd=Path(litter))
+        return run_child(command, timeout=_SECONDS, env=env, cwd=Path(scratch))

@@ -18,7 +18,7 @@ class DoctorCheck:
 
 
 @dataclass(frozen=True)
-class Floor:
+class MinimumVersion:
     name: str
     oldest: str
     first_major: int
@@ -37,13 +37,13 @@ class Floor:
         return DoctorCheck(self.name, "ok", shown)
 
 
-CANN = Floor(
+CANN = MinimumVersion(
     "CANN",
     SERVING.oldest,
     FIRST_MAJOR,
     "install a newer CANN, with the driver that Huawei pairs with it",
 )
-DRIVER = Floor("driver", "22.0.4", 20, "upgrade the driver and the firmware on the host")
-GLIBC = Floor(
+DRIVER = MinimumVersion("driver", "22.0.4", 20, "upgrade the driver and the firmware on the host")
+GLIBC = MinimumVersion(
     "glibc", "2.28", 2, "run one of our images, or move to openEuler 20.03, Kylin V10 or newer"
 )

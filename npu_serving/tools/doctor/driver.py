@@ -37,7 +37,7 @@ def check_nodes(host: HostFacts, named: Sequence[int] = ()) -> DoctorCheck:
     fix = "in a container, add " + " ".join(f"--device {path}" for path in missing)
     if not present:
         fix += f"; {_RELOAD if host.driver else _INSTALL}"
-    return DoctorCheck("device nodes", _gravity(host), detail, fix)
+    return DoctorCheck("device nodes", _severity(host), detail, fix)
 
 
 def check_permissions(host: HostFacts) -> DoctorCheck:
@@ -54,7 +54,7 @@ def check_permissions(host: HostFacts) -> DoctorCheck:
         f"this user may not read and write {', '.join(node.path for node in denied)} "
         f"(group {first.group}, mode {first.mode:o})"
     )
-    return DoctorCheck("permissions", _gravity(host), detail, _permission_fix(denied))
+    return DoctorCheck("permissions", _severity(host), detail, _permission_fix(denied))
 
 
 def _permission_fix(denied: Sequence[DeviceNode]) -> str:
@@ -78,7 +78,7 @@ def check_driver(host: HostFacts) -> DoctorCheck:
         where = f" in {host.driver}" if host.driver else ""
         return check.DRIVER.check(host.driver_version, where)
     fix = f"in a container, add -v {DRIVER}:{DRIVER}:ro; {_INSTALL}"
-    return DoctorCheck("driver", _gravity(host), f"not found in {DRIVER}", fix)
+    return DoctorCheck("driver", _severity(host), f"not found in {DRIVER}", fix)
 
 
 def check_npu_smi(host: HostFacts) -> DoctorCheck:
@@ -95,7 +95,7 @@ def check_npu_smi(host: HostFacts) -> DoctorCheck:
     return DoctorCheck("npu-smi", "ok", host.npu_smi.path)
 
 
-def _gravity(host: HostFacts) -> Status:
+def _severity(host: HostFacts) -> Status:
     """Boards differ in what they need, so AscendCL has the last word."""
     return "warn" if host.works else "fail"
 
@@ -111,8 +111,8 @@ def check_cards(host: HostFacts, wanted: Wanted = None) -> DoctorCheck:
     detail = f"{', '.join(f'{count} x {kind}' for kind, count in kinds.items())}: {ids}"
     if reasons := dict.fromkeys(host.survey.hidden.values()):
         detail += f"; {len(host.survey.hidden)} more hidden, because {'; '.join(reasons)}"
-    if unwell := [card for card in cards if (card.health or "OK").upper() != "OK"]:
-        health = ", ".join(f"{card.health} on card {card.card}" for card in unwell)
+    if unhealthy := [card for card in cards if (card.health or "OK").upper() != "OK"]:
+        health = ", ".join(f"{card.health} on card {card.card}" for card in unhealthy)
         return DoctorCheck("cards", "warn", f"{detail}; health is {health}", _ASK_HEALTH)
     return DoctorCheck("cards", "ok", detail)
 

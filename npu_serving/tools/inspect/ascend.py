@@ -38,16 +38,16 @@ _GROWING_CACHE = Obstacle(
 )
 
 
-def judge(subject: InspectedModel, chip: str | None) -> TargetVerdict:
-    if subject.kind is Kind.EXPORTED:
+def judge(inspected: InspectedModel, chip: str | None) -> TargetVerdict:
+    if inspected.kind is Kind.EXPORTED:
         return TargetVerdict(_TARGET, _OWN_RULES, [_GROWING_CACHE])
-    if not subject.is_checkpoint:
-        if subject.spec.files.format is Format.OM:
-            return _already_compiled(subject, chip or _chip_here())
-        if obstacle := _unfit_inputs(subject):
+    if not inspected.is_checkpoint:
+        if inspected.spec.files.format is Format.OM:
+            return _already_compiled(inspected, chip or _chip_here())
+        if obstacle := _unfit_inputs(inspected):
             return TargetVerdict(_TARGET, _OWN_RULES, [obstacle])
-    needs_converting = not subject.is_checkpoint and is_paddle(subject.spec)
-    model = converted(subject.spec) if needs_converting else subject.outline
+    needs_converting = not inspected.is_checkpoint and is_paddle(inspected.spec)
+    model = converted(inspected.spec) if needs_converting else inspected.outline
     if isinstance(model, list):
         return TargetVerdict(_TARGET, CONVERTER, model)
     toolkit = find_toolkit()
@@ -57,7 +57,7 @@ def judge(subject: InspectedModel, chip: str | None) -> TargetVerdict:
         return _by_table(model, "atc is installed, but no card is; give --soc_version to run it")
     source = f"atc of CANN {toolkit.version} for {chip}"
     try:
-        cut = _compile(subject, chip, toolkit)
+        cut = _compile(inspected, chip, toolkit)
     except AtcError as error:
         if error.is_the_hosts or "soc_version" in error.message:
             raise
@@ -82,18 +82,18 @@ def _chip_here() -> str | None:
     return next((card.soc_version for card in list_cards() if card.soc_version), None)
 
 
-def _already_compiled(subject: InspectedModel, chip: str | None) -> TargetVerdict:
-    chips, obstacles = subject.chips, []
+def _already_compiled(inspected: InspectedModel, chip: str | None) -> TargetVerdict:
+    chips, obstacles = inspected.chips, []
     if chip and chips.isdisjoint({chip, ""}):
         reason = f"it was compiled for {', '.join(sorted(chips))}, not {chip}"
         obstacles.append(Obstacle(reason, "compile its source for this chip"))
     return TargetVerdict(_TARGET, "the file itself", obstacles, ["it is compiled already"])
 
 
-def _unfit_inputs(subject: InspectedModel) -> Obstacle | None:
-    assert subject.spec.signature
+def _unfit_inputs(inspected: InspectedModel) -> Obstacle | None:
+    assert inspected.spec.signature
     try:
-        wanted_shapes(subject.spec.signature, subject.options)
+        wanted_shapes(inspected.spec.signature, inspected.options)
     except ServingError as error:
         return Obstacle(error.message, "export it with plain numeric inputs of known rank")
     return None
@@ -124,14 +124,14 @@ def _by_table(model: ModelProto, why: str) -> TargetVerdict:
     return _passed(_TABLE, prepared.cut, notes)
 
 
-def _compile(subject: InspectedModel, chip: str, toolkit: Toolkit) -> GraphSplit | None:
-    if subject.kind is not Kind.DECODER:
-        spec = read_tensor_model(subject.path, subject.name, subject.options)
+def _compile(inspected: InspectedModel, chip: str, toolkit: Toolkit) -> GraphSplit | None:
+    if inspected.kind is not Kind.DECODER:
+        spec = read_tensor_model(inspected.path, inspected.name, inspected.options)
         return compiled_for(spec, _card_of(chip), toolkit).cut
     from npu_serving.generation.options import LanguageOptions
     from npu_serving.tools.card_decoder import CardDecoder
 
-    decoder = CardDecoder(subject.name, subject.path, LanguageOptions(), subject.options)
+    decoder = CardDecoder(inspected.name, inspected.path, LanguageOptions(), inspected.options)
     decoder.compile(chip, toolkit)
     return None
 

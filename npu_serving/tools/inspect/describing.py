@@ -31,51 +31,53 @@ _BY_STREAM = Batching(True, "each stream has its own KV cache")
 _BY_CARD = Batching(None, "only if its source is beside it, or its folder or config says so")
 
 
-def describe(subject: InspectedModel) -> Description:
+def describe(inspected: InspectedModel) -> Description:
     try:
-        if subject.is_checkpoint:
-            return _checkpoint(subject)
-        if subject.kind is Kind.EXPORTED:
-            return _exported_decoder(subject)
+        if inspected.is_checkpoint:
+            return _checkpoint(inspected)
+        if inspected.kind is Kind.EXPORTED:
+            return _exported_decoder(inspected)
         readers = {Format.ONNX: _onnx_file, Format.OM: _compiled}
-        return readers.get(subject.spec.files.format, _paddle)(subject)
+        return readers.get(inspected.spec.files.format, _paddle)(inspected)
     except OSError as error:
-        raise cannot_read(error.filename or subject.path, error) from None
+        raise cannot_read(error.filename or inspected.path, error) from None
 
 
-def _onnx_file(subject: InspectedModel) -> Description:
-    spec, model = subject.spec, subject.outline
+def _onnx_file(inspected: InspectedModel) -> Description:
+    spec, model = inspected.spec, inspected.outline
     assert spec.signature
     details = {
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
         "external data": _few([path.name for path in spec.files.weights]),
         "compiled": _few([path.name for path in spec.files.compiled]),
     }
-    described = _graph(subject, spec.signature, onnx_facts.weights_of(model))
+    described = _graph(inspected, spec.signature, onnx_facts.weights_of(model))
     return replace(described, path=spec.files.graph, details=details)
 
 
-def _exported_decoder(subject: InspectedModel) -> Description:
+def _exported_decoder(inspected: InspectedModel) -> Description:
     from npu_serving.generation.worker.exported import read_export
 
-    described = replace(_onnx_file(subject), format="ONNX decoder")
+    described = replace(_onnx_file(inspected), format="ONNX decoder")
     try:
-        read_export(subject.path)
+        read_export(inspected.path)
     except ServingError as error:
         config = f"# The server cannot drive this export: {error}\n"
         return replace(described, batching=Batching(False, "it cannot be served"), config=config)
-    return replace(described, batching=_BY_STREAM, config=starter.for_language(subject))
+    return replace(described, batching=_BY_STREAM, config=starter.for_language(inspected))
 
 
-def _checkpoint(subject: InspectedModel) -> Description:
-    entries = [entry for path in weight_files(subject.path) for entry in read_header(path).values()]
+def _checkpoint(inspected: InspectedModel) -> Description:
+    entries = [
+        entry for path in weight_files(inspected.path) for entry in read_header(path).values()
+    ]
     weights = Weights.of((each.type_name, each.shape, each.end - each.start) for each in entries)
-    described = _graph(subject, onnx_facts.signature_of(subject.outline.graph), weights)
-    if subject.kind is Kind.ENCODER:
-        config = read_object(subject.path, "config.json")
+    described = _graph(inspected, onnx_facts.signature_of(inspected.outline.graph), weights)
+    if inspected.kind is Kind.ENCODER:
+        config = read_object(inspected.path, "config.json")
         sizes = "{model_type}, {num_hidden_layers} layers, width {hidden_size}".format_map(config)
         return replace(described, format="safetensors encoder", details={"architecture": sizes})
-    shape = read_architecture(subject.path)
+    shape = read_architecture(inspected.path)
     cached = 2 * shape.layers * shape.kv_heads * shape.head_size
     return replace(
         described,
@@ -83,7 +85,7 @@ def _checkpoint(subject: InspectedModel) -> Description:
         inputs=[TensorDescription("text_input", "string", (1,), "text_input")],
         outputs=[TensorDescription("text_output", "string", (1,), "text_output")],
         batching=_BY_STREAM,
-        config=starter.for_language(subject),
+        config=starter.for_language(inspected),
         details={
             "architecture": f"{shape.family}, {shape.layers} layers, width {shape.width}, "
             f"{shape.heads} heads, vocabulary {shape.vocabulary:,}, context {shape.context:,}",
@@ -93,8 +95,8 @@ def _checkpoint(subject: InspectedModel) -> Description:
     )
 
 
-def _graph(subject: InspectedModel, signature: Signature, weights: Weights) -> Description:
-    model = subject.outline
+def _graph(inspected: InspectedModel, signature: Signature, weights: Weights) -> Description:
+    model = inspected.outline
     found = why_not_batch(model)
     batching = _batching(
         signature, found.reason if found else None, "the graph proves its rows independent"
@@ -107,7 +109,7 @@ def _graph(subject: InspectedModel, signature: Signature, weights: Weights) -> D
         ]
 
     return Description(
-        subject.path,
+        inspected.path,
         "ONNX",
         onnx_facts.opsets(model),
         tensors(signature.inputs),
@@ -115,12 +117,12 @@ def _graph(subject: InspectedModel, signature: Signature, weights: Weights) -> D
         counted(map(operator_of, onnx_facts.all_nodes(model))),
         weights,
         batching,
-        starter.for_tensors(subject, "onnxruntime", signature, batching),
+        starter.for_tensors(inspected, "onnxruntime", signature, batching),
     )
 
 
-def _paddle(subject: InspectedModel) -> Description:
-    files, signature = subject.spec.files, subject.spec.signature
+def _paddle(inspected: InspectedModel) -> Description:
+    files, signature = inspected.spec.files, inspected.spec.signature
     assert signature
     program = read_program(files.format, files.graph)
     batching = _batching(
@@ -132,7 +134,7 @@ def _paddle(subject: InspectedModel) -> Description:
     if lacking := [s for s in (*signature.inputs, *signature.outputs) if not name_of(s.dtype)]:
         config = f"# A config has no type for {lacking[0].dtype}; serve this with --model.\n"
     else:
-        config = starter.for_tensors(subject, "paddle", signature, batching)
+        config = starter.for_tensors(inspected, "paddle", signature, batching)
     return Description(
         files.graph,
         "Paddle 3 (PIR)" if files.format is Format.PIR else form,
@@ -147,15 +149,15 @@ def _paddle(subject: InspectedModel) -> Description:
     )
 
 
-def _compiled(subject: InspectedModel) -> Description:
+def _compiled(inspected: InspectedModel) -> Description:
     """Several files are the gears of one model, so the first speaks for all."""
-    paths = subject.spec.files.compiled
+    paths = inspected.spec.files.compiled
     files = [read_om(path) for path in paths]
-    first, known = files[0], subject.spec.signature or files[0].signature
+    first, known = files[0], inspected.spec.signature or files[0].signature
     signature = known or Signature((), ())
     details = {
         "files": _few([f"{path.name} ({path.stat().st_size:,} bytes)" for path in paths]),
-        "chip": _few(sorted(subject.chips - {""})),
+        "chip": _few(sorted(inspected.chips - {""})),
         "atc": first.atc_version,
         "note": "" if known else "its layout is unknown; only a card can tell the rest",
     }
@@ -168,7 +170,7 @@ def _compiled(subject: InspectedModel) -> Description:
         counted(first.operators),
         None if first.weight_bytes is None else Weights(first.weight_bytes),
         _BY_CARD,
-        starter.for_compiled(subject),
+        starter.for_compiled(inspected),
         details,
     )
 

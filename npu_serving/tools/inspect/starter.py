@@ -14,13 +14,13 @@ _LEFT_TO_THE_PROOF = "# The server adds dynamic_batching once it has proved the 
 
 
 def for_tensors(
-    subject: InspectedModel, backend: str, signature: Signature, batching: Batching
+    inspected: InspectedModel, backend: str, signature: Signature, batching: Batching
 ) -> str:
     config = new_config()
     if batching.is_safe and can_batch(config, signature):
         config.max_batch_size = _USUAL_BATCH
     complete_tensors(config, signature)
-    lines = [*_head(subject, backend), f"max_batch_size: {config.max_batch_size}"]
+    lines = [*_head(inspected, backend), f"max_batch_size: {config.max_batch_size}"]
     if config.max_batch_size:
         lines.append(_LEFT_TO_THE_PROOF)
     lines += [_tensor("input", each) for each in config.input]
@@ -28,14 +28,14 @@ def for_tensors(
     return "\n".join(lines) + "\n"
 
 
-def for_compiled(subject: InspectedModel) -> str:
-    lines = [*_head(subject, "ascend"), "# The card reads the tensors and gears from the file."]
+def for_compiled(inspected: InspectedModel) -> str:
+    lines = [*_head(inspected, "ascend"), "# The card reads the tensors and gears from the file."]
     return "\n".join(lines) + "\n"
 
 
-def for_language(subject: InspectedModel) -> str:
+def for_language(inspected: InspectedModel) -> str:
     parameters = {"max_streams": "8"}
-    if model := subject.hub_name or subject.file_name:
+    if model := inspected.hub_name or inspected.file_name:
         parameters["model"] = model
     lines = [
         f'parameters {{ key: "{key}" value {{ string_value: {_quoted(value)} }} }}'
@@ -44,10 +44,10 @@ def for_language(subject: InspectedModel) -> str:
     return "\n".join(['backend: "llm"', *lines]) + "\n"
 
 
-def _head(subject: InspectedModel, backend: str) -> list[str]:
+def _head(inspected: InspectedModel, backend: str) -> list[str]:
     lines = [f'backend: "{backend}"']
-    if subject.file_name:
-        lines.append(f"default_model_filename: {_quoted(subject.file_name)}")
+    if inspected.file_name:
+        lines.append(f"default_model_filename: {_quoted(inspected.file_name)}")
     return lines
 
 

@@ -55,11 +55,11 @@ class InspectedModel:
             return _checked_outline(self.spec.files.graph)
         from npu_serving.tools.inspect import weightless
 
-        draw = weightless.decoder if self.kind is Kind.DECODER else weightless.encoder
-        return draw(self.path)
+        build = weightless.decoder if self.kind is Kind.DECODER else weightless.encoder
+        return build(self.path)
 
 
-def find_subject(given: str, options: EngineOptions) -> InspectedModel:
+def find_model(given: str, options: EngineOptions) -> InspectedModel:
     local, place = Path(given).expanduser().absolute(), fetch(given)
     hub_name = None if place == local else given
     if place.suffix.lower() == ".safetensors" and place.is_file():

@@ -68,28 +68,28 @@ TENSORRT = OperatorTable(
 )
 
 
-def judge(subject: InspectedModel) -> TargetVerdict:
+def judge(inspected: InspectedModel) -> TargetVerdict:
     model: ModelProto | list[Obstacle]
-    if subject.is_checkpoint or subject.spec.files.format is Format.ONNX:
-        model, spec = subject.outline, None
-    elif subject.spec.files.format is Format.OM:
-        raise bad_setup(f"{subject.path} runs only on an Ascend card; give its source")
+    if inspected.is_checkpoint or inspected.spec.files.format is Format.ONNX:
+        model, spec = inspected.outline, None
+    elif inspected.spec.files.format is Format.OM:
+        raise bad_setup(f"{inspected.path} runs only on an Ascend card; give its source")
     else:
-        spec = subject.spec
+        spec = inspected.spec
         model = converted(spec)
     if isinstance(model, list):
         return TargetVerdict(_TARGET, CONVERTER, model)
-    if subject.kind is Kind.DECODER:
+    if inspected.kind is Kind.DECODER:
         verdict = _by_table(model, "the parser is not run on a decoder's safetensors")
     elif not util.find_spec("tensorrt"):
         verdict = _by_table(model, "the tensorrt package is not installed")
     else:
-        verdict = _by_parser(model, to_onnx(spec).path if spec else _onnx_file(subject))
+        verdict = _by_parser(model, to_onnx(spec).path if spec else _onnx_file(inspected))
     return replace(verdict, notes=[_STILL_SERVES] * bool(verdict.obstacles) + verdict.notes)
 
 
-def _onnx_file(subject: InspectedModel) -> Path:
-    return read_tensor_model(subject.path, subject.name, subject.options).files.graph
+def _onnx_file(inspected: InspectedModel) -> Path:
+    return read_tensor_model(inspected.path, inspected.name, inspected.options).files.graph
 
 
 def _by_table(model: ModelProto, why: str) -> TargetVerdict:

@@ -12,22 +12,22 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from npu_serving.core.tensors import Array, Shape
-from npu_serving.generation.checkpoint.tensors import ALL, Tensors, weight_files
+from npu_serving.generation.checkpoint.tensors import ALL, TensorReader, weight_files
 from npu_serving.generation.checkpoint.weights import Checkpoint, WeightShard
 from npu_serving.generation.graph.arithmetic import Arithmetic
 from npu_serving.generation.graph.builder import GraphBuilder
-from npu_serving.generation.graph.encoder import draw_encoder
+from npu_serving.generation.graph.encoder import build_encoder
 from npu_serving.generation.graph.segment import DecoderSegment, Sublayer
 
 _OPSET = 13
 
 
-class _HollowTensors(Tensors):
+class _WeightlessReader(TensorReader):
     def read(self, name: str, *parts: slice) -> Array:
         return np.broadcast_to(np.float32(0), self.shape(name))[parts or ALL]
 
 
-class _HollowSketch(GraphBuilder):
+class _WeightlessBuilder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__(BytesIO(), _OPSET)
 
@@ -39,19 +39,19 @@ class _HollowSketch(GraphBuilder):
 
 
 def decoder(folder: Path) -> ModelProto:
-    checkpoint, builder = Checkpoint(folder, []), _HollowSketch()
-    checkpoint.tensors = _HollowTensors(checkpoint.files)
+    checkpoint, builder = Checkpoint(folder, []), _WeightlessBuilder()
+    checkpoint.tensors = _WeightlessReader(checkpoint.files)
     shape = checkpoint.shape
     body = [Sublayer(kind, layer) for layer in range(shape.layers) for kind in ("attention", "mlp")]
-    arithmetic, share = (
+    arithmetic, shard = (
         Arithmetic(builder, False, False, shape.epsilon),
         WeightShard(checkpoint, 0, 1),
     )
-    DecoderSegment(builder, arithmetic, share, [*body, Sublayer("head", shape.layers)]).draw()
+    DecoderSegment(builder, arithmetic, shard, [*body, Sublayer("head", shape.layers)]).build()
     return builder.outline()
 
 
 def encoder(folder: Path) -> ModelProto:
-    builder = _HollowSketch()
-    draw_encoder(builder, folder, _HollowTensors(weight_files(folder)))
+    builder = _WeightlessBuilder()
+    build_encoder(builder, folder, _WeightlessReader(weight_files(folder)))
     return builder.outline()

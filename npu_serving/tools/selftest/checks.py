@@ -55,7 +55,7 @@ def refuse(name: str, session: AclSession, device: Device) -> CheckResult:
 
 
 @dataclass(frozen=True)
-class CompiledSample:
+class CompiledTestModel:
     """A trial is a compiled model, with the answers that it should give."""
 
     open: Callable[[Device], Runnable]

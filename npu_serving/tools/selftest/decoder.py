@@ -22,7 +22,7 @@ from npu_serving.generation.graph.compiling import built_for_card
 from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.worker.decoder import BuiltDecoder
 from npu_serving.generation.worker.jobs import StepRow
-from npu_serving.tools.selftest.checks import CompiledSample
+from npu_serving.tools.selftest.checks import CompiledTestModel
 from npu_serving.tools.selftest.models import made_up
 from npu_serving.tools.selftest.on_card import SelftestStep
 from npu_serving.tools.selftest.report import CheckResult
@@ -92,7 +92,8 @@ def prepare_decoder(
     options = EngineOptions(cache_dir)
     built = built_for_card(name, checkpoint, on_card, options, device, toolkit)
     return SelftestStep(
-        name, CompiledSample(opener(built, on_card), cases, time.perf_counter() - started).compare
+        name,
+        CompiledTestModel(opener(built, on_card), cases, time.perf_counter() - started).compare,
     )
 
 

@@ -21,7 +21,7 @@ import onnx
 import onnx.parser
 
 from npu_serving.backends import ascend, onnxruntime
-from npu_serving.backends.ascend.resident import CardPlace
+from npu_serving.backends.ascend.resident import ResidentCard
 from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import cache
@@ -46,14 +46,14 @@ _KIND = "experiment"
 _VIRTUAL = "--virtual_type=1"
 
 
-class Files(NamedTuple):
+class ExperimentFiles(NamedTuple):
     """These are an experiment's ONNX graph, and what `atc` made of it."""
 
     graph: Path
     compiled: Path
 
 
-def compare_outputs(files: Files, session: AclSession, device: Device) -> CheckResult:
+def compare_outputs(files: ExperimentFiles, session: AclSession, device: Device) -> CheckResult:
     """Runs the file, and shows its one output if the CPU's is different."""
     inputs = {
         each.name: np.asarray(made_up([2 if n == OPEN else n for n in each.shape or ()]) + 0.51)
@@ -70,9 +70,9 @@ def compare_outputs(files: Files, session: AclSession, device: Device) -> CheckR
     return CheckResult("", None, f"takes {takes}, and gave {gave}", error)
 
 
-def time_on_card(files: Files, session: AclSession, device: Device) -> CheckResult:
+def time_on_card(files: ExperimentFiles, session: AclSession, device: Device) -> CheckResult:
     """Times the file with its inputs kept on the card, as a language model's weights are."""
-    with closing(CardPlace(device)) as place:
+    with closing(ResidentCard(device)) as place:
         graph, seconds = place.load(files.compiled, ["y"]), []
         ports = read_graph(files.graph)[0].inputs
         inputs = {each.name: place.keep(np.zeros(each.shape or (), each.dtype)) for each in ports}
@@ -86,7 +86,9 @@ def time_on_card(files: Files, session: AclSession, device: Device) -> CheckResu
     )
 
 
-def measure_working_memory(files: Files, session: AclSession, device: Device) -> CheckResult:
+def measure_working_memory(
+    files: ExperimentFiles, session: AclSession, device: Device
+) -> CheckResult:
     """Loads the file the plain way and the server's way, and reads the card's free memory."""
     acl = session.acl
 
@@ -128,7 +130,7 @@ class Experiment:
     graph: str
     """In ONNX's text form. An open axis is run with a size of 2."""
     flags: tuple[str, ...] = ()
-    observe: Callable[[Files, AclSession, Device], CheckResult] = compare_outputs
+    observe: Callable[[ExperimentFiles, AclSession, Device], CheckResult] = compare_outputs
     opset: int = 13
 
     def for_virtual_npus(self) -> "Experiment":
@@ -168,7 +170,7 @@ class Experiment:
     def _run(self, entry: Path, name: str, session: AclSession, device: Device) -> CheckResult:
         [compiled] = entry.glob("*.om")
         try:
-            seen = self.observe(Files(entry / "graph.onnx", compiled), session, device)
+            seen = self.observe(ExperimentFiles(entry / "graph.onnx", compiled), session, device)
         except ServingError as error:
             seen = CheckResult(name, detail=str(error))
         seconds = json.loads((entry / "seconds.json").read_text())

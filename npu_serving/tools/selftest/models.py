@@ -23,7 +23,7 @@ def made_up(shape: Sequence[int]) -> Array:
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class BuiltInModel:
     name: str
     graph: str
     """In ONNX's text form."""
@@ -43,7 +43,7 @@ class BuiltIn:
 
 
 BUILT_IN = (
-    BuiltIn(
+    BuiltInModel(
         "fixed shape",
         """dense (float[2, 16] x) => (float[2, 8] y) {
             sums = MatMul(x, w)
@@ -53,7 +53,7 @@ BUILT_IN = (
         samples=({"x": (2, 16)}, {"x": (2, 16)}),
         options={"pools": Pools(pinned=0)},  # So that copies from unpinned memory are tried too.
     ),
-    BuiltIn(
+    BuiltInModel(
         "batch gears",
         """convolution (float[N, 3, 16, 16] image) => (float[N, 8, 1, 1] features) {
             maps = Conv<kernel_shape = [3, 3]>(image, kernels)
@@ -64,7 +64,7 @@ BUILT_IN = (
         samples=tuple({"image": (rows, 3, 16, 16)} for rows in (4, 3, 1)),
         options={"batch_gears": (1, 4)},
     ),
-    BuiltIn(
+    BuiltInModel(
         "image-size gears",
         """filter (float[1, 3, H, W] image) => (float[1, 2, H, W] maps) {
             maps = Conv<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(image, kernels)
@@ -75,7 +75,7 @@ BUILT_IN = (
             "atc_options": ("--input_shape=image:1,3,-1,-1", "--dynamic_image_size=16,32;32,48")
         },
     ),
-    BuiltIn(
+    BuiltInModel(
         "length gears",
         """embedding (int64[N, L] ids) => (float[N, L, 8] tokens) {
             vectors = Gather(table, ids)
@@ -86,7 +86,7 @@ BUILT_IN = (
         options={"shape_gears": ({"ids": (-1, 16)}, {"ids": (-1, 32)})},
     ),
     # The mean rules out padding. A chip with no ranges gets gears, which these lengths fit.
-    BuiltIn(
+    BuiltInModel(
         "any length",
         """centring (float[N, L] x) => (float[N, L] y) {
             mean = ReduceMean<axes = [1]>(x)
@@ -95,7 +95,7 @@ BUILT_IN = (
         weights={},
         samples=tuple({"x": (1, length)} for length in (64, 128, 32)),
     ),
-    BuiltIn(
+    BuiltInModel(
         "fp32 product",
         """products (float[1, 16, 16, 16] x)
             => (float[1, 16, 16, 16] product, float[1, 16, 14, 14] convolution) {
@@ -107,7 +107,7 @@ BUILT_IN = (
         options={"precision": "fp32"},
     ),
     # The first two boxes overlap, and the last scores too low. No rounding can change that.
-    BuiltIn(
+    BuiltInModel(
         "detector",
         """detector (float[1, 4, 8] features) => (float[1, 4, 4] boxes, int64[K, 3] kept) <
             float[4, 4] anchors = {0, 0, 30, 30, 1, 1, 31, 31, 40, 0, 70, 30, 0, 40, 30, 70},

@@ -31,7 +31,7 @@ class SelftestStep(NamedTuple):
     """Takes the name, an open session and its device."""
 
 
-class Outcome(NamedTuple):
+class ChildResult(NamedTuple):
     """This is what one child found, and what it printed."""
 
     checks: list[CheckResult]
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 def run_on_card(
     device: Device, steps: Sequence[SelftestStep], environment: Mapping[str, str], timeout: float
-) -> Outcome:
+) -> ChildResult:
     with tempfile.TemporaryDirectory(prefix="selftest-") as folder:
         job, results = Path(folder, "job"), Path(folder, "results")
         job.write_bytes(pickle.dumps((device, steps)))
@@ -55,7 +55,7 @@ def run_on_card(
             problem = f"the card gave no answer in {timeout:g} s; look for driver faults in dmesg"
         names = [*(step.name for step in steps), "release the card"]
         checks.append(CheckResult(names[len(checks)], problem))
-    return Outcome(checks, (finished.stdout + finished.stderr)[-KEPT_OUTPUT:])
+    return ChildResult(checks, (finished.stdout + finished.stderr)[-KEPT_OUTPUT:])
 
 
 def _checks(device: Device, steps: Sequence[SelftestStep]) -> Iterator[CheckResult]:

@@ -21,11 +21,11 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import ModelSpec, Signature
 from npu_serving.core.tensors import Shapes, Tensors
 from npu_serving.devices.card import Card
-from npu_serving.tools.selftest.checks import CompiledSample, identify, refuse
+from npu_serving.tools.selftest.checks import CompiledTestModel, identify, refuse
 from npu_serving.tools.selftest.decoder import DECODERS, prepare_decoder
 from npu_serving.tools.selftest.experiments import EXPERIMENTS, TIMED_COMPILES
-from npu_serving.tools.selftest.models import BUILT_IN, BuiltIn
-from npu_serving.tools.selftest.on_card import KEPT_OUTPUT, Outcome, SelftestStep, run_on_card
+from npu_serving.tools.selftest.models import BUILT_IN, BuiltInModel
+from npu_serving.tools.selftest.on_card import KEPT_OUTPUT, ChildResult, SelftestStep, run_on_card
 from npu_serving.tools.selftest.report import CardResult, CheckResult, SelftestFindings
 from npu_serving.tools.selftest.two_cards import try_hccl
 
@@ -111,7 +111,7 @@ class _SelfTest:
         logs = self.cache_dir.glob("logs/atc-*.log")
         return {log.read_text(errors="replace")[-KEPT_OUTPUT:] for log in logs}
 
-    def _run(self, device: Device, steps: Sequence[SelftestStep]) -> Outcome:
+    def _run(self, device: Device, steps: Sequence[SelftestStep]) -> ChildResult:
         return run_on_card(device, steps, self.toolkit.environment(), self.timeout)
 
     def _new_folder(self) -> Path:
@@ -149,19 +149,21 @@ def _has_run_a_model(result: CardResult) -> bool:
     return any(check.error is not None and not check.problem for check in result.checks)
 
 
-def _prepare_model(model: BuiltIn, folder: Path, cache_dir: Path, device: Device) -> SelftestStep:
+def _prepare_model(
+    model: BuiltInModel, folder: Path, cache_dir: Path, device: Device
+) -> SelftestStep:
     spec = model.save(folder, cache_dir)
     cases, started = cases_of(model, spec), time.perf_counter()
     build = ascend.build(spec, device)
     is_held_to_fp32 = (build.judged_as or build.precision) == "fp32"
-    trial = CompiledSample(
+    trial = CompiledTestModel(
         build.open, cases, time.perf_counter() - started, is_held_to_fp32, bool(build.split)
     )
     is_fp32 = spec.options.precision == "fp32"
     return SelftestStep(model.name, trial.find_arithmetic if is_fp32 else trial.compare)
 
 
-def cases_of(model: BuiltIn, spec: ModelSpec) -> list[tuple[Tensors, Tensors]]:
+def cases_of(model: BuiltInModel, spec: ModelSpec) -> list[tuple[Tensors, Tensors]]:
     """Returns the model's sample inputs, each with the CPU's outputs."""
     with closing(onnxruntime.build(spec, CPU).open(CPU)) as cpu:
         samples = [_sample(cpu.signature, s, seed) for seed, s in enumerate(model.samples)]
