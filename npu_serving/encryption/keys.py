@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.text import read_text
-from npu_serving.formats.folder import SEALED, file_named
+from npu_serving.formats.folder import ENCRYPTED_ARCHIVE, file_named
 
 if TYPE_CHECKING:
     from npu_serving.encryption.decrypted_model import DecryptedModel
@@ -40,7 +40,7 @@ def write_new_key(path: Path) -> None:
 
 def key_for(folder: Path, key_file: Path | None) -> bytes | None:
     """The stock server keeps a Paddle model's key beside it, in the file `key`."""
-    beside = None if file_named(folder, SEALED) else file_named(folder, "key")
+    beside = None if file_named(folder, ENCRYPTED_ARCHIVE) else file_named(folder, "key")
     return read_key(path) if (path := beside or key_file) else None
 
 
