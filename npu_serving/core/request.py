@@ -1,8 +1,8 @@
 """What every protocol turns its bytes into, and what answers it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Protocol, TypeAlias
 
 from npu_serving.core.errors import Cause, ServingError
@@ -10,8 +10,9 @@ from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Array, Tensors
 
 Outcome: TypeAlias = Tensors | ServingError
-BatchOutcome: TypeAlias = Outcome | list[Tensors]
-"""A list has the outputs of each request, from an instance that has `run_each`."""
+Outputs: TypeAlias = Tensors | list[Tensors]
+"""A batch's outputs: joined along their first axis, or a list with those of each request."""
+BatchOutcome: TypeAlias = Outputs | ServingError
 Parameters: TypeAlias = dict[str, bool | int | float | str]
 
 
@@ -85,6 +86,18 @@ def with_parameters_of(old: Tensors, new: dict[str, Array]) -> Tensors:
     return reply
 
 
+class Attempt(Enum):
+    """Where a request stands under the retry rule. It follows the request from queue to queue."""
+
+    FIRST = "first"
+    ONLY = "only"
+    """It must not be retried, as a sequence's step must not."""
+    APART = "apart"
+    """Its batch or group failed. It runs alone, before others, and is never refused."""
+    SUSPECT = "suspect"
+    """As APART, but it was running when a worker crashed or hung, so it gets a worker to itself."""
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     inputs: Tensors
@@ -101,18 +114,13 @@ class Request:
     layout: BatchLayout = ALONE
     queued_at: float = 0.0
     """Set only by a queue that needs it."""
-    may_retry: bool = True
-    suspect: bool = False
-    """It was running when a worker crashed or hung."""
-    is_resent: bool = False
-    """Its convoy failed. Like any retry it runs apart, keeps its turn, and is never refused."""
+    attempt: Attempt = Attempt.FIRST
     is_misfit: bool = False
     """It fits no gear, and has been counted for that."""
     wanted: tuple[str, ...] = ()
     """The outputs that will be read; empty is all. The rest may come with rows but no values."""
-    convoy: int = 0
-    """How many callers' requests it carries, joined; 0 for one caller's own. A convoy starts at
-    once. If it fails, each is sent again alone, so it does not count as a failure."""
+    count: int = 1
+    """How many requests it holds. More than one is a group, whose inputs are already joined."""
     counted_by: object = None
     """The `ModelStats` that last took in this request, or the one that it is a step of."""
     counted_at: float = 0.0
@@ -134,11 +142,11 @@ class Awaited(Protocol):
     deadline: float
 
 
-def why_unwanted(request: Awaited, now: float, model: str) -> ServingError | None:
+def why_unwanted(request: Awaited, now: float, subject: str) -> ServingError | None:
     if request.caller.gone:
         return ServingError(Cause.CANCELLED, "the request was cancelled")
     if now >= request.deadline:
-        message = f"the request's deadline passed while it waited for model {model!r}"
+        message = f"the request's deadline passed while it waited for {subject}"
         return ServingError(Cause.DEADLINE, message)
     return None
 
@@ -155,17 +163,3 @@ class Servable(Protocol):
 
     def submit(self, request: Request) -> None:
         """Never raises: a refusal goes to `request.finish`."""
-
-
-class Joinable(ABC):
-    """A model that takes convoys."""
-
-    @abstractmethod
-    def submit(self, request: Request) -> None: ...
-
-    @abstractmethod
-    def room_for(self, inputs: Tensors, count: int) -> int | None:
-        """Of `count` requests like this one, how many it would start now as one batch.
-
-        None if it never joins such requests.
-        """

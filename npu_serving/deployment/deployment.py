@@ -11,7 +11,7 @@ from npu_serving.core.background import in_background
 from npu_serving.core.batching import Objection
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import ALONE
+from npu_serving.core.request import ALONE, Outputs, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.guard import AccuracyCheck, Guard, Inaccurate
 from npu_serving.deployment.layouts import Layouts
@@ -21,7 +21,8 @@ from npu_serving.deployment.routes import Route
 from npu_serving.runtime.runner import DeviceRunner, Loaded, RunnerState, as_serving_error
 from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.runtime.threads import ThreadRunner
-from npu_serving.scheduling.dispatcher import Dispatcher
+from npu_serving.scheduling.policy import FifoPolicy
+from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.stats import ModelStats
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,17 @@ class Deployment:
     def __init__(self, plan: ModelPlan, route: Route, stats: ModelStats) -> None:
         self.route = route
         self.runners: list[DeviceRunner] = []
-        self.dispatcher = Dispatcher(plan.spec.name, plan.queue.max_queue_size, LoopClock(), stats)
-        self.dispatcher.on_rows_mismatch = partial(
+        self._queue = FifoPolicy(
+            f"model {plan.spec.name!r}", plan.queue.max_queue_size, plan.linger
+        )
+        self.scheduler = Scheduler(self._queue, (), LoopClock(), may_run_twice=True)
+        self.scheduler.on_success = self._record
+        self.scheduler.on_retry = stats.record_retries
+        self.scheduler.on_rows_mismatch = partial(
             self.stop_batching, "a batch's outputs did not have one row for each input row"
         )
-        self.dispatcher.linger = plan.linger
+        self.on_sample: Callable[[list[Request], Outputs], None] | None = None
+        """Shown each batch that succeeds, while an audit wants samples."""
         self.precision = self.judged_as = ""
         self.why_not_batch: str | None = None
         self.mixes_rows = False
@@ -55,6 +62,7 @@ class Deployment:
         self.is_up = False
         self.checks: list[AccuracyCheck] = []
         self._plan = plan
+        self._stats = stats
         self._builds: dict[str, Build] = {}
 
     @property
@@ -76,7 +84,7 @@ class Deployment:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.dispatcher.queue or any(runner.busy for runner in self.runners))
+        return not (self.scheduler.queued or any(runner.busy for runner in self.runners))
 
     @property
     def quick_build(self) -> Build | None:
@@ -88,7 +96,7 @@ class Deployment:
         """Succeeds if any one device takes the model; the others are tried again as it serves."""
         try:
             known_good = await self._load_and_probe(devices)
-            self.dispatcher.runners = self.runners
+            self.scheduler.runners = list(self.runners)
             await asyncio.gather(
                 *(
                     r.enter_service(known_good, lambda: self._changed(on_change))
@@ -108,9 +116,14 @@ class Deployment:
     async def stop(self) -> None:
         await asyncio.gather(*(runner.stop() for runner in self.runners))
 
+    def _record(self, device: str, batch: list[Request], outputs: Outputs, started: float) -> None:
+        self._stats.record_batch(batch, started, time.monotonic() - started, device)
+        if self.on_sample:
+            self.on_sample(batch, outputs)
+
     def _changed(self, on_change: Callable[[], None]) -> None:
         self.is_up = any(runner.state is RunnerState.UP for runner in self.runners)
-        self.dispatcher.wake()
+        self.scheduler.wake()
         on_change()
 
     async def _load_and_probe(self, devices: dict[Device, int]) -> Tensors | None:
@@ -224,7 +237,7 @@ class Deployment:
             self.why_not_batch, self.mixes_rows, self._pads_rows = reason, True, False
             log.warning("model %r stops batching: %s", self._plan.spec.name, reason)
             self._choose_layouts()
-        for request in self.dispatcher.queue:
+        for request in (*self._queue.waiting, *self.scheduler.retries.waiting):
             request.layout = ALONE
 
 

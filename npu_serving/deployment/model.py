@@ -29,6 +29,7 @@ from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route, routes_for, wanted_kind
 from npu_serving.deployment.standby import Standby
 from npu_serving.scheduling.rows import Pieces
+from npu_serving.scheduling.scheduler import BatchingQueue
 from npu_serving.scheduling.stats import ModelStats, stats_of
 
 log = logging.getLogger(__name__)
@@ -88,12 +89,12 @@ class DeployedModel:
 
     @property
     def queued(self) -> int:
-        dispatchers = [
+        schedulers = [
             self.standby.waiting,
             self._in_fp32.waiting,
-            *(each.dispatcher for each in self.deployments),
+            *(each.scheduler for each in self.deployments),
         ]
-        return sum(len(each.queue) for each in dispatchers)
+        return sum(each.queued for each in schedulers)
 
     @property
     def is_idle(self) -> bool:
@@ -165,7 +166,7 @@ class DeployedModel:
             message = f"model {self.name!r} has no working device: {main.faults}"
             self._divert(request, ServingError(Cause.UNAVAILABLE, message))
 
-    def room_for(self, inputs: Tensors, count: int) -> int | None:
+    def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
         main = self.main
         layout = main.layouts.of(inputs) if main else None
         if not (main and isinstance(layout, BatchLayout)) or layout.kind is None:
@@ -173,8 +174,7 @@ class DeployedModel:
         # A split model must know where each request begins.
         if main.loaded.answers_each or self._is_distrusted:
             return None
-        is_free = main.is_up and main.dispatcher.would_start_at_once
-        return min(count, layout.max_rows // layout.rows) if is_free else 0
+        return main.scheduler, layout
 
     def _is_back_soon(self, deployment: Deployment) -> bool:
         """A card's worker may have ended with its card, so only its return shows that."""
@@ -184,9 +184,11 @@ class DeployedModel:
     def _offer(self, deployment: Deployment, request: Request) -> None:
         verdict = deployment.layouts.of(request.inputs)
         if isinstance(verdict, BatchLayout):
-            if not request.suspect:
-                request.layout = verdict
-            deployment.dispatcher.submit(request)
+            if request.count > 1 and verdict.kind is None and self.plan.joins_requests:
+                request.finish(ServingError(Cause.UNAVAILABLE, "this fallback runs no groups"))
+                return
+            request.layout = verdict
+            deployment.scheduler.submit(request)
         elif isinstance(verdict, Oversized):
             Pieces(request, verdict.max_rows, self.submit).start()
         elif isinstance(verdict, Misfit):
@@ -239,14 +241,14 @@ class DeployedModel:
     def _reroute(self) -> None:
         """A device came or went: move the requests that now wait in the wrong place."""
         self._rerouted_at = time.monotonic()
-        stranded = self.standby.waiting.queue.remove_all()
+        stranded = self.standby.waiting.take_all()
         self._tell_of_any_move()
         if self.main and not self.main.is_up:
-            stranded += self.main.dispatcher.queue.remove_all()
+            stranded += self.main.scheduler.take_all()
             self.standby.start_loading()
         for request in stranded:
             self.submit(request)
-        for request in self._in_fp32.waiting.queue.remove_all():
+        for request in self._in_fp32.waiting.take_all():
             self._answer_in_fp32(request)
         self.on_change()
 
@@ -270,8 +272,8 @@ class DeployedModel:
                 deployment = await deployer.deploy(plan, kind, refuse)
             finally:
                 self.checks = deployer.checks or self.checks
-            deployment.dispatcher.on_failure = partial(log_failed_batch, self.name)
-            deployment.dispatcher.on_refusal = self._refused
+            deployment.scheduler.on_failure = partial(log_failed_batch, self.name)
+            deployment.scheduler.on_refusal = self._refused
             return deployment
 
         kinds = [route.kind for route in routes]
@@ -321,7 +323,7 @@ class DeployedModel:
         self.plan, self._routes = without(step, self.plan, self._routes)
         old = [self.main, *filter(None, [self.standby.deployment])]
         for each in old:
-            for request in each.dispatcher.queue.remove_all():
+            for request in each.scheduler.take_all():
                 self.submit(request)
         fallback = self._fallback_over(self._routes)
         try:

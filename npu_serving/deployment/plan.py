@@ -7,7 +7,7 @@ from typing import NamedTuple
 from npu_serving.backends.interface import Backend
 from npu_serving.core.spec import ModelSpec
 from npu_serving.runtime.runner import FilesAtHand, MakeRoom
-from npu_serving.scheduling.batcher import QueueDelay
+from npu_serving.scheduling.policy import QueueDelay
 
 
 class DeviceShare(NamedTuple):

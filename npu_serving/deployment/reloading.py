@@ -9,11 +9,12 @@ from pathlib import Path
 
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
-from npu_serving.core.request import Joinable, Request
+from npu_serving.core.request import Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
+from npu_serving.scheduling.scheduler import BatchingQueue, Joinable
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ class Reloading(Joinable):
     def submit(self, request: Request) -> None:
         self.model.submit(request)
 
-    def room_for(self, inputs: Tensors, count: int) -> int | None:
-        return self.model.room_for(inputs, count)
+    def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
+        return self.model.batching_queue(inputs)
 
     async def follow(
         self,

@@ -13,8 +13,8 @@ from npu_serving.deployment.deployment import Deployment, LoopClock
 from npu_serving.deployment.fallback import PASSING_CAUSES, RETRY_SECONDS, DeviceFallback
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.runtime.runner import as_serving_error
-from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import ModelStats
+from npu_serving.scheduling.policy import FifoPolicy
+from npu_serving.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ class Standby:
         self._on_settled = on_settled
         self._loading: asyncio.Task[None] | None = None
         # With no runners, this only holds requests, to the usual bound and deadlines.
-        self.waiting = Dispatcher(self._name, plan.queue.max_queue_size, LoopClock(), ModelStats())
+        queue = FifoPolicy(f"model {self._name!r}", plan.queue.max_queue_size)
+        self.waiting = Scheduler(queue, (), LoopClock())
 
     @property
     def is_possible(self) -> bool:

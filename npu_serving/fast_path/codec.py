@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import Bytes
-from npu_serving.core.request import NO_OPTIONS, Joinable, RequestOptions
+from npu_serving.core.request import NO_OPTIONS, RequestOptions
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
+from npu_serving.scheduling.scheduler import Joinable
 
 
 class FastCall(Protocol):

@@ -8,14 +8,16 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from npu_serving.core.errors import Cause, ServingError, casts_suspicion
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import is_slow_to_encode, offload
-from npu_serving.core.request import Callers, Joinable, Outcome, Request
+from npu_serving.core.request import Attempt, Callers, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec, FastCall
 from npu_serving.fast_path.response_template import Encode, Encoded, ResponseTemplateCache
 from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.retries import RunApart
 from npu_serving.scheduling.rows import has_rows
+from npu_serving.scheduling.scheduler import Joinable
 from npu_serving.transport.connection import for_caller
 
 
@@ -40,12 +42,15 @@ class GroupRun:
     def start(self) -> bool:
         """False if the model no longer joins such requests."""
         sample, count, at = self._inputs_of(0), len(self._calls), 0
-        if (room := self._model.room_for(sample, count)) is None:
+        if not (queue := self._model.batching_queue(sample)):
             return False
-        while room > 1:
-            self._send_convoy(range(at, at + room))
-            at += room
-            room = (count - at > 1 and self._model.room_for(sample, count - at)) or 0
+        while queue and count - at > 1:
+            scheduler, layout = queue
+            if (size := scheduler.group_size(layout, count - at)) < 2:
+                break
+            self._send_convoy(range(at, at + size))
+            at += size
+            queue = self._model.batching_queue(sample) if count - at > 1 else None
         for index in range(at, count):
             self._send_alone(index)
         return True
@@ -67,26 +72,26 @@ class GroupRun:
             self._started + self._admission.patience(None),
             self._guide.options,
         )
-        request.convoy, request.may_retry, request.wanted = len(members), False, self._guide.wanted
+        request.count, request.wanted = len(members), self._guide.wanted
         self._model.submit(request)
 
-    def _send_alone(self, index: int, after: ServingError | None = None) -> None:
+    def _send_alone(self, index: int, attempt: Attempt = Attempt.FIRST) -> None:
         call = self._calls[index]
         deadline = self._started + self._admission.patience(call.timeout)
         finish = partial(self._ran_alone, call)
         request = Request(self._inputs_of(index), call, finish, deadline, self._guide.options)
-        request.wanted = self._guide.wanted
-        if after:
-            request.is_resent, request.suspect = True, casts_suspicion(after)
+        request.attempt, request.wanted = attempt, self._guide.wanted
         self._model.submit(request)
 
     def _convoy_ran(self, members: range, rows: int, outcome: Outcome) -> None:
         if not isinstance(outcome, ServingError) and not has_rows(outcome, rows):
-            # The queue that ran it checks too, unless it was a fallback that does not batch.
+            # The scheduler checks too, unless the model stopped batching while the group waited.
             outcome = ServingError(Cause.ENGINE, "the rows do not match")
         if isinstance(outcome, ServingError):
-            for index in reversed(members):  # Each goes to the head of the queue.
-                self._send_alone(index, after=outcome)
+            # Only a failed run makes them retries. After any other error they are new requests.
+            attempt = outcome.attempt if isinstance(outcome, RunApart) else Attempt.FIRST
+            for index in members:
+                self._send_alone(index, attempt)
             return
         count, wanted = len(members), self._guide.wanted or outcome
         stacked = {

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_BYTES
-from npu_serving.core.request import Joinable
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec, FastCall
 from npu_serving.fast_path.group_run import GroupRun
 from npu_serving.fast_path.request_template import RequestTemplate, cut_stencil
 from npu_serving.fast_path.response_template import ResponseTemplateCache
 from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.scheduler import Joinable
 from npu_serving.transport.connection import for_caller
 
 _LARGEST_BODY = 64 << 10
@@ -57,7 +57,7 @@ class FastPath:
 
     def _open_lane(self, body: bytes, inputs: Tensors, guide: Codec) -> None:
         model = _model_of(guide)
-        if not model or model.room_for(inputs, 1) is None:
+        if not model or not model.batching_queue(inputs):
             return
         is_new = not any(lane.stencil.match(body) for lane in self._lanes)
         if is_new and (stencil := cut_stencil(body, inputs, guide.decode)):

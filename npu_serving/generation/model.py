@@ -32,7 +32,7 @@ from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.jobs import Event, GenerationJob
 from npu_serving.runtime.runner import RunnerState
 from npu_serving.runtime.supervisor import Supervisor
-from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
+from npu_serving.scheduling.policy import SWEEP_SECONDS
 from npu_serving.scheduling.stats import Histogram, ModelStats
 
 log = logging.getLogger(__name__)
@@ -228,7 +228,7 @@ class LanguageModel:
 
     def _end_unwanted(self, now: float) -> None:
         for each in list(self._open.values()):
-            if error := why_unwanted(each, now, self.name):
+            if error := why_unwanted(each, now, f"model {self.name!r}"):
                 self._end(each, error)
 
     async def _new_process(self) -> ModelProcess:

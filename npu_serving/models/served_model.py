@@ -8,12 +8,13 @@ from functools import cached_property, partial
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.labels import Labels
-from npu_serving.core.request import Joinable, Outcome, Request
+from npu_serving.core.request import Outcome, Request
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.scheduling.reply_cache import Replies
+from npu_serving.scheduling.scheduler import BatchingQueue, Joinable
 
 _Send = Callable[[Outcome], None]
 
@@ -25,7 +26,7 @@ class _Visit:
     arrived: float
     callers: int
     """What it adds to the traffic in flight."""
-    convoy: int = 0
+    count: int = 1
     has_replied: bool = False
     failure: Cause | None = None
     cache_key: bytes | None = None
@@ -68,11 +69,11 @@ class ServedModel(Joinable):
             if not options.starts and draining.kind.holds(options.sequence):
                 draining.submit(request)
                 return
-        self.used_at = self.stats.last_at = request.queued_at = time.monotonic()
+        self.used_at = self.stats.last_at = time.monotonic()
         self.in_flight += 1
         request.wanted = options.outputs or request.wanted
         callers = self.stats.enter(request, self.used_at)
-        visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.convoy)
+        visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.count)
         request.finish = partial(self._finish, visit)
         try:
             if contract.is_decoupled and (request.on_reply or not self.kind.answers_plain_calls):
@@ -80,8 +81,6 @@ class ServedModel(Joinable):
             else:
                 request.on_reply = None
             request.layout = contract.layout_of(request.inputs)
-            if request.suspect or request.is_resent:
-                request.layout = replace(request.layout, kind=None)
             contract.check_outputs(options.outputs)
         except ServingError as error:
             request.finish(error)
@@ -90,13 +89,13 @@ class ServedModel(Joinable):
             request.inputs = contract.for_model(request.inputs)
             self.kind.submit(request)
 
-    def room_for(self, inputs: Tensors, count: int) -> int | None:
+    def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
         contract = self.contract
         try:
             layout = contract.layout_of(inputs)
             if self._replies or layout.kind is None:
                 return None
-            return self.kind.room_for(contract.for_model(inputs), layout, count)
+            return self.kind.batching_queue(contract.for_model(inputs), layout)
         except ServingError:
             return None
 
@@ -173,8 +172,8 @@ class ServedModel(Joinable):
         self.stats.in_flight -= visit.callers
         self.used_at = time.monotonic()
         seconds = self.used_at - visit.arrived
-        if not (visit.failure and visit.convoy):
-            self.stats.finish(seconds, visit.failure, visit.convoy or 1)
+        if not (visit.failure and visit.count > 1):
+            self.stats.finish(seconds, visit.failure, visit.count)
 
 
 def _for_paddle(

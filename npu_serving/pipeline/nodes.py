@@ -16,7 +16,7 @@ from npu_serving.pipeline.plan import Handler, ModelRef, OpNode, ReplicaIndex
 from npu_serving.pipeline.predictor import LocalPredictor
 from npu_serving.pipeline.worker.copies import own_copy
 from npu_serving.pipeline.worker.handlers import OpHandler
-from npu_serving.scheduling.batcher import QueueDelay
+from npu_serving.scheduling.policy import QueueDelay
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from npu_serving.deployment.plan import QueueConfig
 from npu_serving.pipeline.worker.job import OpJob
-from npu_serving.scheduling.batcher import QueueDelay
+from npu_serving.scheduling.policy import QueueDelay
 from npu_serving.settings.flags import Settings
 
 MESSAGE = "@message"

@@ -1,17 +1,15 @@
 """One instance of a Python model, which is started again if its process ends."""
 
-import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from npu_serving.core.background import in_background
-from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Request, why_unwanted
+from npu_serving.core.errors import ServingError
+from npu_serving.core.request import Attempt, Request
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.runtime.python_worker import PythonWorker
-from npu_serving.runtime.runner import RunnerState
+from npu_serving.runtime.runner import RunDone, RunnerState, WorkerLost
 from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 
 
@@ -25,19 +23,14 @@ class PythonRunner:
         *folders: Path,
     ) -> None:
         """`folders` are the version's and the model's."""
-        self.on_change: Callable[[], None] = lambda: None
-        self._model, self._snapshot = model, snapshot
+        self._snapshot = snapshot
         self._new_worker = new_worker
         self._script = self._originals = (script, *folders)
         self._worker = new_worker()
         self._arguments: dict[str, str] = {}
         timeout = self._worker.run_timeout or 0
         self.supervisor = Supervisor(f"model {model!r}", self._start_again, run_timeout=timeout)
-        self.supervisor.on_change = self._changed
         self._quarantine = self.supervisor.quarantine
-        self._suspects: deque[Request] = deque()
-        """Of a batch that ended the process. Each runs again alone, before any other batch."""
-        self._release: Callable[[], None] | None = None
 
     @property
     def state(self) -> RunnerState:
@@ -68,64 +61,36 @@ class PythonRunner:
         await self._worker.order("initialize", arguments)
         self.supervisor.adopt(self._worker)
 
-    def run(self, batch: list[Request], release: Callable[[], None]) -> None:
-        self._release = release
-        self._execute(batch)
+    def run(self, batch: list[Request], done: RunDone) -> None:
+        if self._quarantine.culprits:
+            batch = [each for each in batch if self._admits(each)]
+        if batch:
+            self._worker.execute(batch, partial(self._executed, batch, done))
+        else:
+            done(None)
 
     async def stop(self) -> None:
         await self.supervisor.stop()
         await self._worker.stop()  # The first may never have come up.
-        self._fail_suspects(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
-
-    def _execute(self, batch: list[Request]) -> None:
-        if self._quarantine.culprits:
-            batch = [each for each in batch if self._admits(each)]
-        if batch:
-            self._worker.execute(batch, partial(self._executed, batch))
-        else:
-            self._go_on()
 
     def _admits(self, request: Request) -> bool:
         refusal = self._quarantine.refusal([request.inputs], _options_of(request))
-        if refusal and request.may_retry:
+        if refusal and request.attempt is not Attempt.ONLY:
             request.finish(refusal)
             return False
         return True
 
-    def _executed(self, batch: list[Request], lost: list[Request]) -> None:
-        """A model's code runs twice only where it cannot be told which request was to blame."""
-        for request in lost:
-            if len(batch) > 1 and request.may_retry:
-                self._suspects.append(request)
-                continue
-            fault = self._worker.ended.result()
-            if request.may_retry:
-                self._quarantine.blame(
-                    request.inputs, self._worker.pid, fault, _options_of(request)
-                )
-            request.finish(fault)
+    def _executed(self, batch: list[Request], done: RunDone, lost: list[Request]) -> None:
+        if lost:
+            fault, first = self._worker.ended.result(), batch[0]
+            if len(batch) == 1 and first.attempt is not Attempt.ONLY:
+                self._quarantine.blame(first.inputs, self._worker.pid, fault, _options_of(first))
+            done(WorkerLost(fault, lost, was_shared=len(batch) > 1))
+            return
         if self._quarantine.culprits and self._worker.is_alive:
             for request in batch:
                 self._quarantine.pardon([request.inputs], _options_of(request))
-        self._go_on()
-
-    def _go_on(self) -> None:
-        while self._suspects and (
-            error := why_unwanted(self._suspects[0], time.monotonic(), self._model)
-        ):
-            self._suspects.popleft().finish(error)
-        if not self._suspects:
-            release, self._release = self._release, None
-            if release:
-                release()
-        elif self.is_up:
-            self._execute([self._suspects.popleft()])
-
-    def _fail_suspects(self, error: ServingError) -> None:
-        if self._suspects:
-            while self._suspects:
-                self._suspects.popleft().finish(error)
-            self._go_on()
+        done(None)
 
     async def _start_again(self) -> PythonWorker:
         async with stopped_on_error(self._new_worker()) as self._worker:
@@ -140,13 +105,6 @@ class PythonRunner:
         self._snapshot.check()
         self._script = tuple(map(self._snapshot.path_of, self._originals))
         self._arguments = {**self._arguments, "model_repository": str(self._script[-1])}
-
-    def _changed(self) -> None:
-        if self.fault and self.state is RunnerState.DOWN:
-            self._fail_suspects(ServingError(Cause.UNAVAILABLE, self.fault.message))
-        self.on_change()
-        if self._suspects and self.is_up:
-            self._go_on()
 
 
 def _options_of(request: Request) -> str:

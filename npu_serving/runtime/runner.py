@@ -13,7 +13,7 @@ from npu_serving.backends.interface import Coverage, Instance
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, one_line
 from npu_serving.core.redaction import redacted_traceback
-from npu_serving.core.request import BatchOutcome, Outcome
+from npu_serving.core.request import BatchOutcome, Outcome, Request, wanted_by
 from npu_serving.core.shortages import cannot, is_shortage
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
@@ -53,9 +53,46 @@ class Loaded:
         return cls(instance.signature, coverage, hasattr(instance, "run_each"))
 
 
-class DeviceRunner(Protocol):
+class NotStarted:
+    """A runner's answer that it has not begun a batch. Each request runs later, alone."""
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    """A runner's answer that its worker ended, and left these requests with no response."""
+
+    error: ServingError
+    requests: list[Request]
+    was_shared: bool
+    """The worker was running more than one request, so the culprit is unknown."""
+
+
+RunResult: TypeAlias = BatchOutcome | NotStarted | WorkerLost | None
+"""None if the runner finishes the requests itself, as it must for streamed responses."""
+RunDone: TypeAlias = Callable[[RunResult], None]
+
+
+class Runner(Protocol):
+    """Runs the batches that a scheduler gives it."""
+
     label: str
-    """The device, as `/status` names it."""
+    """For a model's runner, the device, as `/status` names it."""
+
+    @property
+    def free(self) -> int:
+        """How many more batches it can take now."""
+
+    @property
+    def busy(self) -> int:
+        """How many batches its worker is running."""
+
+    def run(self, batch: list[Request], done: RunDone) -> None:
+        """Calls `done` once, perhaps before this returns. It retries nothing itself."""
+
+
+class DeviceRunner(Runner, Protocol):
+    """Runs a model's instances on one device."""
+
     instances: int
     errors: int
     """Crashes, hangs and card failures so far."""
@@ -67,12 +104,8 @@ class DeviceRunner(Protocol):
     def fault(self) -> str | None:
         """Why it is not up."""
 
-    @property
-    def free(self) -> int:
-        """How many more batches it can take now."""
-
-    @property
-    def busy(self) -> int: ...
+    def run(self, batch: list[Request], done: RunDone) -> None:
+        self.start([each.inputs for each in batch], done, wanted_by(batch))
 
     async def load(self) -> Loaded: ...
 

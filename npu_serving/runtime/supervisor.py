@@ -20,6 +20,7 @@ from npu_serving.runtime.channel import ArenaChannel
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import (
     ERRORS_BY_DEVICE,
+    DeviceRunner,
     Done,
     FilesAtHand,
     Loaded,
@@ -174,8 +175,10 @@ async def stopped_on_error(worker: _Worker) -> AsyncIterator[_Worker]:
         raise
 
 
-class SupervisedRunner:
+class SupervisedRunner(DeviceRunner):
     """Runs batches in a supervised worker on one device, and tells a bad input from a bad card."""
+
+    busy = 0
 
     def __init__(
         self,
@@ -188,7 +191,6 @@ class SupervisedRunner:
         self.label = str(device)
         self.instances = instances
         self.errors = 0
-        self.busy = 0
         self._files_at_hand = files_at_hand
         self._new_worker = partial(Worker, build, device, instances, run_timeout)
         self._known_good: Tensors | None = None

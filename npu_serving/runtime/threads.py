@@ -19,6 +19,7 @@ from npu_serving.core.request import Outcome
 from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.runner import (
+    DeviceRunner,
     Done,
     FilesAtHand,
     Loaded,
@@ -43,7 +44,12 @@ class _Slot:
     """For the rare run that is too large for the server's process."""
 
 
-class ThreadRunner:
+class ThreadRunner(DeviceRunner):
+    """Runs a model's instances in threads of the server, or on its loop while they are quick."""
+
+    state = RunnerState.STARTING
+    fault = None
+
     def __init__(
         self,
         build: Build,
@@ -53,8 +59,6 @@ class ThreadRunner:
         files_at_hand: FilesAtHand = nullcontext,
     ) -> None:
         self.label = str(device)
-        self.state = RunnerState.STARTING
-        self.fault: str | None = None
         self.errors = 0
         self._build = build
         self._device = device

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Request, why_unwanted
-from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
-from npu_serving.scheduling.feeder import Refusals
-from npu_serving.scheduling.forming import BatchRule
+from npu_serving.core.request import BatchLayout, Request
+from npu_serving.runtime.runner import Runner
+from npu_serving.scheduling.policy import SWEEP_SECONDS, BatchRule, Policy
 
 
 @dataclass(frozen=True)
@@ -45,16 +44,14 @@ class Levels:
     own: Mapping[int, QueueRule] = field(default_factory=dict)
 
 
-class PriorityQueues:
+class PriorityQueues(Policy):
     def __init__(self, model: str, rule: BatchRule, levels: Levels) -> None:
-        self.refusals: Refusals = []
-        self._model = model
+        super().__init__(f"model {model!r}")
         self._rule = rule
         self._rules = levels
         self._levels: dict[int, _Level] = {}
         """Highest priority, which is the lowest number, first."""
         self._count = 0
-        self._check_at = self._lingers_until = math.inf
 
     def __len__(self) -> int:
         return self._count
@@ -67,50 +64,47 @@ class PriorityQueues:
             level = _Level(rules.own.get(number, rules.usual))
             in_use = {each: kept for each, kept in self._levels.items() if kept}
             self._levels = dict(sorted({**in_use, number: level}.items()))
-        if len(level) >= level.rule.capacity and not request.is_resent:
+        if len(level) >= level.rule.capacity:
             raise ServingError(
                 Cause.OVERLOADED,
-                f"Exceeds maximum queue size: {len(level)} requests already wait for model "
-                f"{self._model!r}; try again later",
+                f"Exceeds maximum queue size: {len(level)} requests already wait for "
+                f"{self.subject}; try again later",
             )
-        (level.timely.appendleft if request.is_resent else level.timely.append)(request)
+        request.queued_at = now
+        level.timely.append(request)
         self._count += 1
         self._check_at = min(
             self._check_at, now + min(level.rule.timeout_of(request), SWEEP_SECONDS)
         )
 
     def expire(self, now: float) -> None:
-        self._lingers_until = math.inf
+        self._delayed_until = math.inf
         if now < self._check_at:
             return
         self._check_at = now + SWEEP_SECONDS
         for level in self._levels.values():
-            level.late = deque(each for each in level.late if self._is_wanted(each, now))
-            level.timely = deque(each for each in level.timely if self._is_timely(level, each, now))
+            level.late = deque(self._still_wanted(level.late, now))
+            wanted = self._still_wanted(level.timely, now)
+            level.timely = deque(each for each in wanted if self._is_timely(level, each, now))
+        self._count = sum(map(len, self._levels.values()))
         if not self._count:
             self._check_at = math.inf
 
-    def take(self, seat: int, now: float) -> list[Request]:
+    def take(self, runner: Runner, now: float) -> list[Request]:
         while self._count:
             count, due = self._rule.form(self._waiting(), now)
             if not count:
-                self._lingers_until = due
+                self._delayed_until = due
                 break
-            batch = [each for each in self._remove(count) if self._is_wanted(each, now)]
-            if batch:
-                self._count -= len(batch)
+            if batch := self._still_wanted(self._remove(count), now):
                 return batch
         return []
 
-    def release(self, seat: int, now: float) -> None:
-        """Any instance takes any request."""
+    def take_all(self) -> list[Request]:
+        return self._remove(self._count)
 
-    def due_at(self) -> float:
-        return min(self._check_at, self._lingers_until) if self._count else math.inf
-
-    def give_up(self, error: ServingError) -> None:
-        self.refusals += [(request, error) for request in self._remove(self._count)]
-        self._count = 0
+    def group_size(self, layout: BatchLayout, count: int) -> int:
+        return self._rule.leaving_at_once(layout.rows, count)
 
     def _queues(self) -> Iterator[deque[Request]]:
         for level in self._levels.values():
@@ -124,26 +118,16 @@ class PriorityQueues:
         removed: list[Request] = []
         for queue in self._queues():
             removed += [queue.popleft() for _ in range(min(count - len(removed), len(queue)))]
+        self._count -= count
         return removed
 
-    def _is_wanted(self, request: Request, now: float) -> bool:
-        if error := why_unwanted(request, now, self._model):
-            self._refuse(request, error)
-        return not error
-
     def _is_timely(self, level: _Level, request: Request, now: float) -> bool:
-        if not self._is_wanted(request, now):
-            return False
         times_out = request.queued_at + level.rule.timeout_of(request)
         if now < times_out:
             self._check_at = min(self._check_at, times_out)
         elif level.rule.delays:
             level.late.append(request)
         else:
-            message = f"Request timeout expired while it waited for model {self._model!r}"
-            self._refuse(request, ServingError(Cause.UNAVAILABLE, message))
+            message = f"Request timeout expired while it waited for {self.subject}"
+            self.refusals.append((request, ServingError(Cause.UNAVAILABLE, message)))
         return now < times_out
-
-    def _refuse(self, request: Request, error: ServingError) -> None:
-        self._count -= 1
-        self.refusals.append((request, error))

@@ -16,6 +16,10 @@ def has_rows(outputs: Tensors, rows: int) -> bool:
     return all(array.shape[:1] == (rows,) for array in outputs.values())
 
 
+def rows_of(batch: Sequence[Request]) -> int:
+    return sum([request.layout.rows for request in batch])
+
+
 def share_out(outputs: Tensors, batch: Sequence[Request]) -> None:
     named = list(outputs.items())
     start = 0

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,6 +11,7 @@ import numpy as np
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.request import (
     NO_OPTIONS,
+    Attempt,
     BatchLayout,
     InternalCaller,
     Outcome,
@@ -19,10 +20,9 @@ from npu_serving.core.request import (
 )
 from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import STRING, Array
+from npu_serving.runtime.runner import Runner
 from npu_serving.scheduling.controls import Controls
-from npu_serving.scheduling.dispatcher import SWEEP_SECONDS
-from npu_serving.scheduling.feeder import Refusals
-from npu_serving.scheduling.forming import BatchRule
+from npu_serving.scheduling.policy import SWEEP_SECONDS, BatchRule, Policy
 
 
 @dataclass(frozen=True)
@@ -46,31 +46,26 @@ class _Sequence:
     idle_since: float
     waiting: deque[Request] = field(default_factory=deque)
     state: dict[str, Array] = field(default_factory=dict)
-    place: tuple[int, int] | None = None
+    place: tuple[Runner, int] | None = None
     """Its instance and its slot."""
     is_running: bool = False
 
 
-class Sequences:
+class Sequences(Policy):
     def __init__(
-        self,
-        model: str,
-        rule: SequenceRule,
-        controls: Controls,
-        seats: int,
-        is_up: Callable[[int], bool],
+        self, model: str, rule: SequenceRule, controls: Controls, runners: Sequence[Runner]
     ) -> None:
-        self.refusals: Refusals = []
+        super().__init__(f"model {model!r}")
         self._model = model
         self._rule = rule
         self._controls = controls
-        self._is_up = is_up
         self._open: dict[int | str, _Sequence] = {}
         """Those whose last request has not come."""
-        self._slots: list[dict[int, _Sequence]] = [{} for _ in range(seats)]
+        self._slots: dict[Runner, dict[int, _Sequence]] = {each: {} for each in runners}
+        self._running: set[Runner] = set()
+        """Until `release`, the states that a runner's batch gives may not have been kept yet."""
         self._backlog: deque[_Sequence] = deque()
         self._count = 0
-        self._check_at = self._lingers_until = math.inf
 
     def __len__(self) -> int:
         return self._count
@@ -95,12 +90,13 @@ class Sequences:
             self._backlog.append(sequence)
         if options.ends:
             del self._open[options.sequence]
+        request.queued_at = now
         sequence.waiting.append(request)
         self._count += 1
         self._check_at = min(self._check_at, now + min(options.timeout or math.inf, SWEEP_SECONDS))
 
     def expire(self, now: float) -> None:
-        self._lingers_until = math.inf
+        self._delayed_until = math.inf
         if now >= self._check_at:
             for sequence in self._all():
                 if error := self._why_over(sequence, now):
@@ -108,33 +104,41 @@ class Sequences:
             self._check_at = now + SWEEP_SECONDS if self._all() else math.inf
         self._seat_the_backlog()
 
-    def take(self, seat: int, now: float) -> list[Request]:
-        for sequence in list(self._slots[seat].values()):
-            if sequence.waiting and (error := why_unwanted(sequence.waiting[0], now, self._model)):
+    def take(self, runner: Runner, now: float) -> list[Request]:
+        if runner in self._running:
+            return []
+        for sequence in list(self._slots[runner].values()):
+            if sequence.waiting and (error := why_unwanted(sequence.waiting[0], now, self.subject)):
                 self._close(sequence, error)
-        ready = [each for each in self._slots[seat].values() if each.waiting]
+        ready = [each for each in self._slots[runner].values() if each.waiting]
         ready.sort(key=lambda each: each.waiting[0].queued_at)
         for sequence in ready:
             self._describe_next(sequence)
         if not ready:
             return []
-        return self._by_slot(ready, now) if self._rule.keeps_rows else self._by_age(ready, now)
+        batch = self._by_slot(ready, now) if self._rule.keeps_rows else self._by_age(ready, now)
+        if batch:
+            self._running.add(runner)
+        return batch
 
-    def release(self, seat: int, now: float) -> None:
-        for sequence in self._slots[seat].values():
+    def release(self, runner: Runner, now: float) -> None:
+        self._running.discard(runner)
+        for sequence in self._slots[runner].values():
             if sequence.is_running:
                 sequence.is_running, sequence.idle_since = False, now
 
     def due_at(self) -> float:
-        return min(self._check_at, self._lingers_until)
+        return min(self._check_at, self._delayed_until)
 
-    def give_up(self, error: ServingError) -> None:
-        for sequence in self._all():
-            self._close(sequence, error)
+    def take_all(self) -> list[Request]:
+        sequences, self._count = self._all(), 0
+        for sequence in sequences:
+            self._close(sequence)
+        return [request for sequence in sequences for request in sequence.waiting]
 
-    def lose(self, seat: int, error: ServingError) -> None:
+    def lose(self, runner: Runner, error: ServingError) -> None:
         """What the instance remembered is gone, so its sequences must not go on."""
-        for sequence in list(self._slots[seat].values()):
+        for sequence in list(self._slots[runner].values()):
             self._close(sequence, error)
 
     def _check(self, request: Request, is_known: bool) -> None:
@@ -161,7 +165,10 @@ class Sequences:
             )
 
     def _all(self) -> list[_Sequence]:
-        return [*(each for slots in self._slots for each in slots.values()), *self._backlog]
+        return [
+            *(each for slots in self._slots.values() for each in slots.values()),
+            *self._backlog,
+        ]
 
     def _has_idled(self, sequence: _Sequence, now: float) -> bool:
         is_idle = not (sequence.waiting or sequence.is_running)
@@ -176,7 +183,7 @@ class Sequences:
             if now >= request.queued_at + timeout:
                 message = "timeout of the corresponding sequence has been expired"
                 return ServingError(Cause.UNAVAILABLE, f"{message}: no slot came free")
-            if error := why_unwanted(request, now, self._model):
+            if error := why_unwanted(request, now, self.subject):
                 return error
         return None
 
@@ -193,13 +200,13 @@ class Sequences:
 
     def _seat_the_backlog(self) -> None:
         while self._backlog:
-            usable = [seat for seat in range(len(self._slots)) if self._is_up(seat)]
-            seat = min(usable, key=lambda each: len(self._slots[each]), default=None)
-            if seat is None or len(slots := self._slots[seat]) >= self._rule.slots:
+            usable = [runner for runner in self._slots if runner.free or runner.busy]
+            runner = min(usable, key=lambda each: len(self._slots[each]), default=None)
+            if runner is None or len(slots := self._slots[runner]) >= self._rule.slots:
                 return
             slot = next(each for each in range(self._rule.slots) if each not in slots)
             slots[slot] = sequence = self._backlog.popleft()
-            sequence.place = (seat, slot)
+            sequence.place = (runner, slot)
 
     def _describe_next(self, sequence: _Sequence) -> None:
         """Rows can be joined only if their states have the same shapes too."""
@@ -213,7 +220,7 @@ class Sequences:
     def _by_age(self, ready: list[_Sequence], now: float) -> list[Request]:
         count, due = self._rule.batches.form((each.waiting[0] for each in ready), now)
         if not count:
-            self._lingers_until = min(self._lingers_until, due)
+            self._delayed_until = min(self._delayed_until, due)
         return [self._step(each) for each in ready[:count]]
 
     def _by_slot(self, ready: list[_Sequence], now: float) -> list[Request]:
@@ -221,7 +228,7 @@ class Sequences:
         alike = [each for each in ready if each.waiting[0].layout.kind == oldest.layout.kind]
         due = oldest.queued_at + self._rule.batches.delay
         if len(alike) < self._rule.least_rows and now < due:
-            self._lingers_until = min(self._lingers_until, due)
+            self._delayed_until = min(self._delayed_until, due)
             return []
         steps = {each.place[1]: self._step(each) for each in alike if each.place}
         example = next(iter(steps.values()))
@@ -239,7 +246,7 @@ class Sequences:
             inputs={**request.inputs, **sequence.state, **signals},
             finish=partial(self._remember, sequence, request.finish),
             on_reply=request.on_reply and partial(self._remember, sequence, request.on_reply),
-            may_retry=False,
+            attempt=Attempt.ONLY,
         )
 
     def _remember(
@@ -256,7 +263,7 @@ class Sequences:
         }
         inputs = blanks | self._controls.tensors(NO_OPTIONS, is_ready=False)
         return Request(
-            inputs, InternalCaller(), _ignore, math.inf, layout=example.layout, may_retry=False
+            inputs, InternalCaller(), _ignore, math.inf, layout=example.layout, attempt=Attempt.ONLY
         )
 
 

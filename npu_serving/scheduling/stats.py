@@ -131,7 +131,7 @@ class ModelStats:
         rows, requests, queue = 0, 0, self.phases["queue"]
         for request in batch:
             if request.counted_at:
-                waited, count = started - request.counted_at, request.convoy or 1
+                waited, count = started - request.counted_at, request.count
                 if not requests:
                     self.queue_seconds.add(waited)
                 queue.add(waited, count)
@@ -140,6 +140,9 @@ class ModelStats:
         if requests:
             self.batch_rows.add(rows)
             self.record_compute(rows, requests, input_seconds, seconds, output_seconds)
+
+    def record_retries(self, requests: int) -> None:
+        self.retried += requests
 
     def record_compute(
         self, rows: int, requests: int, before: float, during: float, after: float
@@ -159,11 +162,11 @@ class ModelStats:
         if request.counted_by is not self:
             now = time.monotonic()
             callers = self.enter(request, now)
-            request.finish = partial(self._end, request.finish, callers, request.convoy, now)
+            request.finish = partial(self._end, request.finish, callers, request.count, now)
 
     def enter(self, request: Request, now: float) -> int:
         """For an owner that sees the end itself. Gives what it must take off `in_flight` then."""
-        callers = 0 if request.counted_by else request.convoy or 1
+        callers = 0 if request.counted_by else request.count
         self.in_flight += callers
         request.counted_by, request.counted_at = self, now
         return callers
@@ -178,7 +181,7 @@ class ModelStats:
     ) -> None:
         self.in_flight -= callers
         if not isinstance(outcome, ServingError):
-            self.finish(time.monotonic() - arrived, None, group or 1)
+            self.finish(time.monotonic() - arrived, None, group)
         finish(outcome)
 
 

@@ -12,12 +12,12 @@ from npu_serving.backends.interface import Build
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_batch
-from npu_serving.core.request import BatchLayout, Request
+from npu_serving.core.request import Attempt, BatchLayout, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.supervisor import SupervisedRunner
-from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import ModelStats
+from npu_serving.scheduling.policy import FifoPolicy
+from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.server.metrics import _device_metrics
 from npu_serving.server.status import device_statuses
 from tests.runtime import engine
@@ -26,9 +26,9 @@ from tests.runtime import engine
 @asynccontextmanager
 async def negator(starts, run_timeout=60):
     runner = SupervisedRunner(Build(partial(engine.Negator, starts), True), CPU, 2, run_timeout)
-    dispatcher = Dispatcher("negator", 100, LoopClock(), ModelStats())
-    dispatcher.runners = [runner]
-    dispatcher.on_failure = partial(log_failed_batch, "negator")
+    queue = FifoPolicy("model 'negator'", 100)
+    scheduler = Scheduler(queue, [runner], LoopClock(), may_run_twice=True)
+    scheduler.on_failure = partial(log_failed_batch, "negator")
 
     def ask(*values):
         answer = asyncio.get_running_loop().create_future()
@@ -36,12 +36,12 @@ async def negator(starts, run_timeout=60):
         deadline = time.monotonic() + 120
         inputs = {"x": np.array(values)}
         ask.requests.append(Request(inputs, caller, answer.set_result, deadline, layout=layout))
-        dispatcher.submit(ask.requests[-1])
+        scheduler.submit(ask.requests[-1])
         return answer
 
     ask.requests = []
     await runner.load()
-    await runner.enter_service({"x": np.array([1])}, dispatcher.wake)
+    await runner.enter_service({"x": np.array([1])}, scheduler.wake)
     try:
         yield ask
     finally:
@@ -79,7 +79,7 @@ def test_a_barred_input_logs_nothing_and_makes_no_suspect_of_its_batch_mates(tmp
 
     assert [each["y"].tolist() for each in (one, two)] == [[-1], [-2]]
     assert bad.cause is Cause.CRASH and "has ended two workers" in bad.message
-    assert [each.suspect for each in requests] == [False] * 3
+    assert [each.attempt for each in requests] == [Attempt.FIRST] * 3
     assert not caplog.records
 
 

@@ -41,8 +41,8 @@ class HandRunner:
     def free(self):
         return self._slots - self.busy
 
-    def start(self, parts, done, wanted):
-        self.running.append((np.concatenate([part["x"] for part in parts]), done))
+    def run(self, batch, done):
+        self.running.append((np.concatenate([each.inputs["x"] for each in batch]), done))
 
     def finish(self, answer=lambda x: {"y": -x}):
         x, done = self.running.pop(0)

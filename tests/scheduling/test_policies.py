@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import BatchLayout, Request, RequestOptions
 from npu_serving.scheduling.controls import Controls, SequenceState, Signal
-from npu_serving.scheduling.feeder import Feeder
-from npu_serving.scheduling.forming import BatchRule
 from npu_serving.scheduling.graph import Graph, GraphStep
+from npu_serving.scheduling.ordering import InOrder
+from npu_serving.scheduling.policy import BatchRule
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
+from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.sequences import SequenceRule, Sequences
 from tests.scheduling.parts import HandClock
 
@@ -24,7 +26,8 @@ MOST_ROWS = 4
 
 
 class HandSeat:
-    is_up = True
+    busy = property(lambda self: self._release is not None)
+    free = property(lambda self: not self.busy)
 
     def __init__(self, answer):
         self.batches, self._answer, self._release = [], answer, None
@@ -37,9 +40,7 @@ class HandSeat:
     def finish(self):
         if release := self._release:
             self._release = None
-            for request in self.batches[-1]:
-                request.finish(self._answer(request.inputs))
-            release()
+            release([self._answer(request.inputs) for request in self.batches[-1]])
 
 
 class Bench:
@@ -47,7 +48,8 @@ class Bench:
         self, policy, seats=1, keeps_order=False, answer=lambda inputs: {"y": -inputs["x"]}
     ):
         self.clock, self.seats = HandClock(), [HandSeat(answer) for _ in range(seats)]
-        self.feeder = Feeder(policy, self.seats, self.clock, keeps_order)
+        self.scheduler = Scheduler(policy(self.seats), self.seats, self.clock)
+        self.scheduler.order = InOrder() if keeps_order else None
         self.sent, self.answers = [], []
 
     def send(self, rows=1, kind="same", **options):
@@ -63,7 +65,7 @@ class Bench:
             layout=BatchLayout(rows, kind),
         )
         self.sent.append(request)
-        self.feeder.submit(request)
+        self.scheduler.submit(request)
 
     def act(self, kind, value):
         if kind == "send":
@@ -81,7 +83,7 @@ class Bench:
             for seat in self.seats:
                 seat.finish()
         assert sorted(number for number, _ in self.answers) == list(range(len(self.sent)))
-        assert len(self.feeder.policy) == 0
+        assert self.scheduler.queued == 0
 
     def numbers(self, seat=0):
         return [[each.inputs["x"][0] for each in batch] for batch in self.seats[seat].batches]
@@ -96,7 +98,7 @@ class Bench:
 def dynamic(preferred=(), delay=0.0, levels=0, seats=1, keeps_order=False, most=8, **rule):
     queues = Levels(QueueRule(**{"capacity": 100, **rule}), levels, levels)
     return Bench(
-        PriorityQueues("m", BatchRule(most, frozenset(preferred), delay), queues),
+        lambda runners: PriorityQueues("m", BatchRule(most, frozenset(preferred), delay), queues),
         seats,
         keeps_order,
     )
@@ -222,7 +224,7 @@ def sequences(is_direct, seats=1, delay=0.0, least=1, idle=1000.0):
         id_input=("id", np.dtype(np.uint64)),
         states=[SequenceState("sum", "y", np.zeros(1, int))],
     )
-    policy = Sequences("m", rule, controls, seats, lambda seat: True)
+    policy = partial(Sequences, "m", rule, controls)
     return Bench(policy, seats, answer=lambda inputs: {"y": inputs["sum"] + inputs["x"]})
 
 

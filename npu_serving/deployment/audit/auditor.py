@@ -91,7 +91,7 @@ class Auditor:
 
     @property
     def wants_lone_requests(self) -> bool:
-        return self._changes_lone_requests and self._deployment.dispatcher.on_sample is not None
+        return self._changes_lone_requests and self._deployment.on_sample is not None
 
     async def stop(self) -> None:
         self._task.cancel()
@@ -131,12 +131,12 @@ class Auditor:
     async def _gather(self) -> None:
         await asyncio.sleep(self._budget.wait(time.monotonic()))
         self._has_sample.clear()
-        self._deployment.dispatcher.on_sample = self._take
+        self._deployment.on_sample = self._take
         try:
             await self._has_sample.wait()
             await asyncio.sleep(_GATHERING_SECONDS)
         finally:
-            self._deployment.dispatcher.on_sample = None
+            self._deployment.on_sample = None
 
     def _take(self, batch: Sequence[Request], outcome: Tensors | list[Tensors]) -> None:
         """It is on the requests' path, so it leaves as early as it can."""
@@ -154,7 +154,7 @@ class Auditor:
                 samples.append(copied(sample))
                 self._has_sample.set()
         if len(samples) >= _MOST_SAMPLES:
-            deployment.dispatcher.on_sample = None
+            deployment.on_sample = None
 
     async def _check_samples(self) -> None:
         plan = self._plan

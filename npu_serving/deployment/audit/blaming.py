@@ -91,7 +91,7 @@ class Blamer:
             return None
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         finish = partial(_set_once, done)
-        self.deployment.dispatcher.submit(Request(inputs, InternalCaller(), finish, math.inf))
+        self.deployment.scheduler.submit(Request(inputs, InternalCaller(), finish, math.inf))
         outcome = await done
         return None if isinstance(outcome, ServingError) else outcome
 

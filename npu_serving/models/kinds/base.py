@@ -9,6 +9,7 @@ from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import Config
+from npu_serving.scheduling.scheduler import BatchingQueue
 from npu_serving.scheduling.stats import ModelStats, stats_of
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ class ModelKind(ABC):
     def submit(self, request: Request) -> None:
         """The request has passed the contract, and has its layout."""
 
-    def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
-        """As `Joinable.room_for`."""
+    def batching_queue(self, inputs: Tensors, layout: BatchLayout) -> BatchingQueue | None:
+        """As `Joinable.batching_queue`."""
         return None
 
     @property

@@ -12,6 +12,7 @@ from npu_serving.formats.triton.schema import new_config
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.models.kinds.tensor_mapping import TensorMapping
+from npu_serving.scheduling.scheduler import BatchingQueue
 
 _NAMES = {
     Format.ONNX: {"platform": "onnxruntime_onnx", "backend": "onnxruntime"},
@@ -52,26 +53,23 @@ class DirectKind(ModelKind):
 
     def submit(self, request: Request) -> None:
         try:
-            inputs = self._mapping.to_graph(request.inputs)
+            request.inputs = self._mapping.to_graph(request.inputs)
         except ServingError as error:
             request.finish(error)
             return
-        run = request.derive(inputs, partial(self._ran, request))
-        run.queued_at, run.convoy = request.queued_at, request.convoy
-        run.may_retry, run.suspect = request.may_retry, request.suspect
-        run.is_resent = request.is_resent
-        run.wanted = self._mapping.graphs_outputs(request.wanted)
-        self._model.submit(run)
+        request.finish = partial(self._ran, request.finish)
+        request.wanted = self._mapping.graphs_outputs(request.wanted)
+        self._model.submit(request)
 
-    def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
+    def batching_queue(self, inputs: Tensors, layout: BatchLayout) -> BatchingQueue | None:
         if not self.models:
             return None
-        return self.models[0].room_for(self._mapping.to_graph(inputs), count)
+        return self.models[0].batching_queue(self._mapping.to_graph(inputs))
 
-    def _ran(self, request: Request, outcome: Outcome) -> None:
+    def _ran(self, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
         if not isinstance(outcome, ServingError):
             outcome = self._mapping.from_graph(outcome)
-        request.finish(outcome)
+        finish(outcome)
 
     def _show_batching(self, model: DeployedModel) -> None:
         if model.main and not model.main.why_not_batch and can_batch(self.config, self.graph):

@@ -46,7 +46,7 @@ class Joining:
 
     def split(self, batch: Sequence[Request], outputs: Tensors) -> list[Tensors]:
         """One caller's request that ran alone gets every row, however many there are."""
-        is_joined = len(batch) > 1 or batch[0].convoy
+        is_joined = len(batch) > 1 or batch[0].count > 1
         shares: list[dict[str, Array]] = [{} for _ in batch]
         rows = [request.layout.rows for request in batch]
         for name, values in outputs.items():

@@ -4,14 +4,13 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from npu_serving.core.background import in_background
-from npu_serving.core.backoff import RESTART_SECONDS
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
@@ -26,7 +25,7 @@ from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.runtime.python_runner import PythonRunner
 from npu_serving.runtime.python_worker import PythonWorker, Services
-from npu_serving.runtime.runner import RunnerState
+from npu_serving.runtime.runner import RunDone, RunnerState, RunResult
 from npu_serving.scheduling.stats import ModelStats
 
 
@@ -35,31 +34,35 @@ class _Instance:
         self, seat: PythonRunner, name: str, kind: str, device: Device, statistics: ModelStats
     ) -> None:
         self.seat, self.name, self.kind, self.device = seat, name, kind, device
+        self.label = str(device)
         self._statistics = statistics
         self.busy_since = math.inf
-        self.changed_at = math.inf
-        """When its process last ended, or came back."""
 
     @property
     def is_up(self) -> bool:
         return self.seat.is_up
 
-    def run(self, batch: list[Request], release: Callable[[], None]) -> None:
+    @property
+    def free(self) -> int:
+        return self.seat.is_up and not self.busy
+
+    @property
+    def busy(self) -> int:
+        return self.busy_since < math.inf
+
+    def run(self, batch: list[Request], done: RunDone) -> None:
         self.busy_since = time.monotonic()
-        self.seat.run(batch, partial(self._ran, batch, self.busy_since, release))
+        self.seat.run(batch, partial(self._ran, batch, done))
 
     def is_ready(self, request_timeout: float) -> bool:
         """A user's `initialize` or `execute` may never return."""
-        now = time.monotonic()
-        is_late = (
-            self.seat.state is RunnerState.STARTING and now > self.changed_at + RESTART_SECONDS
-        )
-        return self.seat.is_ready and not is_late and now < self.busy_since + request_timeout
+        return self.seat.is_ready and time.monotonic() < self.busy_since + request_timeout
 
-    def _ran(self, batch: list[Request], started: float, release: Callable[[], None]) -> None:
-        self.busy_since = math.inf
-        self._statistics.record_batch(batch, started, time.monotonic() - started)
-        release()
+    def _ran(self, batch: list[Request], done: RunDone, result: RunResult) -> None:
+        started, self.busy_since = self.busy_since, math.inf
+        if result is None:
+            self._statistics.record_batch(batch, started, time.monotonic() - started)
+        done(result)
 
 
 class PythonKind(ScheduledKind):
@@ -101,8 +104,8 @@ class PythonKind(ScheduledKind):
         check_whole(self.config)
         await self._all(each.seat.initialize(self._arguments(each)) for each in self._instances)
         await self._start_feeding(self._instances)
-        for index, each in enumerate(self._instances):
-            each.seat.on_change = partial(self._follow, index, each.seat)
+        for each in self._instances:
+            each.seat.supervisor.on_change = partial(self._follow, each)
 
     async def unload(self) -> None:
         await super().unload()
@@ -164,14 +167,13 @@ class PythonKind(ScheduledKind):
             Cause.UNAVAILABLE, f"model {self._order.name!r} does not start: {fault}"
         )
 
-    def _follow(self, index: int, seat: PythonRunner) -> None:
-        assert self._feeder
-        self._instances[index].changed_at = time.monotonic()
-        if seat.fault:
-            self._lose(index, seat.fault)
+    def _follow(self, instance: _Instance) -> None:
+        assert self._scheduler
+        if instance.seat.fault:
+            self._lose(instance, instance.seat.fault)
         if self._is_down:
-            self._feeder.give_up(self._refusal())
-        self._feeder.wake()
+            self._scheduler.fail_all(self._refusal())
+        self._scheduler.wake()
 
 
 def _snapshot_of(order: LoadContext) -> Snapshot:

@@ -12,7 +12,7 @@ import numpy as np
 from npu_serving.core.background import in_background
 from npu_serving.core.datatypes import dtype_in_config, from_raw
 from npu_serving.core.errors import ServingError
-from npu_serving.core.request import NO_OPTIONS, InternalCaller, Outcome, Request
+from npu_serving.core.request import NO_OPTIONS, Attempt, InternalCaller, Outcome, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Shape, Tensors
 from npu_serving.formats.triton.reading import ConfigError, Place
@@ -21,8 +21,8 @@ from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.completion import supplied_by_server
 from npu_serving.models.kinds.load_context import LoadContext
+from npu_serving.runtime.runner import NotStarted, Runner, RunResult, WorkerLost
 from npu_serving.scheduling.controls import Controls
-from npu_serving.scheduling.feeder import Seat
 
 _MOST_ELEMENTS = 1 << 31
 
@@ -66,7 +66,7 @@ def real_inputs(order: LoadContext, graph: Signature) -> list[Tensors]:
     return examples
 
 
-async def warm_up(order: LoadContext, seats: Sequence[Seat], controls: Controls) -> None:
+async def warm_up(order: LoadContext, seats: Sequence[Runner], controls: Controls) -> None:
     for index, sample in enumerate(order.config.model_warmup):
         place = ("model_warmup", index)
         rows, most = sample.batch_size or 1, max(order.config.max_batch_size, 1)
@@ -99,21 +99,29 @@ def _inputs(order: LoadContext, place: Place, sample: Config, controls: Controls
     return {**contract.for_model(inputs), **usual, **supplied}
 
 
-async def _run(seat: Seat, inputs: Tensors, rows: int) -> None:
+async def _run(runner: Runner, inputs: Tensors, rows: int) -> None:
     loop = asyncio.get_running_loop()
-    ends: list[asyncio.Future[Outcome]] = [loop.create_future() for _ in range(rows + 1)]
-    *finishes, release = [partial(_settle, end) for end in ends]
+    ends: list[asyncio.Future[RunResult]] = [loop.create_future() for _ in range(rows + 1)]
+    done, *finishes = [partial(_settle, end) for end in ends]
     early: list[Outcome] = []
     batch = [
-        Request(inputs, InternalCaller(), finish, math.inf, on_reply=early.append, may_retry=False)
-        for finish in finishes
+        Request(
+            inputs, InternalCaller(), each, math.inf, on_reply=early.append, attempt=Attempt.ONLY
+        )
+        for each in finishes
     ]
-    seat.run(batch, partial(release, {}))
-    for outcome in [*await asyncio.gather(*ends), *early]:
+    runner.run(batch, done)
+    result = await ends[0]
+    if isinstance(result, NotStarted):
+        for _ in range(rows):
+            await _run(runner, inputs, 1)
+    for outcome in [*await asyncio.gather(*ends[1:]), *early] if result is None else [result]:
+        if isinstance(outcome, WorkerLost):
+            raise outcome.error
         if isinstance(outcome, ServingError):
             raise outcome
 
 
-def _settle(end: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
+def _settle(end: "asyncio.Future[RunResult]", result: RunResult) -> None:
     if not end.done():
-        end.set_result(outcome)
+        end.set_result(result)

@@ -15,10 +15,12 @@ from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import made_up, warm_up
 from npu_serving.models.kinds.tensor_mapping import control_spec
+from npu_serving.runtime.runner import Runner
 from npu_serving.scheduling.controls import Controls, SequenceState, Signal
-from npu_serving.scheduling.feeder import Feeder, Policy, Seat
-from npu_serving.scheduling.forming import BatchRule
+from npu_serving.scheduling.ordering import InOrder
+from npu_serving.scheduling.policy import BatchRule, Policy
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
+from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.sequences import SequenceRule, Sequences
 
 _MICROSECOND = 1e-6
@@ -28,13 +30,12 @@ class ScheduledKind(ModelKind):
     def __init__(self, order: LoadContext) -> None:
         super().__init__(order.config)
         self._order = order
-        self._feeder: Feeder | None = None
+        self._scheduler: Scheduler | None = None
         self._sequences: Sequences | None = None
-        self._batches = BatchRule()
 
     @property
     def queued(self) -> int:
-        return super().queued + (len(self._feeder.policy) if self._feeder else 0)
+        return super().queued + (self._scheduler.queued if self._scheduler else 0)
 
     @property
     def has_sequences(self) -> bool:
@@ -44,14 +45,14 @@ class ScheduledKind(ModelKind):
         return self._sequences is not None and self._sequences.holds(sequence)
 
     def submit(self, request: Request) -> None:
-        assert self._feeder
-        self._feeder.submit(request)
+        assert self._scheduler
+        self._scheduler.submit(request)
 
     async def unload(self) -> None:
-        if self._feeder:
-            self._feeder.give_up(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
+        if self._scheduler:
+            self._scheduler.close(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
 
-    async def _start_feeding(self, seats: Sequence[Seat]) -> None:
+    async def _start_feeding(self, seats: Sequence[Runner]) -> None:
         order, config = self._order, self.config
         _fill_in_defaults(config)
         controls, capacity = (
@@ -62,17 +63,18 @@ class ScheduledKind(ModelKind):
         policy: Policy
         if config.HasField("sequence_batching"):
             batching, rule = config.sequence_batching.oldest, _sequence_rule(config, capacity)
-            policy = self._sequences = Sequences(
-                order.name, rule, controls, len(seats), lambda seat: seats[seat].is_up
-            )
+            policy = self._sequences = Sequences(order.name, rule, controls, seats)
         else:
             batching, joins = config.dynamic_batching, config.HasField("dynamic_batching")
-            if joins:
-                self._batches = _batch_rule(config, batching)
-            policy = PriorityQueues(order.name, self._batches, _levels(batching, capacity))
-        self._feeder = Feeder(policy, seats, LoopClock(), batching.preserve_ordering)
+            batches = _batch_rule(config, batching) if joins else BatchRule()
+            policy = PriorityQueues(order.name, batches, _levels(batching, capacity))
+        # No request that crashes alone runs twice: a Python model's code may have side effects,
+        # and a tensor model's device queue has given it its second run already.
+        self._scheduler = Scheduler(policy, seats, LoopClock(), may_run_twice=False)
+        self._scheduler.on_retry = self.stats.record_retries
+        self._scheduler.order = InOrder() if batching.preserve_ordering else None
 
-    def _lose(self, seat: int, fault: ServingError) -> None:
+    def _lose(self, seat: Runner, fault: ServingError) -> None:
         if self._sequences is not None:
             self._sequences.lose(seat, fault)
 

@@ -28,6 +28,7 @@ from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.models.kinds.tensor_mapping import TensorMapping, inputs_of, outputs_of
 from npu_serving.models.kinds.tensor_runner import TensorRunner
 from npu_serving.models.kinds.tuning import tuned
+from npu_serving.scheduling.scheduler import BatchingQueue
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +47,12 @@ class TensorKind(ScheduledKind):
     def is_ready(self) -> bool:
         return any(model.is_ready for model in self.models)
 
-    def room_for(self, inputs: Tensors, layout: BatchLayout, count: int) -> int | None:
-        if not (self._feeder and self._joins_plainly) or (
+    def batching_queue(self, inputs: Tensors, layout: BatchLayout) -> BatchingQueue | None:
+        if not (self._scheduler and self._joins_plainly) or (
             self.models[0].main and self.models[0].main.mixes_rows
         ):
             return None
-        is_free = self._feeder.would_start_at_once
-        return self._batches.leaving_at_once(layout.rows, count) if is_free else 0
+        return self._scheduler, layout
 
     @property
     def _asks_for_batches(self) -> bool:
@@ -180,19 +180,19 @@ class TensorKind(ScheduledKind):
 
     def _follow(self, model: DeployedModel) -> None:
         """As many batches are under way as the model has instances in service."""
-        assert self._feeder
+        assert self._scheduler
         own = [seat for seat in self._seats if seat.model is model]
         if self._sequences is None:
             takes_batches = bool(model.serving) or not any(each.serving for each in self.models)
             for _ in range(len(own), _instances(model)):
                 own.append(seat := self._new_seat(model))
                 self._seats.append(seat)
-                self._feeder.add_seat(seat)
+                self._scheduler.runners.append(seat)
             for index, seat in enumerate(own):
                 seat.is_up = index < _instances(model) and takes_batches
         elif self._keeps_own_state and model.main and not model.main.is_up:
-            self._lose(self._seats.index(own[0]), ServingError(Cause.CRASH, model.main.faults))
-        self._feeder.wake()
+            self._lose(own[0], ServingError(Cause.CRASH, model.main.faults))
+        self._scheduler.wake()
 
 
 def _declares_rows(config: Config) -> bool:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from npu_serving.core.request import Caller
 
-VISIT = "@visit"
-
 
 @dataclass(slots=True)
 class RequestContext:
@@ -35,6 +33,8 @@ class RequestContext:
 
 @dataclass(slots=True)
 class OpSpan:
+    """Records one request's time in one op. To the op's queue, it is the request's caller."""
+
     journey: RequestContext
     op: str
     queued: float
@@ -42,8 +42,10 @@ class OpSpan:
     marks: Sequence[float] = ()
     """When the work began, and when each of its phases ended."""
     own_runs: Sequence[tuple[int, int, float]] = ()
-    is_suspect: bool = False
-    """It was running when its worker crashed, and so runs again with a worker to itself."""
+
+    @property
+    def gone(self) -> bool:
+        return self.journey.gone
 
 
 PHASES = ("preprocess", "process", "postprocess")

@@ -10,7 +10,6 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.op_thread import OpRunner, OpThread
 from npu_serving.pipeline.plan import HostPlan, OpNode
-from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.channel import Channel
 
 _POLL_SECONDS = 0.01
@@ -113,10 +112,7 @@ class OpWorker:
         running = [lane for lane in self.lanes if lane.jobs]
         for lane in running:
             message = f"{self._ending} {lane.jobs[0].visit.journey.ids}"
-            # Users' code is run twice only where it cannot be told which job was to blame.
-            is_culprit = len(running) == 1
-            error = PipelineError(ChannelDataErrcode.UNKNOW, message)
-            lane.fail(error if is_culprit else ServingError(Cause.CRASH, message))
+            lane.fail(ServingError(Cause.CRASH, message), was_shared=len(running) > 1)
         await self.stop()
 
     async def stop(self) -> None:

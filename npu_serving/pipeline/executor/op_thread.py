@@ -8,17 +8,17 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError
 from npu_serving.core.framing import framed_parts
-from npu_serving.core.request import Outcome
+from npu_serving.core.request import Attempt, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.pipeline.executor.context import VISIT, OpSpan
+from npu_serving.pipeline.executor.context import OpSpan
 from npu_serving.pipeline.plan import MESSAGE, OpNode
 from npu_serving.pipeline.worker.job import TOO_LATE
 from npu_serving.protocols.pipeline.codec import Query
@@ -26,11 +26,9 @@ from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineErr
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.quarantine import Quarantine
+from npu_serving.runtime.runner import NotStarted, RunDone, WorkerLost
 from npu_serving.runtime.watchdog import RunWatchdog
 
-Done = Callable[[Outcome], None]
-# To a queue, this cause means that the request is blameless and keeps its turn.
-_NOT_BEGUN = ServingError(Cause.DEVICE, "its worker did not begin it")
 _MOST_JOBS = 32
 _JOBS_WORTH_GATHERING = 8
 _SECONDS_OF_WORK_AHEAD = 0.004
@@ -39,15 +37,15 @@ _SECONDS_BEHIND_OTHERS = 0.05
 
 @dataclass(slots=True)
 class _Job:
+    request: Request
     visit: OpSpan
-    values: dict[str, Any]
-    done: Done
+    done: RunDone
     begin_by: float
     """Past this the worker refuses it."""
 
     def give_back(self) -> None:
         done, self.done, self.begin_by = self.done, lambda _: None, math.inf
-        done(_NOT_BEGUN)
+        done(NotStarted())
 
 
 @dataclass(slots=True)
@@ -80,15 +78,16 @@ class OpRunner:
             return 0
         return sum([lane.has_room() for lane in self.lanes])
 
-    def start(self, parts: Sequence[Mapping[str, Any]], done: Done, wanted: object) -> None:
+    def run(self, batch: list[Request], done: RunDone) -> None:
+        [request] = batch
         if self.quarantine.culprits and (
-            refusal := self.quarantine.refusal([_as_tensors(parts[0])], self.label)
+            refusal := self.quarantine.refusal([_as_tensors(request.inputs)], self.label)
         ):
             done(refusal)
             return
-        self.occupancy.has_suspect = parts[0][VISIT].is_suspect
+        self.occupancy.has_suspect = request.attempt is Attempt.SUSPECT
         lane = min(self.lanes, key=lambda lane: (not lane.has_room(), len(lane.jobs)))
-        lane.start(dict(parts[0]), done)
+        lane.start(request, done)
 
     def blame(self, values: Mapping[str, Any], worker: int, fault: ServingError) -> None:
         self.quarantine.blame(_as_tensors(values), worker, fault, self.label)
@@ -145,8 +144,8 @@ class OpThread:
         seconds = max(held * self._job_seconds, time.monotonic() - self._watchdog.alive_at)
         return held < _MOST_JOBS and seconds < _SECONDS_OF_WORK_AHEAD
 
-    def start(self, values: dict[str, Any], done: Done) -> None:
-        job = _Job(values.pop(VISIT), values, done, math.inf)
+    def start(self, request: Request, done: RunDone) -> None:
+        job = _Job(request, cast(OpSpan, request.caller), done, math.inf)
         if not self.jobs:
             self._watchdog.start()
         else:
@@ -157,23 +156,22 @@ class OpThread:
         assert self.line
         journey = job.visit.journey
         self.line.send_soon(
-            (journey.data_id, journey.log_id, journey.request_id, values, job.begin_by)
+            (journey.data_id, journey.log_id, journey.request_id, request.inputs, job.begin_by)
         )
 
-    def fail(self, error: ServingError) -> None:
-        """The running job gets `error`. Those sent ahead go back to the queue."""
+    def fail(self, error: ServingError, was_shared: bool = False) -> None:
+        """The running job is lost with its worker. Those sent ahead go back to the queue."""
         self.withdraw()
         jobs, self.jobs = list(self.jobs), deque()
         self.station.occupancy.jobs -= len(jobs)
         if self.line:
             self._watchdog.stop()
             self.line.on_message = lambda _: None
-        for job in reversed(jobs[1:]):
-            job.give_back()
         for job in jobs[:1]:
-            self.station.blame(job.values, self._token, error)
-            job.visit.is_suspect = error.cause is Cause.CRASH
-            job.done(error)
+            self.station.blame(job.request.inputs, self._token, error)
+            job.done(WorkerLost(error, [job.request], was_shared))
+        for job in jobs[1:]:
+            job.give_back()
 
     def _heard(self, message: Any) -> None:
         if message is None:
@@ -193,7 +191,7 @@ class OpThread:
         if len(self.jobs) > _JOBS_WORTH_GATHERING and self.line:
             self.line.let_messages_gather()
         if self.station.quarantine.culprits and not isinstance(outcome, ServingError):
-            self.station.quarantine.pardon([_as_tensors(job.values)], self.station.label)
+            self.station.quarantine.pardon([_as_tensors(job.request.inputs)], self.station.label)
         job.done(outcome)
 
     def _recall_soon(self) -> asyncio.TimerHandle:
@@ -204,7 +202,7 @@ class OpThread:
         assert self.line
         now, behind = time.monotonic(), list(self.jobs)[1:]
         if not self.line.has_unread():
-            for job in reversed(behind):
+            for job in behind:
                 if job.begin_by < now:
                     self._job_seconds = math.inf
                     job.give_back()
@@ -224,7 +222,7 @@ class OpThread:
 
 def _as_tensors(values: Mapping[str, Any]) -> Tensors:
     """Returns the bytes by which the quarantine knows a job. A client's log id is left out."""
-    own = {name: value for name, value in values.items() if name != VISIT}
+    own = dict(values)
     if isinstance(own.get(MESSAGE), tuple):  # A JSON service gets the body itself.
         own[MESSAGE] = Query(*own[MESSAGE])._replace(log_id=0)
     return {

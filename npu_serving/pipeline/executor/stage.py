@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
-from npu_serving.pipeline.executor.context import PHASES, VISIT, OpSpan, RequestContext
+from npu_serving.pipeline.executor.context import PHASES, OpSpan, RequestContext
 from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.host import OpWorker
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
@@ -18,8 +18,8 @@ from npu_serving.pipeline.plan import OpNode
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import RunnerState
 from npu_serving.runtime.supervisor import Supervisor
-from npu_serving.scheduling.dispatcher import Dispatcher
-from npu_serving.scheduling.stats import ModelStats
+from npu_serving.scheduling.policy import FifoPolicy
+from npu_serving.scheduling.scheduler import Scheduler
 
 
 @dataclass(slots=True)
@@ -37,13 +37,11 @@ class Stage:
         self.stats = OpStats()
         self.supervisors: list[Supervisor[OpWorker]] = []
         self._desk = desk
-        self._stations: list[OpRunner] = []
-        self._dispatcher = Dispatcher(node.name, queue_size, LoopClock(), ModelStats(), "op")
-        self._dispatcher.runners = self._stations
+        self._scheduler = Scheduler(FifoPolicy(f"op {node.name!r}", queue_size), (), LoopClock())
 
     @property
     def queued(self) -> int:
-        return len(self._dispatcher.queue)
+        return self._scheduler.queued
 
     @property
     def fault(self) -> str | None:
@@ -56,23 +54,21 @@ class Stage:
         return any(each.is_ready for each in self.supervisors)
 
     def new_station(self, occupancy: Occupancy, quarantine: Quarantine) -> OpRunner:
-        self._stations.append(
-            OpRunner(self.node.name, self._dispatcher.wake, occupancy, quarantine)
-        )
-        return self._stations[-1]
+        runner = OpRunner(self.node.name, self._scheduler.wake, occupancy, quarantine)
+        self._scheduler.runners.append(runner)
+        return runner
 
     def submit(self, request: Request) -> None:
         visit = OpSpan(cast(RequestContext, request.caller), self.node.name, time.monotonic())
-        cast(dict[str, Any], request.inputs)[VISIT] = visit
+        request.caller = visit
         request.finish = partial(self._count, visit, request.finish)
-        self._dispatcher.submit(request)
+        self._scheduler.submit(request)
         if self.supervisors[0].fault:
             self.refuse_if_down()
 
     def refuse_if_down(self) -> None:
         if fault := self.fault:
-            for request in self._dispatcher.queue.remove_all():
-                request.finish(ServingError(Cause.UNAVAILABLE, fault))
+            self._scheduler.fail_all(ServingError(Cause.UNAVAILABLE, fault))
 
     def _count(self, visit: OpSpan, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
         stats = self.stats

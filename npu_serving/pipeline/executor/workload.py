@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -26,10 +26,12 @@ from npu_serving.pipeline.executor.trace import TraceFile
 from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan
 from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
+from npu_serving.runtime.runner import RunDone
 from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.admission import Admission
-from npu_serving.scheduling.dispatcher import Dispatcher
 from npu_serving.scheduling.graph import Graph, GraphStep
+from npu_serving.scheduling.policy import FifoPolicy
+from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.stats import ModelStats
 from npu_serving.server.workload import Samples, Workload
 from npu_serving.transport.routes import Routes
@@ -43,25 +45,25 @@ _CLEAN_EXIT_SECONDS = 1
 
 
 class _Gate:
-    """To its queue, a runner with `places` instances."""
+    """Counts the requests in the graph. The queue before it holds those that find no place."""
 
     label = "gate"
+    busy = 0
 
     def __init__(self, places: int, enter: Callable[[Request], None]) -> None:
-        self.free, self.busy = places, 0
+        self.free = places
         self._enter = enter
 
-    def start(
-        self, parts: Sequence[Mapping[str, Any]], done: Callable[[Outcome], None], wanted: object
-    ) -> None:
+    def run(self, batch: list[Request], done: RunDone) -> None:
+        [request] = batch
         self.free -= 1
-        waiting: Request = parts[0]["request"]
-        self._enter(waiting.derive(waiting.inputs, partial(self._leave, done)))
+        request.finish = partial(self._leave, done, request.finish)
+        self._enter(request)
 
-    def _leave(self, done: Callable[[Outcome], None], outcome: Outcome) -> None:
+    def _leave(self, done: RunDone, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
         self.free += 1
-        # Wrapped, since the queue would take some errors as a reason to run it again.
-        done({"outcome": outcome})  # type: ignore[dict-item]
+        done(None)
+        finish(outcome)
 
 
 class RunningPipeline(Workload):
@@ -82,12 +84,10 @@ class RunningPipeline(Workload):
         self._result = plan.nodes[-1].name
         steps = [GraphStep(node.needs, self._stages[node].submit) for node in plan.nodes]
         self._graph = Graph(steps, [self._result])
-        self._gate: Dispatcher | None = None
+        self._gate: Scheduler | None = None
         if len(nodes) > 1 or lanes.total() > plan.in_flight:  # Or else the lanes are the gate.
-            self._gate = Dispatcher(
-                plan.name, plan.queue.max_queue_size, LoopClock(), ModelStats(), "pipeline"
-            )
-            self._gate.runners = [_Gate(plan.in_flight, self._graph.submit)]
+            queue = FifoPolicy(f"pipeline {plan.name!r}", plan.queue.max_queue_size)
+            self._gate = Scheduler(queue, [_Gate(plan.in_flight, self._graph.submit)], LoopClock())
         is_one_step = not self._gate and plan.attempts == 1
         self._enter = self._stages[nodes[0]].submit if is_one_step else self._attempt
         self._stats = ModelStats()
@@ -173,7 +173,7 @@ class RunningPipeline(Workload):
 
     @property
     def _queued(self) -> int:
-        return len(self._gate.queue) if self._gate else 0
+        return self._gate.queued if self._gate else 0
 
     def run(
         self,
@@ -192,11 +192,7 @@ class RunningPipeline(Workload):
 
     def _attempt(self, whole: Request, attempt: int = 1) -> None:
         request = whole.derive(whole.inputs, partial(self._attempted, whole, attempt))
-        if self._gate:
-            waiting: dict[str, Any] = {"request": request}
-            self._gate.submit(request.derive(waiting, partial(_unwrap, request)))
-        else:
-            self._graph.submit(request)
+        (self._gate or self._graph).submit(request)
 
     def _attempted(self, whole: Request, attempt: int, outcome: Outcome) -> None:
         if isinstance(outcome, PipelineError):
@@ -222,10 +218,6 @@ class RunningPipeline(Workload):
         else:
             self._stats.finish(time.monotonic() - journey.arrived)
             answer(journey, *outcome.values())
-
-
-def _unwrap(request: Request, outcome: Any) -> None:
-    request.finish(outcome if isinstance(outcome, ServingError) else outcome["outcome"])
 
 
 def _for_reply(error: ServingError) -> ServingError:

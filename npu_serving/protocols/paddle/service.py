@@ -10,7 +10,7 @@ from typing import NamedTuple
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.pieces import LONG_BYTES
-from npu_serving.core.request import Joinable, Outcome, Request, Servable
+from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec
 from npu_serving.fast_path.response_template import Encode
@@ -20,6 +20,7 @@ from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import RPC, Form, ReplySpec, form_of
 from npu_serving.protocols.paddle.messages import PACKAGE, SERVICE
 from npu_serving.scheduling.admission import Admission
+from npu_serving.scheduling.scheduler import Joinable
 from npu_serving.transport.connection import RpcCall, for_caller
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Routes
