@@ -48,7 +48,7 @@ class Line(asyncio.Transport):
             rpc={"/a.S/echo": self._rpc, "/a.S/fail": _refuse},
             streams={"/a.S/stream": self._stream},
         )
-        self.site = ServerContext(rules)
+        self.site, self._routes = ServerContext(rules), routes
         self._protocol = Sniffer(self.site, routes)
 
     async def hear(self, pieces):
@@ -64,7 +64,7 @@ class Line(asyncio.Transport):
         self._protocol.connection_lost(None)
         await _turns(1)
         assert not self.site.connections and not self.site.budget.held
-        self.site.routes.streams.clear()  # The collector cannot follow a cycle through C.
+        self._routes.streams.clear()  # The collector cannot follow a cycle through C.
 
     def _deliver(self, data):
         if not isinstance(self._protocol, asyncio.BufferedProtocol):
