@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _encrypt(model: Path, output: Path, key: bytes) -> None:
-    """In a repository's model each version is sealed, and the config and labels stay plain."""
+    """In a repository's model each version is encrypted, and the config and labels stay plain."""
     versions = [each for each in model.glob("*") if each.is_dir() and each.name.isdigit()]
     if not versions:
         _encrypt_one(model, output, key)
@@ -62,18 +62,18 @@ def _encrypt(model: Path, output: Path, key: bytes) -> None:
 
 def _encrypt_one(source: Path, output: Path, key: bytes) -> None:
     from npu_serving.core.spec import EngineOptions
-    from npu_serving.encryption.archive import seal
+    from npu_serving.encryption.archive import encrypt_archive
     from npu_serving.formats import read_model
 
     if is_encrypted(source):
         raise bad_setup(f"{source} is encrypted already")
     output.mkdir()
     if source.is_dir():
-        seal(source, _files(source), output / ENCRYPTED_ARCHIVE, key)
+        encrypt_archive(source, _files(source), output / ENCRYPTED_ARCHIVE, key)
     else:
         files = read_model(source, None, EngineOptions()).files
         parts = {files.graph, *files.weights, *files.compiled, *source.parent.glob("*.prototxt")}
-        seal(source.parent, sorted(parts), output / ENCRYPTED_ARCHIVE, key)
+        encrypt_archive(source.parent, sorted(parts), output / ENCRYPTED_ARCHIVE, key)
 
 
 def _files(folder: Path) -> list[Path]:

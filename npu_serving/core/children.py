@@ -95,7 +95,7 @@ def _run(
             stdout=stdout,
             stderr=stderr,
             # For the command alone: its LD_LIBRARY_PATH may lead to another Python's library.
-            env={**os.environ, "TETHERED_ENVIRONMENT": json.dumps(dict(env or {}))},
+            env={**os.environ, "_CHILD_ENVIRONMENT": json.dumps(dict(env or {}))},
             cwd=cwd,
             start_new_session=True,
         ) as process,

@@ -1,6 +1,6 @@
 """Clearing up after this process however it ends, even by SIGKILL.
 
-A janitor is a shell that reads from a pipe of ours, and acts when the pipe closes.
+The cleaner is a shell that reads from a pipe of ours, and acts when the pipe closes.
 """
 
 import os
@@ -11,12 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-_DEAF = 'trap "" TERM INT HUP; '
+_IGNORE_SIGNALS = 'trap "" TERM INT HUP; '
 # A compiler may take a moment longer to end.
-_REMOVE = _DEAF + 'read -r _; rm -rf -- "$1"; sleep 1; rm -rf -- "$1"'
+_REMOVE = _IGNORE_SIGNALS + 'read -r _; rm -rf -- "$1"; sleep 1; rm -rf -- "$1"'
 # Each line lists all the groups. It leaves our family, so that it never counts as a worker.
 _KILL = (
-    _DEAF + "exec 3<&0; "
+    _IGNORE_SIGNALS + "exec 3<&0; "
     "(while read -r line <&3; do groups=$line; done; "
     'for group in $groups; do kill -s KILL -- "-$group"; done) &'
 )
@@ -25,11 +25,11 @@ _KILL = (
 def remove_after(owner: object, folder: Path) -> Callable[[], object]:
     """The folder goes with `owner` or with this process. The result removes it now."""
     try:
-        janitor = _start(_REMOVE, str(folder))
+        cleaner = _start(_REMOVE, str(folder))
     except OSError:
         folder.rmdir()
         raise
-    return weakref.finalize(owner, _remove, folder, janitor, os.getpid())
+    return weakref.finalize(owner, _remove, folder, cleaner, os.getpid())
 
 
 class ProcessGroups:
@@ -37,7 +37,7 @@ class ProcessGroups:
 
     def __init__(self) -> None:
         self._groups: set[int] = set()
-        self._janitor: subprocess.Popen[bytes] | None = None
+        self._cleaner: subprocess.Popen[bytes] | None = None
 
     def add(self, group: int) -> None:
         self._groups.add(group)
@@ -48,13 +48,13 @@ class ProcessGroups:
         self._tell()
 
     def _tell(self) -> None:
-        janitor, self._janitor = self._janitor, None
+        cleaner, self._cleaner = self._cleaner, None
         with suppress(OSError):  # The next change starts another.
-            janitor = janitor or _start(_KILL)
-            janitor.wait()
-            assert janitor.stdin
-            janitor.stdin.write(f"{' '.join(map(str, self._groups))}\n".encode())
-            self._janitor = janitor
+            cleaner = cleaner or _start(_KILL)
+            cleaner.wait()
+            assert cleaner.stdin
+            cleaner.stdin.write(f"{' '.join(map(str, self._groups))}\n".encode())
+            self._cleaner = cleaner
 
 
 def _start(script: str, *arguments: str) -> "subprocess.Popen[bytes]":
@@ -68,8 +68,8 @@ def _start(script: str, *arguments: str) -> "subprocess.Popen[bytes]":
     )
 
 
-def _remove(folder: Path, janitor: "subprocess.Popen[bytes]", owner: int) -> None:
+def _remove(folder: Path, cleaner: "subprocess.Popen[bytes]", owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
-        janitor.kill()
-        janitor.communicate()
+        cleaner.kill()
+        cleaner.communicate()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 _PAUSE_SECONDS = 1.0
 _SLACK_BYTES = 16 << 20
-_LOOKS_TO_SETTLE = 32
+_CHECKS_TO_SETTLE = 32
 _M_ARENA_MAX = -8
 
 
@@ -27,18 +27,18 @@ def use_one_heap() -> None:
 def keep_heap_small() -> None:
     """For as long as the loop runs. Only glibc needs it."""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        _look(libc, math.inf)
+        _trim(libc, math.inf)
 
 
-def _look(libc: ctypes.CDLL, usual: float) -> None:
+def _trim(libc: ctypes.CDLL, usual: float) -> None:
     with suppress(OSError):  # No descriptor may be free.
         if (now := _resident_bytes()) > usual + _SLACK_BYTES:
             gc.collect()
             libc.malloc_trim(0)
             now = _resident_bytes()
         # What stays, such as a new model, slowly becomes usual.
-        usual = now if now < usual else usual + (now - usual) / _LOOKS_TO_SETTLE
-    asyncio.get_running_loop().call_later(_PAUSE_SECONDS, _look, libc, usual)
+        usual = now if now < usual else usual + (now - usual) / _CHECKS_TO_SETTLE
+    asyncio.get_running_loop().call_later(_PAUSE_SECONDS, _trim, libc, usual)
 
 
 def _resident_bytes() -> int:

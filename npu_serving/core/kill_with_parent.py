@@ -19,7 +19,7 @@ def _kill_group_when_parent_goes() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_kill_group_when_parent_goes, daemon=True).start()
-    os.environ.update(json.loads(os.environ.pop("TETHERED_ENVIRONMENT")))
+    os.environ.update(json.loads(os.environ.pop("_CHILD_ENVIRONMENT")))
     try:
         status = subprocess.call(sys.argv[1:], stdin=subprocess.DEVNULL)
     except OSError as error:

@@ -36,10 +36,10 @@ class LogQueue:
         self._reset()
         _queues.add(self)
 
-    def put(self, line: bytes, is_patient: bool = False) -> None:
+    def put(self, line: bytes, keeps_pace: bool = False) -> None:
         """Queueing takes no lock, since a finalizer or a signal handler may log at any point.
 
-        A patient caller goes at the writer's pace for as long as that does not stall.
+        A caller that `keeps_pace` goes at the writer's pace for as long as that does not stall.
         """
         if not self.is_on:
             with self._writing:
@@ -51,7 +51,7 @@ class LogQueue:
             was_idle, size = self.is_idle, len(line)
             self._bytes_put += size
             self._lines.append(line)
-            if was_idle and is_patient:
+            if was_idle and keeps_pace:
                 self.wait(_LONGEST_WAIT_SECONDS)
             elif was_idle:
                 _allowance.spend(self.wait)

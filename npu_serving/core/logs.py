@@ -21,7 +21,7 @@ _UNSAFE = re.compile(r"[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 _BARE_VALUE = re.compile(r"[\w.:/@+-]+")
 _TRACEBACK_MARGIN = "\n  | "
 _STANDARD = logging.Formatter()
-_BEQUEST = "_NPU_SERVING_LOG"
+_VARIABLE = "_NPU_SERVING_LOG"
 _TIME_FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
 _SWITCH_OF = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.ERROR: "log_error"}
 _logger = logging.getLogger("npu_serving")
@@ -105,7 +105,7 @@ class _Handlers:
     rotation: Rotation = field(default_factory=Rotation)
 
 
-_outlets = _Handlers()
+_handlers = _Handlers()
 
 
 class LogFormat(logging.Formatter):
@@ -132,22 +132,22 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     if not _logger.handlers:
         never_block_worker()
         _inherit()
-        _open_outlets()
+        _open_handlers()
 
 
 def log_to_file(path: Path | None, rotation: Rotation, keeps_stderr: bool = False) -> None:
     """With no `path`, it only sets the rotation, for other log files."""
     file = str(path.absolute()) if path else ""
-    has_changed = (file, rotation) != (_settings["log_file"], _outlets.rotation)
-    _outlets.rotation = rotation
+    has_changed = (file, rotation) != (_settings["log_file"], _handlers.rotation)
+    _handlers.rotation = rotation
     if file and has_changed:
-        _settings["log_file"], _outlets.has_stderr = file, keeps_stderr
-        _open_outlets()
-    _bequeath()
+        _settings["log_file"], _handlers.has_stderr = file, keeps_stderr
+        _open_handlers()
+    _export_settings()
 
 
 def rotation_of_logs() -> Rotation:
-    return _outlets.rotation
+    return _handlers.rotation
 
 
 def change_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def change_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
         _logger.setLevel(logging.DEBUG if changes["log_verbose_level"] else logging.INFO)
     if changes:
         _adopt_the_loops_log()
-        _bequeath()
+        _export_settings()
     return dict(_settings)
 
 
@@ -173,10 +173,10 @@ def _is_out_of_range(value: object) -> bool:
     return isinstance(value, int) and not 0 <= value < 1 << 32
 
 
-def _open_outlets() -> None:
-    handlers: list[logging.Handler] = [StandardError()] if _outlets.has_stderr else []
+def _open_handlers() -> None:
+    handlers: list[logging.Handler] = [StandardError()] if _handlers.has_stderr else []
     if file := _settings["log_file"]:
-        handlers.append(SharedFile(Path(file), _outlets.rotation, falls_back=not handlers))
+        handlers.append(SharedFile(Path(file), _handlers.rotation, falls_back=not handlers))
     for handler in handlers:
         handler.setFormatter(LogFormat())
         handler.addFilter(lambda record: _settings.get(_SWITCH_OF.get(record.levelno, ""), True))
@@ -192,17 +192,17 @@ def _adopt_the_loops_log() -> None:
         loops.handlers, loops.propagate = _logger.handlers, False
 
 
-def _bequeath() -> None:
-    will = [os.getpid(), _settings, _outlets.has_stderr, astuple(_outlets.rotation)]
-    if os.environ.get(_BEQUEST) != (text := json.dumps(will)):
-        os.environ[_BEQUEST] = text
+def _export_settings() -> None:
+    exported = [os.getpid(), _settings, _handlers.has_stderr, astuple(_handlers.rotation)]
+    if os.environ.get(_VARIABLE) != (text := json.dumps(exported)):
+        os.environ[_VARIABLE] = text
 
 
 def _inherit() -> None:
     with suppress(KeyError, ValueError, TypeError):
-        server, settings, has_stderr, rotation = json.loads(os.environ[_BEQUEST])
+        server, settings, has_stderr, rotation = json.loads(os.environ[_VARIABLE])
         if server == os.getppid():  # Not a server that a user's model starts, say.
             _settings.update(settings)
-            _outlets.has_stderr, _outlets.rotation = has_stderr, Rotation(*rotation)
+            _handlers.has_stderr, _handlers.rotation = has_stderr, Rotation(*rotation)
             if _settings["log_verbose_level"]:
                 _logger.setLevel(logging.DEBUG)

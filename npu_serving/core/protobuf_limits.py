@@ -44,7 +44,7 @@ class _Heavy(Exception):
     pass
 
 
-class _Glance(BoundsCounter):
+class _QuickCounter(BoundsCounter):
     def add(self, listed: int, structure: int) -> None:
         super().add(listed, structure)
         if self.listed > MANY_VALUES:
@@ -56,27 +56,31 @@ def is_heavy(kind: Any, body: Bytes) -> bool:
     if not LONG_BYTES < len(body) <= LONG_RAW_BYTES:
         return len(body) > LONG_BYTES
     try:
-        weigh(kind.DESCRIPTOR, memoryview(body), _Glance())
+        weigh(kind.DESCRIPTOR, memoryview(body), _QuickCounter())
     except (_Heavy, DecodeError, ServingError):
         return True
     return False
 
 
-def weigh(descriptor: Any, data: memoryview, tally: BoundsCounter | None = None) -> int:
-    """The weight of the values that the message lists, added to that in `tally`."""
-    fields, tensors, tally = _fields_that_list(descriptor), Counter[int](), tally or BoundsCounter()
+def weigh(descriptor: Any, data: memoryview, counter: BoundsCounter | None = None) -> int:
+    """The weight of the values that the message lists, added to that in `counter`."""
+    fields, tensors, counter = (
+        _fields_that_list(descriptor),
+        Counter[int](),
+        counter or BoundsCounter(),
+    )
     for (number, wire_type, value, run), _ in fields_in(data):
-        tally.add(max(run, OBJECT_WEIGHT), OBJECT_BYTES)
+        counter.add(max(run, OBJECT_WEIGHT), OBJECT_BYTES)
         if wire_type != DELIMITED or not (field := fields.get(number)):
             continue
         if not field.message_type:
-            tally.add(varint_count(value), 0)
+            counter.add(varint_count(value), 0)
             continue
         if not field.message_type.GetOptions().map_entry:
             tensors[number] += 1
             check_tensor_count(tensors[number], f"or more {field.name}")
-        weigh(field.message_type, value, tally)
-    return tally.listed
+        weigh(field.message_type, value, counter)
+    return counter.listed
 
 
 def fields_in(data: memoryview) -> Iterator[tuple[ScannedField, memoryview]]:

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from npu_serving.core.background import in_background
 
 _Value = TypeVar("_Value")
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 
 
 class Reading(Generic[_Value]):
@@ -28,7 +28,7 @@ class Reading(Generic[_Value]):
         asked = time.monotonic()
         while self._good_until < asked:
             if self._reading is None:
-                self._give_up = time.monotonic() + _PATIENCE_SECONDS
+                self._give_up = time.monotonic() + _TIMEOUT_SECONDS
                 self._reading = asyncio.create_task(self._refresh())
             reading = self._reading
             await asyncio.wait([reading], timeout=max(self._give_up - time.monotonic(), 0))

@@ -38,13 +38,13 @@ _relays: dict[int, "_Relay"] = {}
 
 
 class _Queued(io.RawIOBase):
-    def __init__(self, descriptor: int, is_patient: bool) -> None:
+    def __init__(self, descriptor: int, keeps_pace: bool) -> None:
         self._descriptor, self.name = descriptor, f"<{_NAMES[descriptor]}>"
-        self._is_patient = is_patient
+        self._keeps_pace = keeps_pace
 
     def write(self, data: Any) -> int:
         if line := bytes(data):
-            _queues[self._descriptor].put(line, self._is_patient)
+            _queues[self._descriptor].put(line, self._keeps_pace)
         return len(line)
 
     def writable(self) -> bool:
@@ -62,33 +62,33 @@ class _Relay:
 
     def __init__(self, queue: LogQueue) -> None:
         self._queue, self._owner = queue, os.getpid()
-        self._outlet, self.inlet = os.pipe()
-        os.set_blocking(self._outlet, False)
+        self._read_end, self.write_end = os.pipe()
+        os.set_blocking(self._read_end, False)
         threading.Thread(target=self._run, name="npu_serving-relay", daemon=True).start()
         atexit.register(self._pass_on)
 
     def _run(self) -> None:
-        (waiting := select.poll()).register(self._outlet, select.POLLIN)
+        (waiting := select.poll()).register(self._read_end, select.POLLIN)
         while waiting.poll():
             self._pass_on()
 
     def _pass_on(self) -> None:
         with suppress(BlockingIOError):
             if os.getpid() == self._owner:
-                self._queue.put(os.read(self._outlet, _PIPE_BYTES))
+                self._queue.put(os.read(self._read_end, _PIPE_BYTES))
 
 
 def never_block_server() -> None:
     """From now on, logs and Python's streams are written from threads."""
     if not LogQueue.is_on:
         dropped_lines.share_with_workers()
-        _use_queues(is_patient=False)
+        _use_queues(keeps_pace=False)
 
 
 def never_block_worker() -> None:
     """The same, if this process is a server's worker."""
     if not LogQueue.is_on and dropped_lines.join_server():
-        _use_queues(is_patient=True)
+        _use_queues(keeps_pace=True)
 
 
 def for_workers(descriptor: int) -> int | None:
@@ -98,7 +98,7 @@ def for_workers(descriptor: int) -> int | None:
         has_reader = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(descriptor)
         if LogQueue.is_on and has_reader and descriptor not in _relays:
             _relays[descriptor] = _Relay(_queues[descriptor])
-    return _relays[descriptor].inlet if descriptor in _relays else None
+    return _relays[descriptor].write_end if descriptor in _relays else None
 
 
 def to_stderr(line: bytes) -> None:
@@ -117,7 +117,7 @@ def flush_streams() -> None:
     flush_queues()
 
 
-def _use_queues(is_patient: bool) -> None:
+def _use_queues(keeps_pace: bool) -> None:
     flush_streams()
     LogQueue.is_on = True
     with suppress(OSError):
@@ -125,7 +125,7 @@ def _use_queues(is_patient: bool) -> None:
             _queues[STDOUT] = _queues[STDERR]
     for descriptor, name in _NAMES.items():
         if (usual := getattr(sys, name)) and usual is getattr(sys, f"__{name}__"):
-            raw: Any = _Queued(descriptor, is_patient)
+            raw: Any = _Queued(descriptor, keeps_pace)
             stream = io.TextIOWrapper(raw, usual.encoding, usual.errors, line_buffering=True)
             setattr(sys, name, stream)
             setattr(sys, f"__{name}__", stream)

@@ -43,7 +43,7 @@ class _Cipher:
         return self._count.to_bytes(11, "big") + bytes([is_last])
 
 
-class _Sealer:
+class _EncryptingWriter:
     """Only the last piece is short, even if that leaves it empty."""
 
     def __init__(self, file: BinaryIO, cipher: _Cipher) -> None:
@@ -59,35 +59,35 @@ class _Sealer:
         self._file.write(self._cipher.encrypt(bytes(self._pending), True))
 
 
-class _Opener:
+class _DecryptingReader:
     def __init__(self, file: BinaryIO, cipher: _Cipher) -> None:
         self._file, self._cipher = file, cipher
         self._piece, self._is_last = io.BytesIO(), False
 
     def read(self, size: int) -> bytes:
         while not (data := self._piece.read(size)) and not self._is_last:
-            sealed = self._file.read(_PIECE + _TAG_BYTES)
-            self._is_last = len(sealed) < _PIECE + _TAG_BYTES
-            self._piece = io.BytesIO(self._cipher.decrypt(sealed, self._is_last))
+            encrypted = self._file.read(_PIECE + _TAG_BYTES)
+            self._is_last = len(encrypted) < _PIECE + _TAG_BYTES
+            self._piece = io.BytesIO(self._cipher.decrypt(encrypted, self._is_last))
         return data
 
 
-def seal(folder: Path, files: Iterable[Path], target: Path, key: bytes) -> None:
+def encrypt_archive(folder: Path, files: Iterable[Path], target: Path, key: bytes) -> None:
     """The files keep their places under `folder`. A link is stored as what it leads to."""
     header = _MAGIC + bytes([_VERSION]) + os.urandom(_SALT_BYTES)
     with target.open("wb") as output:
         output.write(header)
-        sealer: Any = _Sealer(output, _Cipher(key, header))
-        with tarfile.open(fileobj=sealer, mode="w|") as archive:
+        writer: Any = _EncryptingWriter(output, _Cipher(key, header))
+        with tarfile.open(fileobj=writer, mode="w|") as archive:
             for path in files:
                 entry = tarfile.TarInfo(path.relative_to(folder).as_posix())
                 entry.size = path.stat().st_size
                 with path.open("rb") as file:
                     archive.addfile(entry, file)
-        sealer.finish()
+        writer.finish()
 
 
-def unseal(source: Path, folder: Path, key: bytes) -> None:
+def decrypt_archive(source: Path, folder: Path, key: bytes) -> None:
     """After an error, `folder` may hold a part."""
     with source.open("rb") as file:
         header = file.read(len(_MAGIC) + 1 + _SALT_BYTES)
@@ -95,10 +95,10 @@ def unseal(source: Path, folder: Path, key: bytes) -> None:
             raise bad_setup(f"{source} was not made by npu-serving encrypt")
         if (version := header[len(_MAGIC)]) != _VERSION:
             raise bad_setup(f"{source} has format {version}, but this release reads {_VERSION}")
-        opener: Any = _Opener(file, _Cipher(key, header))
+        reader: Any = _DecryptingReader(file, _Cipher(key, header))
         try:
-            _extract(opener, folder)
-            while opener.read(_PIECE):  # Only the last piece proves that none is missing.
+            _extract(reader, folder)
+            while reader.read(_PIECE):  # Only the last piece proves that none is missing.
                 pass
         except (InvalidTag, tarfile.TarError):
             raise bad_setup(

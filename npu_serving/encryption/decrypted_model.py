@@ -21,7 +21,7 @@ from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles
 from npu_serving.core.temporary_caches import PRIVATE_PREFIX
 from npu_serving.encryption import paddle_cipher
-from npu_serving.encryption.archive import seal, unseal
+from npu_serving.encryption.archive import decrypt_archive, encrypt_archive
 from npu_serving.formats.folder import ENCRYPTED_ARCHIVE, file_named
 from npu_serving.formats.prototxt import SERVER_CONFIG
 
@@ -64,19 +64,19 @@ def _file_system(folder: Path) -> str:
 class DecryptedModel:
     def __init__(self, source: Path, key: bytes, cache_dir: Path, private_dir: Path | None) -> None:
         """`source` is a folder that either we or Paddle Serving encrypted."""
-        sealed = file_named(source, ENCRYPTED_ARCHIVE)
-        originals = [sealed] if sealed else paddle_cipher.encrypted_files(source)
-        config = [] if sealed else [*filter(None, [file_named(source, SERVER_CONFIG)])]
+        encrypted = file_named(source, ENCRYPTED_ARCHIVE)
+        originals = [encrypted] if encrypted else paddle_cipher.encrypted_files(source)
+        config = [] if encrypted else [*filter(None, [file_named(source, SERVER_CONFIG)])]
         # A restarted worker decrypts again, and must find the model that was loaded.
         self._snapshot = snapshot = Snapshot([*originals, *config], cache_dir)
         self._sources, self._name = list(map(snapshot.path_of, originals)), originals[0]
         self._decrypt: Callable[[Path, bytes], None] = (
-            partial(unseal, self._sources[0])
-            if sealed
+            partial(decrypt_archive, self._sources[0])
+            if encrypted
             else partial(paddle_cipher.decrypt_folder, self._sources[0].parent)
         )
         self._key = key
-        self._shelf = cache_dir / "sealed"
+        self._encrypted_cache = cache_dir / "sealed"
         self._private = PrivateFolder(private_dir)
         self.files = self._private.path / "model"
         self.cache_dir = self._private.path / "cache"
@@ -133,7 +133,7 @@ class DecryptedModel:
         self._snapshot.holds.add(self._entry, self._entry)
         try:
             if self._entry.exists():
-                unseal(self._entry, self.cache_dir, self._key)
+                decrypt_archive(self._entry, self.cache_dir, self._key)
         except ServingError as error:  # Each entry inside has checksums, so a part does no harm.
             log.warning("the encrypted cache entry is made again: %s", error)
         self._cached = self._cache_listing()
@@ -142,9 +142,11 @@ class DecryptedModel:
         partial_entry = self._entry.with_suffix(f".{os.getpid()}-{id(self)}")
         try:
             if (listing := self._cache_listing()) != self._cached:
-                self._shelf.mkdir(parents=True, exist_ok=True)
+                self._encrypted_cache.mkdir(parents=True, exist_ok=True)
                 try:
-                    seal(self.cache_dir, [path for path, _ in listing], partial_entry, self._key)
+                    encrypt_archive(
+                        self.cache_dir, [path for path, _ in listing], partial_entry, self._key
+                    )
                     self._snapshot.holds.add(self._entry, partial_entry)
                     partial_entry.replace(self._entry)
                 finally:
@@ -156,7 +158,7 @@ class DecryptedModel:
 
     @property
     def _entry(self) -> Path:
-        return self._shelf / f"{str(self._digest)[:32]}.sealed"
+        return self._encrypted_cache / f"{str(self._digest)[:32]}.sealed"
 
     def _cache_listing(self) -> list[tuple[Path, int]]:
         entries = (path for path in self.cache_dir.glob("*/*/**/*") if path.is_file())

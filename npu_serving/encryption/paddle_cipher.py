@@ -24,23 +24,23 @@ def encrypted_files(folder: Path) -> list[Path]:
 
 def decrypt_folder(source: Path, folder: Path, key: bytes) -> None:
     graph, weights = (folder / name for name in _PLAIN_NAMES.values())
-    sealed_graph, sealed_weights = encrypted_files(source)
+    encrypted_graph, encrypted_weights = encrypted_files(source)
     try:
-        _decrypt(sealed_graph, graph, key)
+        _decrypt(encrypted_graph, graph, key)
         read_program(Format.PADDLE, graph)
     except (ServingError, ValueError):
         # This cipher proves nothing, so the only sign is a program that does not parse.
         raise bad_setup(f"the key does not open {source}") from None
     try:
-        _decrypt(sealed_weights, weights, key)
+        _decrypt(encrypted_weights, weights, key)
     except ValueError:
-        raise bad_setup(f"{sealed_weights} is cut off; copy it again") from None
+        raise bad_setup(f"{encrypted_weights} is cut off; copy it again") from None
     if config := file_named(source, SERVER_CONFIG):
         shutil.copyfile(config, folder / SERVER_CONFIG)
 
 
 def _decrypt(source: Path, target: Path, key: bytes) -> None:
-    with source.open("rb") as sealed, target.open("wb") as plain:
-        cipher = Cipher(algorithms.AES(key), modes.CTR(sealed.read(_COUNTER_BYTES))).decryptor()
-        while block := sealed.read(1 << 20):
+    with source.open("rb") as encrypted, target.open("wb") as plain:
+        cipher = Cipher(algorithms.AES(key), modes.CTR(encrypted.read(_COUNTER_BYTES))).decryptor()
+        while block := encrypted.read(1 << 20):
             plain.write(cipher.update(block))

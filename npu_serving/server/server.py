@@ -122,9 +122,9 @@ class _Server:
         self._workload = workload
         self._admission = Admission(time.monotonic, options.request_timeout)
         self._reports = Reports(workload, self._admission, options.extra_metrics)
-        self._site = ServerContext(options.rules)
+        self._context = ServerContext(options.rules)
         self._routes = Routes()
-        self._porch = Acceptor(self._site, self._routes, options.tls)
+        self._acceptor = Acceptor(self._context, self._routes, options.tls)
         self._reports.add_to(self._routes)
         workload.add_to(self._routes, self._admission)
         self._add_common_doors(self._routes)
@@ -184,8 +184,8 @@ class _Server:
         if options.metrics_port is not None:
             listener = open_port(options.metrics_host, options.metrics_port, "--metrics-port")
             opened.enter_context(listener)
-            porch = Acceptor(self._site, self._probe_routes())
-            opened.callback(Listener(listener, partial(porch.adopt, is_secure=False)).close)
+            acceptor = Acceptor(self._context, self._probe_routes())
+            opened.callback(Listener(listener, partial(acceptor.adopt, is_secure=False)).close)
             log.info("metrics are also on %s", describe(listener))
         opened.enter_context(registered(each.getsockname()[1] for each in listeners))
         if options.workers > 1:
@@ -205,7 +205,7 @@ class _Server:
 
     def _adopt(self, is_secure: bool, client: socket.socket) -> None:
         if not self._fronts.adopt(client, is_secure):
-            self._porch.adopt(client, is_secure)
+            self._acceptor.adopt(client, is_secure)
 
     async def _load_and_serve(self) -> None:
         stopping = asyncio.create_task(self._asked_to_stop.wait())
@@ -234,7 +234,7 @@ class _Server:
         """A proxy goes on sending until it has seen readiness fail."""
         if delay := self._options.drain_delay:
             log.info("no longer ready, but serving for another %g s", delay)
-            self._site.wind_down()
+            self._context.wind_down()
             self._fronts.wind_down()
             await self._until(lambda: False, delay)
 
@@ -249,7 +249,7 @@ class _Server:
         """The ports stay open, so that a late caller gets a refusal and not a reset."""
         self._admission.is_open = False
         log.info("stopping once the accepted requests are answered; signal again to stop at once")
-        connections = self._site.connections
+        connections = self._context.connections
         patience = self._options.seconds_to_answer
 
         def is_idle() -> bool:
@@ -269,6 +269,6 @@ class _Server:
             await asyncio.sleep(0.01)
 
     async def _hang_up(self) -> None:
-        for connection in list(self._site.connections):
+        for connection in list(self._context.connections):
             connection.close()
-        await self._until(lambda: not self._site.connections, LINGER_SECONDS)
+        await self._until(lambda: not self._context.connections, LINGER_SECONDS)

@@ -22,7 +22,7 @@ from npu_serving.transport.origins import read_origin
 
 Reader = Callable[[str], object]
 MODES = ("none", "explicit", "poll", "on_demand")
-_WIRE, _CODECS = TransportLimits(), Bounds()
+_TRANSPORT, _CODECS = TransportLimits(), Bounds()
 PADDLES_PORT = 9393
 BACKENDS = ("ascend", "onnxruntime", "paddle")
 _Group = TypeVar("_Group")
@@ -175,13 +175,13 @@ class LanguageSettings:
 @dataclass(frozen=True)
 class GuardSettings:
     max_body_size: int = stock(
-        _WIRE.max_body_size, whole(0), "bytes in a request; never under 64 MiB"
+        _TRANSPORT.max_body_size, whole(0), "bytes in a request; never under 64 MiB"
     )
     max_inflated_size: int = setting(
-        _WIRE.max_inflated_size, whole(1), "bytes that a compressed one may inflate to"
+        _TRANSPORT.max_inflated_size, whole(1), "bytes that a compressed one may inflate to"
     )
     max_header_size: int = setting(
-        _WIRE.max_header_size, whole(4096, 1 << 24), "bytes in a request's headers"
+        _TRANSPORT.max_header_size, whole(4096, 1 << 24), "bytes in a request's headers"
     )
     max_nesting: int = setting(_CODECS.max_nesting, whole(8, 256), "levels of brackets in JSON")
     max_tensors: int = setting(_CODECS.max_tensors, whole(1), "tensors in a request")
@@ -194,9 +194,13 @@ class GuardSettings:
     max_structure_size: int = setting(
         _CODECS.max_structure_size, whole(16 << 20), "bytes that a request's strings and lists take"
     )
-    max_connections: int = setting(_WIRE.max_connections, whole(1, 1 << 20), "open connections")
+    max_connections: int = setting(
+        _TRANSPORT.max_connections, whole(1, 1 << 20), "open connections"
+    )
     max_calls_per_connection: int = setting(
-        _WIRE.max_calls_per_connection, whole(1, 1 << 20), "streams or pipelined requests on one"
+        _TRANSPORT.max_calls_per_connection,
+        whole(1, 1 << 20),
+        "streams or pipelined requests on one",
     )
     max_queued_bytes: int | None = setting(
         None,
@@ -204,7 +208,9 @@ class GuardSettings:
         "bytes held for all clients together (default: a quarter of the memory)",
     )
     client_timeout: float = setting(
-        _WIRE.client_timeout, values.seconds, "seconds that a client may stall, sending or reading"
+        _TRANSPORT.client_timeout,
+        values.seconds,
+        "seconds that a client may stall, sending or reading",
     )
     drain_delay: float = setting(
         0.0, values.pause, "seconds to go on serving after SIGTERM has turned readiness off"

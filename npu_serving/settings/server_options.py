@@ -15,7 +15,7 @@ from npu_serving.devices.cpu import usable_memory
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
-from npu_serving.transport.acceptor import STANDING_ROOM
+from npu_serving.transport.acceptor import EXTRA_CONNECTIONS
 from npu_serving.transport.access import AccessRules, Secrets
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.connection import TransportConfig
@@ -39,7 +39,7 @@ def set_process_limits(settings: Settings) -> None:
     BOUNDS.max_body_size = max(settings.max_body_size, TransportLimits.max_body_size)
     BOUNDS.max_queued_bytes = _queued_bytes(settings)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = settings.max_connections + STANDING_ROOM + _OWN_DESCRIPTORS
+    wanted = settings.max_connections + EXTRA_CONNECTIONS + _OWN_DESCRIPTORS
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
 
 
@@ -53,7 +53,7 @@ def take_access_rules(settings: Settings) -> AccessRules:
     )
 
 
-def house_rules(settings: Settings, access: AccessRules) -> TransportConfig:
+def transport_config(settings: Settings, access: AccessRules) -> TransportConfig:
     """For the descriptors that the process has now."""
     return TransportConfig(_limits(settings), access, settings.log_requests)
 
@@ -120,7 +120,7 @@ def _queued_bytes(settings: Settings) -> int:
 
 def _connections_that_fit(wanted: int) -> int:
     allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    fitting = max(allowed - min(_OWN_DESCRIPTORS, allowed // 4) - STANDING_ROOM, 8)
+    fitting = max(allowed - min(_OWN_DESCRIPTORS, allowed // 4) - EXTRA_CONNECTIONS, 8)
     if fitting < wanted:
         log.info("`ulimit -n` is %d, so --max_connections is lowered to %d", allowed, fitting)
     return min(wanted, fitting)
@@ -143,7 +143,7 @@ def server_options(settings: Settings) -> ServerOptions:
         ports=ports,
         metrics_port=metrics_port,
         metrics_host=metrics_host,
-        rules=house_rules(settings, take_access_rules(settings)),
+        rules=transport_config(settings, take_access_rules(settings)),
         tls=tls_files(settings),
         plain_ports=_plain_ports(settings, ports),
         hosts=hosts,

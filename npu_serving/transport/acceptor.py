@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _BRPC_OPENING = b"PRPC"
 _HTTP2_OPENING = b"PRI "
 _TLS_OPENING = b"\x16\x03"
-STANDING_ROOM = 64
+EXTRA_CONNECTIONS = 64
 """Connections past the limit that are kept just long enough to be told of it."""
 
 
@@ -31,14 +31,14 @@ class Sniffer(Connection):
     _seen = b""
 
     def __init__(
-        self, site: ServerContext, routes: Routes, tls: "Callable[[], SSLContext] | None" = None
+        self, context: ServerContext, routes: Routes, tls: "Callable[[], SSLContext] | None" = None
     ) -> None:
-        super().__init__(site)
+        super().__init__(context)
         self._routes = routes
         self._tls = tls
 
     @property
-    def is_waited_for(self) -> bool:
+    def waits_for_client(self) -> bool:
         return True
 
     def data_received(self, data: bytes) -> None:
@@ -48,33 +48,36 @@ class Sniffer(Connection):
         if self._tls and self._seen.startswith(_TLS_OPENING):
             self._start_tls(self._tls())
             return
-        connection = _connection_type(self._seen)(self.site, self._routes)
+        connection = _connection_type(self._seen)(self.context, self._routes)
         if refusal := self._refusal():
-            connection.turn_away(refusal)
-        self.site.connections.discard(self)
-        self.lull = None
+            connection.refuse_calls(refusal)
+        self.context.connections.discard(self)
+        self.idle_period = None
         self.transport.set_protocol(connection)
         connection.connection_made(self.transport)
         connection.data_received(self._seen)
 
     def _refusal(self) -> ServingError | None:
-        site = self.site
+        context = self.context
         if self._tls:
             return ServingError(Cause.UNAUTHENTICATED, "this port takes only TLS; use https://")
-        self.lull = None  # It has just spoken, and so is not the one to go.
-        if len(site.connections) > site.limits.max_connections and not site.watchdog.drop_a_spare():
-            return site.limits.too_many_connections()
+        self.idle_period = None  # It has just spoken, and so is not the one to go.
+        if (
+            len(context.connections) > context.limits.max_connections
+            and not context.watchdog.drop_idle()
+        ):
+            return context.limits.too_many_connections()
         return None
 
-    def _start_tls(self, context: "SSLContext") -> None:
+    def _start_tls(self, tls_context: "SSLContext") -> None:
         from npu_serving.transport.tls import TlsLayer
 
         hello, self._seen, self._tls = self._seen, b"", None
-        self.transport = layer = TlsLayer(self.transport, self, context, self._note_failure)
+        self.transport = layer = TlsLayer(self.transport, self, tls_context, self._note_failure)
         layer.data_received(hello)
 
     def _note_failure(self, reason: str) -> None:
-        self.site.journal.note_drop(
+        self.context.access_log.note_drop(
             self.client, counted(ServingError(Cause.UNAUTHENTICATED, reason))
         )
 
@@ -90,30 +93,30 @@ def _connection_type(opening: bytes) -> Callable[[ServerContext, Routes], Connec
 
 
 class Acceptor:
-    def __init__(self, site: ServerContext, routes: Routes, tls: TlsFiles | None = None) -> None:
-        self.site = site
+    def __init__(self, context: ServerContext, routes: Routes, tls: TlsFiles | None = None) -> None:
+        self.context = context
         self._routes = routes
-        self._context = FromFiles(tls.read, tls.paths) if tls else None
+        self._tls_context = FromFiles(tls.read, tls.paths) if tls else None
         self._arriving = 0
         self._tasks = Tasks()
 
     def adopt(self, client: socket.socket, is_secure: bool) -> None:
-        site = self.site
-        excess = len(site.connections) + self._arriving - site.limits.max_connections
-        if excess >= 0 and not site.watchdog.drop_a_spare() and excess >= STANDING_ROOM:
-            site.journal.note_drop("unknown", counted(site.limits.too_many_connections()))
+        context = self.context
+        excess = len(context.connections) + self._arriving - context.limits.max_connections
+        if excess >= 0 and not context.watchdog.drop_idle() and excess >= EXTRA_CONNECTIONS:
+            context.access_log.note_drop("unknown", counted(context.limits.too_many_connections()))
             client.close()
             return
         self._arriving += 1
         self._tasks.start(self._connect(client, is_secure))
 
     async def _connect(self, client: socket.socket, is_secure: bool) -> None:
-        context = self._context
-        tls = (lambda: context.value) if is_secure and context else None
+        tls_context = self._tls_context
+        tls = (lambda: tls_context.value) if is_secure and tls_context else None
         try:
             with suppress(OSError):  # It has hung up already.
-                sniffer = partial(Sniffer, self.site, self._routes, tls)
+                sniffer = partial(Sniffer, self.context, self._routes, tls)
                 await asyncio.get_running_loop().connect_accepted_socket(sniffer, client)
         finally:
             self._arriving -= 1
-            self.site.watchdog.start()
+            self.context.watchdog.start()

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 CHOICES = ("failed", "all", "none")
 ID_HEADER = b"x-request-id"
-_SOUND_ID = re.compile(rb"[\w.:@/+=-]{1,128}")
+_VALID_ID = re.compile(rb"[\w.:@/+=-]{1,128}")
 _MOST_FAILURES_A_SECOND = 50
 _LONGEST_TEXT = 500
 
@@ -24,7 +24,7 @@ class AccessLog:
 
     def request_id(self, given: bytes | None) -> str:
         """The caller's own, if it can stand in a header and a log line as it is."""
-        if given and _SOUND_ID.fullmatch(given):
+        if given and _VALID_ID.fullmatch(given):
             return given.decode()
         return f"{self._prefix}-{next(self._numbers):x}"
 

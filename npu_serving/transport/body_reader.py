@@ -86,7 +86,7 @@ class BodyReader(_Receiver):
         if self.room < self._size:
             self._grow_past(self.room)
         else:
-            self._hand_socket_to(_Opening(self._connection))
+            self._hand_socket_to(_HeadReceiver(self._connection))
             self._on_whole(self._body)
 
     @property
@@ -98,7 +98,7 @@ class BodyReader(_Receiver):
         if self.room == self._size:
             return True
         room, arrived = self._size, self._arrived
-        if not self._connection.site.budget.can_spare(room):
+        if not self._connection.context.budget.can_spare(room):
             while room // _GROWTH > max(needed, _OPENING_BYTES):
                 room //= _GROWTH
         self.room = room
@@ -120,7 +120,7 @@ def _aligned_at_its_end(size: int) -> memoryview:
     return memory.data[start : start + size]
 
 
-class _Opening(_Receiver):
+class _HeadReceiver(_Receiver):
     """One large request is mostly followed by another, so little more than its head is read."""
 
     def get_buffer(self, sizehint: int) -> bytearray:

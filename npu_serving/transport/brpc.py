@@ -45,8 +45,8 @@ class BrpcCall(Call):
         return bytes(self._meta.request.request_id)
 
     def reply(self, message: bytes) -> None:
-        if self.tab:
-            self.close_tab()
+        if self.reservation:
+            self.record_end()
         if len(message) <= LONG_BYTES:
             self._connection.send(success(self._meta.correlation_id, message))
         else:
@@ -55,7 +55,7 @@ class BrpcCall(Call):
             )
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.close_tab(redacted(error))
+        self.record_end(redacted(error))
         response = {"error_code": statuses[error.cause].brpc, "error_text": error.message}
         meta = RpcMeta(correlation_id=self._meta.correlation_id, response=response)
         self._connection.send(frame(meta))
@@ -65,22 +65,22 @@ class BrpcCall(Call):
 
 
 class BrpcConnection(Connection):
-    def __init__(self, site: ServerContext, routes: Routes) -> None:
-        super().__init__(site)
+    def __init__(self, context: ServerContext, routes: Routes) -> None:
+        super().__init__(context)
         self._routes = routes
         self.open_calls = 0
         self.credentials: Headers = {}
         """brpc sends them with a connection's first call only."""
-        self._reader = FrameReader(site.limits)
+        self._reader = FrameReader(context.limits)
         self._unsent: list[bytes] = []
-        self._is_lost_in_framing = False
+        self._has_framing_error = False
 
     @property
     def is_idle(self) -> bool:
         return not (self.open_calls or self._unsent)
 
     @property
-    def is_midway(self) -> bool:
+    def is_mid_request(self) -> bool:
         return not self._reader.is_between_frames
 
     @property
@@ -90,7 +90,7 @@ class BrpcConnection(Connection):
     def send(self, answer: bytes) -> None:
         self.open_calls -= 1
         if not self._unsent:
-            self.site.write_soon(self._flush)
+            self.context.write_soon(self._flush)
         self._unsent.append(answer)
 
     def send_long(self, head: bytes, message: bytes) -> None:
@@ -102,11 +102,11 @@ class BrpcConnection(Connection):
         data, self._unsent = b"".join(self._unsent), []
         if data:
             self.write(data)
-        if self._is_lost_in_framing and not (self.open_calls or self.closed):
-            self.close_once_heard()
+        if self._has_framing_error and not (self.open_calls or self.closed):
+            self.linger_and_close()
 
     def data_received(self, data: bytes) -> None:
-        if self.closed or self._is_lost_in_framing:
+        if self.closed or self._has_framing_error:
             return
         self.traffic += len(data)
         try:
@@ -122,13 +122,13 @@ class BrpcConnection(Connection):
         BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).fail(
             counted(reason)
         )
-        self._reader, self._is_lost_in_framing = FrameReader(self.site.limits), True
+        self._reader, self._has_framing_error = FrameReader(self.context.limits), True
         self.count_buffers()
         self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._reader = FrameReader(self.site.limits)  # Its calls may keep this object for long.
+        self._reader = FrameReader(self.context.limits)  # Its calls may keep this object for long.
 
     def _check_arrival(self, meta: Any, size: int) -> None:
         try:
@@ -140,7 +140,7 @@ class BrpcConnection(Connection):
             self.count_buffers()
 
     def _check_meta(self, meta: Any) -> None:
-        if not self.is_gated:
+        if not self.checks_entry:
             return
         if key := meta.authentication_data:
             self.credentials = {b"authorization": b"Bearer " + key}
@@ -149,16 +149,16 @@ class BrpcConnection(Connection):
         self.check_entry(self.credentials, is_open=False)
 
     def _dispatch(self, meta: Any, message: Bytes) -> None:
-        call, site, self.lull = BrpcCall(self, meta), self.site, None
+        call, context, self.idle_period = BrpcCall(self, meta), self.context, None
         request = meta.request
         if (milliseconds := request.timeout_ms) > 0:
             call.timeout = milliseconds / 1000
         try:
-            if self.is_gated:
+            if self.checks_entry:
                 self._check_meta(meta)
                 call.headers = self.credentials
-            if self.open_calls > site.limits.max_calls_per_connection:
-                raise site.limits.too_many_calls()
+            if self.open_calls > context.limits.max_calls_per_connection:
+                raise context.limits.too_many_calls()
             if kind := meta.compress_type:
                 encoding = COMPRESSIONS.get(kind, f"type {kind}")
                 call.inflate(message, encoding, partial(self._serve, call, request), call.refuse)
@@ -168,8 +168,8 @@ class BrpcConnection(Connection):
             call.refuse(error)
 
     def _serve(self, call: BrpcCall, request: Any, message: Bytes) -> None:
-        if len(message) >= self.site.smallest_tab:
-            call.open_tab(len(message))
+        if len(message) >= self.context.min_reserved_size:
+            call.reserve(len(message))
         call.body = message
         self._handler(request.service_name, request.method_name)(call)
 

@@ -8,11 +8,11 @@ _SPARE_SHARE = 4
 
 
 class ByteBudget:
-    def __init__(self, limits: TransportLimits, drop_a_hoarder: Callable[[], bool]) -> None:
-        """`drop_a_hoarder` hangs up on a stalled client that holds bytes, if there is one."""
+    def __init__(self, limits: TransportLimits, drop_stalled: Callable[[], bool]) -> None:
+        """`drop_stalled` hangs up on a stalled client that holds bytes, if there is one."""
         self.held = 0
         self._limits = limits
-        self._drop_a_hoarder = drop_a_hoarder
+        self._drop_stalled = drop_stalled
 
     @property
     def is_overrun(self) -> bool:
@@ -26,7 +26,7 @@ class ByteBudget:
     def has_room(self, size: int = 0) -> bool:
         limit = self._limits.max_queued_bytes
         while self.held + size > limit:
-            if size > limit or not self._drop_a_hoarder():
+            if size > limit or not self._drop_stalled():
                 return False
         return True
 

@@ -20,7 +20,7 @@ class Call:
 
     _connection: Connection
     headers: Headers
-    tab: Reservation | None = None
+    reservation: Reservation | None = None
     _began: float | None = None
     _id = ""
 
@@ -36,62 +36,64 @@ class Call:
     @property
     def may_manage(self) -> bool:
         connection = self._connection
-        return connection.site.access.may_manage(self.headers, connection.is_loopback)
+        return connection.context.access.may_manage(self.headers, connection.is_loopback)
 
     @property
     def tenant(self) -> bytes:
-        return self._connection.site.access.tenant(self.headers)
+        return self._connection.context.access.tenant(self.headers)
 
     @property
     def request_id(self) -> str:
         if not self._id:
-            self._id = self._connection.site.journal.request_id(self.given_id())
+            self._id = self._connection.context.access_log.request_id(self.given_id())
         return self._id
 
     def given_id(self) -> bytes | None:
         return self.headers.get(ID_HEADER)
 
-    def open_tab(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         """Counts its body until it is answered. Raises ServingError if there is no room."""
         connection = self._connection
         if connection.buffers.size:
             connection.count_buffers()  # These very bytes, as they were arriving.
-        if size and not connection.site.budget.has_room(size):
-            raise connection.site.limits.no_room_for(size)
-        if self.tab is None:
-            self.tab, self._began = Reservation(connection.site.budget), time.monotonic()
-        self.tab.resize(self.tab.size + size)
+        if size and not connection.context.budget.has_room(size):
+            raise connection.context.limits.no_room_for(size)
+        if self.reservation is None:
+            self.reservation, self._began = Reservation(connection.context.budget), time.monotonic()
+        self.reservation.resize(self.reservation.size + size)
 
     def inflate(self, data: Bytes, encoding: str, use: Callable[[Bytes], None], fail: Fail) -> None:
         """At once if that is quick, and then it raises its errors and does not call `fail`."""
-        limit = self._connection.site.limits.max_inflated_size
+        limit = self._connection.context.limits.max_inflated_size
         if (plain := decompress_if_quick(data, encoding, limit)) is not None:
             use(plain)
             return
 
         def use_uncounted(plain: Bytes) -> None:
-            if self.tab:
-                self.tab.resize(max(self.tab.size - size, 0))
+            if self.reservation:
+                self.reservation.resize(max(self.reservation.size - size, 0))
             use(plain)
 
-        self.open_tab(size := len(data))
+        self.reserve(size := len(data))
         offload(self, partial(decompress, data, encoding, limit), use_uncounted, fail)
 
-    def close_tab(self, error: str | None = None) -> None:
-        if self.tab:
-            self.tab.resize(0)
-        journal = self._connection.site.journal
-        if journal.notes_all if error is None else journal.takes_a_failure():
+    def record_end(self, error: str | None = None) -> None:
+        if self.reservation:
+            self.reservation.resize(0)
+        access_log = self._connection.context.access_log
+        if access_log.notes_all if error is None else access_log.takes_a_failure():
             seconds = None if self._began is None else round(time.monotonic() - self._began, 6)
-            journal.note_call(self.request_id, self._connection.client, self.route, seconds, error)
+            access_log.note_call(
+                self.request_id, self._connection.client, self.route, seconds, error
+            )
 
 
-class HasRights(Protocol):
+class ManagingCall(Protocol):
     @property
     def may_manage(self) -> bool: ...
 
 
-def check_may_manage(call: HasRights) -> None:
+def check_may_manage(call: ManagingCall) -> None:
     if not call.may_manage:
         raise ServingError(
             Cause.FORBIDDEN,

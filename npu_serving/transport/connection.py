@@ -28,7 +28,7 @@ LINGER_SECONDS = 2
 SLOW_READER_SECONDS = 10
 """How long a server that stops waits for its last replies to be read."""
 _SMALLEST_COUNTED_BODY = 1024
-STRIDE_BYTES = 64 << 10
+_MIN_PROGRESS_BYTES = 64 << 10
 """Less than this is no progress, so that a trickle cannot hold a connection for ever."""
 _USUAL_PAUSE = 1.0
 _SHORTEST_PAUSE = 0.25
@@ -47,12 +47,12 @@ class ServerContext:
     def __init__(self, rules: TransportConfig) -> None:
         self.limits = rules.limits
         self.access = Access(rules.access)
-        self.journal = AccessLog(rules.log_requests)
+        self.access_log = AccessLog(rules.log_requests)
         self.connections: set[Connection] = set()
         self.watchdog = ConnectionWatchdog(self.limits, self.connections)
         self.budget = self.watchdog.budget
-        self.smallest_tab = 0 if self.journal.notes_all else _SMALLEST_COUNTED_BODY
-        """A call with a smaller body is spared all book-keeping. The queues bound their number."""
+        self.min_reserved_size = 0 if self.access_log.notes_all else _SMALLEST_COUNTED_BODY
+        """A call with a smaller body reserves no bytes. The queues bound their number."""
         self.is_winding_down = False
         self._due: list[Callable[[], None]] = []
 
@@ -95,18 +95,18 @@ class RpcCall(Protocol):
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, site: ServerContext) -> None:
-        self.site = site
+    def __init__(self, context: ServerContext) -> None:
+        self.context = context
         self.closed = False
-        self.is_gated = site.access.needs_key
+        self.checks_entry = context.access.needs_key
         """Whether `check_entry` could refuse a call."""
         self.refusal: ServingError | None = None
-        self.is_last_round = site.is_winding_down
+        self.is_draining = context.is_winding_down
         """The client should take its next calls elsewhere."""
-        self.buffers = Reservation(site.budget)
+        self.buffers = Reservation(context.budget)
         self.traffic = 0
         """Bytes received and written."""
-        self.lull: IdlePeriod | None = None
+        self.idle_period: IdlePeriod | None = None
         self._is_backed_up = False
 
     @property
@@ -115,7 +115,7 @@ class Connection(asyncio.Protocol):
         return True
 
     @property
-    def is_midway(self) -> bool:
+    def is_mid_request(self) -> bool:
         """A call has begun to arrive."""
         return False
 
@@ -128,11 +128,11 @@ class Connection(asyncio.Protocol):
         return self.transport.get_write_buffer_size()
 
     @property
-    def is_waited_for(self) -> bool:
-        return self.closed or self.unsent_bytes > 0 or (self.is_midway and self.is_idle)
+    def waits_for_client(self) -> bool:
+        return self.closed or self.unsent_bytes > 0 or (self.is_mid_request and self.is_idle)
 
     @property
-    def moved(self) -> int:
+    def bytes_moved(self) -> int:
         """Bytes that the client has sent or taken."""
         unread = self.transport.get_write_buffer_size()
         return self.traffic - (unread and unread + _unsent_in_kernel(self.transport))
@@ -148,26 +148,26 @@ class Connection(asyncio.Protocol):
         address = ipaddress.ip_address(self.client)
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
-    def turn_away(self, refusal: ServingError) -> None:
+    def refuse_calls(self, refusal: ServingError) -> None:
         """Its calls are all refused, so that the client hears why in its own protocol."""
-        self.is_gated, self.is_last_round, self.refusal = True, True, refusal
+        self.checks_entry, self.is_draining, self.refusal = True, True, refusal
         asyncio.get_running_loop().call_later(LINGER_SECONDS, self._abort)
 
     def check_entry(self, headers: Headers, is_open: bool) -> None:
         if self.refusal:
             raise ServingError(self.refusal.cause, self.refusal.message)
         if not is_open:
-            self.site.access.check_key(headers)
+            self.context.access.check_key(headers)
 
     def count_buffers(self) -> None:
-        if self in self.site.connections:
+        if self in self.context.connections:
             self.buffers.resize(self.arriving_bytes + self.unsent_bytes)
 
     def check_room(self, whole_size: int = 0) -> None:
         """For what has come so far of a body."""
         self.count_buffers()
-        if whole_size > self.site.limits.max_queued_bytes or not self.site.budget.has_room():
-            raise self.site.limits.no_room_for(whole_size)
+        if whole_size > self.context.limits.max_queued_bytes or not self.context.budget.has_room():
+            raise self.context.limits.no_room_for(whole_size)
 
     def write(self, data: bytes | bytearray, more: bytes = b"") -> None:
         if self._is_backed_up:
@@ -195,20 +195,20 @@ class Connection(asyncio.Protocol):
         if self.closed:
             return
         self.count_buffers()
-        site, unread = self.site, more + self.transport.get_write_buffer_size()
-        allowed = site.limits.max_queued_bytes
-        if site.budget.is_overrun:
-            allowed //= len(site.connections)
-        if unread > min(site.limits.max_body_size, allowed):
+        context, unread = self.context, more + self.transport.get_write_buffer_size()
+        allowed = context.limits.max_queued_bytes
+        if context.budget.is_overrun:
+            allowed //= len(context.connections)
+        if unread > min(context.limits.max_body_size, allowed):
             flag = "max_queued_bytes" if unread > allowed else "max_body_size"
-            site.journal.note_drop(self.client, f"it leaves more unread than --{flag} allows")
+            context.access_log.note_drop(self.client, f"it leaves more unread than --{flag} allows")
             self._abort()
 
     def drop(self, reason: ServingError) -> None:
         """Hangs up now, and says why if the client is at a point where it could be told."""
         if not self.closed:
-            self.site.journal.note_drop(self.client, reason)
-            if self.is_midway and not self.unsent_bytes:
+            self.context.access_log.note_drop(self.client, reason)
+            if self.is_mid_request and not self.unsent_bytes:
                 self.refuse_arrivals(reason)
         self._abort()
 
@@ -216,34 +216,34 @@ class Connection(asyncio.Protocol):
         """Writes at once."""
 
     def ask_to_leave(self) -> None:
-        self.is_last_round = True
+        self.is_draining = True
 
     def close(self) -> None:
         """Sends what is already written first."""
         self.closed = True
         self.transport.close()
 
-    def close_once_heard(self) -> None:
-        """Closing on a client that is still sending would reset the line and lose our answer."""
+    def linger_and_close(self) -> None:
+        """Closing on a client that is still sending would cause a reset, and lose our answer."""
         self.closed = True
         self.transport.write_eof()
         asyncio.get_running_loop().call_later(LINGER_SECONDS, self.transport.close)
 
     def _abort(self) -> None:
-        self._leave_site()
+        self._unregister()
         self.transport.abort()
 
-    def _leave_site(self) -> None:
-        self.closed, self.lull = True, None
+    def _unregister(self) -> None:
+        self.closed, self.idle_period = True, None
         self.buffers.resize(0)
-        self.site.connections.discard(self)
+        self.context.connections.discard(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.site.connections.add(self)
+        self.context.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._leave_site()
+        self._unregister()
 
     # A client that does not read its answers may not send more requests.
     def pause_writing(self) -> None:
@@ -261,24 +261,24 @@ class Connection(asyncio.Protocol):
 class IdlePeriod:
     """A stretch in which a connection has made no progress. Each new call ends it."""
 
-    moved: int
+    bytes_moved: int
     is_stall: bool
     """The server waits for the client. If not, the connection is only unused."""
     seconds: float = 0.0
 
-    def lasts_at(self, moved: int) -> bool:
-        return abs(moved - self.moved) < STRIDE_BYTES
+    def lasts_at(self, bytes_moved: int) -> bool:
+        return abs(bytes_moved - self.bytes_moved) < _MIN_PROGRESS_BYTES
 
 
 class ConnectionWatchdog:
     def __init__(self, limits: TransportLimits, connections: Collection[Connection]) -> None:
         self._limits = limits
         self._connections = connections
-        self.budget = ByteBudget(limits, self._drop_a_hoarder)
+        self.budget = ByteBudget(limits, self._drop_stalled)
         self._is_due = False
-        self._looked_at = 0.0
-        self._spare: list[Connection] = []
-        self._hoarders: list[Connection] = []
+        self._scanned_at = 0.0
+        self._idle: list[Connection] = []
+        self._stalled: list[Connection] = []
 
     def start(self) -> None:
         """It goes on while there are connections."""
@@ -286,59 +286,63 @@ class ConnectionWatchdog:
             self._is_due = True
             asyncio.get_running_loop().call_later(_USUAL_PAUSE, self._tick)
 
-    def drop_a_spare(self) -> bool:
+    def drop_idle(self) -> bool:
         """Makes room for a connection: the longest stalled goes first, then the longest unused."""
-        self._look()
-        return _drop_last(self._spare, self._limits.too_many_connections())
+        self._scan()
+        return _drop_last(self._idle, self._limits.too_many_connections())
 
-    def _drop_a_hoarder(self) -> bool:
-        self._look()
-        return _drop_last(self._hoarders, self._limits.no_room_for(0))
+    def _drop_stalled(self) -> bool:
+        self._scan()
+        return _drop_last(self._stalled, self._limits.no_room_for(0))
 
     def _tick(self) -> None:
         self._is_due = False
-        self._look()
+        self._scan()
         self.budget.has_room()  # Unread replies may have filled it.
         if self._connections:
             self.start()
 
-    def _look(self) -> None:
-        now, patience = time.monotonic(), self._limits.client_timeout
-        if now - self._looked_at < _SHORTEST_PAUSE:
+    def _scan(self) -> None:
+        now, timeout = time.monotonic(), self._limits.client_timeout
+        if now - self._scanned_at < _SHORTEST_PAUSE:
             return
         # Time in which the server itself was held up is not the client's.
-        pause, self._looked_at = min(now - self._looked_at, _USUAL_PAUSE), now
+        pause, self._scanned_at = min(now - self._scanned_at, _USUAL_PAUSE), now
         ranked = []
         for connection in list(self._connections):
-            if not (lull := _follow(connection, pause)):
+            if not (idle_period := _follow(connection, pause)):
                 continue
-            if lull.is_stall and lull.seconds >= patience:
+            if idle_period.is_stall and idle_period.seconds >= timeout:
                 connection.drop(self._limits.too_slow())
-            elif lull.seconds >= (_SHORTEST_PAUSE if lull.is_stall else patience):
-                ranked.append(((lull.is_stall, lull.seconds), connection))
-        self._spare = [each for _, each in sorted(ranked, key=lambda pair: pair[0])]
-        self._hoarders = sorted(
-            (each for each in self._spare if each.buffers.size), key=lambda each: each.buffers.size
+            elif idle_period.seconds >= (_SHORTEST_PAUSE if idle_period.is_stall else timeout):
+                ranked.append(((idle_period.is_stall, idle_period.seconds), connection))
+        self._idle = [each for _, each in sorted(ranked, key=lambda pair: pair[0])]
+        self._stalled = sorted(
+            (each for each in self._idle if each.buffers.size), key=lambda each: each.buffers.size
         )
 
 
 def _follow(connection: Connection, pause: float) -> IdlePeriod | None:
     connection.count_buffers()
-    is_stall, lull, moved = connection.is_waited_for, connection.lull, connection.moved
+    is_stall, idle_period, bytes_moved = (
+        connection.waits_for_client,
+        connection.idle_period,
+        connection.bytes_moved,
+    )
     if not (is_stall or connection.is_idle):
-        connection.lull = None
-    elif lull and lull.is_stall == is_stall and lull.lasts_at(moved):
-        lull.seconds += pause
+        connection.idle_period = None
+    elif idle_period and idle_period.is_stall == is_stall and idle_period.lasts_at(bytes_moved):
+        idle_period.seconds += pause
     else:
-        connection.lull = IdlePeriod(moved, is_stall)
-    return connection.lull
+        connection.idle_period = IdlePeriod(bytes_moved, is_stall)
+    return connection.idle_period
 
 
 def _drop_last(candidates: list[Connection], reason: ServingError) -> bool:
     while candidates:
         connection = candidates.pop()
-        lull = connection.lull
-        if lull and lull.seconds and lull.lasts_at(connection.moved):
+        idle_period = connection.idle_period
+        if idle_period and idle_period.seconds and idle_period.lasts_at(connection.bytes_moved):
             connection.drop(reason)
             return True
     return False

@@ -33,18 +33,18 @@ class GrpcWriter(Connection):
 
     def __init__(
         self,
-        site: ServerContext,
+        context: ServerContext,
         handlers: Mapping[str, Callable[[RpcCall], None]],
         stream_paths: Container[str],
     ) -> None:
-        super().__init__(site)
+        super().__init__(context)
         self.handlers, self.stream_paths = handlers, stream_paths
         self.calls: dict[int, GrpcCall] = {}
         """Those that are neither ended by us nor reset by the caller."""
-        self._piecemeal: dict[int, PiecemealCall] = {}
+        self._partial_calls: dict[int, PartialGrpcCall] = {}
         """Those of them that may hold part of a message."""
         self._is_write_due = False
-        limits = site.limits
+        limits = context.limits
         self._session = session_type()(
             stream_paths,
             Http2Settings(
@@ -62,7 +62,7 @@ class GrpcWriter(Connection):
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.site.write_soon(self._write)
+        self.context.write_soon(self._write)
 
     def send(self, stream: int, message: bytes | None, trailers: Trailers | None) -> None:
         if self.buffers.size and not self._is_write_due:
@@ -72,15 +72,15 @@ class GrpcWriter(Connection):
         self._session.send(stream, message, trailers)
         if trailers:
             del self.calls[stream]
-            if self._piecemeal:
-                self._piecemeal.pop(stream, None)
+            if self._partial_calls:
+                self._partial_calls.pop(stream, None)
         if not self._is_write_due:
             self._is_write_due = True
-            self.site.write_soon(self._write)
+            self.context.write_soon(self._write)
 
     def check_backlog(self, stream: int) -> None:
         # What has waited only for the end of the turn is not the client's fault.
-        if self._session.unsent(stream) > self.site.limits.max_body_size // 2:
+        if self._session.unsent(stream) > self.context.limits.max_body_size // 2:
             self._write()
         self.drop_if_far_behind(self._session.unsent(stream))
 
@@ -89,7 +89,7 @@ class GrpcWriter(Connection):
         if not self.closed and (data := self._session.output()):
             self.write(data)
             if len(data) >= LONG_RAW_BYTES and not self._is_backed_up:  # The session has paused.
-                self.site.write_soon(self._write)
+                self.context.write_soon(self._write)
         if self.buffers.size or self._session.unsent(CONNECTION):
             self.count_buffers()
 
@@ -126,9 +126,9 @@ class GrpcCall(Call):
         connection = self._connection
         if b"origin" in self.headers:  # Through a proxy for gRPC-Web. Our own page speaks HTTP.
             origin = {b"origin": self.headers[b"origin"]}
-            if refusal := connection.site.access.origins.refusal(b"POST", origin):
+            if refusal := connection.context.access.origins.refusal(b"POST", origin):
                 raise refusal
-        if connection.is_gated:
+        if connection.checks_entry:
             connection.check_entry(self.headers, self.path in OPEN_METHODS)
         if self.path not in connection.handlers and self.path not in connection.stream_paths:
             raise no_method(self.path)
@@ -139,22 +139,22 @@ class GrpcCall(Call):
 
     def start(self) -> None:
         connection = self._connection
-        if connection.is_gated or b"origin" in self.headers:
+        if connection.checks_entry or b"origin" in self.headers:
             self.check_entry()
         if (handler := connection.handlers.get(self.path)) is None:
             raise no_method(self.path)
-        if len(self.body) >= connection.site.smallest_tab:
-            self.open_tab(len(self.body))
+        if len(self.body) >= connection.context.min_reserved_size:
+            self.reserve(len(self.body))
         handler(self)
 
     def reply(self, message: bytes | None) -> None:
-        if self.tab:
-            self.close_tab()
+        if self.reservation:
+            self.record_end()
         is_named = ID_HEADER in self.headers
         self._connection.send(self.stream, message, _OK + self._id_trailer() if is_named else _OK)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.close_tab(redacted(error))
+        self.record_end(redacted(error))
         trailers = error_trailers(error, statuses) + self._id_trailer()
         self._connection.send(self.stream, None, trailers)
 
@@ -162,12 +162,12 @@ class GrpcCall(Call):
         return ((ID_HEADER, self.request_id.encode()),)
 
 
-class PiecemealCall(GrpcCall):
+class PartialGrpcCall(GrpcCall):
     """One whose bytes are still to come, and to be checked."""
 
     def __init__(self, connection: GrpcWriter, stream: int, path: str, headers: Headers) -> None:
         super().__init__(connection, stream, path, headers, b"")
-        self._limits = connection.site.limits
+        self._limits = connection.context.limits
         self._received = bytearray()
         self.has_arrived = False
 
@@ -176,7 +176,7 @@ class PiecemealCall(GrpcCall):
         return len(self._received)
 
     @property
-    def is_midway(self) -> bool:
+    def is_mid_request(self) -> bool:
         return not self.has_arrived
 
     def collect(self, data: bytes) -> None:
@@ -219,7 +219,7 @@ class PiecemealCall(GrpcCall):
         self.refuse(for_caller(error))
 
 
-class GrpcStream(PiecemealCall):
+class GrpcStream(PartialGrpcCall):
     """It ends once the caller has sent its last message, and each has been answered."""
 
     on_message: Callable[[Bytes], None]
@@ -237,7 +237,7 @@ class GrpcStream(PiecemealCall):
         return not (self._open_sizes or self._is_inflating)
 
     @property
-    def is_midway(self) -> bool:
+    def is_mid_request(self) -> bool:
         return bool(self._received)
 
     def send(self, message: bytes) -> None:
@@ -245,8 +245,8 @@ class GrpcStream(PiecemealCall):
         self._connection.check_backlog(self.stream)
 
     def answered(self) -> None:
-        if (size := self._open_sizes.popleft()) and self.tab:
-            self.tab.resize(max(self.tab.size - size, 0))
+        if (size := self._open_sizes.popleft()) and self.reservation:
+            self.reservation.resize(max(self.reservation.size - size, 0))
         if self._received or self.has_arrived or self._refusal:
             asyncio.get_running_loop().call_soon(self._go_on)
 
@@ -263,7 +263,7 @@ class GrpcStream(PiecemealCall):
 
     def abandon(self) -> None:
         super().abandon()
-        # The handler points back here, so the tab would stay open until the collector came.
+        # The handler points back here, so the reservation would stay until the collector came.
         self.on_message = lambda message: None
 
     def complete(self) -> None:
@@ -282,9 +282,9 @@ class GrpcStream(PiecemealCall):
         connection, end = self._connection, PREFIX.size + self._next_size()
         if len(self._received) < end or len(self._open_sizes) >= _MOST_OPEN_MESSAGES:
             return False
-        connection.lull, self._is_inflating = None, True
+        connection.idle_period, self._is_inflating = None, True
         try:
-            if connection.is_gated:
+            if connection.checks_entry:
                 self.check_entry()  # A stream may outlast its key.
             self._take_message(end, self._pass_on)
         except ServingError as error:
@@ -293,8 +293,8 @@ class GrpcStream(PiecemealCall):
         return True
 
     def _pass_on(self, message: Bytes) -> None:
-        if size := len(message) * (len(message) >= self._connection.site.smallest_tab):
-            self.open_tab(size)
+        if size := len(message) * (len(message) >= self._connection.context.min_reserved_size):
+            self.reserve(size)
         self._open_sizes.append(size)
         self._is_inflating = False
         self.on_message(message)

@@ -11,36 +11,36 @@ from npu_serving.transport.body_reader import BULK_BYTES, BodyReader
 from npu_serving.transport.connection import ServerContext, for_caller
 from npu_serving.transport.http_call import HttpCall, HttpWriter
 from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Head, plain_head
-from npu_serving.transport.http_parsing import Parsing
+from npu_serving.transport.http_parsing import IncrementalParser
 from npu_serving.transport.origins import preflight_lines
 from npu_serving.transport.routes import Routes, path_of
 from npu_serving.transport.statuses import counted
 
 
 class HttpConnection(HttpWriter):
-    def __init__(self, site: ServerContext, routes: Routes) -> None:
-        super().__init__(site)
+    def __init__(self, context: ServerContext, routes: Routes) -> None:
+        super().__init__(context)
         self._routes = routes
-        self._parsing = Parsing(self, self._check_head, self._take_parsed)
-        self._inflow: BodyReader | None = None
+        self._parser = IncrementalParser(self, self._check_head, self._take_parsed)
+        self._body_reader: BodyReader | None = None
 
     @property
-    def is_midway(self) -> bool:
-        return self._takes_more and (self._parsing.is_midway or self._inflow is not None)
+    def is_mid_request(self) -> bool:
+        return self._takes_more and (self._parser.is_mid_request or self._body_reader is not None)
 
     @property
     def arriving_bytes(self) -> int:
-        return self._inflow.room if self._inflow else self._parsing.held_bytes
+        return self._body_reader.room if self._body_reader else self._parser.held_bytes
 
     def data_received(self, data: bytes) -> None:
         """Plain requests are cut out whole. The parser follows all others."""
         self.traffic += len(data)
-        at = self._inflow.add(memoryview(data)) if self._inflow else 0
+        at = self._body_reader.add(memoryview(data)) if self._body_reader else 0
         while at < len(data) and self._takes_more:
             start = data.find(END_OF_HEAD, at, at + LONGEST_REMEMBERED) + len(END_OF_HEAD)
-            is_whole = start > at + len(END_OF_HEAD) and not self._parsing.is_midway
+            is_whole = start > at + len(END_OF_HEAD) and not self._parser.is_mid_request
             head = plain_head(data[at:start]) if is_whole else None
-            if head is None or head.body_size > self.site.limits.max_body_size:
+            if head is None or head.body_size > self.context.limits.max_body_size:
                 self._parse(data[at:])
                 return
             at = start + head.body_size
@@ -58,21 +58,21 @@ class HttpConnection(HttpWriter):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._inflow = None
-        self._parsing.forget()
+        self._body_reader = None
+        self._parser.forget()
 
     def _check_head(self, head: Head) -> None:
-        """Before a body is taken in, so that a stranger's costs no memory."""
+        """Before a body is taken in, so that one without a key costs no memory."""
         if head.is_from_browser and (refusal := self._why_not_from_page(head)):
             raise refusal
-        if self.is_gated:
+        if self.checks_entry:
             is_open = not head.body_size and (
                 is_open_page(head.method, path_of(head.url)) or _is_preflight(head)
             )
             self.check_entry(head.headers, is_open)
-        self.site.limits.check_body(head.body_size)
-        if head.body_size > self.site.limits.max_queued_bytes:
-            raise self.site.limits.no_room_for(head.body_size)
+        self.context.limits.check_body(head.body_size)
+        if head.body_size > self.context.limits.max_queued_bytes:
+            raise self.context.limits.no_room_for(head.body_size)
 
     def _take_parsed(self, head: Head, body: Bytes, head_size: int) -> None:
         if self._takes_more:
@@ -86,7 +86,7 @@ class HttpConnection(HttpWriter):
         if len(data) > LONG_BYTES:  # Each byte may be a chunk of its own.
             self.read_on_next_turn()
         try:
-            self._parsing.feed(data)
+            self._parser.feed(data)
         except Exception as error:
             self._refuse(for_caller(error))
 
@@ -97,53 +97,53 @@ class HttpConnection(HttpWriter):
             self._refuse(error, head)
             return
         whole, refuse = partial(self._begin_with, head), partial(self._refuse, head=head)
-        self._inflow = BodyReader(self, head.body_size, whole, refuse)
-        self._inflow.add(opening)
+        self._body_reader = BodyReader(self, head.body_size, whole, refuse)
+        self._body_reader.add(opening)
 
     def _begin_with(self, head: Head, body: memoryview) -> None:
-        self._inflow = None
+        self._body_reader = None
         self.count_buffers()
         self._begin(HttpCall(self, head, bytes(body) if len(body) < BULK_BYTES else body))
 
     def _begin(self, call: HttpCall, head_size: int = 0) -> None:
-        head, site = call.head, self.site
+        head, context = call.head, self.context
         if self._calls and (refusal := self._why_no_more()):
             self._refuse(refusal, head)
             return
         if head.is_from_browser and (refusal := self._why_not_from_page(head)):
             self._refuse(refusal, head)  # As it would be if its body had not come yet.
             return
-        self._takes_more, self.lull = head.keeps_alive, None
+        self._takes_more, self.idle_period = head.keeps_alive, None
         self._calls.append(call)
         try:
-            if self.is_gated or head.is_from_browser:
+            if self.checks_entry or head.is_from_browser:
                 self._check_head(head)
                 if _is_preflight(head):
                     call.respond(b"", extra=preflight_lines(head.headers))
                     return
             if len(self._calls) > 1 and has_jobs(self._calls[-2]):
                 # Requests reach their models in order, as those of a sequence must.
-                call.open_tab(len(call.body) + head_size)
+                call.reserve(len(call.body) + head_size)
                 offload(call, None, lambda _: self._resume(call, head_size), partial(_fail, call))
             elif b"content-encoding" in head.headers:
                 self._inflate(call, head_size)
             else:
-                if (size := len(call.body) + head_size) >= site.smallest_tab:
-                    call.open_tab(size)
+                if (size := len(call.body) + head_size) >= context.min_reserved_size:
+                    call.reserve(size)
                 self._routes.serve_http(call)
         except Exception as error:
             _fail(call, error)
 
     def _resume(self, call: HttpCall, head_size: int) -> None:
-        if call.tab:
-            call.tab.resize(0)
+        if call.reservation:
+            call.reservation.resize(0)
         self._inflate(call, head_size)
 
     def _inflate(self, call: HttpCall, head_size: int) -> None:
         def serve(body: Bytes) -> None:
             call.body = body
-            if (size := len(body) + head_size) >= self.site.smallest_tab:
-                call.open_tab(size)
+            if (size := len(body) + head_size) >= self.context.min_reserved_size:
+                call.reserve(size)
             self._routes.serve_http(call)
 
         encoding = call.head.headers.get(b"content-encoding") or b"identity"
@@ -155,17 +155,19 @@ class HttpConnection(HttpWriter):
         """Behind a proxy, our page's requests for its scripts may seem to be another origin's."""
         if is_page_file(head.method, head.url):
             return None
-        return self.site.access.origins.refusal(head.method, head.headers)
+        return self.context.access.origins.refusal(head.method, head.headers)
 
     def _why_no_more(self) -> ServingError | None:
         """Small requests in a pipeline may ask for large answers."""
-        limits = self.site.limits
+        limits = self.context.limits
         if len(self._calls) >= limits.max_calls_per_connection:
             self.send_finished()
             if len(self._calls) >= limits.max_calls_per_connection:
                 return limits.too_many_calls()
         return (
-            limits.no_room_for(0) if self.buffers.size and not self.site.budget.has_room() else None
+            limits.no_room_for(0)
+            if self.buffers.size and not self.context.budget.has_room()
+            else None
         )
 
     def _refuse(self, error: ServingError, head: Head | None = None) -> None:
@@ -173,11 +175,11 @@ class HttpConnection(HttpWriter):
         if not self._takes_more:
             return
         self._takes_more, self._lingers = False, True
-        head = replace(head or self._parsing.head, keeps_alive=False)
-        if self._inflow:
-            self._inflow.abandon()
-        self._inflow = None
-        self._parsing.forget()
+        head = replace(head or self._parser.head, keeps_alive=False)
+        if self._body_reader:
+            self._body_reader.abandon()
+        self._body_reader = None
+        self._parser.forget()
         self.count_buffers()
         self._calls.append(call := HttpCall(self, head, b""))
         call.fail(counted(error))

@@ -30,8 +30,8 @@ _EVENTS_HEAD = (
 class HttpWriter(Connection):
     """Writes the responses of an HTTP connection, in the order that their requests came."""
 
-    def __init__(self, site: ServerContext) -> None:
-        super().__init__(site)
+    def __init__(self, context: ServerContext) -> None:
+        super().__init__(context)
         self._calls: deque[HttpCall] = deque()
         self._takes_more = True
         self._lingers = False
@@ -42,24 +42,24 @@ class HttpWriter(Connection):
 
     @property
     def unsent_bytes(self) -> int:
-        return super().unsent_bytes + self._bytes_in_line
+        return super().unsent_bytes + self._queued_bytes
 
     @property
-    def _bytes_in_line(self) -> int:
+    def _queued_bytes(self) -> int:
         return sum(
             len(call.response or call.streamed or b"") + len(call.long_body) for call in self._calls
         )
 
     @property
-    def is_waited_for(self) -> bool:
+    def waits_for_client(self) -> bool:
         """An answer that only waits its turn is not the client's fault."""
         is_unread = self.transport.get_write_buffer_size() > 0
-        return self.closed or is_unread or (self.is_midway and self.is_idle)
+        return self.closed or is_unread or (self.is_mid_request and self.is_idle)
 
     def count_reply(self, size: int) -> None:
         """A pipeline's answers may all come in one turn, before the first is written."""
-        if self.site.budget.is_overrun:
-            self.drop_if_far_behind(self._bytes_in_line)
+        if self.context.budget.is_overrun:
+            self.drop_if_far_behind(self._queued_bytes)
         if not self.closed:
             self.buffers.resize(self.buffers.size + size)
 
@@ -73,17 +73,17 @@ class HttpWriter(Connection):
         if self.buffers.size:
             self.count_buffers()
         if not (calls or self._takes_more or self.closed):
-            self.close_once_heard() if self._lingers else self.close()
+            self.linger_and_close() if self._lingers else self.close()
 
     def ends_with(self, call: "HttpCall") -> bool:
         """Takes no more after this call, unless a later one has begun to come."""
-        if not self._calls or self._calls[-1] is not call or self.is_midway:
+        if not self._calls or self._calls[-1] is not call or self.is_mid_request:
             return False
         self._takes_more, self._lingers = False, True
         return True
 
-    def _leave_site(self) -> None:
-        super()._leave_site()
+    def _unregister(self) -> None:
+        super()._unregister()
         self._calls.clear()  # Now, since others may use their share of the budget in this turn.
 
 
@@ -120,8 +120,8 @@ class HttpCall(Call):
         """`extra` is whole header lines."""
         if status >= 400:
             extra += self._note_failure(status, body)
-        elif self.tab:
-            self.close_tab()
+        elif self.reservation:
+            self.record_end()
         if len(body) >= _SMALLEST_COMPRESSED_REPLY and self._wants_gzip():
             self._finish_packed(_head(status, content_type), extra, body, b"gzip")
         else:
@@ -129,8 +129,8 @@ class HttpCall(Call):
 
     def respond_as_accepted(self, body: bytes, content_type: bytes, extra: bytes) -> None:
         """Compressed whenever Accept-Encoding allows it."""
-        if self.tab:
-            self.close_tab()
+        if self.reservation:
+            self.record_end()
         accepted = self.head.headers.get(b"accept-encoding")
         if accepted and (encoding := preferred_encoding(accepted[:200])):
             self._finish_packed(_head(200, content_type), extra, body, encoding)
@@ -150,15 +150,15 @@ class HttpCall(Call):
             return
         event = b"data: %b\n\n" % line
         self.streamed += b"%x\r\n%b\r\n" % (len(event), event)
-        connection.site.write_soon(connection.send_finished)
+        connection.context.write_soon(connection.send_finished)
         connection.drop_if_far_behind(len(self.streamed))
 
     def end_events(self) -> None:
-        if self.tab:
-            self.close_tab()
+        if self.reservation:
+            self.record_end()
         unsent = self._events_head() if self.streamed is None else self.take_streamed()
         self.response = unsent + b"0\r\n\r\n"
-        self._connection.site.write_soon(self._connection.send_finished)
+        self._connection.context.write_soon(self._connection.send_finished)
 
     def take_streamed(self) -> bytes:
         data, self.streamed = bytes(self.streamed or b""), bytearray()
@@ -175,7 +175,7 @@ class HttpCall(Call):
             share.resize(0)
             finish(packed)
 
-        (share := Reservation(self._connection.site.budget)).resize(len(body))
+        (share := Reservation(self._connection.context.budget)).resize(len(body))
         offload(self, pack, finish_uncounted, lambda error: self._finish(opening, extra, body))
 
     def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:
@@ -189,15 +189,15 @@ class HttpCall(Call):
         self.response = b"%b%d\r\n%b%b\r\n%b" % (
             (opening, size, extra, self._own_lines(), b"" if self.head.method == b"HEAD" else body)
         )
-        connection.site.write_soon(connection.send_finished)
+        connection.context.write_soon(connection.send_finished)
 
     def _own_lines(self) -> bytes:
         """The header lines that depend on the request and not on its answer."""
         headers, connection = self.headers, self._connection
         lines = self._id_line() if ID_HEADER in headers else b""
         if self.head.is_from_browser:
-            lines += connection.site.access.origins.reply_lines(headers)
-        if not self.head.keeps_alive or (connection.is_last_round and connection.ends_with(self)):
+            lines += connection.context.access.origins.reply_lines(headers)
+        if not self.head.keeps_alive or (connection.is_draining and connection.ends_with(self)):
             return lines + b"Connection: close\r\n"
         if b"connection" in headers:
             return lines + b"Connection: keep-alive\r\n"  # HTTP/1.0 clients need to be told.
@@ -206,11 +206,11 @@ class HttpCall(Call):
     def _note_failure(self, status: int, body: bytes) -> bytes:
         """Gives the header lines that go with it."""
         if not (reason := reason_in(body)):  # A probe's "not ready" is an answer.
-            self.close_tab()
+            self.record_end()
             return b""
         if not logs_bodies():
             reason = redacted(self._error) if self._error else HTTPStatus(status).phrase
-        self.close_tab(f"{status} {reason}")
+        self.record_end(f"{status} {reason}")
         lines = b"" if ID_HEADER in self.headers else self._id_line()
         return lines + b"WWW-Authenticate: Bearer\r\n" * (status == 401)
 

@@ -29,7 +29,7 @@ class Head:
 
 @lru_cache(maxsize=1024)
 def plain_head(text: bytes) -> Head | None:
-    """None unless it is sound, and just Content-Length bytes of body follow it."""
+    """None unless it is valid, and just Content-Length bytes of body follow it."""
     reader = _HeadParser()
     try:
         reader.parser.feed_data(text)

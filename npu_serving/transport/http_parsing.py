@@ -14,7 +14,7 @@ from npu_serving.transport.http_head import Head
 _HEADER_OVERHEAD = 32  # As HTTP/2 counts, so that a flood of empty headers has a size too.
 
 
-class Parsing:
+class IncrementalParser:
     """Follows a connection byte by byte, and hands it each whole request."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Parsing:
         on_request: Callable[[Head, Bytes, int], None],
     ) -> None:
         self._check_head, self._on_request = check_head, on_request
-        self._connection, self._limits = connection, connection.site.limits
+        self._connection, self._limits = connection, connection.context.limits
         self._start_anew()
 
     @property
@@ -58,12 +58,12 @@ class Parsing:
         self._url, self._body = b"", bytearray()
         self._headers: dict[bytes, bytes] = {}
         self._head_size = self._unparsed_size = 0
-        self.is_midway = False
+        self.is_mid_request = False
 
     # httptools calls the `on_` methods.
 
     def on_message_begin(self) -> None:
-        self.is_midway = True
+        self.is_mid_request = True
 
     def on_url(self, url: bytes) -> None:
         self._count_head(len(url))

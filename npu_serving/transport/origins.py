@@ -59,8 +59,8 @@ def preflight_lines(headers: _Headers) -> bytes:
 
 
 def _is_same_origin(headers: _Headers) -> bool:
-    if site := headers.get(b"sec-fetch-site"):
-        return site in (b"same-origin", b"none")
+    if context := headers.get(b"sec-fetch-site"):
+        return context in (b"same-origin", b"none")
     # Browsers send that header only to HTTPS and to localhost. A proxy may have changed Host.
     host = headers.get(b"x-forwarded-host") or headers.get(b"host", b"")
     own = host.partition(b",")[0].strip().lower()

@@ -47,12 +47,12 @@ def digest(secret: bytes) -> bytes:
 
 
 class FromFiles(Generic[_Value]):
-    """A value that follows its files. While they are unsound, the last good one stays."""
+    """A value that follows its files. While they are invalid, the last good one stays."""
 
     def __init__(self, read: Callable[[], _Value], paths: Iterable[Path | None]) -> None:
         self._read = read
         self._paths = [path for path in paths if path]
-        self._stamps = self._unsound_stamps = self._stamps_now()
+        self._stamps = self._invalid_stamps = self._stamps_now()
         self.value = read()
         if self._paths:
             threading.Thread(
@@ -65,9 +65,9 @@ class FromFiles(Generic[_Value]):
         try:
             self.value = self._read()
         except ServingError as error:
-            if stamps != self._unsound_stamps:
+            if stamps != self._invalid_stamps:
                 log.warning("%s; what was read before stays in force", error)
-            self._unsound_stamps = stamps
+            self._invalid_stamps = stamps
         else:
             self._stamps = stamps
             log.info("read %s again", ", ".join(map(str, self._paths)))

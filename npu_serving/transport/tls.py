@@ -29,7 +29,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._socket, self._inner, self._on_failure = socket, inner, on_failure
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
-        self._has_said_goodbye = False
+        self._has_sent_close = False
         self._unsent: deque[memoryview] = deque()
         """A large reply, and what follows it, is encrypted only as the socket takes it."""
         self._unsent_size = 0
@@ -38,7 +38,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         socket.set_protocol(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._has_said_goodbye:
+        if self._has_sent_close:
             return
         pieces: list[bytes] = []
         try:
@@ -70,7 +70,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._send_more() if self._unsent else self._inner.resume_writing()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        if self._has_said_goodbye or self._once_sent or self.is_closing():
+        if self._has_sent_close or self._once_sent or self.is_closing():
             return
         if not self._unsent and len(data) <= LONG_RAW_BYTES:
             self._send(data)
@@ -109,7 +109,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._socket.resume_reading()
 
     def _decrypt(self, data: memoryview, pieces: list[bytes]) -> bool:
-        """Whether the client has said goodbye. The first reads shake hands."""
+        """Whether the client has sent its close_notify. The first reads shake hands."""
         self._incoming.write(data)
         with suppress(ssl.SSLWantReadError):
             while piece := self._tls.read(_PIECE_BYTES):
@@ -136,7 +136,7 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
     def _end_with(self, end: Callable[[], None]) -> None:
         self._once_sent = end if self._unsent else None
         if not self._unsent:
-            self._say_goodbye()
+            self._send_close()
             end()
 
     def _encrypt(self, data: memoryview) -> bytes:
@@ -147,17 +147,17 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         if (data := self._outgoing.read()) and not self.is_closing():
             self._socket.write(data)
 
-    def _say_goodbye(self) -> None:
-        if not self._has_said_goodbye:
-            self._has_said_goodbye = True
-            with suppress(ssl.SSLError):  # The client's goodbye is not waited for.
+    def _send_close(self) -> None:
+        if not self._has_sent_close:
+            self._has_sent_close = True
+            with suppress(ssl.SSLError):  # The client's close_notify is not waited for.
                 self._tls.unwrap()
             self._flush()
 
     def _fail(self, error: ssl.SSLError) -> None:
         why = getattr(error, "verify_message", None) or error.reason or "a damaged record"
         self._on_failure(f"TLS failed: {why.lower().replace('_', ' ')}")
-        self._has_said_goodbye = True
+        self._has_sent_close = True
         self._flush()  # The alert that tells the client.
         self._socket.close()
 

@@ -48,8 +48,8 @@ class Line(asyncio.Transport):
             rpc={"/a.S/echo": self._rpc, "/a.S/fail": _refuse},
             streams={"/a.S/stream": self._stream},
         )
-        self.site, self._routes = ServerContext(rules), routes
-        self._protocol = Sniffer(self.site, routes)
+        self.context, self._routes = ServerContext(rules), routes
+        self._protocol = Sniffer(self.context, routes)
 
     async def hear(self, pieces):
         self._protocol.connection_made(self)
@@ -59,11 +59,11 @@ class Line(asyncio.Transport):
                 await _turns(1 if self._is_reading else 4)
                 assert self._is_reading or self.hung_up, "it never reads again"
         await _turns(4)
-        assert self.hung_up or all(map(_has_answered, self.site.connections)), "a call hangs"
+        assert self.hung_up or all(map(_has_answered, self.context.connections)), "a call hangs"
         self._protocol.eof_received()
         self._protocol.connection_lost(None)
         await _turns(1)
-        assert not self.site.connections and not self.site.budget.held
+        assert not self.context.connections and not self.context.budget.held
         self._routes.streams.clear()  # The collector cannot follow a cycle through C.
 
     def _deliver(self, data):

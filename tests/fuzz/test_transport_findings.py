@@ -40,4 +40,4 @@ def test_a_stream_whose_client_has_left_holds_no_budget():
 
     whole, _ = conversations(opening)
 
-    assert whole.site.budget.held == 0
+    assert whole.context.budget.held == 0

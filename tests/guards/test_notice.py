@@ -76,11 +76,11 @@ def test_an_id_that_could_break_a_header_or_a_line_is_replaced(given):
 
 def test_a_flood_of_failures_is_cut_short_in_the_log(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: now)
-    journal, now = AccessLog("failed"), 1
+    access_log, now = AccessLog("failed"), 1
 
-    assert sum(journal.takes_a_failure() for _ in range(1000)) == 50
+    assert sum(access_log.takes_a_failure() for _ in range(1000)) == 50
     now = 2
-    assert journal.takes_a_failure()
+    assert access_log.takes_a_failure()
     assert not AccessLog("none").takes_a_failure()
 
 

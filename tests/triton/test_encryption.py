@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from npu_serving.core.errors import ServingError
-from npu_serving.encryption.archive import seal, unseal
+from npu_serving.encryption.archive import decrypt_archive, encrypt_archive
 from tests.support import paddle_models
 from tests.support.emulator import Emulator
 from tests.support.server import failed_start, serving, wait_until
@@ -56,23 +56,23 @@ def files_in(folder):
 
 
 @pytest.fixture
-def sealed(tmp_path):
+def encrypted(tmp_path):
     (plain := tmp_path / "plain" / "inner").mkdir(parents=True)
     (plain / "权重").write_bytes(np.random.default_rng(0).bytes((2 << 20) + 5))
-    seal(plain.parent, [plain / "权重"], tmp_path / "sealed", KEY)
+    encrypt_archive(plain.parent, [plain / "权重"], tmp_path / "sealed", KEY)
     return tmp_path / "sealed"
 
 
-def test_a_sealed_folder_opens_as_it_was(sealed, tmp_path):
-    unseal(sealed, tmp_path / "opened", KEY)
+def test_an_encrypted_folder_opens_as_it_was(encrypted, tmp_path):
+    decrypt_archive(encrypted, tmp_path / "opened", KEY)
 
     assert (tmp_path / "opened/inner/权重").read_bytes() == (
         tmp_path / "plain/inner/权重"
     ).read_bytes()
 
 
-def test_a_file_sealed_in_format_1_still_opens(tmp_path):
-    unseal(Path(__file__).with_name("format-1.sealed"), tmp_path, KEY)
+def test_a_file_encrypted_in_format_1_still_opens(tmp_path):
+    decrypt_archive(Path(__file__).with_name("format-1.sealed"), tmp_path, KEY)
 
     assert (tmp_path / "note.txt").read_text() == "sealed in format 1\n"
 
@@ -96,11 +96,11 @@ PIECE = (1 << 20) + 16
     ],
     ids=["salt", "last byte", "last piece gone", "added to", "pieces swapped"],
 )
-def test_any_change_to_a_sealed_file_is_found(sealed, tmp_path, damage):
-    sealed.write_bytes(damage(sealed.read_bytes()))
+def test_any_change_to_an_encrypted_file_is_found(encrypted, tmp_path, damage):
+    encrypted.write_bytes(damage(encrypted.read_bytes()))
 
     with pytest.raises(ServingError, match="cut off or altered"):
-        unseal(sealed, tmp_path / "opened", KEY)
+        decrypt_archive(encrypted, tmp_path / "opened", KEY)
 
 
 def test_plain_weights_never_rest_on_disk_and_the_cache_still_saves_a_compile(

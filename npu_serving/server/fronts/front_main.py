@@ -54,14 +54,14 @@ class _FrontEnd(RelayChannel, Routes):
         Routes.__init__(self)
         self._outlet = outlet
         outlet.settimeout(_FOR_EVER)
-        self.porch: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
+        self.acceptor: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
         self.has_closed = asyncio.Event()
         self._calls: dict[int, Any] = {}
         self._numbers = count()
         self._sweep_is_due = False
 
     def _take(self, notes: list[Note]) -> None:
-        if not self.porch.done():
+        if not self.acceptor.done():
             self._set_up(*notes.pop(0))
         calls = self._calls
         for number, method, arguments, is_last in notes:
@@ -92,7 +92,7 @@ class _FrontEnd(RelayChannel, Routes):
     ) -> None:
         self.rpc = {path: partial(self._serve_rpc, path) for path in methods}
         self.streams = {path: partial(self._open_stream, path) for path in streams}
-        self.porch.set_result(Acceptor(ServerContext(rules), self, tls))
+        self.acceptor.set_result(Acceptor(ServerContext(rules), self, tls))
         self._report_refusals()
 
     def _report_refusals(self) -> None:
@@ -121,8 +121,8 @@ class _FrontEnd(RelayChannel, Routes):
 
     def _sweep(self) -> None:
         for number in [number for number, call in self._calls.items() if call.gone]:
-            if tab := self._calls.pop(number).tab:
-                tab.resize(0)
+            if reservation := self._calls.pop(number).reservation:
+                reservation.resize(0)
             self.relay(("gone", number))
         self._sweep_is_due = bool(self._calls)
         if self._calls:
@@ -137,29 +137,31 @@ async def _serve(link: socket.socket, sockets: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(log_loop_error)
     _, front = await loop.create_unix_connection(partial(_FrontEnd, link.dup()), sock=link)
-    porch = await front.porch
+    acceptor = await front.acceptor
 
     def adopt() -> None:
         word, descriptors, _, _ = socket.recv_fds(sockets, 1, 1)
         if not word:
             loop.remove_reader(sockets)
         for descriptor in descriptors:
-            porch.adopt(socket.socket(fileno=descriptor), word == SECURE)
+            acceptor.adopt(socket.socket(fileno=descriptor), word == SECURE)
         if word == WIND_DOWN:
-            porch.site.wind_down()
+            acceptor.context.wind_down()
 
     loop.add_reader(sockets, adopt)
     gc.freeze()
     keep_heap_small()
     await front.has_closed.wait()
-    await _hang_up(porch.site)
+    await _hang_up(acceptor.context)
 
 
-async def _hang_up(site: ServerContext) -> None:
+async def _hang_up(context: ServerContext) -> None:
     """A large gRPC reply leaves only as its client opens the window."""
     give_up = time.monotonic() + SLOW_READER_SECONDS
-    while site.connections and time.monotonic() < give_up:
-        for connection in [each for each in site.connections if each.is_idle and not each.closed]:
+    while context.connections and time.monotonic() < give_up:
+        for connection in [
+            each for each in context.connections if each.is_idle and not each.closed
+        ]:
             connection.close()
         await asyncio.sleep(0.01)
 

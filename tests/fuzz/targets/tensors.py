@@ -10,7 +10,7 @@ WORDS = [
     *("'<f4'", "'|O'", "'<U0'", "'|V3'", "'<M8[s]'", "[('a','<i2',(2,))]", "('<i2',(2,))", "True"),
 ]
 COVERS = [
-    "core/*census.py",
+    "core/*scan.py",
     "core/json_text.py",
     "core/checks.py",
     "fast_path/request_template.py",
