@@ -13,7 +13,7 @@ _MOST_SECONDS = 3600
 _RETURN_SECONDS = 600
 """For a worker to restart, and the input to come again. Each batch is searched meanwhile."""
 _MOST_CULPRITS = 16
-_GLIMPSED_VALUES = 32
+_SAMPLED_VALUES = 32
 _MOST_ROWS_SEARCHED = 128
 
 
@@ -21,7 +21,7 @@ _MOST_ROWS_SEARCHED = 128
 class _Culprit:
     rows: int | None
     """None if its tensors have no first axis in common."""
-    glimpse: object
+    sample: object
     """A few of its values, which rule out most inputs for less than a checksum."""
     worker: int
     fault: ServingError
@@ -57,7 +57,7 @@ class Quarantine:
         earlier = self.culprits.pop(digest, None)
         strikes = earlier.strikes + (earlier.worker != worker) if earlier else 1
         self.culprits[digest] = _Culprit(
-            _rows(inputs), _glimpse(inputs), worker, fault, strikes, self._now()
+            _rows(inputs), _sample(inputs), worker, fault, strikes, self._now()
         )
         if len(self.culprits) > _MOST_CULPRITS:
             del self.culprits[next(iter(self.culprits))]
@@ -80,13 +80,10 @@ class Quarantine:
 
     def _found_in(self, parts: Sequence[Tensors], options: str) -> Iterator[bytes]:
         self._forget_old()
-        glimpses = [each.glimpse for each in self.culprits.values()]
+        samples = [each.sample for each in self.culprits.values()]
         for rows in {each.rows for each in self.culprits.values()}:
             for piece in (piece for part in parts for piece in _pieces(part, rows)):
-                if (
-                    _glimpse(piece) in glimpses
-                    and (key := _digest(piece, options)) in self.culprits
-                ):
+                if _sample(piece) in samples and (key := _digest(piece, options)) in self.culprits:
                     yield key
 
     def _forget_old(self) -> None:
@@ -109,9 +106,9 @@ def _rows(inputs: Tensors) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _glimpse(inputs: Tensors) -> object:
+def _sample(inputs: Tensors) -> object:
     return {
-        name: (array.shape, _as_bytes(array.flat[:: array.size // _GLIMPSED_VALUES + 1])[:256])
+        name: (array.shape, _as_bytes(array.flat[:: array.size // _SAMPLED_VALUES + 1])[:256])
         for name, array in inputs.items()
     }
 

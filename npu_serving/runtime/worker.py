@@ -41,10 +41,10 @@ class Worker(WorkerProcess):
             channels.append(ArenaChannel(self._end))
             self._arenas.callback(channels[-1].close_arenas)
         await self._spawn(_MAIN, channels, self._build.environment, [self._device])
-        order = self._build.open, self._device, RUN_LIMITS.memory, BOUNDS.max_body_size
+        command = self._build.open, self._device, RUN_LIMITS.memory, BOUNDS.max_body_size
         timer = self._watch(_LOAD_SECONDS, "loading")
         try:
-            loaded: list[Loaded] = [await self._ask(channel, order) for channel in channels]
+            loaded: list[Loaded] = [await self._ask(channel, command) for channel in channels]
         except ServingError as error:
             if error.cause is Cause.CRASH:
                 raise ServingError(Cause.CRASH, f"{error} while it loaded the model") from None
@@ -74,13 +74,13 @@ class Worker(WorkerProcess):
         watchdog = self._watchdogs[channel]
         watchdog.start()
         rows = [len(next(iter(part.values()))) for part in parts] if len(parts) > 1 else []
-        order = contents, rows, wanted, channel.outputs.first_free
+        command = contents, rows, wanted, channel.outputs.first_free
         deliver = partial(_deliver, channel, watchdog, done)
         pickled = {name: each for name, each in contents.items() if isinstance(each, np.ndarray)}
         if copies or (pickled and is_slow_to_encode(pickled, "V")):
-            channel.ask_in_background(order, deliver, copies)
+            channel.ask_in_background(command, deliver, copies)
         else:
-            channel.ask(order, deliver)
+            channel.ask(command, deliver)
 
     def _fail_open_runs(self, reason: ServingError) -> None:
         super()._fail_open_runs(reason)

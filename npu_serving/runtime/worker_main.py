@@ -38,9 +38,9 @@ _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(Failed|Fail|Unable|can't) (to )
 def _host_instance(channel: BlockingChannel, inputs: Arena, outputs: Arena) -> None:
     with suppress(ConnectionError):
         # The parent asks one thread at a time, so no two imports or loads overlap.
-        order = channel.receive_bytes()
+        command = channel.receive_bytes()
         try:
-            open_instance, device, RUN_LIMITS.memory, BOUNDS.max_body_size = pickle.loads(order)
+            open_instance, device, RUN_LIMITS.memory, BOUNDS.max_body_size = pickle.loads(command)
             instance: Instance = open_instance(device)
         except Exception as error:
             channel.send(as_serving_error(error, Cause.UNSUPPORTED))
@@ -56,25 +56,25 @@ def _serve(
 ) -> None:
     trimmer = Trimmer(instance)
     channel.send(Loaded.of(instance))
-    for number, order in enumerate(_orders(channel, trimmer)):
+    for number, command in enumerate(_commands(channel, trimmer)):
         if is_bounded and number == 0:  # Only now has every instance loaded.
             keep_freed_memory()
             bound_heap(RUN_LIMITS.memory)
         started = time.monotonic()
         try:
-            answer = _run(instance, pickle.loads(order), inputs, outputs)
+            answer = _run(instance, pickle.loads(command), inputs, outputs)
         except Exception as error:
             answer = _failure(error, is_bounded).with_traceback(None)
         may_have_grown = isinstance(answer, ServingError) or time.monotonic() - started > 0.002
         if may_have_grown and is_bounded:
             bound_heap(RUN_LIMITS.memory)  # Before the answer lets another instance's run begin.
         channel.send(answer)
-        del answer, order
+        del answer, command
         if may_have_grown:
             trimmer.trim_past(RUN_LIMITS.memory // 4)
 
 
-def _orders(channel: BlockingChannel, trimmer: Trimmer) -> Iterator[bytes]:
+def _commands(channel: BlockingChannel, trimmer: Trimmer) -> Iterator[bytes]:
     poll = select.poll()
     poll.register(channel.socket.fileno(), select.POLLIN)
     while True:
@@ -86,8 +86,8 @@ def _orders(channel: BlockingChannel, trimmer: Trimmer) -> Iterator[bytes]:
         trimmer.note_run()
 
 
-def _run(instance: Instance, order: Any, inputs: Arena, outputs: Arena) -> object:
-    contents, rows, wanted, first_free = order
+def _run(instance: Instance, command: Any, inputs: Arena, outputs: Arena) -> object:
+    contents, rows, wanted, first_free = command
     tensors = inputs.read(contents)
     if rows and (run_each := getattr(instance, "run_each", None)):
         each = run_each(tensors, rows)

@@ -1,6 +1,6 @@
 """The process that one instance of a `TritonPythonModel` lives in.
 
-Arguments: the parent's pid, and a socket's descriptor. Each order is a method of `_Host`.
+Arguments: the parent's pid, and a socket's descriptor. Each command is a method of `_Host`.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from npu_serving.backends.python.configs import (
     using_decoupled_model_transaction_policy,
 )
 from npu_serving.backends.python.errors import as_text
-from npu_serving.backends.python.link import LINK
+from npu_serving.backends.python.link import SERVER
 from npu_serving.backends.python.requests import IncomingRequest
 from npu_serving.backends.python.responses import as_outcome
 from npu_serving.backends.python.services import Logger
@@ -47,7 +47,7 @@ class _Host:
         self._is_decoupled = False
 
     def read(self, file: Path, version_folder: Path, folder: Path) -> None:
-        LINK.model_folder = str(version_folder)
+        SERVER.model_folder = str(version_folder)
         sys.path += [str(file.parent), str(folder)]
         spec = importlib.util.spec_from_file_location(
             file.stem, file, submodule_search_locations=[str(file.parent)]
@@ -75,7 +75,7 @@ class _Host:
             model.initialize(arguments)
         self._model = model
         if hasattr(model, "is_ready"):
-            LINK.send("ready", is_ready := self._is_ready())
+            SERVER.send("ready", is_ready := self._is_ready())
             threading.Thread(target=self._watch_readiness, args=(is_ready,), daemon=True).start()
 
     def execute(
@@ -133,7 +133,7 @@ class _Host:
             time.sleep(_READY_POLL_SECONDS)
             if self._is_ready() != was_ready:
                 was_ready = not was_ready
-                LINK.send("ready", was_ready)
+                SERVER.send("ready", was_ready)
 
 
 async def _beside(work: Coroutine[Any, Any, Any], fail: Callable[[Exception], None]) -> None:
@@ -149,7 +149,7 @@ def _fail(requests: list[IncomingRequest], is_shared: bool, error: Exception) ->
     for request in requests:
         if request._sender:
             request._sender._is_closed = True
-        LINK.send("reply", request._key, failure, True)
+        SERVER.send("reply", request._key, failure, True)
 
 
 def _failure(error: Exception, message: object) -> ServingError:
@@ -167,14 +167,14 @@ def main(parent: str, descriptor: str) -> None:
     sys.dont_write_bytecode = True  # It would look like a change to the repository.
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
     del sys.argv[1:]
-    LINK.open(int(descriptor))
+    SERVER.open(int(descriptor))
     host = _Host()
-    for order, *arguments in iter(LINK.orders.get, None):
+    for command, *arguments in iter(SERVER.commands.get, None):
         try:
-            LINK.send("done", getattr(host, order)(*arguments))
+            SERVER.send("done", getattr(host, command)(*arguments))
         except Exception as error:
             Logger.log_error("".join(traceback.format_exception(error)).rstrip())
-            LINK.send("done", _failure(error, error))
+            SERVER.send("done", _failure(error, error))
 
 
 if __name__ == "__main__":

@@ -15,26 +15,26 @@ from npu_serving.core.framing import BlockingChannel
 _GONE = ServingError(Cause.UNAVAILABLE, "the model is being unloaded")
 
 
-class Link:
+class ServerProxy:
     def __init__(self) -> None:
-        self.orders: SimpleQueue[Any] = SimpleQueue()
+        self.commands: SimpleQueue[Any] = SimpleQueue()
         """Ends with None."""
         self.model_folder = ""
-        self._connection: BlockingChannel | None = None
+        self._channel: BlockingChannel | None = None
         self._sending = threading.Lock()
         self._numbers = itertools.count()
         self._asking: dict[int, SimpleQueue[tuple[Any, bool]]] = {}
         self._is_open = False
 
     def open(self, descriptor: int) -> None:
-        self._connection, self._is_open = BlockingChannel(descriptor), True
-        threading.Thread(target=self._read, args=(self._connection,), daemon=True).start()
+        self._channel, self._is_open = BlockingChannel(descriptor), True
+        threading.Thread(target=self._read, args=(self._channel,), daemon=True).start()
 
     def send(self, *message: object) -> None:
         """Any thread may."""
         with self._sending, suppress(OSError):
-            if self._connection:
-                self._connection.send(message)
+            if self._channel:
+                self._channel.send(message)
 
     def tell(self, verb: str, *arguments: object) -> None:
         self.send("ask", None, verb, arguments)
@@ -53,12 +53,12 @@ class Link:
             answers.put((_GONE, True))
         return number, answers
 
-    def _read(self, connection: BlockingChannel) -> None:
+    def _read(self, channel: BlockingChannel) -> None:
         with suppress(OSError):
             while True:
-                message = connection.receive()
+                message = channel.receive()
                 if message[0] != "answer":
-                    self.orders.put(message)
+                    self.commands.put(message)
                     continue
                 _, number, value, is_last = message
                 (self._asking.pop(number) if is_last else self._asking[number]).put(
@@ -67,7 +67,7 @@ class Link:
         self._is_open = False
         for answers in list(self._asking.values()):
             answers.put((_GONE, True))
-        self.orders.put(None)
+        self.commands.put(None)
 
 
-LINK = Link()
+SERVER = ServerProxy()

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from npu_serving.backends.python.errors import TritonModelException, as_text
-from npu_serving.backends.python.link import LINK
+from npu_serving.backends.python.link import SERVER
 from npu_serving.backends.python.responses import (
     InferenceResponse,
     InferenceResponseSender,
@@ -89,7 +89,7 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         call = (*self._model, as_arrays(self._inputs), self._options, bool(decoupled))
-        number, answers = LINK.ask_for_many("infer", *call)
+        number, answers = SERVER.ask_for_many("infer", *call)
         return ResponseIterator(number, answers) if decoupled else as_response(answers.get()[0])
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
@@ -118,7 +118,7 @@ class IncomingRequest(InferenceRequest):
         return self._sender
 
     def is_cancelled(self) -> bool:
-        return bool(LINK.ask("is_cancelled", self._key))
+        return bool(SERVER.ask("is_cancelled", self._key))
 
     def set_release_flags(self, flags: int) -> None:
         if flags != TRITONSERVER_REQUEST_RELEASE_ALL:

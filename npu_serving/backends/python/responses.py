@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from npu_serving.backends.python.errors import TritonModelException, for_model, for_server
-from npu_serving.backends.python.link import LINK
+from npu_serving.backends.python.link import SERVER
 from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
 from npu_serving.core.bounds import check_output_size, size_of_tensors
 from npu_serving.core.errors import Cause, ServingError
@@ -82,17 +82,17 @@ class InferenceResponseSender:
             raise TritonModelException("send needs a response, or the final flag")
         outcome = {} if response is None else as_outcome(response)
         self._is_closed = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        LINK.send("reply", self._key, outcome, self._is_closed or not self._is_decoupled)
+        SERVER.send("reply", self._key, outcome, self._is_closed or not self._is_decoupled)
 
     def is_cancelled(self) -> bool:
-        return bool(LINK.ask("is_cancelled", self._key))
+        return bool(SERVER.ask("is_cancelled", self._key))
 
     def __del__(self) -> None:
         if not self._is_closed:
             message = "the model dropped the request without sending its final response"
             reply = ("reply", self._key, ServingError(Cause.INTERNAL, message), True)
             # This thread may be in the middle of sending something else.
-            _thread.start_new_thread(LINK.send, reply)
+            _thread.start_new_thread(SERVER.send, reply)
 
 
 class ResponseIterator:
@@ -112,4 +112,4 @@ class ResponseIterator:
         return as_response(outcome)
 
     def cancel(self) -> None:
-        LINK.tell("cancel", self._number)
+        SERVER.tell("cancel", self._number)

@@ -6,18 +6,18 @@ from enum import IntEnum
 from typing import Any
 
 from npu_serving.backends.python.errors import TritonModelException, as_text
-from npu_serving.backends.python.link import LINK
+from npu_serving.backends.python.link import SERVER
 from npu_serving.core.errors import ServingError
 
 
 def _ask(verb: str, *arguments: object) -> Any:
-    if isinstance(answer := LINK.ask(verb, *arguments), ServingError):
+    if isinstance(answer := SERVER.ask(verb, *arguments), ServingError):
         raise TritonModelException(answer.message)
     return answer
 
 
 def get_model_dir() -> str:
-    return LINK.model_folder
+    return SERVER.model_folder
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
@@ -44,7 +44,7 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
-        LINK.tell("log", int(level), as_text(message))
+        SERVER.tell("log", int(level), as_text(message))
 
     @staticmethod
     def log_verbose(message: str) -> None:
@@ -86,7 +86,7 @@ class Metric:
     def _change(self, how: str, value: float, is_allowed: bool) -> None:
         if not is_allowed:
             raise TritonModelException(f"a {self._kind} does not take {how}({value})")
-        LINK.tell("change_metric", *self._key, how, float(value))
+        SERVER.tell("change_metric", *self._key, how, float(value))
 
 
 class MetricFamily:

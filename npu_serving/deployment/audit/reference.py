@@ -61,7 +61,7 @@ async def opened(
                 lambda: Route("cpu", backend).load_backend().build(spec, CPU)
             )
             worker = Worker(
-                replace(build, open=partial(_politely, build.open)), CPU, 1, _RUN_SECONDS
+                replace(build, open=partial(_at_low_priority, build.open)), CPU, 1, _RUN_SECONDS
             )
             await worker.load()
         yield ReferenceModel(worker)
@@ -71,7 +71,7 @@ async def opened(
             await worker.stop()
 
 
-def _politely(open_instance: Callable[[Device], Instance], device: Device) -> Instance:
+def _at_low_priority(open_instance: Callable[[Device], Instance], device: Device) -> Instance:
     os.nice(_NICENESS)
     return open_instance(device)
 

@@ -53,15 +53,15 @@ class BuiltDecoder:
         try:
             _all(shard.submit(shard.open, name, options) for shard in self._shards)
             for stage in self._stages if layout.ranks > 1 else ():
-                self._link(stage, cards)
+                self._connect(stage, cards)
             self._feeds = Feeds(
                 folder, layout, adapters, self._shards[0].place.block, devices[0].kind == "npu"
             )
-            legs = [shard for stage in read_manifest(folder) for shard in stage]
+            segments = [shard for stage in read_manifest(folder) for shard in stage]
             blocks = self._feeds.blocks
             _all(
                 s.submit(s.load, folder, own, layout, blocks)
-                for s, own in zip(self._shards, legs, strict=True)
+                for s, own in zip(self._shards, segments, strict=True)
             )
         except BaseException:
             self.close()
@@ -95,7 +95,7 @@ class BuiltDecoder:
         wait([shard.submit(shard.close) for shard in self._shards], _CLOSE_SECONDS)
         self._claims.close()
 
-    def _link(self, stage: list[Shard], cards: Sequence[Card]) -> None:
+    def _connect(self, stage: list[Shard], cards: Sequence[Card]) -> None:
         if stage[0].device.kind == "npu":
             try:
                 self._claims.push(join_with_hccl(stage, cards))

@@ -36,7 +36,7 @@ def open_place(name: str, options: EngineOptions, device: Device) -> ResidentDev
 
 
 class _Loaded(NamedTuple):
-    leg: BuiltSegment
+    segment: BuiltSegment
     graph: ResidentGraph
     own: dict[str, DeviceTensor]
     cache: KvCache | None
@@ -64,33 +64,37 @@ class Shard:
         """Sums a tensor over the devices that share its layers."""
         self.on_failure: Callable[[], None] = lambda: None
         self.submit = (_InPlace() if is_alone else ThreadPoolExecutor(1, f"engine-{device}")).submit
-        self._legs: list[_Loaded] = []
+        self._segments: list[_Loaded] = []
 
     def open(self, name: str, options: EngineOptions) -> None:
         self.place = open_place(name, options, self.device)
 
     def load(
-        self, folder: Path, legs: Sequence[BuiltSegment], layout: DecoderLayout, blocks: int
+        self, folder: Path, segments: Sequence[BuiltSegment], layout: DecoderLayout, blocks: int
     ) -> None:
         place, graphs = self.place, dict[str, ResidentGraph]()
         dtype = np.dtype(np.float16 if layout.is_half else np.float32)
-        for leg in legs:
-            if leg.graph not in graphs:
-                graphs[leg.graph] = place.load(folder / leg.graph, leg.outputs)
+        for segment in segments:
+            if segment.graph not in graphs:
+                graphs[segment.graph] = place.load(folder / segment.graph, segment.outputs)
             own = {
-                name: place.keep(_stored(folder / leg.data, *rest)) for name, *rest in leg.stored
+                name: place.keep(_stored(folder / segment.data, *rest))
+                for name, *rest in segment.stored
             }
             cache = (
-                place.new_cache(blocks, leg.lanes, layout.shape.head_size, dtype)
-                if leg.lanes
+                place.new_cache(blocks, segment.lanes, layout.shape.head_size, dtype)
+                if segment.lanes
                 else None
             )
-            self._legs.append(
+            self._segments.append(
                 _Loaded(
-                    leg, graphs[leg.graph], own | ({"cache": cache.tensor} if cache else {}), cache
+                    segment,
+                    graphs[segment.graph],
+                    own | ({"cache": cache.tensor} if cache else {}),
+                    cache,
                 )
             )
-        self._needs = {name for each in self._legs for name in each.leg.inputs}
+        self._needs = {name for each in self._segments for name in each.segment.inputs}
 
     def run(self, inputs: Tensors, spans: Sequence[TokenSpan], before: "Future[Any] | None") -> Any:
         """The last stage gives its share of the logits, and another what the next one takes."""
@@ -108,9 +112,9 @@ class Shard:
             self.place.close()
 
     def _run(self, held: dict[str, DeviceTensor], spans: Sequence[TokenSpan]) -> Any:
-        for leg, graph, own, cache in self._legs:
+        for segment, graph, own, cache in self._segments:
             results = graph.run(
-                {name: own[name] if name in own else held[name] for name in leg.inputs}
+                {name: own[name] if name in own else held[name] for name in segment.inputs}
             )
             if cache:
                 cache.write(results["fresh"], spans)

@@ -51,21 +51,21 @@ class ForkServer:
                     os.dup2(relay, descriptor)
             _exit_after(lambda: _Parent(BlockingChannel(far, reads_ahead=False), work).run())
         far.close()
-        self._line = Channel()
+        self._channel = Channel()
 
     async def open(self, on_end: Ended) -> None:
-        self._line.on_message = lambda ended: on_end(*ended)
-        self._line.on_close = lambda: on_end(None, "lost the process that forks it")
-        self._line.socket = self._socket.dup()
-        await self._line.connect()
+        self._channel.on_message = lambda ended: on_end(*ended)
+        self._channel.on_close = lambda: on_end(None, "lost the process that forks it")
+        self._channel.socket = self._socket.dup()
+        await self._channel.connect()
 
     def start(self, host: int, token: int) -> None:
-        if self._line.gone:
+        if self._channel.gone:
             raise OSError("the process that forks workers was killed; restart the server")
-        self._line.send_soon((token, host))
+        self._channel.send_soon((token, host))
 
     def kill(self, token: int) -> None:
-        self._line.send_soon((token, None))
+        self._channel.send_soon((token, None))
 
     def close(self) -> None:
         """Returns once every worker has been killed."""

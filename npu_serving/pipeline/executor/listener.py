@@ -19,31 +19,31 @@ def new_address() -> str:
 
 
 class _WorkerConnection(Channel):
-    def __init__(self, door: "WorkerListener") -> None:
+    def __init__(self, listener: "WorkerListener") -> None:
         super().__init__(self._greet)
-        self._door = door
+        self._listener = listener
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._door.lines.add(self)
+        self._listener.channels.add(self)
         if self.peer.user != os.geteuid():
             self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._door.lines.discard(self)
+        self._listener.channels.discard(self)
         super().connection_lost(exc)
 
     def _greet(self, greeting: Any) -> None:
         purpose, *details = greeting
-        self._door.greeters[purpose](self, *details)
+        self._listener.greeters[purpose](self, *details)
 
 
 class WorkerListener:
     def __init__(self, address: str) -> None:
         self.address = address
         self.greeters: dict[str, Callable[..., None]] = {}
-        """By the first word of a line's first message. Each takes the line, and the other words."""
-        self.lines: set[Channel] = set()
+        """By the first word of a channel's first message. Each gets the channel, and the rest."""
+        self.channels: set[Channel] = set()
         self._acceptor: asyncio.AbstractServer | None = None
 
     async def open(self) -> None:
@@ -56,5 +56,5 @@ class WorkerListener:
     def close(self) -> None:
         if self._acceptor:
             self._acceptor.close()
-        for line in list(self.lines):
-            line.abort()
+        for channel in list(self.channels):
+            channel.abort()

@@ -16,14 +16,14 @@ from npu_serving.pipeline.worker.failures import failure_of
 from npu_serving.pipeline.worker.job import CURRENT_JOB, TOO_LATE, OpJob
 
 
-def work(lanes: HostPlan, address: str, token: int) -> None:
+def work(threads: HostPlan, address: str, token: int) -> None:
     model_calls.use_server(address)
     # Every copy is made before any `init_op` has changed the original.
-    set_ups = [node.copy_for(seat) for node, seat in lanes]
+    set_ups = [node.copy_for(replica) for node, replica in threads]
     one_at_a_time = threading.Lock()
     first, *others = [
         partial(_OpLoop(address, token, index, node.name).serve, set_ups[index], one_at_a_time)
-        for index, (node, _) in enumerate(lanes)
+        for index, (node, _) in enumerate(threads)
     ]
     for serve in others:
         # NumPy's print options live in the context, which a new thread would not inherit.
@@ -33,7 +33,7 @@ def work(lanes: HostPlan, address: str, token: int) -> None:
 
 class _OpLoop:
     def __init__(self, address: str, token: int, index: int, name: str) -> None:
-        self._line = BlockingChannel.connect(address, ("lane", token, index))
+        self._channel = BlockingChannel.connect(address, ("lane", token, index))
         self._address = address
         self._token, self._index = token, index
         self._name = name
@@ -44,18 +44,18 @@ class _OpLoop:
                 with one_at_a_time:
                     handler = set_up()
             except BaseException as error:
-                self._line.send(failure_of(error, self._name, "init_op"))
-                self._line.receive()
+                self._channel.send(failure_of(error, self._name, "init_op"))
+                self._channel.receive()
             else:
-                self._line.send(None)
+                self._channel.send(None)
                 self._do_jobs(handler)
 
     def _do_jobs(self, handler: Handler) -> None:
-        line, show_life = self._line, partial(self._line.send, None)
+        channel, show_life = self._channel, partial(self._channel.send, None)
         while True:
-            data_id, log_id, request_id, values, begin_by = line.receive()
+            data_id, log_id, request_id, values, begin_by = channel.receive()
             if time.monotonic() > begin_by:
-                line.send(TOO_LATE)
+                channel.send(TOO_LATE)
                 continue
             job = OpJob(data_id, log_id, request_id, values, show_life, self._replace_worker)
             CURRENT_JOB.set(job)
@@ -77,7 +77,7 @@ class _OpLoop:
             check_output_size(len(frame))
         except ServingError as error:
             frame = framed((error, job.log_id, job.marks, job.own_runs))
-        self._line.socket.sendall(frame)
+        self._channel.socket.sendall(frame)
 
     def _replace_worker(self, reason: str, values: object) -> None:
         complaint = "replace", self._token, self._index, reason, values

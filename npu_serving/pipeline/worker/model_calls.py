@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 _server_address: str | None = None
 _private: dict[int, "PrivateDesk"] = {}
-_idle_lines: dict[tuple[int, str], list[BlockingChannel]] = defaultdict(list)
-"""By process too: a forked child must not speak on its parent's lines."""
+_idle_channels: dict[tuple[int, str], list[BlockingChannel]] = defaultdict(list)
+"""By process too: a forked child must not speak on its parent's channels."""
 
 
 def use_server(address: str | None) -> None:
@@ -47,21 +47,21 @@ def stop_private_server() -> None:
 
 
 def ask(where: str, question: object, give_up_at: float | None = None) -> Any:
-    idle = _idle_lines[os.getpid(), where]
+    idle = _idle_channels[os.getpid(), where]
     try:
-        line = idle.pop()
+        channel = idle.pop()
     except IndexError:
-        line = BlockingChannel.connect(where, ("models",))
+        channel = BlockingChannel.connect(where, ("models",))
     try:
-        line.socket.settimeout(give_up_at and max(give_up_at - time.monotonic(), 1e-3))
-        line.send(question)
-        answer = line.receive()
+        channel.socket.settimeout(give_up_at and max(give_up_at - time.monotonic(), 1e-3))
+        channel.send(question)
+        answer = channel.receive()
     except BaseException as error:
-        line.close()  # Which also tells the server to drop the request.
+        channel.close()  # Which also tells the server to drop the request.
         if isinstance(error, TimeoutError):
             raise ServingError(Cause.DEADLINE, "the model did not answer in time") from None
         raise
-    idle.append(line)
+    idle.append(channel)
     if isinstance(answer, ServingError):
         raise answer
     return answer
