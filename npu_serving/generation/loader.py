@@ -21,7 +21,7 @@ from npu_serving.devices.discovery import Survey, survey
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch, home_of, read_object
 from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.graph.layout import DecoderLayout
-from npu_serving.generation.linking import hccl_bytes, hccl_environment, why_no_hccl
+from npu_serving.generation.hccl_rules import hccl_bytes, hccl_environment, why_no_hccl
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.worker.decoder import BuiltDecoder
 from npu_serving.generation.worker.exported import ExportedDecoder, read_export

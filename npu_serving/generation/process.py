@@ -15,9 +15,9 @@ from npu_serving.generation.loader import DecoderLoader, LoadPlan
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.worker.jobs import Event, GenerationJob
 from npu_serving.runtime.channel import Channel
-from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.runtime.supervisor import stopped_on_error
+from npu_serving.runtime.worker_process import WorkerProcess
 
 log = logging.getLogger(__name__)
 

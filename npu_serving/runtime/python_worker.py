@@ -12,7 +12,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tenants import common_tenant, is_shared
 from npu_serving.runtime.channel import Channel
-from npu_serving.runtime.child import CLEAN_EXIT_SECONDS, WorkerProcess
+from npu_serving.runtime.worker_process import CLEAN_EXIT_SECONDS, WorkerProcess
 
 _ABANDONED_SECONDS = 300
 """With no `--run_timeout`, how long `execute` may go on after all of its callers have gone."""

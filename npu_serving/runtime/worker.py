@@ -16,10 +16,10 @@ from npu_serving.core.shortages import cannot
 from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents, Copy
 from npu_serving.runtime.channel import ArenaChannel
-from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.runtime.runner import Done, Loaded
 from npu_serving.runtime.watchdog import RunWatchdog
+from npu_serving.runtime.worker_process import WorkerProcess
 
 _MAIN = "npu_serving.runtime.worker_main"
 _LOAD_SECONDS = 900

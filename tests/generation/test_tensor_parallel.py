@@ -6,7 +6,7 @@ import pytest
 
 from npu_serving.core.device import Device
 from npu_serving.devices.card import Card
-from npu_serving.generation.linking import why_no_hccl
+from npu_serving.generation.hccl_rules import why_no_hccl
 from tests.generation.cards import complete, cut, on
 from tests.support.emulator import Emulator
 from tests.support.language import client_of, tiny

@@ -23,9 +23,9 @@ from npu_serving.backends.python.configs import (
     using_decoupled_model_transaction_policy,
 )
 from npu_serving.backends.python.errors import as_text
-from npu_serving.backends.python.link import SERVER
 from npu_serving.backends.python.requests import IncomingRequest
 from npu_serving.backends.python.responses import as_outcome
+from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.backends.python.services import Logger
 from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.children import die_with_parent

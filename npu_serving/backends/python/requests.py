@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from npu_serving.backends.python.errors import TritonModelException, as_text
-from npu_serving.backends.python.link import SERVER
 from npu_serving.backends.python.responses import (
     InferenceResponse,
     InferenceResponseSender,
@@ -16,6 +15,7 @@ from npu_serving.backends.python.responses import (
     as_response,
     plain_parameters,
 )
+from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
 from npu_serving.core.request import RequestOptions
 from npu_serving.core.tensors import Tensors

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from npu_serving.backends.python.errors import TritonModelException, for_model, for_server
-from npu_serving.backends.python.link import SERVER
+from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
 from npu_serving.core.bounds import check_output_size, size_of_tensors
 from npu_serving.core.errors import Cause, ServingError

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from npu_serving.backends.python.errors import TritonModelException, as_text
-from npu_serving.backends.python.link import SERVER
+from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.core.errors import ServingError
 
 

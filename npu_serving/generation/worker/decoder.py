@@ -17,7 +17,7 @@ from npu_serving.core.tensors import Array
 from npu_serving.devices.card import Card
 from npu_serving.generation.graph.layout import PREFILL_CHUNK, DecoderLayout
 from npu_serving.generation.graph.manifest import read_manifest
-from npu_serving.generation.linking import claim_hccl, why_no_hccl
+from npu_serving.generation.hccl_rules import claim_hccl, why_no_hccl
 from npu_serving.generation.worker.feeds import Feeds
 from npu_serving.generation.worker.jobs import StepRow
 from npu_serving.generation.worker.shard import HostSums, Shard

@@ -6,8 +6,8 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 
-from npu_serving.runtime.child import WorkerProcess
 from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
+from npu_serving.runtime.worker_process import WorkerProcess
 from npu_serving.server.fronts.relayed import PLAIN, SECURE, WIND_DOWN, MainEnd
 from npu_serving.transport.certificates import TlsFiles
 from npu_serving.transport.connection import TransportConfig

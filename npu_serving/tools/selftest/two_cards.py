@@ -20,7 +20,7 @@ from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import Array
 from npu_serving.devices.card import Card
 from npu_serving.devices.probe import folders
-from npu_serving.generation.linking import claim_hccl, hccl_environment, why_no_hccl
+from npu_serving.generation.hccl_rules import claim_hccl, hccl_environment, why_no_hccl
 from npu_serving.generation.worker.decoder import join_with_hccl
 from npu_serving.generation.worker.shard import Shard
 from npu_serving.tools.selftest.checks import error_of, problem_with
