@@ -19,10 +19,9 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.audit.auditor import AuditFindings, Auditor
 from npu_serving.deployment.audit.blaming import Step
 from npu_serving.deployment.audit.reference import in_fp32_on_cpu, own_framework
-from npu_serving.deployment.deployer import Deployer, without
+from npu_serving.deployment.deployer import Deployer, with_own_files, without
 from npu_serving.deployment.deployment import Deployment
 from npu_serving.deployment.fallback import DeviceFallback, Refuse
-from npu_serving.deployment.files import with_own_files
 from npu_serving.deployment.guard import AccuracyCheck, Inaccurate
 from npu_serving.deployment.layouts import Misfit, Oversized
 from npu_serving.deployment.plan import ModelPlan

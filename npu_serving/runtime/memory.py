@@ -1,9 +1,13 @@
 """The bound on a run's memory, and how much memory a process holds."""
 
+import ctypes
 import mmap
+import resource
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from npu_serving.backends.interface import Instance
 from npu_serving.devices.cpu import usable_memory
 
 
@@ -37,3 +41,62 @@ def _pages(pid: int | str) -> list[int]:
         return [*map(int, Path(f"/proc/{pid}/statm").read_bytes().split())]
     except OSError:
         return [0] * 7
+
+
+_KEPT_BYTES = 64 << 20
+_LEAST_SECONDS, _MOST_SECONDS = 2.0, 60.0
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+_libc = ctypes.CDLL(None)
+_USERS_LIMITS = resource.getrlimit(resource.RLIMIT_DATA)
+
+
+def keep_freed_memory() -> None:
+    """What a run frees stays for the next, which saves its page faults. `Trimmer` gives it back."""
+    # Under a `ulimit`, the holes that this leaves in the heap would use up the address space.
+    if _USERS_LIMITS[0] == resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def bound_heap(more: int) -> None:
+    """An allocation that takes the process past `more` further bytes will fail at once.
+
+    Call it again after a large run, since the holes that it leaves in the heap would count. It is
+    not for a card or a GPU, whose drivers may map much memory that they never use.
+    """
+    soft, hard = _USERS_LIMITS
+    wanted = data_bytes() + more
+    is_free = soft == resource.RLIM_INFINITY
+    resource.setrlimit(resource.RLIMIT_DATA, (wanted if is_free else min(wanted, soft), hard))
+
+
+class Trimmer:
+    """Gives back what an instance's runs have left, and less often if each run takes it again."""
+
+    def __init__(self, instance: Instance) -> None:
+        # An engine has `release_memory` if it keeps buffers between runs.
+        self._release = getattr(instance, "release_memory", lambda: None)
+        self._seconds = _LEAST_SECONDS
+        self._least = 0
+        self.trim_past(0)
+        self.due: float | None = None
+
+    def note_run(self) -> None:
+        if self.due is None:
+            self.due = time.monotonic() + self._seconds
+
+    def check(self) -> None:
+        self.due = None
+        was_large = self.trim_past(_KEPT_BYTES)
+        self._seconds = min(2 * self._seconds, _MOST_SECONDS) if was_large else _LEAST_SECONDS
+
+    def trim_past(self, kept: int) -> bool:
+        """False, with nothing done, if the process has grown by no more than `kept` bytes."""
+        if (held := resident_bytes()) <= self._least + kept:
+            self._least = min(held, self._least)
+            return False
+        self._release()
+        _libc.malloc_trim(0)
+        self._least = resident_bytes()
+        return True

@@ -27,9 +27,8 @@ from npu_serving.core.framing import BlockingChannel
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.tensors import Array
 from npu_serving.runtime.arena import Arena
-from npu_serving.runtime.memory import RUN_LIMITS
+from npu_serving.runtime.memory import RUN_LIMITS, Trimmer, bound_heap, keep_freed_memory
 from npu_serving.runtime.runner import Loaded, as_serving_error
-from npu_serving.runtime.worker_memory import Trimmer, bound_heap, keep_freed_memory
 
 _SMALL_BYTES = 1 << 20
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(Failed|Fail|Unable|can't) (to )?alloc")

@@ -4,9 +4,14 @@ A value between ops is (the name that the next op sees, pickled dict). A Query a
 as plain tuples, which pickle several times as fast.
 """
 
+import ctypes
 import pickle
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,10 +23,45 @@ from npu_serving.pipeline.op import Op
 from npu_serving.pipeline.plan import MESSAGE
 from npu_serving.pipeline.worker.failures import error_number, failure_of, product_error
 from npu_serving.pipeline.worker.job import OpJob
-from npu_serving.pipeline.worker.time_limit import OutOfTime, call_within
 from npu_serving.protocols.pipeline.codec import PipelineReply, Query
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode as Code
 from npu_serving.protocols.pipeline.codes import PipelineError
+
+_SECONDS_TO_UNWIND = 5
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that users' handlers let it pass."""
+
+
+def call_within(seconds: float, work: Callable[[], Any], if_stuck: Callable[[], None]) -> Any:
+    """Raises OutOfTime, both here and inside `work`, which meets it at its next line of Python."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        with suppress(OutOfTime):
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                if not result.done():
+                    result.set_exception(error)
+
+    thread = threading.Thread(target=copy_context().run, args=[run], daemon=True)
+    thread.start()
+    if wait([result], seconds).done:
+        return result.result()
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(OutOfTime)
+    )
+    threading.Thread(target=_watch, args=[thread, if_stuck], daemon=True).start()
+    raise OutOfTime
+
+
+def _watch(thread: threading.Thread, if_stuck: Callable[[], None]) -> None:
+    thread.join(_SECONDS_TO_UNWIND)
+    if thread.is_alive():
+        if_stuck()
+
 
 UNPACKER = "@request"
 PACKER = "@response"
