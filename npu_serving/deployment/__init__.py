@@ -1,1 +1,1 @@
-"""Which models are live, and on which engines and devices."""
+"""Deploys one model on its devices, with fallback and checks of its accuracy."""

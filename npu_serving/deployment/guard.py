@@ -1,4 +1,4 @@
-"""Checking a compiled model's answers against its source's, once for each thing compiled."""
+"""Checks a compiled model's answers against its source's, once for each compilation."""
 
 import json
 import logging
@@ -43,7 +43,7 @@ class Inaccurate(ServingError):
 
 @dataclass(frozen=True)
 class AccuracyCheck:
-    """As `/status` shows it."""
+    """Records the result of one check, as `/status` shows it."""
 
     precision: str
     verdict: str
@@ -62,6 +62,8 @@ def stricter(plan: ModelPlan) -> ModelPlan | None:
 
 
 class Guard:
+    """Runs sample inputs on a device at load, and compares the results with the CPU's."""
+
     def __init__(
         self, plan: ModelPlan, build: Build, chip: str, checks: list[AccuracyCheck]
     ) -> None:

@@ -1,4 +1,4 @@
-"""A served model. It sends each request to the best device that can take it now."""
+"""Sends each request for a tensor model to the best device that can take it now."""
 
 import asyncio
 import logging
@@ -38,6 +38,8 @@ _DRAIN_POLL_SECONDS = 0.01
 
 
 class DeployedModel:
+    """Holds a tensor model's main deployment and its standbys, and routes requests among them."""
+
     def __init__(self, plan: ModelPlan, stats: ModelStats | None = None) -> None:
         self.name = plan.spec.name
         self.plan = plan

@@ -1,4 +1,4 @@
-"""Finding out, at load, an input that works, and whether a model with no graph may be padded."""
+"""Finds an input that works, at load, and tests whether a model with no graph may be padded."""
 
 import numpy as np
 

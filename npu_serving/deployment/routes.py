@@ -1,4 +1,4 @@
-"""The ways that a model might run, best first: NPU, then GPU, then CPU."""
+"""Lists the ways that a model might run, best first: NPU, then GPU, then CPU."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -23,6 +23,8 @@ _ENGINES_ON = {
 
 @dataclass(frozen=True)
 class Route:
+    """Names one way to run a model: a kind of device and a backend."""
+
     kind: str
     backend: str
 

@@ -1,4 +1,4 @@
-"""Which devices a model goes on, and how many instances each gets."""
+"""Chooses the devices for a model, and the number of instances on each."""
 
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import bad_setup

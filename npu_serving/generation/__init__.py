@@ -1,4 +1,4 @@
-"""Language models on a card, a GPU or the CPU."""
+"""Runs language models on a card, a GPU or the CPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""A language model in your own program."""
+"""Runs a language model in your own program, with no server."""
 
 import asyncio
 import math
@@ -97,7 +97,7 @@ def _unload(model: LanguageModel) -> None:
 
 
 class Generator:
-    """Threads may share it, and their requests are then batched together."""
+    """Generates text. Threads may share it, and their requests are then batched together."""
 
     def __init__(self, plan: LanguagePlan) -> None:
         self._model = LanguageModel(plan)

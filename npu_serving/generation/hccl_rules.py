@@ -1,4 +1,4 @@
-"""These are the rules for which cards can sum with HCCL, and the settings that it runs with.
+"""Decides which cards can sum with HCCL, and the settings that it runs with.
 
 The rules are from github.com/hicann/hccl: `hccl_intro.md` and `constraints.md` in its user guide.
 """

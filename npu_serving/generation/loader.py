@@ -1,4 +1,4 @@
-"""Readying a language model for one kind of device. Each call blocks, and holds no device."""
+"""Builds a language model for one kind of device. Each call blocks, and holds no device."""
 
 import logging
 import os
@@ -37,6 +37,8 @@ _CONTEXT_KEYS = ("max_position_embeddings", "seq_length", "n_positions")
 
 @dataclass(frozen=True)
 class LoadPlan:
+    """Tells a worker how to open a built decoder, and on which devices."""
+
     open: Callable[[], Decoder]
     """Pickled, and called in the worker."""
     devices: list[Device]
@@ -54,6 +56,8 @@ class LoadPlan:
 
 
 class DecoderLoader:
+    """Reads a language model's files, chooses its devices, and builds its graphs for them."""
+
     def __init__(self, plan: LanguagePlan, keeps_files: bool = False) -> None:
         """Raises ServingError for any mistake that the files or the flags can show.
 

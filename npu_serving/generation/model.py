@@ -1,4 +1,4 @@
-"""A language model as the server holds it: prompts in, and pieces of text out as they come."""
+"""Serves a language model: it sends prompts to the worker, and streams the text back."""
 
 import asyncio
 import itertools
@@ -44,6 +44,8 @@ _MOST_WORKERS_LOST = 3
 
 @dataclass(frozen=True)
 class PreparedPrompt:
+    """Holds a checked and tokenized request that is ready to start."""
+
     job: GenerationJob
     stops: tuple[str, ...]
     continues_text: bool
@@ -67,6 +69,8 @@ class _Open:
 
 
 class LanguageModel:
+    """Tracks a language model's open requests, through restarts and moves between devices."""
+
     tokenizer: Tokenizer
     limits: TokenLimits
     fallback: DeviceFallback[ModelProcess]

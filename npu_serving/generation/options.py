@@ -1,4 +1,4 @@
-"""What the user asks of a language model as it loads."""
+"""Defines the options with which a language model is loaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from npu_serving.runtime.runner import MakeRoom
 
 @dataclass(frozen=True)
 class LanguageOptions:
-    """Each is named as its flag is."""
+    """Holds the options that only language models have. Each field is a flag."""
 
     tokenizer_name_or_path: str | None = None
     tensor_model_parallel_size: int = 1
@@ -27,6 +27,8 @@ class LanguageOptions:
 
 @dataclass(frozen=True)
 class LanguagePlan:
+    """Holds all that is needed to load one language model."""
+
     name: str
     path: Path
     language: LanguageOptions = field(default_factory=LanguageOptions)

@@ -1,4 +1,4 @@
-"""A request's parameters: checked, and laid over the model's own defaults."""
+"""Checks a request's generation parameters, and fills in the model's own defaults."""
 
 import math
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ FROM_THE_MODEL = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repeti
 
 
 class BadParameter(ServingError):
-    """A refusal that names the parameter at fault."""
+    """Refuses a request, and names the parameter at fault."""
 
     parameter: str | None = None
     code: str | None = None
@@ -44,6 +44,8 @@ def refusal(parameter: str, message: str, code: str | None = None) -> BadParamet
 
 @dataclass(frozen=True)
 class TokenLimits:
+    """Holds what a model's requests are checked against, and its defaults."""
+
     context: int
     vocabulary: int
     end_tokens: frozenset[int]
@@ -72,6 +74,8 @@ class TokenLimits:
 
 @dataclass(frozen=True)
 class Parameters:
+    """Holds one request's checked parameters."""
+
     sampling: Sampling
     most_tokens: int
     stops: tuple[str, ...]

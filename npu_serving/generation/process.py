@@ -26,6 +26,8 @@ _AFTER_A_FAULT_SECONDS = 3
 
 
 class ModelProcess(WorkerProcess):
+    """Sends jobs to one language model worker, and receives its tokens."""
+
     def __init__(
         self, landing: LoadPlan, run_timeout: float, on_events: Callable[[list[Event]], None]
     ) -> None:

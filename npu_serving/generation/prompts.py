@@ -1,4 +1,4 @@
-"""From what a caller sent to a prompt's tokens. It may be slow, so it runs beside the loop."""
+"""Turns a text or a chat into a prompt's tokens. It may be slow, so it runs in a thread."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 @dataclass(frozen=True)
 class Chat:
+    """Holds a prompt that is a list of messages, for the chat template."""
+
     messages: Any
     switches: Mapping[str, bool] = field(default_factory=dict)
     """For the template, such as Qwen3's `enable_thinking`."""

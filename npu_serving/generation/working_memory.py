@@ -1,4 +1,4 @@
-"""This is the estimate of the working memory that a compiled decoder takes on a card.
+"""Estimates the working memory that a compiled decoder takes on a card.
 
 AscendCL reads it from each `.om`. The server never loads AscendCL, so a child process asks.
 """

@@ -1,1 +1,1 @@
-"""Running instances in threads or supervised processes, and moving tensors to them."""
+"""Runs model instances in threads or supervised processes, and moves tensors to them."""

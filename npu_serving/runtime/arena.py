@@ -1,4 +1,4 @@
-"""Shared memory for tensors on their way to or from a worker.
+"""Passes tensors to and from a worker through shared memory.
 
 It is a memfd, since a container's /dev/shm holds only 64 MiB, and it vanishes with its last user.
 """
@@ -36,6 +36,8 @@ Contents: TypeAlias = dict[str, _Placed | Array]
 
 
 class Arena:
+    """Writes and reads tensors in one growing region of shared memory."""
+
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = create_memfd("npu_serving") if descriptor is None else descriptor
         self._memory: mmap.mmap | bytes = b""

@@ -19,7 +19,7 @@ _TRIM_SECONDS = 3
 
 
 class Channel(asyncio.Protocol):
-    """The event loop's end of a socket to another of our processes. Either side may send."""
+    """Sends to and receives from another of our processes, without blocking the event loop."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Channel(asyncio.Protocol):
 
 
 class ArenaChannel(Channel):
-    """A channel with shared memory beside it, for a run's inputs and outputs."""
+    """Adds shared memory to a channel, for a run's inputs and outputs."""
 
     def __init__(self, on_close: Callable[[], None]) -> None:
         super().__init__(on_close=on_close)

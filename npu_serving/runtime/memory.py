@@ -1,4 +1,4 @@
-"""The bound on a run's memory, and how much memory a process holds."""
+"""Measures a process's memory, limits what a run takes, and gives freed memory back."""
 
 import ctypes
 import mmap
@@ -13,6 +13,8 @@ from npu_serving.devices.cpu import usable_memory
 
 @dataclass
 class RunLimits:
+    """Holds the limit on one run's memory."""
+
     memory: int = field(default_factory=lambda: usable_memory() // 2)
     """The bytes by which a run may grow its worker."""
 

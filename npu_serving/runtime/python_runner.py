@@ -1,4 +1,4 @@
-"""One instance of a Python model, which is started again if its process ends."""
+"""Runs one instance of a Python model, and starts it again if its process ends."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The server's end of one process that hosts a `TritonPythonModel`."""
+"""Talks to the process that hosts one `TritonPythonModel`."""
 
 import asyncio
 import itertools
@@ -32,6 +32,8 @@ class _Question:
 
 
 class PythonWorker(WorkerProcess):
+    """Sends commands to one Python model's process, and handles its replies and calls."""
+
     def __init__(self, name: str, services: Services, run_timeout: float | None) -> None:
         super().__init__(f"the Python process of {name}")
         self.says_it_is_ready = True

@@ -1,4 +1,4 @@
-"""Inputs that end their worker, so that a caller who sends one again and again costs no more."""
+"""Remembers inputs that end workers, so that a caller who repeats one does no more harm."""
 
 import hashlib
 import time
@@ -40,7 +40,7 @@ class _Culprit:
 
 
 class Quarantine:
-    """An input is barred once it has ended two workers, with no good run of it between.
+    """Refuses an input once it has ended two workers, with no good run of it between.
 
     `options` is whatever else of a request the engine can see.
     """

@@ -1,4 +1,4 @@
-"""What a scheduler sees of a model's instances on one device."""
+"""Defines the interface of a model's instances on one device."""
 
 import asyncio
 import logging
@@ -31,6 +31,8 @@ ERRORS_BY_DEVICE: Counter[str] = Counter()
 
 
 class RunnerState(Enum):
+    """Tells whether a runner or a supervised worker is in service."""
+
     UP = "up"
     STARTING = "starting"
     """Loading, or on its first restart after a fault: worth waiting for."""
@@ -40,7 +42,7 @@ class RunnerState(Enum):
 
 @dataclass(frozen=True)
 class Loaded:
-    """What only a loaded instance can tell."""
+    """Holds what only a loaded instance can tell about a model."""
 
     signature: Signature
     coverage: Coverage | None

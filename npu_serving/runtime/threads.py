@@ -1,4 +1,4 @@
-"""Instances in threads of the server, for models that cannot crash, hang or grow large."""
+"""Runs models that cannot crash, hang or grow large in threads of the server."""
 
 import asyncio
 import math

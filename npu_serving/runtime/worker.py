@@ -1,4 +1,4 @@
-"""A worker process that runs a backend's instances on one device."""
+"""Runs a backend's instances on one device, in a worker process."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -26,6 +26,8 @@ _LOAD_SECONDS = 900
 
 
 class Worker(WorkerProcess):
+    """Talks to one engine worker, which has a channel for each instance."""
+
     def __init__(self, build: Build, device: Device, instances: int, run_timeout: float) -> None:
         super().__init__(f"the worker on {device}")
         self._build = build

@@ -1,4 +1,4 @@
-"""The inside of a worker process: a thread an instance, each answering on its own channel.
+"""Runs inside an engine worker, with a thread and a channel for each instance.
 
 Arguments: the parent's pid, then `socket,inputs,outputs` descriptors for each instance.
 Messages are pickled; they come from our own parent, never from the network.

@@ -1,4 +1,4 @@
-"""A worker process, from its start to its end. It is never restarted; it is replaced."""
+"""Spawns a worker process, and cleans up when it ends."""
 
 import asyncio
 import os
@@ -29,6 +29,8 @@ _groups = ProcessGroups()
 
 
 class WorkerProcess:
+    """Owns one child process and its channels. It is never restarted; it is replaced."""
+
     def __init__(self, subject: str) -> None:
         self._subject = subject
         self._loop = asyncio.get_running_loop()

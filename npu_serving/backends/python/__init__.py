@@ -1,1 +1,1 @@
-"""Triton's Python backend, as a worker process sees it. `runtime.python_seat` is the other end."""
+"""Implements Triton's Python backend in a worker. `runtime.python_worker` is the server's end."""

@@ -1,4 +1,4 @@
-"""A model's config, as its own code reads it and completes it."""
+"""Lets a Python model's code read and complete its config."""
 
 import json
 from typing import Any
@@ -25,7 +25,7 @@ def _named(tensors: list[Document], name: str) -> Document | None:
 
 
 class ModelConfig:
-    """What `auto_complete_config` gets. It may add to `config.pbtxt`, but not contradict it."""
+    """Is given to `auto_complete_config`, which may add to `config.pbtxt` but not contradict it."""
 
     def __init__(self, model_config: str) -> None:
         self._model_config: Document = json.loads(model_config)

@@ -1,4 +1,4 @@
-"""Errors, as a model's code makes and meets them."""
+"""Defines the errors that a Python model raises and receives, and maps them to ours."""
 
 from enum import IntEnum
 

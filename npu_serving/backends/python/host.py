@@ -1,4 +1,4 @@
-"""The process that one instance of a `TritonPythonModel` lives in.
+"""Runs one instance of a `TritonPythonModel` in a worker process.
 
 Arguments: the parent's pid, and a socket's descriptor. Each command is a method of `_Host`.
 """

@@ -1,4 +1,4 @@
-"""`InferenceRequest`: what `execute` gets, and what a model makes to call another."""
+"""Defines `InferenceRequest`, which `execute` gets, and which a model makes to call another."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""`InferenceResponse`, and the two ends that send and take a stream of them."""
+"""Defines `InferenceResponse`, and the sender and iterator for a stream of responses."""
 
 import _thread
 import json

@@ -1,4 +1,4 @@
-"""A worker's line to the server: orders come down it, and questions and replies go up.
+"""Lets any thread of a Python model send to the server, and wait for its answers.
 
 Messages are pickled; they come from our own parent, never from the network.
 """
@@ -16,6 +16,8 @@ _GONE = ServingError(Cause.UNAVAILABLE, "the model is being unloaded")
 
 
 class ServerProxy:
+    """Sorts what comes from the server into commands, and answers to the model's own calls."""
+
     def __init__(self) -> None:
         self.commands: SimpleQueue[Any] = SimpleQueue()
         """Ends with None."""

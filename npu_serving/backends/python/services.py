@@ -1,4 +1,4 @@
-"""What the server does for a model: logs, metrics, and loading other models."""
+"""Gives a Python model the server's logs and metrics, and lets it load other models."""
 
 import logging
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""`Tensor`, and the helpers that translate types."""
+"""Defines a Python model's `Tensor`, and the helpers that convert its data types."""
 
 import sys
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What a model gets from `import triton_python_backend_utils`. The names are Triton's."""
+"""Holds what a model gets from `import triton_python_backend_utils`. The names are Triton's."""
 
 # ruff: noqa: F401
 from npu_serving.backends.python.configs import (

@@ -70,7 +70,7 @@ _MOST_BYTES = 32 << 20
 
 @dataclass
 class AuditFindings:
-    """What the audits of one model have found, for `/status` and the metrics."""
+    """Holds what the audits of one model have found, for `/status` and the metrics."""
 
     checked: int = 0
     disagreements: Counter[Step] = field(default_factory=Counter)
@@ -84,7 +84,7 @@ class AuditFindings:
 
 
 class AuditBudget:
-    """The CPU time that all of a server's audits share. They run one at a time."""
+    """Limits the CPU time that all of a server's audits share. They run one at a time."""
 
     def __init__(self, now: float) -> None:
         self.turn = asyncio.Lock()
@@ -103,6 +103,8 @@ _budgets: WeakKeyDictionary[asyncio.AbstractEventLoop, AuditBudget] = WeakKeyDic
 
 
 class Auditor:
+    """Compares a sample of one deployment's answers with those of the model's own framework."""
+
     def __init__(
         self,
         plan: ModelPlan,

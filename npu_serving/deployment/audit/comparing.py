@@ -1,4 +1,4 @@
-"""Whether two answers to one request really disagree, beyond rounding and the order of boxes."""
+"""Decides whether two answers really disagree, beyond rounding and the order of boxes."""
 
 from dataclasses import dataclass
 

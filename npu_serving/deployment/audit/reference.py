@@ -1,4 +1,4 @@
-"""A model in fp32 on the CPU, in a worker of low priority that lives only while it checks."""
+"""Runs a model in fp32 on the CPU, in a low-priority worker that lives only during a check."""
 
 import os
 from collections.abc import AsyncIterator, Callable

@@ -1,4 +1,4 @@
-"""Taking a request and its answer out of a batch that has just run."""
+"""Copies a request and its answer out of a batch that has just run."""
 
 import random
 from bisect import bisect
@@ -16,7 +16,7 @@ _ROWS_OF_A_BATCH = 2
 
 @dataclass(frozen=True)
 class Sample:
-    """It lives only in memory, and only until it has been checked."""
+    """Holds one request and its answer, only in memory and only until they are checked."""
 
     inputs: Tensors
     outputs: Tensors

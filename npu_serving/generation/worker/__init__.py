@@ -1,1 +1,1 @@
-"""The process that holds a language model, and chooses each next token."""
+"""Runs a language model in a worker process, and chooses each next token."""

@@ -1,4 +1,4 @@
-"""Our own graphs on their devices: stages in a line, each of one device or several."""
+"""Runs our own decoder graphs as pipeline stages, each on one device or several."""
 
 import logging
 import threading
@@ -28,6 +28,8 @@ _CLOSE_SECONDS = 2
 
 
 class BuiltDecoder:
+    """Runs each step of a decoder that we built from a checkpoint, across its shards."""
+
     chunk = PREFILL_CHUNK
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A decoder that someone else exported to ONNX, whose cache grows with every step."""
+"""Runs a decoder that another tool exported to ONNX, whose cache grows with every step."""
 
 import re
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ def _empty(past: TensorSpec) -> Array:
 
 
 class ExportedDecoder:
-    """Rows run in turn: to join caches of different lengths would copy them at every step."""
+    """Runs rows in turn: to join caches of different lengths would copy them at every step."""
 
     stages = most_rows = 1
 

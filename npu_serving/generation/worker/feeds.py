@@ -1,4 +1,4 @@
-"""A step's rows as the graph's inputs, padded to a gear."""
+"""Turns a step's rows into the graph's inputs, padded to a gear."""
 
 from collections.abc import Sequence
 from pathlib import Path

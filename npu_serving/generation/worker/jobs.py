@@ -1,4 +1,4 @@
-"""What the server and a language model's worker say to each other, and what a decoder runs."""
+"""Defines the messages to and from a language model's worker, and a decoder's interface."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -11,6 +11,8 @@ from npu_serving.generation.worker.sampling import LogProbs, Sampling
 
 @dataclass(frozen=True)
 class GenerationJob:
+    """Asks a worker to generate tokens for one prompt."""
+
     key: int
     prompt: Sequence[int]
     most_tokens: int
@@ -24,6 +26,8 @@ class GenerationJob:
 
 
 class Event(NamedTuple):
+    """Reports one new token of one job."""
+
     key: int
     token: int
     odds: LogProbs | None
@@ -34,6 +38,8 @@ class Event(NamedTuple):
 
 
 class StepRow(NamedTuple):
+    """Holds the tokens that one request adds to its cache slot in one step."""
+
     slot: int
     tokens: Sequence[int]
     position: int
@@ -41,6 +47,8 @@ class StepRow(NamedTuple):
 
 
 class Decoder(Protocol):
+    """Runs steps of a language model, and keeps a KV cache for each slot."""
+
     slots: int
     stages: int
     """How many steps may be under way at once. They end in the order that they began."""

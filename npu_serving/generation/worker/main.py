@@ -1,4 +1,4 @@
-"""The worker's loop: take orders, start steps, and report each step's tokens.
+"""Runs a language model's worker: it takes jobs, starts steps, and reports their tokens.
 
 Arguments: the parent's pid, and a socket's descriptor. Messages are pickled; they come from our
 own parent, never from the network.

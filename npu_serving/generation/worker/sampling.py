@@ -1,4 +1,4 @@
-"""Choosing one request's next token from the model's logits."""
+"""Chooses one request's next token from the model's logits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ _LIKELY_NUCLEUS = 1024
 
 @dataclass(frozen=True)
 class Sampling:
+    """Holds one request's settings for choosing tokens."""
+
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
@@ -29,7 +31,7 @@ class Sampling:
 
 
 class LogProbs(NamedTuple):
-    """Natural logarithms, by the model itself: before any penalty or temperature."""
+    """Holds the model's own log probabilities (base e), before any penalty or temperature."""
 
     chosen: float
     likeliest: list[tuple[int, float]]

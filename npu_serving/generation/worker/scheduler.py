@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens run next, and which slot holds each request's cache."""
+"""Does continuous batching: it picks the next tokens to run, and each request's cache slot."""
 
 from collections import deque
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""One device's part of a decoder, with the thread that drives it."""
+"""Runs one device's part of a decoder, in a thread of its own."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ class _InPlace(Executor):
 
 
 class Shard:
-    """Each method but `submit` runs in its thread."""
+    """Runs one device's segments of a decoder. Each method but `submit` runs in its thread."""
 
     place: ResidentDevice
 
@@ -128,7 +128,7 @@ class Shard:
 
 
 class HostSums:
-    """Each device copies its part to the host, and gets the sum back."""
+    """Sums a tensor across devices through the host's memory, where HCCL cannot be used."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._parts: list[Array] = [np.empty(0)] * len(shards)

@@ -1,4 +1,4 @@
-"""Where op workers come from.
+"""Forks op workers from a process that is set aside before the server starts.
 
 A stock script has no `__main__` guard, so it cannot be run again in a spawned process. And the
 server, once it has threads and engines, cannot safely fork. So one process is set aside before
@@ -31,6 +31,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class WorkerStarter(Protocol):
+    """Starts and kills op workers, each known by a token."""
+
     async def open(self, on_end: Ended) -> None: ...
     def start(self, host: int, token: int) -> None: ...
     def kill(self, token: int) -> None: ...
@@ -38,6 +40,8 @@ class WorkerStarter(Protocol):
 
 
 class ForkServer:
+    """Starts op workers as processes, by asking the process that was set aside."""
+
     def __init__(self, work: Work) -> None:
         self._socket, far = socket.socketpair()
         flush_streams()
@@ -76,7 +80,7 @@ class ForkServer:
 
 
 class ThreadStarter:
-    """Workers as threads of the server, which can be abandoned but not killed."""
+    """Starts op workers as threads of the server, which can be abandoned but not killed."""
 
     def __init__(self, work: Work) -> None:
         self._work = work

@@ -1,4 +1,4 @@
-"""The socket at which workers call the server.
+"""Accepts the connections that op workers make to the server.
 
 It is an abstract Unix socket, so it needs no file and is never on the network. Any local process
 could connect, and messages are pickled, so those of another user are turned away unread.
@@ -39,6 +39,8 @@ class _WorkerConnection(Channel):
 
 
 class WorkerListener:
+    """Listens for op workers, and hands each new channel to the handler that it names."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.greeters: dict[str, Callable[..., None]] = {}

@@ -1,1 +1,1 @@
-"""The inside of an op worker: the only place where users' hooks run."""
+"""Runs inside an op worker, which is the only place where users' hooks run."""

@@ -1,4 +1,4 @@
-"""A further object of a user's class, for a further request in flight."""
+"""Copies a user's op object, so that each request in flight has its own."""
 
 import copy
 from collections.abc import Iterable

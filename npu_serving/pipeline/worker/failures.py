@@ -1,4 +1,4 @@
-"""From what users' code raises or returns to an error for the caller. Tracebacks go to the log."""
+"""Turns what users' code raises or returns into an error for the caller, and logs it."""
 
 import logging
 from enum import Enum

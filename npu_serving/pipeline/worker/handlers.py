@@ -1,4 +1,4 @@
-"""What a job does with an op: call its hooks in turn, and make sense of what they return.
+"""Calls an op's hooks for one job, within their time limit, and checks what they return.
 
 A value between ops is (the name that the next op sees, pickled dict). A Query and a Reply travel
 as plain tuples, which pickle several times as fast.
@@ -75,6 +75,8 @@ _RETURNS = {
 
 @dataclass
 class OpHandler:
+    """Runs an op's `preprocess`, `process` and `postprocess` for each job."""
+
     op: Op
     timeout: float | None
     attempts: int

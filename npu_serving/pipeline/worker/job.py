@@ -1,4 +1,4 @@
-"""One request's visit to one op."""
+"""Defines a job, which is one request's run through one op."""
 
 import time
 from collections.abc import Callable
@@ -12,6 +12,8 @@ TOO_LATE = "too late"
 
 @dataclass(slots=True)
 class OpJob:
+    """Holds a job's inputs, and the timings that go back to the server with its result."""
+
     data_id: int
     log_id: int
     request_id: str

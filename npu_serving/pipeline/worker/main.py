@@ -1,4 +1,4 @@
-"""A worker's life: set up each lane's object, then do jobs until the server hangs up."""
+"""Runs an op worker: each thread sets up its op, and does jobs until the server hangs up."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Asking the server to load or run a model, from any thread of any of its workers.
+"""Asks the server to load or run a model, from any thread of any op worker.
 
 A script that is no server, or not one yet, gets a private one in a thread of its own.
 """

@@ -1,4 +1,4 @@
-"""Starting front ends, dealing new connections out to them, and replacing one that dies."""
+"""Starts the front ends, and hands new connections to them in turn."""
 
 import asyncio
 import socket
@@ -43,6 +43,8 @@ class _Front(WorkerProcess):
 
 
 class Fronts:
+    """Keeps a number of front ends running, each under a supervisor."""
+
     def __init__(self, routes: Routes, rules: TransportConfig, tls: TlsFiles | None) -> None:
         self._routes, self._rules, self._tls = routes, rules, tls
         self._supervisors: deque[Supervisor[_Front]] = deque()

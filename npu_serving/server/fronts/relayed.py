@@ -37,7 +37,7 @@ _LARGEST_REPLY = 2 * 10**9  # A frame's length has 31 bits.
 
 
 class RelayChannel(Channel):
-    """A channel whose message is the list of one loop turn's notes, which pickle faster so."""
+    """Sends all items of one loop turn as a single list, which is quicker to pickle."""
 
     def __init__(
         self, on_notes: Callable[[list[Note]], None], on_close: Callable[[], None]
@@ -59,7 +59,7 @@ class RelayChannel(Channel):
 
 
 class MainEnd(RelayChannel):
-    """The main process's end of the channel to one front end."""
+    """Serves the calls of one front end in the main process."""
 
     def __init__(self, routes: Routes, on_close: Callable[[], None]) -> None:
         super().__init__(self._take, on_close)
