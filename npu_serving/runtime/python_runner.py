@@ -50,15 +50,15 @@ class PythonRunner:
 
     async def read_script(self) -> None:
         await self._worker.start()
-        await self._worker.order("read", *self._script)
+        await self._worker.command("read", *self._script)
 
     async def complete(self, config: str) -> str | None:
-        completed: str | None = await self._worker.order("complete", config)
+        completed: str | None = await self._worker.command("complete", config)
         return completed
 
     async def initialize(self, arguments: dict[str, str]) -> None:
         self._arguments = arguments
-        await self._worker.order("initialize", arguments)
+        await self._worker.command("initialize", arguments)
         self.supervisor.adopt(self._worker)
 
     def run(self, batch: list[Request], done: RunDone) -> None:
@@ -97,7 +97,7 @@ class PythonRunner:
             if await in_background(lambda: self._snapshot.changed):
                 await in_background(self._move_to_snapshot)
             await self.read_script()
-            await self._worker.order("initialize", self._arguments)
+            await self._worker.command("initialize", self._arguments)
         return self._worker
 
     def _move_to_snapshot(self) -> None:

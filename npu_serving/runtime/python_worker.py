@@ -51,7 +51,7 @@ class PythonWorker(WorkerProcess):
         await self._spawn("npu_serving.backends.python.host", [self._channel], environment)
         self._watchdog = self._new_watchdog(self.run_timeout or _ABANDONED_SECONDS)
 
-    async def order(self, *message: object) -> Any:
+    async def command(self, *message: object) -> Any:
         return await self._ask(self._channel, message)
 
     def execute(self, batch: list[Request], executed: Executed) -> None:
@@ -74,7 +74,7 @@ class PythonWorker(WorkerProcess):
     async def stop(self) -> None:
         """Calls `finalize` while the channel is still open, so that the model can log."""
         if self.is_alive and self._channel.transport and not self._channel.on_answer:
-            finalizing = asyncio.ensure_future(self.order("finalize"))
+            finalizing = asyncio.ensure_future(self.command("finalize"))
             finalizing.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.wait([finalizing], timeout=CLEAN_EXIT_SECONDS)
         if self._channel.on_answer:

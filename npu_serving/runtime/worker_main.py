@@ -126,7 +126,7 @@ def _host_or_exit(descriptors: str) -> None:
         os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
 
 
-def live_and_die_with(parent: int) -> None:
+def end_only_with_parent(parent: int) -> None:
     die_with_parent(parent)
     # systemd signals every process of a service; the parent still needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -134,7 +134,7 @@ def live_and_die_with(parent: int) -> None:
 
 
 def main(parent: str, first: str, *others: str) -> None:
-    live_and_die_with(int(parent))
+    end_only_with_parent(int(parent))
     log_to_stderr()
     threads = [threading.Thread(target=_host_or_exit, args=(each,)) for each in others]
     for thread in threads:

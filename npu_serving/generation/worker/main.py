@@ -19,7 +19,7 @@ from npu_serving.core.tensors import Array
 from npu_serving.generation.worker.jobs import Decoder, StepRow
 from npu_serving.generation.worker.scheduler import DecodeStep, TokenScheduler
 from npu_serving.runtime.runner import as_serving_error
-from npu_serving.runtime.worker_main import live_and_die_with
+from npu_serving.runtime.worker_main import end_only_with_parent
 
 _A_STEP_ENDED, _HUNG_UP = ("ended",), ("hung up",)
 
@@ -70,7 +70,7 @@ def _live(channel: BlockingChannel) -> None:
 
 
 def main(parent: str, descriptor: str) -> None:
-    live_and_die_with(int(parent))
+    end_only_with_parent(int(parent))
     log_to_stderr()
     _live(BlockingChannel(int(descriptor)))
 

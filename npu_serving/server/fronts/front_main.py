@@ -1,6 +1,6 @@
-"""The inside of a front end. Arguments: the parent's pid, then `link,sockets` descriptors.
+"""The inside of a front end. Arguments: the parent's pid, then `channel,sockets` descriptors.
 
-Notes are pickled; they come from our own parent, never from the network.
+Messages are pickled; they come from our own parent, never from the network.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ from npu_serving.core.heap import keep_heap_small
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import log_loop_error
-from npu_serving.runtime.worker_main import live_and_die_with
-from npu_serving.server.fronts.relayed import SECURE, WIND_DOWN, Note, RelayChannel, Who
+from npu_serving.runtime.worker_main import end_only_with_parent
+from npu_serving.server.fronts.relayed import SECURE, WIND_DOWN, CallerInfo, RelayChannel, RelayItem
 from npu_serving.server.preloading import preload
 from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.call import Call
@@ -49,22 +49,22 @@ _STOPPING = "the server is shutting down"
 class _FrontEnd(RelayChannel, Routes):
     """Its routes all lead to the main process."""
 
-    def __init__(self, outlet: socket.socket) -> None:
+    def __init__(self, blocking_socket: socket.socket) -> None:
         RelayChannel.__init__(self, self._take, self._fail_calls)
         Routes.__init__(self)
-        self._outlet = outlet
-        outlet.settimeout(_FOR_EVER)
+        self._blocking_socket = blocking_socket
+        blocking_socket.settimeout(_FOR_EVER)
         self.acceptor: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
         self.has_closed = asyncio.Event()
         self._calls: dict[int, Any] = {}
         self._numbers = count()
         self._sweep_is_due = False
 
-    def _take(self, notes: list[Note]) -> None:
+    def _take(self, items: list[RelayItem]) -> None:
         if not self.acceptor.done():
-            self._set_up(*notes.pop(0))
+            self._set_up(*items.pop(0))
         calls = self._calls
-        for number, method, arguments, is_last in notes:
+        for number, method, arguments, is_last in items:
             if call := calls.pop(number, None) if is_last else calls.get(number):
                 try:
                     getattr(call, method)(*arguments)
@@ -75,7 +75,7 @@ class _FrontEnd(RelayChannel, Routes):
         """Waits for a busy main process, so that TCP holds the clients back as it does with one."""
         with suppress(OSError):
             for part in () if self.gone else parts:
-                self._outlet.sendall(part)
+                self._blocking_socket.sendall(part)
 
     def _fail_calls(self) -> None:
         self.has_closed.set()
@@ -84,8 +84,8 @@ class _FrontEnd(RelayChannel, Routes):
 
     def serve_http(self, call: HttpCall) -> None:
         body, call.body = bytes(call.body), b""
-        note = "http", self._keep(call), _who(call), call.head, body, call.connection_id
-        self.relay(note, len(body))
+        item = "http", self._keep(call), _caller(call), call.head, body, call.connection_id
+        self.relay(item, len(body))
 
     def _set_up(
         self, rules: TransportConfig, tls: TlsFiles | None, methods: list[str], streams: list[str]
@@ -103,11 +103,11 @@ class _FrontEnd(RelayChannel, Routes):
 
     def _serve_rpc(self, path: str, call: Any) -> None:
         body, call.body = bytes(call.body), b""
-        self.relay(("rpc", self._keep(call), _who(call), path, call.timeout, body), len(body))
+        self.relay(("rpc", self._keep(call), _caller(call), path, call.timeout, body), len(body))
 
     def _open_stream(self, path: str, stream: "GrpcStream") -> Callable[[Bytes], None]:
         number = self._keep(stream)
-        self.relay(("open", number, _who(stream), path, stream.timeout, stream.headers))
+        self.relay(("open", number, _caller(stream), path, stream.timeout, stream.headers))
         return lambda body: self.relay(("message", number, bytes(body)), len(body))
 
     def _keep(self, call: object) -> int:
@@ -129,23 +129,23 @@ class _FrontEnd(RelayChannel, Routes):
             asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
 
-def _who(call: Call) -> Who:
+def _caller(call: Call) -> CallerInfo:
     return call.may_manage, call.request_id, call.tenant
 
 
-async def _serve(link: socket.socket, sockets: socket.socket) -> None:
+async def _serve(channel: socket.socket, sockets: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(log_loop_error)
-    _, front = await loop.create_unix_connection(partial(_FrontEnd, link.dup()), sock=link)
+    _, front = await loop.create_unix_connection(partial(_FrontEnd, channel.dup()), sock=channel)
     acceptor = await front.acceptor
 
     def adopt() -> None:
-        word, descriptors, _, _ = socket.recv_fds(sockets, 1, 1)
-        if not word:
+        tag, descriptors, _, _ = socket.recv_fds(sockets, 1, 1)
+        if not tag:
             loop.remove_reader(sockets)
         for descriptor in descriptors:
-            acceptor.adopt(socket.socket(fileno=descriptor), word == SECURE)
-        if word == WIND_DOWN:
+            acceptor.adopt(socket.socket(fileno=descriptor), tag == SECURE)
+        if tag == WIND_DOWN:
             acceptor.context.wind_down()
 
     loop.add_reader(sockets, adopt)
@@ -167,7 +167,7 @@ async def _hang_up(context: ServerContext) -> None:
 
 
 def main(parent: str, descriptors: str) -> None:
-    live_and_die_with(int(parent))
+    end_only_with_parent(int(parent))
     log_to_stderr()
     preload(handles_requests=False)
     uvloop.run(_serve(*(socket.socket(fileno=int(each)) for each in descriptors.split(","))))

@@ -17,28 +17,28 @@ from npu_serving.transport.routes import Routes
 class _Front(WorkerProcess):
     def __init__(self, routes: Routes) -> None:
         super().__init__("a front end")
-        self.link = MainEnd(routes, self._end)
+        self.channel = MainEnd(routes, self._end)
         self._routes = routes
         self._sockets, self._far_sockets = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._sockets.setblocking(False)
-        self.link.descriptors = (self._far_sockets.fileno(),)
+        self.channel.descriptors = (self._far_sockets.fileno(),)
 
     async def start(self, rules: TransportConfig, tls: TlsFiles | None) -> None:
         with self._far_sockets:
-            await self._spawn("npu_serving.server.fronts.front_main", [self.link], {})
-        self.link.relay((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
+            await self._spawn("npu_serving.server.fronts.front_main", [self.channel], {})
+        self.channel.relay((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
 
-    def takes(self, word: bytes, *descriptors: int) -> bool:
+    def hand_over(self, tag: bytes, *descriptors: int) -> bool:
         with suppress(OSError):
-            return self.is_alive and socket.send_fds(self._sockets, [word], descriptors) > 0
+            return self.is_alive and socket.send_fds(self._sockets, [tag], descriptors) > 0
         return False
 
     def _close_channels(self) -> None:
-        self.link.flush()
-        if self.link.socket:
+        self.channel.flush()
+        if self.channel.socket:
             with suppress(OSError):  # It may be waiting for us to read.
-                self.link.socket.shutdown(socket.SHUT_RD)
-        self.link.close()
+                self.channel.socket.shutdown(socket.SHUT_RD)
+        self.channel.close()
         self._sockets.close()
 
 
@@ -51,7 +51,7 @@ class Fronts:
 
     @property
     def is_idle(self) -> bool:
-        return all(each.worker.link.is_idle for each in self._supervisors)
+        return all(each.worker.channel.is_idle for each in self._supervisors)
 
     async def start(self, count: int) -> None:
         self._rules = replace(self._rules, limits=self._rules.limits.shared_by(count))
@@ -63,14 +63,16 @@ class Fronts:
     def adopt(self, client: socket.socket, is_secure: bool) -> bool:
         """In turn: the kernel would leave most lasting connections with whichever woke first."""
         self._supervisors.rotate()
-        word = SECURE if is_secure else PLAIN
-        if is_taken := any(each.worker.takes(word, client.fileno()) for each in self._supervisors):
+        tag = SECURE if is_secure else PLAIN
+        if is_taken := any(
+            each.worker.hand_over(tag, client.fileno()) for each in self._supervisors
+        ):
             client.close()
         return is_taken
 
     def wind_down(self) -> None:
         for each in self._supervisors:
-            each.worker.takes(WIND_DOWN)
+            each.worker.hand_over(WIND_DOWN)
 
     async def stop(self) -> None:
         await asyncio.gather(*(each.stop() for each in self._supervisors))

@@ -24,8 +24,8 @@ from npu_serving.transport.statuses import REFUSALS, STATUS_OF, Statuses, counte
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream
 
-Note = tuple[Any, ...]
-Who = tuple[bool, str, bytes]
+RelayItem = tuple[Any, ...]
+CallerInfo = tuple[bool, str, bytes]
 """Whether a caller may manage the server, its request's id, and its tenant."""
 PLAIN, SECURE = b"+", b"S"
 """What goes with a client's socket: whether its port takes TLS."""
@@ -40,22 +40,22 @@ class RelayChannel(Channel):
     """Sends all items of one loop turn as a single list, which is quicker to pickle."""
 
     def __init__(
-        self, on_notes: Callable[[list[Note]], None], on_close: Callable[[], None]
+        self, on_items: Callable[[list[RelayItem]], None], on_close: Callable[[], None]
     ) -> None:
-        super().__init__(on_notes, on_close)
-        self._notes: list[Note] = []
+        super().__init__(on_items, on_close)
+        self._items: list[RelayItem] = []
 
-    def relay(self, note: Note, size: int = 0) -> None:
-        if not self._notes:
+    def relay(self, item: RelayItem, size: int = 0) -> None:
+        if not self._items:
             asyncio.get_running_loop().call_soon(self.flush)
-        self._notes.append(note)
+        self._items.append(item)
         if size > _LARGE_BYTES:
             self.flush(is_large=True)
 
     def flush(self, is_large: bool = False) -> None:
-        notes, self._notes = self._notes, []
-        if notes:
-            self.write(framed_parts(notes) if is_large else [framed(notes)])
+        items, self._items = self._items, []
+        if items:
+            self.write(framed_parts(items) if is_large else [framed(items)])
 
 
 class MainEnd(RelayChannel):
@@ -74,8 +74,8 @@ class MainEnd(RelayChannel):
             isinstance(call, _RelayedStream) and not call.unanswered for call in self.calls.values()
         )
 
-    def _take(self, notes: list[Note]) -> None:
-        for kind, number, *details in notes:
+    def _take(self, items: list[RelayItem]) -> None:
+        for kind, number, *details in items:
             try:
                 _TAKE[kind](self, number, *details)
             except Exception as error:
@@ -87,8 +87,10 @@ class MainEnd(RelayChannel):
         self.calls.clear()
         super().connection_lost(exc)
 
-    def _http(self, number: int, who: Who, head: Head, body: bytes, connection: int) -> None:
-        self.calls[number] = call = _RelayedHttp(self, number, who, body)
+    def _http(
+        self, number: int, caller: CallerInfo, head: Head, body: bytes, connection: int
+    ) -> None:
+        self.calls[number] = call = _RelayedHttp(self, number, caller, body)
         call.head, call.headers = head, head.headers
         if self._decoding and (earlier := self._decoding.get(connection)) and has_jobs(earlier):
             # Requests reach their models in order, as those of a sequence must.
@@ -98,13 +100,15 @@ class MainEnd(RelayChannel):
         if has_jobs(call):
             self._decoding[connection] = call
 
-    def _rpc(self, number: int, who: Who, path: str, timeout: float, body: bytes) -> None:
-        self.calls[number] = call = _RelayedRpc(self, number, who, body)
+    def _rpc(self, number: int, caller: CallerInfo, path: str, timeout: float, body: bytes) -> None:
+        self.calls[number] = call = _RelayedRpc(self, number, caller, body)
         call.timeout = timeout
         self._routes.rpc[path](call)
 
-    def _open(self, number: int, who: Who, path: str, timeout: float, headers: Headers) -> None:
-        self.calls[number] = stream = _RelayedStream(self, number, who, b"")
+    def _open(
+        self, number: int, caller: CallerInfo, path: str, timeout: float, headers: Headers
+    ) -> None:
+        self.calls[number] = stream = _RelayedStream(self, number, caller, b"")
         stream.timeout, stream.headers = timeout, headers
         stream.on_message = self._routes.streams[path](cast("GrpcStream", stream))
 
@@ -133,41 +137,41 @@ _TAKE: dict[str, Callable[..., None]] = {
 class _RelayedCall:
     timeout: float | None = None
 
-    def __init__(self, link: MainEnd, number: int, who: Who, body: bytes) -> None:
-        self._link = link
+    def __init__(self, channel: MainEnd, number: int, caller: CallerInfo, body: bytes) -> None:
+        self._channel = channel
         self._number = number
-        self._who = who
+        self._caller = caller
         self.body: Bytes = body
 
     @property
     def gone(self) -> bool:
-        return self._number not in self._link.calls
+        return self._number not in self._channel.calls
 
     @property
     def may_manage(self) -> bool:
-        return self._who[0]
+        return self._caller[0]
 
     @property
     def request_id(self) -> str:
-        return self._who[1]
+        return self._caller[1]
 
     @property
     def tenant(self) -> bytes:
-        return self._who[2]
+        return self._caller[2]
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self._end("fail", (error, statuses))
 
     def _do(self, method: str, arguments: tuple[object, ...]) -> None:
         if not self.gone:
-            self._link.relay((self._number, method, arguments, False))
+            self._channel.relay((self._number, method, arguments, False))
 
     def _end(self, method: str, arguments: tuple[object, ...], size: int = 0) -> None:
         if size > _LARGEST_REPLY:
             message = f"a reply of {size} bytes is past the {_LARGEST_REPLY} that --workers relays"
             self.fail(ServingError(Cause.TOO_LARGE, message))
-        elif self._link.calls.pop(self._number, None):
-            self._link.relay((self._number, method, arguments, True), size)
+        elif self._channel.calls.pop(self._number, None):
+            self._channel.relay((self._number, method, arguments, True), size)
 
 
 class _RelayedHttp(_RelayedCall, HttpCall):
