@@ -20,10 +20,9 @@ from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.fallback import DeviceFallback
 from npu_serving.generation.checkpoint.files import fetch, read_object
-from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguagePlan
-from npu_serving.generation.parameters import TokenLimits, read_parameters
+from npu_serving.generation.parameters import TokenLimits, read_defaults, read_parameters
 from npu_serving.generation.process import ModelProcess, ProcessStarter
 from npu_serving.generation.prompts import Chat, tokens_of
 from npu_serving.generation.text.stream import Piece, TextStream

@@ -11,12 +11,11 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import EngineOptions
 from npu_serving.generation.checkpoint.architecture import read_architecture
 from npu_serving.generation.checkpoint.weights import Checkpoint
-from npu_serving.generation.defaults import read_defaults
 from npu_serving.generation.graph.building import key_of
 from npu_serving.generation.graph.layout import DecoderLayout
 from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import LanguageOptions, LanguagePlan
-from npu_serving.generation.parameters import TokenLimits, read_parameters
+from npu_serving.generation.parameters import TokenLimits, read_defaults, read_parameters
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.generation.worker.sampling import Sampler
 from tests.support.language import cases_of, edit, edit_weights, loaded, tiny, tokens_from
