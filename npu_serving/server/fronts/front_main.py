@@ -1,4 +1,4 @@
-"""The inside of a front end. Arguments: the parent's pid, then `channel,sockets` descriptors.
+"""Runs a front end. Its arguments are the parent's pid, then `channel,sockets` descriptors.
 
 Messages are pickled; they come from our own parent, never from the network.
 """
