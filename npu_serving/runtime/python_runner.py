@@ -14,6 +14,8 @@ from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 
 
 class PythonRunner:
+    """Loads one instance of a Python model in a supervised process, and runs its batches."""
+
     def __init__(
         self,
         model: str,
