@@ -1,1 +1,1 @@
-"""What every layer shares: tensors, requests, model specs and errors."""
+"""Holds what every layer shares: tensors, requests, model specs and errors."""

@@ -1,4 +1,4 @@
-"""Slow, blocking work beside the event loop, which must never hold up a shutdown."""
+"""Runs blocking work beside the event loop, in threads that never delay a shutdown."""
 
 import asyncio
 import contextvars
@@ -43,7 +43,7 @@ def _start(work: Callable[..., object], *arguments: object) -> None:
 
 
 class Tasks:
-    """Tasks that nobody awaits. The loop itself would let them be collected."""
+    """Keeps tasks that nobody awaits. The loop itself would let them be collected."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

@@ -1,4 +1,4 @@
-"""How long to wait before trying again."""
+"""Says how long to wait before trying again."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Why a model's requests may not share a batch."""
+"""Describes why a model's requests may not share a batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from enum import Enum
 
 
 class Objection(str, Enum):
-    """The strongest first."""
+    """Names a reason against batching. The strongest comes first."""
 
     NO_ROWS = "no rows"
     """The graph shows that an output's first axis is not the batch."""
@@ -20,6 +20,8 @@ class Objection(str, Enum):
 
 @dataclass(frozen=True)
 class Unbatchable:
+    """Holds the objection to batching a model, and its explanation."""
+
     objection: Objection
     reason: str
 

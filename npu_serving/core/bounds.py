@@ -1,4 +1,4 @@
-"""How much one request may describe. Every codec asks here before it allocates."""
+"""Limits how much one request may describe. Every codec checks here before it allocates."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ MAX_QUEUED_BYTES = 4 << 30
 
 @dataclass(slots=True)
 class Bounds:
-    """Each field is the flag of the same name."""
+    """Holds the limits on a request's contents. Each field is the flag of the same name."""
 
     max_tensors: int = 1024
     """In one request: its inputs, and apart from them the outputs that it asks for."""
@@ -43,7 +43,7 @@ OBJECT_BYTES, NUMBER_BYTES = 128, 32
 
 @dataclass(slots=True)
 class BoundsCounter:
-    """What a reader has met so far in one request."""
+    """Counts what a decoder has read so far of one request."""
 
     listed: int = 0
     structure: int = 0

@@ -1,4 +1,4 @@
-"""Marking the cache's entries that are in use, so that no server removes them.
+"""Locks the compile cache's entries that are in use, so that no server removes them.
 
 A hold is a shared lock on a file of the entry, which the kernel releases if its process is killed.
 The entry's modification time is that of its last use.
@@ -21,7 +21,7 @@ FOLDER_LOCK = ".in_use"
 
 
 class Holds:
-    """The entries that one model uses. They are released when this is closed or collected."""
+    """Locks the entries that one model uses, until this is closed or collected."""
 
     changes: ClassVar[int] = 0
     """Rises whenever the cache may have grown, or an entry may have been released."""

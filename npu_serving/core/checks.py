@@ -1,4 +1,4 @@
-"""Checking a caller's tensor against the model's, so that no bad input reaches an engine."""
+"""Checks a caller's tensor against the model's, so that no bad input reaches an engine."""
 
 from collections.abc import Iterator
 from functools import lru_cache

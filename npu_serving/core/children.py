@@ -1,4 +1,4 @@
-"""Child programs that can abort, hang or spawn others: converters, compilers and probes."""
+"""Runs child programs that can abort, hang or spawn others: converters, compilers and probes."""
 
 import ctypes
 import json
@@ -30,6 +30,8 @@ _interrupted: set[int] = set()
 
 @dataclass(frozen=True)
 class Finished:
+    """Holds the exit status and output of a child program."""
+
     status: int
     """The exit status; minus the signal's number if one ended it."""
     stdout: str
@@ -42,7 +44,7 @@ class Finished:
 
 
 class Interrupted(ServingError):
-    """The server is stopping. This says nothing about the model, so it must never be cached."""
+    """Says that the server is stopping. It is not about the model, so it must never be cached."""
 
 
 def describe_exit(status: int) -> str:

@@ -1,4 +1,4 @@
-"""KServe's names for tensor types, and tensors as its raw bytes."""
+"""Converts tensors to and from KServe's type names and raw bytes."""
 
 import math
 import struct

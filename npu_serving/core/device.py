@@ -1,4 +1,4 @@
-"""A place where a model can run."""
+"""Defines the devices that a model can run on."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Device:
+    """Names the CPU, one GPU or one Ascend card."""
+
     kind: Literal["npu", "gpu", "cpu"]
     id: int = 0
     """The number that users know; for a card, the N of /dev/davinciN."""

@@ -1,4 +1,4 @@
-"""The count of log lines that were dropped, by a server and by all of its workers."""
+"""Counts the log lines that a server and all of its workers have dropped."""
 
 import mmap
 import os

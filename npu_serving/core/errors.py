@@ -1,4 +1,4 @@
-"""The one error type. It carries a cause, which each protocol maps to a status of its own."""
+"""Defines the one error type. It carries a cause, which each protocol maps to a status."""
 
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -8,6 +8,8 @@ _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
 
 
 class Cause(Enum):
+    """Names the kind of a failure."""
+
     INVALID_INPUT = auto()
     TOO_LARGE = auto()
     NOT_FOUND = auto()
@@ -37,7 +39,7 @@ class Cause(Enum):
 
 
 class ServingError(Exception):
-    """A failure whose message names the thing, the cause and, where there is one, the fix."""
+    """Reports a failure. Its message names the thing, the cause and, if there is one, the fix."""
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(cause, message)

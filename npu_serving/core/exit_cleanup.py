@@ -1,4 +1,4 @@
-"""Clearing up after this process however it ends, even by SIGKILL.
+"""Removes folders and ends workers' children however this process ends, even by SIGKILL.
 
 The cleaner is a shell that reads from a pipe of ours, and acts when the pipe closes.
 """
@@ -33,7 +33,7 @@ def remove_after(owner: object, folder: Path) -> Callable[[], object]:
 
 
 class ProcessGroups:
-    """Those of our workers. The kernel ends a worker with us, but not what the worker started."""
+    """Kills workers' process groups at exit. The kernel ends a worker, but not its children."""
 
     def __init__(self) -> None:
         self._groups: set[int] = set()

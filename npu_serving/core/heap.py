@@ -1,4 +1,4 @@
-"""Giving memory back to the system once a large request or reply is gone.
+"""Gives memory back to the system once a large request or response is gone.
 
 The C library keeps what was freed for later use, and an error's traceback keeps a body until
 Python's collector comes.

@@ -1,4 +1,4 @@
-"""Holding JSON to the bounds while it is still text, at a small part of the cost of reading it."""
+"""Checks JSON text against the limits, at a small part of the cost of parsing it."""
 
 from collections.abc import Iterator
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""Reading JSON as clients really write it."""
+"""Parses JSON as clients really write it."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""Writing JSON whose long values come a piece at a time."""
+"""Writes JSON whose long values come a piece at a time."""
 
 import base64
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Label files, which name a model's classes, one a line."""
+"""Reads label files, which name a model's classes, one on each line."""
 
 import logging
 import re
@@ -17,7 +17,7 @@ _LONG_LIST = 20
 
 @dataclass
 class Labels:
-    """A label file. How its blank lines are read depends on the number of classes."""
+    """Holds a label file. How its blank lines are read depends on the number of classes."""
 
     source: str
     lines: list[str]

@@ -1,4 +1,4 @@
-"""The log's record of a run that a device failed: all that it takes to find the cause."""
+"""Logs a run that failed on a device, with all that is needed to find the cause."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence

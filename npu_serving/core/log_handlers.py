@@ -1,4 +1,4 @@
-"""Where records go. Neither outlet raises, nor waits for another process."""
+"""Writes log records to standard error or a file, without raising or waiting for a process."""
 
 import fcntl
 import logging
@@ -16,6 +16,8 @@ from npu_serving.core.streams import to_stderr
 
 @dataclass(frozen=True)
 class Rotation:
+    """Says at what size a log file is rotated, and how many old files are kept."""
+
     max_size: int = 100 << 20
     backups: int = 5
 
@@ -43,7 +45,7 @@ class StandardError(_Handler):
 
 
 class SharedFile(_Handler):
-    """A file that any number of processes append to, and that whichever finds it full rotates.
+    """Appends to a file that many processes share. The one that finds it full rotates it.
 
     The standard library's handler would rotate it once for each process, and so lose records.
     Here a record is one appending write, and one that races a rotation lands in the backup.

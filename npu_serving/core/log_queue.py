@@ -1,4 +1,4 @@
-"""Writing a log from a thread, so that a slow reader or disk holds up nothing else."""
+"""Writes a log from a thread, so that a slow reader or disk delays nothing else."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ _FLUSH_SECONDS = 1
 
 
 class LogQueue:
-    """Lines on their way to one file or stream. Those that find it full are dropped and counted.
+    """Queues lines for one file or stream. When it is full, lines are dropped and counted.
 
     A caller waits for its line while that takes next to no time. So a healthy log has the line
     before a reply leaves or the process crashes.

@@ -1,4 +1,7 @@
-"""The log's settings, which a server's workers inherit through their environment."""
+"""Formats log records, and holds the log settings, which workers inherit in their environment.
+
+Whatever a record holds, it cannot look like two records, nor control a terminal.
+"""
 
 import json
 import logging
@@ -109,7 +112,7 @@ _handlers = _Handlers()
 
 
 class LogFormat(logging.Formatter):
-    """Follows `log_format` as it changes."""
+    """Formats records as `log_format` says, even after that changes."""
 
     @property
     def is_json(self) -> bool:

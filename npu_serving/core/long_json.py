@@ -1,4 +1,4 @@
-"""Reading a long JSON text a piece at a time.
+"""Parses a long JSON text a piece at a time.
 
 Python takes 32 bytes for a number that JSON writes in two. So a long value of a tensor stays in the
 body, as a `LongList` or `LongText`, until a codec turns it into an array piece by piece.
@@ -37,6 +37,8 @@ _STEP_OF[list(b"[{")], _STEP_OF[list(b"]}")] = 1, -1
 
 @dataclass(repr=False)
 class LongText:
+    """Holds a long JSON string that is not yet decoded."""
+
     parse: Callable[[bytes], Any]
     parts: list[memoryview] = field(default_factory=list)
 
@@ -52,6 +54,8 @@ class LongText:
 
 @dataclass(repr=False)
 class LongList:
+    """Holds a long JSON list that is not yet parsed."""
+
     parse: Callable[[bytes], Any]
     parts: list[Any] = field(default_factory=list)
     """Each is the text of some short items, or one long item."""
@@ -84,6 +88,8 @@ class _Stretch(NamedTuple):
 
 
 class LongJson:
+    """Parses a long JSON body, and leaves its long lists and strings for later."""
+
     def __init__(
         self, body: Bytes, parse: Callable[[bytes], Any], is_tensor: Callable[[Path], bool]
     ) -> None:

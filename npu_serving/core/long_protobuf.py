@@ -1,4 +1,4 @@
-"""Reading and writing a long protobuf message a piece at a time.
+"""Reads and writes a long protobuf message a piece at a time.
 
 The library copies a whole message in one call, and copies a field again each time that it is read.
 """

@@ -1,4 +1,4 @@
-"""A memfd is a file that lives in memory, and vanishes when its last descriptor is closed."""
+"""Creates memfds: files in memory, which vanish when their last descriptor is closed."""
 
 import ctypes
 import os

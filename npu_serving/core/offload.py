@@ -1,4 +1,4 @@
-"""Decoding and encoding large bodies in a thread, while the event loop serves other clients.
+"""Decodes and encodes large bodies in a thread, while the event loop serves other clients.
 
 Jobs run one at a time, so that the memory that they work in does not add up.
 """

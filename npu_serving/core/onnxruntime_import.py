@@ -1,4 +1,4 @@
-"""Importing ONNX Runtime, late and quietly."""
+"""Imports ONNX Runtime, late and quietly."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""Paddle Serving's type numbers, as in `feed_type`, `fetch_type` and `elem_type`."""
+"""Lists Paddle Serving's type numbers, as in `feed_type`, `fetch_type` and `elem_type`."""
 
 from typing import Any
 

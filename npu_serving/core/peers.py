@@ -1,4 +1,4 @@
-"""Who is at the other end of a Unix socket, on the kernel's word."""
+"""Asks the kernel which process and user are at the other end of a Unix socket."""
 
 import socket
 import struct
@@ -8,6 +8,8 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class Peer(NamedTuple):
+    """Names a process, with its user and group."""
+
     pid: int
     user: int
     group: int

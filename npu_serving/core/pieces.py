@@ -1,4 +1,4 @@
-"""Large data, a piece at a time.
+"""Cuts and joins large data a piece at a time.
 
 One call into C holds the interpreter's lock until it returns, and so stalls the event loop from
 any thread. Work on a large body or reply is therefore made of short calls.

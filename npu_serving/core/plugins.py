@@ -1,4 +1,4 @@
-"""Python files that an operator has put in a folder of plug-ins."""
+"""Loads Python files that an operator has put in a folder of plug-ins."""
 
 import importlib.util
 import re

@@ -1,4 +1,4 @@
-"""Bounds on memory that all of a server's workers draw on together.
+"""Limits the memory that all of a server's workers use together.
 
 A pool is a range of an empty file, and a lease is a lock on part of it. The kernel then does the
 bookkeeping, and a worker that is killed gives back all that it held.
@@ -18,6 +18,8 @@ _SPACING = 1 << 48
 
 @dataclass
 class Lease:
+    """Holds a part of a memory pool until it is released."""
+
     descriptor: int | None = None
 
     def close(self) -> None:
@@ -28,6 +30,8 @@ class Lease:
 
 @dataclass(frozen=True)
 class Pools:
+    """Names the shared memory pools: pinned host memory, and each device's."""
+
     pinned: int | None = None
     """Bytes of pinned memory on the host."""
     on_device: Mapping[int, int] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Showing that slow work, such as a compile, is still going."""
+"""Shows that slow work, such as a compile, is still going."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""Protobuf message classes from a table, so that the package needs no generated code."""
+"""Builds protobuf message classes from a table, so that the package needs no generated code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Holding a large protobuf message to the bounds while it is still bytes.
+"""Checks a large protobuf message against the limits before it is parsed.
 
 Two bytes make an empty tensor, for which the parser sets aside over a hundred. So what it would
 build is counted first, stepping over raw bytes, strings and packed floats.

@@ -1,4 +1,4 @@
-"""A value that comes from a disk or a driver, which may be slow to give it, or never give it."""
+"""Reads a value from a disk or a driver, which may be slow to give it, or never give it."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 2
 
 
 class Reading(Generic[_Value]):
-    """One thread reads it at a time, however many callers ask."""
+    """Caches a slow value. One thread reads it at a time, however many callers ask."""
 
     def __init__(self, read: Callable[[], _Value], first: _Value, lasts: float = 0) -> None:
         """A value `lasts` that many seconds before it is read again."""

@@ -1,4 +1,4 @@
-"""Made-up inputs, for warming a model and for probing how it behaves."""
+"""Makes up inputs, to warm a model and to probe how it behaves."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The host running out of something. That says nothing about a model, and it can pass."""
+"""Reports that the host has run out of something. That is not a model's fault, and can pass."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""A model's files as they were when it was loaded, so that a later load gives the same model."""
+"""Keeps a model's files as they were when it loaded, so that a later load gives the same model."""
 
 import fcntl
 import logging
@@ -24,7 +24,7 @@ _PREFIX = "npu_serving-loaded-"
 
 
 class Snapshot:
-    """Private copies of some files, which go with this object or when it is closed.
+    """Holds private copies of some files, until this object is closed or collected.
 
     Files that are too large to copy, or have no room, stay in place and are only watched.
     """

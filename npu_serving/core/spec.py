@@ -1,4 +1,4 @@
-"""What a model is, before any engine has loaded it."""
+"""Describes a model before any engine has loaded it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,8 @@ from npu_serving.core.tensors import Shape, Shapes, Tensors
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """Describes one input or output: its names, type and shape."""
+
     name: str
     """The graph's name for it; engines know no other."""
     dtype: np.dtype[Any]
@@ -41,11 +43,15 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
+    """Lists a model's inputs and outputs."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
 
 class Format(Enum):
+    """Names the format of a model's files."""
+
     PADDLE = "paddle"
     """A protobuf program: `__model__` or `.pdmodel`."""
     PIR = "pir"
@@ -58,6 +64,8 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Names a model's files and their format."""
+
     format: Format
     graph: Path
     weights: tuple[Path, ...] = ()
@@ -82,6 +90,8 @@ def default_cache_dir() -> Path:
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """Holds the options with which a backend compiles and runs a model."""
+
     cache_dir: Path = field(default_factory=default_cache_dir)
     threads: int = 1
     """CPU threads for one instance."""
@@ -124,7 +134,7 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class TextFiles:
-    """An encoder's settings and tokenizer, which are read when it first embeds a text."""
+    """Names an encoder's settings and tokenizer, which are read when it first embeds a text."""
 
     home: Path
     tokenizer: Path
@@ -133,6 +143,8 @@ class TextFiles:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Holds all that a backend needs to load a model."""
+
     name: str
     files: ModelFiles
     signature: Signature | None

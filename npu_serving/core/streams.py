@@ -1,4 +1,4 @@
-"""Standard output and standard error, whose reader must never hold up a server or its workers."""
+"""Writes standard output and error so that their reader never blocks a server or its workers."""
 
 import atexit
 import io

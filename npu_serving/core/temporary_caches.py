@@ -1,4 +1,4 @@
-"""Temporary caches, for when the real one is full or read-only."""
+"""Makes temporary caches, for when the real one is full or read-only."""
 
 import os
 import tempfile

@@ -1,4 +1,4 @@
-"""Whose request is whose. A tenant is the digest of an API key; it is empty if none is needed."""
+"""Tells whose a request is. A tenant is the digest of an API key, or empty if none is needed."""
 
 import os
 from collections.abc import Iterable

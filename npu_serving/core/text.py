@@ -1,4 +1,4 @@
-"""Reading text files as editors really save them."""
+"""Reads text files as editors really save them."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""Reading one setting's value from text. Each reader raises ArgumentTypeError."""
+"""Parses one setting's value from text. Each reader raises ArgumentTypeError."""
 
 import math
 import re

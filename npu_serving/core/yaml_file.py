@@ -1,4 +1,4 @@
-"""Reading a YAML file of settings."""
+"""Reads a YAML file of settings."""
 
 import re
 import unicodedata

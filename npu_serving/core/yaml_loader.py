@@ -1,4 +1,4 @@
-"""PyYAML's safe loader, less the habits of YAML 1.1 that change a setting unasked."""
+"""Loads YAML safely, without the rules of YAML 1.1 that silently change a value."""
 
 import logging
 import re

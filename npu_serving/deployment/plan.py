@@ -1,4 +1,4 @@
-"""What the user asks for one model: where it runs, and how requests queue for it."""
+"""Describes what the user asks for one model: where it runs, and how requests queue for it."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from npu_serving.scheduling.policy import QueueDelay
 
 
 class DeviceShare(NamedTuple):
+    """Says how many instances run on a device."""
+
     device: int | None
     """None is every one."""
     instances: int
@@ -18,6 +20,8 @@ class DeviceShare(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    """Says which devices and backend a model should run on, and whether it may fall back."""
+
     use_npu: bool = False
     compiled_only: bool = False
     """On a card, take the `.om` route alone."""
@@ -44,6 +48,8 @@ class QueueConfig:
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """Holds all that is needed to deploy one tensor model."""
+
     spec: ModelSpec
     placement: Placement = field(default_factory=Placement)
     queue: QueueConfig = field(default_factory=QueueConfig)

@@ -1,1 +1,1 @@
-"""Encrypted models: our own format, Paddle Serving's, and opening either in memory."""
+"""Encrypts models, and decrypts them in memory, in our format and Paddle Serving's."""

@@ -1,4 +1,4 @@
-"""A folder as one encrypted, authenticated file.
+"""Stores a folder as one encrypted, authenticated file.
 
 Format 1: `NPUSEAL`, the version as a byte and a 32-byte salt; then a tar archive in pieces of
 1 MiB, each under AES-256-GCM. The file's key is HKDF-SHA256 of the user's key and the salt. A

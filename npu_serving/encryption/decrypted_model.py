@@ -1,4 +1,4 @@
-"""An encrypted model's plain files, which exist only in memory, and only while they are read."""
+"""Decrypts a model into memory, and keeps the plain files only while they are read."""
 
 import asyncio
 import errno
@@ -32,6 +32,8 @@ _IN_MEMORY = ("tmpfs", "ramfs")
 
 
 class PrivateFolder:
+    """Holds a folder in memory that only this user can read, and that ends with this process."""
+
     def __init__(self, parent: Path | None) -> None:
         parent = _checked(parent)
         try:
@@ -62,6 +64,8 @@ def _file_system(folder: Path) -> str:
 
 
 class DecryptedModel:
+    """Provides an encrypted model's plain files inside `opened`, and encrypts its compile cache."""
+
     def __init__(self, source: Path, key: bytes, cache_dir: Path, private_dir: Path | None) -> None:
         """`source` is a folder that either we or Paddle Serving encrypted."""
         encrypted = file_named(source, ENCRYPTED_ARCHIVE)

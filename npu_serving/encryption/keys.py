@@ -1,4 +1,7 @@
-"""Finding an encrypted folder's key. Only such a folder makes us import `cryptography`."""
+"""Reads and writes key files. Ours hold 32 bytes as hex; Paddle's hold 16 raw bytes.
+
+Only an encrypted folder makes the server import `cryptography`.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A folder that Paddle Serving encrypted. Each file is a 16-byte counter, then AES in CTR mode."""
+"""Decrypts Paddle Serving's folders. Each file is a 16-byte counter, then AES in CTR mode."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What an op's result, or its failure, looks like to users' code."""
+"""Defines an op's result and failure as users' code sees them."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,11 +10,11 @@ from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineErr
 
 
 class ProductErrCode(Enum):
-    """To subclass, for a product's own error numbers."""
+    """Is the base class for a product's own error numbers."""
 
 
 class CustomException(Exception):
-    """Raised in an op, it fails the request with that code."""
+    """Fails the request with a given code, when an op raises it."""
 
     def __init__(self, exceptionCode: Enum, errorMsg: str, isSendToUser: bool = False) -> None:
         super().__init__(errorMsg)
@@ -23,6 +23,8 @@ class CustomException(Exception):
 
 
 class ChannelDataType(Enum):
+    """Names what a `ChannelData` holds."""
+
     DICT = 0
     CHANNEL_NPDATA = 1
     ERROR = 2
@@ -30,6 +32,8 @@ class ChannelDataType(Enum):
 
 @dataclass
 class ChannelData:
+    """Holds an op's result or its error."""
+
     id: int
     log_id: int
     data: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A pipeline's gRPC client, with the calls of Paddle Serving's."""
+"""Calls a pipeline over gRPC, with the methods of Paddle Serving's client."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ _MOST_CALLS_IN_FLIGHT = 64
 
 
 class PipelineClient(BaseClient):
-    """Safe to share between threads."""
+    """Sends requests to a pipeline. It is safe to share between threads."""
 
     def __init__(self) -> None:
         super().__init__(timeout_ms=3_600_000)

@@ -1,4 +1,4 @@
-"""A pipeline's `config.yml`. The keys and defaults are those of Paddle Serving 0.9.0."""
+"""Reads a pipeline's `config.yml`. The keys and defaults are those of Paddle Serving 0.9.0."""
 
 import logging
 from collections.abc import Mapping
@@ -108,6 +108,8 @@ def _keys_of(kind: type) -> list[str]:
 
 @dataclass
 class ConfigReader:
+    """Reads the sections of a config, and names the key in each error."""
+
     source: str
     idle: dict[str, Any] = field(default_factory=dict)
     """The keys met so far that have no effect, by their whole paths."""

@@ -1,4 +1,4 @@
-"""A pipeline's two ends: from the request's message to a dict, and from a dict to the reply's."""
+"""Defines a pipeline's first and last op, which turn messages into dicts and back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,8 @@ REQUEST_NAME = "@DAGExecutor"
 
 
 class RequestOp(Op):
+    """Turns the request's message into the dict that the first ops get."""
+
     def __init__(self) -> None:
         super().__init__(REQUEST_NAME)
         self.init_op()
@@ -30,6 +32,8 @@ class RequestOp(Op):
 
 
 class ResponseOp(Op):
+    """Turns the last op's dict, or an error, into the response's message."""
+
     def __init__(self, input_ops: Op | Sequence[Op]) -> None:
         super().__init__(REQUEST_NAME, input_ops)
         self.init_op()

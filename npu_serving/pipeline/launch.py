@@ -1,4 +1,4 @@
-"""What `npu-serving run` tells the script's pipeline, and the flags that its models end up with."""
+"""Passes the flags of `npu-serving run` to the script's pipeline and its models."""
 
 import logging
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The files in which Paddle Serving's users look for what their ops log."""
+"""Writes ops' log lines to the files where Paddle Serving's users look for them."""
 
 import logging
 import os

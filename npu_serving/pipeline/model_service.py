@@ -1,4 +1,4 @@
-"""The older form of `WebService`: one model, with hooks on the service, behind plain JSON."""
+"""Implements the older form of `WebService`: one model behind plain JSON, with hooks."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""From a user's op and its part of the config to a node: its model, limits and set-up."""
+"""Builds an `OpNode`, with its model, limits and set-up, from a user's op and its config."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A step of a pipeline: the class that users subclass. It holds no machinery."""
+"""Defines `Op`, the class that users subclass for each step of a pipeline."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _NUMBERS = itertools.count()
 
 
 class LocalServiceHandler:
-    """An op's `local_service_conf`, given in code."""
+    """Holds an op's `local_service_conf`, when it is given in code."""
 
     def __init__(self, model_config: str, client_type: str = "local_predictor", **conf: Any):
         self.conf = {"model_config": model_config, "client_type": client_type, **conf}
@@ -21,7 +21,7 @@ class LocalServiceHandler:
 
 
 class Op:
-    """One object holds one request from `preprocess` to `postprocess`."""
+    """Runs one step of a pipeline. An object has one request from `preprocess` to `postprocess`."""
 
     client: Any = None
     """The op's model, or the client of its remote one."""

@@ -1,4 +1,4 @@
-"""What a pipeline is to the machinery that runs it. Workers inherit it when they are forked."""
+"""Describes a pipeline to its executor. Workers inherit the plan when they are forked."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

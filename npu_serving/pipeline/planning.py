@@ -1,4 +1,4 @@
-"""From a graph of ops and a config to a plan: its nodes, and the processes that they run in."""
+"""Builds a pipeline's plan from its ops and config: the nodes, and their processes."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence

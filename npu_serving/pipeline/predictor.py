@@ -1,4 +1,4 @@
-"""A model, as users' code calls it. It runs in the server, on the same queues as any other."""
+"""Lets users' code call a model, which runs in the server on the same queues as any other."""
 
 import logging
 import math
@@ -91,6 +91,8 @@ class _Link:
 
 
 class LocalPredictor:
+    """Loads a model, checks what a script feeds it, and runs it."""
+
     def __init__(self) -> None:
         self.feed_names_: list[str] = []
         self.fetch_names_: list[str] = []

@@ -1,4 +1,4 @@
-"""`PipelineServer`: a graph of ops, a config, and the call that serves them."""
+"""Defines `PipelineServer` and `WebService`, with which a script serves its ops."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -21,6 +21,8 @@ from npu_serving.settings.resolve import apply_log_settings, as_settings
 
 
 class PipelineServer:
+    """Serves a graph of ops under a config."""
+
     def __init__(self, name: str | None = None) -> None:
         self._name = name
         self._response_op: ResponseOp | None = None
@@ -56,6 +58,8 @@ def _misuse(message: str) -> ServingError:
 
 
 class WebService(ModelService):
+    """Serves a graph of ops, or in its older form one model."""
+
     def __init__(self, name: str = "default_service") -> None:
         super().__init__(name)
         self._server = PipelineServer(name)

@@ -1,4 +1,4 @@
-"""What the flags say about a repository."""
+"""Defines the options of a model repository."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

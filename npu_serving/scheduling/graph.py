@@ -14,7 +14,7 @@ from npu_serving.scheduling.ordering import InOrder
 
 @dataclass(frozen=True)
 class GraphStep:
-    """Is one step of a graph: the values that it needs, and where its request is sent."""
+    """Describes one step of a graph: the values that it needs, and where its request is sent."""
 
     needs: tuple[str, ...]
     submit: Callable[[Request], None]

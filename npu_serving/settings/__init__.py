@@ -1,1 +1,1 @@
-"""A server's settings: what they are, where they come from, and what they come to."""
+"""Reads flags and config files, and turns them into the options of a server and its models."""

@@ -1,4 +1,4 @@
-"""Settings from the command line, spelt as Paddle Serving's users spell them."""
+"""Reads settings from the command line, in the spellings of Paddle Serving and Triton."""
 
 import argparse
 from collections.abc import Collection, Sequence

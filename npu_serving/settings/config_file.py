@@ -1,4 +1,4 @@
-"""Settings from `--config FILE.yml`, whose keys are the flags' names."""
+"""Reads settings from `--config FILE.yml`, whose keys are the flags' names."""
 
 import shlex
 from argparse import ArgumentTypeError

@@ -1,4 +1,7 @@
-"""Every setting that acts, with its default, reader and help. Triton's are in `triton_flags`."""
+"""Declares every flag that has an effect, with its default, its reader and its help.
+
+A flag that fills a group of options, such as `QueueConfig`, takes its default from that group.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
@@ -30,6 +33,8 @@ _Group = TypeVar("_Group")
 
 @dataclass(frozen=True)
 class Flag:
+    """Describes how one flag is read, and its help."""
+
     read: Reader | None
     """None for a switch."""
     help: str
@@ -54,6 +59,8 @@ def repeated(read: Reader, help: str) -> Any:
 
 @dataclass(frozen=True)
 class LogSettings:
+    """Holds the flags of the log. Triton has most of them too."""
+
     log_verbose: int = setting(0, values.verbosity, "1 or more logs details")
     log_bodies: bool = setting(False, None, "for debugging: log messages that may quote a request")
     log_info: bool = setting(True, truth, "log what happens")
@@ -71,6 +78,8 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class TritonSettings(LogSettings):
+    """Holds the flags that Triton has, and ours for a model repository."""
+
     model_repository: tuple[Path, ...] = repeated(values.path, "a folder of models, as Triton's")
     model_control_mode: str = setting(
         RepositoryOptions.model_control_mode,
@@ -145,6 +154,8 @@ class TritonSettings(LogSettings):
 
 @dataclass(frozen=True)
 class LanguageSettings:
+    """Holds the flags of a language model."""
+
     tokenizer_name_or_path: str | None = setting(
         None, str, "a folder or hub name, in place of the model's"
     )
@@ -174,6 +185,8 @@ class LanguageSettings:
 
 @dataclass(frozen=True)
 class GuardSettings:
+    """Holds the flags that limit requests, and that say who may call the server."""
+
     max_body_size: int = stock(
         _TRANSPORT.max_body_size, whole(0), "bytes in a request; never under 64 MiB"
     )
@@ -246,7 +259,10 @@ class GuardSettings:
 
 @dataclass(frozen=True)
 class Settings(TritonSettings, LanguageSettings, GuardSettings):
-    """A setting whose default is `()` takes several values. Most of those take one a model."""
+    """Holds the value of every flag.
+
+    A flag whose default is `()` takes several values. Most of those take one for each model.
+    """
 
     model: tuple[Path, ...] = stock((), values.path, "model folders or files; several chain")
     model_name: tuple[str, ...] = setting((), str, "each model's name, in place of its folder's")

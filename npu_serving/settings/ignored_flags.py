@@ -1,4 +1,4 @@
-"""Other servers' flags that have no effect here, and why. None is dropped in silence."""
+"""Lists the flags that are accepted but have no effect, so that each gets a warning."""
 
 import re
 from collections.abc import Iterator, Mapping

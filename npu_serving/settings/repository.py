@@ -1,4 +1,4 @@
-"""From settings to a server of a model repository."""
+"""Builds a model repository's options from the settings, and starts a server for it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""From settings to a plan for each model."""
+"""Turns the given flags into `Settings`, and those into a plan for each model."""
 
 import logging
 import os

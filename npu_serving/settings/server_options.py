@@ -1,4 +1,4 @@
-"""From settings to a server's own options."""
+"""Builds the server's ports, limits and access rules from the settings and the host."""
 
 import logging
 import os

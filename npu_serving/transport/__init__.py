@@ -1,1 +1,1 @@
-"""HTTP/1.1, gRPC and brpc connections. They carry bytes, and know nothing of tensors."""
+"""Serves HTTP/1.1, gRPC and brpc connections. They carry bytes, and know nothing of tensors."""

@@ -1,4 +1,4 @@
-"""Where an accepted socket becomes a connection, if there is room for one."""
+"""Turns an accepted socket into an HTTP, gRPC or brpc connection, all on one port."""
 
 import asyncio
 import socket
@@ -28,6 +28,8 @@ EXTRA_CONNECTIONS = 64
 
 
 class Sniffer(Connection):
+    """Reads a connection's first bytes, and hands it to TLS or to the transport that they name."""
+
     _seen = b""
 
     def __init__(
@@ -93,6 +95,8 @@ def _connection_type(opening: bytes) -> Callable[[ServerContext, Routes], Connec
 
 
 class Acceptor:
+    """Takes accepted sockets, as long as `--max_connections` leaves room for them."""
+
     def __init__(self, context: ServerContext, routes: Routes, tls: TlsFiles | None = None) -> None:
         self.context = context
         self._routes = routes

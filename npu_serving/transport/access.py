@@ -1,4 +1,4 @@
-"""Who may call the server, and who may change it."""
+"""Decides who may call the server, and who may change it."""
 
 import re
 import socket
@@ -35,7 +35,7 @@ _OWN_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Secrets:
-    """Where one kind of secret comes from."""
+    """Says where API keys or admin tokens come from."""
 
     file: Path | None = None
     given: Digests = frozenset()
@@ -51,6 +51,8 @@ class Secrets:
 
 @dataclass(frozen=True)
 class AccessRules:
+    """Holds the access settings: keys, admin tokens and allowed web origins."""
+
     api_keys: Secrets = Secrets()
     admin_tokens: Secrets = Secrets()
     trusts_loopback: bool = True
@@ -59,6 +61,8 @@ class AccessRules:
 
 
 class Access:
+    """Checks a call's headers against the access rules."""
+
     def __init__(self, rules: AccessRules) -> None:
         self.needs_key = bool(rules.api_keys)
         self.origins = Origins(rules.origins)

@@ -1,4 +1,4 @@
-"""Requests' ids, and their lines in the log."""
+"""Gives each request an id, and writes the access log."""
 
 import logging
 import os
@@ -16,6 +16,8 @@ _LONGEST_TEXT = 500
 
 
 class AccessLog:
+    """Logs the requests that `--log_requests` chooses."""
+
     def __init__(self, choice: str) -> None:
         self.notes_all = choice == "all"
         self._notes_failures = choice != "none"

@@ -1,4 +1,4 @@
-"""A body of known size on its way in. The kernel writes a large one straight to its place."""
+"""Reads a body of known size. The kernel writes a large one straight into its buffer."""
 
 import asyncio
 from collections.abc import Callable
@@ -44,6 +44,8 @@ class _Receiver(asyncio.BufferedProtocol):
 
 
 class BodyReader(_Receiver):
+    """Collects one HTTP body, and counts its buffer against the byte budget."""
+
     def __init__(
         self,
         connection: Connection,

@@ -1,4 +1,4 @@
-"""A brpc connection. Calls may overlap, and each answer carries its call's id."""
+"""Serves brpc connections. Calls may overlap, and each response carries its call's id."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""brpc's `baidu_std` framing, without I/O. Field names and numbers are Apache brpc's."""
+"""Reads and writes brpc's `baidu_std` frames, without I/O. The fields are Apache brpc's."""
 
 import struct
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def success(correlation_id: int, message: bytes, more: int = 0) -> bytes:
 
 
 class FrameReader:
-    """Bytes in, cut anywhere; (meta, message) pairs out."""
+    """Takes bytes that may be cut anywhere, and yields (meta, message) pairs."""
 
     def __init__(self, limits: TransportLimits) -> None:
         self._limits = limits

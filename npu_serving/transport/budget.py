@@ -1,4 +1,4 @@
-"""The bytes held for clients, in total: requests arriving or unanswered, and replies unread."""
+"""Counts the bytes held for all clients: unanswered requests and unread responses."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,8 @@ _SPARE_SHARE = 4
 
 
 class ByteBudget:
+    """Keeps the total within `--max_queued_bytes`."""
+
     def __init__(self, limits: TransportLimits, drop_stalled: Callable[[], bool]) -> None:
         """`drop_stalled` hangs up on a stalled client that holds bytes, if there is one."""
         self.held = 0
@@ -32,7 +34,7 @@ class ByteBudget:
 
 
 class Reservation:
-    """One holder's part of a budget."""
+    """Holds the part of the budget that one call or connection uses."""
 
     __slots__ = ("_budget", "size")
 

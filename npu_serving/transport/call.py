@@ -1,4 +1,4 @@
-"""What a call has on every transport: its caller's rights, its id, and its place in the books."""
+"""Defines what a call has on every transport: access rights, an id and a reservation."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from npu_serving.transport.connection import Connection
 
 
 class Call:
-    """The class's own values stand for most calls, and so cost them nothing."""
+    """Is the base of every transport's call. Its class-level defaults cost a small call nothing."""
 
     _connection: Connection
     headers: Headers
@@ -89,6 +89,8 @@ class Call:
 
 
 class ManagingCall(Protocol):
+    """Is a call that can say whether its caller may change the server."""
+
     @property
     def may_manage(self) -> bool: ...
 

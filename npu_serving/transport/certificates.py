@@ -1,4 +1,4 @@
-"""From PEM files to a TLS context."""
+"""Builds a TLS context from PEM files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ _PREFERRED_FIRST = ["http/1.1", "h2"]
 
 @dataclass(frozen=True)
 class TlsFiles:
+    """Names the server's certificate and key, and the authority for clients' certificates."""
+
     certificate: Path
     key: Path
     client_authority: Path | None = None

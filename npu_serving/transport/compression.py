@@ -1,4 +1,4 @@
-"""Compressed bodies, inflated only as far as a limit."""
+"""Compresses bodies, and decompresses them up to a size limit."""
 
 import re
 import zlib

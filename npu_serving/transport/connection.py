@@ -1,4 +1,4 @@
-"""What the three transports share: the life of a connection."""
+"""Defines what the connections of all transports share, and drops those that stall."""
 
 import asyncio
 import fcntl
@@ -36,7 +36,7 @@ _SHORTEST_PAUSE = 0.25
 
 @dataclass(frozen=True)
 class TransportConfig:
-    """All that a front end must be told to treat clients as the main process would."""
+    """Holds the limits, access rules and logging that the main process and front ends apply."""
 
     limits: TransportLimits = field(default_factory=TransportLimits)
     access: AccessRules = field(default_factory=AccessRules)
@@ -44,6 +44,8 @@ class TransportConfig:
 
 
 class ServerContext:
+    """Holds what all connections of a process share: limits, access rules, log and budget."""
+
     def __init__(self, rules: TransportConfig) -> None:
         self.limits = rules.limits
         self.access = Access(rules.access)
@@ -75,7 +77,7 @@ class ServerContext:
 
 
 class RpcCall(Protocol):
-    """One message in and one out, over any transport."""
+    """Is a call with one request message and one response message, over any transport."""
 
     body: Bytes
     timeout: float | None
@@ -93,6 +95,8 @@ class RpcCall(Protocol):
 
 
 class Connection(asyncio.Protocol):
+    """Is the base of every transport's connection: it writes, counts its buffers, and closes."""
+
     transport: asyncio.Transport
 
     def __init__(self, context: ServerContext) -> None:
@@ -259,7 +263,7 @@ class Connection(asyncio.Protocol):
 
 @dataclass(slots=True)
 class IdlePeriod:
-    """A stretch in which a connection has made no progress. Each new call ends it."""
+    """Measures how long a connection has made no progress. Each new call ends it."""
 
     bytes_moved: int
     is_stall: bool
@@ -271,6 +275,8 @@ class IdlePeriod:
 
 
 class ConnectionWatchdog:
+    """Scans all connections each second, and drops clients that keep the server waiting."""
+
     def __init__(self, limits: TransportLimits, connections: Collection[Connection]) -> None:
         self._limits = limits
         self._connections = connections

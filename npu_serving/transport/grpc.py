@@ -1,4 +1,4 @@
-"""gRPC in the event loop. grpcio could not share our port."""
+"""Serves gRPC connections in the event loop. grpcio could not share our port."""
 
 import asyncio
 import struct
@@ -29,6 +29,8 @@ _UNCOUNTED_BYTES = 4096  # So that a probe is answered even when there is no roo
 
 
 class GrpcConnection(GrpcWriter):
+    """Reads the requests of a gRPC connection, and starts their calls."""
+
     def __init__(self, context: ServerContext, routes: Routes) -> None:
         super().__init__(context, routes.rpc, routes.streams)
         self._routes = routes

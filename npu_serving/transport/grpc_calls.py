@@ -1,4 +1,4 @@
-"""The two kinds of gRPC call: one message each way, or a stream each way."""
+"""Defines gRPC's unary and streaming calls, and writes their responses."""
 
 import asyncio
 from collections import deque
@@ -95,7 +95,7 @@ class GrpcWriter(Connection):
 
 
 class GrpcCall(Call):
-    """One that came whole."""
+    """Is a unary call whose request arrived whole."""
 
     _connection: GrpcWriter
     has_arrived = True
@@ -163,7 +163,7 @@ class GrpcCall(Call):
 
 
 class PartialGrpcCall(GrpcCall):
-    """One whose bytes are still to come, and to be checked."""
+    """Is a call whose bytes are still arriving, and are checked as they do."""
 
     def __init__(self, connection: GrpcWriter, stream: int, path: str, headers: Headers) -> None:
         super().__init__(connection, stream, path, headers, b"")
@@ -220,7 +220,7 @@ class PartialGrpcCall(GrpcCall):
 
 
 class GrpcStream(PartialGrpcCall):
-    """It ends once the caller has sent its last message, and each has been answered."""
+    """Is a streaming call. It ends once the caller's last message and all before are answered."""
 
     on_message: Callable[[Bytes], None]
     """For each message, its handler calls `send` any number of times, and then `answered`."""

@@ -1,4 +1,4 @@
-"""gRPC's own layer above HTTP/2, without I/O: message prefixes, timeouts and statuses."""
+"""Reads and writes gRPC's message prefixes, timeouts and statuses, without I/O."""
 
 import re
 import struct

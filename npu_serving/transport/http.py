@@ -1,4 +1,4 @@
-"""HTTP/1.1 on httptools: keep-alive, pipelining, chunks and gzip, with no web framework."""
+"""Serves HTTP/1.1 on httptools, with keep-alive, pipelining, chunks and gzip."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,8 @@ from npu_serving.transport.statuses import counted
 
 
 class HttpConnection(HttpWriter):
+    """Reads the requests of an HTTP connection, and starts their calls."""
+
     def __init__(self, context: ServerContext, routes: Routes) -> None:
         super().__init__(context)
         self._routes = routes

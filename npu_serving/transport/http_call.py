@@ -1,4 +1,4 @@
-"""One HTTP request, and writing its answer: whole, or as it comes."""
+"""Defines an HTTP call, and writes its response whole or as a stream of events."""
 
 from collections import deque
 from functools import lru_cache, partial
@@ -88,6 +88,8 @@ class HttpWriter(Connection):
 
 
 class HttpCall(Call):
+    """Holds one HTTP request, and takes its response."""
+
     _connection: HttpWriter
     timeout: float | None = None
     _error: ServingError | None = None

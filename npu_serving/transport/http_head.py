@@ -1,4 +1,4 @@
-"""A request's line and headers. A client repeats its own, so each is parsed once."""
+"""Parses a request's line and headers. A client repeats its own, so the result is cached."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _NOT_PLAIN = frozenset({b"transfer-encoding", b"expect", b"upgrade"})
 
 @dataclass(slots=True)
 class Head:
-    """Shared between calls, and so never changed."""
+    """Holds a request's line and headers. Calls share it, so it is never changed."""
 
     method: bytes
     url: bytes

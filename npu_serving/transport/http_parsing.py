@@ -1,4 +1,4 @@
-"""HTTP requests that cannot be cut out whole: long heads, chunks, `Expect` and `Upgrade`."""
+"""Parses the HTTP requests that need it: long headers, chunks, `Expect` and `Upgrade`."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What clients may ask of the transports. Each field has a flag of the same name."""
+"""Defines the limits on what clients send, and the errors for passing them."""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +8,8 @@ from npu_serving.core.errors import Cause, ServingError
 
 @dataclass(frozen=True)
 class TransportLimits:
+    """Holds the limits on bodies, headers and connections. Each field is a flag."""
+
     max_body_size: int = MAX_BODY_SIZE
     max_inflated_size: int = 64 << 20
     max_header_size: int = 64 << 10

@@ -1,4 +1,4 @@
-"""Which web pages may call the server from a browser, and the CORS headers that they get."""
+"""Decides which web pages may call the server from a browser, and writes CORS headers."""
 
 import re
 from argparse import ArgumentTypeError

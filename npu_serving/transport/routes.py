@@ -1,4 +1,4 @@
-"""Which handler answers a call."""
+"""Finds the handler of a call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _MOST_REMEMBERED = 4096
 
 @dataclass
 class Routes:
-    """A handler answers its call now or later, or raises ServingError to fail it."""
+    """Maps paths to handlers. A handler answers now or later, or raises ServingError."""
 
     http: dict[bytes, Methods] = field(default_factory=dict)
     """By path, then by method."""

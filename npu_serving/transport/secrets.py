@@ -1,4 +1,4 @@
-"""Reading API keys or admin tokens from text, so that nothing else in it becomes one."""
+"""Reads API keys and admin tokens, and reloads them and certificates when their files change."""
 
 import hashlib
 import logging
@@ -47,7 +47,7 @@ def digest(secret: bytes) -> bytes:
 
 
 class FromFiles(Generic[_Value]):
-    """A value that follows its files. While they are invalid, the last good one stays."""
+    """Holds a value that is reloaded from its files. While they are invalid, the old one stays."""
 
     def __init__(self, read: Callable[[], _Value], paths: Iterable[Path | None]) -> None:
         self._read = read

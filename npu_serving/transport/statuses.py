@@ -1,4 +1,4 @@
-"""Each cause, in each transport's own terms."""
+"""Maps errors to each transport's statuses and to HTTP bodies, and counts refused calls."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ REFUSALS: Counter[Cause] = Counter()
 
 
 class Status(NamedTuple):
+    """Holds one cause's status code in each transport."""
+
     http: int
     grpc: int
     brpc: int

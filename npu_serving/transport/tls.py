@@ -1,4 +1,4 @@
-"""TLS between a socket and a connection.
+"""Encrypts and decrypts between a socket and a connection.
 
 The event loop's own cannot start from bytes that are already read, half-close, or say how much is
 unsent. The sniffer, refusals and the limits need those three.
@@ -17,7 +17,7 @@ _PIECE_BYTES = 32 << 10  # OpenSSL's buffers never shrink.
 
 
 class TlsLayer(asyncio.Transport, asyncio.Protocol):
-    """The socket's protocol, and the connection's transport."""
+    """Acts as the socket's protocol, and as the connection's transport."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""What runs behind a served model: a tensor backend, Python, or an ensemble."""
+"""Holds the kinds of model that a config can describe: tensor, Python, ensemble and language."""

@@ -1,4 +1,4 @@
-"""Completing a config from its model's graph, and then holding it to every rule."""
+"""Completes a config from its model's graph, and then checks it against every rule."""
 
 from argparse import ArgumentTypeError
 

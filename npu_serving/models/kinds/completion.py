@@ -1,4 +1,4 @@
-"""Filling in what a config leaves out, from the model's own tensors."""
+"""Fills in the inputs and outputs that a config leaves out, from the model's own tensors."""
 
 from collections.abc import Sequence
 

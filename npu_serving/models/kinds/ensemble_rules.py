@@ -1,4 +1,4 @@
-"""What an ensemble must satisfy, given its members. Each check raises Mistake."""
+"""Checks that an ensemble fits its members. Each check raises ConfigError."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""From a config's instance groups to placements: one for each kind of device that they name."""
+"""Turns a config's instance groups into placements, one for each kind of device."""
 
 import logging
 from argparse import ArgumentTypeError

@@ -1,4 +1,4 @@
-"""The fields of a config that are accepted, with no effect. None is dropped in silence."""
+"""Lists the config fields that are accepted but have no effect, so that each gets a warning."""
 
 from collections.abc import Iterator
 

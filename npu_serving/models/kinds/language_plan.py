@@ -1,4 +1,4 @@
-"""From a repository's folder and config to a language model's plan."""
+"""Builds a language model's plan from its folder and config in a repository."""
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable

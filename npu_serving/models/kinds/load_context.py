@@ -1,4 +1,4 @@
-"""All that the load of one version starts from."""
+"""Defines what is given to the load of one model version."""
 
 import logging
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Defaults:
-    """What the server's flags say for every model of its repository."""
+    """Holds the options that the server's flags set for every model of its repository."""
 
     options: EngineOptions = field(default_factory=EngineOptions)
     placement: Placement = field(default_factory=Placement)
@@ -33,6 +33,8 @@ class Defaults:
 
 @dataclass
 class LoadContext:
+    """Holds the config, files and default options of the version that is loading."""
+
     config: Config
     """This version's own copy, which the load completes."""
     version: int

@@ -1,4 +1,4 @@
-"""Tensors that a config describes: a sequence's first state, and warm-up requests."""
+"""Builds the tensors that a config describes: a sequence's first state, and warm-up requests."""
 
 import asyncio
 import math

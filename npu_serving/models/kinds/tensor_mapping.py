@@ -1,4 +1,4 @@
-"""Joining a config's tensors to a graph's: the check at load, and the renaming at each run."""
+"""Maps a config's tensors to a graph's: checks them at load, and renames them at each run."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -56,6 +56,8 @@ def control_spec(config: Config, control_input: Config) -> TensorSpec:
 
 
 class TensorMapping:
+    """Converts tensors between the names and shapes of a config and those of its graph."""
+
     def __init__(self, config: Config, graph: Signature, takes_empty: bool) -> None:
         self._takes_empty = takes_empty
         inputs, outputs = by_any_name(graph.inputs), by_any_name(graph.outputs)

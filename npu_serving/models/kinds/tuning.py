@@ -1,4 +1,4 @@
-"""A config's `optimization` and `parameters`, mapped onto what the engines here have."""
+"""Maps a config's `optimization` and `parameters` to engine options."""
 
 import shlex
 from argparse import ArgumentTypeError

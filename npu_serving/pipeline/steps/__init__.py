@@ -1,1 +1,1 @@
-"""Pipelines with no code: built-in steps, chained in a YAML file."""
+"""Runs pipelines that need no code: built-in steps, listed in a YAML file."""

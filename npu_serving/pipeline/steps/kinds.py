@@ -1,4 +1,4 @@
-"""The built-in steps. Each changes one item of a request: one image, text or array."""
+"""Defines the built-in steps. Each changes one item of a request: an image, text or array."""
 
 from collections.abc import Callable
 from contextlib import suppress

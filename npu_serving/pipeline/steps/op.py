@@ -1,4 +1,4 @@
-"""The op that runs built-in steps before and after one model."""
+"""Defines the op that runs built-in steps before and after one model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

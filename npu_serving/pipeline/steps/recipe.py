@@ -1,4 +1,4 @@
-"""From the `pipeline` key of a `--config` file to ops, and a server for them."""
+"""Builds ops from the `pipeline` key of a `--config` file, and serves them."""
 
 import inspect
 import math

@@ -1,1 +1,1 @@
-"""The server's side of HTTP/2 without I/O, on libnghttp2 or else on the h2 library."""
+"""Implements the server's side of HTTP/2 without I/O, on libnghttp2 or else on h2."""

@@ -1,4 +1,4 @@
-"""Which library speaks HTTP/2."""
+"""Chooses the library that implements HTTP/2."""
 
 import logging
 import os

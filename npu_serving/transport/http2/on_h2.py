@@ -1,4 +1,4 @@
-"""A session in pure Python, for hosts without the extension or libnghttp2."""
+"""Implements an HTTP/2 session in pure Python, for hosts without the extension or libnghttp2."""
 
 from collections import deque
 from collections.abc import Container

@@ -1,4 +1,4 @@
-"""What gRPC needs of HTTP/2: bytes in and events out, then replies in and bytes out."""
+"""Defines the HTTP/2 session that gRPC needs: bytes become events, and responses bytes."""
 
 from collections.abc import Callable, Container
 from typing import Final, Literal, NamedTuple, Protocol, TypeAlias
