@@ -28,13 +28,14 @@ _VARIABLE = "_NPU_SERVING_LOG"
 _TIME_FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
 _SWITCH_OF = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.ERROR: "log_error"}
 _logger = logging.getLogger("npu_serving")
-_settings: dict[str, Any] = {
+LOG_DEFAULTS: Mapping[str, Any] = {
     "log_file": "",
     **dict.fromkeys(_SWITCH_OF.values(), True),
     "log_verbose_level": 0,
     "log_format": "default",
 }
 """The names are Triton's."""
+_settings = dict(LOG_DEFAULTS)
 
 
 def plain_line(record: logging.LogRecord, head: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.client import Client
+from npu_serving.core.spec import EngineOptions
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.client import PipelineClient
 from npu_serving.pipeline.config import ConfigReader, LocalConfig, OpConfig, device_flags
@@ -71,7 +72,7 @@ class NodeMaker:
             **device_flags(local),
             **local.flags,
         }
-        if config.batch_size > 32:
+        if config.batch_size > EngineOptions.max_batch_size:
             own.setdefault("batch_infer_size", config.batch_size)
         if not own.get("use_trt"):
             own.pop("min_subgraph_size", None)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from npu_serving.core import values
 from npu_serving.core.bounds import Bounds
 from npu_serving.core.log_handlers import Rotation
+from npu_serving.core.logs import LOG_DEFAULTS
 from npu_serving.core.spec import DEFAULT_THREADS, EngineOptions
 from npu_serving.core.tensors import Shapes
 from npu_serving.core.values import one_of, truth, whole
@@ -61,13 +62,17 @@ def repeated(read: Reader, help: str) -> Any:
 class LogSettings:
     """Holds the flags of the log. Triton has most of them too."""
 
-    log_verbose: int = setting(0, values.verbosity, "1 or more logs details")
+    log_verbose: int = setting(
+        LOG_DEFAULTS["log_verbose_level"], values.verbosity, "1 or more logs details"
+    )
     log_bodies: bool = setting(False, None, "for debugging: log messages that may quote a request")
-    log_info: bool = setting(True, truth, "log what happens")
-    log_warning: bool = setting(True, truth, "log warnings")
-    log_error: bool = setting(True, truth, "log errors")
+    log_info: bool = setting(LOG_DEFAULTS["log_info"], truth, "log what happens")
+    log_warning: bool = setting(LOG_DEFAULTS["log_warning"], truth, "log warnings")
+    log_error: bool = setting(LOG_DEFAULTS["log_error"], truth, "log errors")
     log_format: str = setting(
-        "default", one_of("default", "iso8601", "json"), "default, ISO8601 (of times) or json"
+        LOG_DEFAULTS["log_format"],
+        one_of("default", "iso8601", "json"),
+        "default, ISO8601 (of times) or json",
     )
     log_file: Path | None = setting(None, values.path, "in place of standard error")
     log_max_size: int = setting(
