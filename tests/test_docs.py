@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from markdown_it import MarkdownIt
 
-from npu_serving.settings.ignored_flags import IDLE_FLAGS
+from npu_serving.settings.ignored_flags import IGNORED_FLAGS
 from tests.support.paths import ROOT
 from tests.surface import commands
 
@@ -81,7 +81,7 @@ def test_every_flag_is_in_the_docs():
     families = [word for word in words if re.fullmatch(r"__.*\*.*", word) and word.strip("_*")]
 
     def is_mentioned(action):
-        if action.dest in IDLE_FLAGS and any(fnmatch(f"__{action.dest}", f) for f in families):
+        if action.dest in IGNORED_FLAGS and any(fnmatch(f"__{action.dest}", f) for f in families):
             return True
         return any(each.replace("-", "_") in words for each in action.option_strings)
 

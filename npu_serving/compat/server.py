@@ -27,7 +27,7 @@ _FLAG_OF_SETTER = {
     "enable_dist_model": "use_dist_model",
     "dist_worker_serving_endpoint": "dist_worker_serving_endpoints",
 }
-_IDLE_SETTERS = ("reload_interval", "trt_dynamic_shape_info")
+_IGNORED_SETTERS = ("reload_interval", "trt_dynamic_shape_info")
 
 
 class _Node(NamedTuple):
@@ -85,8 +85,8 @@ class Server:
         """`set_X(value)` sets the flag X. With no value, it turns a switch on."""
         setting = name.removeprefix("set_")
         flag = _FLAG_OF_SETTER.get(setting, setting)
-        if setting in _IDLE_SETTERS:
-            return lambda value: launch.warn_of_idle("Server", {name: value})
+        if setting in _IGNORED_SETTERS:
+            return lambda value: launch.warn_of_ignored("Server", {name: value})
         if setting == name or flag not in ALL_FLAGS:
             raise AttributeError(f"npu_serving does not provide Server.{name}")
 
@@ -133,7 +133,7 @@ class Server:
         self._flags["device"] = None
         if device == "gpu":
             self._flags.setdefault("gpu_ids", 0)
-        launch.warn_of_idle("Server", {"cube_conf": cube_conf})
+        launch.warn_of_ignored("Server", {"cube_conf": cube_conf})
 
     def run_server(self) -> None:
         """Returns after SIGTERM or SIGINT."""

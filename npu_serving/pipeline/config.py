@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.text import retype_hint
 from npu_serving.core.yaml_file import did_you_mean
-from npu_serving.pipeline.launch import IDLE_KEYS
+from npu_serving.pipeline.launch import IGNORED_KEYS
 from npu_serving.settings.flags import FLAGS
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class ConfigReader:
     """Reads the sections of a config, and names the key in each error."""
 
     source: str
-    idle: dict[str, Any] = field(default_factory=dict)
+    ignored: dict[str, Any] = field(default_factory=dict)
     """The keys met so far that have no effect, by their whole paths."""
 
     def read(self, kind: type[_Section], document: Mapping[Any, Any], path: str = "") -> _Section:
@@ -119,7 +119,7 @@ class ConfigReader:
         types = {each.name: each.type for each in fields(kind) if each.init}  # type: ignore[arg-type]
         section = kind()
         flags = getattr(section, "flags", None)
-        known = [*_keys_of(kind), *IDLE_KEYS]
+        known = [*_keys_of(kind), *IGNORED_KEYS]
         for key, value in document.items():
             if key not in known:
                 places = " or ".join(at for each, at in _PLACES.items() if key in _keys_of(each))
@@ -129,8 +129,8 @@ class ConfigReader:
                 continue
             elif key in types:
                 setattr(section, key, self._value(f"{path}{key}", types[key], value))
-            elif key in IDLE_KEYS:
-                self.idle[f"{path}{key}"] = value
+            elif key in IGNORED_KEYS:
+                self.ignored[f"{path}{key}"] = value
             elif flags is not None:
                 flags[key] = value
         return section

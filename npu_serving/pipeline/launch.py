@@ -13,7 +13,7 @@ from npu_serving.settings.resolve import settle
 log = logging.getLogger(__name__)
 
 _OWN_KERNELS = "the CPU engines choose their own kernels"
-IDLE_KEYS = {
+IGNORED_KEYS = {
     "workdir": "no configuration files are generated",
     "use_calib": "int8 is not calibrated on live requests",
     "use_mkldnn": _OWN_KERNELS,
@@ -50,9 +50,9 @@ def model_settings(
     return settle(given)
 
 
-def warn_of_idle(source: str, given: Mapping[str, Any]) -> None:
+def warn_of_ignored(source: str, given: Mapping[str, Any]) -> None:
     reasons = [
-        f"{key} ({IDLE_KEYS.get(key.rpartition('.')[2], 'it is not used')})"
+        f"{key} ({IGNORED_KEYS.get(key.rpartition('.')[2], 'it is not used')})"
         for key, value in given.items()
         if value
     ]

@@ -22,7 +22,7 @@ from npu_serving.pipeline.plan import (
     OpNode,
     PipelinePlan,
     ReplicaIndex,
-    lanes,
+    op_threads,
 )
 from npu_serving.pipeline.predictor import LocalPredictor
 from npu_serving.pipeline.worker.copies import own_copy
@@ -79,13 +79,13 @@ class ModelService:
         if "model" not in self._flags:
             raise ServingError(Cause.BAD_SETUP, "call load_model_config() before run_web_service()")
         settings = launch.model_settings(self._flags, "WebService")
-        order = ModelRef(settings)
-        copy_for = partial(_copy_for, self, order)
-        node = OpNode(self.name, (MESSAGE,), copy_for, settings.request_timeout, order)
+        model = ModelRef(settings)
+        copy_for = partial(_copy_for, self, model)
+        node = OpNode(self.name, (MESSAGE,), copy_for, settings.request_timeout, model)
         plan = PipelinePlan(
             self.name,
             [node],
-            [lanes(node, settings.thread)],
+            [op_threads(node, settings.thread)],
             settings.thread,
             settings.queue,
             other_models=launch.CURRENT.early_models,
@@ -124,12 +124,14 @@ class ModelService:
         return {name: values.tolist() for name, values in fetch_map.items()}
 
 
-def _copy_for(service: ModelService, order: ModelRef, seat: ReplicaIndex) -> Callable[[], Handler]:
-    own = service if seat.is_first else own_copy(service, [getattr(service, "_server", None)])
+def _copy_for(
+    service: ModelService, model: ModelRef, replica: ReplicaIndex
+) -> Callable[[], Handler]:
+    own = service if replica.is_first else own_copy(service, [getattr(service, "_server", None)])
 
     def set_up() -> Handler:
         own.client = LocalPredictor()
-        own.client.load(order)
+        own.client.load(model)
         return partial(_answer, own)
 
     return set_up

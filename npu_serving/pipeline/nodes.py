@@ -42,7 +42,7 @@ class NodeMaker:
             raise self.reader.wrong(path[:-1], "expected lines of the form `name: value`")
         arguments = {key: value for key, value in op._arguments.items() if value is not None}
         config, local = self.reader.read_op(document | arguments, path)
-        self.reader.idle[f"{path}dynamic_shape_info"] = op.dynamic_shape_info
+        self.reader.ignored[f"{path}dynamic_shape_info"] = op.dynamic_shape_info
         if config.server_endpoints:
             model, connect = None, self._remote(config, path)
         else:
@@ -76,10 +76,10 @@ class NodeMaker:
             own.setdefault("batch_infer_size", config.batch_size)
         if not own.get("use_trt"):
             own.pop("min_subgraph_size", None)
-        lingers = config.batch_size > 1 and config.auto_batching_timeout > 0
+        waits = config.batch_size > 1 and config.auto_batching_timeout > 0
         return ModelRef(
             launch.model_settings(own, f"{self.reader.source}: {path[:-1]}", self.flags),
-            QueueDelay(config.auto_batching_timeout / 1000, config.batch_size) if lingers else None,
+            QueueDelay(config.auto_batching_timeout / 1000, config.batch_size) if waits else None,
         )
 
     def _remote(self, config: OpConfig, path: str) -> Callable[[], Any]:
@@ -94,12 +94,12 @@ class NodeMaker:
         config: OpConfig,
         local: LocalConfig,
         connect: Callable[[], Any],
-        seat: ReplicaIndex,
+        replica: ReplicaIndex,
     ) -> Callable[[], Handler]:
-        own = op if seat.is_first else own_copy(op, self.all_ops)
+        own = op if replica.is_first else own_copy(op, self.all_ops)
 
         def set_up() -> Handler:
-            own.client, own.concurrency_idx = connect(), seat.process
+            own.client, own.concurrency_idx = connect(), replica.process
             own._fetch_names = config.fetch_list
             # Attributes that stock scripts read.
             for name, value in {
@@ -111,7 +111,7 @@ class NodeMaker:
             }.items():
                 vars(own).setdefault(name, value)
             has_model = own.client is not None  # `init_op` may use the name for something else.
-            if seat.is_first and not seat.process:
+            if replica.is_first and not replica.process:
                 _warn_of_unknown_fetches(own)
             own.init_op()
             timeout = config.timeout / 1000 if config.timeout > 0 else None

@@ -44,7 +44,7 @@ class OpNode:
 
 
 HostPlan: TypeAlias = Sequence[tuple[OpNode, ReplicaIndex]]
-"""One worker process. Each entry is a lane: a thread that does one job at a time."""
+"""One worker process. Each entry is a thread that does one job at a time."""
 
 
 @dataclass(frozen=True)
@@ -64,5 +64,5 @@ class PipelinePlan:
     summary_seconds: float | None = None
 
 
-def lanes(node: OpNode, count: int, process: int | None = None) -> HostPlan:
+def op_threads(node: OpNode, count: int, process: int | None = None) -> HostPlan:
     return [(node, ReplicaIndex(process, index == 0)) for index in range(count)]

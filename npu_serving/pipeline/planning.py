@@ -14,7 +14,7 @@ from npu_serving.pipeline.ends import RequestOp, ResponseOp
 from npu_serving.pipeline.log_files import log_folder
 from npu_serving.pipeline.nodes import NodeMaker
 from npu_serving.pipeline.op import Op
-from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan, lanes
+from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan, op_threads
 from npu_serving.pipeline.worker.handlers import PACKER, UNPACKER, pack_with, unpack_with
 from npu_serving.scheduling.graph import in_order
 from npu_serving.server.server import ServerOptions
@@ -25,7 +25,7 @@ from npu_serving.settings.server_options import server_options
 
 log = logging.getLogger(__name__)
 
-_MOST_LANES_AN_END = 8
+_MOST_OP_THREADS_AN_END = 8
 
 
 def plan_pipeline(
@@ -46,7 +46,7 @@ def plan_pipeline(
     maker = NodeMaker(reader, flags, [request, *ops], None if packer else ops[-1].name, timeout)
     first = UNPACKER if unpacker else MESSAGE
     made = [maker.make(op, top.op.get(op.name) or {}, _needs(op, first)) for op in ops]
-    launch.warn_of_idle(source, reader.idle)
+    launch.warn_of_ignored(source, reader.ignored)
 
     trace_file = log_folder() / "pipeline.trace.json" if dag.use_profile else None
     plan = PipelinePlan(
@@ -106,7 +106,7 @@ def _needs(op: Op, first: str) -> tuple[str, ...]:
 def _end(
     name: str, op: Op, hook: Any, handle: Callable[..., Any], patience: float
 ) -> OpNode | None:
-    """None where the hook is our own, which needs no lane: the op beside it does that work."""
+    """None where the hook is our own, which needs no thread: the op beside it does that work."""
     if getattr(getattr(op, hook.__name__), "__func__", None) is hook:
         return None
     needs = (MESSAGE,) if name == UNPACKER else (op.get_input_ops()[0].name,)
@@ -119,20 +119,24 @@ def _hosts(
     if top.build_dag_each_worker:
         nodes = [*ends, *(node for node, _ in ops)]
         return [
-            [lane for node in nodes for lane in lanes(node, 1, None if dag.is_thread_op else index)]
+            [
+                thread
+                for node in nodes
+                for thread in op_threads(node, 1, None if dag.is_thread_op else index)
+            ]
             for index in range(top.worker_num)
         ]
-    count = min(top.worker_num, _MOST_LANES_AN_END)
-    shared = [lane for end in ends for lane in lanes(end, count)]
+    count = min(top.worker_num, _MOST_OP_THREADS_AN_END)
+    shared = [thread for end in ends for thread in op_threads(end, count)]
     own: list[HostPlan] = []
     for node, config in ops:
         # A batch needs an object for each of its requests.
         batch = config.batch_size if node.model or node.endpoints else 1
         if dag.is_thread_op:
-            shared += lanes(node, min(config.concurrency * batch, top.worker_num))
+            shared += op_threads(node, min(config.concurrency * batch, top.worker_num))
         else:
             batch = min(batch, top.worker_num)
-            own += [lanes(node, batch, index) for index in range(config.concurrency)]
+            own += [op_threads(node, batch, index) for index in range(config.concurrency)]
     return [*filter(None, [shared]), *own]
 
 

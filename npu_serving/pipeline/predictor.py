@@ -75,7 +75,7 @@ def _as_array(spec: TensorSpec, given: Any) -> Array:
 
 
 @dataclass
-class _Link:
+class _LoadedModel:
     address: str
     number: int
     signature: Signature
@@ -96,9 +96,9 @@ class LocalPredictor:
     def __init__(self) -> None:
         self.feed_names_: list[str] = []
         self.fetch_names_: list[str] = []
-        self._order: ModelRef | None = None
-        self._link: _Link | None = None
-        self._in_paddle: _Link | None = None
+        self._model: ModelRef | None = None
+        self._loaded: _LoadedModel | None = None
+        self._in_paddle: _LoadedModel | None = None
 
     def __deepcopy__(self, _: object) -> "LocalPredictor":
         return self
@@ -131,17 +131,19 @@ class LocalPredictor:
             "use_xpu": use_xpu,
             "use_ascend_cl": use_ascend_cl,
         }
-        launch.warn_of_idle("LocalPredictor", {"use_profile": use_profile, **others})
+        launch.warn_of_ignored("LocalPredictor", {"use_profile": use_profile, **others})
         self.load(ModelRef(launch.model_settings(flags, "LocalPredictor")))
 
-    def load(self, order: ModelRef) -> None:
+    def load(self, model: ModelRef) -> None:
         """Before a server runs, this only reads the files: the server will load the model."""
-        self._order, self._link = order, None
+        self._model, self._loaded = model, None
         if model_calls.has_server():
-            signature = self._linked().signature
+            signature = self._ensure_loaded().signature
         else:
-            signature = model_plans(order.settings)[0].spec.signature or self._linked().signature
-            launch.CURRENT.early_models.append(order)
+            signature = (
+                model_plans(model.settings)[0].spec.signature or self._ensure_loaded().signature
+            )
+            launch.CURRENT.early_models.append(model)
         self.feed_names_ = [spec.public_name for spec in signature.inputs]
         self.fetch_names_ = [spec.public_name for spec in signature.outputs]
 
@@ -153,38 +155,38 @@ class LocalPredictor:
         log_id: int = 0,
     ) -> dict[str, Array]:
         """`batch` says that the inputs already have their batch axis. Raises ServingError."""
-        link = self._linked()
+        loaded = self._ensure_loaded()
         try:
-            inputs: Tensors = checked_inputs(link.signature, feed, batch)
+            inputs: Tensors = checked_inputs(loaded.signature, feed, batch)
         except ServingError as refusal:
-            link, inputs = self._at_any_image_size(link, feed, batch, refusal)
-        outputs = _run(link, inputs)
+            loaded, inputs = self._at_any_image_size(loaded, feed, batch, refusal)
+        outputs = _run(loaded, inputs)
         fetched = {}
-        for name, spec in _fetches(link.signature, [fetch] if isinstance(fetch, str) else fetch):
+        for name, spec in _fetches(loaded.signature, [fetch] if isinstance(fetch, str) else fetch):
             fetched[name] = outputs[spec.name]
             if (offsets := outputs.get(lod_key(spec.name))) is not None:
                 fetched[lod_key(name)] = offsets[: len(lod_levels(offsets)[0])].astype("int32")
         return fetched
 
-    def _linked(self) -> _Link:
-        if self._order is None:
+    def _ensure_loaded(self) -> _LoadedModel:
+        if self._model is None:
             raise invalid("call load_model_config() before predict()")
         address = model_calls.address()
-        if self._link is None or self._link.address != address:
-            self._link, self._in_paddle = _link_to(address, self._order), None
-        return self._link
+        if self._loaded is None or self._loaded.address != address:
+            self._loaded, self._in_paddle = _load_in_server(address, self._model), None
+        return self._loaded
 
     def _at_any_image_size(
-        self, link: _Link, feed: object, batch: bool, refusal: ServingError
-    ) -> tuple[_Link, Tensors]:
+        self, loaded: _LoadedModel, feed: object, batch: bool, refusal: ServingError
+    ) -> tuple[_LoadedModel, Tensors]:
         """Paddle ignores the image size that a model declares, and stock scripts rely on that."""
         try:
-            inputs = checked_inputs(with_open_images(link.signature), feed, batch)
+            inputs = checked_inputs(with_open_images(loaded.signature), feed, batch)
         except ServingError:
             raise refusal from None
         if self._in_paddle is None:
-            assert self._order
-            settings = self._order.settings
+            assert self._model
+            settings = self._model.settings
             on_cpu = replace(
                 settings, backend="paddle", use_ascend_cl=False, npu_ids=(), gpu_ids=()
             )
@@ -194,27 +196,27 @@ class LocalPredictor:
             log.warning(
                 "%s. Only Paddle takes that, so it falls back to Paddle on the CPU", refusal
             )
-            self._in_paddle = _link_to(link.address, ModelRef(on_cpu))
+            self._in_paddle = _load_in_server(loaded.address, ModelRef(on_cpu))
         return self._in_paddle, inputs
 
 
-def _link_to(address: str, order: ModelRef) -> _Link:
-    number, signature, open_copy = model_calls.ask(address, ("load", order))
-    return _Link(address, number, signature, open_copy and open_copy(CPU))
+def _load_in_server(address: str, model: ModelRef) -> _LoadedModel:
+    number, signature, open_copy = model_calls.ask(address, ("load", model))
+    return _LoadedModel(address, number, signature, open_copy and open_copy(CPU))
 
 
-def _run(link: _Link, inputs: Tensors) -> Tensors:
+def _run(loaded: _LoadedModel, inputs: Tensors) -> Tensors:
     job = CURRENT_JOB.get()
     give_up_at = job.give_up_at if job else None
-    if give_up_at or (own_copy := link.usable_copy()) is None:
-        question = ("run", link.number, inputs, job.request_id if job else "")
-        outputs: Tensors = model_calls.ask(link.address, question, give_up_at)
+    if give_up_at or (own_copy := loaded.usable_copy()) is None:
+        question = ("run", loaded.number, inputs, job.request_id if job else "")
+        outputs: Tensors = model_calls.ask(loaded.address, question, give_up_at)
         return outputs
     started = time.monotonic()
     outputs = own_copy.run(inputs)
     if job:
         rows = next((len(each) for each in inputs.values() if each.ndim), 1)
-        job.own_runs.append((link.number, rows, time.monotonic() - started))
+        job.own_runs.append((loaded.number, rows, time.monotonic() - started))
     return outputs
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_serving.core import values
 from npu_serving.settings.flags import FLAGS, Flag, Settings, TritonSettings
-from npu_serving.settings.ignored_flags import ALL_FLAGS, IDLE_FLAGS
+from npu_serving.settings.ignored_flags import ALL_FLAGS, IGNORED_FLAGS
 
 _WHAT_TO_SERVE = {"model", "model_repository"}
 _SYNONYMS = {
@@ -37,10 +37,10 @@ def add_flags(
             tritons.add_argument(*names, help=help, **_options(flag, one_value_each))
         else:
             parser.add_argument(f"--{setting.name}", help=help, **_options(flag, one_value_each))
-    idle = parser.add_argument_group("other servers' flags that are accepted, with no effect")
-    for name, flag in IDLE_FLAGS.items():
+    ignored = parser.add_argument_group("other servers' flags that are accepted, with no effect")
+    for name, flag in IGNORED_FLAGS.items():
         if name in only:
-            idle.add_argument(f"--{name}", help=flag.help, **_options(flag, one_value_each))
+            ignored.add_argument(f"--{name}", help=flag.help, **_options(flag, one_value_each))
 
 
 def _options(flag: Flag, one_value_each: bool) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def _value(reason: str, many: bool = False) -> Flag:
     return Flag(str, reason, many, is_stock=True)
 
 
-IDLE_FLAGS = {
+IGNORED_FLAGS = {
     "workdir": _value("no configuration files are generated"),
     "device": _value("--use_ascend_cl and --gpu_ids choose the device, as in Paddle Serving"),
     "op": _value("models chain in the order of --model, and C++ ops are not loaded", many=True),
@@ -74,14 +74,14 @@ IDLE_FLAGS = {
         for name in names.split()
     },
 }
-ALL_FLAGS = FLAGS | IDLE_FLAGS
+ALL_FLAGS = FLAGS | IGNORED_FLAGS
 
 
 def without_effect(
     given: Mapping[str, Any], settings: Settings, generates: bool = False
 ) -> dict[str, str]:
     """Of the settings that the user gave, those that change nothing, each with the reason."""
-    reasons = {name: flag.help for name, flag in IDLE_FLAGS.items()} | dict(_unmet(settings))
+    reasons = {name: flag.help for name, flag in IGNORED_FLAGS.items()} | dict(_unmet(settings))
     if generates:
         reasons |= dict.fromkeys(_FOR_TENSOR_MODELS.split(), "a language model does not take it")
     elif settings.model_repository:

@@ -17,11 +17,11 @@ from npu_serving.settings.server_options import server_options
 
 def serve_repository(given: Mapping[str, Any]) -> None:
     settings = settle(given)
-    options = store_options(settings, "run_timeout" in given)
+    options = repository_options(settings, "run_timeout" in given)
     serve(server_options(settings), partial(Repository, options, settings.default_model))
 
 
-def store_options(settings: Settings, times_python: bool) -> RepositoryOptions:
+def repository_options(settings: Settings, times_python: bool) -> RepositoryOptions:
     _check(settings)
     instances = sum(settings.runtime_thread_num[:1]) or 1
     options = engine_options(settings, 0)

@@ -63,8 +63,8 @@ def settle(given: Mapping[str, Any], generates: bool = False) -> Settings:
     """Warns, once, of all that was given and has no effect."""
     settings = as_settings(given)
     apply_log_settings(settings)
-    if idle := without_effect(given, settings, generates):
-        reasons = "; ".join(f"--{name} ({reason})" for name, reason in idle.items())
+    if ignored := without_effect(given, settings, generates):
+        reasons = "; ".join(f"--{name} ({reason})" for name, reason in ignored.items())
         log.warning("these settings have no effect here: %s", reasons)
     return settings
 

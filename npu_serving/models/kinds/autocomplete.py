@@ -13,31 +13,33 @@ from npu_serving.models.kinds.tensor_mapping import check_mapping
 _TRITONS_USUAL_BATCH = 4
 
 
-def settle(order: LoadContext, graph: Signature) -> None:
-    """Raises Mistake."""
-    config = order.config
-    if order.defaults.completes_configs:
+def settle(context: LoadContext, graph: Signature) -> None:
+    """Raises ConfigError."""
+    config = context.config
+    if context.defaults.completes_configs:
         if not config.max_batch_size and can_batch(config, graph):
-            config.max_batch_size = _usual_batch(order)
+            config.max_batch_size = _usual_batch(context)
         complete_tensors(config, graph)
-    _check_names(order, graph)
+    _check_names(context, graph)
     check_whole(config)
     check_mapping(config, graph)
 
 
-def _check_names(order: LoadContext, graph: Signature) -> None:
+def _check_names(context: LoadContext, graph: Signature) -> None:
     """A misspelt name would otherwise show as a missing type."""
     for side, specs in (("input", graph.inputs), ("output", graph.outputs)):
         names = [name for spec in specs for name in (spec.name, spec.public_name)]
-        for index, tensor in enumerate(getattr(order.config, side)):
+        for index, tensor in enumerate(getattr(context.config, side)):
             if not tensor.data_type and tensor.name not in names:
                 raise ConfigError((side, index, "name"), f"the model has no {tensor.name!r}")
 
 
-def _usual_batch(order: LoadContext) -> int:
-    is_paddle = order.config.backend == "paddle"
-    usual = order.defaults.options.max_batch_size if is_paddle else _TRITONS_USUAL_BATCH
+def _usual_batch(context: LoadContext) -> int:
+    is_paddle = context.config.backend == "paddle"
+    usual = context.defaults.options.max_batch_size if is_paddle else _TRITONS_USUAL_BATCH
     try:
-        return values.whole(0, 1 << 20)(order.parameters.get("default-max-batch-size", str(usual)))
+        return values.whole(0, 1 << 20)(
+            context.parameters.get("default-max-batch-size", str(usual))
+        )
     except ArgumentTypeError as error:
         raise ConfigError(("max_batch_size",), f"default-max-batch-size: {error}") from None

@@ -21,27 +21,27 @@ _COMPILED = ("onnxruntime", "paddle", "ascend", "npu_ge")
 _CARDS_ONLY = ("ascend", "npu_ge")
 
 
-def complete_groups(order: LoadContext) -> None:
+def complete_groups(context: LoadContext) -> None:
     """Gives each group a name, a count, and the kind of device that it will ask for."""
-    config = order.config
+    config = context.config
     kinds: dict[str, int] = SCHEMA["InstanceKind"]  # type: ignore[assignment]
     if not config.instance_group:
         config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{config.name}_{index}"
-        group.kind = kinds[kind := _kind_of(order, group)]
+        group.kind = kinds[kind := _kind_of(context, group)]
         if config.backend == "npu_ge" and kind == "KIND_NPU" and not group.gpus:
-            group.gpus.extend(_huaweis_cards(order))
+            group.gpus.extend(_huaweis_cards(context))
         is_pair = (kind, config.backend) == ("KIND_CPU", "onnxruntime") or (
             kind == "KIND_NPU" and config.backend in _COMPILED
         )
-        group.count = group.count or order.defaults.placement.instances or 1 + is_pair
+        group.count = group.count or context.defaults.placement.instances or 1 + is_pair
     if all(group.passive for group in config.instance_group):
         raise ConfigError(("instance_group",), "every group is passive, so nothing would run")
 
 
-def _kind_of(order: LoadContext, group: Config) -> str:
-    asked, backend, flags = word(group, "kind"), order.config.backend, order.defaults.placement
+def _kind_of(context: LoadContext, group: Config) -> str:
+    asked, backend, flags = word(group, "kind"), context.config.backend, context.defaults.placement
     if asked in ("KIND_CPU", "KIND_MODEL", "KIND_NPU"):
         return asked
     if asked == "KIND_AUTO" and backend == "openvino":
@@ -51,24 +51,24 @@ def _kind_of(order: LoadContext, group: Config) -> str:
     return "KIND_GPU" if asked == "KIND_GPU" or flags.use_gpu or has_driver() else "KIND_CPU"
 
 
-def _huaweis_cards(order: LoadContext) -> tuple[int, ...]:
+def _huaweis_cards(context: LoadContext) -> tuple[int, ...]:
     try:
-        return values.device_ids(order.parameters.get("device_ids", ""))
+        return values.device_ids(context.parameters.get("device_ids", ""))
     except ArgumentTypeError as error:
         raise ConfigError(("parameters",), f"device_ids: {error}") from None
 
 
-def placements(order: LoadContext) -> list[Placement]:
+def placements(context: LoadContext) -> list[Placement]:
     """Groups of one kind share a placement, so that one card can take another's work."""
     by_kind: dict[str, list[Config]] = {}
-    for group in order.config.instance_group:
+    for group in context.config.instance_group:
         if not group.passive:
             by_kind.setdefault(word(group, "kind").replace("MODEL", "CPU"), []).append(group)
-    return [placement_of(order, groups) for groups in by_kind.values()]
+    return [placement_of(context, groups) for groups in by_kind.values()]
 
 
-def placement_of(order: LoadContext, groups: list[Config]) -> Placement:
-    flags, kind = order.defaults.placement, word(groups[0], "kind")
+def placement_of(context: LoadContext, groups: list[Config]) -> Placement:
+    flags, kind = context.defaults.placement, word(groups[0], "kind")
     if kind in ("KIND_CPU", "KIND_MODEL"):
         backend = None if flags.backend == "ascend" else flags.backend
         return Placement(backend=backend, instances=sum(group.count for group in groups))
@@ -79,9 +79,9 @@ def placement_of(order: LoadContext, groups: list[Config]) -> Placement:
     )
 
 
-def devices_of(order: LoadContext, group: Config) -> tuple[list[Device], str | None]:
+def devices_of(context: LoadContext, group: Config) -> tuple[list[Device], str | None]:
     """A device for each instance, and why they are not what the group asked for. It blocks."""
-    placement = placement_of(order, [group])
+    placement = placement_of(context, [group])
     if not placement.shares:
         return [CPU] * group.count, None
     kinds, reasons = ["npu", "gpu"][not placement.use_npu :], list[str]()
@@ -94,14 +94,16 @@ def devices_of(order: LoadContext, group: Config) -> tuple[list[Device], str | N
             reasons.append(f"{kind.upper()}: {error}")
         else:
             return [each for each, count in found.items() for _ in range(count)], _warn(
-                order, reasons
+                context, reasons
             )
-    return [CPU] * group.count, _warn(order, reasons)
+    return [CPU] * group.count, _warn(context, reasons)
 
 
-def _warn(order: LoadContext, reasons: Iterable[str]) -> str | None:
+def _warn(context: LoadContext, reasons: Iterable[str]) -> str | None:
     if why := "; ".join(reasons):
-        log.warning("model %r falls back (--no_fallback makes this an error). %s", order.name, why)
+        log.warning(
+            "model %r falls back (--no_fallback makes this an error). %s", context.name, why
+        )
     return why or None
 
 

@@ -28,41 +28,41 @@ _READERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def language_plan(order: LoadContext) -> LanguagePlan:
-    if order.files.parent != order.folder:
+def language_plan(context: LoadContext) -> LanguagePlan:
+    if context.files.parent != context.folder:
         raise bad_setup("an encrypted language model is not supported")
     own: dict[str, Any] = {}
-    for name, text in order.parameters.items():
+    for name, text in context.parameters.items():
         try:
             if name in _READERS:
                 own[name] = _READERS[name](text)
             else:
-                order.idle[f"parameter {name}"] = "a language model does not read it"
+                context.idle[f"parameter {name}"] = "a language model does not read it"
         except ArgumentTypeError as error:
             raise ConfigError(("parameters",), f"{name}: {error}") from None
     for field in ("dynamic_batching", "sequence_batching", "model_warmup", "input", "output"):
-        if any(each.name == field for each, _ in order.config.ListFields()):
-            order.idle[field] = "a language model has its own"
-    defaults, path = order.defaults, _named(order, own.pop("model", "."))
+        if any(each.name == field for each, _ in context.config.ListFields()):
+            context.idle[field] = "a language model has its own"
+    defaults, path = context.defaults, _named(context, own.pop("model", "."))
     if "tokenizer_name_or_path" in own:
-        own["tokenizer_name_or_path"] = str(_named(order, own["tokenizer_name_or_path"], False))
+        own["tokenizer_name_or_path"] = str(_named(context, own["tokenizer_name_or_path"], False))
     adapters = {
         each.parent.name: str(each.parent)
-        for each in sorted(order.files.glob("adapters/*/adapter_config.json"))
+        for each in sorted(context.files.glob("adapters/*/adapter_config.json"))
     }
     options = replace(defaults.options, precision=own.pop("precision", defaults.options.precision))
     language = replace(defaults.language, lora=adapters, **own)
     placement = defaults.placement
-    if order.config.instance_group:
-        groups.complete_groups(order)
-        placement = groups.placements(order)[0]
-        if any(group.count > 1 for group in order.config.instance_group):
-            order.idle["instance_group.count"] = "one copy batches all requests"
+    if context.config.instance_group:
+        groups.complete_groups(context)
+        placement = groups.placements(context)[0]
+        if any(group.count > 1 for group in context.config.instance_group):
+            context.idle["instance_group.count"] = "one copy batches all requests"
     return LanguagePlan(
-        order.name, path, language, options, placement, defaults.queue, order.make_room
+        context.name, path, language, options, placement, defaults.queue, context.make_room
     )
 
 
-def _named(order: LoadContext, name: str, with_weights: bool = True) -> Path:
+def _named(context: LoadContext, name: str, with_weights: bool = True) -> Path:
     """A path from the version's folder, or else a hub name."""
-    return order.files / name if (order.files / name).exists() else fetch(name, with_weights)
+    return context.files / name if (context.files / name).exists() else fetch(name, with_weights)

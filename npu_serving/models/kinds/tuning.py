@@ -51,26 +51,30 @@ _READ_ELSEWHERE = (
 )
 
 
-def tuned(order: LoadContext, graph: Signature | None, reads_parameters: bool) -> EngineOptions:
+def tuned(context: LoadContext, graph: Signature | None, reads_parameters: bool) -> EngineOptions:
     """`reads_parameters` says that the backend itself may know further ones."""
-    config, base, parameters = order.config, order.defaults.options, order.parameters
+    config, base, parameters = context.config, context.defaults.options, context.parameters
     changes: dict[str, Any] = {"max_batch_size": config.max_batch_size or _most_rows(config)}
     changes |= {"keep_fp32": (), "accuracy_inputs": None}
     changes["threads"] = max(base.threads // _cpu_instances(config), 1)
     if graph and (gear := _shapes_from_dims(config, graph)):
         changes["shape_gears"] = (gear,)
-    changes |= _from_optimization(order)
+    changes |= _from_optimization(context)
     for name, text in parameters.items():
         if name in _PARAMETERS:
             changes |= _read(("parameters",), _PARAMETERS, name, text)
         elif name not in _READ_ELSEWHERE and not reads_parameters:
-            order.idle[f"parameter {name}"] = "no engine here reads it"
+            context.idle[f"parameter {name}"] = "no engine here reads it"
     if file := parameters.get("aipp_config"):
         check_is_inside(("parameters",), file)
-        changes["aipp_config"] = order.folder / file
+        changes["aipp_config"] = context.folder / file
     if parameters.get("static_model") == "1":
         changes |= {"batch_gears": (1,), "max_batch_size": 1}
-    changes["atc_options"] = (*base.atc_options, *changes.get("atc_options", ()), *_for_atc(order))
+    changes["atc_options"] = (
+        *base.atc_options,
+        *changes.get("atc_options", ()),
+        *_for_atc(context),
+    )
     return replace(base, **changes)
 
 
@@ -105,13 +109,13 @@ def _shapes_from_dims(config: Config, graph: Signature) -> Shapes:
     return shapes if narrows else {}
 
 
-def _from_optimization(order: LoadContext) -> dict[str, object]:
-    optimization, changes = order.config.optimization, dict[str, object]()
-    kinds = {word(group, "kind") for group in order.config.instance_group}
+def _from_optimization(context: LoadContext) -> dict[str, object]:
+    optimization, changes = context.config.optimization, dict[str, object]()
+    kinds = {word(group, "kind") for group in context.config.instance_group}
     if optimization.HasField("graph"):
         changes["graph_level"] = _GRAPH_LEVELS.get(optimization.graph.level, "all")
-        if kinds == {"KIND_NPU"} or order.config.backend not in ("onnxruntime", "paddle"):
-            order.idle["optimization.graph"] = "it is ONNX Runtime's"
+        if kinds == {"KIND_NPU"} or context.config.backend not in ("onnxruntime", "paddle"):
+            context.idle["optimization.graph"] = "it is ONNX Runtime's"
     place = ("optimization", "execution_accelerators")
     accelerators = optimization.execution_accelerators
     for each in (*accelerators.gpu_execution_accelerator, *accelerators.cpu_execution_accelerator):
@@ -121,16 +125,16 @@ def _from_optimization(order: LoadContext) -> dict[str, object]:
                 if name in _TENSORRT:
                     changes |= _read(place, _TENSORRT, name, text)
                 if name not in _TENSORRT or (name != "precision_mode" and "KIND_GPU" not in kinds):
-                    order.idle[f"tensorrt's {name}"] = "nothing here takes it"
+                    context.idle[f"tensorrt's {name}"] = "nothing here takes it"
         elif each.name != "atc" or "KIND_NPU" not in kinds:
-            order.idle[f"the accelerator {each.name}"] = "the model's devices do not have it"
+            context.idle[f"the accelerator {each.name}"] = "the model's devices do not have it"
     return changes
 
 
-def _for_atc(order: LoadContext) -> Iterator[str]:
-    for each in order.config.optimization.execution_accelerators.gpu_execution_accelerator:
+def _for_atc(context: LoadContext) -> Iterator[str]:
+    for each in context.config.optimization.execution_accelerators.gpu_execution_accelerator:
         if each.name == "atc":
             yield from (f"--{name}={value}" for name, value in sorted(each.parameters.items()))
-    for name, value in order.parameters.items():
+    for name, value in context.parameters.items():
         if name in _GE_OPTIONS:
             yield f"--{_GE_OPTIONS[name]}={value}"
