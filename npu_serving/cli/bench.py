@@ -96,15 +96,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if mistake := _mistake_in_mode(args) or _mistake_in_requests(args):
-        args.misuse(mistake)
+    if problem := _problem_in_mode(args) or _problem_in_requests(args):
+        args.misuse(problem)
 
     from npu_serving.tools.bench import commands
     from npu_serving.tools.bench.inputs import InputOptions
     from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
     from npu_serving.tools.bench.target import Target
     from npu_serving.tools.bench.tuning import TuningSearch
-    from npu_serving.tools.bench.tuning_targets import subject_at
+    from npu_serving.tools.bench.tuning_targets import tuning_target_at
     from npu_serving.tools.files import OutputFile
 
     shapes = {name: shape for each in args.shape or () for name, shape in each.items()}
@@ -116,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
     report = commands.BenchOutput(args.json, args.plot and OutputFile(args.plot, args.overwrite))
     if args.tune:
         path = Path(args.model).expanduser()
-        subject = subject_at(path, _server_settings(args))
+        tunable = tuning_target_at(path, _server_settings(args))
         delays_ms = [each * 1e3 for each in args.queue_delays or ()] or [0.0, args.p99 / 10]
         search = TuningSearch(
             *(args.p99, args.protocol, given, timing, args.timeout),
@@ -125,8 +125,8 @@ def run(args: argparse.Namespace) -> int:
             batch_sizes=args.batch_sizes,
             delays_ms=delays_ms,
         )
-        output = OutputFile(args.output or subject.usual_output, args.overwrite)
-        commands.tune(path.resolve().name, subject, search, output, report)
+        output = OutputFile(args.output or tunable.usual_output, args.overwrite)
+        commands.tune(path.resolve().name, tunable, search, output, report)
         return 0
     headers = dict(args.header or ())
     target = Target(args.address, args.protocol, args.model or "", args.timeout, headers)
@@ -144,7 +144,7 @@ def _among(args: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
     return [name for name in names if getattr(args, name) is not None]
 
 
-def _mistake_in_mode(args: argparse.Namespace) -> str | None:
+def _problem_in_mode(args: argparse.Namespace) -> str | None:
     if args.rate and args.concurrency:
         return "give --concurrency or --rate, not both"
     if args.poisson and not args.rate:
@@ -162,7 +162,7 @@ def _mistake_in_mode(args: argparse.Namespace) -> str | None:
     return None if args.model and args.p99 else "--tune needs --model PATH and --p99, such as 20ms"
 
 
-def _mistake_in_requests(args: argparse.Namespace) -> str | None:
+def _problem_in_requests(args: argparse.Namespace) -> str | None:
     tensors, is_text = _among(args, _TENSOR_SOURCES), args.protocol.startswith("openai")
     if args.body is not None:
         if others := _among(args, (*_TENSOR_SOURCES, "prompt")):

@@ -100,7 +100,7 @@ def _compare(
 ) -> "ComparisonResult | None":
     from npu_serving.compiler.examples import write_references
     from npu_serving.settings.resolve import engine_options
-    from npu_serving.tools.compare.comparison import Comparison, is_decoder, read_subject
+    from npu_serving.tools.compare.comparison import Comparison, is_decoder, read_compared_model
     from npu_serving.tools.compare.language import LanguageComparison
     from npu_serving.tools.compare.sides import own_engine, read_choice
     from npu_serving.tools.files import writing
@@ -109,7 +109,7 @@ def _compare(
     if is_decoder(args.subject) and not (args.layers or args.fix):
         comparison: Comparison = LanguageComparison(args.subject, settings.language, options, stack)
     else:
-        comparison = Comparison(read_subject(args.subject, options, stack), stack)
+        comparison = Comparison(read_compared_model(args.subject, options, stack), stack)
     first = (
         read_choice(args.reference) if args.reference else own_engine(comparison.spec.files.format)
     )

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if {"model", "pipeline"} & set(launch.CURRENT.flags):
         raise ServingError(Cause.BAD_SETUP, "under `run`, the script names the models")
     numpy_1.restore()
-    names.answer_to_stock_names()
+    names.install_stock_names()
     sys.argv = [str(args.script), *args.arguments]
     sys.path.insert(0, str(args.script.resolve().parent))
     try:

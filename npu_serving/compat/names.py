@@ -108,6 +108,6 @@ class _Finder(MetaPathFinder, Loader):
         vars(module).update(__all__=list(MODULES[module.__name__]), __version__=STOCK_VERSION)
 
 
-def answer_to_stock_names() -> None:
+def install_stock_names() -> None:
     """In this process and its forks. It wins over stock packages that are installed."""
     sys.meta_path.insert(0, _Finder())

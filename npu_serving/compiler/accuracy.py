@@ -34,7 +34,7 @@ def tolerance_for(precision: str, relative: float | None = None) -> Tolerance:
 
 
 @dataclass(frozen=True)
-class Departure:
+class Deviation:
     """Of one output, at its worst over the examples."""
 
     name: str
@@ -68,14 +68,14 @@ class Departure:
         return [f"{self.absolute:.3g}", f"{self.relative:.3g}", f"{self.cosine:.6f}", top]
 
 
-def objection(departures: Sequence[Departure], tolerance: Tolerance) -> str | None:
+def objection(departures: Sequence[Deviation], tolerance: Tolerance) -> str | None:
     found = ((each.name, each.objection(tolerance)) for each in departures)
     return next((f"output {name!r} {why}" for name, why in found if why), None)
 
 
 def measure(
     expected: Sequence[Tensors], actual: Sequence[Tensors], are_boxes: bool = False
-) -> list[Departure]:
+) -> list[Deviation]:
     """`are_boxes` is for a detector, whose rows come in any order, and some at a threshold."""
     return [
         departure(name, [e[name] for e in expected], [a.get(name) for a in actual], are_boxes)
@@ -90,26 +90,26 @@ def departure(
     actual: Sequence[Array | None],
     are_boxes: bool = False,
     ranks: bool = True,
-) -> Departure:
+) -> Deviation:
     pairs = []
     for wanted, got in zip(expected, actual, strict=True):
         if got is None:
-            return Departure(name, mismatch="is missing")
+            return Deviation(name, mismatch="is missing")
         if are_boxes and wanted.ndim == got.ndim == 2 and wanted.shape[1] == got.shape[1]:
             wanted, got = paired(wanted, got)
         # Releases of Paddle disagree on whether a lone value has an axis.
         if wanted.shape != got.shape and not wanted.size == got.size == 1:
-            return Departure(name, mismatch=f"is {list(got.shape)}, not {list(wanted.shape)}")
+            return Deviation(name, mismatch=f"is {list(got.shape)}, not {list(wanted.shape)}")
         pairs.append((wanted, got.reshape(wanted.shape)))
     if pairs[0][0].dtype.kind == "f":
         return _of_numbers(name, pairs, ranks)
     if are_boxes:  # It counts or numbers the boxes, which have been compared.
-        return Departure(name)
+        return Deviation(name)
     wrong = sum(int(np.count_nonzero(wanted != got)) for wanted, got in pairs)
-    return Departure(name, float(wrong), wrong / max(sum(wanted.size for wanted, _ in pairs), 1))
+    return Deviation(name, float(wrong), wrong / max(sum(wanted.size for wanted, _ in pairs), 1))
 
 
-def _of_numbers(name: str, pairs: Sequence[tuple[Array, Array]], ranks: bool) -> Departure:
+def _of_numbers(name: str, pairs: Sequence[tuple[Array, Array]], ranks: bool) -> Deviation:
     absolute, scale, cosines, kept, nan, inf = 0.0, 0.0, [], [], 0, 0
     for wanted, got in pairs:
         is_known = np.isfinite(wanted)
@@ -126,7 +126,7 @@ def _of_numbers(name: str, pairs: Sequence[tuple[Array, Array]], ranks: bool) ->
     cosine = across / np.sqrt(own) / np.sqrt(other) if own and other else float(own == other)
     relative = absolute / scale if scale else float(absolute > 0)
     top_k = float(np.mean(kept)) if kept else None
-    return Departure(name, absolute, relative, min(float(cosine), 1.0), top_k, nan, inf)
+    return Deviation(name, absolute, relative, min(float(cosine), 1.0), top_k, nan, inf)
 
 
 def _top_kept(wanted: Array, got: Array) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
-from npu_serving.compiler.gears import common_shape, spelled
+from npu_serving.compiler.gears import common_shape, format_shapes
 from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 from npu_serving.core.spec import EngineOptions, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Shape, Shapes
@@ -181,7 +181,7 @@ def has_ranges(chip: str) -> bool:
 
 def _crossed(shapes: Sequence[Shapes], rows: Sequence[int]) -> list[Shapes]:
     gears = [with_rows(shape, count) for count in rows for shape in shapes]
-    return list({spelled(gear): gear for gear in gears}.values())
+    return list({format_shapes(gear): gear for gear in gears}.values())
 
 
 def _geared(gears: Sequence[Shapes]) -> list[CompilePlan]:
@@ -203,7 +203,7 @@ def _geared(gears: Sequence[Shapes]) -> list[CompilePlan]:
     else:
         listed = ";".join(",".join(map(str, sizes)) for sizes in values)
         flags = (
-            f"--input_shape={spelled(common)}",
+            f"--input_shape={format_shapes(common)}",
             "--input_format=ND",
             f"--dynamic_dims={listed}",
         )
@@ -212,4 +212,4 @@ def _geared(gears: Sequence[Shapes]) -> list[CompilePlan]:
 
 def _shape_flags(shapes: Shapes) -> tuple[str, ...]:
     layout = "NCHW" if any(len(shape) == 4 for shape in shapes.values()) else "ND"
-    return f"--input_shape={spelled(shapes)}", f"--input_format={layout}"
+    return f"--input_shape={format_shapes(shapes)}", f"--input_format={layout}"

@@ -94,7 +94,7 @@ class Gears:
         if self.choose(shapes, pad_rows) is not None:
             return None
         taken = {name: shapes[name] for name in self.shapes[0] if name in shapes}
-        reason = f"{spelled(taken)} fits no gear; the card has {self}"
+        reason = f"{format_shapes(taken)} fits no gear; the card has {self}"
         if self.choose(shapes) is not None:
             return f"{reason}, and rows cannot be padded, since they may affect each other"
         return reason
@@ -102,7 +102,7 @@ class Gears:
     def gear_for(self, shapes: Shapes) -> str:
         if self.made_by == "user":
             taken = {name: shapes[name] for name in self.shapes[0] if name in shapes}
-            return f"a gear for {spelled(taken)} to the options that atc gets"
+            return f"a gear for {format_shapes(taken)} to the options that atc gets"
         flag = self._flag_for(shapes)
         return flag if self.made_by == "server" else f"{flag} to npu-serving convert"
 
@@ -112,13 +112,15 @@ class Gears:
             at_most = {name: (most, *shapes[name][1:]) for name in self.batched}
             if self.choose({**shapes, **at_most}) is not None:
                 return f"--batch_gears {_joined(sorted({*self._row_counts(), rows}))}"
-        return f"--shape_gears '{spelled(self._without_rows(shapes))}'"
+        return f"--shape_gears '{format_shapes(self._without_rows(shapes))}'"
 
     def __str__(self) -> str:
-        kinds = list(dict.fromkeys(spelled(self._without_rows(gear)) for gear in self.shapes))
-        has_every_pair = len(kinds) * len(self._row_counts()) == len(set(map(spelled, self.shapes)))
+        kinds = list(dict.fromkeys(format_shapes(self._without_rows(gear)) for gear in self.shapes))
+        has_every_pair = len(kinds) * len(self._row_counts()) == len(
+            set(map(format_shapes, self.shapes))
+        )
         is_crossed = self.batched and has_every_pair
-        listed = kinds if is_crossed else list(map(spelled, self.shapes))
+        listed = kinds if is_crossed else list(map(format_shapes, self.shapes))
         text = " or ".join(listed[:_MOST_LISTED]) + (" ..." if listed[_MOST_LISTED:] else "")
         return f"batch gears {_joined(self._row_counts())} of {text}" if is_crossed else text
 
@@ -162,7 +164,7 @@ class AnyShapeUnbatched:
         return None
 
     def gear_for(self, shapes: Shapes) -> str:
-        return f"--shape_gears '{spelled(shapes)}'"
+        return f"--shape_gears '{format_shapes(shapes)}'"
 
 
 def _fits(shapes: Shapes, gear: Shapes, free: set[Axis]) -> bool:
@@ -178,7 +180,7 @@ def common_shape(shapes: Iterable[Shape]) -> Shape:
     return tuple(sizes[0] if len(set(sizes)) == 1 else OPEN for sizes in zip(*shapes, strict=True))
 
 
-def spelled(shapes: Mapping[str, Shape]) -> str:
+def format_shapes(shapes: Mapping[str, Shape]) -> str:
     """As `atc` spells shapes: `ids:-1,128;mask:-1,128`."""
     return ";".join(f"{name}:{_joined(shape)}" for name, shape in shapes.items())
 

@@ -11,7 +11,7 @@ from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import atc_options, cache, om_manifest
 from npu_serving.compiler.gear_plans import batch_sizes, wanted_shapes
 from npu_serving.compiler.om_compile import CompileJob, compile_into
-from npu_serving.compiler.om_manifest import Compiled, read_manifest
+from npu_serving.compiler.om_manifest import CompiledModel, read_manifest
 from npu_serving.compiler.proofs import stored
 from npu_serving.compiler.to_onnx import FIRST_RECIPE, is_faithful, recipe_in_use, to_onnx
 from npu_serving.core.batching import Objection
@@ -34,7 +34,7 @@ _MISREAD_IN_RECIPE_1 = {"GRU", "LSTM", "Mod", "NonMaxSuppression", "Resize", "Ro
 """Recipe 1 gave these to `atc` as they were, so its files of such a model may be wrong."""
 
 
-def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> Compiled:
+def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> CompiledModel:
     """Only the card's chip and whether it is virtual matter, so it need not be in this host."""
     job, key = _recipe(spec, card, toolkit)
     if toolkit.atc is None:
@@ -48,7 +48,9 @@ def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> Compiled:
     return read_manifest(folder)
 
 
-def compiled_afresh(spec: ModelSpec, card: Device, toolkit: Toolkit, refused: Compiled) -> Compiled:
+def compiled_afresh(
+    spec: ModelSpec, card: Device, toolkit: Toolkit, refused: CompiledModel
+) -> CompiledModel:
     """In place of files that the card would not load."""
     if not refused.is_supplied:
         folder = refused.all_files[0].parent
@@ -58,14 +60,14 @@ def compiled_afresh(spec: ModelSpec, card: Device, toolkit: Toolkit, refused: Co
     return compiled_for(spec, card, toolkit)
 
 
-def _is_sound(spec: ModelSpec, earlier: Compiled) -> bool:
+def _is_sound(spec: ModelSpec, earlier: CompiledModel) -> bool:
     """Whether files of recipe 1 are as good as new ones would be."""
     if not _MISREAD_IN_RECIPE_1.isdisjoint(to_onnx(spec).operators) or stored.carries_ids(spec):
         return False
     return bool(_proved(spec, earlier).padding) == bool(earlier.padding)
 
 
-def _proved(spec: ModelSpec, compiled: Compiled) -> Compiled:
+def _proved(spec: ModelSpec, compiled: CompiledModel) -> CompiledModel:
     """Recipe 1 only tried padding and batching on samples. The graph now has to prove them."""
     if compiled.is_proved:
         return compiled
@@ -119,14 +121,14 @@ def _keys_like(spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()) -> list[K
 
 def _alike(
     spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()
-) -> Iterator[tuple[Key, Compiled]]:
+) -> Iterator[tuple[Key, CompiledModel]]:
     """Those of `_keys_like` whose files are undamaged."""
     for other in _keys_like(spec, key, parts):
         if folder := cache.find(spec.options.cache_dir, _KIND, other):
             yield _IN_RECIPE_1 | other, read_manifest(folder)
 
 
-def _nearest(spec: ModelSpec, key: Key, toolkit: Toolkit) -> Compiled:
+def _nearest(spec: ModelSpec, key: Key, toolkit: Toolkit) -> CompiledModel:
     """With no `atc`, any sound file is worth a try. The card refuses one that it cannot run."""
     absent = f"{spec.options.cache_dir} has no .om for it with these options"
     found = "its cached .om is damaged" if _keys_like(spec, key) else absent

@@ -12,7 +12,7 @@ from npu_serving.compiler import atc_options
 from npu_serving.compiler.atc import AtcCompiler, AtcError, host_cpu_of, scratch_folder
 from npu_serving.compiler.atc_options import Flags
 from npu_serving.compiler.gear_plans import CompilePlan, WantedGears, plans, with_rows
-from npu_serving.compiler.om_manifest import TAIL_FILE, Compiled, write_manifest
+from npu_serving.compiler.om_manifest import TAIL_FILE, CompiledModel, write_manifest
 from npu_serving.compiler.om_source import MODEL_FILE, AtcSource, SourceJob, prepare_source
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.device import Device
@@ -79,7 +79,9 @@ def _blamed_node(error: AtcError, source: AtcSource) -> str | None:
     return next((source.origins[name] for name in names if name in source.origins), None)
 
 
-def _compile(job: CompileJob, source: AtcSource, compiler: AtcCompiler, scratch: Path) -> Compiled:
+def _compile(
+    job: CompileJob, source: AtcSource, compiler: AtcCompiler, scratch: Path
+) -> CompiledModel:
     spec, flags = job.spec, dict(job.flags)
     if source.kept:
         own = read_text(Path(path)).splitlines() if (path := flags.get("keep_dtype")) else []
@@ -112,7 +114,7 @@ def _compile(job: CompileJob, source: AtcSource, compiler: AtcCompiler, scratch:
     if plan.kind == "a shape range" and source.wanted.unlisted_axes:
         log.info("model %r takes any size; --shape_gears would make it faster", spec.name)
     precision = atc_options.precision_of(flags, source.operators) if made else "fp32"
-    return Compiled(
+    return CompiledModel(
         files=tuple(made),
         precision=precision,
         inputs={plain: name for name, plain in source.inputs.items()},

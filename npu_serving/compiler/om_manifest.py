@@ -34,7 +34,7 @@ class GraphSplit:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledModel:
     files: tuple[Path, ...]
     precision: str = "fp16"
     inputs: dict[str, str] = field(default_factory=dict)
@@ -77,24 +77,24 @@ class Compiled:
         return self.host_cpu in (None, platform.machine())
 
 
-def facts_of(compiled: Compiled) -> dict[str, Any]:
+def facts_of(compiled: CompiledModel) -> dict[str, Any]:
     names = {"files": [each.name for each in compiled.files], "tail": compiled.tail and TAIL_FILE}
     reason = {"why_not_batch": compiled.unbatchable and compiled.unbatchable.reason}
     return {"version": VERSION, **asdict(compiled), **names, **reason}
 
 
-def write_manifest(folder: Path, compiled: Compiled) -> None:
+def write_manifest(folder: Path, compiled: CompiledModel) -> None:
     (folder / _FILE).write_text(json.dumps(facts_of(compiled), indent=1))
 
 
-def read_manifest(folder: Path) -> Compiled:
+def read_manifest(folder: Path) -> CompiledModel:
     """The version is part of the cache key, and the cache has checked the file's bytes."""
     return from_facts(folder, json.loads((folder / _FILE).read_bytes()))
 
 
-def from_facts(folder: Path, facts: dict[str, Any]) -> Compiled:
+def from_facts(folder: Path, facts: dict[str, Any]) -> CompiledModel:
     example = {name: tuple(shape) for name, shape in (facts.get("example") or {}).items()}
-    return Compiled(
+    return CompiledModel(
         files=tuple(folder / Path(name).name for name in facts["files"]),
         precision=facts["precision"],
         inputs=facts["inputs"],

@@ -48,7 +48,7 @@ def main(folder: Path) -> None:
 
 def _convert(job: ConverterJob, folder: Path) -> Run:
     assert job.extension
-    model = convert(job.spec, job.extension, folder / SCRATCH_FOLDER, job.mends)
+    model = convert(job.spec, job.extension, folder / SCRATCH_FOLDER, job.corrects)
     onnx.save(model, folder / MODEL_FILE)
     facts = _facts(model)
     del model
@@ -70,7 +70,7 @@ def _compare(job: ConverterJob, converted: Run, folder: Path) -> None:
 
 def _judge(job: ConverterJob, converted: Run, scratch: Path) -> Verdict:
     spec = job.spec
-    if not job.mends:
+    if not job.corrects:
         graph, _ = stage(spec.files, Path(tempfile.mkdtemp(dir=scratch)))
         if fault := known_fault(read_nodes(spec.files.format, graph)):
             return Verdict("wrong", fault)
@@ -78,19 +78,19 @@ def _judge(job: ConverterJob, converted: Run, scratch: Path) -> Verdict:
         return Verdict("unchecked", f"Paddle is not installed; {INSTALL_ADVICE}")
     import_paddle()
     # The converter's own NMS takes one image, and the server refuses more for it.
-    takes_one_row = not job.mends and paddle_model.is_detector(spec)
+    takes_one_row = not job.corrects and paddle_model.is_detector(spec)
     alike = partial(_convert_alike, job, scratch)
     return PaddleComparison(spec, converted, alike, scratch, takes_one_row).verdict()
 
 
 def _convert_alike(job: ConverterJob, scratch: Path, segments: ModelSpec) -> Run:
     """Segments can speak for a stored file only if converting the model now gives that file."""
-    mends = job.mends or not paddle_model.is_detector(job.spec)
+    corrects = job.corrects or not paddle_model.is_detector(job.spec)
 
     def converted(spec: ModelSpec) -> onnx.ModelProto:
         if not job.extension:
             raise Unconvertible("needs its converter")
-        return convert(spec, job.extension, Path(tempfile.mkdtemp(dir=scratch)), mends)
+        return convert(spec, job.extension, Path(tempfile.mkdtemp(dir=scratch)), corrects)
 
     try:
         if job.stored and converted(job.spec).graph != onnx.load(job.stored).graph:

@@ -40,11 +40,13 @@ class Unconvertible(Exception):
     """The message ends a sentence about the model."""
 
 
-def convert(spec: ModelSpec, extension: Path, scratch: Path, mends: bool = True) -> onnx.ModelProto:
+def convert(
+    spec: ModelSpec, extension: Path, scratch: Path, corrects: bool = True
+) -> onnx.ModelProto:
     """Without `mends`, the result is the converter's own, as the first release stored it."""
     assert spec.signature
     graph, weights = stage(spec.files, scratch)
-    nodes = read_nodes(spec.files.format, graph) if mends else []
+    nodes = read_nodes(spec.files.format, graph) if corrects else []
     if fault := known_fault(nodes):
         raise Unconvertible(f"does not convert to ONNX: {fault}")
     cuts = {_index_of(node): cut for node in nodes if (cut := _cut_for(node))}

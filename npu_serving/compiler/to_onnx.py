@@ -61,7 +61,7 @@ class ConverterJob:
 
     spec: ModelSpec
     extension: Path | None
-    mends: bool
+    corrects: bool
     stored: Path | None = None
     """An earlier conversion, which is only compared."""
 

@@ -13,7 +13,7 @@ from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan, Placement, QueueConfig
 
 
-class Running:
+class LocalModel:
     """Use it in a `with`. The accuracy guard is off, since the caller is the judge."""
 
     def __init__(self, spec: ModelSpec, placement: Placement | None = None) -> None:
@@ -25,7 +25,7 @@ class Running:
         )
         self._loop = asyncio.new_event_loop()
 
-    def __enter__(self) -> "Running":
+    def __enter__(self) -> "LocalModel":
         try:
             self._loop.run_until_complete(self._load())
         except BaseException:

@@ -59,7 +59,7 @@ class SimulatedGraph:
         self._floats |= {each.name for each in weights if each.data_type == onnx.TensorProto.FLOAT}
         return {name: values[name] for name in self._results if name in values}
 
-    def halved(self, like: Tensors, kept: Collection[str], shows_all: bool = False) -> Run:
+    def in_fp16(self, like: Tensors, kept: Collection[str], shows_all: bool = False) -> Run:
         """`like` is any input that it takes, from which its types are learnt."""
         if not self._floats:
             self.exact(like)

@@ -17,18 +17,20 @@ from npu_serving.formats import read_model
 from tests.support.paths import ROOT
 
 
-def verdicts_of(folders, cache_dir, mends):
+def verdicts_of(folders, cache_dir, corrects):
     """The outcome and the reason for each model. Without `mends`, many convert wrongly."""
-    job = json.dumps([list(map(str, folders)), str(cache_dir), mends])
+    job = json.dumps([list(map(str, folders)), str(cache_dir), corrects])
     environment = {**os.environ, **converters.CHILD_ENVIRONMENT}
     subprocess.run([sys.executable, "-m", __name__, job], env=environment, cwd=ROOT, check=True)
     return [json.loads(folder.with_suffix(".verdict").read_text()) for folder in folders]
 
 
-def _verdict(spec, scratch, mends):
+def _verdict(spec, scratch, corrects):
     def converted(spec):
         (folder := scratch / str(len(list(scratch.iterdir())))).mkdir()
-        onnx.save(convert(spec, converters.extension_for(spec), folder, mends), folder / "m.onnx")
+        onnx.save(
+            convert(spec, converters.extension_for(spec), folder, corrects), folder / "m.onnx"
+        )
         return open_on_cpu(folder / "m.onnx")
 
     return PaddleComparison(spec, converted(spec), converted, scratch).verdict()
@@ -38,8 +40,10 @@ if __name__ == "__main__":
     from npu_serving.compiler.paddle_predictor import import_paddle
 
     import_paddle()
-    folders, cache_dir, mends = json.loads(sys.argv[1])
+    folders, cache_dir, corrects = json.loads(sys.argv[1])
     for folder in map(Path, folders):
         (scratch := folder.with_suffix(".scratch")).mkdir()
-        verdict = _verdict(read_model(folder, None, EngineOptions(Path(cache_dir))), scratch, mends)
+        verdict = _verdict(
+            read_model(folder, None, EngineOptions(Path(cache_dir))), scratch, corrects
+        )
         folder.with_suffix(".verdict").write_text(json.dumps([verdict.outcome, verdict.reason]))

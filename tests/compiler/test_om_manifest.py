@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from npu_serving.compiler.gears import Padding
-from npu_serving.compiler.om_manifest import Compiled, read_manifest, write_manifest
+from npu_serving.compiler.om_manifest import CompiledModel, read_manifest, write_manifest
 from npu_serving.core.batching import Objection, Unbatchable
 
 
@@ -9,7 +9,7 @@ def test_a_manifest_is_read_back_whole_from_a_folder_that_has_moved(tmp_path):
     before, after = tmp_path / "before", tmp_path / "after"
     padding = Padding(groups=((("ids", 1), ("mask", 1)),), crops=((("y", 1), ("ids", 1)),))
     reason = Unbatchable(Objection.UNPROVED, "random")
-    compiled = Compiled((before / "0.om",), "fp32", {"in_0": "输入"}, ("y",), padding, reason)
+    compiled = CompiledModel((before / "0.om",), "fp32", {"in_0": "输入"}, ("y",), padding, reason)
     before.mkdir()
     write_manifest(before, compiled)
     before.rename(after)

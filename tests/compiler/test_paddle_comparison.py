@@ -67,8 +67,8 @@ def verdicts(tmp_path_factory):
         saved(
             {f: [case[1]] for f, case in zip(folders, cases, strict=True) if case[0] == form}, form
         )
-    found = verdicts_of(folders[: len(WRONG)], RUN_CACHE, mends=False)
-    found += verdicts_of(folders[len(WRONG) :], RUN_CACHE, mends=True)
+    found = verdicts_of(folders[: len(WRONG)], RUN_CACHE, corrects=False)
+    found += verdicts_of(folders[len(WRONG) :], RUN_CACHE, corrects=True)
     return dict(zip(cases, found, strict=True))
 
 

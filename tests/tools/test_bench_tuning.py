@@ -12,7 +12,7 @@ from npu_serving.settings.config_file import read_settings
 from npu_serving.tools.bench.load import Arrivals, Clients
 from npu_serving.tools.bench.results import Failures, LoadStep, Percentiles, fastest_within
 from npu_serving.tools.bench.tuning import TuningTrial, winner
-from npu_serving.tools.bench.tuning_targets import TuningSetting, subject_at
+from npu_serving.tools.bench.tuning_targets import TuningSetting, tuning_target_at
 from tests.support import onnx_models
 from tests.support.triton import Repository, ensemble, x_to_y
 
@@ -77,7 +77,9 @@ def test_a_model_with_no_config_may_pass_the_batch_size_that_the_server_assumed(
 def test_a_written_pbtxt_keeps_all_that_was_not_tuned(tmp_path):
     more = "instance_group { kind: KIND_GPU gpus: 1 } dynamic_batching { preserve_ordering: true }"
     folder = Repository(tmp_path).add("model", x_to_y(rows=16) + more).parent
-    (tmp_path / "new.pbtxt").write_text(subject_at(folder, {}).config(TuningSetting(3, 8, 0.5)))
+    (tmp_path / "new.pbtxt").write_text(
+        tuning_target_at(folder, {}).config(TuningSetting(3, 8, 0.5))
+    )
 
     config, _ = read_config(tmp_path / "new.pbtxt")
     [group], batching = config.instance_group, config.dynamic_batching

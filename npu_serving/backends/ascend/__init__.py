@@ -16,8 +16,8 @@ from npu_serving.cann.toolkit import Toolkit, find_toolkit
 from npu_serving.compiler import cache, om
 from npu_serving.compiler.atc_options import log_precision
 from npu_serving.compiler.gear_plans import has_ranges, wanted_shapes
-from npu_serving.compiler.gears import spelled
-from npu_serving.compiler.om_manifest import Compiled, from_facts
+from npu_serving.compiler.gears import format_shapes
+from npu_serving.compiler.om_manifest import CompiledModel, from_facts
 from npu_serving.compiler.proofs import stored
 from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.device import Device
@@ -63,8 +63,8 @@ def build(spec: ModelSpec, device: Device) -> Build:
 
 
 def _from_source(
-    spec: ModelSpec, device: Device, toolkit: Toolkit, refused: Compiled | None = None
-) -> Compiled:
+    spec: ModelSpec, device: Device, toolkit: Toolkit, refused: CompiledModel | None = None
+) -> CompiledModel:
     if not device.chip:
         raise ServingError(
             Cause.UNSUPPORTED, f"cannot tell which chip {device} is; run npu-serving doctor"
@@ -81,12 +81,12 @@ def _from_source(
         log.warning(
             "an %s cannot take inputs of any size, so model %r runs on it only at a few sizes, "
             "such as %s; list the sizes that you send in --shape_gears",
-            *(device.chip, spec.name, spelled(compiled.example or {})),
+            *(device.chip, spec.name, format_shapes(compiled.example or {})),
         )
     return compiled
 
 
-def _supplied(spec: ModelSpec) -> Compiled:
+def _supplied(spec: ModelSpec) -> CompiledModel:
     names = ", ".join(path.name for path in spec.files.compiled)
     log.info("model %r runs the supplied %s, in the precision it was compiled in", spec.name, names)
     if unused := [name for name in _COMPILER_OPTIONS if getattr(spec.options, name)]:
@@ -99,11 +99,11 @@ def _supplied(spec: ModelSpec) -> Compiled:
         unbatchable = Unbatchable(Objection.NO_GRAPH, reason)
         # Only the user can tell that it is not in fp16, which is atc's default.
         rounded = () if spec.options.precision == "fp32" else None
-        return Compiled(files, is_supplied=True, unbatchable=unbatchable, fp16_inputs=rounded)
-    return Compiled(files, is_supplied=True, unbatchable=stored.why_not_batch(spec))
+        return CompiledModel(files, is_supplied=True, unbatchable=unbatchable, fp16_inputs=rounded)
+    return CompiledModel(files, is_supplied=True, unbatchable=stored.why_not_batch(spec))
 
 
-def _portable(folder: Path, manifest: dict[str, Any]) -> Compiled:
+def _portable(folder: Path, manifest: dict[str, Any]) -> CompiledModel:
     for name, checksum in manifest["checksums"].items():
         path = folder / Path(name).name
         if not path.is_file() or cache.checksum(path) != checksum:
@@ -120,7 +120,7 @@ def _portable(folder: Path, manifest: dict[str, Any]) -> Compiled:
 
 def _build_of(
     spec: ModelSpec,
-    compiled: Compiled,
+    compiled: CompiledModel,
     device: Device,
     toolkit: Toolkit,
     rebuild: Callable[[], Build] | None,

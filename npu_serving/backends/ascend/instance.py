@@ -15,7 +15,7 @@ from npu_serving.backends.ascend.session import AclSession, release
 from npu_serving.backends.interface import Coverage
 from npu_serving.cann.acl import AclError
 from npu_serving.compiler.gears import AnyShapeUnbatched, Gears
-from npu_serving.compiler.om_manifest import Compiled
+from npu_serving.compiler.om_manifest import CompiledModel
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, WrongOnCard
 from npu_serving.core.samples import likely_shapes
@@ -69,7 +69,7 @@ class AscendInstance:
     signature: Signature
     coverage: Coverage | None
 
-    def __init__(self, spec: ModelSpec, compiled: Compiled, device: Device) -> None:
+    def __init__(self, spec: ModelSpec, compiled: CompiledModel, device: Device) -> None:
         with ExitStack() as cleanup:
             try:
                 self._session = AclSession(device.runtime_id, cleanup)
@@ -92,7 +92,7 @@ class AscendInstance:
         takes = "any shape" if self._ranged else self._gears
         log.debug("model %r on %s takes %s", spec.name, device, takes)
 
-    def _match(self, spec: ModelSpec, compiled: Compiled, models: list[BufferedOm]) -> None:
+    def _match(self, spec: ModelSpec, compiled: CompiledModel, models: list[BufferedOm]) -> None:
         signature = spec.signature or matching.own_signature(models[0].layout)
         files = [_File(m, matching.match_names(m.layout, signature, compiled)) for m in models]
         self.signature = matching.signature_on_card(signature, _input_ports(files))
@@ -164,7 +164,7 @@ def _check_masks(inputs: Tensors, gears: Gears, chosen: int) -> None:
             raise WrongOnCard(Cause.ENGINE, f"input {name!r} hides every place of a row")
 
 
-def _fp16_inputs(compiled: Compiled, signature: Signature) -> list[str]:
+def _fp16_inputs(compiled: CompiledModel, signature: Signature) -> list[str]:
     if compiled.fp16_inputs is not None:
         return list(compiled.fp16_inputs)
     floats = [spec.name for spec in signature.inputs if spec.dtype.kind == "f"]
@@ -182,7 +182,7 @@ def _input_ports(files: list[_File]) -> dict[str, list[Port]]:
 
 
 def _gears_of(
-    files: list[_File], signature: Signature, compiled: Compiled, likely: Shapes
+    files: list[_File], signature: Signature, compiled: CompiledModel, likely: Shapes
 ) -> Gears | None:
     gears = tuple(gear for file in files for gear in file.gears)
     if not gears:

@@ -9,7 +9,7 @@ from npu_serving.backends.ascend.model import BufferedOm, LoadSize, memory_to_lo
 from npu_serving.backends.ascend.session import AclSession
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
-from npu_serving.compiler.om_manifest import Compiled
+from npu_serving.compiler.om_manifest import CompiledModel
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
 from npu_serving.core.spec import ModelSpec
@@ -30,7 +30,7 @@ class OmLoader:
         cleanup.callback(self._buffers.free)
         self._free, self._total = session.acl.memory()
 
-    def load(self, compiled: Compiled) -> list[BufferedOm]:
+    def load(self, compiled: CompiledModel) -> list[BufferedOm]:
         sizes = {path: memory_to_load(self._session.acl, path) for path in compiled.files}
         models, refusals = [], []
         for path, size in sizes.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.backends.ascend.layout import OmLayout, Port
 from npu_serving.compiler.gears import common_shape
-from npu_serving.compiler.om_manifest import Compiled
+from npu_serving.compiler.om_manifest import CompiledModel
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Shape, Shapes
@@ -24,7 +24,7 @@ class PortNames:
     outputs: tuple[str, ...]
 
 
-def match_names(layout: OmLayout, signature: Signature, compiled: Compiled) -> PortNames:
+def match_names(layout: OmLayout, signature: Signature, compiled: CompiledModel) -> PortNames:
     feeds = [spec.name for spec in signature.inputs]
     inputs = [compiled.inputs.get(port.name, port.name) for port in layout.inputs]
     if not set(inputs) <= set(feeds):

@@ -9,7 +9,7 @@ import numpy as np
 from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.compiler import detectors
 from npu_serving.compiler.gears import Gears
-from npu_serving.compiler.om_manifest import Compiled
+from npu_serving.compiler.om_manifest import CompiledModel
 from npu_serving.compiler.onnx_session import open_on_cpu
 from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup
@@ -46,7 +46,7 @@ class SplitInstance:
 
     coverage: AnyRows | None = None
 
-    def __init__(self, spec: ModelSpec, compiled: Compiled, device: Device) -> None:
+    def __init__(self, spec: ModelSpec, compiled: CompiledModel, device: Device) -> None:
         assert spec.signature and compiled.cut and compiled.tail
         self.signature = spec.signature
         self._tail = open_on_cpu(compiled.tail, spec.options.threads)

@@ -14,7 +14,7 @@ from npu_serving.formats.triton.schema import SCHEMA, Config, new_config
 
 CONFIG_FILE = "config.pbtxt"
 
-Place: TypeAlias = tuple[str | int, ...]
+FieldPath: TypeAlias = tuple[str | int, ...]
 """A field's path. A repeated message is followed by its index."""
 
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+|\S""")
@@ -30,9 +30,9 @@ _REPEATED = frozenset(
 class ConfigError(ServingError):
     """In a field of a config, whose file the finder need not know."""
 
-    def __init__(self, place: Place, message: str) -> None:
+    def __init__(self, field_path: FieldPath, message: str) -> None:
         super().__init__(Cause.BAD_SETUP, message)
-        self.place = place
+        self.field_path = field_path
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class ConfigSource:
     text: str = ""
 
     def explain(self, error: ConfigError) -> ServingError:
-        lines = {place: line for line, place in reversed(_fields(self.text))}
-        nearest = (error.place[:end] for end in range(len(error.place), 0, -1))
-        line = next((lines[place] for place in nearest if place in lines), None)
+        lines = {field_path: line for line, field_path in reversed(_fields(self.text))}
+        nearest = (error.field_path[:end] for end in range(len(error.field_path), 0, -1))
+        line = next((lines[field_path] for field_path in nearest if field_path in lines), None)
         where = f"{self.name}:{line}" if line else self.name
-        return bad_setup(f"{where}: {format_field(error.place)}: {error.message}")
+        return bad_setup(f"{where}: {format_field(error.field_path)}: {error.message}")
 
 
 def read_config(path: Path) -> tuple[Config, ConfigSource]:
@@ -56,7 +56,7 @@ def read_config(path: Path) -> tuple[Config, ConfigSource]:
         return text_format.Parse(source.text, new_config()), source
     except text_format.ParseError as error:
         line = error.GetLine() or source.text.count("\n") + 1
-        before = [place for at, place in _fields(source.text) if at <= line]
+        before = [field_path for at, field_path in _fields(source.text) if at <= line]
         why = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace('"inference.', '"')
         field = f" {format_field(before[-1])}:" if before else ""
         why = one_line(why, 200).removesuffix(".") + retype_hint_at(source.text, line)
@@ -73,30 +73,30 @@ def config_from_json(text: str, name: str) -> tuple[Config, ConfigSource]:
         raise bad_setup(f"{name} cannot be read: {why}") from None
 
 
-def format_field(place: Place) -> str:
-    return "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in place)[1:]
+def format_field(field_path: FieldPath) -> str:
+    return "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in field_path)[1:]
 
 
-def _fields(text: str) -> list[tuple[int, Place]]:
+def _fields(text: str) -> list[tuple[int, FieldPath]]:
     """The line and place of each field. The parser keeps no such record."""
-    found: list[tuple[int, Place]] = []
-    seen: Counter[Place] = Counter()
-    outer: list[tuple[Place, str]] = []
-    place: Place = ()
+    found: list[tuple[int, FieldPath]] = []
+    seen: Counter[FieldPath] = Counter()
+    outer: list[tuple[FieldPath, str]] = []
+    field_path: FieldPath = ()
     field, wants_value, in_list = "", False, [False]
     for number, line in enumerate(text.split("\n"), start=1):
         for token in _TOKEN.findall(line):
             if token in "{<":
-                outer.append((place, field))
-                place = (*place, field)
+                outer.append((field_path, field))
+                field_path = (*field_path, field)
                 if field in _REPEATED:
-                    seen[place] += 1
-                    place = (*place, seen[place] - 1)
-                    found.append((number, place))
+                    seen[field_path] += 1
+                    field_path = (*field_path, seen[field_path] - 1)
+                    found.append((number, field_path))
                 in_list.append(False)
                 wants_value = False
             elif token in "}>" and outer:
-                place, field = outer.pop()
+                field_path, field = outer.pop()
                 in_list.pop()
             elif token in "[]":
                 in_list[-1], wants_value = token == "[", False
@@ -104,7 +104,7 @@ def _fields(text: str) -> list[tuple[int, Place]]:
                 wants_value = True
             elif token.isidentifier() and not (wants_value or in_list[-1]):
                 field = token
-                found.append((number, (*place, field)))
+                found.append((number, (*field_path, field)))
             elif not token.startswith("#"):
                 wants_value = False
     return found

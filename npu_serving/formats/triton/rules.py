@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from npu_serving.core.checks import MAX_RANK
-from npu_serving.formats.triton.reading import ConfigError, Place
+from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.schema import Config, word
 
 _MOST_INSTANCES = 256
@@ -55,36 +55,38 @@ def _check_names(side: str, tensors: Sequence[Config]) -> None:
         require(name not in names[:index], (side, index, "name"), f"{name!r} is listed twice")
 
 
-def _check_tensor(place: Place, tensor: Config) -> None:
+def _check_tensor(field_path: FieldPath, tensor: Config) -> None:
     is_typed = tensor.data_type and word(tensor, "data_type")
-    require(is_typed, (*place, "data_type"), f"{tensor.name!r} needs a type, such as TYPE_FP32")
-    require(tensor.dims, (*place, "dims"), f"{tensor.name!r} needs dims; a scalar has [ 1 ]")
-    _check_sizes((*place, "dims"), tensor.dims)
+    require(
+        is_typed, (*field_path, "data_type"), f"{tensor.name!r} needs a type, such as TYPE_FP32"
+    )
+    require(tensor.dims, (*field_path, "dims"), f"{tensor.name!r} needs dims; a scalar has [ 1 ]")
+    _check_sizes((*field_path, "dims"), tensor.dims)
     if getattr(tensor, "format", 0):
-        require(len(tensor.dims) == 3, (*place, "format"), "an image's format needs 3 dims")
+        require(len(tensor.dims) == 3, (*field_path, "format"), "an image's format needs 3 dims")
     if tensor.HasField("reshape"):
         dims, shape = list(tensor.dims), list(tensor.reshape.shape)
-        _check_sizes((*place, "reshape"), shape)
+        _check_sizes((*field_path, "reshape"), shape)
         is_same = dims.count(-1) == shape.count(-1) and math.prod(dims) == math.prod(shape)
         why = f"{shape} must hold as many elements as dims {dims}, and as many -1s"
-        require(is_same, (*place, "reshape"), why)
+        require(is_same, (*field_path, "reshape"), why)
 
 
-def _check_sizes(place: Place, sizes: Sequence[int]) -> None:
-    require(len(sizes) < MAX_RANK, place, f"the limit is {MAX_RANK - 1} axes")
+def _check_sizes(field_path: FieldPath, sizes: Sequence[int]) -> None:
+    require(len(sizes) < MAX_RANK, field_path, f"the limit is {MAX_RANK - 1} axes")
     if any(size < 1 and size != -1 for size in sizes):
         raise ConfigError(
-            place, f"each size must be 1 or more, or -1 for any, but got {list(sizes)}"
+            field_path, f"each size must be 1 or more, or -1 for any, but got {list(sizes)}"
         )
 
 
-def _check_group(place: Place, group: Config) -> None:
+def _check_group(field_path: FieldPath, group: Config) -> None:
     why = f"it must be from 1 to {_MOST_INSTANCES}"
-    require(0 <= group.count <= _MOST_INSTANCES, (*place, "count"), why)
-    require(kind := word(group, "kind"), (*place, "kind"), "no kind has this number")
+    require(0 <= group.count <= _MOST_INSTANCES, (*field_path, "count"), why)
+    require(kind := word(group, "kind"), (*field_path, "kind"), "no kind has this number")
     has_no_device = kind in ("KIND_CPU", "KIND_MODEL")
-    require(not (group.gpus and has_no_device), (*place, "gpus"), f"{kind} takes no gpus")
-    require(min(group.gpus, default=0) >= 0, (*place, "gpus"), "devices are counted from 0")
+    require(not (group.gpus and has_no_device), (*field_path, "gpus"), f"{kind} takes no gpus")
+    require(min(group.gpus, default=0) >= 0, (*field_path, "gpus"), "devices are counted from 0")
 
 
 def _check_batch_tensors(config: Config) -> None:
@@ -105,9 +107,9 @@ def _check_batch_tensors(config: Config) -> None:
         require(is_known, ("batch_output", index, "target_name"), f"it must be among {outputs}")
 
 
-def require(holds: object, place: Place, why: str) -> None:
+def require(holds: object, field_path: FieldPath, why: str) -> None:
     if not holds:
-        raise ConfigError(place, why)
+        raise ConfigError(field_path, why)
 
 
 def check_scheduler(config: Config) -> None:
@@ -118,10 +120,10 @@ def check_scheduler(config: Config) -> None:
         _check_sequences(config.sequence_batching, config.max_batch_size)
 
 
-def _check_preferred(place: Place, batching: Config, most: int) -> None:
+def _check_preferred(field_path: FieldPath, batching: Config, most: int) -> None:
     fits = all(1 <= size <= most for size in batching.preferred_batch_size)
     why = f"each must be from 1 to max_batch_size, which is {most}"
-    require(fits, (*place, "preferred_batch_size"), why)
+    require(fits, (*field_path, "preferred_batch_size"), why)
 
 
 def _check_priorities(batching: Config) -> None:
@@ -145,45 +147,53 @@ def _check_sequences(batching: Config, most: int) -> None:
     why = "it is not supported; a decoupled model can send each step as a reply"
     require(not batching.iterative_sequence, (here, "iterative_sequence"), why)
     _check_preferred((here, "oldest"), batching.oldest, most)
-    place: Place = (here, "oldest", "max_candidate_sequences")
-    require(batching.oldest.max_candidate_sequences >= 0, place, "it must be 1 or more")
-    place = (here, "direct", "minimum_slot_utilization")
-    require(0 <= batching.direct.minimum_slot_utilization <= 1, place, "it must be from 0 to 1")
+    field_path: FieldPath = (here, "oldest", "max_candidate_sequences")
+    require(batching.oldest.max_candidate_sequences >= 0, field_path, "it must be 1 or more")
+    field_path = (here, "direct", "minimum_slot_utilization")
+    require(
+        0 <= batching.direct.minimum_slot_utilization <= 1, field_path, "it must be from 0 to 1"
+    )
     kinds: list[int] = []
     for index, each in enumerate(batching.control_input):
-        place = (here, "control_input", index)
-        require(each.name and len(each.control) == 1, place, "it needs a name and one control")
-        require(each.control[0].kind not in kinds, place, "an earlier one has the same kind")
+        field_path = (here, "control_input", index)
+        require(each.name and len(each.control) == 1, field_path, "it needs a name and one control")
+        require(each.control[0].kind not in kinds, field_path, "an earlier one has the same kind")
         kinds.append(each.control[0].kind)
-        _check_control((*place, "control"), each.control[0])
+        _check_control((*field_path, "control"), each.control[0])
     for index, state in enumerate(batching.state):
         _check_state((here, "state", index), state)
 
 
-def _check_control(place: Place, control: Config) -> None:
-    require(word(control, "kind"), place, "no kind has this number")
+def _check_control(field_path: FieldPath, control: Config) -> None:
+    require(word(control, "kind"), field_path, "no kind has this number")
     lengths = [len(values) for name in FALSE_TRUE_FIELDS if (values := getattr(control, name))]
     if word(control, "kind") == "CONTROL_SEQUENCE_CORRID":
         is_typed = word(control, "data_type") in _ID_TYPES and not lengths
-        require(is_typed, place, f"it takes only a data_type, one of {', '.join(_ID_TYPES)}")
+        require(is_typed, field_path, f"it takes only a data_type, one of {', '.join(_ID_TYPES)}")
     else:
-        require(lengths == [2], place, f"it needs two values in one of {list(FALSE_TRUE_FIELDS)}")
+        require(
+            lengths == [2], field_path, f"it needs two values in one of {list(FALSE_TRUE_FIELDS)}"
+        )
 
 
-def _check_state(place: Place, state: Config) -> None:
+def _check_state(field_path: FieldPath, state: Config) -> None:
     is_typed = state.data_type and word(state, "data_type")
     is_whole = state.input_name and state.output_name and is_typed and state.dims
-    require(is_whole, place, "it needs input_name, output_name, data_type and dims")
+    require(is_whole, field_path, "it needs input_name, output_name, data_type and dims")
     require(
-        all(size > 0 or size == -1 for size in state.dims), (*place, "dims"), "a size is under 1"
+        all(size > 0 or size == -1 for size in state.dims),
+        (*field_path, "dims"),
+        "a size is under 1",
     )
-    place = (*place, "initial_state")
-    require(len(state.initial_state) <= 1, place, "a state has at most one")
+    field_path = (*field_path, "initial_state")
+    require(len(state.initial_state) <= 1, field_path, "a state has at most one")
     for first in state.initial_state:
-        require(first.data_type == state.data_type, place, "it must have its state's data_type")
+        require(
+            first.data_type == state.data_type, field_path, "it must have its state's data_type"
+        )
         fits = len(first.dims) == len(state.dims) and all(
             size >= 0 and allowed in (-1, size)
             for size, allowed in zip(first.dims, state.dims, strict=True)
         )
-        require(fits, place, f"it needs fixed dims that fit {list(state.dims)}")
-        require(first.WhichOneof("choice"), place, "it needs zero_data or a data_file")
+        require(fits, field_path, f"it needs fixed dims that fit {list(state.dims)}")
+        require(first.WhichOneof("choice"), field_path, "it needs zero_data or a data_file")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from npu_serving.core.datatypes import config_name_of
 from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import TensorSpec
-from npu_serving.formats.triton.reading import ConfigError, Place
+from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.rules import require
 from npu_serving.formats.triton.schema import Config
 from npu_serving.models.contract import Contract, fits, models_spec
@@ -54,7 +54,7 @@ def _use(member: Contract, spec: TensorSpec) -> _Use:
     return _Use(spec, member.max_rows > 0, f"model {member.name!r}")
 
 
-def _check_step(place: Place, step: Config, member: Contract, rows: int) -> None:
+def _check_step(place: FieldPath, step: Config, member: Contract, rows: int) -> None:
     for field, known in (("input_map", member.inputs), ("output_map", member.outputs)):
         for own in getattr(step, field):
             why = f"each key is one of model {member.name!r}'s own {list(known)}, not {own!r}"
@@ -67,7 +67,7 @@ def _check_step(place: Place, step: Config, member: Contract, rows: int) -> None
     require(not 0 < member.max_rows < rows, ("max_batch_size",), why)
 
 
-def _check_flow(place: Place, name: str, made: dict[str, _Use], use: _Use) -> None:
+def _check_flow(place: FieldPath, name: str, made: dict[str, _Use], use: _Use) -> None:
     require(name in made, place, f"no input or step produces {name!r}")
     source, given, taken = made[name], made[name].spec.shape or (), use.spec.shape or ()
     is_same = fits(given, taken) or (

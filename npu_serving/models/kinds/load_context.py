@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from npu_serving.core.spec import EngineOptions
 from npu_serving.deployment.plan import Placement, QueueConfig
-from npu_serving.formats.triton.reading import ConfigError, Place
+from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.schema import Config
 from npu_serving.generation.options import LanguageOptions
 from npu_serving.runtime.runner import FilesAtHand, MakeRoom
@@ -59,7 +59,7 @@ class LoadContext:
         own = {key: value.string_value for key, value in self.config.parameters.items()}
         return {**given.get("", {}), **given.get(self.config.backend, {}), **own}
 
-    def data_file(self, place: Place, name: str, subfolder: str = "") -> Path:
+    def data_file(self, place: FieldPath, name: str, subfolder: str = "") -> Path:
         """What it holds reaches callers, so not even a link may lead out of the repository."""
         check_is_inside(place, name)
         path = self.folder / subfolder / name
@@ -78,7 +78,7 @@ class LoadContext:
             )
 
 
-def check_is_inside(place: Place, name: str) -> None:
+def check_is_inside(place: FieldPath, name: str) -> None:
     path = PurePosixPath(name.replace("\\", "/"))
     if not name or "\0" in name or path.is_absolute() or ".." in path.parts:
         raise ConfigError(place, f"{name!r} must name a file inside the model's folder")

@@ -15,7 +15,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.request import NO_OPTIONS, Attempt, InternalCaller, Outcome, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Shape, Tensors
-from npu_serving.formats.triton.reading import ConfigError, Place
+from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.rules import require
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import Contract
@@ -28,7 +28,12 @@ _MOST_ELEMENTS = 1 << 31
 
 
 def made_up(
-    order: LoadContext, place: Place, typed: Config, dims: Sequence[int], file: str, subfolder: str
+    order: LoadContext,
+    place: FieldPath,
+    typed: Config,
+    dims: Sequence[int],
+    file: str,
+    subfolder: str,
 ) -> Array:
     """One row of zeros, or of the raw bytes of `file`."""
     require(typed.data_type and word(typed, "data_type"), place, "it needs a data_type")
@@ -81,7 +86,9 @@ async def warm_up(order: LoadContext, seats: Sequence[Runner], controls: Control
             raise ConfigError(place, f"the warm-up {sample.name!r} failed: {error}") from None
 
 
-def _inputs(order: LoadContext, place: Place, sample: Config, controls: Controls | None) -> Tensors:
+def _inputs(
+    order: LoadContext, place: FieldPath, sample: Config, controls: Controls | None
+) -> Tensors:
     inputs = {}
     for name, each in sample.inputs.items():
         values = made_up(order, (*place, "inputs"), each, each.dims, each.input_data_file, "warmup")

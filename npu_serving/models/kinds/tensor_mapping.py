@@ -10,13 +10,13 @@ from npu_serving.core.datatypes import config_name_of, dtype_in_config
 from npu_serving.core.errors import invalid
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors, lod_key
-from npu_serving.formats.triton.reading import ConfigError, Place
+from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.contract import fits, models_spec, spec_of
 from npu_serving.models.kinds.completion import by_any_name
 
-Placed = tuple[Place, TensorSpec]
+Placed = tuple[FieldPath, TensorSpec]
 
 
 def inputs_of(config: Config) -> Iterator[Placed]:
@@ -103,7 +103,7 @@ def check_mapping(config: Config, graph: Signature) -> None:
 
 
 def _check_match(
-    config: Config, place: Place, spec: TensorSpec, known: dict[str, TensorSpec]
+    config: Config, place: FieldPath, spec: TensorSpec, known: dict[str, TensorSpec]
 ) -> TensorSpec:
     if (own := known.get(spec.name)) is None:
         raise ConfigError((*place, "name"), f"the model has no {spec.name!r}; it has {list(known)}")

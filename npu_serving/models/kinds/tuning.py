@@ -9,7 +9,7 @@ from typing import Any
 from npu_serving.core import values
 from npu_serving.core.spec import EngineOptions, Signature
 from npu_serving.core.tensors import OPEN, Shapes
-from npu_serving.formats.triton.reading import ConfigError, Place
+from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.kinds.completion import by_any_name
 from npu_serving.models.kinds.load_context import LoadContext, check_is_inside
@@ -78,7 +78,7 @@ def tuned(context: LoadContext, graph: Signature | None, reads_parameters: bool)
     return replace(base, **changes)
 
 
-def _read(place: Place, readers: _Readers, name: str, text: str) -> dict[str, object]:
+def _read(place: FieldPath, readers: _Readers, name: str, text: str) -> dict[str, object]:
     option, read = readers[name]
     try:
         return {option: value} if (value := read(text)) else {}

@@ -81,18 +81,18 @@ def bench(
 
 
 def tune(
-    name: str, subject: TuningTarget, search: TuningSearch, output: OutputFile, report: BenchOutput
+    name: str, tunable: TuningTarget, search: TuningSearch, output: OutputFile, report: BenchOutput
 ) -> None:
     title = f"Tuning {name} for p99 within {search.p99_ms:g} ms, {search.protocol}"
     report.say(title)
     tried = []
-    for trial in trials(subject, search):
+    for trial in trials(tunable, search):
         tried.append(trial)
         report.say(f"  {trial.label:36} {_outcome(trial)}")
     best = winner(tried)
     if best and best.best:
         _note([best.best])
-        output.write(subject.config(best.setting))
+        output.write(tunable.config(best.setting))
         report.say(f"Best on {', '.join(best.devices)}: {best.label}. Wrote {output.path}.")
     report.give(
         {

@@ -69,16 +69,16 @@ class TuningTrial:
         }
 
 
-def trials(subject: TuningTarget, search: TuningSearch) -> Iterator[TuningTrial]:
+def trials(tunable: TuningTarget, search: TuningSearch) -> Iterator[TuningTrial]:
     """The model as it is comes first. If that fails, no setting would help, so this raises."""
-    with _serving(subject, None, search) as target:
+    with _serving(tunable, None, search) as target:
         target, _ = prepare(target, search.given)
-        sizes = subject.batch_sizes(target, search.batch_sizes)
+        sizes = tunable.batch_sizes(target, search.batch_sizes)
         first = _try(None, target, search)
     yield first
-    for setting in _settings(search, sizes, subject.can_delay):
+    for setting in _settings(search, sizes, tunable.can_delay):
         try:
-            with _serving(subject, setting, search) as target:
+            with _serving(tunable, setting, search) as target:
                 trial = _try(setting, target, search)
         except ServingError as error:  # Such as too many instances for the card's memory.
             trial = TuningTrial(setting, problem=str(error))
@@ -103,11 +103,11 @@ def _settings(
 
 @contextmanager
 def _serving(
-    subject: TuningTarget, setting: TuningSetting | None, search: TuningSearch
+    tunable: TuningTarget, setting: TuningSetting | None, search: TuningSearch
 ) -> Iterator[Target]:
     with tempfile.TemporaryDirectory(prefix="npu-serving-tune-") as folder:
         scratch = Path(folder)
-        with own_server(subject.flags(setting, scratch), scratch) as address:
+        with own_server(tunable.flags(setting, scratch), scratch) as address:
             yield Target(address, search.protocol, timeout=search.timeout)
 
 

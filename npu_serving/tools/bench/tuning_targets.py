@@ -47,7 +47,7 @@ class TuningTarget(Protocol):
         """Those to try, judged from the model served as it is. Empty if it cannot be batched."""
 
 
-def subject_at(path: Path, settings: Mapping[str, Any]) -> TuningTarget:
+def tuning_target_at(path: Path, settings: Mapping[str, Any]) -> TuningTarget:
     path = Path(os.path.normpath(path.absolute()))
     if not path.exists():
         raise bad_setup(f"there is no model at {path}; with --tune, --model is a folder or a file")

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx import GraphProto, TensorProto
 
 from npu_serving.compiler import accuracy, detectors, onnx_nodes
-from npu_serving.compiler.accuracy import Departure, Tolerance
+from npu_serving.compiler.accuracy import Deviation, Tolerance
 from npu_serving.compiler.examples import (
     Example,
     candidates,
@@ -31,9 +31,15 @@ from npu_serving.formats.onnx_outline import read_outline
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.tools.compare.layers import Fp32NodeSearch, Layer, layers_of, of_live_floats
-from npu_serving.tools.compare.servers import KServe, open_server
-from npu_serving.tools.compare.sides import OtherModel, Saved, Side, SideChoice, Simulated
-from npu_serving.tools.local_model import Running
+from npu_serving.tools.compare.servers import KServeSide, open_server
+from npu_serving.tools.compare.sides import (
+    OtherModelSide,
+    SavedSide,
+    Side,
+    SideChoice,
+    SimulatedSide,
+)
+from npu_serving.tools.local_model import LocalModel
 from npu_serving.tools.simulating import SimulatedGraph
 
 _LOOSEST_FIRST = ("int8", "bf16", "fp16", "fp32")
@@ -46,7 +52,7 @@ class ComparisonResult:
     candidate: str
     tolerance: Tolerance
     examples: list[Example]
-    departures: list[Departure]
+    departures: list[Deviation]
     layers: list[Layer] = field(default_factory=list)
     fix: "Fix | None" = None
 
@@ -80,27 +86,27 @@ class Comparison:
         if choice.url:
             return open_server(choice.url, self.signature, self._stack)
         if choice.path and choice.is_saved:
-            return Saved(choice.path)
+            return SavedSide(choice.path)
         if choice.is_simulated:
-            return Simulated(self._graph, spec.options.keep_fp32)
+            return SimulatedSide(self._graph, spec.options.keep_fp32)
         if choice.path:
             spec = read_tensor_model(choice.path, None, spec.options)
         elif spec.files.format is Format.OTHER:
             raise bad_setup(
                 "the model is known only by its tensors, so give two addresses or files"
             )
-        running = self._stack.enter_context(Running(spec, choice.placement))
+        local = self._stack.enter_context(LocalModel(spec, choice.placement))
         if choice.path:
-            return OtherModel(
-                running,
+            return OtherModelSide(
+                local,
                 self.signature,
                 choice.path,
-                choice.precision or _precision_of(spec, running),
+                choice.precision or _precision_of(spec, local),
             )
-        return running
+        return local
 
     def examples(self, reference: Side, candidate: Side | None) -> list[Example]:
-        saved = next((each for each in (reference, candidate) if isinstance(each, Saved)), None)
+        saved = next((each for each in (reference, candidate) if isinstance(each, SavedSide)), None)
         if saved:
             self._check_names(saved)
             return first_taken([[each.inputs for each in saved.examples]], reference.run)
@@ -135,7 +141,7 @@ class Comparison:
         exact = of_live_floats(graph.nodes, inputs, graph.exact(inputs))
         options = choice.options(self.spec.options)
         if choice.is_simulated:
-            actual = graph.halved(inputs, options.keep_fp32, shows_all=True)(inputs)
+            actual = graph.in_fp16(inputs, options.keep_fp32, shows_all=True)(inputs)
         elif choice.path:
             other = read_tensor_model(choice.path, None, options)
             actual = SimulatedGraph(other, self._scratch()).exact(inputs)
@@ -144,8 +150,8 @@ class Comparison:
             shown = read_model(
                 graph.save_showing(exact, inputs), f"{self.spec.name}'s layers", options
             )
-            with Running(shown, choice.placement) as running:
-                actual = running.run(inputs)
+            with LocalModel(shown, choice.placement) as local:
+                actual = local.run(inputs)
         return layers_of(graph.nodes, exact, actual, findings.tolerance)
 
     def fix(self, findings: ComparisonResult, reference: Side, choice: SideChoice) -> Fix:
@@ -176,11 +182,11 @@ class Comparison:
         if self.spec.options.shape_gears:
             named = wanted_shapes(self.signature, self.spec.options).named
             shapes = [{**shapes[0], **with_rows(each, 1)} for each in named]
-        elif isinstance(side, Running):
+        elif isinstance(side, LocalModel):
             shapes = side.shapes
         return candidates(self.signature, shapes)
 
-    def _measure(self, examples: list[Example], answers: list[Tensors]) -> list[Departure]:
+    def _measure(self, examples: list[Example], answers: list[Tensors]) -> list[Deviation]:
         called = {spec.name: spec.public_name for spec in self.signature.outputs}
         found = accuracy.measure([each.outputs for each in examples], answers, self._gives_boxes)
         return [replace(each, name=called.get(each.name, each.name)) for each in found]
@@ -192,7 +198,7 @@ class Comparison:
     def _passes(self, tolerance: Tolerance, example: Example, answer: Tensors) -> bool:
         return not accuracy.objection(self._measure([example], [answer]), tolerance)
 
-    def _check_names(self, saved: Saved) -> None:
+    def _check_names(self, saved: SavedSide) -> None:
         for spec in self.signature.inputs:
             if spec.name not in saved.examples[0].inputs:
                 raise bad_setup(
@@ -206,17 +212,17 @@ def known_by_tensors(name: str, signature: Signature, options: EngineOptions) ->
     return ModelSpec(name, ModelFiles(Format.OTHER, Path(name)), signature, options)
 
 
-def _precision_of(spec: ModelSpec, running: Running) -> str:
+def _precision_of(spec: ModelSpec, local: LocalModel) -> str:
     """A converted file does not say, but its operators tell."""
     if spec.files.format is not Format.ONNX:
-        return running.precision
+        return local.precision
     operators = to_onnx(spec).operators
     if is_quantised(operators) or any("Integer" in each or "QLinear" in each for each in operators):
         return "int8"
-    return "fp16" if _has_halves(read_outline(spec.files.graph).graph) else running.precision
+    return "fp16" if _has_fp16(read_outline(spec.files.graph).graph) else local.precision
 
 
-def _has_halves(graph: GraphProto) -> bool:
+def _has_fp16(graph: GraphProto) -> bool:
     """Most fp32 encoders have casts too, so only the type that is cast to tells."""
     casts = (node for node in onnx_nodes.all_nodes(graph) if node.op_type == "Cast")
     types = [each.i for node in casts for each in node.attribute if each.name == "to"]
@@ -227,9 +233,9 @@ def is_decoder(model: str) -> bool:
     return "://" not in model and classify(fetch(model))[0] is Kind.DECODER
 
 
-def read_subject(model: str, options: EngineOptions, stack: ExitStack) -> ModelSpec:
+def read_compared_model(model: str, options: EngineOptions, stack: ExitStack) -> ModelSpec:
     if "://" in model:
-        return known_by_tensors(model, KServe(model).signature, options)
+        return known_by_tensors(model, KServeSide(model).signature, options)
     path = Path(model)
     config = path.is_dir() and file_named(path, prototxt.CLIENT_CONFIG)
     if config and not graphs_in(path):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_serving.compiler.accuracy import Departure, Tolerance, departure
+from npu_serving.compiler.accuracy import Deviation, Tolerance, departure
 from npu_serving.compiler.examples import Example
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.simulating import SimulatedGraph, SimulatedNode
@@ -28,7 +28,7 @@ Passes = Callable[[Example, Tensors], bool]
 @dataclass(frozen=True)
 class Layer:
     node: SimulatedNode
-    departure: Departure
+    departure: Deviation
     largest: float
     """In the reference. Past 65,504, fp16 cannot hold it."""
     objection: str | None
@@ -97,7 +97,7 @@ class Fp32NodeSearch:
         return None
 
     def _failing(self, kept: set[str]) -> Example | None:
-        run = self._graph.halved(self._examples[0].inputs, kept)
+        run = self._graph.in_fp16(self._examples[0].inputs, kept)
         return next((e for e in self._examples if not self._passes(e, run(e.inputs))), None)
 
     def _first_nodes(self, inputs: Tensors, kept: set[str]) -> set[str]:
@@ -110,7 +110,7 @@ class Fp32NodeSearch:
     def _suspects(self, inputs: Tensors, kept: set[str]) -> set[str]:
         graph = self._graph
         exact = of_live_floats(graph.nodes, inputs, graph.exact(inputs))
-        actual = graph.halved(inputs, kept, shows_all=True)(inputs)
+        actual = graph.in_fp16(inputs, kept, shows_all=True)(inputs)
         layers = layers_of(graph.nodes, exact, actual, self._tolerance)
         if overflowing := self._overflowing(layers) - kept:
             return overflowing

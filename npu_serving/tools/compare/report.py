@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from npu_serving.compiler.accuracy import Departure
+from npu_serving.compiler.accuracy import Deviation
 from npu_serving.tools.compare.comparison import ComparisonResult
 from npu_serving.tools.compare.layers import Layer, first_to_diverge
 from npu_serving.tools.table import aligned
@@ -44,7 +44,7 @@ def _layer(layer: Layer) -> dict[str, Any]:
     }
 
 
-def cells(each: Departure, findings: ComparisonResult) -> list[str]:
+def cells(each: Deviation, findings: ComparisonResult) -> list[str]:
     verdict = each.mismatch or ("OFF" if each.objection(findings.tolerance) else "ok")
     lost = ["-", "-"] if each.mismatch else [str(each.nan), str(each.inf)]
     return [each.name, *each.cells(), *lost, verdict]

@@ -25,7 +25,7 @@ _FORMS = (
 def open_server(url: str, signature: Signature, stack: ExitStack) -> Side:
     address = _split(url)
     if address.path.startswith("/v2/"):
-        return KServe(url, signature)
+        return KServeSide(url, signature)
     if address.scheme not in ("brpc", "grpc", "http", "https") or address.path.strip("/"):
         raise bad_setup(f"cannot use {url}; give {_FORMS}")
     return _PaddleServingSide(address, signature, stack)
@@ -41,7 +41,7 @@ def _split(url: str) -> SplitResult:
     raise bad_setup(f"{url} is no address; give {_FORMS}")
 
 
-class KServe:
+class KServeSide:
     precision = None
 
     def __init__(self, url: str, like: Signature | None = None) -> None:

@@ -14,7 +14,7 @@ from npu_serving.core.spec import EngineOptions, Format, Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
 from npu_serving.deployment.plan import Placement
 from npu_serving.devices.cuda import has_driver
-from npu_serving.tools.local_model import Running
+from npu_serving.tools.local_model import LocalModel
 from npu_serving.tools.simulating import SimulatedGraph
 
 _PRECISIONS = ("fp32", "fp16", "bf16", "int8")
@@ -103,7 +103,7 @@ class Side(Protocol):
     def run(self, inputs: Tensors) -> Tensors: ...
 
 
-class Simulated:
+class SimulatedSide:
     label, precision = "fp16, simulated on the CPU", "fp16"
 
     def __init__(self, graph: SimulatedGraph, kept: Sequence[str]) -> None:
@@ -111,11 +111,11 @@ class Simulated:
         self._run: Run | None = None
 
     def run(self, inputs: Tensors) -> Tensors:
-        self._run = self._run or self._graph.halved(inputs, self._kept)
+        self._run = self._run or self._graph.in_fp16(inputs, self._kept)
         return self._run(inputs)
 
 
-class Saved:
+class SavedSide:
     precision = None
 
     def __init__(self, path: Path) -> None:
@@ -130,20 +130,20 @@ class Saved:
         raise bad_setup(f"{self.label} has answers to its own inputs only")
 
 
-class OtherModel:
+class OtherModelSide:
     """Such as a converted one, whose tensors are matched by alias, by name, or else in order."""
 
     def __init__(
-        self, running: Running, like: Signature, path: Path, precision: str | None
+        self, local: LocalModel, like: Signature, path: Path, precision: str | None
     ) -> None:
-        self.label, self._running = f"{path.name}, {running.label}", running
+        self.label, self._local = f"{path.name}, {local.label}", local
         self.precision = precision
-        own = running.signature
+        own = local.signature
         self._inputs = _matched(like.inputs, own.inputs, f"the inputs of {path}")
         self._outputs = _matched(own.outputs, like.outputs, f"the outputs of {path}")
 
     def run(self, inputs: Tensors) -> Tensors:
-        return _renamed(self._running.run(_renamed(inputs, self._inputs)), self._outputs)
+        return _renamed(self._local.run(_renamed(inputs, self._inputs)), self._outputs)
 
 
 def _matched(these: Sequence[TensorSpec], those: Sequence[TensorSpec], what: str) -> dict[str, str]:

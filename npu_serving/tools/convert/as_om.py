@@ -14,7 +14,7 @@ import numpy as np
 
 from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.compiler import accuracy, atc_options, cache, detectors, om
-from npu_serving.compiler.accuracy import Departure
+from npu_serving.compiler.accuracy import Deviation
 from npu_serving.compiler.atc import AtcError, scratch_folder
 from npu_serving.compiler.atc_options import PLAIN_NAME
 from npu_serving.compiler.examples import (
@@ -27,8 +27,8 @@ from npu_serving.compiler.examples import (
     write_references,
 )
 from npu_serving.compiler.gear_plans import is_quantised
-from npu_serving.compiler.gears import spelled
-from npu_serving.compiler.om_manifest import Compiled, GraphSplit, facts_of
+from npu_serving.compiler.gears import format_shapes
+from npu_serving.compiler.om_manifest import CompiledModel, GraphSplit, facts_of
 from npu_serving.compiler.paddle_answers import paddle_answers
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.device import Device
@@ -38,7 +38,7 @@ from npu_serving.core.tensors import OPEN
 from npu_serving.formats import paddle_model, portable
 from npu_serving.tools.convert.job import ConversionCheck, ConversionReport, ConvertJob
 from npu_serving.tools.convert.staging import companions_in, copy_companions, staged
-from npu_serving.tools.local_model import Running
+from npu_serving.tools.local_model import LocalModel
 from npu_serving.tools.simulating import SimulatedGraph
 
 NEEDS = "atc calibrates int8 with Huawei's AMCT (acl) package, on a card in this host"
@@ -74,7 +74,7 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
     report.checks.append(
         ConversionCheck(
             f"its precision against its source ({figures['measured']})",
-            [Departure(**each) for each in figures["outputs"]],
+            [Deviation(**each) for each in figures["outputs"]],
             "its answers would be off" if figures["verdict"] == "failed" else None,
         )
     )
@@ -120,11 +120,11 @@ def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
     config.write_text(
         "calibration:\n{\n"
         f"    input_data_dir: {','.join(map(str, files))}\n"
-        f"    input_shape: {spelled(calibrated)}\n"
+        f"    input_shape: {format_shapes(calibrated)}\n"
         f"    infer_soc: {chip}\n"
         "}\n"
     )
-    ours = {"compression_optimize_conf": str(config), "input_shape": spelled(compiled)}
+    ours = {"compression_optimize_conf": str(config), "input_shape": format_shapes(compiled)}
     words = atc_options.flag_words({**ours, **atc_options.user_flags(options)})
     return replace(spec, options=replace(options, atc_options=tuple(words)))
 
@@ -141,7 +141,7 @@ def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
         raise bad_setup(f"model {spec.name!r} has nothing for a card to do: {compiled.cut}")
     spec = replace(spec, files=replace(spec.files, compiled=()))
     examples, label = _examples(spec, compiled)
-    figures = _foreseen(spec, compiled, examples)
+    figures = _simulated_accuracy(spec, compiled, examples)
     with (folder / portable.REFERENCES).open("wb") as file:
         write_references(file, examples, label)
     for path in compiled.all_files:
@@ -162,7 +162,7 @@ def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
     )
 
 
-def _examples(spec: ModelSpec, compiled: Compiled) -> tuple[list[Example], str]:
+def _examples(spec: ModelSpec, compiled: CompiledModel) -> tuple[list[Example], str]:
     assert spec.signature
     if own := own_inputs(spec):
         sets = [own]
@@ -176,15 +176,17 @@ def _examples(spec: ModelSpec, compiled: Compiled) -> tuple[list[Example], str]:
         except ServingError as error:
             if error.cause is not Cause.UNSUPPORTED or spec.options.accuracy_guard == "enforce":
                 raise
-    with Running(replace(spec, options=replace(spec.options, precision=None))) as model:
+    with LocalModel(replace(spec, options=replace(spec.options, precision=None))) as model:
         return first_taken(sets, model.run), model.label
 
 
-def _foreseen(spec: ModelSpec, compiled: Compiled, examples: list[Example]) -> dict[str, Any]:
+def _simulated_accuracy(
+    spec: ModelSpec, compiled: CompiledModel, examples: list[Example]
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=spec.options.scratch) as scratch:
         graph = SimulatedGraph(spec, Path(scratch))
         kept = [node.name for node in graph.nodes] if compiled.precision == "fp32" else ()
-        run = graph.halved(examples[0].inputs, kept or spec.options.keep_fp32)
+        run = graph.in_fp16(examples[0].inputs, kept or spec.options.keep_fp32)
         answers = [run(each.inputs) for each in examples]
     expected = [each.outputs for each in examples]
     departures = accuracy.measure(expected, answers, detectors.gives_boxes(spec))

@@ -22,7 +22,7 @@ from npu_serving.core.spec import EngineOptions, Format, ModelSpec
 from npu_serving.deployment.plan import Placement
 from npu_serving.formats import read_model
 from npu_serving.tools.convert.job import ConversionCheck
-from npu_serving.tools.local_model import Running
+from npu_serving.tools.local_model import LocalModel
 
 UNCHECKED = "Not checked, because of --accuracy_guard off."
 _MOST_EXAMPLES = 32
@@ -50,7 +50,7 @@ class SourceAnswers:
 
 
 def judged(
-    what: str, departures: Sequence[accuracy.Departure], precision: str, options: EngineOptions
+    what: str, departures: Sequence[accuracy.Deviation], precision: str, options: EngineOptions
 ) -> ConversionCheck:
     tolerance = accuracy.tolerance_for(precision, options.accuracy_tolerance)
     return ConversionCheck(what, departures, accuracy.objection(departures, tolerance))
@@ -90,7 +90,7 @@ def opened(spec: ModelSpec) -> Iterator[tuple[Run, str]]:
         with _opened_onnx(spec.files.graph, exact.options) as run:
             yield run, "its source in ONNX Runtime"
     else:
-        with Running(exact, Placement(backend="paddle")) as model:
+        with LocalModel(exact, Placement(backend="paddle")) as model:
             yield model.run, "its source in Paddle"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from npu_serving.compiler.accuracy import Departure
+from npu_serving.compiler.accuracy import Deviation
 from npu_serving.core.spec import EngineOptions
 from npu_serving.tools.table import aligned
 
@@ -34,7 +34,7 @@ class ConvertJob:
 class ConversionCheck:
     what: str
     """The two things that were compared, and on what."""
-    outputs: Sequence[Departure]
+    outputs: Sequence[Deviation]
     objection: str | None = None
 
 
@@ -70,7 +70,7 @@ def _formatted(value: object) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _table(departures: Sequence[Departure]) -> list[str]:
+def _table(departures: Sequence[Deviation]) -> list[str]:
     rows = [["output", "largest error", "relative", "cosine", "top 5"]]
     rows += [[each.name, *each.cells()] for each in departures]
     return [f"  {line}" for line in aligned(rows)]

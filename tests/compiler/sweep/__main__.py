@@ -20,7 +20,7 @@ from tests.compiler.sweep import judging, programs
 from tests.support.engines import use_pir_converter
 
 
-def outcome_of(case, mends):
+def outcome_of(case, corrects):
     """In a process of its own, since Paddle and the converter may abort."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -29,7 +29,7 @@ def outcome_of(case, mends):
             os.dup2(log, 1)
             os.dup2(log, 2)
             try:
-                for outcome in judging.stages([case], folder, mends):
+                for outcome in judging.stages([case], folder, corrects):
                     (folder / "outcome").write_text(outcome)
             except BaseException as error:
                 print("ERROR", one_line(error, 200), flush=True)

@@ -12,7 +12,7 @@ from tests.compiler.sweep import programs
 from tests.support.engines import spec_of
 
 
-def stages(cases, folder, mends=True):
+def stages(cases, folder, corrects=True):
     """Yields what it would mean if the next step failed, and at last the outcome."""
     yield "no such program"
     feed, origins = programs.save(cases, folder / "model")
@@ -20,7 +20,7 @@ def stages(cases, folder, mends=True):
     expected = Predictor(spec, CPU, optimised=False).run(feed)
     yield "left to Paddle"
     (folder / "scratch").mkdir()
-    model = convert(spec, converters.extension_for(spec), folder / "scratch", mends)
+    model = convert(spec, converters.extension_for(spec), folder / "scratch", corrects)
     onnx.save(model, folder / "model.onnx")
     run = open_on_cpu(folder / "model.onnx")
     yield "FAILS"
