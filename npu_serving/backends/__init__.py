@@ -1,4 +1,4 @@
-"""The engines. What a third party needs to write one is named here."""
+"""Runs models on inference engines, and exports the names that a third party's backend needs."""
 
 from npu_serving.backends.interface import Build, Instance
 from npu_serving.core.device import Device

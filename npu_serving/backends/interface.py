@@ -1,4 +1,4 @@
-"""The seam between the server and an engine. An engine knows tensors, and nothing of queues."""
+"""Defines the interface between the server and an engine, which knows nothing of queues."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from npu_serving.core.tensors import Shapes, Tensors
 
 
 class Coverage(Protocol):
-    """The input shapes that a compiled model takes. It is pickled from worker to server."""
+    """Says which input shapes a compiled model takes. It is pickled from worker to server."""
 
     @property
     def max_rows(self) -> int:
@@ -32,7 +32,7 @@ class Coverage(Protocol):
 
 
 class Instance(Protocol):
-    """One loaded copy of a model on one device, opened, run and closed by one thread."""
+    """Is one loaded copy of a model on one device, opened, run and closed by one thread."""
 
     @property
     def signature(self) -> Signature:
@@ -54,7 +54,7 @@ class Instance(Protocol):
 
 @dataclass(frozen=True)
 class Build:
-    """A model made ready for one kind of device: converted, compiled, but not loaded."""
+    """Describes a model that is converted and compiled for one kind of device, but not loaded."""
 
     open: Callable[[Device], Instance]
     """Loads one instance. Where `isolated`, it is pickled and called in the worker."""
@@ -80,7 +80,7 @@ class Build:
 
 
 class Backend(Protocol):
-    """A module with this one function."""
+    """Builds models for one engine. A backend is a module with this one function."""
 
     def build(self, spec: ModelSpec, device: Device) -> Build:
         """Do the slow work, in a thread of the server, which holds no card.

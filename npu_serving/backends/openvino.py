@@ -1,4 +1,4 @@
-"""OpenVINO, on the CPU, in a worker process."""
+"""Runs models in OpenVINO, on the CPU, in a worker process."""
 
 import sys
 from functools import partial

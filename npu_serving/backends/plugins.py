@@ -1,4 +1,4 @@
-"""Third parties' backends: a file in `--backend-directory`, or an installed entry point."""
+"""Finds third parties' backends: a file in `--backend-directory`, or an installed entry point."""
 
 import pickle
 from collections.abc import Callable
@@ -18,6 +18,8 @@ ENTRY_POINTS = "npu_serving.backends"
 
 @dataclass(frozen=True)
 class Plugin:
+    """Is a third party's backend, which is imported when it first builds a model."""
+
     name: str
     file: Path | None
     """None for an entry point."""

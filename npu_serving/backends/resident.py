@@ -1,4 +1,4 @@
-"""A second seam, for graphs whose tensors stay on the device from one run to the next."""
+"""Defines the interface for graphs whose tensors stay on the device from one run to the next."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,11 +9,11 @@ import numpy as np
 from npu_serving.core.tensors import Array
 
 DeviceTensor: TypeAlias = Any
-"""A tensor on the device. Only its Place can read it."""
+"""A tensor on the device. Only its `ResidentDevice` can read it."""
 
 
 class TokenSpan(NamedTuple):
-    """The first `length` tokens of a row, and the cache's position for the first of them."""
+    """Names the first `length` tokens of a row, and the cache's position for the first."""
 
     row: int
     length: int
@@ -21,6 +21,8 @@ class TokenSpan(NamedTuple):
 
 
 class KvCache(Protocol):
+    """Keeps a language model's keys and values on the device."""
+
     @property
     def tensor(self) -> DeviceTensor:
         """[blocks x lanes, block x width], zeros at first. A block holds `block` positions."""
@@ -30,12 +32,14 @@ class KvCache(Protocol):
 
 
 class ResidentGraph(Protocol):
+    """Runs one loaded graph on tensors that are already on the device."""
+
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
-        """The outputs last until the run after the next, of any graph of this place."""
+        """The outputs last until the run after the next, of any graph of this device."""
 
 
 class ResidentDevice(Protocol):
-    """One device, opened, used and closed by one thread. Each call may raise ServingError."""
+    """Is one device, opened, used and closed by one thread. Each call may raise ServingError."""
 
     @property
     def block(self) -> int: ...
@@ -44,7 +48,7 @@ class ResidentDevice(Protocol):
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> KvCache: ...
 
     def keep(self, values: Array) -> DeviceTensor:
-        """For as long as the place is open."""
+        """For as long as the device is open."""
 
     def put(self, name: str, values: Array) -> DeviceTensor:
         """Until something else is put under that name."""

@@ -1,4 +1,4 @@
-"""TorchScript, in a worker process, with tensors bound as Triton binds them."""
+"""Runs TorchScript in a worker process, with tensors bound as Triton binds them."""
 
 import re
 import warnings

@@ -1,1 +1,1 @@
-"""Huawei's CANN software: where it is installed, and bindings to its libraries."""
+"""Finds Huawei's CANN software, and binds to its libraries."""

@@ -1,4 +1,4 @@
-"""All that we assume of AscendCL's binary interface, spelled as its headers spell it.
+"""Lists all that we assume of AscendCL's binary interface, spelled as its headers spell it.
 
 The binding takes its ctypes from these tables, so a compiler can check them against the headers.
 The names and numbers are Huawei's, from `acl/acl.h`.

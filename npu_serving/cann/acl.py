@@ -1,4 +1,4 @@
-"""The ctypes binding to AscendCL. Every call releases the GIL.
+"""Binds to AscendCL through ctypes. Every call releases the GIL.
 
 Use it only in a process that was started with `Toolkit.environment()`, and that never forks.
 """
@@ -17,7 +17,7 @@ from npu_serving.core.errors import Cause, ServingError, one_line
 
 
 class AclError(ServingError):
-    """A call that failed. Its cause is the one that holds in a run; see `at_load`."""
+    """Reports an AscendCL call that failed. Its cause is that of a run; see `at_load`."""
 
     def __init__(self, call: str, code: int, detail: str = "") -> None:
         self.call, self.code, self.detail = call, code, detail
@@ -37,7 +37,7 @@ class AclError(ServingError):
 
 
 class Acl:
-    """Each function of `abi.FUNCTIONS`, by its own name. One that gives an error code raises."""
+    """Offers each function of `abi.FUNCTIONS` by its own name. An error code is raised."""
 
     def __init__(self) -> None:
         self._libraries = _open_libraries()

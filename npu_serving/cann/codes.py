@@ -1,4 +1,4 @@
-"""Whose fault an AscendCL error is, and what to do about it.
+"""Says what is at fault for each AscendCL error code, and what to do about it.
 
 The numbers are Huawei's. The classes and remedies are our own judgement.
 """
@@ -13,6 +13,8 @@ WAIT_TIMED_OUT = 507046
 
 
 class Fault(Enum):
+    """Names what is to blame for an AscendCL error."""
+
     MISUSE = auto()
     REQUEST = auto()
     MODEL_FILE = auto()

@@ -1,4 +1,4 @@
-"""A binding to DCMI, the driver's management library: numbers, health and load of each chip.
+"""Binds to DCMI, the driver's management library, for each chip's numbers, health and load.
 
 It opens no device and needs no toolkit. A call can hang, so it is for child processes only.
 Names and layouts are those of the driver's dcmi_interface_api.h.
@@ -85,7 +85,7 @@ class DcmiError(Exception):
 
 
 class Dcmi:
-    """A reading that the chip or the driver does not offer is None."""
+    """Reads the chips through DCMI. A value that the chip or the driver lacks is None."""
 
     def __init__(self, path: str = LIBRARY) -> None:
         self._library = ctypes.CDLL(path)

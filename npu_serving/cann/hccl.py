@@ -1,4 +1,4 @@
-"""The ctypes binding to HCCL, which sums across the cards of one process.
+"""Binds to HCCL through ctypes, to sum tensors across the cards of one process.
 
 Each card has a thread, with a context of that card current. Every call releases the GIL.
 The names and numbers are Huawei's, from `hccl/hccl.h`.
@@ -54,7 +54,7 @@ ERRORS = {
 
 
 class HcclGroup:
-    """Cards that sum together, ranked in the order given. Make it with the first one current."""
+    """Joins cards that sum together, ranked as given. Make it with the first one current."""
 
     def __init__(self, runtime_ids: Sequence[int]) -> None:
         self.has_failed = False

@@ -1,4 +1,4 @@
-"""This is the order of CANN's releases, and the oldest release that each feature needs.
+"""Orders CANN's releases, and lists the oldest release that each feature needs.
 
 Each is the first release after the feature appears in Huawei's source, as docs/doctor.md lists.
 """
@@ -28,7 +28,7 @@ def is_cann_release(version: str) -> bool:
 
 @dataclass(frozen=True)
 class Feature:
-    """A feature is something that the server does only from a certain release of CANN."""
+    """Names something that the server does only from a certain release of CANN."""
 
     name: str
     oldest: str

@@ -1,4 +1,4 @@
-"""Finding CANN, so that it works whether or not `set_env.sh` has been sourced."""
+"""Finds CANN, so that it works whether or not `set_env.sh` has been sourced."""
 
 # os.path, unlike Path, does not raise at a folder that this user may not enter.
 # ruff: noqa: PTH110, PTH111, PTH112, PTH207
@@ -62,6 +62,8 @@ _VERSION_FILES = (
 
 @dataclass(frozen=True)
 class Toolkit:
+    """Describes one installed CANN, and gives the environment that its programs need."""
+
     home: Path
     version: str
     """Such as 8.1.RC1, or UNKNOWN_VERSION."""

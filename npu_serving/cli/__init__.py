@@ -1,1 +1,1 @@
-"""The `npu-serving` command, one module a subcommand."""
+"""Implements the `npu-serving` command, with one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""What `generate` and `chat` share: the flags that load a model, and those that sample from it."""
+"""Adds the flags that `generate` and `chat` share, to load a model and to sample from it."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""The `npu-serving` command. A subcommand's module is imported only when it is asked for."""
+"""Runs the `npu-serving` command. A subcommand's module is imported only when it is asked for."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The calls of Paddle Serving's client in pure Python, blocking and asyncio. See docs/client.md."""
+"""Offers the calls of Paddle Serving's client, blocking and asyncio. See docs/client.md."""
 
 from npu_serving.client.brpc_client import AsyncClient, Client
 from npu_serving.client.http_client import AsyncHttpClient, HttpClient

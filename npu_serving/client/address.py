@@ -1,4 +1,4 @@
-"""Where a server is."""
+"""Parses a server's address."""
 
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -9,6 +9,8 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class Address(NamedTuple):
+    """Holds a server's host and port, and whether it uses TLS."""
+
     host: str
     port: int
     tls: bool = False

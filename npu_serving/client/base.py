@@ -1,4 +1,4 @@
-"""What every client shares: the model's config, the settings, and the servers."""
+"""Holds what every client shares: the model's config, the settings and the servers."""
 
 import math
 import os
@@ -26,6 +26,8 @@ _SMALLEST_COMPRESSED_REQUEST = 512
 
 
 class BaseClient(ABC):
+    """Holds a client's settings, and builds its calls."""
+
     def __init__(self, timeout_ms: float) -> None:
         self._config: Signature | None = None
         self._timeout_ms = timeout_ms

@@ -1,4 +1,4 @@
-"""`Client` and `AsyncClient`: brpc, with replies as arrays."""
+"""Defines `Client` and `AsyncClient`, which speak brpc and return arrays."""
 
 import random
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ class _BrpcClient(BaseClient):
 
 
 class Client(_BrpcClient):
-    """Safe to share between threads."""
+    """Calls a model over brpc, and blocks. It is safe to share between threads."""
 
     def predict(
         self,
@@ -92,7 +92,7 @@ class Client(_BrpcClient):
 
 
 class AsyncClient(_BrpcClient, AsyncContext):
-    """`Client` for asyncio. Only `predict` is awaited, and any number may run at once."""
+    """Is `Client` for asyncio. Only `predict` is awaited, and any number may run at once."""
 
     async def predict(
         self,

@@ -1,4 +1,4 @@
-"""Servers that hold the same model: which gets a call, and which gets it next if that fails."""
+"""Balances calls over servers that hold the same model, and fails over between them."""
 
 import itertools
 import random
@@ -17,6 +17,8 @@ _ANOTHER_MAY_SERVE = (Cause.OVERLOADED, Cause.UNAVAILABLE)
 
 
 class Cluster:
+    """Sends each call to the least busy server, and to another if that one fails."""
+
     def __init__(self, addresses: Sequence[Address]) -> None:
         self.urls = [f"{'https' if address.tls else 'http'}://{address}" for address in addresses]
         self._pools = [Pool(address) for address in addresses]

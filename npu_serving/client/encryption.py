@@ -1,4 +1,4 @@
-"""The stock server's hand-shake for an encrypted model: a key in, the real port out."""
+"""Sends an encrypted model's key as the stock client does, and gets the real port back."""
 
 import base64
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""`HttpClient` and `AsyncHttpClient`: protobuf or JSON over HTTP, or gRPC, with raw replies."""
+"""Defines `HttpClient` and `AsyncHttpClient`, which speak HTTP or gRPC and return raw replies."""
 
 import re
 from collections.abc import Mapping
@@ -95,7 +95,10 @@ class _HttpClient(BaseClient):
 
 
 class HttpClient(_HttpClient):
-    """Safe to share between threads. As in the stock class, `need_variant_tag` does nothing."""
+    """Calls a model over HTTP or gRPC, and blocks.
+
+    Safe to share between threads. As in the stock class, `need_variant_tag` does nothing.
+    """
 
     def predict(
         self,
@@ -130,7 +133,7 @@ class HttpClient(_HttpClient):
 
 
 class AsyncHttpClient(_HttpClient, AsyncContext):
-    """`HttpClient` for asyncio. Only `predict` is awaited, and any number may run at once."""
+    """Is `HttpClient` for asyncio. Only `predict` is awaited, and many may run at once."""
 
     async def predict(
         self,

@@ -1,4 +1,4 @@
-"""The connections to one server. Each call has one to itself, so threads need no lock."""
+"""Opens and reuses connections to one server. Each call has its own, so threads need no lock."""
 
 import errno
 import math
@@ -24,6 +24,8 @@ _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class ClientConnection:
+    """Carries one call at a time over a socket, in one transport."""
+
     def __init__(self, sock: socket.socket, transport: ClientTransport) -> None:
         self._socket = sock
         self._transport = transport
@@ -119,6 +121,8 @@ async def _handshake(sock: ssl.SSLSocket, deadline: float, waiter: Waiter) -> No
 
 
 class Pool:
+    """Keeps the idle connections to one server, and makes calls over them."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self.failed_at = -math.inf

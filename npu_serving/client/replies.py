@@ -1,4 +1,4 @@
-"""A reply's bytes as the stock clients return them: arrays, a protobuf Response, or a dict."""
+"""Decodes a reply as the stock clients return it: arrays, a protobuf Response, or a dict."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

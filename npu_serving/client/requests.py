@@ -1,4 +1,4 @@
-"""A request's bytes, in protobuf or JSON."""
+"""Checks the `feed` and `fetch` that a script passes, and encodes them as protobuf or JSON."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +20,8 @@ FetchNames: TypeAlias = str | Iterable[str] | None
 
 
 class FeedTensor(NamedTuple):
+    """Holds one input, with its names, in the type and shape that will be sent."""
+
     name: str
     alias: str
     values: Array

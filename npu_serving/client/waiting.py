@@ -1,4 +1,4 @@
-"""The two ways to wait. The rest of the client is written once, as coroutines that take a Waiter.
+"""Waits by blocking or with asyncio, so that the client is written once, as coroutines.
 
 Those of `Blocking` never suspend, so `run_blocking` needs no event loop, and works inside one.
 """
@@ -15,6 +15,8 @@ _LONGEST_POLL_SECONDS = 3600
 
 
 class Waiter(Protocol):
+    """Waits for a socket, a delay or a name look-up."""
+
     async def ready(self, sock: socket.socket, or_writable: bool, seconds: float) -> None:
         """Returns when `sock` is readable, or sooner or later: the caller must try and see."""
 
@@ -25,6 +27,8 @@ class Waiter(Protocol):
 
 
 class Blocking:
+    """Is the `Waiter` that blocks its thread."""
+
     async def ready(self, sock: socket.socket, or_writable: bool, seconds: float) -> None:
         poll = select.poll()
         poll.register(sock, select.POLLIN | (select.POLLOUT if or_writable else 0))
@@ -38,6 +42,8 @@ class Blocking:
 
 
 class Asyncio:
+    """Is the `Waiter` that yields to the event loop."""
+
     async def ready(self, sock: socket.socket, or_writable: bool, seconds: float) -> None:
         loop, woken, descriptor = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
         timer = loop.call_later(seconds, woken.set)

@@ -1,1 +1,1 @@
-"""What lets a script written for Paddle Serving run unchanged, under `npu-serving run` alone."""
+"""Lets a script written for Paddle Serving run unchanged, under `npu-serving run` alone."""

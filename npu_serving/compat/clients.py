@@ -1,4 +1,4 @@
-"""Our clients with the stock ones' manner: a failed call is logged, and gives None."""
+"""Makes our clients fail as the stock ones do: a failed call is logged, and returns None."""
 
 import logging
 from typing import Any

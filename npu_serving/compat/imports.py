@@ -1,4 +1,4 @@
-"""Finding, without running a script, every import of its that would fail."""
+"""Finds, without running a script, each of its imports that would fail."""
 
 import ast
 import sys

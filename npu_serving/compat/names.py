@@ -1,4 +1,4 @@
-"""The stock packages' modules, each as a view of ours."""
+"""Makes the stock packages' module names importable, each as a view of our modules."""
 
 import sys
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ MODULES = {
 
 
 class MissingPart(ImportError):
-    """Of a stock package."""
+    """Reports the import of a part of a stock package that we do not provide."""
 
     def __init__(self, name: str) -> None:
         message = f"npu_serving does not provide {name}; docs/pipelines.md lists what it has"

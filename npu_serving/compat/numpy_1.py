@@ -1,4 +1,4 @@
-"""The parts of NumPy 1 that scripts of Paddle Serving's time rely on, put back."""
+"""Puts back the parts of NumPy 1 that scripts written for Paddle Serving rely on."""
 
 import ctypes
 import gc

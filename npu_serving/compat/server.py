@@ -1,4 +1,4 @@
-"""Paddle Serving's `Server` and its op makers. They gather the flags of `serve`."""
+"""Imitates Paddle Serving's `Server` and its op makers, which gather the flags of `serve`."""
 
 import itertools
 from collections import defaultdict

@@ -1,1 +1,1 @@
-"""Paddle to ONNX to `.om`, and the cache that keeps the results."""
+"""Converts Paddle models to ONNX, compiles ONNX to `.om`, and caches the results."""

@@ -1,4 +1,4 @@
-"""How far a model's outputs are from those of a reference, and whether that is too far."""
+"""Measures how far a model's outputs are from a reference's, and whether that is too far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _BEST_PAIRED = 0.8
 
 
 class Tolerance(NamedTuple):
+    """Holds the largest error, and the least cosine, that one precision allows."""
+
     relative: float
     cosine: float
     absolute: float
@@ -35,7 +37,7 @@ def tolerance_for(precision: str, relative: float | None = None) -> Tolerance:
 
 @dataclass(frozen=True)
 class Deviation:
-    """Of one output, at its worst over the examples."""
+    """Holds how far one output is from the reference, at its worst over the examples."""
 
     name: str
     absolute: float = 0.0
@@ -46,7 +48,7 @@ class Deviation:
     """Along the last axis, the share of the reference's 5 highest that are still so."""
     nan: int = 0
     inf: int = 0
-    """These two count only places where the reference has a number."""
+    """These two count only positions where the reference has a number."""
     mismatch: str | None = None
     """Why the values cannot be compared."""
 

@@ -1,4 +1,4 @@
-"""Whether two forms of a model gave the same tensor, and whether a tensor is evidence of that."""
+"""Decides whether two forms of a model gave the same tensor, and whether that is evidence."""
 
 from collections.abc import Sequence
 from itertools import combinations

@@ -1,4 +1,4 @@
-"""One run of `atc`, Huawei's compiler, and what its failures mean."""
+"""Runs `atc`, Huawei's compiler, with its operator cache and log, and explains its failures."""
 
 import os
 import re

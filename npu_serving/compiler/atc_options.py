@@ -1,4 +1,4 @@
-"""The flags that we give `atc` beside the shapes: precision, AIPP and the user's own."""
+"""Builds the flags that `atc` gets beside the shapes: precision, AIPP and the user's own."""
 
 import hashlib
 import logging

@@ -1,4 +1,4 @@
-"""Results of slow work, kept on disk: `<cache_dir>/<kind>/<hash of the key>/`.
+"""Keeps the results of slow work on disk, in `<cache_dir>/<kind>/<hash of the key>/`.
 
 An entry is made in a folder of its own under a lock, and renamed into place. Its manifest holds
 the key and a checksum of each file, so a damaged entry counts as absent. Whoever finds or makes an
@@ -247,7 +247,7 @@ def _hold_if_whole(folder: Path) -> bool:
 
 
 def _lock(folder: Path, timeout: float = -1) -> FileLock:
-    """Locks live apart, so that a shelf holds nothing but entries."""
+    """Locks live apart, so that a kind's folder holds nothing but entries."""
     locks = folder.parents[1] / "locks"
     locks.mkdir(exist_ok=True)
     return FileLock(locks / f"{folder.parent.name}-{folder.name}", timeout=timeout)

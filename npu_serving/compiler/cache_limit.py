@@ -1,4 +1,4 @@
-"""Keeping the cache under its size limit, by removing what has gone unused for longest."""
+"""Keeps the cache under its size limit, by removing the least recently used entries."""
 
 import asyncio
 import logging
@@ -24,6 +24,8 @@ _INSTALLED = "converter"
 
 @dataclass(frozen=True)
 class CacheLimit:
+    """Trims a cache in the background, whenever the entries in use have changed."""
+
     cache_dir: Path
     max_bytes: int
 

@@ -1,4 +1,4 @@
-"""Made-up inputs over the ranges that real ones have, to compare a conversion with Paddle on.
+"""Makes up inputs over the ranges of real ones, to compare a conversion with Paddle.
 
 Nothing says what a model takes. So each kind of sample is a series, of which the first that
 Paddle takes is used.

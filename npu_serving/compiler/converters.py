@@ -1,4 +1,4 @@
-"""The two releases of paddle2onnx: where each is, and what their output means.
+"""Finds and installs the two releases of paddle2onnx, and reads their output.
 
 1.3.1 is a dependency, and reads protobuf programs without Paddle. 2.0.1 reads PIR, needs Paddle,
 and cannot share an environment with 1.3.1, so it lives in the cache.

@@ -1,4 +1,4 @@
-"""Paddle detectors that end in non-maximum suppression (NMS), as PaddleDetection's do.
+"""Supports detectors that end in non-maximum suppression (NMS), as PaddleDetection's do.
 
 Paddle 2 gave offsets (LoD) that divide the boxes among the images. Paddle 3 and ONNX do not.
 """
@@ -12,7 +12,7 @@ from npu_serving.formats.portable import read_portable
 
 
 def gives_boxes(spec: ModelSpec) -> bool:
-    """Whether the number and order of its outputs' rows hang on a threshold."""
+    """Whether the number and order of its outputs' rows depend on a threshold."""
     if spec.files.format is Format.OM:
         return bool((read_portable(spec.files.graph) or {}).get("gives_boxes"))
     if spec.files.format is not Format.ONNX:

@@ -1,4 +1,4 @@
-"""Inputs to judge a model by: made up in ranges that suit each one's name, or the user's own."""
+"""Makes up, reads and saves the example inputs and answers by which a model is checked."""
 
 import re
 import zipfile
@@ -27,6 +27,8 @@ _VERSION_KEY, _LABEL_KEY = "npu_serving_references", "label"
 
 
 class Example(NamedTuple):
+    """Holds one set of inputs, with the outputs that a reference gave for them."""
+
     inputs: Tensors
     outputs: Tensors
 

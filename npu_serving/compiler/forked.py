@@ -1,4 +1,4 @@
-"""A model in a forked process, so that inputs that crash it cost only their own answer."""
+"""Runs a model in a forked process, so that inputs that crash it lose only their own answer."""
 
 import multiprocessing
 import resource
@@ -17,7 +17,7 @@ _SPARE_SECONDS, _TIMES_THE_SLOWEST = 10, 20
 
 
 class ForkedModel:
-    """It starts again after a crash. Only a child that has no threads may use it."""
+    """Runs a model, and restarts after a crash. Only a child with no threads may use it."""
 
     def __init__(self, load: Callable[[], Run]) -> None:
         self._load, self._slowest = load, 0.0

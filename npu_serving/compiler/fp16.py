@@ -1,4 +1,4 @@
-"""fp16 worked out on the CPU: each node's inputs and results are rounded, and may overflow.
+"""Simulates fp16 on the CPU by rounding at each node, and shrinks constants to fit in fp16.
 
 A card sums in more bits than this within a node, as ONNX Runtime does here. It also fuses nodes,
 which this does not, so a card's own error is usually a little smaller.

@@ -1,4 +1,4 @@
-"""Where a graph's values meet fp16: which nodes must avoid it, and which inputs are rounded."""
+"""Finds which nodes of a graph must avoid fp16, and which inputs are rounded to it."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -19,7 +19,7 @@ _INDEXED = ("Gather", "GatherElements", "GatherND", "OneHot")
 
 
 class Fp16Flow:
-    """fp16 holds whole numbers only up to 2,048, so a larger id would become another."""
+    """Follows ids through a graph, since fp16 holds whole numbers only up to 2,048."""
 
     def __init__(self, model: ModelProto) -> None:
         self._feeds = input_shapes(model)

@@ -1,4 +1,4 @@
-"""The ways to compile a model, best first: gears, a shape range, or one static file a shape."""
+"""Chooses the shapes to compile, and how: as gears, a shape range, or a static file each."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ _QUANTISED = frozenset({"QuantizeLinear", "DequantizeLinear", "AscendQuant"})
 
 @dataclass(frozen=True)
 class WantedGears:
-    """Each of these shapes leaves the batch axis OPEN."""
+    """Lists the shapes that are worth compiling. Each leaves the batch axis OPEN."""
 
     graph: Shapes
     """The graph's own shapes, with all their open axes."""
@@ -123,6 +123,8 @@ def _allows(own: int, size: int) -> bool:
 
 @dataclass(frozen=True)
 class CompilePlan:
+    """Describes one way to give a model's shapes to `atc`."""
+
     kind: Literal["gears", "a shape range", "fixed shapes", "the given atc options"]
     runs: tuple[tuple[str, ...], ...]
     """The shape flags for each run of `atc`. Each run makes one file."""

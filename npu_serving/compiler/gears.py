@@ -1,4 +1,4 @@
-"""The shapes that a compiled model takes, and which of them a request should run in."""
+"""Chooses a gear for a request. A gear is a set of input shapes that an `.om` is compiled for."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,16 +15,16 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class Padding:
-    """Proof that values may be appended along some axes other than the batch."""
+    """Records a proof that values may be appended along some axes other than the batch."""
 
     groups: tuple[tuple[Axis, ...], ...]
     """The input axes that may be padded. Those in one group must come with the same size."""
     crops: tuple[tuple[Axis, Axis], ...]
     """Each output axis that grows with the padding, and the input axis whose size it has."""
     ones: tuple[str, ...] = ()
-    """The inputs that are padded with ones, as a mask of the padded places is. Others get zeros."""
+    """The inputs that are padded with ones, as a mask of the padding is. Others get zeros."""
     masks: tuple[str, ...] = ()
-    """The inputs that hide padded places from a softmax. A row must leave one place unhidden."""
+    """The inputs that hide padding from a softmax. A row must leave one position unhidden."""
 
     @classmethod
     def from_json(cls, facts: Mapping[str, Any]) -> "Padding":
@@ -38,7 +38,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Gears:
-    """A `Coverage`: a fixed list of shapes."""
+    """Is the `Coverage` of a model that takes a fixed list of shapes."""
 
     shapes: tuple[Shapes, ...]
     batched: tuple[str, ...]
@@ -152,7 +152,7 @@ class Gears:
 
 @dataclass(frozen=True)
 class AnyShapeUnbatched:
-    """A `Coverage` for a shape range whose graph we have not seen.
+    """Is the `Coverage` of a shape range whose graph we have not seen.
 
     Its output rows may be boxes, which no probe can rule out, so requests are never joined.
     """

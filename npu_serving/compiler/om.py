@@ -1,4 +1,4 @@
-"""A model's `.om` files for one chip: from the cache, or else compiled into it."""
+"""Finds a model's `.om` files for one chip in the cache, or compiles them into it."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""From a model to `.om` files: each plan is tried in turn, until `atc` takes one."""
+"""Compiles a model to `.om` files, trying each plan in turn until `atc` takes one."""
 
 import logging
 import shutil

@@ -1,4 +1,4 @@
-"""What we know of compiled files beyond what the card reads from them, and how it is stored."""
+"""Stores what we know of compiled files, beyond what the card reads from them."""
 
 import json
 import platform
@@ -18,7 +18,7 @@ _FILE = "om.json"
 
 @dataclass(frozen=True)
 class GraphSplit:
-    """Where a graph is split between the card and the host. `/status` shows it."""
+    """Says where a graph is split between the card and the host. `/status` shows it."""
 
     card_nodes: int
     host_nodes: int
@@ -35,6 +35,8 @@ class GraphSplit:
 
 @dataclass(frozen=True)
 class CompiledModel:
+    """Describes a model's `.om` files: their paths, precision, names, gears and proofs."""
+
     files: tuple[Path, ...]
     precision: str = "fp16"
     inputs: dict[str, str] = field(default_factory=dict)

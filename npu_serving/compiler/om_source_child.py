@@ -1,4 +1,4 @@
-"""The child of `prepare_source`. It reads a job from its folder, and leaves the result there."""
+"""Is the child of `prepare_source`. It reads a job from a folder, and leaves the result there."""
 
 import os
 import pickle

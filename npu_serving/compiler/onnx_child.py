@@ -1,4 +1,4 @@
-"""The child of `to_onnx`: converts, loads, compares, and writes a report. It may abort."""
+"""Is the child of `to_onnx`. It converts, loads, compares and writes a report, and may abort."""
 
 import json
 import pickle

@@ -1,4 +1,4 @@
-"""Helpers that read, make and order the nodes of an ONNX graph."""
+"""Reads, makes and orders the nodes of an ONNX graph."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""An ONNX file opened on the CPU, for the children and workers that must not import a backend."""
+"""Opens an ONNX file on the CPU, for the children and workers that must not import a backend."""
 
 from collections.abc import Callable
 from pathlib import Path

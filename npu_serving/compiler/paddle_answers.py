@@ -1,4 +1,4 @@
-"""Paddle's own answers to some inputs. They come from a child, so the caller never imports it."""
+"""Gets Paddle's own answers to some inputs from a child, so the caller never imports Paddle."""
 
 import pickle
 import sys

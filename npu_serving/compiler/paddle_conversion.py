@@ -1,4 +1,4 @@
-"""Runs paddle2onnx on a Paddle program, and converts by ourselves what it would get wrong.
+"""Runs paddle2onnx on a Paddle program, and converts by itself what that would get wrong.
 
 Such an operator is cut out: the program fetches its operands and is fed its results. Our own
 nodes then close that gap in the ONNX graph. The converter may abort, so only children call this.
@@ -37,13 +37,13 @@ _CUT_PREFIX = "npu_serving_cut_"
 
 
 class Unconvertible(Exception):
-    """The message ends a sentence about the model."""
+    """Says why a model does not convert. The message ends a sentence about the model."""
 
 
 def convert(
     spec: ModelSpec, extension: Path, scratch: Path, corrects: bool = True
 ) -> onnx.ModelProto:
-    """Without `mends`, the result is the converter's own, as the first release stored it."""
+    """Without `corrects`, the result is the converter's own, as the first release stored it."""
     assert spec.signature
     graph, weights = stage(spec.files, scratch)
     nodes = read_nodes(spec.files.format, graph) if corrects else []

@@ -1,4 +1,4 @@
-"""Settings of Paddle operators that paddle2onnx converts wrongly, and that we leave to Paddle.
+"""Lists the settings of Paddle operators that paddle2onnx converts wrongly, which Paddle runs.
 
 Many are wrong only at some sizes or values, which a comparison on samples could miss.
 """

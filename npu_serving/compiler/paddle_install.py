@@ -1,4 +1,4 @@
-"""Which build of Paddle this environment has, found without importing it."""
+"""Finds which build of Paddle this environment has, without importing it."""
 
 from importlib import metadata, util
 

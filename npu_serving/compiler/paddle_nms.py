@@ -1,4 +1,4 @@
-"""Paddle's two kinds of non-maximum suppression (NMS), written in ONNX operators.
+"""Writes Paddle's two kinds of non-maximum suppression (NMS) in ONNX operators.
 
 paddle2onnx has no `matrix_nms`. Its `multiclass_nms3` takes one image, gives another meaning to
 `nms_top_k`, and orders the boxes differently. These give Paddle's rows in Paddle's order.
@@ -150,7 +150,7 @@ def _end(graph: NodeBuilder, settings: Settings, value: str) -> str:
 
 
 def _highest(graph: NodeBuilder, values: str, most: int) -> list[str]:
-    """Along the last axis, sorted, with their places. A negative `most` is no limit."""
+    """Along the last axis, sorted, with their positions. A negative `most` is no limit."""
     count = graph.op("Min", graph.size(values, -1), [most if most >= 0 else _NO_LIMIT])
     return graph.many("TopK", 2, values, count)
 

@@ -1,10 +1,7 @@
-"""Our own ONNX forms of the Paddle operators that paddle2onnx lacks or converts wrongly.
+"""Writes in ONNX the Paddle operators that paddle2onnx lacks or converts wrongly.
 
 Each function returns the names of the operator's results, or nothing where the converter is right.
 tests/compiler/sweep runs them, and the converter's own forms, against Paddle.
-
-paddle2onnx ignores the lengths of the sequences, gives only the last layer's state, and has no
-simple RNN.
 """
 
 import math
@@ -43,7 +40,11 @@ _IGNORED_BY_THE_CONVERTER = 1e-6
 
 
 def rnn(node: OperatorNode, graph: NodeBuilder) -> list[str]:
-    """The outputs of the last layer, and then each kind of state for all the layers."""
+    """The outputs of the last layer, and then each kind of state for all the layers.
+
+    paddle2onnx ignores the lengths of the sequences, gives only the last layer's state, and has no
+    simple RNN.
+    """
     op, mode, layers = graph.op, node.attributes["mode"], node.attributes["num_layers"]
     (kind, gates), ways = _CELLS[mode], 1 + node.attributes["is_bidirec"]
     settings = {"hidden_size": node.attributes["hidden_size"]}

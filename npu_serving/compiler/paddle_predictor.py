@@ -1,4 +1,4 @@
-"""Paddle Inference on one model. It can crash and holds the GIL, so only children use it."""
+"""Runs a model in Paddle Inference. It can crash and holds the GIL, so only children use it."""
 
 import os
 import re
@@ -24,6 +24,8 @@ _RARE_TYPES = {"int16", "complex64", "complex128"}
 
 
 class Predictor:
+    """Loads one model in Paddle Inference, and runs it."""
+
     def __init__(self, spec: ModelSpec, device: Device, *, optimised: bool) -> None:
         """`optimised` turns on oneDNN, and the graph passes if the spec asks for them."""
         assert spec.signature

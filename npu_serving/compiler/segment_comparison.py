@@ -2,8 +2,7 @@
 
 Each segment gets Paddle's own values on both sides, so rounding cannot pass from one to the next.
 A segment whose result never varies is then given values that make it vary.
-
-It is cut before each operator that decides something, saturates or magnifies rounding.
+The program is cut before each operator that decides something, saturates or magnifies rounding.
 """
 
 import re
@@ -131,7 +130,7 @@ class ConversionDiffers(Exception):
 
 
 class SegmentComparison(ExitStack):
-    """Use it in a `with`. Its methods raise Differs, or ServingError if a side cannot run."""
+    """Is used in a `with`. It raises ConversionDiffers, or ServingError if a side fails."""
 
     def __init__(self, spec: ModelSpec, scratch: Path) -> None:
         super().__init__()

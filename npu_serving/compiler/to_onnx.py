@@ -1,4 +1,4 @@
-"""Any model with a graph, as ONNX that loads and, if it was converted, gives Paddle's answers.
+"""Gives any model with a graph as ONNX that loads and, if converted, gives Paddle's answers.
 
 The work is done once, in a child.
 """
@@ -48,6 +48,8 @@ _OWN_FAULTS = {-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGFPE, 255}
 
 @dataclass(frozen=True)
 class OnnxModel:
+    """Describes a model's ONNX form: its file, opset, operators and proofs."""
+
     path: Path
     opset: int
     operators: frozenset[str]

@@ -1,4 +1,4 @@
-"""What comparing a conversion with Paddle has shown, and where the cache keeps that.
+"""Caches what comparing a conversion with Paddle has shown.
 
 A new conversion has its verdict in its own entry. A later comparison adds an entry of its own.
 """

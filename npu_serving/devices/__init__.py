@@ -1,1 +1,1 @@
-"""Which cards, GPUs and cores exist, and which of them to use."""
+"""Finds which cards, GPUs and cores exist, and chooses which of them to use."""

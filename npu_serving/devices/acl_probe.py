@@ -1,4 +1,4 @@
-"""The child that asks AscendCL which chips it sees. It opens none of them."""
+"""Asks AscendCL, in a child, which chips it sees. It opens none of them."""
 
 from dataclasses import asdict
 

@@ -1,4 +1,4 @@
-"""One Ascend chip, and the several numbers that it goes by."""
+"""Describes one Ascend chip, and the several numbers that it goes by."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _JSON_KEYS = (
 
 @dataclass(frozen=True)
 class Card:
-    """A board with two chips is two of these. What no source reported is None."""
+    """Describes one chip, so a board may be two of these. What no source reported is None."""
 
     id: int | None = None
     """The physical number: the N of /dev/davinciN."""

@@ -1,4 +1,4 @@
-"""Names that one holder on the host can have at a time.
+"""Claims names that only one holder on the host can have at a time.
 
 A name is an abstract Unix socket that is bound and never listens. Unlike a lock file it needs no
 writable folder, is the same for every user, and is gone the moment its process is.

@@ -1,4 +1,4 @@
-"""How many cores, and how much memory, this process may really use."""
+"""Finds how many cores, and how much memory, this process may really use."""
 
 import math
 import os

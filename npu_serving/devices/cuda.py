@@ -1,4 +1,4 @@
-"""Which NVIDIA GPUs a model goes on, judged by what really initialises."""
+"""Chooses the NVIDIA GPUs for a model, from those that really initialise."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _NODES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 
 @dataclass(frozen=True)
 class Gpu:
-    """These facts decide which builds of a CUDA program run on a GPU."""
+    """Holds the facts that decide which builds of a CUDA program run on a GPU."""
 
     capability: tuple[int, int]
     cuda: tuple[int, int]

@@ -1,4 +1,4 @@
-"""The child that starts CUDA. Its arguments are the ordinals to open, or none for any one.
+"""Starts CUDA in a child. Its arguments are the ordinals to open, or none for any one.
 
 With `describe ORDINAL` it opens none, and reads the compute capability and the driver's version.
 """

@@ -1,4 +1,4 @@
-"""The child that reads DCMI. Its argument is the library's path."""
+"""Reads DCMI in a child. Its argument is the library's path."""
 
 import os
 import sys

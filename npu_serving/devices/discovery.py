@@ -1,4 +1,4 @@
-"""Which Ascend cards this host has, and why they cannot be used if they cannot."""
+"""Finds this host's Ascend cards, and says why they cannot be used if they cannot."""
 
 import logging
 import os
@@ -33,6 +33,8 @@ _NO_TOOLKIT = (
 
 @dataclass(frozen=True)
 class Survey:
+    """Lists the cards that were found, both usable and hidden."""
+
     cards: list[Card]
     """Those that the environment lets us use, in logical order."""
     hidden: dict[Card, str]

@@ -1,4 +1,4 @@
-"""Which cards a model goes on."""
+"""Chooses the Ascend cards for a model."""
 
 import logging
 import weakref
@@ -118,7 +118,7 @@ def _take_slot(cards: Sequence[Card]) -> Device:
     """The card that offers the most memory once it is shared with the models already placed.
 
     Models that start together see the same free memory, since none has loaded yet. So each card
-    has numbered seats, the nth worth an nth of that memory, and we claim the best that is open.
+    has numbered slots, the nth worth an nth of that memory, and we claim the best that is open.
     """
     slots = [(card, nth) for nth in range(1, _SLOTS_A_CARD + 1) for card in cards]
     slots.sort(key=lambda slot: -(slot[0].memory_free_mb or 1) / slot[1])

@@ -1,4 +1,4 @@
-"""Asking a native library from a child process, since it may abort or never return."""
+"""Asks a native library from a child, since it may abort or hang, and explains its failures."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The four places that know of cards. Each gives its own view, or raises ServingError."""
+"""Reads the four sources that know of cards. Each gives its own view, or raises ServingError."""
 
 import os
 import re

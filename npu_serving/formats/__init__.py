@@ -1,4 +1,4 @@
-"""Reading a model's files and signature, with no engine imported and no weights held."""
+"""Reads a model's files and signature, with no engine imported and no weights held."""
 
 from npu_serving.formats.model import read_model
 

@@ -1,4 +1,4 @@
-"""What to say about a file that is not what its name promises."""
+"""Builds the errors for a file that is not what its name promises."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which file in a folder is the model. Names match in any letter case."""
+"""Finds which file in a folder is the model. Names match in any letter case."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""From the path that a user gives to a ModelSpec."""
+"""Reads the path that a user gives into a ModelSpec."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What an `.om` tells of itself with no card: a header, then tables of parts, one of them a graph.
+"""Reads an `.om` with no card: its header, and then tables of parts, one of them a graph.
 
 Offsets and numbers are those of `framework_types_internal.h` and `ge_ir.proto` in hicann/ge.
 """

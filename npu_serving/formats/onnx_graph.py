@@ -1,4 +1,4 @@
-"""An ONNX file's signature and external data, read by stepping over its weights.
+"""Reads an ONNX file's signature and external data, stepping over its weights.
 
 Field and type numbers are those of `onnx.proto` (Apache-2.0).
 """

@@ -1,4 +1,4 @@
-"""An ONNX model without its weights, so that one of any size can be looked at.
+"""Reads an ONNX model without its weights, so that one of any size can be examined.
 
 Field numbers are those of `onnx.proto` (Apache-2.0).
 """

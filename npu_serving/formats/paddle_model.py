@@ -1,4 +1,4 @@
-"""A Paddle model in either form: reading it, and laying it out as Paddle's own tools expect."""
+"""Reads a Paddle model in either form, and lays it out as Paddle's own tools expect."""
 
 import shutil
 from collections.abc import Mapping
@@ -67,7 +67,7 @@ def read_nodes(form: Format, staged: Path) -> list[OperatorNode]:
 
 
 def cut_program(form: Format, staged: Path, cuts: Mapping[int, ProgramCut]) -> None:
-    """Changes a program that `stage` laid out. `cuts` go by the places of their operators."""
+    """Changes a program that `stage` laid out. `cuts` go by the indices of their operators."""
     content = (pir if form is Format.PIR else program_desc).with_cuts(staged.read_bytes(), cuts)
     staged.unlink()  # It may be a link to the user's own file.
     staged.write_bytes(content)

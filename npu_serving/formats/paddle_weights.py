@@ -1,4 +1,4 @@
-"""Finding a Paddle program's weights, and checking that they are whole without reading them."""
+"""Finds a Paddle program's weights, and checks that they are whole without reading them."""
 
 import math
 import os

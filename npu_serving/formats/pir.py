@@ -1,4 +1,4 @@
-"""Paddle 3's JSON program (PIR).
+"""Reads and edits Paddle 3's JSON program (PIR).
 
 In it "#" is a kind, "A" attributes, "I" and "O" operands and results, "%" a value's number,
 "TT" its type, and "D" the data of a type or attribute.

@@ -1,4 +1,4 @@
-"""The folder that `convert --to om` writes: `.om` files, and all that serving them needs."""
+"""Reads and writes the manifest of the folder of `.om` files that `convert --to om` makes."""
 
 import json
 from dataclasses import asdict

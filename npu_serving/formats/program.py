@@ -1,4 +1,4 @@
-"""What the two forms of a Paddle program have in common."""
+"""Describes a Paddle program, in the same way for both of its forms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ NMS_KINDS = frozenset({"multiclass_nms3", "matrix_nms"})
 
 @dataclass(frozen=True)
 class Operator:
+    """Names one operator of a program, and the variables that it reads and writes."""
+
     kind: str
     inputs: Mapping[str, tuple[str, ...]]
     """Variables by slot. A PIR operator's slots are "0", "1" and so on."""
@@ -22,6 +24,8 @@ class Operator:
 
 @dataclass(frozen=True)
 class Program:
+    """Holds a Paddle program's signature, operators and parameter names."""
+
     signature: Signature
     operators: tuple[Operator, ...]
     """In the order that they run, those of nested blocks included."""
@@ -34,6 +38,8 @@ class Program:
 
 @dataclass(frozen=True)
 class Variable:
+    """Describes one variable of a Paddle program."""
+
     name: str
     dtype: np.dtype[Any] | None = None
     """None if it is no dense tensor, or its type is not known."""
@@ -58,7 +64,7 @@ Slots = Mapping[str | int, tuple[Variable, ...]]
 
 @dataclass(frozen=True)
 class OperatorNode:
-    """An operator with its attributes and the types of its variables, for converting it."""
+    """Holds an operator with its attributes and its variables' types, for converting it."""
 
     kind: str
     index: int | None
@@ -94,7 +100,7 @@ class OperatorNode:
 
 @dataclass(frozen=True)
 class ProgramCut:
-    """A change at one operator of the main block, which gives a program more inputs and outputs.
+    """Gives a program more inputs and outputs, at one operator of its main block.
 
     Both mappings go from a variable's name to the name of the new tensor.
     """

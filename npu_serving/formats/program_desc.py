@@ -1,4 +1,4 @@
-"""Paddle's protobuf program: `__model__` or `.pdmodel`.
+"""Reads and edits Paddle's protobuf program: `__model__` or `.pdmodel`.
 
 Field and type numbers are those of Paddle's `framework.proto` (Apache-2.0).
 """

@@ -1,4 +1,4 @@
-"""Paddle Serving's `serving_server_conf.prototxt`, and the client's, which has the same form.
+"""Reads Paddle Serving's prototxt configs, and lays one over the signature of a graph.
 
 Field names and numbers are those of Paddle Serving's `general_model_config.proto` (Apache-2.0).
 """

@@ -1,4 +1,4 @@
-"""What a safetensors file holds, from the JSON header that precedes its values."""
+"""Reads what a safetensors file holds from the JSON header that precedes its values."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,8 @@ _TYPE_NAMES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {"U8": "
 
 
 class TensorEntry(NamedTuple):
+    """Gives one tensor's type and shape, and where its bytes are in the file."""
+
     type_name: str
     shape: Shape
     start: int

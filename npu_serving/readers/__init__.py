@@ -1,4 +1,4 @@
-"""Images and text to a model's inputs, and its outputs to results.
+"""Turns images and text into a model's inputs, and its outputs into results.
 
 The names, arguments and results are those of `paddle_serving_app.reader`. See docs/readers.md.
 """

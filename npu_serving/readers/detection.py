@@ -1,4 +1,4 @@
-"""For object detectors. These transforms pass on, beside the image, a record of its resizing."""
+"""Transforms images for object detectors, and passes on a record of each image's resizing."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

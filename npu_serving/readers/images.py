@@ -1,4 +1,4 @@
-"""Decoding and transforming images. An image is [height, width, 3], in OpenCV's BGR order."""
+"""Decodes and transforms images. An image is [height, width, 3], in OpenCV's BGR order."""
 
 import base64
 import sys

@@ -1,4 +1,4 @@
-"""Reading a whole page: the steps before, between and after a PP-OCR detector and recogniser."""
+"""Reads a whole page: the steps before, between and after a PP-OCR detector and recogniser."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""From a text detector's map of probabilities to upright pictures of its lines.
+"""Turns a text detector's map of probabilities into upright pictures of its lines.
 
 A box is [4, 2]: the x and y of its corners, clockwise from the top left.
 """

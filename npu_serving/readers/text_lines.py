@@ -1,4 +1,4 @@
-"""Pictures of lines to a recogniser's input, and its CTC output to text."""
+"""Turns pictures of lines into a recogniser's input, and its CTC output into text."""
 
 import math
 import string

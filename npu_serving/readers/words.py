@@ -1,4 +1,4 @@
-"""Text to the numbers of its words."""
+"""Reads vocabulary files, and turns text into the numbers of its words."""
 
 import json
 import re

@@ -1,1 +1,1 @@
-"""The work of the commands that judge a model before it serves."""
+"""Does the work of `bench`, `compare`, `convert`, `doctor`, `inspect` and `selftest`."""

@@ -1,4 +1,4 @@
-"""A decoder compiled ahead just as the server would compile it, so that the server finds it."""
+"""Compiles a decoder ahead, just as the server would, so that the server finds it cached."""
 
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from npu_serving.generation.options import LanguageOptions, LanguagePlan
 
 
 class CardDecoder:
+    """Works out a decoder's layout for a card, and compiles it."""
+
     def __init__(
         self, name: str, folder: Path, language: LanguageOptions, options: EngineOptions
     ) -> None:

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and never over another unasked."""
+"""Writes a file whole or not at all, and never replaces another unasked."""
 
 import os
 from collections.abc import Iterator
@@ -31,6 +31,8 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 
 class OutputFile:
+    """Writes a file after a long measurement, and checks before it that this is allowed."""
+
     def __init__(self, path: Path, may_overwrite: bool) -> None:
         self.path, self._may_overwrite = path, may_overwrite
         check_is_free(path, may_overwrite)

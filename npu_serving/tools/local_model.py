@@ -1,4 +1,4 @@
-"""A model loaded just as the server would load it, and run from plain code."""
+"""Loads a model just as the server would, and runs it from blocking code."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from npu_serving.deployment.plan import ModelPlan, Placement, QueueConfig
 
 
 class LocalModel:
-    """Use it in a `with`. The accuracy guard is off, since the caller is the judge."""
+    """Runs a model inside a `with`. The accuracy guard is off, since the caller is the judge."""
 
     def __init__(self, spec: ModelSpec, placement: Placement | None = None) -> None:
         unguarded = replace(spec.options, accuracy_guard="off", checks_each_run=False)
@@ -61,7 +61,7 @@ class LocalModel:
         return f"{main.route.backend} on {main.runners[0].label}, {main.precision}"
 
     def run(self, inputs: Tensors) -> Tensors:
-        """On the device that it landed on, and never on a stand-by."""
+        """Runs on the device that it was loaded on, and never on a standby."""
         return self._loop.run_until_complete(self._run(inputs))
 
     async def _load(self) -> None:

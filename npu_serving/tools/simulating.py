@@ -1,4 +1,4 @@
-"""A model's ONNX graph on the CPU, with every node's result in view, and in fp16 if asked."""
+"""Runs a model's ONNX graph on the CPU, giving every node's result, and in fp16 if asked."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +20,8 @@ from npu_serving.core.tensors import Array, Tensors
 
 
 class SimulatedNode(NamedTuple):
+    """Names one node, with its operator and its tensors."""
+
     name: str
     operator: str
     inputs: list[str]
@@ -27,6 +29,8 @@ class SimulatedNode(NamedTuple):
 
 
 class SimulatedGraph:
+    """Runs variants of one graph: exact, or rounded to fp16 at chosen nodes."""
+
     def __init__(self, spec: ModelSpec, scratch: Path) -> None:
         """The weights are written to `scratch` once, and every variant of the graph shares them."""
         path = to_onnx(spec).path

@@ -18,7 +18,7 @@ from tests.support.paths import ROOT
 
 
 def verdicts_of(folders, cache_dir, corrects):
-    """The outcome and the reason for each model. Without `mends`, many convert wrongly."""
+    """The outcome and the reason for each model. Without `corrects`, many convert wrongly."""
     job = json.dumps([list(map(str, folders)), str(cache_dir), corrects])
     environment = {**os.environ, **converters.CHILD_ENVIRONMENT}
     subprocess.run([sys.executable, "-m", __name__, job], env=environment, cwd=ROOT, check=True)

@@ -83,9 +83,9 @@ import json, pathlib, sys
 from tests.compiler.sweep import judging
 from tests.support.engines import use_pir_converter
 use_pir_converter()
-for number, (cases, mends) in enumerate(json.loads(sys.argv[2])):
+for number, (cases, corrects) in enumerate(json.loads(sys.argv[2])):
     (folder := pathlib.Path(sys.argv[1], str(number))).mkdir()
-    *_, outcome = judging.stages(cases, folder, mends)
+    *_, outcome = judging.stages(cases, folder, corrects)
     (folder / "outcome").write_text(outcome)
 """
 FORMS = ["pdmodel", "pir"]

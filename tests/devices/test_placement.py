@@ -16,7 +16,7 @@ from npu_serving.devices.placement import choose_from, parse_npu_ids
 
 @pytest.fixture(autouse=True)
 def private_claims(monkeypatch):
-    """Servers that run beside the tests must not take their seats."""
+    """Servers that run beside the tests must not take their slots."""
     monkeypatch.setattr(claims, "_PREFIX", f"\0{uuid.uuid4()}/")
 
 

@@ -1,4 +1,4 @@
-"""Ascend cards, through AscendCL and files that `atc` has compiled."""
+"""Runs `.om` files on Ascend cards. `build` finds or compiles them, and never touches a card."""
 
 import logging
 import platform

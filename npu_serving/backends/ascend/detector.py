@@ -1,4 +1,4 @@
-"""A Paddle detector whose NMS is inside its `.om`, as in a user's own file.
+"""Runs a Paddle detector whose NMS is inside its `.om`, as in a user's own file.
 
 Such a file takes one image a run and gives no offsets.
 """
@@ -33,6 +33,8 @@ class OneImage:
 
 
 class AscendDetector:
+    """Runs such a file, and adds the offsets (LoD) of its boxes."""
+
     coverage: Coverage | None
 
     def __init__(self, open_files: Callable[[Device], Instance], device: Device) -> None:

@@ -1,4 +1,4 @@
-"""One run of a loaded model: tensors to the card, the execution, and results back.
+"""Runs a loaded model once: copies inputs to the card, executes, and copies results back.
 
 Results are views of pinned memory, good until the next run.
 """

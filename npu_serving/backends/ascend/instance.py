@@ -1,4 +1,4 @@
-"""One copy of a model on a card, with a context, a stream and buffers of its own."""
+"""Runs one copy of a model on a card, and checks on each run that fp16 has not overflowed."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable
@@ -66,6 +66,8 @@ class _File:
 
 
 class AscendInstance:
+    """Holds one copy of a model on a card, with its own context, stream and buffers."""
+
     signature: Signature
     coverage: Coverage | None
 
@@ -156,7 +158,7 @@ class AscendInstance:
 
 
 def _check_masks(inputs: Tensors, gears: Gears, chosen: int) -> None:
-    """If a mask hides every place, a softmax spreads its weight over the padded ones too."""
+    """If a mask hides every position, a softmax spreads its weight over the padded ones too."""
     for name in gears.padding.masks if gears.padding else ():
         mask = inputs[name]
         is_padded = mask.shape[1:] != gears.shapes[chosen][name][1:]

@@ -1,4 +1,4 @@
-"""What a loaded `.om` takes and gives, read from its model description."""
+"""Reads the inputs, outputs and gears of a loaded `.om` from its model description."""
 
 import ctypes
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ _DTYPES = {CONSTANTS[constant]: np.dtype(name) for constant, name in _TYPES.item
 
 @dataclass(frozen=True)
 class Port:
+    """Describes one input or output of an `.om`."""
+
     index: int
     name: str
     acl_type: int

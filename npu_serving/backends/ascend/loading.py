@@ -1,4 +1,4 @@
-"""Loading a model's files on a card, and saying why when they do not fit or will not load."""
+"""Loads a model's files on a card, and says why when they do not fit or will not load."""
 
 import logging
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class OmLoader:
-    """`cleanup` unloads the models first, and then frees their buffers."""
+    """Loads one instance's files. `cleanup` unloads them first, and then frees their buffers."""
 
     def __init__(
         self, spec: ModelSpec, device: Device, session: AclSession, cleanup: ExitStack

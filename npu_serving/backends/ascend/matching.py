@@ -1,4 +1,4 @@
-"""Matching the ports of compiled files to the model's own tensors. It touches no card."""
+"""Matches the ports of compiled files to the model's own tensors. It touches no card."""
 
 import re
 from collections.abc import Sequence

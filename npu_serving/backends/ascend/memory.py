@@ -1,4 +1,4 @@
-"""Card memory: what a model may hold, and the buffers that tensors cross in."""
+"""Limits a model's card memory, and holds the buffers through which tensors are copied."""
 
 import ctypes
 import threading

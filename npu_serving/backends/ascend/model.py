@@ -1,4 +1,4 @@
-"""One `.om` file, loaded: its id, its description, and the datasets that point at our buffers."""
+"""Holds one loaded `.om` file: its id, its description, and the datasets of its buffers."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -14,7 +14,7 @@ from npu_serving.core.tensors import OPEN, Shape
 
 
 class LoadSize(NamedTuple):
-    """These are the bytes that a file takes on a card when it is loaded the plain way."""
+    """Holds the bytes that a file takes on a card when it is loaded the plain way."""
 
     work: int
     weights: int
@@ -118,7 +118,7 @@ class LoadedOm:
 
 
 class BufferedOm(LoadedOm):
-    """With a buffer on the card and one on the host for each of its tensors."""
+    """Adds a buffer on the card and one on the host for each of the file's tensors."""
 
     def __init__(
         self, session: AclSession, buffers: Buffers, path: Path, cleanup: ExitStack

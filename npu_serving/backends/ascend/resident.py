@@ -1,4 +1,4 @@
-"""Graphs whose tensors stay on the card from one run to the next."""
+"""Runs graphs whose tensors stay on an Ascend card from one run to the next."""
 
 import ctypes
 import math
@@ -124,6 +124,8 @@ class _Cache:
 
 
 class ResidentCard:
+    """Implements `ResidentDevice` for an Ascend card."""
+
     block = 1
 
     def __init__(self, device: Device) -> None:
@@ -178,9 +180,9 @@ class ResidentCard:
         return values
 
     def join(self, group: "HcclGroup", rank: int) -> Callable[[CardTensor], CardTensor]:
-        """Gives what sums a float32 tensor, in place, over the ring's cards.
+        """Gives what sums a float32 tensor, in place, over the group's cards.
 
-        Once the ring is aborted, that raises BrokenBarrierError, as a sum through the host does.
+        Once the group is aborted, that raises BrokenBarrierError, as a sum through the host does.
         """
         member = group.join(rank)
         self._cleanup.callback(member.close)

@@ -1,4 +1,4 @@
-"""A thread's hold on a card. AscendCL and the device are shared by the process, and counted."""
+"""Opens a card for one thread. AscendCL and the device are shared, and reference-counted."""
 
 import atexit
 import ctypes
@@ -60,7 +60,7 @@ _process = _Process()
 
 
 class AclSession:
-    """A context and a stream. `cleanup` undoes whatever of this was made."""
+    """Holds a context and a stream on a card. `cleanup` destroys whichever were made."""
 
     def __init__(self, runtime_id: int, cleanup: ExitStack) -> None:
         self.acl = acl = _process.enter(runtime_id)

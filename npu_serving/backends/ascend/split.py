@@ -1,4 +1,4 @@
-"""A model that is split: its front runs on the card, and its tail in ONNX Runtime on the host."""
+"""Runs a split model: its front on the card, and its tail in ONNX Runtime on the host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

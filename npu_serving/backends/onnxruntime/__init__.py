@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, on CUDA, or on TensorRT. All but the smallest models run in a worker."""
+"""Runs models in ONNX Runtime on the CPU, CUDA or TensorRT; all but the smallest in a worker."""
 
 import logging
 from functools import partial

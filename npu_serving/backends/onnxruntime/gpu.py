@@ -1,4 +1,4 @@
-"""The CUDA and TensorRT providers: whether they are installed, and how they are set.
+"""Checks and sets the CUDA and TensorRT providers, and advises which release to install.
 
 docs/gpu.md lists the code that each release's wheel holds.
 """

@@ -1,4 +1,4 @@
-"""Running one ONNX Runtime session."""
+"""Runs one ONNX Runtime session."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Graphs whose tensors stay where they are: NumPy's on the CPU, and ONNX Runtime's on CUDA."""
+"""Runs graphs whose tensors stay in place: NumPy's on the CPU, and ONNX Runtime's on CUDA."""
 
 import ctypes
 import math
@@ -64,6 +64,8 @@ class _HostCache:
 
 
 class ResidentCpu:
+    """Implements `ResidentDevice` for the CPU."""
+
     block = 16
     """Gathering a head's keys in runs this long costs about as much as reading them."""
 
@@ -131,6 +133,8 @@ class _GpuCache:
 
 
 class ResidentGpu(ResidentCpu):
+    """Implements `ResidentDevice` for an NVIDIA GPU."""
+
     block = 1
 
     def __init__(self, name: str, options: EngineOptions, device: Device) -> None:

@@ -1,4 +1,4 @@
-"""Opening an ONNX Runtime session on the device that was asked for, and on no other."""
+"""Opens an ONNX Runtime session on the device that was asked for, and on no other."""
 
 import logging
 import re

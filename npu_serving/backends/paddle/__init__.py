@@ -1,4 +1,4 @@
-"""Paddle Inference, in a worker process, for the models that ONNX Runtime or `atc` refuse."""
+"""Runs the models that ONNX Runtime or `atc` refuse in Paddle Inference, in a worker process."""
 
 import logging
 from functools import partial

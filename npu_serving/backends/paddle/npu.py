@@ -1,4 +1,4 @@
-"""Paddle's NPU plugin: whether it can serve a card, and what its worker needs."""
+"""Checks that Paddle's NPU plugin can serve a card, and finds the environment that it needs."""
 
 import os
 import re

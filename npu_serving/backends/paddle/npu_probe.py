@@ -1,4 +1,4 @@
-"""A child that prints how many cards Paddle's NPU plugin sees: none, if there is no plugin."""
+"""Prints, in a child, how many cards Paddle's NPU plugin sees: none, if there is no plugin."""
 
 import os
 

@@ -1,1 +1,1 @@
-"""The caller's side of brpc, HTTP and gRPC: bytes in and out, with no socket."""
+"""Implements the client's side of brpc, HTTP and gRPC: bytes in and out, with no socket."""

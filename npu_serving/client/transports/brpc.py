@@ -1,4 +1,4 @@
-"""brpc's `baidu_std`."""
+"""Implements the client's side of brpc's `baidu_std` protocol."""
 
 import math
 
@@ -20,6 +20,8 @@ _LONGEST_TIMEOUT_MS = 2**31 - 1
 
 
 class Brpc:
+    """Is the `ClientTransport` for brpc."""
+
     def __init__(self, address: Address) -> None:
         self.is_reusable = True
         self._id = 0

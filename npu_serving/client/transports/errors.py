@@ -1,4 +1,4 @@
-"""From a server's status back to a cause. Where several share a status, the broadest stands."""
+"""Turns a server's status back into a cause. Where several share a status, the broadest wins."""
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.compression import decompress

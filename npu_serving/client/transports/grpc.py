@@ -1,4 +1,4 @@
-"""Unary gRPC on the h2 library, which unlike grpcio is pure Python."""
+"""Implements unary gRPC calls on the h2 library, which unlike grpcio is pure Python."""
 
 import math
 from urllib.parse import unquote
@@ -21,6 +21,8 @@ _LAST_STREAM = 2**31 - 1
 
 
 class Grpc:
+    """Is the `ClientTransport` for gRPC."""
+
     def __init__(self, address: Address) -> None:
         self.is_reusable = True
         self._address = address

@@ -1,4 +1,4 @@
-"""HTTP/1.1, parsed by httptools."""
+"""Implements the client's side of HTTP/1.1, parsed by httptools."""
 
 import httptools
 import orjson
@@ -16,6 +16,8 @@ from npu_serving.core.errors import one_line
 
 
 class Http:
+    """Is the `ClientTransport` for HTTP/1.1."""
+
     def __init__(self, address: Address) -> None:
         self.is_reusable = True
         self._address = address

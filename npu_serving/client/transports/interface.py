@@ -1,4 +1,4 @@
-"""What the three dialects have in common."""
+"""Defines what the three transports have in common."""
 
 import ssl
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ METHOD = "inference"
 PATH = f"/{FULL_SERVICE}/{METHOD}"
 
 Answer: TypeAlias = bytes | ServingError
-"""The reply's message, inflated, or the server's refusal."""
+"""The reply's message, decompressed, or the server's refusal."""
 
 
 class TlsFiles(NamedTuple):
-    """PEM files, for an `https://` endpoint."""
+    """Names the PEM files for an `https://` endpoint."""
 
     authority: str | None = None
     certificate: str | None = None
@@ -33,6 +33,8 @@ class TlsFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientCall:
+    """Holds one encoded request, and how to send it."""
+
     transport: type["ClientTransport"]
     body: bytes
     is_gzipped: bool
@@ -44,7 +46,7 @@ class ClientCall:
 
 
 class ClientTransport(Protocol):
-    """One connection's state. It carries one call at a time."""
+    """Keeps one connection's protocol state. It carries one call at a time."""
 
     is_reusable: bool
 

@@ -1,1 +1,1 @@
-"""The one step that prepares an ONNX graph for `atc`: rewriting it, and cutting off its tail."""
+"""Prepares an ONNX graph for `atc`: rewrites its nodes, and cuts off a tail for the host."""

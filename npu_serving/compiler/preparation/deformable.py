@@ -1,4 +1,4 @@
-"""DeformConv, which PP-YOLO's larger backbones have. `atc` has no parser for it.
+"""Rewrites DeformConv, which PP-YOLO's larger backbones have and `atc` cannot parse.
 
 Each tap of the kernel is sampled bilinearly with GatherElements, and a 1x1 convolution then sums
 the taps. Positions stay whole numbers, so that fp16 rounds only the fraction of an offset.
@@ -46,7 +46,7 @@ def rewrite_deformable_convolution(
 def _neighbours(
     node: NodeProto, facts: GraphFacts, graph: NodeBuilder, moves: str, axis: int
 ) -> list[tuple[str, str]]:
-    """Along one axis, the two places in the bordered image around each sample, and their shares."""
+    """Along one axis of the bordered image, the two positions around each sample, with weights."""
     op, settings, kernel = graph.op, attributes_of(node), (facts.shape(node.input[1]) or ())[2:]
     stride, dilation, pad = (
         settings.get(name, [usual] * 2)[axis]

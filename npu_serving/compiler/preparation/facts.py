@@ -1,4 +1,4 @@
-"""What can be known of a graph's tensors before it runs: types, shapes and constant values."""
+"""Infers the types, shapes and constant values of a graph's tensors before it runs."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -23,11 +23,11 @@ from npu_serving.core.tensors import OPEN, Array, Shape
 
 
 class CannotRewrite(Exception):
-    """A node has no form that `atc` reads rightly. The message ends a sentence about the node."""
+    """Says that no form of a node suits `atc`. The message ends a sentence about the node."""
 
 
 class GraphFacts:
-    """The types, shapes and small constants of a model whose weights are listed as inputs."""
+    """Gives the types, shapes and small constants of a model whose weights are inputs."""
 
     def __init__(self, model: ModelProto) -> None:
         self._model, self.opset = model, opset_of(model)

@@ -1,6 +1,6 @@
-"""Moving one node to an older opset, or replacing it by the operators that define it.
+"""Lists the operators and opsets that `atc` parses, and moves or expands a node to fit them.
 
-They are the standard and quantising operators that CANN's ONNX plug-ins register, in
+The list has the standard and quantising operators that CANN's ONNX plug-ins register, in
 github.com/hicann: ops-nn e5c3fa932, ops-math c41933244 and ops-cv 6ae87653. Constant is built into
 the parser (ge ffdcbc9f7).
 """

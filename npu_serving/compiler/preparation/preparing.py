@@ -1,4 +1,4 @@
-"""Prepares a model for `atc`: what the card gets, and the tail that is left to the host."""
+"""Divides a model into the front that `atc` compiles, and the tail that the host runs."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class HostNode:
 
 
 class NotForCard(ServingError):
-    """Too much of the model comes after a node that the card cannot take."""
+    """Says that too much of the model comes after a node that the card cannot take."""
 
     def __init__(self, nodes: Sequence[HostNode]) -> None:
         rest = "and most of the model comes after it, so that part is not left to the host"

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Of the first two `atc` reads only `hidden_size` and `direction`.
+"""Rewrites LSTM, GRU and RNN. Of the first two `atc` reads only `hidden_size` and `direction`.
 
 A node that needs more, as every GRU from PyTorch does, is written out step by step.
 """
@@ -23,7 +23,7 @@ _PARAMETERS = {
     "HardSigmoid": ("alpha", "beta"),
 }
 _FIRST_STATE = 5
-"""The place of `initial_h` among the inputs. An LSTM's `initial_c` follows it."""
+"""The index of `initial_h` among the inputs. An LSTM's `initial_c` follows it."""
 
 
 def rewrite_recurrent(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> list[str] | None:

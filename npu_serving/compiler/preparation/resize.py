@@ -1,4 +1,4 @@
-"""Resize, of which `atc` reads only `mode` and `coordinate_transformation_mode`.
+"""Rewrites Resize, of which `atc` reads only `mode` and `coordinate_transformation_mode`.
 
 What a card cannot be told is written out: as a Gather for each axis in the nearest mode, and as a
 product with a matrix of weights in the others.

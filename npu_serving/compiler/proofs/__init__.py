@@ -1,1 +1,1 @@
-"""Proofs, from a model's graph, that batching or padding cannot change its answers."""
+"""Proves from a model's graph that batching or padding cannot change its answers."""

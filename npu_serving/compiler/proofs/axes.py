@@ -1,7 +1,7 @@
-"""For each operator, the axes along which it treats every place alike and apart from the others.
+"""Lists, for each operator, the axes along which it treats each position alike and separately.
 
 A map has an entry for each axis of one input: the output's axis that it becomes, or None if the
-operator mixes, drops or reorders the places along it. Other operators are not understood.
+operator mixes, drops or reorders the positions along it. Other operators are not understood.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -259,7 +259,7 @@ def _resize(step: TracedNode) -> list[AxisMap] | None:
 
 
 def _tile(step: TracedNode) -> list[AxisMap] | None:
-    """Repeating an axis of one place is broadcasting."""
+    """Repeating an axis of one position is broadcasting."""
     if (repeats := step.listed("", 1)) is None:
         return None
     pairs = enumerate(zip(step.input(0).shape or (), map(as_size, repeats), strict=True))

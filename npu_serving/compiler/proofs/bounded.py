@@ -1,4 +1,4 @@
-"""The proof that no input can make a graph crash, hang, or take much more memory than its own."""
+"""Proves that no input can make a graph crash, hang, or take much more memory than its own."""
 
 from onnx import ModelProto, TensorProto, helper
 

@@ -1,9 +1,9 @@
-"""The proof that values appended along an axis change nothing in the places before them.
+"""Proves that values appended along an axis change nothing in the positions before them.
 
-A padded place may reach a real one only as a neutral value: as a zero in a sum or a product of
+A padded position may reach a real one only as a neutral value: as a zero in a sum or a product of
 matrices, or as a score so low that Softmax gives it no weight. So the proof follows what the
-padded places hold, from a mask's own padding onwards. It assumes that real scores are far above
-those of masked places. Each run is checked to leave at least one place unmasked.
+padded positions hold, from a mask's own padding onwards. It assumes that real scores are far above
+those of masked positions. Each run is checked to leave at least one position unmasked.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ _MOST_PADDED_WITH_ONES = 2
 
 @dataclass(frozen=True)
 class Fill:
-    """What every padded place along one axis holds."""
+    """What every padded position along one axis holds."""
 
     value: Array
     is_exact: bool = True
@@ -76,7 +76,7 @@ class PaddingTracer(Tracer[Fill]):
             return fill.is_zero if step.kind in _SUMS else step.kind == "ReduceMax" and fill.is_low
         if index or not _is_whole_axis(self, step, index, along):
             return False
-        # The first place is real in every request, as with BERT's [CLS].
+        # The first position is real in every request, as with BERT's [CLS].
         if step.kind == "Slice":
             return (axes.slices(step) or {}).get(along.axis) == (Size(0), ONE, ONE)
         return step.kind == "Gather" and step.input(1).numbers == [0]
@@ -173,7 +173,7 @@ def _with_symbols(model: ModelProto, groups: Groups) -> Mapping[str, tuple[Size,
 
 
 def _choices(names: list[str]) -> Iterator[tuple[str, ...]]:
-    """The inputs to pad with ones. A mask may mark the real places, or the padded ones."""
+    """The inputs to pad with ones. A mask may mark the real positions, or the padded ones."""
     for count in range(_MOST_PADDED_WITH_ONES + 1):
         yield from combinations(names, count)
 

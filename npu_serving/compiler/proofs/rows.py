@@ -1,4 +1,4 @@
-"""The proof that no row of a model's outputs depends on another row of its inputs."""
+"""Proves that no row of a model's outputs depends on another row of its inputs."""
 
 from onnx import ModelProto
 from onnx.inliner import inline_local_functions

@@ -39,7 +39,7 @@ def input_shapes(model: ModelProto) -> dict[str, Sizes | None]:
 
 
 class SymbolicShapes:
-    """The tensors of a model whose inputs have the given shapes, and the steps that make them."""
+    """Infers every tensor of a model from its inputs' shapes, and lists the nodes in order."""
 
     def __init__(self, model: ModelProto, inputs: Mapping[str, Sizes | None]) -> None:
         self._model = model

@@ -1,4 +1,4 @@
-"""The proofs for a model's ONNX form. They are worked out once, in a child, and cached."""
+"""Works out the proofs for a model's ONNX form once, in a child, and caches them."""
 
 import json
 import pickle

@@ -1,4 +1,4 @@
-"""What the proofs know of each tensor in a graph, for a request of any size."""
+"""Defines the symbolic sizes, tensors and nodes with which the proofs describe a graph."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _numbers = count()
 
 @dataclass(frozen=True)
 class Size:
-    """`factor` times each of the `symbols`."""
+    """Is the size of an axis: `factor` times each of the `symbols`, which a request gives."""
 
     factor: int = 1
     symbols: tuple[str, ...] = ()
@@ -75,6 +75,8 @@ class Term:
 
 @dataclass
 class TracedTensor:
+    """Holds what the proofs know of one tensor, for a request of any size."""
+
     kind: int = 0
     """Its element type, or 0."""
     shape: Sizes | None = None
@@ -85,9 +87,9 @@ class TracedTensor:
     uniform: Array | None = None
     """The one value that every element has."""
     indices: tuple[tuple[Term, ...], ...] = ()
-    """If it counts along its own axes: a sum of terms, or one for each place in its last axis."""
+    """If it counts along its own axes: a sum of terms, or one for each column of its last axis."""
     other_columns: tuple[str, ...] = ()
-    """The tensors that fill the places of its last axis that have no terms."""
+    """The tensors that fill the positions of its last axis that have no terms."""
 
     @property
     def rank(self) -> int:
@@ -103,7 +105,7 @@ class TracedTensor:
 
 @dataclass
 class TracedNode:
-    """A node, with its tensors. An input that the node leaves out is None."""
+    """Holds a node with its tensors. An input that the node leaves out is None."""
 
     node: NodeProto
     opset: int

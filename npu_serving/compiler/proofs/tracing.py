@@ -1,4 +1,4 @@
-"""Follows one open size through a graph, to see whether each place along it keeps to itself."""
+"""Follows one open size through a graph, to see whether the positions along it are mixed."""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -37,7 +37,7 @@ _STRETCHING = axes.ELEMENTWISE | {
     "LayerNormalization",
     "RMSNormalization",
 }
-"""These repeat an input's axis of one place to the others' size."""
+"""These repeat an input's axis of one position to the others' size."""
 
 
 class Violation(Enum):
@@ -50,7 +50,7 @@ class Violation(Enum):
 
 @dataclass(frozen=True)
 class Flaw:
-    """The first node at which a tensor may come to depend on the other places."""
+    """The first node at which a tensor may come to depend on the other positions."""
 
     step: TracedNode
     fault: Violation
@@ -79,7 +79,7 @@ class _Flawed(Exception):
 
 
 class Tracer(Generic[Note]):
-    """Allows nothing across the places, which is right for rows. A subclass may allow more."""
+    """Allows nothing across the positions, which is right for rows. A subclass may allow more."""
 
     def __init__(self, shapes: SymbolicShapes, symbol: str, inputs: dict[str, Trace[Note]]) -> None:
         self.symbol, self.size = symbol, Size(1, (symbol,))
@@ -95,19 +95,19 @@ class Tracer(Generic[Note]):
         return self.traces.get(name, Trace()).positions
 
     def may_cross(self, step: TracedNode, index: int, along: SizePosition[Note]) -> bool:
-        """Whether the node may work across the places of one input, and lose that axis."""
+        """Whether the node may work across the positions of one input, and lose that axis."""
         return False
 
     def may_keep(self, step: TracedNode, index: int, along: SizePosition[Note]) -> bool:
-        """Whether the node may work across the places of one input, and keep that axis."""
+        """Whether the node may work across the positions of one input, and keep that axis."""
         return False
 
     def may_number(self) -> bool:
-        """Whether a value may depend on the number of its place."""
+        """Whether a value may depend on the number of its position."""
         return False
 
     def note_for(self, step: TracedNode, sources: dict[int, SizePosition[Note]]) -> Note | None:
-        """What is known along one place of the output, from that place in these inputs."""
+        """What is known along one position of the output, from that position in these inputs."""
         return None
 
     def _trace(self, step: TracedNode, number: int) -> Trace[Note]:
@@ -160,7 +160,7 @@ class Tracer(Generic[Note]):
     def _carried(
         self, step: TracedNode, maps: list[axes.AxisMap], shape: Sizes
     ) -> list[SizePosition[Note]]:
-        """The places that the inputs pass on. Inputs that share an axis must agree on it."""
+        """The positions that the inputs pass on. Inputs that share an axis must agree on it."""
         sources: dict[int, dict[int, SizePosition[Note]]] = {}
         for index in range(len(step.inputs)):
             for along in self.positions_in(step, index):
@@ -201,7 +201,7 @@ class Tracer(Generic[Note]):
     def _created(
         self, step: TracedNode, shape: Sizes, positions: list[SizePosition[Note]]
     ) -> list[SizePosition[Note]]:
-        """The places that the node makes from the size alone, as Expand and Range do."""
+        """The positions that the node makes from the size alone, as Expand and Range do."""
         created = []
         for axis, size in enumerate(shape):
             carried = sum(each.axis == axis for each in positions)
@@ -225,7 +225,7 @@ class Tracer(Generic[Note]):
         return sum(size.symbols.count(self.symbol) for size in shape)
 
     def _own_lookup(self, step: TracedNode) -> list[SizePosition[Note]] | None:
-        """For a Gather in which each place takes its own elements, by indices that count them."""
+        """For a Gather where each position takes its own elements, by indices that count them."""
         source, indices = step.input(0), step.input(1)
         looks_up = step.kind == "GatherND" or (step.kind == "Gather" and step.axis(0) == 0)
         if not (looks_up and indices.indices and source.shape) or step.settings.get("batch_dims"):

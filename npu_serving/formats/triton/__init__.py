@@ -1,1 +1,1 @@
-"""Triton's `config.pbtxt`: its schema, reading it, and its rules."""
+"""Reads and checks Triton's `config.pbtxt`."""

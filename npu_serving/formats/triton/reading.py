@@ -1,4 +1,4 @@
-"""Reading a config as text or JSON, and saying where in it a mistake lies."""
+"""Reads a config as text or JSON, and says on which line an error is."""
 
 import re
 from collections import Counter
@@ -28,7 +28,7 @@ _REPEATED = frozenset(
 
 
 class ConfigError(ServingError):
-    """In a field of a config, whose file the finder need not know."""
+    """Reports an error in one field of a config. `ConfigSource` adds the file and line."""
 
     def __init__(self, field_path: FieldPath, message: str) -> None:
         super().__init__(Cause.BAD_SETUP, message)
@@ -37,7 +37,7 @@ class ConfigError(ServingError):
 
 @dataclass(frozen=True)
 class ConfigSource:
-    """Where a config came from."""
+    """Holds a config's name and text, to find the line of an error."""
 
     name: str
     text: str = ""
@@ -78,7 +78,7 @@ def format_field(field_path: FieldPath) -> str:
 
 
 def _fields(text: str) -> list[tuple[int, FieldPath]]:
-    """The line and place of each field. The parser keeps no such record."""
+    """The line and path of each field. The parser keeps no such record."""
     found: list[tuple[int, FieldPath]] = []
     seen: Counter[FieldPath] = Counter()
     outer: list[tuple[FieldPath, str]] = []

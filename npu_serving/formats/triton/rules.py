@@ -1,4 +1,4 @@
-"""What a config must satisfy by itself, whatever its model. Each check raises Mistake."""
+"""Checks what a config must satisfy by itself, whatever its model. Errors are ConfigError."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STR
 
 
 def check_before_loading(config: Config, name: str) -> None:
-    """All that auto-completion cannot mend."""
+    """All that auto-completion cannot correct."""
     require(config.name in ("", name), ("name",), f"it must be the folder's name, {name!r}")
     require(config.max_batch_size >= 0, ("max_batch_size",), "it must be 0 or more")
     policy = config.version_policy

@@ -1,4 +1,4 @@
-"""The `ModelConfig` message.
+"""Defines the `ModelConfig` message, and writes one as the JSON that Triton's clients read.
 
 Field names and numbers are those of Triton's `model_config.proto` (BSD-3-Clause). KIND_NPU is ours.
 """

@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters."""
+"""Reads PEFT's LoRA adapters."""
 
 import math
 import re
@@ -20,6 +20,8 @@ _CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|astra|loftq|lora_ga", re.IGNO
 
 
 class Adapter:
+    """Checks one LoRA adapter, and reads its low-rank factors."""
+
     def __init__(self, folder: Path, modules: Collection[str], cache_dir: Path | None) -> None:
         """`modules` are those of the base model that may be adapted."""
         self.config = config = read_object(folder, "adapter_config.json")

@@ -1,4 +1,4 @@
-"""A decoder's sizes and habits, from its `config.json`."""
+"""Reads a decoder's sizes and options from its `config.json`."""
 
 import math
 from dataclasses import dataclass
@@ -45,6 +45,8 @@ _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Architecture:
+    """Holds the sizes and options that decide a decoder's graph."""
+
     family: str
     width: int
     heads: int

@@ -1,4 +1,4 @@
-"""Finding a model by its folder or its hub name, and telling what kind it is."""
+"""Finds a model by its folder or its hub name, and tells its kind and its task."""
 
 import json
 import os
@@ -27,6 +27,8 @@ _CONVERT = "docs/generation.md says how to convert it"
 
 
 class Kind(Enum):
+    """Says what sort of model a path holds, and so which code loads it."""
+
     DECODER = auto()
     EXPORTED = auto()
     """A decoder that someone else exported to ONNX."""

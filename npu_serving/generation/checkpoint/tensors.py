@@ -1,4 +1,4 @@
-"""The tensors of a folder's safetensors files, read a part at a time."""
+"""Reads the tensors of a folder's safetensors files, a part at a time."""
 
 import math
 import re
@@ -39,6 +39,8 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
 
 
 class TensorReader:
+    """Checks and reads tensors by name, from a snapshot of the files."""
+
     def __init__(self, files: Sequence[Path], cache_dir: Path | None = None) -> None:
         """With a `cache_dir`, it reads a snapshot that is kept there."""
         try:
@@ -87,7 +89,7 @@ class TensorReader:
             )
 
     def check_all_used(self, used: Collection[str], ignored: re.Pattern[str]) -> None:
-        """Refuses a tensor that is not `used`, unless it is `idle` or a bias of zeros."""
+        """Refuses a tensor that is not `used`, unless it is `ignored` or a bias of zeros."""
         for name in self._locations:
             if name in used or ignored.search(name):
                 continue

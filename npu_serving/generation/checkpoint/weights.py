@@ -1,4 +1,4 @@
-"""One card's share of a decoder's weights, in the forms that the graph multiplies by."""
+"""Reads one card's shard of a decoder's weights, in the forms that the graph multiplies by."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -59,6 +59,8 @@ class WeightRows(NamedTuple):
 
 
 class WeightNames:
+    """Gives the name under which the model's family keeps each weight."""
+
     def __init__(self, shape: Architecture, tensors: TensorReader) -> None:
         self._shape, self._names = shape, _OF_FAMILY.get(shape.family, _USUAL)
         if "embed_tokens.weight" in tensors:  # Saved from the model without its head.
@@ -103,6 +105,8 @@ class WeightNames:
 
 
 class Checkpoint:
+    """Opens a decoder's config, weights and adapters, and checks that they fit together."""
+
     def __init__(
         self, folder: Path, adapters: Sequence[Path], cache_dir: Path | None = None
     ) -> None:
@@ -137,6 +141,8 @@ class LowRank(NamedTuple):
 
 
 class Projection(NamedTuple):
+    """Describes one linear layer: its matrix, bias and LoRA factors."""
+
     inputs: int
     outputs: int
     read: Callable[[int, int], Array]
@@ -160,6 +166,8 @@ class _WeightSlice:
 
 
 class WeightShard:
+    """Reads the part of each weight that one tensor-parallel rank holds."""
+
     def __init__(self, checkpoint: Checkpoint, rank: int, ranks: int) -> None:
         self.shape = checkpoint.shape
         self.heads, self.kv_heads = self.shape.heads // ranks, self.shape.kv_heads // ranks

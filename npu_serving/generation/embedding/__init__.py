@@ -1,1 +1,1 @@
-"""The steps before and after an encoder that make a text a vector, as in sentence-transformers."""
+"""Runs the steps before and after an encoder that embed a text, as sentence-transformers does."""

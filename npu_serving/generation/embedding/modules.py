@@ -1,4 +1,4 @@
-"""The modules of sentence-transformers that make one vector of a text's token states."""
+"""Reads and runs the modules of sentence-transformers that make one vector of token states."""
 
 import math
 import re
@@ -44,7 +44,7 @@ _NO_TENSOR = re.compile("(?!)")
 
 
 class EmbeddingModules:
-    """All the modules that follow one encoder."""
+    """Runs all the modules that follow one encoder."""
 
     def __init__(self, settings: EmbeddingSettings, are_in_graph: bool) -> None:
         """`are_in_graph` is for an export that gives `sentence_embedding` itself."""

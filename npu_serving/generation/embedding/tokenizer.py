@@ -1,4 +1,4 @@
-"""An encoder's tokenizer, with the settings that transformers lays over its `tokenizer.json`."""
+"""Loads an encoder's tokenizer, with the settings that transformers lays over its file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +14,8 @@ _AS_SAVED = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 class EncoderTokenizer(Tokenizer):
+    """Tokenises and truncates texts as sentence-transformers does."""
+
     def __init__(self, path: Path, lowers_case: bool) -> None:
         super().__init__(path)
         from tokenizers import normalizers, pre_tokenizers

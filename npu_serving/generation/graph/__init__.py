@@ -1,1 +1,1 @@
-"""Building ONNX graphs from a checkpoint, and compiling them for a card."""
+"""Builds ONNX graphs from a checkpoint, and compiles them for a card."""

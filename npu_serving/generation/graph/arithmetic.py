@@ -1,4 +1,4 @@
-"""Norms and projections, in the precision that was asked for."""
+"""Adds norms and projections to a graph, in the precision that was asked for."""
 
 import math
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ _INT8_BLOCK = 32
 
 
 class Arithmetic:
+    """Adds the nodes whose form depends on the precision."""
+
     def __init__(
         self,
         builder: GraphBuilder,

@@ -1,4 +1,4 @@
-"""An ONNX graph in the making. Its weights go straight to a file, a part at a time."""
+"""Builds an ONNX graph whose weights go straight to a file, a part at a time."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,6 +21,8 @@ class StoredWeight(NamedTuple):
 
 
 class GraphBuilder:
+    """Collects a whole model's inputs, nodes and outputs, and writes its weights out."""
+
     def __init__(self, data: BinaryIO, opset: int, weights_are_inputs: bool = False) -> None:
         self.opset = opset
         self.weights_are_inputs = weights_are_inputs

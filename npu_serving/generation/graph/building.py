@@ -1,4 +1,4 @@
-"""A checkpoint's graphs, from the cache or else built into it."""
+"""Finds a checkpoint's graphs in the cache, or builds them into it."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ _LARGEST_FOR_ATC = 3 << 29
 _ROWS_AT_ONCE = 4096
 
 Compile = Callable[[Path, GraphBuilder, int], Path]
-"""From a saved graph, with its sketch and its cache's lanes, to what a card loads."""
+"""From a saved graph, with its builder and its cache's lanes, to what a card loads."""
 
 
 def key_of(checkpoint: Checkpoint, layout: DecoderLayout) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A decoder's `.om` files for one chip: from the cache, or else compiled into it."""
+"""Finds a decoder's `.om` files for one chip in the cache, or compiles them into it."""
 
 import json
 import logging
@@ -84,7 +84,7 @@ def _stored(cache_dir: Path, key: Mapping[str, object]) -> Path | None:
 
 @dataclass(frozen=True)
 class _Compiler:
-    """This fills a cache entry: with geared files, or with static ones if `atc` refuses gears."""
+    """Fills a cache entry: with geared files, or with static ones if `atc` refuses gears."""
 
     name: str
     checkpoint: Checkpoint

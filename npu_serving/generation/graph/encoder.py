@@ -1,4 +1,4 @@
-"""A BERT-type checkpoint as an ONNX file, which then serves as any other does."""
+"""Builds an ONNX file from a BERT-type checkpoint, which then serves as any other does."""
 
 import math
 import re
@@ -65,7 +65,9 @@ def _check(folder: Path, config: dict[str, Any], tensors: TensorReader) -> None:
         )
     check_keys(folder / "config.json", config, _ONLY_VALUES)
     check_has_no_adapter(folder)
-    if type(layers := config.get("num_hidden_layers")) is int:  # Drawing names what else it is.
+    if (
+        type(layers := config.get("num_hidden_layers")) is int
+    ):  # `build_encoder` reports another type.
         found = filter(None, map(_MODULE.fullmatch, tensors.names))
         tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IGNORED)
 

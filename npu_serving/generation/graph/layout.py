@@ -1,4 +1,4 @@
-"""How a decoder is cut up and what it then needs: graphs for each card, gears, and memory."""
+"""Divides a decoder among cards, and works out the gears and the memory that it then needs."""
 
 from dataclasses import dataclass, replace
 from itertools import product
@@ -14,6 +14,8 @@ _WEIGHT_BYTES = {"fp32": 4, "fp16": 2, "int8": 1.125}
 
 
 class Gear(NamedTuple):
+    """Holds the sizes of one kind of step that a decoder is compiled for."""
+
     rows: int
     tokens: int
     span: int
@@ -22,6 +24,8 @@ class Gear(NamedTuple):
 
 @dataclass(frozen=True)
 class DecoderLayout:
+    """Holds a decoder's precision, parallel sizes and KV cache size."""
+
     shape: Architecture
     precision: str
     is_half: bool

@@ -1,4 +1,4 @@
-"""What a built decoder's folder holds."""
+"""Reads and writes the list of graphs in a built decoder's folder."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ _FILE = "decoder.json"
 
 @dataclass(frozen=True)
 class BuiltSegment:
-    """One graph that a card runs."""
+    """Describes one graph that a card runs."""
 
     graph: str
     """Its file, or a folder with a static `.om` for each gear."""

@@ -1,4 +1,4 @@
-"""Attention scores with float32's precision, from matrix products that have float16 at both ends.
+"""Computes attention scores with float32's precision, from matrix products in float16.
 
 A card's matrix unit takes float16, sums in float32, and may round the sum to float16 again. A score
 near 15,000 then moves in steps of 8, though softmax needs its distance from the row's highest

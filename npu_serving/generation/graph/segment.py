@@ -1,4 +1,4 @@
-"""A run of a decoder's sublayers as one graph, of static shape and standard operators.
+"""Builds a run of a decoder's sublayers as one graph, of static shape and standard operators.
 
 The cache is an input that the graph only reads. It gathers each row's blocks from it, attends to
 those and to this step's tokens, and gives this step's keys and values out as `fresh`. So no run
@@ -21,12 +21,16 @@ from npu_serving.generation.graph.scores import AttentionScores
 
 
 class Sublayer(NamedTuple):
+    """Names the attention or the MLP of one layer, or the head."""
+
     kind: str
     """attention, mlp or head."""
     layer: int
 
 
 class DecoderSegment:
+    """Adds the nodes of some consecutive sublayers to a graph."""
+
     def __init__(
         self,
         builder: GraphBuilder,

@@ -1,1 +1,1 @@
-"""Text to tokens and back."""
+"""Turns text into tokens, and tokens into text."""

@@ -1,4 +1,4 @@
-"""Tokens to text as they come, holding back half a character and what may become a stop string."""
+"""Decodes tokens as they come, holding back half a character and a possible stop string."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ _CONTEXT_TOKENS = 4
 
 @dataclass(frozen=True)
 class Piece:
-    """What one step adds. Its text may be empty, and come with a later one."""
+    """Holds what one step adds. Its text may be empty, and come with a later piece."""
 
     text: str
     tokens: list[int]
@@ -24,6 +24,8 @@ class Piece:
 
 
 class TextStream:
+    """Turns one answer's tokens into text, and finds its stop strings."""
+
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int]) -> None:
         """A tokenizer may drop the space that begins a text, so `before` is what this follows."""
         self.has_stopped = False

@@ -1,4 +1,4 @@
-"""From a conversation to a prompt: by the model's own Jinja template, or by the user's."""
+"""Renders a conversation as a prompt, by the model's own Jinja template or by the user's."""
 
 import json
 import re
@@ -19,6 +19,8 @@ _TRAINING_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
 class Template(Protocol):
+    """Renders messages as a prompt."""
+
     adds_specials: bool
     """Whether the tokenizer's own opening tokens are still to be added."""
 

@@ -1,4 +1,4 @@
-"""A model's tokenizer, and keeping users' text from becoming its control tokens."""
+"""Loads a model's tokenizer, and keeps users' text from becoming its control tokens."""
 
 import copy
 import re
@@ -28,6 +28,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """Encodes and decodes text with a Hugging Face `tokenizer.json`."""
+
     def __init__(self, path: Path) -> None:
         """`path` is a `tokenizer.json`, or its folder."""
         self.folder = path.parent if path.is_file() else path

@@ -1,1 +1,1 @@
-"""Load on a running server, and the search for its best settings."""
+"""Puts load on a running server, and searches for a model's best settings."""

@@ -1,4 +1,4 @@
-"""The command's two jobs from start to end, with what they print."""
+"""Runs a benchmark or a tuning search from start to end, and prints the results."""
 
 import json
 import sys
@@ -132,6 +132,8 @@ def _failure(message: str) -> ServingError:
 
 
 class ResultTable:
+    """Formats steps in columns of fixed width, so that each row can be printed as it comes."""
+
     def __init__(self, load: Load, is_text: bool = False) -> None:
         level = "concurrency" if isinstance(load, Clients) else "offered/s"
         last = _OF_TEXT if is_text else _OF_TENSORS

@@ -1,4 +1,4 @@
-"""The tensors or the body to send: the user's own, or made up."""
+"""Builds the requests to send, from the user's own inputs or from made-up ones."""
 
 import math
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _MOST_VALUES = 1 << 27
 
 @dataclass(frozen=True)
 class InputOptions:
+    """Holds the flags that say what to send."""
+
     inputs: Path | None = None
     shapes: Shapes = field(default_factory=dict)
     client_config: Path | None = None

@@ -1,4 +1,4 @@
-"""KServe v2 as a caller: a server's models, their inputs and statistics, and requests."""
+"""Builds KServe v2 requests, and reads a server's models, their inputs and their statistics."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""How hard to push, and for how long."""
+"""Describes how much load to apply, and for how long."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Clients:
-    """Each sends its next request as soon as it has the answer to its last."""
+    """Is a closed-loop load: each client sends a request as soon as its last is answered."""
 
     count: int
 
@@ -18,7 +18,7 @@ class Clients:
 
 @dataclass(frozen=True)
 class Arrivals:
-    """Requests come due on a schedule, whether or not the server keeps up."""
+    """Is an open-loop load: requests are due on a schedule, even if the server falls behind."""
 
     rate: float
     is_poisson: bool = False
@@ -42,5 +42,7 @@ Load = Clients | Arrivals
 
 @dataclass(frozen=True)
 class Timing:
+    """Holds the seconds of one step, and of the warm-up before it."""
+
     seconds: float
     warm_up: float

@@ -1,4 +1,4 @@
-"""Streamed requests for the OpenAI API."""
+"""Builds streamed requests for the OpenAI API."""
 
 import random
 import re

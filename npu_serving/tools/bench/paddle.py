@@ -1,4 +1,4 @@
-"""Requests for Paddle Serving's two services: a model's, and a pipeline's."""
+"""Builds requests for Paddle Serving's two services: a model's, and a pipeline's."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Throughput and latency against load, as one SVG with no script, font or link."""
+"""Plots throughput and latency against load, as one SVG with no script, font or link."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

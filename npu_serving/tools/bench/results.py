@@ -1,4 +1,4 @@
-"""The figures of one step, and what they say about the measurement itself."""
+"""Collects the figures of one step, and warns when the measurement itself is doubtful."""
 
 from array import array
 from collections import Counter
@@ -25,7 +25,7 @@ def _times() -> "array[float]":
 
 @dataclass
 class Measurements:
-    """Times are in seconds."""
+    """Collects what is noted while requests run. Times are in seconds."""
 
     latencies: "array[float]" = field(default_factory=_times)
     first_tokens: "array[float]" = field(default_factory=_times)
@@ -49,7 +49,7 @@ class Measurements:
 
 @dataclass(frozen=True)
 class Percentiles:
-    """In milliseconds."""
+    """Summarises times, in milliseconds."""
 
     mean: float
     p50: float
@@ -76,6 +76,8 @@ class Failures:
 
 @dataclass(frozen=True)
 class LoadStep:
+    """Holds the results at one level of load."""
+
     load: Load
     seconds: float
     succeeded: int

@@ -1,4 +1,4 @@
-"""One stretch of load. It starts from idle and awaits every answer, so no slow one is lost."""
+"""Applies load for a while. A run starts idle and awaits every answer, so no slow one is lost."""
 
 import asyncio
 import itertools
@@ -25,7 +25,7 @@ class ReplyListener(Protocol):
 
 
 class BenchConnection(asyncio.Protocol):
-    """Connects for its first request. Once it is closed, another takes its place."""
+    """Carries one request at a time. It connects for its first, and is replaced once closed."""
 
     def __init__(self, target: Target, workload: BenchWorkload) -> None:
         self.due = self.sent_at = 0.0
@@ -152,7 +152,7 @@ class LoadRun(ABC):
         try:
             self._begin()
             while self._connections.busy or self._has_more():
-                # One watch over all lines is cheaper than a timer for each request.
+                # One watch over all connections is cheaper than a timer for each request.
                 await asyncio.sleep(_WATCH_SECONDS)
                 overdue = perf_counter() - self._timeout
                 for connection in [

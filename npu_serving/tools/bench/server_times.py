@@ -1,4 +1,4 @@
-"""The server's own account of where the time went, from its statistics or its metrics."""
+"""Reads the server's own queue and compute times, from its statistics or its metrics."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Counters(NamedTuple):
 
 @dataclass(frozen=True)
 class ServerTimes:
-    """Means for a request."""
+    """Holds the mean times for a request."""
 
     source: str
     queue_ms: float

@@ -1,4 +1,4 @@
-"""One step of a sweep: warm up, then measure, with the server's counters read on either side."""
+"""Measures each level of load: warms up, then runs, with the server's counters read around it."""
 
 import asyncio
 import resource

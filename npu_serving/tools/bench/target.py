@@ -1,4 +1,4 @@
-"""The server under load, and single calls to it outside the measurement."""
+"""Describes the server under load and what is sent to it, and makes single calls to it."""
 
 import re
 import time
@@ -27,6 +27,8 @@ class NoAnswer(ServingError):
 
 @dataclass(frozen=True)
 class Target:
+    """Names the server, protocol and model to measure."""
+
     address: Address
     protocol: str
     model: str = ""
@@ -114,6 +116,8 @@ def _status_tells_all(reply: bytes) -> int:
 
 @dataclass(frozen=True)
 class BenchWorkload:
+    """Holds the requests to send, and tells a good reply from a bad one."""
+
     calls: Sequence[ClientCall]
     """Encoded once, and sent in turn."""
     check: Callable[[bytes], int] = _status_tells_all

@@ -1,4 +1,4 @@
-"""Trying each setting under rising load, and choosing among them."""
+"""Starts our own server with each setting in turn, loads it, and chooses the best setting."""
 
 import itertools
 import os
@@ -35,6 +35,8 @@ _STOP_SECONDS = 30
 
 @dataclass(frozen=True)
 class TuningSearch:
+    """Holds the latency limit, and the settings and loads to try."""
+
     p99_ms: float
     protocol: str
     given: InputOptions

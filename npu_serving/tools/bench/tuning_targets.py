@@ -1,4 +1,4 @@
-"""The two kinds of model to tune. Each trial serves the very text that would be written."""
+"""Defines the two kinds of model to tune. Each trial serves the config that would be written."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _USUAL_BATCH_SIZES = (1, 8, 32)
 
 @dataclass(frozen=True, order=True)
 class TuningSetting:
-    """They sort from the cheapest up."""
+    """Holds one combination to try. Settings sort from the cheapest up."""
 
     instances: int
     batch_size: int | None = None
@@ -56,7 +56,7 @@ def tuning_target_at(path: Path, settings: Mapping[str, Any]) -> TuningTarget:
 
 
 class SingleModel:
-    """One for `--model`."""
+    """Is a model that `--model` serves."""
 
     usual_output = Path("tuned.yml")
     can_delay = False

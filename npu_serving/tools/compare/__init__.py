@@ -1,1 +1,1 @@
-"""Two engines or precisions on the same inputs."""
+"""Compares two engines or precisions on the same inputs."""

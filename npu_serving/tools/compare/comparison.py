@@ -1,4 +1,4 @@
-"""One comparison: the model, its two sides and their inputs."""
+"""Runs one comparison: reads the model, opens its two sides, and measures their difference."""
 
 import tempfile
 from collections.abc import Iterator
@@ -47,6 +47,8 @@ _LOOSEST_FIRST = ("int8", "bf16", "fp16", "fp32")
 
 @dataclass
 class ComparisonResult:
+    """Holds what comparing the candidate with the reference found."""
+
     model: str
     reference: str
     candidate: str
@@ -69,6 +71,8 @@ class Fix:
 
 
 class Comparison:
+    """Opens the sides of one model, runs them on the same examples, and judges the result."""
+
     def __init__(self, spec: ModelSpec, stack: ExitStack) -> None:
         self.spec, self._stack = spec, stack
         self._answers: list[Tensors] = []

@@ -1,4 +1,4 @@
-"""A language model as one side: its logits along a text, from the engine that would serve it."""
+"""Compares language models by their logits along a text, from the engine that serves them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -60,6 +60,8 @@ class LanguageSide(Generator):
 
 
 class LanguageComparison(Comparison):
+    """Is the `Comparison` of a decoder."""
+
     def __init__(
         self, model: str, language: LanguageOptions, options: EngineOptions, stack: ExitStack
     ) -> None:

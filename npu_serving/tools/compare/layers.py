@@ -1,4 +1,4 @@
-"""The error at each node of a graph, and the first at which it is too large."""
+"""Finds the error at each node of a graph, and searches for a few nodes to keep in fp32."""
 
 import logging
 import math

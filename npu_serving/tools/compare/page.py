@@ -1,4 +1,4 @@
-"""The findings as one page, with no scripts and nothing to fetch."""
+"""Writes a comparison's result as one HTML page, with no scripts and nothing to fetch."""
 
 import math
 from html import escape

@@ -1,4 +1,4 @@
-"""A comparison's findings, in words and as JSON."""
+"""Writes a comparison's result as text and as JSON."""
 
 from dataclasses import asdict
 from typing import Any

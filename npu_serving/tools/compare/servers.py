@@ -1,4 +1,4 @@
-"""A running server as one side: Triton's protocol over HTTP, or any of Paddle Serving's."""
+"""Uses a running server as one side, over KServe's HTTP or any of Paddle Serving's protocols."""
 
 import http.client
 import json

@@ -1,4 +1,4 @@
-"""What answers for one side: a loaded model, simulated fp16, or answers that were saved."""
+"""Parses the user's choice of a side, and defines the sides that run in this process."""
 
 import re
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ _DEVICE = re.compile(r"cpu|(npu|gpu|trt)(?::(\d+))?")
 
 @dataclass(frozen=True)
 class SideChoice:
+    """Describes one side as the user named it: words, a file, or a server's address."""
+
     placement: Placement = _ON_THE_CPU
     precision: str | None = None
     use_trt: bool = False
@@ -93,6 +95,8 @@ def what_would_serve(asked: Placement, options: EngineOptions) -> SideChoice:
 
 
 class Side(Protocol):
+    """Gives the outputs of the reference or of the candidate."""
+
     @property
     def label(self) -> str: ...
 
@@ -131,7 +135,7 @@ class SavedSide:
 
 
 class OtherModelSide:
-    """Such as a converted one, whose tensors are matched by alias, by name, or else in order."""
+    """Runs another model's file, whose tensors are matched by alias, by name, or in order."""
 
     def __init__(
         self, local: LocalModel, like: Signature, path: Path, precision: str | None

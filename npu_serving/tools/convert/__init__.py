@@ -1,1 +1,1 @@
-"""`npu-serving convert`: a module for each kind of result, and what they share."""
+"""Does the work of `npu-serving convert`, with a module for each kind of result."""

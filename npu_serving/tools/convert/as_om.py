@@ -1,7 +1,8 @@
-"""`--to om`, for a model that takes tensors: the portable folder.
+"""Compiles a model of tensors on a host with no card, into a folder that needs no compiler.
 
-The file's keys are from the `--compression_optimize_conf` page of the ATC manual. This has not run
-with a real `atc`.
+For int8 it takes the route that Huawei documents: `atc` calls AMCT to calibrate as it compiles.
+The keys of that config file are from the `--compression_optimize_conf` page of the ATC manual. This
+route has not run with a real `atc`.
 """
 
 import shutil
@@ -41,8 +42,8 @@ from npu_serving.tools.convert.staging import companions_in, copy_companions, st
 from npu_serving.tools.local_model import LocalModel
 from npu_serving.tools.simulating import SimulatedGraph
 
-NEEDS = "atc calibrates int8 with Huawei's AMCT (acl) package, on a card in this host"
-_MOST_ROWS = 32
+_AMCT_NEEDS = "atc calibrates int8 with Huawei's AMCT (acl) package, on a card in this host"
+_MOST_CALIBRATION_ROWS = 32
 """They run as one batch, and the manual warns that a large one fails."""
 
 
@@ -58,11 +59,11 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
     ) as stage:
         calibrates = job.options.precision == "int8" and not is_quantised(to_onnx(spec).operators)
         with scratch_folder(stage.scratch) as scratch:
-            ready = calibrating(spec, chip, scratch) if calibrates else spec
+            ready = _with_amct_options(spec, chip, scratch) if calibrates else spec
             try:
                 manifest = write_portable(stage.path, ready, chip)
             except AtcError as error:
-                raise bad_setup(f"{error} ({NEEDS})" if calibrates else str(error)) from None
+                raise bad_setup(f"{error} ({_AMCT_NEEDS})" if calibrates else str(error)) from None
         if spec.tokenizer:
             copy_companions(spec.tokenizer, stage.path)
     precision = "int8" if calibrates else manifest["precision"]
@@ -91,7 +92,7 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
     return report
 
 
-def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
+def _with_amct_options(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
     """With the `atc` options that quantise it. `scratch` needs a path that `atc` can take."""
     assert spec.signature
     options = spec.options
@@ -102,7 +103,7 @@ def calibrating(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
             "int8 on a card has one shape, that of --inputs at a batch of 1 or of one "
             "--batch_gears, and no fp32 nodes; leave out the other gears and keep_fp32"
         )
-    samples = read_examples(options.accuracy_inputs, spec.signature)[:_MOST_ROWS]
+    samples = read_examples(options.accuracy_inputs, spec.signature)[:_MOST_CALIBRATION_ROWS]
     rows, files, calibrated, compiled = max(options.batch_gears, default=1), [], {}, {}
     for index, tensor in enumerate(spec.signature.inputs):
         if not (PLAIN_NAME.fullmatch(tensor.name) and tensor.shape):

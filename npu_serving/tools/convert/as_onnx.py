@@ -1,4 +1,4 @@
-"""`--to onnx`, for a model that takes tensors."""
+"""Converts a model of tensors to ONNX, in fp32, fp16 or int8."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`--to serving`: Paddle Serving's two folders, as `paddle_serving_client.convert` writes them."""
+"""Writes Paddle Serving's two folders, as `paddle_serving_client.convert` does."""
 
 import os
 import shutil

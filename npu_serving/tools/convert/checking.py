@@ -1,4 +1,4 @@
-"""Holding a result to the answers of its source."""
+"""Checks a converted model against the answers of its source."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""`--to onnx`, for a Hugging Face decoder."""
+"""Converts a Hugging Face decoder to ONNX, or to a cache that a host with no `atc` serves."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A whole decoder as one graph whose KV cache grows, in the layout that optimum exports."""
+"""Builds a whole decoder as one graph whose KV cache grows, in the layout of optimum's exports."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""An ONNX graph in fp16. Its inputs and outputs keep their types.
+"""Converts an ONNX graph to fp16. Its inputs and outputs keep their types.
 
 A tensor's own name stays that of its float32 form. So two neighbours that are kept in fp32 pass
 their values unrounded, and a subgraph finds what it reads from outside.

@@ -1,9 +1,10 @@
-"""An ONNX graph in int8, as QuantizeLinear and DequantizeLinear pairs, calibrated on samples.
+"""Quantises an ONNX graph to int8, as QuantizeLinear and DequantizeLinear pairs, on samples.
 
 The form is the one that TensorRT insists on and the CPU takes too: signed, symmetric, a scale for
 each channel of a weight, and biases left as floats.
 
-One graph has a switch on every tensor that would be rounded, so a trial costs a run and no load.
+To rank the nodes by sensitivity, one graph has a switch on every tensor that would be rounded, so
+a trial costs a run and no load.
 """
 
 import logging
@@ -61,7 +62,7 @@ class Quantiser:
         return names
 
     def ranked(self, names: Sequence[str]) -> list[str]:
-        """First are those that int8 harms most."""
+        """The nodes that are most sensitive to int8 come first."""
         model, path = onnx_files.load_graph(self._folded), self._scratch / "switched.onnx"
         rounded = {
             node.name: [node.input[0], *node.output[: node.op_type == "Conv"]]

@@ -1,4 +1,4 @@
-"""What the user asks of a conversion."""
+"""Holds what the user asks of a conversion, and the report of what it made."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from npu_serving.tools.table import aligned
 
 @dataclass(frozen=True)
 class ConvertJob:
+    """Names the model to convert, where to write it, and the options."""
+
     model: Path
     output: Path
     options: EngineOptions
@@ -40,6 +42,8 @@ class ConversionCheck:
 
 @dataclass
 class ConversionReport:
+    """Says what a conversion made, and how near it is to its source."""
+
     form: str
     outputs: list[Path]
     precision: str | None = None

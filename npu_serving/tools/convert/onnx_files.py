@@ -1,4 +1,4 @@
-"""Reading and writing ONNX files of any size."""
+"""Reads and writes ONNX files of any size."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which conversion a model takes, by its kind."""
+"""Chooses the conversion that a model takes, by its kind."""
 
 import logging
 import re

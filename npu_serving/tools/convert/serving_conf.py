@@ -1,4 +1,4 @@
-"""Writing Paddle Serving's `serving_server_conf.prototxt`, and the client's."""
+"""Writes Paddle Serving's `serving_server_conf.prototxt`, and the client's."""
 
 from dataclasses import replace
 from pathlib import Path

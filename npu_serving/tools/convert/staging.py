@@ -1,4 +1,4 @@
-"""A result is made out of sight, beside its place, and renamed there only when it is whole."""
+"""Makes a result in a hidden folder, and renames it into place only when it is whole."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""Why the cards do not work, and how to make them: checks, a `docker run` line, a bug report."""
+"""Finds why a host's cards do not work, and writes a `docker run` line or a bug report."""

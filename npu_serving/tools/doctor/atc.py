@@ -1,4 +1,4 @@
-"""Checks of `atc`, and of the python3 in which it compiles operators."""
+"""Checks `atc`, and the python3 in which it compiles operators."""
 
 import json
 import os

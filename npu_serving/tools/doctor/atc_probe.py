@@ -1,4 +1,4 @@
-"""Run by the python3 that atc uses, which may be 3.7 and lack our package.
+"""Reports on the python3 that atc uses, which runs it. That may be 3.7, and lack our package.
 
 Its arguments are the modules to try.
 """

@@ -1,4 +1,4 @@
-"""Checks of the CANN toolkit or nnrt: which it is, and whether its libraries load."""
+"""Checks the CANN toolkit or nnrt: which it is, and whether its libraries load."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What one check found."""
+"""Defines a check's result, and the oldest versions that work. docs/doctor.md says why."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""The `docker run` line that serves a model on chosen cards of this host."""
+"""Builds the `docker run` line that serves a model on chosen cards of this host."""
 
 import logging
 import re

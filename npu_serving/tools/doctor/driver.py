@@ -1,4 +1,4 @@
-"""Checks of what the host supplies and a container must be given: nodes, driver and npu-smi."""
+"""Checks what a host must give to a container: device nodes, driver, npu-smi and cards."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Every check, in the order in which one thing rests on another."""
+"""Runs every check, and lists each after those that it depends on."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""The child that runs a convolution, which needs cuDNN too, on the GPU that its argument names."""
+"""Runs a convolution, which needs cuDNN too, in a child on the GPU that its argument names."""
 
 import sys
 

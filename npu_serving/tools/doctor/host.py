@@ -1,4 +1,4 @@
-"""What the host has, read once. The checks judge it."""
+"""Reads what the host has, once, for the checks to judge."""
 
 import grp
 import os

@@ -1,4 +1,4 @@
-"""The child that loads AscendCL, and calls nothing in it."""
+"""Loads AscendCL in a child, and calls nothing in it."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The child that imports Paddle, which may abort."""
+"""Imports Paddle in a child, since the import may abort."""
 
 from npu_serving.compiler.paddle_predictor import import_paddle
 from npu_serving.devices.probe import answer

@@ -1,4 +1,4 @@
-"""The findings as JSON, and the fuller file that goes with a bug report."""
+"""Writes the results as JSON, and a bug report with recent CANN logs and no keys or payloads."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Checks that hold on any host: Python, glibc, /dev/shm and the cache folder."""
+"""Checks Python, glibc, /dev/shm, the cache, Paddle and the GPU. The last two only ever warn."""
 
 import os
 import platform

@@ -1,1 +1,1 @@
-"""`npu-serving inspect`: what a model is, how to serve it, and what will not compile."""
+"""Says what a model is, how to serve it, and what in it will not compile."""

@@ -1,4 +1,4 @@
-"""Whether a model compiles for an Ascend card: by `atc`, run as the server runs it, or by table."""
+"""Judges whether a model compiles for an Ascend card: by running `atc`, or else by a table."""
 
 import re
 

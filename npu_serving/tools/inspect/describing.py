@@ -1,4 +1,4 @@
-"""Describing each form of model. Nothing here reads a weight's values."""
+"""Describes each form of model. Nothing here reads a weight's values."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What is known of a model, whatever its form."""
+"""Holds what is known of a model, whatever its form."""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Facts of an ONNX model that need none of its weights' values."""
+"""Reads the facts of an ONNX model that need none of its weights' values."""
 
 import math
 import re
@@ -66,7 +66,7 @@ def axis_names(model: ModelProto) -> dict[str, dict[int, str]]:
 
 
 def signature_of(graph: GraphProto) -> Signature:
-    """Of a graph of our own drawing, in which every shape is given."""
+    """Of a graph that we built, in which every shape is given."""
 
     def spec(value: ValueInfoProto) -> TensorSpec:
         kind = value.type.tensor_type

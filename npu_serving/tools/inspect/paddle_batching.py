@@ -1,4 +1,4 @@
-"""What in a Paddle program rules out joining requests into a batch."""
+"""Finds what in a Paddle program rules out joining requests into a batch."""
 
 import re
 

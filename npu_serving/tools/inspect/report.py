@@ -1,4 +1,4 @@
-"""A description and a verdict, as text and as JSON."""
+"""Writes a description and a verdict as text and as JSON."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""A `config.pbtxt` to start from. It has no `name`, so that it loads in a folder of any name."""
+"""Writes a `config.pbtxt` to start from. It has no `name`, so it loads in any folder."""
 
 import json
 

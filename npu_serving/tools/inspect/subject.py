@@ -1,4 +1,4 @@
-"""From what the user typed to a model's files, found as the server finds them."""
+"""Finds the files of the model that the user named, as the server finds them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +22,8 @@ _GARBLED = "a name in it is not UTF-8"
 
 @dataclass(frozen=True)
 class InspectedModel:
+    """Names the model to inspect, and reads its parts when they are first needed."""
+
     name: str
     kind: Kind
     path: Path

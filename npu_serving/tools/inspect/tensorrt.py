@@ -1,6 +1,7 @@
-"""Whether TensorRT takes a model: by its own parser if that is installed, or by table.
+"""Judges whether TensorRT takes a model: by its own parser if it is installed, or by a table.
 
-They are marked as supported in docs/operators.md of github.com/onnx/onnx-tensorrt, at 96e7811.
+The table lists what is marked as supported in docs/operators.md of github.com/onnx/onnx-tensorrt,
+at 96e7811.
 """
 
 import json
@@ -49,9 +50,7 @@ _TARGET = "TensorRT"
 _TIMEOUT_SECONDS = 600
 _STILL_SERVES = "under --use_trt such nodes run on CUDA or the CPU, so the model still serves"
 _UNTRIED = "this use of TensorRT's parser has never been tried with a real TensorRT"
-
-
-NAMES_ONLY = "a table knows names only; the compiler may still refuse a type, shape or attribute"
+_NAMES_ONLY = "a table knows names only; the compiler may still refuse a type, shape or attribute"
 
 
 @dataclass(frozen=True)
@@ -134,6 +133,6 @@ def _unlisted(model: ModelProto, table: OperatorTable) -> list[Obstacle]:
 
 def _doubts(model: ModelProto, table: OperatorTable) -> list[str]:
     if (opset := _opset_of(model, table)) in table.opsets:
-        return [NAMES_ONLY]
+        return [_NAMES_ONLY]
     first, last = table.opsets[0], table.opsets[-1]
-    return [f"the table covers opsets {first} to {last}, and the model has {opset}", NAMES_ONLY]
+    return [f"the table covers opsets {first} to {last}, and the model has {opset}", _NAMES_ONLY]

@@ -1,4 +1,4 @@
-"""Whether a model will compile for an accelerator, and who says so."""
+"""Describes what keeps a model from compiling for an accelerator, and what to do about it."""
 
 import re
 from dataclasses import dataclass, field
@@ -59,6 +59,8 @@ class Obstacle:
 
 @dataclass(frozen=True)
 class TargetVerdict:
+    """Says whether a model will compile for one accelerator, and on what evidence."""
+
     target: str
     source: str
     """The compiler or the table, with its version."""

@@ -1,6 +1,6 @@
-"""The graph that the server builds from a checkpoint, drawn by its own code but with no weights.
+"""Builds the server's graph of a checkpoint, by the server's own code but with no weights.
 
-Drawing it also holds every tensor's name and shape to the model's config.
+Building it also checks every tensor's name and shape against the model's config.
 """
 
 from collections.abc import Iterable

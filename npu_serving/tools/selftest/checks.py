@@ -1,4 +1,4 @@
-"""These are the checks of one card. Each runs in the child that holds it."""
+"""Defines the checks of one card. Each runs in the child that holds the card."""
 
 import statistics
 import time
@@ -25,7 +25,7 @@ _FP32_TOLERANCE = 1e-5
 
 
 class Runnable(Protocol):
-    """This is as much of a loaded model as a check uses."""
+    """Is as much of a loaded model as a check uses."""
 
     @property
     def coverage(self) -> object: ...
@@ -56,7 +56,7 @@ def refuse(name: str, session: AclSession, device: Device) -> CheckResult:
 
 @dataclass(frozen=True)
 class CompiledTestModel:
-    """A trial is a compiled model, with the answers that it should give."""
+    """Holds a compiled model, with the answers that it should give."""
 
     open: Callable[[Device], Runnable]
     cases: list[tuple[Tensors, Tensors]]

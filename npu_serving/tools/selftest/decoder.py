@@ -1,4 +1,4 @@
-"""This is the built-in language model. It is built and run by the code that serves real ones."""
+"""Builds and runs the built-in language model, with the code that serves real ones."""
 
 import json
 import time
@@ -42,7 +42,7 @@ _CONFIG = {
 
 
 class _Generation:
-    """This runs a decoder as a plain model: two prompts, then a token of both, then of one."""
+    """Runs a decoder as a plain model: two prompts, then a token of both, then of one."""
 
     def __init__(self, open_decoder: Callable[..., BuiltDecoder], takes: str, device: Device):
         self._decoder, self.coverage = open_decoder([device]), takes

@@ -1,4 +1,4 @@
-"""These are the experiments, which ask a card what Huawei's source and manuals leave open.
+"""Runs the experiments, which ask a card what Huawei's source and manuals leave open.
 
 Each graph goes to `atc` exactly as it is written, without the changes that the server would make.
 """
@@ -47,7 +47,7 @@ _VIRTUAL = "--virtual_type=1"
 
 
 class ExperimentFiles(NamedTuple):
-    """These are an experiment's ONNX graph, and what `atc` made of it."""
+    """Names an experiment's ONNX graph, and what `atc` made of it."""
 
     graph: Path
     compiled: Path
@@ -124,7 +124,7 @@ def _shown(values: Array) -> str:
 
 @dataclass(frozen=True)
 class Experiment:
-    """An experiment is a graph, the flags to compile it with, and what to do with the file."""
+    """Holds a graph, the flags to compile it with, and what to do with the file."""
 
     name: str
     graph: str

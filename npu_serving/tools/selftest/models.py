@@ -1,4 +1,4 @@
-"""The built-in models: one for each way that an `.om` can take its shapes, and two more."""
+"""Defines the built-in models: one for each way that an `.om` takes shapes, and two more."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""This is the child process that runs steps on a card, and the function that starts it.
+"""Runs steps on a card in a child process. It is both the child and what starts it.
 
 The child writes each result at once, since the next may never come.
 """
@@ -24,7 +24,7 @@ KEPT_OUTPUT = 20_000
 
 
 class SelftestStep(NamedTuple):
-    """A step is one check or experiment, ready to be pickled and run in the child."""
+    """Is one check or experiment, ready to be pickled and run in the child."""
 
     name: str
     run: Callable[[str, AclSession, Device], CheckResult]
@@ -32,7 +32,7 @@ class SelftestStep(NamedTuple):
 
 
 class ChildResult(NamedTuple):
-    """This is what one child found, and what it printed."""
+    """Holds what one child found, and what it printed."""
 
     checks: list[CheckResult]
     """They end early if the card would not open, or the child crashed or hung."""

@@ -1,4 +1,4 @@
-"""A self-test's findings: as JSON for a bug report, and as text for the terminal."""
+"""Holds a self-test's results, and writes them as JSON for a bug report and as text."""
 
 import platform
 from collections.abc import Iterator, Sequence
@@ -47,6 +47,8 @@ class CardResult:
 
 @dataclass
 class SelftestFindings:
+    """Holds the results of every card."""
+
     cards: list[CardResult] = field(default_factory=list)
     problem: str | None = None
     """Why no card could be tested."""

@@ -1,4 +1,4 @@
-"""Compiling the built-in models for each chip, and running them on each card in a child."""
+"""Compiles the built-in models for each chip, and runs them on each card in a child."""
 
 import tempfile
 import time
@@ -69,7 +69,7 @@ def try_cards(
 
 @dataclass(frozen=True)
 class _SelfTest:
-    """This holds what all of one self-test's compiles and runs share."""
+    """Holds what all of one self-test's compiles and runs share."""
 
     toolkit: Toolkit
     folder: Path

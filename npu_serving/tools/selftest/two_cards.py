@@ -1,4 +1,4 @@
-"""These are the checks of HCCL, which sums across the cards that share a language model."""
+"""Checks HCCL, which sums across the cards that share a language model."""
 
 import statistics
 import threading
