@@ -67,9 +67,12 @@ class RequestOptions:
     starts: bool = False
     ends: bool = False
     parameters: Parameters = field(default_factory=dict)
+    is_bound: bool = False
+    """The inputs have been matched to the model's `signature`, as Paddle Serving's are."""
 
 
 NO_OPTIONS = RequestOptions()
+BOUND = RequestOptions(is_bound=True)
 
 
 class Reply(dict[str, Array]):
@@ -121,14 +124,15 @@ class Request:
     """The outputs that will be read; empty is all. The rest may come with rows but no values."""
     count: int = 1
     """How many requests it holds. More than one is a group, whose inputs are already joined."""
-    counted_by: object = None
-    """The `ModelStats` that last took in this request, or the one that it is a step of."""
-    counted_at: float = 0.0
+    is_step: bool = False
+    """It is part of the work for another request, and so has no caller of its own."""
+    arrived_at: float = 0.0
+    """When it reached its `ServedModel`; 0 for one that is not counted, such as a warm-up."""
 
     def derive(self, inputs: Tensors, finish: Callable[[Outcome], None]) -> "Request":
         """One step of this request's work, with the same caller, deadline and options."""
         step = Request(inputs, self.caller, finish, self.deadline, self.options)
-        step.counted_by, step.counted_at = self.counted_by, self.counted_at
+        step.is_step, step.arrived_at = True, self.arrived_at
         return step
 
 

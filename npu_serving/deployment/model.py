@@ -29,7 +29,7 @@ from npu_serving.deployment.routes import Route, routes_for, wanted_kind
 from npu_serving.deployment.standby import Standby
 from npu_serving.scheduling.rows import Pieces
 from npu_serving.scheduling.scheduler import BatchingQueue
-from npu_serving.scheduling.stats import ModelStats, stats_of
+from npu_serving.scheduling.stats import ModelStats
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class DeployedModel:
     def __init__(self, plan: ModelPlan, stats: ModelStats | None = None) -> None:
         self.name = plan.spec.name
         self.plan = plan
-        self.stats = stats or stats_of(self.name, plan.spec.version)
+        self.stats = stats or ModelStats()
         self.on_change: Callable[[], None] = lambda: None
         """Called when a device comes or goes."""
         self.misfits: Counter[str] = Counter()
@@ -151,8 +151,6 @@ class DeployedModel:
             await in_background(self._snapshot.close)
 
     def submit(self, request: Request) -> None:
-        if self.plan.joins_requests:
-            self.stats.follow(request)
         main = self.main
         if main is None:
             request.finish(self._still_loading())
@@ -170,12 +168,9 @@ class DeployedModel:
     def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
         main = self.main
         layout = main.layouts.of(inputs) if main else None
-        if not (main and isinstance(layout, BatchLayout)) or layout.kind is None:
+        if not (main and isinstance(layout, BatchLayout)) or self._is_distrusted:
             return None
-        # A split model must know where each request begins.
-        if main.loaded.answers_each or self._is_distrusted:
-            return None
-        return main.scheduler, layout
+        return (main.scheduler, layout) if _takes_group(main, layout) else None
 
     def _is_back_soon(self, deployment: Deployment) -> bool:
         """A card's worker may have ended with its card, so only its return shows that."""
@@ -184,10 +179,10 @@ class DeployedModel:
 
     def _offer(self, deployment: Deployment, request: Request) -> None:
         verdict = deployment.layouts.of(request.inputs)
-        if isinstance(verdict, BatchLayout):
-            if request.count > 1 and verdict.kind is None and self.plan.joins_requests:
-                request.finish(ServingError(Cause.UNAVAILABLE, "this fallback runs no groups"))
-                return
+        is_group = request.count > 1 and self.plan.joins_requests
+        if is_group and not _takes_group(deployment, verdict):
+            request.finish(ServingError(Cause.UNAVAILABLE, "this fallback runs no groups"))
+        elif isinstance(verdict, BatchLayout):
             request.layout = verdict
             deployment.scheduler.submit(request)
         elif isinstance(verdict, Oversized):
@@ -213,7 +208,8 @@ class DeployedModel:
             request.finish(refusal)
 
     def _refused(self, request: Request, error: ServingError) -> None:
-        if not isinstance(error, WrongOnCard):
+        # A group's requests come again one by one, and each that needs fp32 is counted then.
+        if request.count > 1 or not isinstance(error, WrongOnCard):
             request.finish(error)
             return
         if not self.stats.answered_in_fp32 and self._in_fp32.is_possible:
@@ -348,6 +344,12 @@ class DeployedModel:
     def _still_loading(self) -> ServingError:
         message = f"model {self.name!r} is still loading; wait for /v2/health/ready"
         return ServingError(Cause.UNAVAILABLE, message)
+
+
+def _takes_group(deployment: Deployment, verdict: object) -> bool:
+    """A split model takes none, since it must know where each request begins."""
+    is_batched = isinstance(verdict, BatchLayout) and verdict.kind is not None
+    return is_batched and not deployment.loaded.answers_each
 
 
 def _describe(deployment: Deployment, plan: ModelPlan) -> str:

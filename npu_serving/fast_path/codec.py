@@ -8,7 +8,7 @@ from npu_serving.core.pieces import Bytes
 from npu_serving.core.request import NO_OPTIONS, RequestOptions
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
-from npu_serving.scheduling.scheduler import Joinable
+from npu_serving.models.served_model import ServedModel
 
 
 class FastCall(Protocol):
@@ -28,7 +28,7 @@ class Codec(ABC):
     """The kinds of NumPy type that its replies only copy."""
 
     @abstractmethod
-    def find_model(self) -> Joinable | None:
+    def find_model(self) -> ServedModel | None:
         """None, or ServingError, once such a request would mean something else."""
 
     @abstractmethod

@@ -14,10 +14,10 @@ from npu_serving.core.request import Attempt, Callers, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec, FastCall
 from npu_serving.fast_path.response_template import Encode, Encoded, ResponseTemplateCache
+from npu_serving.models.served_model import ServedModel
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.retries import RunApart
 from npu_serving.scheduling.rows import has_rows
-from npu_serving.scheduling.scheduler import Joinable
 from npu_serving.transport.connection import for_caller
 
 
@@ -26,7 +26,7 @@ class GroupRun:
         self,
         guide: Codec,
         foundry: ResponseTemplateCache,
-        model: Joinable,
+        model: ServedModel,
         admission: Admission,
         calls: list[FastCall],
         stacked: Tensors,
@@ -42,7 +42,7 @@ class GroupRun:
     def start(self) -> bool:
         """False if the model no longer joins such requests."""
         sample, count, at = self._inputs_of(0), len(self._calls), 0
-        if not (queue := self._model.batching_queue(sample)):
+        if not (queue := self._model.batching_queue(sample, self._guide.options)):
             return False
         while queue and count - at > 1:
             scheduler, layout = queue
@@ -50,7 +50,9 @@ class GroupRun:
                 break
             self._send_convoy(range(at, at + size))
             at += size
-            queue = self._model.batching_queue(sample) if count - at > 1 else None
+            queue = (
+                self._model.batching_queue(sample, self._guide.options) if count - at > 1 else None
+            )
         for index in range(at, count):
             self._send_alone(index)
         return True

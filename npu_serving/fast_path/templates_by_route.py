@@ -11,8 +11,8 @@ from npu_serving.fast_path.codec import Codec, FastCall
 from npu_serving.fast_path.group_run import GroupRun
 from npu_serving.fast_path.request_template import RequestTemplate, cut_stencil
 from npu_serving.fast_path.response_template import ResponseTemplateCache
+from npu_serving.models.served_model import ServedModel
 from npu_serving.scheduling.admission import Admission
-from npu_serving.scheduling.scheduler import Joinable
 from npu_serving.transport.connection import for_caller
 
 _LARGEST_BODY = 64 << 10
@@ -57,7 +57,7 @@ class FastPath:
 
     def _open_lane(self, body: bytes, inputs: Tensors, guide: Codec) -> None:
         model = _model_of(guide)
-        if not model or not model.batching_queue(inputs):
+        if not model or not model.batching_queue(inputs, guide.options):
             return
         is_new = not any(lane.stencil.match(body) for lane in self._lanes)
         if is_new and (stencil := cut_stencil(body, inputs, guide.decode)):
@@ -97,7 +97,7 @@ class _TemplateGroup:
     fillings: list[Sequence[bytes]]
 
 
-def _model_of(guide: Codec) -> Joinable | None:
+def _model_of(guide: Codec) -> ServedModel | None:
     try:
         return guide.find_model()
     except ServingError:

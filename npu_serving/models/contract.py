@@ -9,7 +9,7 @@ import numpy as np
 from npu_serving.core.datatypes import dtype_in_config, name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.request import ALONE, BatchLayout, with_parameters_of
-from npu_serving.core.spec import TensorSpec
+from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Shape, Tensors
 from npu_serving.formats.triton.schema import Config, word
 
@@ -39,8 +39,20 @@ def fits(wanted: Shape, shape: Shape) -> bool:
     )
 
 
+def has_complex_types(graph: Signature) -> bool:
+    return any(spec.dtype.kind == "c" for spec in graph.inputs + graph.outputs)
+
+
 class Contract:
-    def __init__(self, config: Config, limits_rows: bool, of_any_rank: Collection[str]) -> None:
+    """Checks requests against a model's config, and applies its reshapes."""
+
+    def __init__(
+        self,
+        config: Config,
+        limits_rows: bool,
+        of_any_rank: Collection[str],
+        is_complex: bool = False,
+    ) -> None:
         self.name: str = config.name
         self.max_rows: int = config.max_batch_size
         self.is_decoupled: bool = config.model_transaction_policy.decoupled
@@ -48,6 +60,7 @@ class Contract:
         self.outputs = {each.name: clients_spec(config, each) for each in config.output}
         self._limits_rows = limits_rows
         self._of_any_rank = of_any_rank
+        self._is_complex = is_complex
         self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
         self._inward = _reshapes(config, config.input)
         self._outward = {
@@ -83,6 +96,8 @@ class Contract:
             raise ServingError(Cause.ENGINE, message) from None
 
     def _work_out_layout(self, *sent: _Sent) -> BatchLayout:
+        if self._is_complex:
+            raise ServingError(Cause.UNSUPPORTED, "KServe v2 has no complex types")
         for each in sent:
             self._check_input(*each)
         names = [name for name, _, _ in sent]

@@ -1,18 +1,39 @@
-"""What a protocol may ask of the models that a server has, however they were loaded."""
+"""Loads, replaces and unloads models, and finds them by name and version.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+A new version loads beside the old one. It takes over at a swap, and the old one is unloaded once
+it has finished what it accepted, so that no request is lost.
+"""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError, quoted
-from npu_serving.core.request import Request
-from npu_serving.models.contract import Contract
+from npu_serving.core.request import BOUND, Request
+from npu_serving.core.spec import Signature
 from npu_serving.models.custom_metrics import CustomMetrics
+from npu_serving.models.kinds.base import ModelKind
+from npu_serving.models.reloading import ReloadTrigger
+from npu_serving.models.reply_cache import ReplyCache
 from npu_serving.models.served_model import ServedModel
+
+log = logging.getLogger(__name__)
+
+Use = Callable[[ServedModel], None]
+Fail = Callable[[ServingError], None]
+
+_UNLOADED = "unloaded"
+_NONE: Mapping[int, ServedModel] = {}
+_POLL_SECONDS = 0.01
 
 
 class IndexRow(NamedTuple):
-    """Of the index. A model that was never loaded has only a name."""
+    """Describes one version in the index. A model that was never loaded has only a name."""
 
     name: str
     version: str = ""
@@ -20,49 +41,110 @@ class IndexRow(NamedTuple):
     reason: str = ""
 
 
-class ModelRegistry(ABC):
-    def __init__(self) -> None:
-        self.custom_metrics = CustomMetrics()
-        self.changes = 0
-        """Rises whenever a repository's model comes or goes."""
-        self.aliases: Mapping[str, str] = {}
-        """Further names for OpenAI's clients, such as a model's whole name on the hub."""
+@dataclass
+class ModelEntry:
+    """Holds one model's loaded versions, and the state of those that are not loaded."""
 
-    @abstractmethod
-    def versions(self, name: str) -> Mapping[int, ServedModel]:
-        """Those that are loaded."""
+    name: str
+    served: dict[int, ServedModel] = field(default_factory=dict)
+    leaving: list[ServedModel] = field(default_factory=list)
+    loading: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why each version that has been tried is unavailable. The empty version is the whole model."""
 
-    @abstractmethod
-    def index(self) -> list[IndexRow]:
-        """A repository's folders are those that the last `scan` found."""
+    def rows(self) -> list[IndexRow]:
+        states = {version: ("UNAVAILABLE", why) for version, why in self.reasons.items()}
+        states |= {each.version: ("UNLOADING", "") for each in self.leaving}
+        states |= dict.fromkeys(self.loading, ("LOADING", ""))
+        for served in self.served.values():
+            is_ready = served.kind.is_ready
+            states[served.version] = ("READY", "") if is_ready else ("UNAVAILABLE", "not ready")
+        if len(states) > 1 and (self.served or self.loading):
+            states.pop("", None)
+        in_order = sorted(states, key=lambda version: int(version or -1))
+        return [IndexRow(self.name, version, *states[version]) for version in in_order]
+
+    def find_draining_versions(self) -> None:
+        """A sequence's next step may come to its own version's successor, or to the latest."""
+        for number, served in self.served.items():
+            is_latest = number == max(self.served)
+            served.draining_versions = [
+                each
+                for each in reversed(self.leaving)
+                if each.kind.has_sequences and (is_latest or each.version == served.version)
+            ]
+        for each in self.leaving:
+            each.draining_versions = []
+
+
+class ModelSource:
+    """Supplies models after the start. This base class has none; a repository overrides it."""
+
+    def names(self, entries: Mapping[str, ModelEntry]) -> Iterable[str]:
+        """Returns the models that the index lists, in order, as of the last `scan`."""
+        return entries
 
     async def scan(self) -> ServingError | None:
-        """Looks at which models are on disk. Gives the reason if some cannot be listed."""
+        """Looks at which models are on disk. Returns the reason if some cannot be listed."""
         return None
 
-    def rows_of(self, name: str) -> list[IndexRow]:
-        """Those that have a state."""
-        return [row for row in self.index() if row.name == name]
+    async def load_for_client(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
+        raise no_control()
 
-    @abstractmethod
-    def served(self) -> list[ServedModel]: ...
+    async def unload_for_client(self, name: str, with_dependents: bool) -> None:
+        raise no_control()
+
+    def loads_on_demand(self, name: str) -> bool:
+        """Returns whether a request would load this model."""
+        return False
+
+    async def ensure_loaded(self, name: str) -> None:
+        """Loads the model, if this source loads on demand."""
+
+    def hold_for_load(self, name: str, version: str, use: Use, fail: Fail) -> bool:
+        """Returns True if it takes the call, to pass it on once the model has loaded."""
+        return False
+
+
+class ModelRegistry:
+    """Loads models by name and version, and routes requests to them."""
+
+    def __init__(self, cache_bytes: int = 0, source: ModelSource | None = None) -> None:
+        self.source = source or ModelSource()
+        self.entries: dict[str, ModelEntry] = {}
+        self.custom_metrics = CustomMetrics()
+        self.changes = 0
+        """Rises whenever a model comes or goes."""
+        self.aliases: Mapping[str, str] = {}
+        """Further names for OpenAI's clients, such as a model's whole name on the hub."""
+        self._cache = ReplyCache(cache_bytes) if cache_bytes else None
+        self._retiring = Tasks()
+        self._is_closing = False
+
+    def versions(self, name: str) -> Mapping[int, ServedModel]:
+        """Returns those that serve."""
+        return entry.served if (entry := self.entries.get(name)) else _NONE
+
+    def served(self) -> list[ServedModel]:
+        names = self.source.names(self.entries)
+        return [each for name in names for each in self.versions(name).values()]
+
+    def index(self) -> list[IndexRow]:
+        names = self.source.names(self.entries)
+        return [row for name in names for row in self._rows_of(name) or [IndexRow(name)]]
 
     def find(self, name: str, version: str = "") -> ServedModel:
-        """With no version, the highest."""
+        """With no version, returns the highest."""
         versions = self.versions(name)
-        number = version_number(version) if version else max(versions, default=0)
+        number = _version_number(version) if version else max(versions) if versions else 0
         if number not in versions:
             raise self._absence(name, version and str(number))
         return versions[number]
 
-    def open(
-        self,
-        name: str,
-        version: str,
-        use: Callable[[ServedModel], None],
-        fail: Callable[[ServingError], None],
-    ) -> None:
-        """As `find`, but a registry that loads on demand answers once it has."""
+    def open(self, name: str, version: str, use: Use, fail: Fail, may_load: bool = True) -> None:
+        """Passes on what `find` returns. A source that loads on demand may load it first."""
+        if may_load and self.source.hold_for_load(name, version, use, fail):
+            return
         try:
             served = self.find(name, version)
         except ServingError as error:
@@ -80,20 +162,80 @@ class ModelRegistry(ABC):
             return False
 
     def can_serve(self, name: str, version: str) -> bool:
-        return self.is_model_ready(name, version)
+        if self.versions(name):
+            return self.is_model_ready(name, version)
+        return self.source.loads_on_demand(name)
 
-    async def contract_of(self, name: str, version: str) -> Contract:
-        """Of an ensemble's member."""
-        return self.find(name, version).contract
+    @contextmanager
+    def loading(self, name: str, version: str) -> Iterator[ModelEntry]:
+        """Shows the version as loading. The empty version is the whole model."""
+        entry = self.entries.setdefault(name, ModelEntry(name))
+        entry.loading.append(version)
+        try:
+            yield entry
+        finally:
+            entry.loading.remove(version)
 
-    async def load(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
-        raise no_control()
+    async def load(self, kind: ModelKind, version: int = 1) -> ServedModel:
+        """Loads a version beside those that serve. It takes no request until a `swap`."""
+        with self.loading(kind.config.name, str(version)) as entry:
+            if version in entry.served:  # Counters must not fall, nor miss the old copy's requests.
+                kind.stats = entry.served[version].stats
+            try:
+                await kind.load()
+                return ServedModel(version, kind, self._cache)
+            except BaseException:
+                await asyncio.shield(kind.unload())
+                raise
 
-    async def unload(self, name: str, with_dependents: bool) -> None:
-        raise no_control()
+    async def serve(self, kind: ModelKind, trigger: ReloadTrigger | None = None) -> None:
+        """Loads a model that has one version, and swaps it in."""
+        served = await self.load(kind)
+        served.trigger = trigger
+        self.swap(served.name, {1: served})
+
+    def swap(self, name: str, versions: dict[int, ServedModel]) -> list[asyncio.Task[None]]:
+        """Serves exactly these versions from now on. The tasks end when the others are unloaded."""
+        entry = self.entries[name]
+        if self._cache and versions != entry.served:
+            self._cache.forget()
+        old = [each for number, each in entry.served.items() if versions.get(number) is not each]
+        unloaded = [version for version, why in entry.reasons.items() if why == _UNLOADED]
+        entry.reasons = dict.fromkeys([*unloaded, *(each.version for each in old)], _UNLOADED)
+        entry.served = versions
+        entry.leaving += old
+        entry.find_draining_versions()
+        self.changes += 1
+        return [self._retiring.start(self._retire(entry, each)) for each in old]
+
+    def unload(self, name: str) -> list[asyncio.Task[None]]:
+        return self.swap(name, {})
+
+    async def close(self) -> None:
+        """Unloads every model, without waiting for its requests."""
+        self._is_closing = True
+        unloads = [task for name in self.entries for task in self.unload(name)]
+        await self._retiring.wait()  # One failure must stop no other.
+        await asyncio.gather(*unloads)
+
+    async def _retire(self, entry: ModelEntry, served: ServedModel) -> None:
+        while not self._is_closing and (
+            served.in_flight or (entry.served and served.kind.has_sequences)
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
+        await served.unload()
+        entry.leaving.remove(served)
+        entry.find_draining_versions()
+        if not self._is_closing:
+            log.info("a copy of model %r version %s is unloaded", entry.name, served.version)
+            # Its claims on cards, and any uploaded files, go only with its last reference.
+            asyncio.get_running_loop().call_later(0.1, gc.collect)
+
+    def _rows_of(self, name: str) -> list[IndexRow]:
+        return self.entries[name].rows() if name in self.entries else []
 
     def _absence(self, name: str, version: str) -> ServingError:
-        rows = self.rows_of(name)
+        rows = self._rows_of(name)
         subject = f"Request for unknown model: {quoted(name)}"
         if version:
             subject += f" version {version}"
@@ -104,12 +246,33 @@ class ModelRegistry(ABC):
             return ServingError(
                 Cause.UNAVAILABLE, f"{subject} is not at ready state: it is loading"
             )
-        if version and rows[0].version:
+        if self._is_closing or (version and rows[0].version):
             return ServingError(Cause.UNAVAILABLE, f"{subject} is not at ready state")
         return ServingError(Cause.NOT_FOUND, f"{subject} has no available versions")
 
 
-def version_number(version: str) -> int:
+@dataclass(frozen=True)
+class ModelHandle:
+    """Calls a model for a chain or an op. It goes by name, and so follows a reload."""
+
+    registry: ModelRegistry
+    name: str
+
+    @property
+    def signature(self) -> Signature:
+        return self.registry.find(self.name).signature
+
+    @property
+    def is_ready(self) -> bool:
+        return self.registry.is_model_ready(self.name)
+
+    def submit(self, request: Request) -> None:
+        """Its inputs must fit `signature`."""
+        request.options, request.is_step = BOUND, True
+        self.registry.submit(self.name, "", request)
+
+
+def _version_number(version: str) -> int:
     if not (version.isascii() and version.isdigit() and len(version) < 19):
         raise ServingError(
             Cause.INVALID_INPUT, f"a model's version is a whole number, but got {quoted(version)}"

@@ -1,4 +1,4 @@
-"""One version of a model behind its contract. Every caller comes through here."""
+"""Checks, caches and counts the requests for one version of a model, from every protocol."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,174 +6,203 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.labels import Labels
-from npu_serving.core.request import Outcome, Request
+from npu_serving.core.request import Outcome, Request, RequestOptions
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
-from npu_serving.models.contract import Contract
-from npu_serving.models.kinds.base import ModelKind
-from npu_serving.scheduling.reply_cache import Replies
-from npu_serving.scheduling.scheduler import BatchingQueue, Joinable
+from npu_serving.models.contract import Contract, has_complex_types
+from npu_serving.models.kinds.base import ModelKind, TextRequest
+from npu_serving.models.reloading import ReloadTrigger
+from npu_serving.models.reply_cache import ReplyCache
+from npu_serving.scheduling.scheduler import BatchingQueue
 
 _Send = Callable[[Outcome], None]
 
 
 @dataclass(slots=True)
-class _Visit:
+class _Admitted:
+    """Holds what is needed to answer and count a request that is in flight."""
+
     finish: _Send
     outputs: tuple[str, ...]
     arrived: float
     callers: int
-    """What it adds to the traffic in flight."""
+    """What it adds to `ModelStats.in_flight`."""
     count: int = 1
+    is_checked: bool = False
+    """The contract applies to it."""
     has_replied: bool = False
     failure: Cause | None = None
     cache_key: bytes | None = None
 
 
-class ServedModel(Joinable):
-    def __init__(
-        self,
-        version: int,
-        kind: ModelKind,
-        labels: Mapping[str, Labels] | None = None,
-        replies: Replies | None = None,
-    ) -> None:
+class ServedModel:
+    """Serves one loaded version of a model. Every request goes through `submit` or `generate`."""
+
+    def __init__(self, version: int, kind: ModelKind, cache: ReplyCache | None = None) -> None:
         self.config = kind.config
         self.name: str = self.config.name
         self.version = str(version)
         self.kind = kind
         self.stats = kind.stats
-        self.labels = labels or {}
         shapeless = [spec.name for spec in kind.graph.inputs if spec.shape is None]
-        self.contract = Contract(self.config, kind.limits_rows, shapeless)
+        is_complex = not kind.has_config and has_complex_types(kind.graph)
+        self.contract = Contract(self.config, kind.has_config, shapeless, is_complex)
+        self.cache = cache if self.config.response_cache.enable or not kind.has_config else None
+        self.labels: Mapping[str, Labels] = {}
+        self.trigger: ReloadTrigger | None = None
+        self.release_files: Callable[[], None] | None = None
+        """Called in a thread, once it is unloaded."""
         self.in_flight = 0
         self.used_at = time.monotonic()
         self.draining_versions: list[ServedModel] = []
         """Copies that this has replaced, which see their own sequences to the end."""
-        self._replies = replies if self.config.response_cache.enable else None
 
     @cached_property
     def signature(self) -> Signature:
         """For Paddle Serving's clients, who go by aliases and send offsets inside a tensor."""
         graph = self.kind.graph
+        if not self.kind.has_config:
+            return graph
         return Signature(
             _for_paddle(self.contract.inputs, graph.inputs),
             _for_paddle(self.contract.outputs, graph.outputs),
         )
 
     def submit(self, request: Request) -> None:
-        options, contract = request.options, self.contract
+        options, cache = request.options, self.cache
         for draining in self.draining_versions:
             if not options.starts and draining.kind.holds(options.sequence):
                 draining.submit(request)
                 return
-        self.used_at = self.stats.last_at = time.monotonic()
-        self.in_flight += 1
         request.wanted = options.outputs or request.wanted
-        callers = self.stats.enter(request, self.used_at)
-        visit = _Visit(request.finish, request.wanted, self.used_at, callers, request.count)
-        request.finish = partial(self._finish, visit)
-        try:
-            if contract.is_decoupled and (request.on_reply or not self.kind.answers_plain_calls):
-                request.on_reply = partial(self._reply, visit, self._stream_of(request))
-            else:
-                request.on_reply = None
-            request.layout = contract.layout_of(request.inputs)
-            contract.check_outputs(options.outputs)
-        except ServingError as error:
-            request.finish(error)
-            return
-        if not (self._replies and self._answer_from(self._replies, request, visit)):
-            request.inputs = contract.for_model(request.inputs)
+        callers = 0 if request.is_step else request.count
+        request.arrived_at = now = self._admit(callers)
+        admitted = _Admitted(request.finish, request.wanted, now, callers, request.count)
+        request.finish = partial(self._finish, admitted)
+        if self._is_checked(options):
+            try:
+                self._check(request, admitted)
+            except ServingError as error:
+                request.finish(error)
+                return
+        elif request.is_step:  # A chain's own reply is cached, and its steps' would crowd it out.
+            cache = None
+        if not (cache and self._answer_from(cache, request, admitted)):
+            if admitted.is_checked:
+                request.inputs = self.contract.for_model(request.inputs)
             self.kind.submit(request)
 
-    def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
-        contract = self.contract
+    async def generate(self, request: TextRequest) -> None:
+        """Generates text from prompts that are not tensors. Raises ServingError."""
+        admitted = _Admitted(lambda outcome: None, (), self._admit(1), 1, failure=Cause.INTERNAL)
         try:
-            layout = contract.layout_of(inputs)
-            if self._replies or layout.kind is None:
+            await self.kind.generate(request, admitted.arrived)
+            admitted.failure = None
+        except ServingError as error:
+            admitted.failure = error.cause
+            raise
+        finally:
+            self._count(admitted)
+
+    def batching_queue(self, inputs: Tensors, options: RequestOptions) -> BatchingQueue | None:
+        """Returns where such requests are batched, or None if they may not come as a group."""
+        if self.cache:
+            return None
+        if not self._is_checked(options):
+            return self.kind.models[0].batching_queue(inputs) if self.kind.models else None
+        try:
+            if (layout := self.contract.layout_of(inputs)).kind is None:
                 return None
-            return self.kind.batching_queue(contract.for_model(inputs), layout)
+            return self.kind.batching_queue(self.contract.for_model(inputs), layout)
         except ServingError:
             return None
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """So that it is not unloaded between the requests of one call."""
+        """Keeps it from being unloaded between the requests of one call."""
         self.in_flight += 1
         try:
             yield
         finally:
             self.in_flight -= 1
 
-    @contextmanager
-    def visited(self) -> Iterator[None]:
-        """Counts as a request, for a caller that reaches the engine without tensors."""
-        self.stats.last_at = time.monotonic()
-        visit = _Visit(lambda outcome: None, (), self.stats.last_at, callers=1)
-        self.in_flight += 1
-        self.stats.in_flight += 1
-        try:
-            yield
-        except ServingError as error:
-            visit.failure = error.cause
-            raise
-        finally:
-            self._count(visit)
+    async def unload(self) -> None:
+        await self.kind.unload()
+        if self.release_files:
+            await in_background(self.release_files)
 
-    def _stream_of(self, request: Request) -> _Send:
-        if request.on_reply is None:
+    def _is_checked(self, options: RequestOptions) -> bool:
+        """A made-up config is only for KServe. It must not limit what Paddle's clients may send."""
+        return self.kind.has_config or not options.is_bound
+
+    def _admit(self, callers: int) -> float:
+        self.in_flight += 1
+        self.stats.in_flight += callers
+        self.used_at = self.stats.last_at = time.monotonic()
+        return self.used_at
+
+    def _check(self, request: Request, admitted: _Admitted) -> None:
+        admitted.is_checked, contract = True, self.contract
+        if not contract.is_decoupled:
+            request.on_reply = None
+        elif request.on_reply:
+            request.on_reply = partial(self._reply, admitted, request.on_reply)
+        elif not self.kind.generates_text:
             raise ServingError(
                 Cause.UNSUPPORTED,
                 f"this call doesn't support models with decoupled transaction policy, as "
                 f"{self.name!r} has; use a gRPC stream, or /generate_stream",
             )
-        return request.on_reply
+        request.layout = contract.layout_of(request.inputs)
+        contract.check_outputs(request.options.outputs)
 
-    def _answer_from(self, replies: Replies, request: Request, visit: _Visit) -> bool:
-        scope = (self.name, self.version, visit.outputs, sorted(request.options.parameters.items()))
-        key = replies.key_of(request, scope)
-        known = replies.get(key)
-        spent = time.monotonic() - visit.arrived
+    def _answer_from(self, cache: ReplyCache, request: Request, admitted: _Admitted) -> bool:
+        parameters = sorted(request.options.parameters.items())
+        scope = (self.name, self.version, admitted.is_checked, admitted.outputs, parameters)
+        key = cache.key_of(request, scope)
+        known = cache.get(key)
+        spent = time.monotonic() - admitted.arrived
         self.stats.phases["cache_miss" if known is None else "cache_hit"].add(spent)
         if known is None:
-            visit.cache_key = key
+            admitted.cache_key = key
         else:
-            self._count(visit)
-            visit.finish(known)
+            self._count(admitted)
+            admitted.finish(known)
         return known is not None
 
-    def _reply(self, visit: _Visit, send: _Send, outcome: Outcome) -> None:
-        if not visit.has_replied:
-            visit.has_replied = True
-            self.stats.first_reply_ms.add((time.monotonic() - visit.arrived) * 1e3)
-        send(self._for_caller(visit, outcome))
+    def _reply(self, admitted: _Admitted, send: _Send, outcome: Outcome) -> None:
+        if not admitted.has_replied:
+            admitted.has_replied = True
+            self.stats.first_reply_ms.add((time.monotonic() - admitted.arrived) * 1e3)
+        send(self._for_caller(admitted, outcome))
 
-    def _finish(self, visit: _Visit, outcome: Outcome) -> None:
-        outcome = self._for_caller(visit, outcome)
-        if visit.cache_key and self._replies and not isinstance(outcome, ServingError):
-            self._replies.keep(visit.cache_key, outcome)
-        self._count(visit)
-        visit.finish(outcome)
+    def _finish(self, admitted: _Admitted, outcome: Outcome) -> None:
+        outcome = self._for_caller(admitted, outcome)
+        if admitted.cache_key and self.cache and not isinstance(outcome, ServingError):
+            self.cache.keep(admitted.cache_key, outcome)
+        self._count(admitted)
+        admitted.finish(outcome)
 
-    def _for_caller(self, visit: _Visit, outcome: Outcome) -> Outcome:
+    def _for_caller(self, admitted: _Admitted, outcome: Outcome) -> Outcome:
         if not isinstance(outcome, ServingError):
+            if not admitted.is_checked:
+                return outcome
             try:
-                return self.contract.for_caller(outcome, visit.outputs)
+                return self.contract.for_caller(outcome, admitted.outputs)
             except ServingError as error:
                 outcome = error
-        visit.failure = outcome.cause
+        admitted.failure = outcome.cause
         return outcome
 
-    def _count(self, visit: _Visit) -> None:
+    def _count(self, admitted: _Admitted) -> None:
         self.in_flight -= 1
-        self.stats.in_flight -= visit.callers
-        self.used_at = time.monotonic()
-        seconds = self.used_at - visit.arrived
-        if not (visit.failure and visit.count > 1):
-            self.stats.finish(seconds, visit.failure, visit.count)
+        self.stats.in_flight -= admitted.callers
+        self.used_at = now = time.monotonic()
+        if not (admitted.failure and admitted.count > 1):  # A failed group's requests come again.
+            self.stats.finish(now - admitted.arrived, admitted.failure, admitted.count)
 
 
 def _for_paddle(

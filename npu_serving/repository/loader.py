@@ -33,7 +33,6 @@ from npu_serving.repository.definition import ModelDefinition
 from npu_serving.repository.options import RepositoryOptions
 from npu_serving.runtime.python_worker import Services
 from npu_serving.runtime.runner import MakeRoom
-from npu_serving.scheduling.reply_cache import Replies
 
 if TYPE_CHECKING:
     from npu_serving.encryption.decrypted_model import DecryptedModel
@@ -45,57 +44,54 @@ _MODULE_OF = {"pytorch": "torchscript", "openvino": "openvino"}
 
 @dataclass(eq=False)
 class LoadedVersion:
-    """A loaded version, with what it was made from."""
+    """Holds the files that a served version was loaded from, until it is unloaded."""
 
-    served: ServedModel
     definition: ModelDefinition
     essence: object
-    files: Path
     vault: "DecryptedModel | None"
     holds: Holds
 
-    async def unload(self) -> None:
-        await self.served.kind.unload()
-        await in_background(self.holds.close)
+    def release(self) -> None:
+        self.holds.close()
         if self.vault:
-            await in_background(self.vault.discard)
+            self.vault.discard()
 
 
 @dataclass(frozen=True)
 class VersionLoader:
+    """Chooses the kind for one version of a repository's model, and has the registry load it."""
+
     options: RepositoryOptions
     registry: ModelRegistry
     services: Services
-    replies: Replies | None
     make_room: MakeRoom | None
 
     async def assemble(
         self, definition: ModelDefinition, version: int, files: Path
-    ) -> LoadedVersion:
+    ) -> tuple[ServedModel, LoadedVersion]:
         config = copy_of(definition.config)
         order = LoadContext(config, version, definition.folder, files, self.options.defaults)
         order.idle, order.make_room = idle_fields(config), self.make_room
-        kind, holds = None, Holds()
         vault = await in_background(self._open_if_encrypted, order, definition)
+        served, copy = None, LoadedVersion(definition, definition.essence(version), vault, Holds())
         try:
             async with order.files_at_hand():
-                with holds.collecting():
+                with copy.holds.collecting():
                     kind = await in_background(self._kind, order)
-                    await kind.load()
-            served = ServedModel(version, kind, await in_background(_labels, order), self.replies)
+                    served = await self.registry.load(kind, version)
+            served.labels = await in_background(_labels, order)
         except BaseException as error:
-            if kind:
-                await asyncio.shield(kind.unload())
-            await in_background(holds.close)
-            if vault:
-                await in_background(vault.discard)
+            if served:
+                await asyncio.shield(served.unload())
+            await in_background(copy.release)
             raise (
                 definition.source.explain(error) if isinstance(error, ConfigError) else error
             ) from None
-        if config.response_cache.enable and not self.replies:
+        served.release_files = copy.release
+        if config.response_cache.enable and not served.cache:
             order.idle["response_cache"] = "it needs --cache-config local,size=BYTES"
         order.warn_of_idle()
-        return LoadedVersion(served, definition, definition.essence(version), files, vault, holds)
+        return served, copy
 
     def _open_if_encrypted(
         self, order: LoadContext, definition: ModelDefinition

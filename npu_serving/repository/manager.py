@@ -1,14 +1,11 @@
-"""Loading, replacing and unloading a repository's models, with no request lost.
-
-New versions load beside the old. Only when all of them are ready do they take over, and each old
-one then finishes what it has accepted.
-"""
+"""Reads a repository's folders, and has the registry load and unload their models."""
 
 import asyncio
-import gc
 import logging
+import math
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +15,8 @@ from npu_serving.core.reading import Reading
 from npu_serving.core.shortages import tells_of_shortage
 from npu_serving.models.kinds.python import PythonKind
 from npu_serving.models.kinds.services import PythonServices
-from npu_serving.models.registry import IndexRow, ModelRegistry, no_control
+from npu_serving.models.registry import ModelEntry, ModelRegistry, ModelSource, no_control
+from npu_serving.models.reloading import TOUCH_FILE, ReloadTrigger
 from npu_serving.models.served_model import ServedModel
 from npu_serving.repository import folders
 from npu_serving.repository.definition import (
@@ -27,64 +25,82 @@ from npu_serving.repository.definition import (
     override_from,
     read_definition,
 )
-from npu_serving.repository.entry import ModelEntry
 from npu_serving.repository.loader import LoadedVersion, VersionLoader
 from npu_serving.repository.options import RepositoryOptions
 from npu_serving.runtime.runner import MakeRoom, as_serving_error
-from npu_serving.scheduling.reply_cache import Replies
 
 log = logging.getLogger(__name__)
 
-_NONE: Mapping[int, ServedModel] = {}
 _UNLOAD_PATIENCE_SECONDS = 2
+_LONGEST_RETRY_SECONDS = 300
 _POLL_SECONDS = 0.01
 
 
-class RepositoryManager(ModelRegistry):
+@dataclass
+class FolderState:
+    """Records what was last loaded from one model's folder, and how that load ended."""
+
+    name: str
+    copies: dict[int, LoadedVersion] = field(default_factory=dict)
+    """Of the versions that serve."""
+    definition: ModelDefinition | None = None
+    """Of the last load that succeeded."""
+    tried: folders.Stamp | None = None
+    """The folder, as the last load found it."""
+    failure: ServingError | None = None
+    has_tried_versions: bool = False
+    """A load has got past its config, and it is no ensemble."""
+    failed_at_start: bool = False
+    """It has been neither loaded nor unloaded since."""
+    is_named: bool = False
+    """Somebody asked for it, and not only for an ensemble that has it."""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _retry_at: float = math.inf
+    _retry_delay: float = 0.0
+
+    def is_settled(self, stamp: folders.Stamp) -> bool:
+        """Whether another load of a folder in that state would be in vain."""
+        return self.tried == stamp and time.monotonic() < self._retry_at
+
+    def retry_later(self, first_delay: float) -> None:
+        self._retry_delay = min(2 * self._retry_delay or first_delay, _LONGEST_RETRY_SECONDS)
+        self._retry_at = time.monotonic() + self._retry_delay
+
+    def stop_retrying(self) -> None:
+        self._retry_at, self._retry_delay = math.inf, 0.0
+
+
+class RepositoryManager(ModelSource):
+    """Supplies its `registry` with a repository's models. A model's versions load all or none."""
+
     def __init__(self, options: RepositoryOptions, make_room: MakeRoom | None = None) -> None:
-        super().__init__()
         self.options = options
-        self.entries: dict[str, ModelEntry] = {}
+        self.registry = registry = ModelRegistry(options.cache_bytes, self)
+        self.states: dict[str, FolderState] = {}
         self.tasks = Tasks()
-        self._replies = Replies(options.cache_bytes) if options.cache_bytes else None
-        services = PythonServices(self, options.defaults.queue.request_timeout, self.tasks)
-        self._assembler = VersionLoader(options, self, services, self._replies, make_room)
-        self._retiring = Tasks()
-        self._is_closing = False
+        services = PythonServices(registry, options.defaults.queue.request_timeout, self.tasks)
+        self._assembler = VersionLoader(options, registry, services, make_room)
+        self._dismissing = Tasks()
         self._listing = Reading(partial(folders.listing_of, options.roots), folders.listing_of(()))
 
-    def versions(self, name: str) -> Mapping[int, ServedModel]:
-        return entry.served if (entry := self.entries.get(name)) else _NONE
-
-    def served(self) -> list[ServedModel]:
-        return [each for _, entry in sorted(self.entries.items()) for each in entry.served.values()]
-
-    def rows_of(self, name: str) -> list[IndexRow]:
-        return self.entries[name].rows() if name in self.entries else []
-
-    def index(self) -> list[IndexRow]:
-        on_disk, _ = self._listing.last
-        in_use = [name for name, entry in self.entries.items() if entry.copies or entry.leaving]
-        return [
-            row
-            for name in sorted({*on_disk, *in_use})
-            for row in self.rows_of(name) or [IndexRow(name)]
-        ]
+    def names(self, entries: Mapping[str, ModelEntry]) -> list[str]:
+        in_use = [name for name, entry in entries.items() if entry.served or entry.leaving]
+        return sorted({*self._listing.last[0], *in_use})
 
     async def scan(self) -> ServingError | None:
         return (await self._listing.fresh())[1]
 
-    async def load(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
+    async def load_for_client(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
         self._check_control(name)
         override = await in_background(override_from, name, config, files, self.options)
         # In a task of ours, so that a shutdown ends it, and a caller that leaves does not.
         await asyncio.shield(self.tasks.start(self.bring(name, override)))
 
-    async def unload(self, name: str, with_dependents: bool) -> None:
+    async def unload_for_client(self, name: str, with_dependents: bool) -> None:
         self._check_control(name)
         retiring = await self.remove(name, with_dependents)
         # A copy that a reload has just replaced may be leaving too.
-        leaving = self.entries[name].leaving if name in self.entries else []
+        leaving = self.registry.entries[name].leaving if name in self.states else []
         give_up = time.monotonic() + _UNLOAD_PATIENCE_SECONDS
         while (leaving or not all(each.done() for each in retiring)) and time.monotonic() < give_up:
             await asyncio.sleep(_POLL_SECONDS)
@@ -92,13 +108,13 @@ class RepositoryManager(ModelRegistry):
     async def bring(self, name: str, override: Override | None = None) -> None:
         """Make what is loaded agree with the folder. On an error, nothing changes."""
         await self._bring(name, override, (), retries=True)
-        self.entries[name].is_named = True
+        self.states[name].is_named = True
 
     async def bring_if_changed(
         self, name: str, trail: tuple[str, ...] = (), retries: bool = False
     ) -> None:
         """`retries` tries a model that has failed again, even if its files are as they were."""
-        entry = self.entries.get(name)
+        entry = self.states.get(name)
         if entry and name not in trail:
             async with entry.lock:  # Another load of it may be under way.
                 is_settled = entry.is_settled(await in_background(self.stamp_of, name))
@@ -110,13 +126,13 @@ class RepositoryManager(ModelRegistry):
 
     async def remove(self, name: str, with_dependents: bool = False) -> list[asyncio.Task[None]]:
         """It serves no more once this returns. The tasks end when its memory is free."""
-        if (entry := self.entries.get(name)) is None:
+        if (entry := self.states.get(name)) is None:
             return []
-        while entry.loading:  # Or that load would end later, and undo this.
+        while self.registry.entries[name].loading:  # Or that load would end later, and undo this.
             await asyncio.sleep(_POLL_SECONDS)
         async with entry.lock:
             members = entry.definition.members if entry.definition and with_dependents else []
-            retiring = self._swap(entry, {}, None)
+            retiring = self._swap(entry, {}, {}, None)
             entry.is_named = False
         for member in members:
             if not self._is_needed(member):
@@ -124,11 +140,11 @@ class RepositoryManager(ModelRegistry):
         return retiring
 
     async def close(self) -> None:
-        self._is_closing = True
         await self.tasks.cancel()
-        for entry in self.entries.values():
-            self._swap(entry, {}, None)
-        await self._retiring.wait()
+        for entry in self.states.values():
+            self._swap(entry, {}, {}, None)
+        await self.registry.close()
+        await self._dismissing.wait()
 
     def stamp_of(self, name: str) -> folders.Stamp:
         roots = enumerate(self.options.roots)
@@ -141,9 +157,9 @@ class RepositoryManager(ModelRegistry):
         folders.check_name(name)
 
     def _is_needed(self, name: str) -> bool:
-        users = (each.definition for each in self.entries.values() if each.copies)
+        users = (each.definition for each in self.states.values() if each.copies)
         is_member = any(definition and name in definition.members for definition in users)
-        return is_member or (name in self.entries and self.entries[name].is_named)
+        return is_member or (name in self.states and self.states[name].is_named)
 
     async def _bring(
         self, name: str, override: Override | None, trail: tuple[str, ...], retries: bool
@@ -152,32 +168,31 @@ class RepositoryManager(ModelRegistry):
             raise bad_setup(f"the ensembles form a cycle: {' -> '.join((*trail, name))}")
         folders.check_name(name)
         stamp = await in_background(self.stamp_of, name)
-        if not (stamp or name in self.entries or (override and override.upload)):
+        if not (stamp or name in self.states or (override and override.upload)):
             raise bad_setup(f"failed to load {name!r}, failed to poll from model repository")
-        entry, definition = self.entries.setdefault(name, ModelEntry(name)), None
-        entry.loading.append("")
-        try:
-            definition = await in_background(read_definition, name, self.options, override)
-            await self._bring_members(definition, (*trail, name), retries)
-            async with entry.lock:
-                entry.tried, entry.has_tried_versions = stamp, not definition.members
-                await self._load_versions(entry, definition)
-        except Exception as error:
-            failure = self._note_failure(entry, stamp, as_serving_error(error, Cause.INTERNAL))
-            if definition:
-                await in_background(definition.agents.tell, "load_fail")
-            raise failure from None
-        finally:
-            entry.loading.remove("")
+        entry, definition = self.states.setdefault(name, FolderState(name)), None
+        with self.registry.loading(name, ""):
+            try:
+                definition = await in_background(read_definition, name, self.options, override)
+                await self._bring_members(definition, (*trail, name), retries)
+                async with entry.lock:
+                    entry.tried, entry.has_tried_versions = stamp, not definition.members
+                    await self._load_versions(entry, definition)
+            except Exception as error:
+                failure = self._note_failure(entry, stamp, as_serving_error(error, Cause.INTERNAL))
+                if definition:
+                    await in_background(definition.agents.tell, "load_fail")
+                raise failure from None
         await in_background(definition.agents.tell, "load_complete")
 
     def _note_failure(
-        self, entry: ModelEntry, stamp: folders.Stamp, error: ServingError
+        self, entry: FolderState, stamp: folders.Stamp, error: ServingError
     ) -> ServingError:
         entry.tried, entry.failure = stamp, bad_setup(f"failed to load {entry.name!r}: {error}")
         if not entry.copies:
-            versions = [each for each in entry.reasons if each] or [""]
-            entry.reasons = dict.fromkeys(versions, error.message)
+            listed = self.registry.entries[entry.name]
+            versions = [each for each in listed.reasons if each] or [""]
+            listed.reasons = dict.fromkeys(versions, error.message)
         # In the other modes a caller asks again.
         if self.options.model_control_mode == "poll" and tells_of_shortage(error):
             entry.retry_later(self.options.repository_poll_secs)
@@ -193,88 +208,73 @@ class RepositoryManager(ModelRegistry):
             try:
                 await self.bring_if_changed(member, trail, retries)
             except ServingError as error:
-                if not self.versions(member) or member in trail:
+                if not self.registry.versions(member) or member in trail:
                     raise bad_setup(f"its member {member!r} is not available: {error}") from None
                 log.warning("%s; the loaded copy goes on serving", error)
 
-    async def _load_versions(self, entry: ModelEntry, definition: ModelDefinition) -> None:
+    async def _load_versions(self, entry: FolderState, definition: ModelDefinition) -> None:
         wanted = await in_background(folders.chosen_versions, definition.folder, definition.config)
         copies = {
             n: c
             for n, c in entry.copies.items()
             if n in wanted and c.essence == definition.essence(n)
         }
-        fresh: list[LoadedVersion] = []
+        versions = {number: self.registry.versions(entry.name)[number] for number in copies}
+        fresh = sorted(wanted.keys() - copies.keys())
         try:
-            for number in sorted(wanted.keys() - copies.keys()):
-                fresh.append(await self._load_version(entry, definition, number, wanted[number]))
-                copies[number] = fresh[-1]
+            for n in fresh:
+                versions[n], copies[n] = await self._load_version(definition, n, wanted[n])
         except BaseException:
-            await asyncio.gather(*(each.unload() for each in fresh))
+            await asyncio.gather(*(versions[n].unload() for n in fresh if n in versions))
             raise
-        for each in copies.values():
-            each.served.config.version_policy.CopyFrom(definition.config.version_policy)
-        self._swap(entry, dict(sorted(copies.items())), definition)
-        for each in fresh:
-            log.info("model %r version %s is ready", entry.name, each.served.version)
+        for served in versions.values():
+            served.config.version_policy.CopyFrom(definition.config.version_policy)
+        self._swap(entry, dict(sorted(versions.items())), copies, definition)
+        for number in fresh:
+            log.info("model %r version %s is ready", entry.name, number)
 
     async def _load_version(
-        self, entry: ModelEntry, definition: ModelDefinition, number: int, files: Path
-    ) -> LoadedVersion:
-        entry.loading.append(str(number))
-        try:
-            before = await in_background(folders.stamp_of, files)
-            copy = await self._assembler.assemble(definition, number, files)
-        except ServingError as error:
-            entry.reasons[str(number)] = error.message
-            raise
-        finally:
-            entry.loading.remove(str(number))
+        self, definition: ModelDefinition, number: int, files: Path
+    ) -> tuple[ServedModel, LoadedVersion]:
+        with self.registry.loading(definition.config.name, str(number)) as listed:
+            try:
+                before = await in_background(folders.stamp_of, files)
+                served, copy = await self._assembler.assemble(definition, number, files)
+            except ServingError as error:
+                listed.reasons[str(number)] = error.message
+                raise
         try:
             after = await in_background(folders.stamp_of, files)
+            # A Python model may write files of its own as it starts.
+            is_python = isinstance(served.kind, PythonKind)
+            read = [path for path in before if not is_python or path.endswith((".py", ".sealed"))]
+            if changed := [path for path in read if before[path] != after.get(path)]:
+                raise bad_setup(
+                    f"{files / changed[0]} changed as it was read; load it once it is whole"
+                )
         except BaseException:
-            await copy.unload()
+            await served.unload()
             raise
-        # A Python model may write files of its own as it starts.
-        is_python = isinstance(copy.served.kind, PythonKind)
-        read = [path for path in before if not is_python or path.endswith((".py", ".sealed"))]
-        if changed := [path for path in read if before[path] != after.get(path)]:
-            await copy.unload()
-            raise bad_setup(
-                f"{files / changed[0]} changed as it was read; load it once it is whole"
-            )
-        return copy
+        if served.config.backend == "paddle":
+            facts = definition.stamp.get(f"{number}/{TOUCH_FILE}")
+            reload = partial(self.bring, served.name, definition.override)
+            served.trigger = ReloadTrigger(files, facts[-1] if facts else None, reload)
+        return served, copy
 
     def _swap(
         self,
-        entry: ModelEntry,
+        entry: FolderState,
+        versions: dict[int, ServedModel],
         copies: dict[int, LoadedVersion],
         definition: ModelDefinition | None,
     ) -> list[asyncio.Task[None]]:
-        if self._replies and copies != entry.copies:
-            self._replies.forget()
         old, entry.definition = entry.definition, definition
-        self.changes += 1
-        retiring = [
-            self._retiring.start(self._retire(entry, each)) for each in entry.replace_with(copies)
-        ]
+        entry.copies, entry.failure, entry.failed_at_start = copies, None, False
+        entry.stop_retrying()
+        retiring = self.registry.swap(entry.name, versions)
         if old and old.agents.are_listed:
-            retiring.append(self._retiring.start(_dismiss(old, list(retiring))))
+            retiring.append(self._dismissing.start(_dismiss(old, list(retiring))))
         return retiring
-
-    async def _retire(self, entry: ModelEntry, copy: LoadedVersion) -> None:
-        served = copy.served
-        while not self._is_closing and (
-            served.in_flight or (entry.copies and served.kind.has_sequences)
-        ):
-            await asyncio.sleep(_POLL_SECONDS)
-        await copy.unload()
-        entry.leaving.remove(copy)
-        entry.find_draining_versions()
-        log.info("a copy of model %r version %s is unloaded", entry.name, served.version)
-        if not self._is_closing:
-            # Its claims on cards, and any uploaded files, go only with its last reference.
-            asyncio.get_running_loop().call_later(0.1, gc.collect)
 
 
 async def _dismiss(definition: ModelDefinition, retiring: list[asyncio.Task[None]]) -> None:

@@ -4,25 +4,24 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import nullcontext
 
 from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.models.contract import Contract
-from npu_serving.models.served_model import ServedModel
+from npu_serving.models.registry import Fail, ModelEntry, Use
 from npu_serving.repository import folders
 from npu_serving.repository.definition import ModelDefinition
-from npu_serving.repository.entry import ModelEntry
-from npu_serving.repository.manager import RepositoryManager
+from npu_serving.repository.manager import FolderState, RepositoryManager
 from npu_serving.repository.options import RepositoryOptions
 
 log = logging.getLogger(__name__)
 
-_Waiter = tuple[str, Callable[[ServedModel], None], Callable[[ServingError], None]]
+_Waiter = tuple[str, Use, Fail]
 _PATIENCE_SECONDS = 10
 _RETRY_SECONDS = 5
+_SCAN_SECONDS = 1
 _POLL_SECONDS = 0.005
 
 
@@ -34,17 +33,10 @@ class OnDemandManager(RepositoryManager):
         # Two loads at once could each take half of the memory that either needs.
         self._one_at_a_time = asyncio.Lock()
 
-    def open(
-        self,
-        name: str,
-        version: str,
-        use: Callable[[ServedModel], None],
-        fail: Callable[[ServingError], None],
-    ) -> None:
+    def hold_for_load(self, name: str, version: str, use: Use, fail: Fail) -> bool:
         if name not in self._waiting:
-            if self.versions(name) or not _is_name(name):
-                super().open(name, version, use, fail)
-                return
+            if self.registry.versions(name) or not _is_name(name):
+                return False
             self._waiting[name] = {}
             self.tasks.start(self._load_for_waiters(name))
         if len(self._waiting[name]) < self.options.defaults.queue.max_queue_size:
@@ -55,17 +47,20 @@ class OnDemandManager(RepositoryManager):
         else:
             message = f"Exceeds maximum queue size: model {name!r} is loading; try again later"
             fail(ServingError(Cause.OVERLOADED, message))
+        return True
 
-    def can_serve(self, name: str, version: str) -> bool:
-        if self.versions(name):
-            return self.is_model_ready(name, version)
-        entry = self.entries.get(name)
+    def loads_on_demand(self, name: str) -> bool:
+        entry = self.states.get(name)
         return self._exists(name) and not (entry and entry.failure)
 
-    async def contract_of(self, name: str, version: str) -> Contract:
-        """One member may have evicted another, if they do not fit together."""
+    async def ensure_loaded(self, name: str) -> None:
         await self.bring_if_changed(name)
-        return await super().contract_of(name, version)
+
+    async def keep_scanning(self) -> None:
+        """A model that is on disk counts as ready, so the listing must stay fresh."""
+        while True:
+            await asyncio.sleep(_SCAN_SECONDS)
+            await self.scan()
 
     def _exists(self, name: str) -> bool:
         return name in self._listing.last[0] and _is_name(name)
@@ -78,13 +73,11 @@ class OnDemandManager(RepositoryManager):
     async def _load_for_waiters(self, name: str) -> None:
         failure: ServingError | None = ServingError(Cause.UNAVAILABLE, "the server is stopping")
         is_recent = time.monotonic() < self._failed_at.get(name, -math.inf) + _RETRY_SECONDS
-        serve = self.open
+        exists = True
         try:
             await self.scan()
-            if self._exists(name):
+            if exists := self._exists(name):
                 await (self.bring_if_changed(name) if is_recent else self.bring(name))
-            else:
-                serve = super().open
             failure = None
         except ServingError as error:
             failure = error
@@ -94,9 +87,9 @@ class OnDemandManager(RepositoryManager):
         finally:
             for (version, use, fail), timer in self._waiting.pop(name).items():
                 timer.cancel()
-                fail(failure) if failure else serve(name, version, use, fail)
+                fail(failure) if failure else self.registry.open(name, version, use, fail, exists)
 
-    async def _load_versions(self, entry: ModelEntry, definition: ModelDefinition) -> None:
+    async def _load_versions(self, entry: FolderState, definition: ModelDefinition) -> None:
         """Python and ensembles take no turn: they ask for other loads as they start."""
         is_python = definition.config.backend == "python" or await in_background(
             lambda: any(definition.folder.glob("*/model.py"))
@@ -106,7 +99,9 @@ class OnDemandManager(RepositoryManager):
 
     async def _make_room(self, devices: Collection[Device]) -> bool:
         labels, give_up = set(map(str, devices)), time.monotonic() + _PATIENCE_SECONDS
-        while there := [each for each in self.entries.values() if _holds_memory(each, labels)]:
+        while there := [
+            each for each in self.registry.entries.values() if _holds_memory(each, labels)
+        ]:
             idle = [each for each in there if _is_idle(each)]
             # One that is never idle gives way too, once it has answered what it has accepted.
             is_late = time.monotonic() > give_up

@@ -10,7 +10,6 @@ from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import STRING, Tensors, lod_key
 from npu_serving.scheduling.graph import Graph, GraphStep
-from npu_serving.scheduling.stats import stats_of
 
 INPUTS, OUTPUTS = "inputs", "outputs"
 """The names of the first and the last value in a chain's graph."""
@@ -23,7 +22,6 @@ class Chain:
     def __init__(self, models: Sequence[Servable]) -> None:
         self.name = "+".join(model.name for model in models)
         self._models = models
-        self._traffic = stats_of(self.name)
 
     @cached_property
     def signature(self) -> Signature:
@@ -32,10 +30,6 @@ class Chain:
         self._graph = Graph(steps, [OUTPUTS])
         return Signature(inputs, self._models[-1].signature.outputs)
 
-    def submit(self, request: Request) -> None:
-        self._traffic.follow(request)
-        self._start(request)
-
     def _build(self) -> tuple[tuple[TensorSpec, ...], list[GraphStep]]:
         """Returns the chain's inputs, and the steps that lead from INPUTS to OUTPUTS."""
         models = self._models
@@ -43,7 +37,7 @@ class Chain:
         links = [None, *map(_link, models, models[1:])]
         return models[0].signature.inputs, list(map(model_step, models, names, names[1:], links))
 
-    def _start(self, request: Request) -> None:
+    def submit(self, request: Request) -> None:
         values: dict[str, Any] = {INPUTS: request.inputs}
         self._graph.submit(request.derive(values, partial(_take_outputs, request.finish)))
 

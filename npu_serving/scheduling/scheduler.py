@@ -1,7 +1,6 @@
 """Queues requests, starts them in batches on free runners, and retries those that fail."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Protocol
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Attempt, BatchLayout, Outputs, Request
 from npu_serving.core.tenants import WITHHELD, is_shared
-from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.runner import NotStarted, Runner, RunResult, WorkerLost
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import FifoPolicy, Policy
@@ -227,17 +225,6 @@ class Scheduler:
 
 
 BatchingQueue = tuple[Scheduler, BatchLayout]
-
-
-class Joinable(ABC):
-    """A model that takes groups of requests, whose inputs are already joined."""
-
-    @abstractmethod
-    def submit(self, request: Request) -> None: ...
-
-    @abstractmethod
-    def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
-        """Where requests like this one are batched, and with what layout. None if they are not."""
 
 
 def _finish(request: Request, error: ServingError) -> None:

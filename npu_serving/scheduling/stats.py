@@ -1,15 +1,12 @@
 """Counts requests and batches. Adding is cheap; `/metrics`, `/status` and `/stats` only read."""
 
-import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from weakref import WeakValueDictionary
 
-from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Outcome, Request
+from npu_serving.core.errors import Cause
+from npu_serving.core.request import Request
 
 COMPUTE = ("compute_input", "compute_infer", "compute_output")
 REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
@@ -26,9 +23,6 @@ _SECONDS = (
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _FIRST_REPLY_MS = (100, 500, 2000, 5000)
 _RECENT = 512
-
-ITS_MAKER = object()
-"""The `counted_by` of a request that a model or an op makes, in its work for another."""
 
 
 class Histogram:
@@ -130,8 +124,8 @@ class ModelStats:
             self.run_seconds += seconds
         rows, requests, queue = 0, 0, self.phases["queue"]
         for request in batch:
-            if request.counted_at:
-                waited, count = started - request.counted_at, request.count
+            if request.arrived_at:
+                waited, count = started - request.arrived_at, request.count
                 if not requests:
                     self.queue_seconds.add(waited)
                 queue.add(waited, count)
@@ -156,41 +150,6 @@ class ModelStats:
         totals[1] += before
         totals[2] += during
         totals[3] += after
-
-    def follow(self, request: Request) -> None:
-        """Counts it until it is finished: once, however often it or its pieces come by."""
-        if request.counted_by is not self:
-            now = time.monotonic()
-            callers = self.enter(request, now)
-            request.finish = partial(self._end, request.finish, callers, request.count, now)
-
-    def enter(self, request: Request, now: float) -> int:
-        """For an owner that sees the end itself. Gives what it must take off `in_flight` then."""
-        callers = 0 if request.counted_by else request.count
-        self.in_flight += callers
-        request.counted_by, request.counted_at = self, now
-        return callers
-
-    def _end(
-        self,
-        finish: Callable[[Outcome], None],
-        callers: int,
-        group: int,
-        arrived: float,
-        outcome: Outcome,
-    ) -> None:
-        self.in_flight -= callers
-        if not isinstance(outcome, ServingError):
-            self.finish(time.monotonic() - arrived, None, group)
-        finish(outcome)
-
-
-_in_use: WeakValueDictionary[tuple[str, str], ModelStats] = WeakValueDictionary()
-
-
-def stats_of(model: str, version: str = "1") -> ModelStats:
-    """One for all who serve under a name: every way in to a model, and both copies in a reload."""
-    return _in_use.setdefault((model, version), ModelStats())
 
 
 @dataclass(slots=True)

@@ -1,100 +1,112 @@
-"""The workload of `--model`: one model, or several that each feed the next."""
+"""Supplies the registry with the models of `--model`: one, or several that each feed the next."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from npu_serving.core.background import Tasks, in_background
-from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Servable
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
-from npu_serving.deployment.reloading import Reloading, touched_at
-from npu_serving.models.fixed import FixedRegistry
-from npu_serving.protocols.paddle.service import ChosenModel, GeneralModelService, add_methods
+from npu_serving.models.kinds.direct import DirectKind
+from npu_serving.models.registry import ModelHandle, ModelRegistry
+from npu_serving.models.reloading import ReloadTrigger, follow_touches, touched_at
+from npu_serving.protocols.paddle.service import GeneralModelService, add_methods
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.chain import Chain
-from npu_serving.scheduling.reply_cache import Replies, ReplyCache
 from npu_serving.server.key_exchange import KeyExchange
 from npu_serving.server.ocr_chain import OcrChain
 from npu_serving.server.workload import Workload
 from npu_serving.transport.routes import Routes
 
 
-@dataclass(frozen=True)
-class ChainOrder:
-    paths: Sequence[Path]
-    read_plans: Callable[[], Awaitable[Sequence[ModelPlan]]]
-    """From the files as they are now."""
-    reply_cache_size: int = 0
-    is_ocr: bool = False
-    key_exchange: KeyExchange | None = None
-
-
 class ModelChain(Workload):
-    def __init__(self, order: ChainOrder) -> None:
-        self._order = order
-        self._steps: list[Reloading] = []
-        self._joined: list[Servable] = []
-        self._replies = Replies(order.reply_cache_size)
+    """Serves the tensor models of `--model`. Paddle Serving's calls go to the whole chain."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        read_plans: Callable[[], Awaitable[Sequence[ModelPlan]]],
+        cache_bytes: int,
+        is_ocr: bool,
+        key_exchange: KeyExchange | None,
+    ) -> None:
+        """`read_plans` reads the files as they are when it is called."""
+        super().__init__(ModelRegistry(cache_bytes))
+        self._paths = paths
+        self._read_plans = read_plans
+        self._is_ocr = is_ocr
+        self._key_exchange = key_exchange
+        self._models: list[DeployedModel] = []
         self._watching = Tasks()
-        self.registry = FixedRegistry(lambda: [*self.models, *self._joined])
 
     @property
     def models(self) -> list[DeployedModel]:
-        return [step.model for step in self._steps]
+        """Includes those that are still loading."""
+        return self._models
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
         self._routes, self._admission = routes, admission
         add_methods(routes, self._refuse)
-        if self._order.key_exchange:
-            self._order.key_exchange.add_to(routes)
+        if self._key_exchange:
+            self._key_exchange.add_to(routes)
 
     async def load(self) -> None:
-        order = self._order
-        if order.key_exchange:
-            await order.key_exchange.wait_for_key()
-        folders = [
-            path if await in_background(path.is_dir) else path.parent for path in order.paths
-        ]
-        touches = [await touched_at(folder) for folder in folders]
-        self._steps = list(map(Reloading, await order.read_plans(), folders, touches))
-        self.registry.aliases = {
-            str(path): step.name for path, step in zip(order.paths, self._steps, strict=True)
-        }
-        whole = self._link()
-        for model in self.models:
-            await model.load()
-        _ = whole.signature  # Raises if one model cannot feed the next.
-        if order.key_exchange:
-            order.key_exchange.has_loaded.set()
-        for index, step in enumerate(self._steps):
-            read = partial(self._read_plan, index)
-            self._watching.start(step.follow(read, bool(self._joined), self._replies.forget))
+        registry, triggers = self.registry, []
+        if self._key_exchange:
+            await self._key_exchange.wait_for_key()
+        for index, path in enumerate(self._paths):
+            folder = path if await in_background(path.is_dir) else path.parent
+            reload = partial(self._reload, index)
+            triggers.append(ReloadTrigger(folder, await touched_at(folder), reload))
+        self._models = list(map(DeployedModel, await self._read_plans()))
+        names = [model.name for model in self._models]
+        registry.aliases = dict(zip(map(str, self._paths), names, strict=True))
+        links = [ModelHandle(registry, name) for name in names]
+        chain = self._chain_of(links)
+        whole = chain.name if chain else names[0]
+        with ExitStack() as loading:
+            for name in (*names, whole):
+                loading.enter_context(registry.loading(name, "1"))
+            for model, trigger in zip(self._models, triggers, strict=True):
+                await registry.serve(DirectKind(model), trigger)
+            if chain:  # Raises if one model cannot feed the next.
+                await registry.serve(DirectKind(chain, links))
+        last_op = 0 if self._is_ocr else len(links) - 1
+        service = GeneralModelService(
+            registry, self._admission, lambda envelope: (whole, ""), last_op, len(links)
+        )
+        add_methods(self._routes, service.serve)
+        if self._key_exchange:
+            self._key_exchange.has_loaded.set()
+        self._watching.start(follow_touches(registry))
 
     async def unload(self) -> None:
         await self._watching.cancel()
-        for model in self.models:
-            await model.unload()
+        await super().unload()
 
-    def _link(self) -> Servable:
-        steps, order = self._steps, self._order
-        whole: Servable = Chain(steps) if len(steps) > 1 else steps[0]
-        last_node = f"GeneralInferOp_{len(steps) - 1}"
-        if order.is_ocr:
-            whole = OcrChain(steps, steps[0].model.plan.queue.max_queue_size)
-            last_node = "GeneralInferOp_0"
-        self._joined = [whole] if len(steps) > 1 else []
-        if order.reply_cache_size:
-            whole = ReplyCache(whole, self._replies)
-        service = GeneralModelService(self._admission, ChosenModel(whole, last_node, len(steps)))
-        add_methods(self._routes, service.serve)
-        return whole
+    def _chain_of(self, links: Sequence[ModelHandle]) -> Chain | None:
+        if self._is_ocr:
+            return OcrChain(links, self._models[0].plan.queue.max_queue_size)
+        return Chain(links) if len(links) > 1 else None
 
-    async def _read_plan(self, index: int) -> ModelPlan:
-        return (await self._order.read_plans())[index]
+    async def _reload(self, index: int) -> None:
+        old = self.registry.find(self._models[index].name)
+        plan = (await self._read_plans())[index]
+        model = DeployedModel(replace(plan, spec=replace(plan.spec, name=old.name)), old.stats)
+        new = await self.registry.load(DirectKind(model))
+        if len(self._models) > 1 and new.signature != old.signature:
+            await new.unload()
+            raise bad_setup("its inputs or outputs have changed, so its chain needs a restart")
+        self._models[index], new.trigger = model, old.trigger
+        self.registry.swap(new.name, {1: new})
 
     def _refuse(self, call: object, form: object) -> None:
-        why = "waits for its key" if self._order.key_exchange else "is still loading"
-        raise ServingError(Cause.UNAVAILABLE, f"the model {why}; wait for /v2/health/ready")
+        why = "the model is still loading"
+        if loading := [model.name for model in self._models if not model.main]:
+            why = f"model {loading[0]!r} is still loading"
+        elif self._key_exchange and not self._models:
+            why = "the model waits for its key"
+        raise ServingError(Cause.UNAVAILABLE, f"{why}; wait for /v2/health/ready")

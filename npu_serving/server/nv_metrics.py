@@ -28,7 +28,9 @@ class NvMetrics:
         models = [(_labels(served), served) for served in self._registry.served()]
         families = [
             *_counters(models),
-            *_cache([each for each in models if each[1].config.response_cache.enable]),
+            *_cache(
+                [each for each in models if each[1].cache or each[1].config.response_cache.enable]
+            ),
             *(_summaries(models) if "summary_latencies" in self._extras else ()),
             *([_first_replies(models)] if "histogram_latencies" in self._extras else ()),
             *_cards(devices),

@@ -54,7 +54,7 @@ class OcrChain(Chain):
             GraphStep(("recognised", "places"), partial(self._in_thread, _joined)),
         ]
 
-    def _start(self, request: Request) -> None:
+    def submit(self, request: Request) -> None:
         if self._running + len(self._waiting) >= self._max_queue_size:
             message = f"{self._max_queue_size} pages are already being read (--max_queue_size)"
             request.finish(ServingError(Cause.OVERLOADED, f"{message}; try again later"))
@@ -63,12 +63,12 @@ class OcrChain(Chain):
         else:
             self._running += 1
             request.finish = partial(self._end, request.finish)
-            super()._start(request)
+            super().submit(request)
 
     def _end(self, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
         self._running -= 1
         if self._waiting:
-            self._start(self._waiting.popleft())
+            self.submit(self._waiting.popleft())
         finish(outcome)
 
     def _in_thread(self, work: Callable[..., Any], request: Request) -> None:

@@ -64,7 +64,7 @@ class Reports:
         call.respond(orjson.dumps({"ready": ready}), status=200 if ready else 400)
 
     async def _status(self, routes: Routes, call: HttpCall) -> None:
-        devices, _ = await asyncio.gather(self._devices(), self._workload.registry.scan())
+        devices, _ = await asyncio.gather(self._devices(), self._workload.registry.source.scan())
         status = {
             "version": __version__,
             "ready": self.is_ready,

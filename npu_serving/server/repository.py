@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError, bad_setup
-from npu_serving.deployment.model import DeployedModel
 from npu_serving.models.kinds.ensemble import EnsembleKind
-from npu_serving.protocols.paddle.chooser import Chooser
+from npu_serving.models.reloading import follow_touches
+from npu_serving.protocols.paddle.chooser import add_paddle_service
 from npu_serving.repository import folders, watching
 from npu_serving.repository.manager import RepositoryManager
 from npu_serving.repository.on_demand import OnDemandManager
 from npu_serving.repository.options import RepositoryOptions
 from npu_serving.scheduling.admission import Admission
-from npu_serving.server.status import Document, served_status
+from npu_serving.server.status import Document
 from npu_serving.server.workload import Workload
 from npu_serving.transport.routes import Routes
 
@@ -25,13 +25,10 @@ class Repository(Workload):
     def __init__(self, options: RepositoryOptions, default_model: str | None) -> None:
         self._options = options
         self._default_model = default_model
-        self.registry = self._store = (
+        self._store = (
             OnDemandManager if options.model_control_mode == "on_demand" else RepositoryManager
         )(options)
-
-    @property
-    def models(self) -> list[DeployedModel]:
-        return [model for served in self._store.served() for model in served.kind.models]
+        super().__init__(self._store.registry)
 
     @property
     def is_ready(self) -> bool:
@@ -41,13 +38,13 @@ class Repository(Workload):
         """
         if not self._options.strict_readiness:
             return True
-        if any(entry.failed_at_start for entry in self._store.entries.values()):
+        if any(entry.failed_at_start for entry in self._store.states.values()):
             return False
-        kinds = (each.kind for each in self._store.served())
+        kinds = (each.kind for each in self.registry.served())
         return all(each.is_ready for each in kinds if not isinstance(each, EnsembleKind))
 
     def add_to(self, routes: Routes, admission: Admission) -> None:
-        Chooser(self.registry, admission, self._default_model).add_to(routes)
+        add_paddle_service(routes, self.registry, admission, self._default_model)
 
     async def load(self) -> None:
         store, turns = self._store, asyncio.Semaphore(self._options.model_load_thread_count)
@@ -59,7 +56,7 @@ class Repository(Workload):
             except ServingError as error:
                 log.error("%s", error)
                 return error
-            store.entries[name].is_named = True
+            store.states[name].is_named = True
             return None
 
         names, _ = await asyncio.gather(in_background(self._names_at_start), store.scan())
@@ -69,24 +66,21 @@ class Repository(Workload):
             others = f" (and {len(failures) - 1} more, above)" if failures[1:] else ""
             raise bad_setup(f"{failures[0]}{others}; --exit-on-error=false would serve the rest")
         for entry in (
-            store.entries.values() if self._options.model_control_mode != "on_demand" else ()
+            store.states.values() if self._options.model_control_mode != "on_demand" else ()
         ):
             # As in Triton, a model whose config is refused does not count.
             has_failed = bool(entry.failure) and not entry.copies
             entry.failed_at_start = has_failed and entry.has_tried_versions
-        follow = (
-            watching.poll if self._options.model_control_mode == "poll" else watching.follow_touches
-        )
-        store.tasks.start(follow(store))
+        mode = self._options.model_control_mode
+        store.tasks.start(watching.poll(store) if mode == "poll" else follow_touches(self.registry))
+        if isinstance(store, OnDemandManager):
+            store.tasks.start(store.keep_scanning())
 
     async def unload(self) -> None:
         await self._store.close()
 
-    def model_statuses(self) -> list[Document]:
-        return list(map(served_status, self._store.served()))
-
     def status(self) -> Document:
-        failed = {name: each.failure for name, each in self._store.entries.items() if each.failure}
+        failed = {name: each.failure for name, each in self._store.states.items() if each.failure}
         errors = {name: failure.message for name, failure in failed.items()}
         return {"repository": {"mode": self._options.model_control_mode, "errors": errors}}
 

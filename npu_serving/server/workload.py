@@ -1,47 +1,56 @@
-"""What a server runs. The server itself knows only sockets, signals and reports."""
+"""Defines what a server runs. The server itself knows only sockets, signals and reports."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from npu_serving.deployment.model import DeployedModel
+from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.registry import ModelRegistry
+from npu_serving.protocols.paddle.chooser import add_paddle_service
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.stats import ModelStats
-from npu_serving.server.status import Document, model_status
+from npu_serving.server.status import Document, model_status, served_status
 from npu_serving.transport.routes import Routes
 
 Samples = Iterable[tuple[Mapping[str, str], float]]
 """A metric's values, each with its labels."""
 
 
-class Workload(ABC):
-    registry: ModelRegistry
+class Workload:
+    """Supplies a registry with models. Subclasses serve a chain, a repository or a pipeline."""
+
     stock_labels: Mapping[str, str] = MappingProxyType({"model": "general", "version": "0"})
     """Of the `pd_*` metrics."""
 
+    def __init__(self, registry: ModelRegistry, kinds: Sequence[ModelKind] = ()) -> None:
+        """`kinds` are served from the start, each as version 1."""
+        self.registry = registry
+        self._kinds = kinds
+
     @property
-    @abstractmethod
-    def models(self) -> Sequence[DeployedModel]: ...
-
-    @abstractmethod
-    def add_to(self, routes: Routes, admission: Admission) -> None:
-        """Called before `load`: until that ends, its handlers refuse calls or hold them."""
-
-    @abstractmethod
-    async def load(self) -> None: ...
-
-    @abstractmethod
-    async def unload(self) -> None:
-        """Called even if `load` failed or was cancelled."""
+    def models(self) -> Sequence[DeployedModel]:
+        return [model for served in self.registry.served() for model in served.kind.models]
 
     @property
     def is_ready(self) -> bool:
-        return all(model.is_ready for model in self.models)
+        return all(served.kind.is_ready for served in self.registry.served())
+
+    def add_to(self, routes: Routes, admission: Admission) -> None:
+        """Called before `load`: until that ends, its handlers refuse calls or hold them."""
+        add_paddle_service(routes, self.registry, admission)
+
+    async def load(self) -> None:
+        for kind in self._kinds:
+            await self.registry.serve(kind)
+
+    async def unload(self) -> None:
+        """Called even if `load` failed or was cancelled."""
+        await self.registry.close()
 
     def model_statuses(self) -> list[Document]:
-        return list(map(model_status, self.models))
+        configured = [served_status(s) for s in self.registry.served() if s.kind.has_config]
+        return configured or list(map(model_status, self.models))
 
     def stats(self) -> list[tuple[str, str, ModelStats]]:
         """Returns the name, version and statistics of all that it serves."""

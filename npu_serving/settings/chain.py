@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from npu_serving.encryption.keys import key_for, vault_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.server.key_exchange import KeyExchange
-from npu_serving.server.model_chain import ChainOrder, ModelChain
+from npu_serving.server.model_chain import ModelChain
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.ignored_flags import is_ocr
@@ -32,14 +33,15 @@ def serve_models(given: Mapping[str, Any]) -> None:
             return
     settings = settle(given)
     reader = _PlanReader(settings)
-    order = ChainOrder(
+    workload = partial(
+        ModelChain,
         settings.model,
         reader.read_plans,
         settings.request_cache_size,
         is_ocr(given),
         reader.exchange,
     )
-    serve(server_options(settings), lambda: ModelChain(order))
+    serve(server_options(settings), workload)
 
 
 class _PlanReader:

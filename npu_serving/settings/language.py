@@ -1,14 +1,15 @@
 """From settings to a language model's plan, and to a server of it."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.generation.options import LanguagePlan
-from npu_serving.server.language import OneLanguageModel
+from npu_serving.models.kinds.language import LanguageKind
+from npu_serving.models.registry import ModelRegistry
 from npu_serving.server.server import serve
+from npu_serving.server.workload import Workload
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.resolve import engine_options, placement_of, settle
 from npu_serving.settings.server_options import server_options
@@ -30,7 +31,6 @@ def language_plan(settings: Settings, path: Path) -> LanguagePlan:
 def serve_language_model(given: Mapping[str, Any], path: Path) -> None:
     settings = settle(given, generates=True)
     plan = language_plan(settings, path)
-    serve(
-        server_options(settings),
-        partial(OneLanguageModel, plan, {str(settings.model[0]): plan.name}),
-    )
+    registry = ModelRegistry()
+    registry.aliases = {str(settings.model[0]): plan.name}
+    serve(server_options(settings), lambda: Workload(registry, [LanguageKind(plan)]))

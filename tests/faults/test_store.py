@@ -46,7 +46,7 @@ async def until(condition):
 
 
 def failure_of(store, name):
-    return name in store.entries and store.entries[name].failure
+    return name in store.states and store.states[name].failure
 
 
 def test_a_load_that_met_a_full_disk_is_tried_again_and_a_broken_one_is_not(
@@ -69,7 +69,7 @@ def test_a_load_that_met_a_full_disk_is_tried_again_and_a_broken_one_is_not(
             await until(lambda: failure_of(store, "m"))
             assert "No space left" in failure_of(store, "m").message
             scratch.unlink()
-            await until(lambda: store.is_model_ready("m"))
+            await until(lambda: store.registry.is_model_ready("m"))
 
     asyncio.run(scenario())
 
@@ -85,7 +85,7 @@ def test_a_load_that_found_its_device_full_is_tried_again(repository, monkeypatc
             monkeypatch.setattr(SupervisedRunner, "load", without_room)
             await until(lambda: failure_of(store, "m"))
             monkeypatch.undo()
-            await until(lambda: store.is_model_ready("m"))
+            await until(lambda: store.registry.is_model_ready("m"))
 
     repository.scale("m", config=ON_CPU)
     asyncio.run(scenario())
@@ -102,11 +102,11 @@ def test_a_model_whose_folder_cannot_be_read_serves_on_and_others_are_still_foll
 
     async def scenario():
         async with polling(repository) as store:
-            await until(lambda: store.is_model_ready("m"))
+            await until(lambda: store.registry.is_model_ready("m"))
             monkeypatch.setattr(os, "scandir", failing)
             repository.scale("later", config=ON_CPU)
-            await until(lambda: store.is_model_ready("later"))
-            assert store.is_model_ready("m")
+            await until(lambda: store.registry.is_model_ready("later"))
+            assert store.registry.is_model_ready("m")
 
     repository.scale("m", config=ON_CPU)
     asyncio.run(scenario())
@@ -132,9 +132,9 @@ def test_after_a_crash_a_request_that_nobody_waits_for_is_not_run_again(reposito
 
     async def scenario():
         async with polling(repository) as store:
-            await until(lambda: store.is_model_ready("m"))
+            await until(lambda: store.registry.is_model_ready("m"))
             for each in requests:
-                store.submit("m", "", each)
+                store.registry.submit("m", "", each)
             await until((tmp_path / "runs").exists)
             left.caller.gone, late.deadline = True, time.monotonic()
             await until(lambda: all(outcomes))

@@ -27,12 +27,12 @@ def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
             RepositoryManager(RepositoryOptions((repository.root,), model_control_mode="explicit")),
             [],
         )
-        service = OpenAiService(store, None)
+        service = OpenAiService(store.registry, None)
         await store.bring("m")
-        model = weakref.ref(store.find("m").kind.models[0])
+        model = weakref.ref(store.registry.find("m").kind.models[0])
         call = SimpleNamespace(gone=False, respond=replies.append)
         await service._embed(call, {"model": "m", "input": "a"}, math.inf)
-        await store.unload("m", False)
+        await store.unload_for_client("m", False)
         await asyncio.sleep(0)
         gc.collect()
 

@@ -1,45 +1,71 @@
-"""What a served model needs of whatever runs it."""
+"""Defines what a served model needs from whatever runs it."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from npu_serving.core.request import BatchLayout, Request
+from npu_serving.core.errors import ServingError
+from npu_serving.core.request import BatchLayout, Caller, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import Config
 from npu_serving.scheduling.scheduler import BatchingQueue
-from npu_serving.scheduling.stats import ModelStats, stats_of
+from npu_serving.scheduling.stats import ModelStats
 
 if TYPE_CHECKING:
-    from npu_serving.generation.model import LanguageModel
+    from npu_serving.generation.text.stream import Piece
+    from npu_serving.generation.text.tokenizer import Tokenizer
+
+
+class TextReply(Caller, Protocol):
+    """Takes the pieces of text for each choice of a `TextRequest`."""
+
+    ended: asyncio.Future[None]
+
+    def take(self, index: int, piece: "Piece | ServingError") -> None: ...
+
+
+class TextRequest(NamedTuple):
+    """Asks a language model for `choices` continuations of each prompt."""
+
+    prompts: Sequence[Any]
+    """Each is a chat, a text or a list of tokens."""
+    parameters: Mapping[str, Any]
+    adapter: str | None
+    choices: int
+    deadline: float
+    start_reply: Callable[["Tokenizer", Sequence[Sequence[int]]], TextReply]
+    """Called with the prompts' tokens, once every prompt has been checked."""
 
 
 class ModelKind(ABC):
+    """Runs one kind of model for a `ServedModel`: tensor, Python, ensemble or language."""
+
     graph = Signature((), ())
     """The model file's own tensors, if it has any."""
     models: Sequence[DeployedModel] = ()
-    language: "LanguageModel | None" = None
-    limits_rows = True
-    answers_plain_calls = False
-    """Though it is decoupled."""
+    has_config = True
+    """False if its config was only made up from its graph, for KServe's clients."""
+    generates_text = False
+    adapters: Sequence[str] = ()
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        """Complete once the engine has loaded."""
-        self.stats = (
-            stats_of(config.name)
-            if config.platform == "ensemble" and not config.HasField("ensemble_scheduling")
-            else ModelStats()
-        )
+        """Complete once it has loaded."""
+        self.stats = ModelStats()
+        """Before `load`, the registry may replace it with that of the copy that serves."""
 
     @abstractmethod
     def submit(self, request: Request) -> None:
         """The request has passed the contract, and has its layout."""
 
+    async def generate(self, request: TextRequest, arrived: float) -> None:
+        raise NotImplementedError("only a kind that generates_text has it")
+
     def batching_queue(self, inputs: Tensors, layout: BatchLayout) -> BatchingQueue | None:
-        """As `Joinable.batching_queue`."""
+        """As `ServedModel.batching_queue`."""
         return None
 
     @property
@@ -65,4 +91,4 @@ class ModelKind(ABC):
         """Raises ServingError, and then still needs `unload`."""
 
     async def unload(self) -> None:  # noqa: B027
-        """At once. The store has waited for its requests."""
+        """At once. The registry has waited for its requests."""

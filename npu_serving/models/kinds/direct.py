@@ -1,20 +1,23 @@
-"""A model that has no `config.pbtxt`, and batches by its own proof, given a config to show."""
+"""Runs a model or a chain that has no `config.pbtxt`, and makes up a config for KServe."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError
 from npu_serving.core.request import BatchLayout, Outcome, Request, Servable
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import new_config
+from npu_serving.models.contract import has_complex_types
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.models.kinds.tensor_mapping import TensorMapping
+from npu_serving.models.registry import ModelHandle
 from npu_serving.scheduling.scheduler import BatchingQueue
 
 _NAMES = {
+    None: {"platform": "ensemble"},
     Format.ONNX: {"platform": "onnxruntime_onnx", "backend": "onnxruntime"},
     Format.PADDLE: {"backend": "paddle"},
     Format.PIR: {"backend": "paddle"},
@@ -23,42 +26,44 @@ _NAMES = {
 
 
 class DirectKind(ModelKind):
-    limits_rows = False
+    """Runs a model of `--model` or of a pipeline, which batches if its graph allows, or a chain."""
 
-    def __init__(self, model: Servable, neighbours: Callable[[], Sequence[Servable]]) -> None:
-        """Raises ServingError until the model has loaded. A chain is made of its `neighbours`."""
-        self._neighbours = neighbours
-        self.graph = model.signature
-        self._model = model
-        super().__init__(new_config(name=model.name, platform="ensemble"))
-        form = model.plan.spec.files.format if isinstance(model, DeployedModel) else None
-        if isinstance(model, DeployedModel) and form:
-            self.models = [model]
-            self.config = new_config(name=model.name, **_NAMES[form])
-            self._show_batching(model)
-            self.stats = model.stats
-        if any(spec.dtype.kind == "c" for spec in self.graph.inputs + self.graph.outputs):
-            raise ServingError(Cause.UNSUPPORTED, "KServe v2 has no complex types")
-        complete_tensors(self.config, self.graph)
-        for tensor in (*self.config.input, *self.config.output):
-            if tensor.HasField("reshape"):  # With no config to obey, a shape is the graph's own.
-                tensor.ClearField("reshape")
-                tensor.ClearField("dims")
-        self._mapping = TensorMapping(self.config, self.graph, takes_empty=form is Format.ONNX)
+    has_config = False
+
+    def __init__(self, model: Servable, links: Sequence[ModelHandle] = ()) -> None:
+        """`links` are the models of a chain."""
+        self._model, self._links = model, links
+        self.models = [model] if isinstance(model, DeployedModel) else []
+        self._format = next((each.plan.spec.files.format for each in self.models), None)
+        super().__init__(new_config(name=model.name, **_NAMES[self._format]))
+        if self.models:
+            self.stats = self.models[0].stats
 
     @property
     def is_ready(self) -> bool:
-        parts = self.models or self._neighbours()
-        return all(each.is_ready for each in parts if isinstance(each, DeployedModel))
+        return all(each.is_ready for each in self.models or self._links)
+
+    async def load(self) -> None:
+        for model in self.models:
+            await model.load()
+        self.graph = self._model.signature
+        if not has_complex_types(self.graph):
+            self._complete_config()
+        self._mapping = TensorMapping(self.config, self.graph, self._format is Format.ONNX)
+
+    async def unload(self) -> None:
+        for model in self.models:
+            await model.unload()
 
     def submit(self, request: Request) -> None:
-        try:
-            request.inputs = self._mapping.to_graph(request.inputs)
-        except ServingError as error:
-            request.finish(error)
-            return
-        request.finish = partial(self._ran, request.finish)
-        request.wanted = self._mapping.graphs_outputs(request.wanted)
+        if not request.options.is_bound:
+            try:
+                request.inputs = self._mapping.to_graph(request.inputs)
+            except ServingError as error:
+                request.finish(error)
+                return
+            request.finish = partial(self._ran, request.finish)
+            request.wanted = self._mapping.graphs_outputs(request.wanted)
         self._model.submit(request)
 
     def batching_queue(self, inputs: Tensors, layout: BatchLayout) -> BatchingQueue | None:
@@ -67,11 +72,15 @@ class DirectKind(ModelKind):
         return self.models[0].batching_queue(self._mapping.to_graph(inputs))
 
     def _ran(self, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
-        if not isinstance(outcome, ServingError):
-            outcome = self._mapping.from_graph(outcome)
-        finish(outcome)
+        finish(outcome if isinstance(outcome, ServingError) else self._mapping.from_graph(outcome))
 
-    def _show_batching(self, model: DeployedModel) -> None:
-        if model.main and not model.main.why_not_batch and can_batch(self.config, self.graph):
-            self.config.max_batch_size = model.main.layouts.max_rows
-            self.config.dynamic_batching.preferred_batch_size.append(self.config.max_batch_size)
+    def _complete_config(self) -> None:
+        config, main = self.config, next((model.main for model in self.models), None)
+        if main and not main.why_not_batch and can_batch(config, self.graph):
+            config.max_batch_size = main.layouts.max_rows
+            config.dynamic_batching.preferred_batch_size.append(config.max_batch_size)
+        complete_tensors(config, self.graph)
+        for tensor in (*config.input, *config.output):
+            if tensor.HasField("reshape"):  # With no config to obey, a shape is the graph's own.
+                tensor.ClearField("reshape")
+                tensor.ClearField("dims")

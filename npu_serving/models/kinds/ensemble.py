@@ -87,7 +87,9 @@ class EnsembleKind(ModelKind):
         check_whole(self.config)
         for index, member in enumerate(self._members):
             try:
-                member.contract = await self._registry.contract_of(member.name, member.version)
+                # One member may have evicted another, if they do not fit together.
+                await self._registry.source.ensure_loaded(member.name)
+                member.contract = self._registry.find(member.name, member.version).contract
             except ServingError as error:
                 raise ConfigError((*STEPS, index, "model_name"), error.message) from None
         order = check_ensemble(self.config, [member.contract for member in self._members])

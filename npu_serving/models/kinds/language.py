@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from npu_serving.core.background import Tasks
@@ -16,7 +18,7 @@ from npu_serving.generation.model import LanguageModel
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.parameters import checked
 from npu_serving.generation.text.stream import Piece
-from npu_serving.models.kinds.base import ModelKind
+from npu_serving.models.kinds.base import ModelKind, TextRequest
 from npu_serving.runtime.runner import as_serving_error
 
 _OPTIONAL = {
@@ -35,12 +37,14 @@ _COUNTS = (
 
 
 class LanguageKind(ModelKind):
-    language: LanguageModel
-    answers_plain_calls = True
+    """Runs a language model, for KServe's tensors and for OpenAI's prompts."""
+
+    generates_text = True
 
     def __init__(self, plan: LanguagePlan, config: Config | None = None) -> None:
         super().__init__(new_config() if config is None else config)
-        self.language = LanguageModel(plan)
+        self._model = LanguageModel(plan)
+        self.adapters = self._model.adapters
         self._tasks = Tasks()
         for field in ("input", "output", "max_batch_size"):
             self.config.ClearField(field)
@@ -53,14 +57,14 @@ class LanguageKind(ModelKind):
 
     @property
     def is_ready(self) -> bool:
-        return self.language.is_up
+        return self._model.is_up
 
     @property
     def queued(self) -> int:
-        return max(self.language.open_requests - self.language.plan.language.max_streams, 0)
+        return max(self._model.open_requests - self._model.plan.language.max_streams, 0)
 
     def status(self) -> dict[str, Any]:
-        model = self.language
+        model = self._model
         landing = model.process.landing
         return {
             "backend": "ascend" if landing.devices[0].kind == "npu" else "onnxruntime",
@@ -80,15 +84,32 @@ class LanguageKind(ModelKind):
         }
 
     async def load(self) -> None:
-        self.language.count_in(self.stats)
-        await self.language.load()
+        self._model.count_in(self.stats)
+        await self._model.load()
 
     async def unload(self) -> None:
         await self._tasks.cancel()
-        await self.language.unload()
+        await self._model.unload()
 
     def submit(self, request: Request) -> None:
         self._tasks.start(self._start(request))
+
+    async def generate(self, request: TextRequest, arrived: float) -> None:
+        model, choices = self._model, request.choices
+        prepared = [
+            await model.prepare(each, request.parameters, request.adapter)
+            for each in request.prompts
+        ]
+        reply = request.start_reply(model.tokenizer, [each.job.prompt for each in prepared])
+        started = time.monotonic()
+        for index in range(len(prepared) * choices):
+            each, nth = prepared[index // choices], index % choices
+            if nth and (seed := each.job.sampling.seed) is not None:
+                sampling = replace(each.job.sampling, seed=seed + nth)
+                each = replace(each, job=replace(each.job, sampling=sampling))
+            model.start(each, reply, request.deadline, partial(reply.take, index))
+        await reply.ended
+        self._record(arrived, started)
 
     async def _start(self, request: Request) -> None:
         try:
@@ -101,7 +122,7 @@ class LanguageKind(ModelKind):
                 given["max_new_tokens"] = checked("max_new_tokens", most, "max_tokens")
             if "logprobs" in given:
                 raise invalid("logprobs are given by /v1/completions, and not here")
-            prepared = await self.language.prepare(text, given, given.pop("lora_name", None))
+            prepared = await self._model.prepare(text, given, given.pop("lora_name", None))
         except Exception as error:
             request.finish(as_serving_error(error, Cause.INTERNAL))
             return
@@ -113,12 +134,12 @@ class LanguageKind(ModelKind):
                 return
             unsent.append(piece.text)
             if piece.finish_reason:
-                self._record(request.counted_at, started)
+                self._record(request.arrived_at, started)
                 request.finish(_outputs(unsent))
             elif streams and request.on_reply and piece.text:
                 request.on_reply(_outputs(unsent))
 
-        self.language.start(prepared, request.caller, request.deadline, listen)
+        self._model.start(prepared, request.caller, request.deadline, listen)
 
     def _record(self, arrived: float, started: float) -> None:
         """To Triton a generation is one execution. Our own batches are the decoder's steps."""

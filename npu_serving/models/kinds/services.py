@@ -12,7 +12,6 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
-from npu_serving.scheduling.stats import ITS_MAKER
 
 log = logging.getLogger("npu_serving.python_models")
 
@@ -31,7 +30,8 @@ class PythonServices:
             if verb == "infer":
                 self._infer(caller, answer, *arguments)
             elif verb in ("load", "unload"):
-                self._tasks.start(_answer_when_done(getattr(registry, verb)(*arguments), answer))
+                control = getattr(registry.source, f"{verb}_for_client")
+                self._tasks.start(_answer_when_done(control(*arguments), answer))
             elif verb == "is_ready":
                 answer(registry.is_model_ready(*arguments), True)
             elif verb == "log":
@@ -55,7 +55,7 @@ class PythonServices:
         if options.sequence:  # It is the model's own, whichever tenants its steps are for.
             caller = Callers([caller])
         request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, options)
-        request.counted_by = ITS_MAKER
+        request.is_step = True
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
         self._registry.submit(name, version, request)

@@ -9,9 +9,10 @@ from typing import Any
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.request import Request
 from npu_serving.deployment.model import DeployedModel
+from npu_serving.models.kinds.direct import DirectKind
+from npu_serving.models.registry import ModelHandle, ModelRegistry
 from npu_serving.pipeline.plan import ModelRef
 from npu_serving.runtime.channel import Channel
-from npu_serving.scheduling.stats import ITS_MAKER
 from npu_serving.settings.resolve import model_plans
 from npu_serving.transport.connection import for_caller
 
@@ -29,7 +30,9 @@ class _Asker:
 
 class Desk:
     def __init__(self) -> None:
-        self.models: list[DeployedModel] = []
+        self.registry = ModelRegistry()
+        self._models: list[DeployedModel] = []
+        """Workers name each by its place here."""
         self._loads: dict[str, asyncio.Task[DeployedModel]] = {}
         self._tasks = Tasks()
 
@@ -48,46 +51,46 @@ class Desk:
 
     async def unload(self) -> None:
         await self._tasks.cancel()
-        unloads = [asyncio.ensure_future(model.unload()) for model in self.models]
-        await asyncio.gather(*unloads, return_exceptions=True)  # One failure must stop no other.
-        await asyncio.gather(*unloads)
+        await self.registry.close()
 
     def count_own_run(self, number: int, rows: int, seconds: float) -> None:
-        stats = self.models[number].stats
+        stats = self._models[number].stats
         stats.record_batch((), 0, seconds, "cpu")
         stats.record_compute(rows, 1, 0, seconds, 0)
         stats.batch_rows.add(rows)
         stats.finish(seconds)
 
     async def _load(self, key: str, order: ModelRef) -> DeployedModel:
+        name = ""
         try:
             [plan] = await in_background(model_plans, order.settings)
-            if any(model.name == plan.spec.name for model in self.models):
-                name = f"{plan.spec.name}_{len(self.models)}"
-                plan = replace(plan, spec=replace(plan.spec, name=name))
-            model = DeployedModel(replace(plan, linger=order.linger))
-            await model.load()
+            name = plan.spec.name
+            while name in self.registry.entries:
+                name = f"{name}_{len(self.registry.entries)}"
+            plan = replace(plan, spec=replace(plan.spec, name=name), linger=order.linger)
+            await self.registry.serve(DirectKind(model := DeployedModel(plan)))
         except BaseException:
             del self._loads[key]
+            self.registry.entries.pop(name, None)
             raise
-        self.models.append(model)
+        self._models.append(model)
         return model
 
     def _asked(self, line: Channel, question: Any) -> None:
         if question[0] == "run":
             _, number, inputs, request_id = question
             asker = _Asker(line, request_id)
-            request = Request(inputs, asker, line.send_soon, math.inf, counted_by=ITS_MAKER)
-            self.models[number].submit(request)
+            request = Request(inputs, asker, line.send_soon, math.inf)
+            ModelHandle(self.registry, self._models[number].name).submit(request)
         elif question[0] == "may use copy":
-            line.send_soon(self.models[question[1]].may_run_elsewhere)
+            line.send_soon(self._models[question[1]].may_run_elsewhere)
         else:
             self._tasks.start(self._answer_load(line, question[1]))
 
     async def _answer_load(self, line: Channel, order: ModelRef) -> None:
         try:
             model = await self.load(order)
-            line.send_soon((self.models.index(model), model.signature, _opener_of_copies(model)))
+            line.send_soon((self._models.index(model), model.signature, _opener_of_copies(model)))
         except Exception as error:
             line.send_soon(for_caller(error))
 

@@ -12,8 +12,6 @@ from typing import Any
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
-from npu_serving.deployment.model import DeployedModel
-from npu_serving.models.fixed import FixedRegistry
 from npu_serving.pipeline.executor import reports
 from npu_serving.pipeline.executor.context import RequestContext
 from npu_serving.pipeline.executor.desk import Desk
@@ -24,7 +22,6 @@ from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.executor.stage import Stage
 from npu_serving.pipeline.executor.trace import TraceFile
 from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan
-from npu_serving.protocols.paddle.chooser import Chooser
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.runner import RunDone
 from npu_serving.runtime.supervisor import Supervisor
@@ -75,7 +72,7 @@ class RunningPipeline(Workload):
         self._plan = plan
         self._add_routes = add_routes
         self._desk, self._door, self._workers = Desk(), WorkerListener(address), Workers(nursery)
-        self.registry = FixedRegistry(lambda: self.models)
+        super().__init__(self._desk.registry)
         lanes = Counter(node for host in plan.hosts for node, _ in host)
         size = max(plan.queue.max_queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
@@ -112,12 +109,8 @@ class RunningPipeline(Workload):
             stage.supervisors.append(supervisor)
         return supervisor
 
-    @property
-    def models(self) -> list[DeployedModel]:
-        return self._desk.models
-
     def add_to(self, routes: Routes, admission: Admission) -> None:
-        Chooser(self.registry, admission, None).add_to(routes)
+        super().add_to(routes, admission)
         self._add_routes(self, routes, admission)
 
     async def load(self) -> None:

@@ -68,7 +68,7 @@ class ControlPlane:
         }
 
     async def index(self, only_ready: bool) -> list[Document]:
-        if failure := await self.registry.scan():
+        if failure := await self.registry.source.scan():
             raise failure
         return [
             {key: value for key, value in row._asdict().items() if value}
@@ -86,12 +86,12 @@ class ControlPlane:
                 f"but got {quoted(list(parameters))}"
             )
         self.admission.deadline(None)
-        return self.registry.load(name, config, files)
+        return self.registry.source.load_for_client(name, config, files)
 
     def unload(self, name: str, parameters: Mapping[str, Any]) -> Awaitable[None]:
         if type(with_dependents := parameters.get("unload_dependents", False)) is not bool:
             raise invalid(f"unload_dependents is true or false, but got {quoted(with_dependents)}")
-        return self.registry.unload(name, with_dependents)
+        return self.registry.source.unload_for_client(name, with_dependents)
 
     def when_done(
         self,

@@ -21,10 +21,10 @@ from npu_serving.protocols.kserve.json_tensors import from_json, member, read_ob
 def decode(body: Bytes, served: ServedModel, streams: bool) -> InferRequest:
     contract = served.contract
     numbers = {(name,) for name, spec in contract.inputs.items() if not spec.dtype.hasobject}
-    document = read_object(body, (set() if served.kind.language else numbers).__contains__)
+    document = read_object(body, (set() if served.kind.generates_text else numbers).__contains__)
     request_id = member(document, "id", str) if "id" not in contract.inputs else ""
     given = {**member(document, "parameters", dict), **document}
-    if served.kind.language:
+    if served.kind.generates_text:
         # A request's parameters cannot hold a list, such as `stop`, but this input can.
         given = {"stream": streams, **_object(given.pop("sampling_parameters", {})), **given}
         if given["stream"] is True and not streams:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +18,7 @@ from npu_serving.core.json_writing import dumps, long_list
 from npu_serving.core.offload import result_of
 from npu_serving.core.pieces import pieces_of
 from npu_serving.generation.parameters import BadParameter, refusal
+from npu_serving.models.kinds.base import TextRequest
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.openai.embeddings import Embedder
@@ -60,7 +60,7 @@ class OpenAiService:
     def _get(self, handle: Callable[[HttpCall], None]) -> Methods:
         async def answer(call: HttpCall) -> None:
             try:
-                await self._registry.scan()
+                await self._registry.source.scan()
                 handle(call)
             except Exception as error:
                 fail(call, for_caller(error))
@@ -91,29 +91,23 @@ class OpenAiService:
         self, is_chat: bool, call: HttpCall, document: Document, deadline: float
     ) -> None:
         name, served, adapter = await self._open(document)
-        if (model := served.kind.language) is None:
+        if not served.kind.generates_text:
             raise refusal("model", f"model {name!r} does not generate text")
-        with served.visited():
+        try:
             asked = read_completion(document, is_chat)
-            try:
-                prepared = [
-                    await model.prepare(each, asked.parameters, adapter) for each in asked.prompts
-                ]
-            except BadParameter as error:
-                error.parameter = as_called_in(document, error.parameter)
-                raise
-            answer = Answer(
-                call, asked, name, model.tokenizer, [each.job.prompt for each in prepared]
+        except ServingError as error:
+            served.stats.finish(0, error.cause)
+            raise
+        reply = partial(Answer, call, asked, name)
+        try:
+            await served.generate(
+                TextRequest(
+                    asked.prompts, asked.parameters, adapter, asked.choices, deadline, reply
+                )
             )
-            for index in range(len(prepared) * asked.choices):
-                each, nth = prepared[index // asked.choices], index % asked.choices
-                if nth and (seed := each.job.sampling.seed) is not None:
-                    each = replace(
-                        each,
-                        job=replace(each.job, sampling=replace(each.job.sampling, seed=seed + nth)),
-                    )
-                model.start(each, answer, deadline, partial(answer.take, index))
-            await answer.ended
+        except BadParameter as error:
+            error.parameter = as_called_in(document, error.parameter)
+            raise
 
     async def _embed(self, call: HttpCall, document: Document, deadline: float) -> None:
         name, served, _ = await self._open(document)
@@ -134,7 +128,7 @@ class OpenAiService:
             name = self._registry.aliases.get(asked, asked)
             if self._registry.is_model_ready(name):  # Listing the names reads the repository.
                 return asked, self._registry.find(name), None
-        await self._registry.scan()
+        await self._registry.source.scan()
         names = self._names()
         if asked is None and len(names) == 1:
             [asked] = names
@@ -157,8 +151,7 @@ class OpenAiService:
         adapters = {
             adapter: (served.name, adapter)
             for served in registry.served()
-            if served.kind.language
-            for adapter in served.kind.language.adapters
+            for adapter in served.kind.adapters
         }
         own: dict[str, tuple[str, str | None]] = {name: (name, None) for name in models}
         return own | {name: each for name, each in adapters.items() if name not in own}

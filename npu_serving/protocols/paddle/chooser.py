@@ -1,7 +1,6 @@
 """Paddle Serving's service over many models. Its requests name none, so their tensors choose."""
 
 import re
-from collections.abc import Callable
 from functools import lru_cache
 from itertools import chain
 from urllib.parse import unquote
@@ -12,11 +11,7 @@ from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import form_of
 from npu_serving.protocols.paddle.messages import SERVICE
-from npu_serving.protocols.paddle.service import (
-    ChosenModel,
-    GeneralModelService,
-    add_methods,
-)
+from npu_serving.protocols.paddle.service import GeneralModelService, add_methods
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.routes import Methods, Routes
 
@@ -27,46 +22,31 @@ _Names = tuple[tuple[str, str], ...]
 """Each sent tensor's name and alias."""
 
 
-class Chooser(GeneralModelService):
-    def __init__(
-        self,
-        registry: ModelRegistry,
-        admission: Admission,
-        usual: str | None,
-        named: tuple[str, str] | None = None,
-    ) -> None:
-        super().__init__(admission)
-        self._registry = registry
-        self._usual = usual
-        self._named = named
-        self._fitting = lru_cache(maxsize=256)(self._work_out_fitting)
+def add_paddle_service(
+    routes: Routes, registry: ModelRegistry, admission: Admission, default: str | None = None
+) -> None:
+    """Adds Paddle Serving's routes, and for each model a route that names it."""
 
-    def add_to(self, routes: Routes) -> None:
-        add_methods(routes, self.serve)
-        routes.finders.append(self._methods_at)
-
-    def find(self, envelope: Envelope) -> ChosenModel:
-        return ChosenModel(self._registry.find(*self._name_and_version(envelope)))
-
-    def _open(
-        self,
-        envelope: Envelope,
-        use: Callable[[ChosenModel], None],
-        fail: Callable[[ServingError], None],
-    ) -> None:
-        name, version = self._name_and_version(envelope)
-        self._registry.open(name, version, lambda served: use(ChosenModel(served)), fail)
-
-    def _name_and_version(self, envelope: Envelope) -> tuple[str, str]:
-        return self._named or (self._choose(envelope), "")
-
-    def _methods_at(self, path: bytes) -> Methods | None:
+    def methods_at(path: bytes) -> Methods | None:
         if not (match := _NAMED.fullmatch(path.decode(errors="replace"))):
             return None
-        one = Chooser(self._registry, self._admission, None, (unquote(match[1]), match[2] or ""))
-        return {b"POST": lambda call: one.serve(call, form_of(call))}
+        named = (unquote(match[1]), match[2] or "")
+        service = GeneralModelService(registry, admission, lambda envelope: named)
+        return {b"POST": lambda call: service.serve(call, form_of(call))}
 
-    def _choose(self, envelope: Envelope) -> str:
+    choose = _Chooser(registry, default).choose
+    service = GeneralModelService(registry, admission, lambda envelope: (choose(envelope), ""))
+    add_methods(routes, service.serve)
+    routes.finders.append(methods_at)
+
+
+class _Chooser:
+    def __init__(self, registry: ModelRegistry, usual: str | None) -> None:
+        self._registry = registry
+        self._usual = usual
+        self._fitting = lru_cache(maxsize=256)(self._work_out_fitting)
+
+    def choose(self, envelope: Envelope) -> str:
         names = tuple([(tensor.name, tensor.alias) for tensor in envelope.tensors])
         is_short = (
             sum(map(len, chain(envelope.fetch, *names))) + len(names) < _MOST_REMEMBERED_LETTERS

@@ -5,22 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.pieces import LONG_BYTES
-from npu_serving.core.request import Outcome, Request, Servable
+from npu_serving.core.request import BOUND, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec
 from npu_serving.fast_path.response_template import Encode
 from npu_serving.fast_path.templates_by_route import FastPath
+from npu_serving.models.registry import Fail, ModelRegistry, Use
+from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.paddle.binding import Binding
 from npu_serving.protocols.paddle.envelope import Envelope
 from npu_serving.protocols.paddle.forms import RPC, Form, ReplySpec, form_of
 from npu_serving.protocols.paddle.messages import PACKAGE, SERVICE
 from npu_serving.scheduling.admission import Admission
-from npu_serving.scheduling.scheduler import Joinable
 from npu_serving.transport.connection import RpcCall, for_caller
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Routes
@@ -38,21 +38,23 @@ def add_methods(routes: Routes, serve: Callable[[Call, Form], None]) -> None:
             routes.http[path] = {b"POST": lambda call: serve(call, form_of(call))}
 
 
-class ChosenModel(NamedTuple):
-    """The model that answers a request."""
-
-    model: Servable
-    engine_name: str = "GeneralInferOp_0"
-    steps: int = 1
-    """The number of chained models."""
-
-
 class GeneralModelService:
-    """For one model. A subclass may choose among many."""
+    """Serves Paddle Serving's calls, from the model that `choose` names for each."""
 
-    def __init__(self, admission: Admission, only: ChosenModel | None = None) -> None:
+    def __init__(
+        self,
+        registry: ModelRegistry,
+        admission: Admission,
+        choose: Callable[[Envelope], tuple[str, str]],
+        last_op: int = 0,
+        steps: int = 1,
+    ) -> None:
+        """`choose` returns a name and a version. `steps` is the number of chained models."""
+        self._registry = registry
         self._admission = admission
-        self._only = only
+        self._choose = choose
+        self._engine_name = f"GeneralInferOp_{last_op}"
+        self._steps = steps
         self._bindings: dict[str, Binding] = {}
         self._express: dict[Form, FastPath] = defaultdict(partial(FastPath, admission))
 
@@ -73,24 +75,19 @@ class GeneralModelService:
         except Exception as error:
             self._fail(call, error)
 
-    def find(self, envelope: Envelope) -> ChosenModel:
-        assert self._only
-        return self._only
+    def find(self, envelope: Envelope) -> ServedModel:
+        return self._registry.find(*self._choose(envelope))
 
-    def _open(
-        self,
-        envelope: Envelope,
-        use: Callable[[ChosenModel], None],
-        fail: Callable[[ServingError], None],
-    ) -> None:
-        use(self.find(envelope))
+    def _open(self, envelope: Envelope, use: Use, fail: Fail) -> None:
+        name, version = self._choose(envelope)
+        self._registry.open(name, version, use, fail)
 
     def _offload_decoding(self, call: Call, form: Form, arrived: float, deadline: float) -> None:
         """Converting to the model's types is slow too. The model may be replaced meanwhile."""
         body, call.body, fail = call.body, b"", partial(self._fail, call)
 
-        def bind(envelope: Envelope, choice: ChosenModel) -> None:
-            work = partial(self._binding_of(choice.model).inputs, envelope.tensors)
+        def bind(envelope: Envelope, served: ServedModel) -> None:
+            work = partial(self._binding_of(served).inputs, envelope.tensors)
             offload(call, work, partial(submit, envelope), fail)
 
         def submit(envelope: Envelope, inputs: Tensors) -> None:
@@ -109,17 +106,17 @@ class GeneralModelService:
         envelope: Envelope,
         arrived: float,
         deadline: float,
-        choice: ChosenModel,
+        served: ServedModel,
         inputs: Tensors | None = None,
     ) -> None:
         body, call.body = call.body, b""
         try:
-            binding = self._binding_of(choice.model)
+            binding = self._binding_of(served)
             if inputs is None:
                 inputs = binding.inputs(envelope.tensors)
-            steps = choice.steps * envelope.profile
+            steps = self._steps * envelope.profile
             wish = ReplySpec(
-                binding.fetches(envelope.fetch), choice.engine_name, steps, envelope.log_id
+                binding.fetches(envelope.fetch), self._engine_name, steps, envelope.log_id
             )
             if body and self._express[form].is_due_a_lesson(body):
                 guide = _PaddleCodec(self, form, envelope, binding, wish)
@@ -128,9 +125,9 @@ class GeneralModelService:
             self._fail(call, error)
             return
         finish = partial(self._finish, call, form, wish, arrived)
-        choice.model.submit(Request(inputs, call, finish, deadline, wanted=wish.outputs))
+        served.submit(Request(inputs, call, finish, deadline, BOUND, wanted=wish.outputs))
 
-    def _binding_of(self, model: Servable) -> Binding:
+    def _binding_of(self, model: ServedModel) -> Binding:
         binding, signature = self._bindings.get(model.name), model.signature
         if binding is None or binding.signature is not signature:
             binding = self._bindings[model.name] = Binding(model.name, signature)
@@ -177,21 +174,21 @@ class _PaddleCodec(Codec):
     wish: ReplySpec
 
     def __post_init__(self) -> None:
+        self.options = BOUND
         self.wanted, self.raw_kinds = self.wish.outputs, self.form.raw_kinds
 
-    def find_model(self) -> Joinable | None:
-        model = self.service.find(self.envelope).model
-        is_same = model.signature is self.binding.signature
-        return model if is_same and isinstance(model, Joinable) else None
+    def find_model(self) -> ServedModel | None:
+        model = self.service.find(self.envelope)
+        return model if model.signature is self.binding.signature else None
 
     def decode(self, body: bytes) -> Tensors:
         return self.binding.inputs(self.form.decode(body).tensors)
 
-    def encoder(self, model: Servable, seconds: float) -> Encode:
+    def encoder(self, model: ServedModel, seconds: float) -> Encode:
         times = self.wish.times(seconds)
         return lambda outputs: (self.form.encode(self.wish.reply(outputs, times)), None)
 
-    def long_encoder(self, model: Servable, seconds: float) -> Encode:
+    def long_encoder(self, model: ServedModel, seconds: float) -> Encode:
         return lambda outputs: (_long_reply(self.form, self.wish, seconds, outputs), None)
 
     def send(self, call: Call, body: bytes, json_length: int | None) -> None:

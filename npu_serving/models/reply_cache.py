@@ -2,25 +2,23 @@
 
 import hashlib
 from collections import OrderedDict
-from functools import partial
 
-from npu_serving.core.errors import ServingError
-from npu_serving.core.request import Outcome, Request, Servable, with_parameters_of
-from npu_serving.core.spec import Signature
+from npu_serving.core.request import Request, with_parameters_of
 from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import STRING, Tensors
-from npu_serving.scheduling.stats import stats_of
 
 _BOOKKEEPING_BYTES = 256
 
 
-class Replies:
+class ReplyCache:
+    """Holds recent replies, within a number of bytes. A registry's models share one."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = self._room = max_bytes
         self._replies: OrderedDict[bytes, Tensors] = OrderedDict()
         self._era = 0
 
-    def key_of(self, request: Request, scope: object = None) -> bytes:
+    def key_of(self, request: Request, scope: object) -> bytes:
         """Each API key has its own replies, or a quick one would tell what another had asked."""
         digest = hashlib.sha256(repr((self._era, tenant_of(request.caller), scope)).encode())
         for name, array in sorted(request.inputs.items()):
@@ -48,31 +46,6 @@ class Replies:
         self._era += 1
         self._replies.clear()
         self._room = self._max_bytes
-
-
-class ReplyCache:
-    def __init__(self, model: Servable, replies: Replies) -> None:
-        self.name = model.name
-        self._model = model
-        self._replies = replies
-        self._traffic = stats_of(self.name)
-
-    @property
-    def signature(self) -> Signature:
-        return self._model.signature
-
-    def submit(self, request: Request) -> None:
-        self._traffic.follow(request)
-        key = self._replies.key_of(request)
-        if (known := self._replies.get(key)) is not None:
-            request.finish(known)
-        else:
-            self._model.submit(request.derive(request.inputs, partial(self._keep, key, request)))
-
-    def _keep(self, key: bytes, request: Request, outcome: Outcome) -> None:
-        if not isinstance(outcome, ServingError):
-            self._replies.keep(key, outcome)
-        request.finish(outcome)
 
 
 def _size(tensors: Tensors) -> int:
