@@ -70,8 +70,8 @@ class Deviation:
         return [f"{self.absolute:.3g}", f"{self.relative:.3g}", f"{self.cosine:.6f}", top]
 
 
-def objection(departures: Sequence[Deviation], tolerance: Tolerance) -> str | None:
-    found = ((each.name, each.objection(tolerance)) for each in departures)
+def objection(deviations: Sequence[Deviation], tolerance: Tolerance) -> str | None:
+    found = ((each.name, each.objection(tolerance)) for each in deviations)
     return next((f"output {name!r} {why}" for name, why in found if why), None)
 
 
@@ -80,13 +80,13 @@ def measure(
 ) -> list[Deviation]:
     """`are_boxes` is for a detector, whose rows come in any order, and some at a threshold."""
     return [
-        departure(name, [e[name] for e in expected], [a.get(name) for a in actual], are_boxes)
+        deviation(name, [e[name] for e in expected], [a.get(name) for a in actual], are_boxes)
         for name in expected[0]
         if not name.endswith(".lod")
     ]
 
 
-def departure(
+def deviation(
     name: str,
     expected: Sequence[Array],
     actual: Sequence[Array | None],

@@ -76,7 +76,7 @@ def _picture(shape: Shape, random: np.random.Generator, low: float, high: float)
     )
 
 
-def roomy_shapes(signature: Signature) -> list[Shapes]:
+def largest_shapes_first(signature: Signature) -> list[Shapes]:
     """For one row, the largest first, since a tiny image shows little."""
     pasts = {
         spec.name: _empty_past(spec.shape)

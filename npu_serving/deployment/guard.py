@@ -16,7 +16,7 @@ from npu_serving.compiler.examples import (
     first_taken,
     own_inputs,
     read_references,
-    roomy_shapes,
+    largest_shapes_first,
 )
 from npu_serving.compiler.paddle_answers import paddle_answers
 from npu_serving.core.background import in_background
@@ -114,7 +114,7 @@ class Guard:
         fitting = [each for each in self._own if _fits(each, loaded)]
         if len(fitting) < len(self._own):
             log.warning("some of the inputs to check model %r with fit no gear", spec.name)
-        shapes = [coverage.example] if coverage else roomy_shapes(loaded.signature)
+        shapes = [coverage.example] if coverage else largest_shapes_first(loaded.signature)
         sets = [fitting] if fitting else list(candidates(loaded.signature, shapes))
         if spec.files.format is not Format.ONNX:
             try:
@@ -131,13 +131,13 @@ class Guard:
 
     def _judge(self, examples: Sequence[Example], answers: Sequence[Tensors]) -> AccuracyCheck:
         expected = [each.outputs for each in examples]
-        departures = accuracy.measure(expected, answers, detectors.gives_boxes(self._spec))
-        reason = accuracy.objection(departures, self._tolerance)
+        deviations = accuracy.measure(expected, answers, detectors.gives_boxes(self._spec))
+        reason = accuracy.objection(deviations, self._tolerance)
         verdict = "failed" if reason else "passed"
         are_own = bool(self._own) or self._spec.files.format is Format.OM
         if not reason and not _is_evidence(expected, are_own):
             verdict, reason = "unchecked", _NO_EVIDENCE
-        check = AccuracyCheck(self._precision, verdict, reason, list(map(asdict, departures)))
+        check = AccuracyCheck(self._precision, verdict, reason, list(map(asdict, deviations)))
         cache.note(self._spec.options.cache_dir, _KIND, self._key, _FILE, asdict(check))
         return check
 

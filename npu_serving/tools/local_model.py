@@ -4,7 +4,7 @@ import asyncio
 import math
 from dataclasses import replace
 
-from npu_serving.compiler.examples import roomy_shapes
+from npu_serving.compiler.examples import largest_shapes_first
 from npu_serving.core.errors import ServingError
 from npu_serving.core.request import InternalCaller, Outcome, Request
 from npu_serving.core.spec import ModelSpec, Signature
@@ -46,7 +46,7 @@ class LocalModel:
     def shapes(self) -> list[Shapes]:
         """Those worth trying, for one row."""
         coverage = self._model.deployments[0].loaded.coverage
-        return [coverage.example] if coverage else roomy_shapes(self.signature)
+        return [coverage.example] if coverage else largest_shapes_first(self.signature)
 
     @property
     def precision(self) -> str:

@@ -19,7 +19,7 @@ def test_rounding_is_no_difference():
         (np.float64(X), "has type float64"),
     ],
 )
-def test_a_departure_is_described(wrong, how):
+def test_a_deviation_is_described(wrong, how):
     assert how in disagreement(X, wrong)
 
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 import yaml
 
-from npu_serving.compiler.accuracy import departure, measure, objection, tolerance_for
+from npu_serving.compiler.accuracy import deviation, measure, objection, tolerance_for
 from tests.support import onnx_models
 from tests.support.commands import error_of, npu_serving, reported
 from tests.support.language import tiny
@@ -15,14 +15,14 @@ def test_the_figures_are_those_worked_out_by_hand():
     wanted = np.array([[8.0, 7, 6, 5, 4, 3, 0, np.nan]])
     got = np.array([[8.0, 7, 6, 5, 2, 3, np.inf, np.nan]])
 
-    found = departure("y", [wanted[:, :6]], [got[:, :6]])
+    found = deviation("y", [wanted[:, :6]], [got[:, :6]])
 
     assert (found.absolute, found.relative, found.top_k) == (2, 0.25, 0.8)
     assert found.cosine == pytest.approx(191 / np.sqrt(199 * 187))
-    lost = departure("y", [wanted], [got])
+    lost = deviation("y", [wanted], [got])
     assert (lost.nan, lost.inf) == (0, 1)
-    assert departure("y", [np.arange(4)], [np.array([0, 1, 2, 9])]).relative == 0.25
-    assert departure("y", [wanted], [got[:, :3]]).mismatch == "is [1, 3], not [1, 8]"
+    assert deviation("y", [np.arange(4)], [np.array([0, 1, 2, 9])]).relative == 0.25
+    assert deviation("y", [wanted], [got[:, :3]]).mismatch == "is [1, 3], not [1, 8]"
 
 
 def test_boxes_may_come_in_any_order_and_differ_at_the_threshold_but_not_move():

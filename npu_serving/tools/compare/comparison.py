@@ -17,7 +17,7 @@ from npu_serving.compiler.examples import (
     first_taken,
     fitted,
     read_examples,
-    roomy_shapes,
+    largest_shapes_first,
 )
 from npu_serving.compiler.gear_plans import is_quantised, wanted_shapes, with_rows
 from npu_serving.compiler.to_onnx import to_onnx
@@ -54,13 +54,13 @@ class ComparisonResult:
     candidate: str
     tolerance: Tolerance
     examples: list[Example]
-    departures: list[Deviation]
+    deviations: list[Deviation]
     layers: list[Layer] = field(default_factory=list)
     fix: "Fix | None" = None
 
     @property
     def objection(self) -> str | None:
-        return accuracy.objection(self.departures, self.tolerance)
+        return accuracy.objection(self.deviations, self.tolerance)
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,9 @@ class Comparison:
         known = {reference.precision or "fp32", candidate.precision or "fp16"}
         loosest = next(each for each in _LOOSEST_FIRST if each in known)
         tolerance = accuracy.tolerance_for(loosest, self.spec.options.accuracy_tolerance)
-        departures = self._measure(examples, self._answers)
+        deviations = self._measure(examples, self._answers)
         return ComparisonResult(
-            self.spec.name, reference.label, candidate.label, tolerance, examples, departures
+            self.spec.name, reference.label, candidate.label, tolerance, examples, deviations
         )
 
     def can_show_layers(self, choice: SideChoice) -> bool:
@@ -182,7 +182,7 @@ class Comparison:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="npu_serving-")))
 
     def _made_up(self, side: Side) -> Iterator[list[Tensors]]:
-        shapes: list[Shapes] = roomy_shapes(self.signature)
+        shapes: list[Shapes] = largest_shapes_first(self.signature)
         if self.spec.options.shape_gears:
             named = wanted_shapes(self.signature, self.spec.options).named
             shapes = [{**shapes[0], **with_rows(each, 1)} for each in named]

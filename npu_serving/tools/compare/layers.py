@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_serving.compiler.accuracy import Deviation, Tolerance, departure
+from npu_serving.compiler.accuracy import Deviation, Tolerance, deviation
 from npu_serving.compiler.examples import Example
 from npu_serving.core.tensors import Tensors
 from npu_serving.tools.simulating import SimulatedGraph, SimulatedNode
@@ -28,7 +28,7 @@ Passes = Callable[[Example, Tensors], bool]
 @dataclass(frozen=True)
 class Layer:
     node: SimulatedNode
-    departure: Deviation
+    deviation: Deviation
     largest: float
     """In the reference. Past 65,504, fp16 cannot hold it."""
     objection: str | None
@@ -53,11 +53,11 @@ def layers_of(
         for name in node.outputs:
             if name in exact and name in actual:
                 wanted = np.where(exact[name] < _MASKED, np.nan, exact[name])
-                found = departure(name, [wanted], [actual[name]], ranks=False)
+                found = deviation(name, [wanted], [actual[name]], ranks=False)
                 largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
                 own.append(Layer(node, found, largest, found.objection(tolerance)))
         if own:
-            layers.append(max(own, key=lambda e: (bool(e.objection), e.departure.relative)))
+            layers.append(max(own, key=lambda e: (bool(e.objection), e.deviation.relative)))
     return layers
 
 
@@ -130,7 +130,7 @@ class Fp32NodeSearch:
     def _overflowing(self, layers: list[Layer]) -> set[str]:
         """Those that make a value too large for fp16, and those that read one."""
         large = [each for each in layers if each.largest > _LARGEST_HALF]
-        values = {each.departure.name for each in large}
+        values = {each.deviation.name for each in large}
         readers = {name for name, node in self._nodes.items() if values.intersection(node.inputs)}
         return {each.node.name for each in large} | readers
 

@@ -25,7 +25,7 @@ polyline { fill: none; stroke: #2563eb; stroke-opacity: .45 } circle { fill: #25
 
 def page(findings: ComparisonResult) -> str:
     sides = [["Reference", findings.reference], ["Candidate", findings.candidate]]
-    outputs = [report.cells(each, findings) for each in findings.departures]
+    outputs = [report.cells(each, findings) for each in findings.deviations]
     parts = [
         f"<h1>{escape(findings.model)}</h1>",
         f"<p class={'off' if findings.objection else 'fine'}>{escape(report.verdict(findings))}",
@@ -53,7 +53,7 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 
 
 def _facts(layer: Layer) -> list[str]:
-    error = layer.objection or f"{layer.departure.relative:.3g}"
+    error = layer.objection or f"{layer.deviation.relative:.3g}"
     return [layer.node.name, layer.node.operator, f"{layer.largest:.3g}", error]
 
 
@@ -83,7 +83,7 @@ def _plot(layers: list[Layer], limit: float) -> str:
         text(_LEFT + 4, _height(limit) - 5, "start", "tolerance"),
     ]
     for number, layer in enumerate(layers, start=1):
-        found = layer.departure
+        found = layer.deviation
         is_lost = found.nan or found.inf or found.mismatch
         x, y = (
             round(_LEFT + number * step, 1),

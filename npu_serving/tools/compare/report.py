@@ -22,7 +22,7 @@ def as_document(findings: ComparisonResult) -> dict[str, Any]:
         "passed": not findings.objection,
         "outputs": [
             {**asdict(each), "passed": not each.objection(findings.tolerance)}
-            for each in findings.departures
+            for each in findings.deviations
         ],
     }
     if findings.layers:
@@ -38,7 +38,7 @@ def _layer(layer: Layer) -> dict[str, Any]:
     node = {"node": layer.node.name, "operator": layer.node.operator}
     return {
         **node,
-        **asdict(layer.departure),
+        **asdict(layer.deviation),
         "largest": layer.largest,
         "objection": layer.objection,
     }
@@ -59,10 +59,10 @@ def verdict(findings: ComparisonResult) -> str:
 
 def about_layers(layers: list[Layer]) -> str:
     if not (first := first_to_diverge(layers)):
-        worst = max(layers, key=lambda layer: layer.departure.relative)
+        worst = max(layers, key=lambda layer: layer.deviation.relative)
         return (
             f"None of {len(layers)} nodes diverges. The largest error is "
-            f"{worst.departure.relative:.3g}, at {worst.node.name} ({worst.node.operator})."
+            f"{worst.deviation.relative:.3g}, at {worst.node.name} ({worst.node.operator})."
         )
     why = f" Its values reach {first.largest:.3g}, and fp16 ends at 65504." * (
         first.largest > 65504
@@ -78,14 +78,14 @@ def about_fix(findings: ComparisonResult) -> str:
     nodes, after = findings.fix.nodes, findings.fix.after
     if not (nodes and after):
         return "No small set of nodes cures it, so the whole model needs fp32."
-    worst = max(each.relative for each in after.departures)
+    worst = max(each.relative for each in after.deviations)
     kept = "this node" if len(nodes) == 1 else f"these {len(nodes)} nodes"
     return f"With {kept} in fp32 the error is {worst:.3g}: {', '.join(nodes)}."
 
 
 def in_words(findings: ComparisonResult) -> str:
     # A decoder has two outputs for each layer.
-    shown = sorted(findings.departures, key=lambda each: not each.objection(findings.tolerance))
+    shown = sorted(findings.deviations, key=lambda each: not each.objection(findings.tolerance))
     rows = [list(HEADINGS), *(cells(each, findings) for each in shown[:_MOST_ROWS])]
     lines = [
         f"reference: {findings.reference}",

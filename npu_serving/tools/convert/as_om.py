@@ -24,7 +24,7 @@ from npu_serving.compiler.examples import (
     first_taken,
     own_inputs,
     read_examples,
-    roomy_shapes,
+    largest_shapes_first,
     write_references,
 )
 from npu_serving.compiler.gear_plans import is_quantised
@@ -168,8 +168,8 @@ def _examples(spec: ModelSpec, compiled: CompiledModel) -> tuple[list[Example], 
     if own := own_inputs(spec):
         sets = [own]
     else:
-        roomy = roomy_shapes(spec.signature)
-        fitting = [{**roomy[0], **compiled.example}] if compiled.example else roomy
+        largest = largest_shapes_first(spec.signature)
+        fitting = [{**largest[0], **compiled.example}] if compiled.example else largest
         sets = list(candidates(spec.signature, fitting))
     if spec.files.format is not Format.ONNX:
         try:
@@ -190,9 +190,9 @@ def _simulated_accuracy(
         run = graph.in_fp16(examples[0].inputs, kept or spec.options.keep_fp32)
         answers = [run(each.inputs) for each in examples]
     expected = [each.outputs for each in examples]
-    departures = accuracy.measure(expected, answers, detectors.gives_boxes(spec))
+    deviations = accuracy.measure(expected, answers, detectors.gives_boxes(spec))
     tolerance = accuracy.tolerance_for(compiled.precision, spec.options.accuracy_tolerance)
-    reason = accuracy.objection(departures, tolerance)
+    reason = accuracy.objection(deviations, tolerance)
     if reason and spec.options.accuracy_guard == "enforce":
         raise bad_setup(
             f"in {compiled.precision}, the answers of model {spec.name!r} would be off: {reason}; "
@@ -201,5 +201,5 @@ def _simulated_accuracy(
     return {
         "measured": "simulated on the CPU; the server checks it on the card",
         "verdict": "failed" if reason else "passed",
-        "outputs": list(map(asdict, departures)),
+        "outputs": list(map(asdict, deviations)),
     }

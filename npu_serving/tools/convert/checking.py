@@ -12,7 +12,7 @@ from npu_serving.compiler.examples import (
     candidates,
     first_taken,
     read_examples,
-    roomy_shapes,
+    largest_shapes_first,
 )
 from npu_serving.compiler.onnx_session import Run
 from npu_serving.core.device import CPU
@@ -38,11 +38,11 @@ class SourceAnswers:
         with working(f"checking {what}"):
             actual = [run(example.inputs) for example in self.examples]
         expected = [example.outputs for example in self.examples]
-        departures = accuracy.measure(expected, actual, detectors.gives_boxes(self.spec))
+        deviations = accuracy.measure(expected, actual, detectors.gives_boxes(self.spec))
         samples = self.spec.options.accuracy_inputs
         inputs = f"inputs from {samples.name}" if samples else "made-up inputs"
         label = f"{what} against {self.engine}, on {len(expected)} {inputs}"
-        return judged(label, departures, precision, self.spec.options)
+        return judged(label, deviations, precision, self.spec.options)
 
     def check_onnx(self, what: str, path: Path, precision: str) -> ConversionCheck:
         with _opened_onnx(path, self.spec.options) as run:
@@ -50,10 +50,10 @@ class SourceAnswers:
 
 
 def judged(
-    what: str, departures: Sequence[accuracy.Deviation], precision: str, options: EngineOptions
+    what: str, deviations: Sequence[accuracy.Deviation], precision: str, options: EngineOptions
 ) -> ConversionCheck:
     tolerance = accuracy.tolerance_for(precision, options.accuracy_tolerance)
-    return ConversionCheck(what, departures, accuracy.objection(departures, tolerance))
+    return ConversionCheck(what, deviations, accuracy.objection(deviations, tolerance))
 
 
 def enforce(checks: Sequence[ConversionCheck], options: EngineOptions, advice: str = "") -> None:
@@ -68,7 +68,7 @@ def enforce(checks: Sequence[ConversionCheck], options: EngineOptions, advice: s
 def reference_for(spec: ModelSpec) -> SourceAnswers:
     assert spec.signature
     samples = spec.options.accuracy_inputs
-    sets = candidates(spec.signature, roomy_shapes(spec.signature))
+    sets = candidates(spec.signature, largest_shapes_first(spec.signature))
     if samples:
         given = read_examples(samples, spec.signature)
         sets = iter([given[:: -(-len(given) // _MOST_EXAMPLES)]])

@@ -74,7 +74,7 @@ def _formatted(value: object) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _table(departures: Sequence[Deviation]) -> list[str]:
+def _table(deviations: Sequence[Deviation]) -> list[str]:
     rows = [["output", "largest error", "relative", "cosine", "top 5"]]
-    rows += [[each.name, *each.cells()] for each in departures]
+    rows += [[each.name, *each.cells()] for each in deviations]
     return [f"  {line}" for line in aligned(rows)]
