@@ -14,9 +14,9 @@ from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,
+    largest_shapes_first,
     own_inputs,
     read_references,
-    largest_shapes_first,
 )
 from npu_serving.compiler.paddle_answers import paddle_answers
 from npu_serving.core.background import in_background

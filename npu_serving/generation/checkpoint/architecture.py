@@ -9,8 +9,13 @@ import numpy as np
 
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.tensors import Array
-from npu_serving.generation.checkpoint.files import ENCODERS, check_keys, read_object
-from npu_serving.generation.checkpoint.task import GENERATION, other_task
+from npu_serving.generation.checkpoint.files import (
+    ENCODERS,
+    GENERATION,
+    check_keys,
+    other_task,
+    read_object,
+)
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "glm", "glm4", "chatglm")
 _CHATGLM_KEYS = {

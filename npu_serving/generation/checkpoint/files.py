@@ -26,6 +26,11 @@ _ONNX_NAMES = ("model.onnx", "decoder_model_merged.onnx")
 _CONVERT = "docs/generation.md says how to convert it"
 
 
+GENERATION = ("CausalLM", "ConditionalGeneration")
+EMBEDDING = ("MaskedLM", "PreTraining")
+"""These heads only serve to train the encoder, so it is whole without them."""
+
+
 class Kind(Enum):
     """Says what sort of model a path holds, and so which code loads it."""
 
@@ -138,3 +143,12 @@ def _refuse_other_checkpoints(path: Path) -> None:
         raise bad_setup(
             f"{path} has pickled weights, which could run code as they load; {_CONVERT}"
         )
+
+
+def other_task(config: Mapping[str, Any], tasks: tuple[str, ...]) -> str | None:
+    """Returns the class in `architectures` that was made for none of `tasks`, if there is one."""
+    classes = config.get("architectures")
+    for name in map(str, classes if isinstance(classes, list) else ()):
+        if (match := re.search(r"For([A-Z]\w*)$", name)) and match[1] not in tasks:
+            return name
+    return None

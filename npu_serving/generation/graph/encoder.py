@@ -12,8 +12,7 @@ from npu_serving.compiler import cache
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.progress import working
 from npu_serving.generation.checkpoint.adapters import check_has_no_adapter
-from npu_serving.generation.checkpoint.files import check_keys, read_object
-from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
+from npu_serving.generation.checkpoint.files import EMBEDDING, check_keys, other_task, read_object
 from npu_serving.generation.checkpoint.tensors import TensorReader, weight_files
 from npu_serving.generation.graph.builder import GraphBuilder
 

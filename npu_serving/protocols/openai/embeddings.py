@@ -12,10 +12,8 @@ import numpy as np
 from npu_serving.core.errors import ServingError, bad_setup, quoted
 from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.core.tensors import OPEN, Array
-from npu_serving.generation.checkpoint.files import read_object
-from npu_serving.generation.checkpoint.task import EMBEDDING, other_task
-from npu_serving.generation.embedding.modules import EmbeddingModules
-from npu_serving.generation.embedding.settings import read_settings
+from npu_serving.generation.checkpoint.files import EMBEDDING, other_task, read_object
+from npu_serving.generation.embedding.modules import EmbeddingModules, read_settings
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.parameters import TokenLimits, refusal
 from npu_serving.models.served_model import ServedModel

@@ -16,8 +16,8 @@ from npu_serving.compiler.examples import (
     candidates,
     first_taken,
     fitted,
-    read_examples,
     largest_shapes_first,
+    read_examples,
 )
 from npu_serving.compiler.gear_plans import is_quantised, wanted_shapes, with_rows
 from npu_serving.compiler.to_onnx import to_onnx

@@ -22,9 +22,9 @@ from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,
+    largest_shapes_first,
     own_inputs,
     read_examples,
-    largest_shapes_first,
     write_references,
 )
 from npu_serving.compiler.gear_plans import is_quantised

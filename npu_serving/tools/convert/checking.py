@@ -11,8 +11,8 @@ from npu_serving.compiler.examples import (
     Example,
     candidates,
     first_taken,
-    read_examples,
     largest_shapes_first,
+    read_examples,
 )
 from npu_serving.compiler.onnx_session import Run
 from npu_serving.core.device import CPU

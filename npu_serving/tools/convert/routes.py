@@ -12,8 +12,7 @@ from npu_serving.generation.opening import read_tensor_model
 from npu_serving.generation.options import LanguageOptions
 from npu_serving.tools.convert.as_om import convert_to_om
 from npu_serving.tools.convert.as_onnx import convert_to_onnx
-from npu_serving.tools.convert.decoder import convert_decoder_to_onnx
-from npu_serving.tools.convert.decoder_om import convert_decoder_to_om
+from npu_serving.tools.convert.decoder import convert_decoder_to_om, convert_decoder_to_onnx
 from npu_serving.tools.convert.job import ConversionReport, ConvertJob
 
 log = logging.getLogger(__name__)

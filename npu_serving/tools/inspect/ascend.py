@@ -129,7 +129,7 @@ def _compile(inspected: InspectedModel, chip: str, toolkit: Toolkit) -> GraphSpl
         spec = read_tensor_model(inspected.path, inspected.name, inspected.options)
         return compiled_for(spec, _card_of(chip), toolkit).cut
     from npu_serving.generation.options import LanguageOptions
-    from npu_serving.tools.card_decoder import CardDecoder
+    from npu_serving.tools.convert.decoder import CardDecoder
 
     decoder = CardDecoder(inspected.name, inspected.path, LanguageOptions(), inspected.options)
     decoder.compile(chip, toolkit)
