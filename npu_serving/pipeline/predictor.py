@@ -134,16 +134,16 @@ class LocalPredictor:
         launch.warn_of_ignored("LocalPredictor", {"use_profile": use_profile, **others})
         self.load(ModelRef(launch.model_settings(flags, "LocalPredictor")))
 
-    def load(self, model: ModelRef) -> None:
+    def load(self, order: ModelRef) -> None:
         """Before a server runs, this only reads the files: the server will load the model."""
-        self._model, self._loaded = model, None
+        self._model, self._loaded = order, None
         if model_calls.has_server():
             signature = self._ensure_loaded().signature
         else:
             signature = (
-                model_plans(model.settings)[0].spec.signature or self._ensure_loaded().signature
+                model_plans(order.settings)[0].spec.signature or self._ensure_loaded().signature
             )
-            launch.CURRENT.early_models.append(model)
+            launch.CURRENT.early_models.append(order)
         self.feed_names_ = [spec.public_name for spec in signature.inputs]
         self.fetch_names_ = [spec.public_name for spec in signature.outputs]
 
