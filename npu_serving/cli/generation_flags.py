@@ -48,9 +48,9 @@ def load(args: argparse.Namespace) -> "Generator":
     from npu_serving.generation import Generator
     from npu_serving.generation.checkpoint.files import fetch
     from npu_serving.settings.language import language_plan
-    from npu_serving.settings.resolve import settle
+    from npu_serving.settings.resolve import apply_settings
 
-    settings = settle(given_in(args), generates=True)
+    settings = apply_settings(given_in(args), generates=True)
     if not settings.model:
         args.usage_error("name a model: --model FOLDER, or its name on the Hugging Face hub")
     if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may have any character.

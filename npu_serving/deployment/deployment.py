@@ -44,7 +44,7 @@ class Deployment:
         self.route = route
         self.runners: list[DeviceRunner] = []
         self._queue = FifoPolicy(
-            f"model {plan.spec.name!r}", plan.queue.max_queue_size, plan.linger
+            f"model {plan.spec.name!r}", plan.queue.max_queue_size, plan.max_queue_delay
         )
         self.scheduler = Scheduler(self._queue, (), LoopClock(), may_run_twice=True)
         self.scheduler.on_success = self._record

@@ -53,7 +53,7 @@ class ModelPlan:
     spec: ModelSpec
     placement: Placement = field(default_factory=Placement)
     queue: QueueConfig = field(default_factory=QueueConfig)
-    linger: QueueDelay | None = None
+    max_queue_delay: QueueDelay | None = None
     joins_requests: bool = True
     """False where a config's own scheduler has formed the batches."""
     rows_are_declared: bool = False

@@ -47,7 +47,7 @@ def key_for(folder: Path, key_file: Path | None) -> bytes | None:
     return read_key(path) if (path := beside or key_file) else None
 
 
-def vault_for(
+def decrypted_model_for(
     folder: Path, key: bytes | None, cache_dir: Path, private_dir: Path | None
 ) -> "DecryptedModel":
     from npu_serving.encryption.decrypted_model import DecryptedModel

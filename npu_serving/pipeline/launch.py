@@ -8,7 +8,7 @@ from typing import Any
 from npu_serving.pipeline.plan import ModelRef
 from npu_serving.settings.config_file import parse_settings
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.resolve import settle
+from npu_serving.settings.resolve import apply_settings
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def model_settings(
     given["model"] = [path.absolute() for path in given["model"]]
     if given.get("npu_ids"):
         given.pop("gpu_ids", None)
-    return settle(given)
+    return apply_settings(given)
 
 
 def warn_of_ignored(source: str, given: Mapping[str, Any]) -> None:

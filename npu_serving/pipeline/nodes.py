@@ -49,12 +49,12 @@ class NodeMaker:
             model = self._model(config, local, path) if local.model_config else None
             connect = partial(_local_client, model)
             config.fetch_list = local.fetch_list or config.fetch_list
-        patience = config.timeout / 1000 + _GRACE_SECONDS
+        run_timeout = config.timeout / 1000 + _GRACE_SECONDS
         node = OpNode(
             op.name,
             needs,
             partial(self._copy_for, op, config, local, connect),
-            patience if config.timeout > 0 else self.request_timeout,
+            run_timeout if config.timeout > 0 else self.request_timeout,
             model,
             config.server_endpoints or (),
         )

@@ -19,7 +19,7 @@ Handler: TypeAlias = Callable[[OpJob], Mapping[str, Any]]
 
 class ModelRef(NamedTuple):
     settings: Settings
-    linger: QueueDelay | None = None
+    max_queue_delay: QueueDelay | None = None
 
 
 class ReplicaIndex(NamedTuple):
@@ -37,13 +37,13 @@ class OpNode:
     needs: tuple[str, ...]
     copy_for: Callable[[ReplicaIndex], Callable[[], Handler]]
     """In the worker: first copies the user's object, and then, when called again, sets it up."""
-    patience: float
+    run_timeout: float
     """Seconds without a sign of life after which it counts as hung."""
     model: ModelRef | None = None
     endpoints: Sequence[str] = ()
 
 
-HostPlan: TypeAlias = Sequence[tuple[OpNode, ReplicaIndex]]
+WorkerPlan: TypeAlias = Sequence[tuple[OpNode, ReplicaIndex]]
 """One worker process. Each entry is a thread that does one job at a time."""
 
 
@@ -52,7 +52,7 @@ class PipelinePlan:
     name: str
     nodes: Sequence[OpNode]
     """Each after those that it needs. The last gives the result."""
-    hosts: Sequence[HostPlan]
+    workers: Sequence[WorkerPlan]
     in_flight: int
     queue: QueueConfig
     packer: OpNode | None = None
@@ -64,5 +64,5 @@ class PipelinePlan:
     summary_seconds: float | None = None
 
 
-def op_threads(node: OpNode, count: int, process: int | None = None) -> HostPlan:
+def op_threads(node: OpNode, count: int, process: int | None = None) -> WorkerPlan:
     return [(node, ReplicaIndex(process, index == 0)) for index in range(count)]

@@ -14,7 +14,7 @@ from npu_serving.pipeline.ends import RequestOp, ResponseOp
 from npu_serving.pipeline.log_files import log_folder
 from npu_serving.pipeline.nodes import NodeMaker
 from npu_serving.pipeline.op import Op
-from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan, op_threads
+from npu_serving.pipeline.plan import MESSAGE, OpNode, PipelinePlan, WorkerPlan, op_threads
 from npu_serving.pipeline.worker.handlers import PACKER, UNPACKER, pack_with, unpack_with
 from npu_serving.scheduling.graph import in_order
 from npu_serving.server.server import ServerOptions
@@ -52,7 +52,7 @@ def plan_pipeline(
     plan = PipelinePlan(
         name or "pipeline",
         [*filter(None, [unpacker]), *(node for node, _ in made)],
-        _hosts(top, dag, made, [end for end in (unpacker, packer) if end]),
+        _workers(top, dag, made, [end for end in (unpacker, packer) if end]),
         top.worker_num,
         settings.queue,
         packer,
@@ -104,18 +104,18 @@ def _needs(op: Op, first: str) -> tuple[str, ...]:
 
 
 def _end(
-    name: str, op: Op, hook: Any, handle: Callable[..., Any], patience: float
+    name: str, op: Op, hook: Any, handle: Callable[..., Any], run_timeout: float
 ) -> OpNode | None:
     """None where the hook is our own, which needs no thread: the op beside it does that work."""
     if getattr(getattr(op, hook.__name__), "__func__", None) is hook:
         return None
     needs = (MESSAGE,) if name == UNPACKER else (op.get_input_ops()[0].name,)
-    return OpNode(name, needs, lambda _: lambda: partial(handle, op), patience)
+    return OpNode(name, needs, lambda _: lambda: partial(handle, op), run_timeout)
 
 
-def _hosts(
+def _workers(
     top: TopConfig, dag: DagConfig, ops: Sequence[tuple[OpNode, OpConfig]], ends: Sequence[OpNode]
-) -> list[HostPlan]:
+) -> list[WorkerPlan]:
     if top.build_dag_each_worker:
         nodes = [*ends, *(node for node, _ in ops)]
         return [
@@ -128,7 +128,7 @@ def _hosts(
         ]
     count = min(top.worker_num, _MOST_OP_THREADS_AN_END)
     shared = [thread for end in ends for thread in op_threads(end, count)]
-    own: list[HostPlan] = []
+    own: list[WorkerPlan] = []
     for node, config in ops:
         # A batch needs an object for each of its requests.
         batch = config.batch_size if node.model or node.endpoints else 1

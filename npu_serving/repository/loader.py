@@ -16,7 +16,7 @@ from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.core.labels import Labels, read_labels
 from npu_serving.core.plugins import find_plugin
 from npu_serving.core.tensors import OPEN
-from npu_serving.encryption.keys import key_for, vault_for
+from npu_serving.encryption.keys import decrypted_model_for, key_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import copy_of
@@ -48,13 +48,13 @@ class LoadedVersion:
 
     definition: ModelDefinition
     essence: object
-    vault: "DecryptedModel | None"
+    decrypted: "DecryptedModel | None"
     holds: Holds
 
     def release(self) -> None:
         self.holds.close()
-        if self.vault:
-            self.vault.discard()
+        if self.decrypted:
+            self.decrypted.discard()
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,11 @@ class VersionLoader:
         config = copy_of(definition.config)
         order = LoadContext(config, version, definition.folder, files, self.options.defaults)
         order.idle, order.make_room = idle_fields(config), self.make_room
-        vault = await in_background(self._open_if_encrypted, order, definition)
-        served, copy = None, LoadedVersion(definition, definition.essence(version), vault, Holds())
+        decrypted = await in_background(self._open_if_encrypted, order, definition)
+        served, copy = (
+            None,
+            LoadedVersion(definition, definition.essence(version), decrypted, Holds()),
+        )
         try:
             async with order.files_at_hand():
                 with copy.holds.collecting():
@@ -104,12 +107,12 @@ class VersionLoader:
             order.defaults.options,
             definition.agents.key_file or self.options.model_key_file,
         )
-        vault = vault_for(
+        decrypted = decrypted_model_for(
             order.files, key_for(order.files, key_file), options.cache_dir, self.options.private_dir
         )
-        order.files, order.files_at_hand = vault.files, vault.opened
-        order.defaults = replace(order.defaults, options=vault.confine(options))
-        return vault
+        order.files, order.files_at_hand = decrypted.files, decrypted.opened
+        order.defaults = replace(order.defaults, options=decrypted.confine(options))
+        return decrypted
 
     def _kind(self, order: LoadContext) -> ModelKind:
         detection.settle_backend(order)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.deployment.plan import ModelPlan
-from npu_serving.encryption.keys import key_for, vault_for
+from npu_serving.encryption.keys import decrypted_model_for, key_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.server.key_exchange import KeyExchange
@@ -17,7 +17,7 @@ from npu_serving.server.model_chain import ModelChain
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.ignored_flags import is_ocr
-from npu_serving.settings.resolve import engine_options, model_plans, settle
+from npu_serving.settings.resolve import apply_settings, engine_options, model_plans
 from npu_serving.settings.server_options import server_options
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def serve_models(given: Mapping[str, Any]) -> None:
 
             serve_language_model(given, path)
             return
-    settings = settle(given)
+    settings = apply_settings(given)
     reader = _PlanReader(settings)
     workload = partial(
         ModelChain,
@@ -60,28 +60,28 @@ class _PlanReader:
         first, self._first = self._first, None
         if first:
             return first
-        vaults = await in_background(self._vaults)
+        decrypted_models = await in_background(self._decrypt_all)
         async with AsyncExitStack() as opened:
-            for vault in vaults.values():
-                await opened.enter_async_context(vault.opened())
-            return await in_background(model_plans, self._settings, vaults)
+            for decrypted in decrypted_models.values():
+                await opened.enter_async_context(decrypted.opened())
+            return await in_background(model_plans, self._settings, decrypted_models)
 
     async def _try_key(self, key: bytes) -> None:
-        vault = await in_background(self._vault, self._encrypted[0], key)
+        decrypted = await in_background(self._decrypt, self._encrypted[0], key)
         try:
-            async with vault.opened():
+            async with decrypted.opened():
                 pass
         except ServingError as error:
             raise ServingError(Cause.FORBIDDEN, error.message) from None
         finally:
-            await in_background(vault.discard)
+            await in_background(decrypted.discard)
 
-    def _vaults(self) -> dict[Path, "DecryptedModel"]:
+    def _decrypt_all(self) -> dict[Path, "DecryptedModel"]:
         sent, key_file = self.exchange.key if self.exchange else None, self._settings.model_key_file
         return {
-            path: self._vault(path, key_for(path, key_file) or sent) for path in self._encrypted
+            path: self._decrypt(path, key_for(path, key_file) or sent) for path in self._encrypted
         }
 
-    def _vault(self, path: Path, key: bytes | None) -> "DecryptedModel":
+    def _decrypt(self, path: Path, key: bytes | None) -> "DecryptedModel":
         cache_dir = engine_options(self._settings, 0).cache_dir
-        return vault_for(path, key, cache_dir, self._settings.private_dir)
+        return decrypted_model_for(path, key, cache_dir, self._settings.private_dir)

@@ -11,7 +11,7 @@ from npu_serving.models.registry import ModelRegistry
 from npu_serving.server.server import serve
 from npu_serving.server.workload import Workload
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.resolve import engine_options, placement_of, settle
+from npu_serving.settings.resolve import apply_settings, engine_options, placement_of
 from npu_serving.settings.server_options import server_options
 
 
@@ -29,7 +29,7 @@ def language_plan(settings: Settings, path: Path) -> LanguagePlan:
 
 
 def serve_language_model(given: Mapping[str, Any], path: Path) -> None:
-    settings = settle(given, generates=True)
+    settings = apply_settings(given, generates=True)
     plan = language_plan(settings, path)
     registry = ModelRegistry()
     registry.aliases = {str(settings.model[0]): plan.name}

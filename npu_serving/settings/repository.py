@@ -11,12 +11,12 @@ from npu_serving.repository.options import RepositoryOptions
 from npu_serving.server.repository import Repository
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
-from npu_serving.settings.resolve import engine_options, placement_of, settle
+from npu_serving.settings.resolve import apply_settings, engine_options, placement_of
 from npu_serving.settings.server_options import server_options
 
 
 def serve_repository(given: Mapping[str, Any]) -> None:
-    settings = settle(given)
+    settings = apply_settings(given)
     options = repository_options(settings, "run_timeout" in given)
     serve(server_options(settings), partial(Repository, options, settings.default_model))
 

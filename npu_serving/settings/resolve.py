@@ -59,7 +59,7 @@ def as_settings(given: Mapping[str, Any]) -> Settings:
     return Settings(**acting)
 
 
-def settle(given: Mapping[str, Any], generates: bool = False) -> Settings:
+def apply_settings(given: Mapping[str, Any], generates: bool = False) -> Settings:
     """Warns, once, of all that was given and has no effect."""
     settings = as_settings(given)
     apply_log_settings(settings)
@@ -70,9 +70,9 @@ def settle(given: Mapping[str, Any], generates: bool = False) -> Settings:
 
 
 def model_plans(
-    settings: Settings, vaults: Mapping[Path, "DecryptedModel"] | None = None
+    settings: Settings, decrypted_models: Mapping[Path, "DecryptedModel"] | None = None
 ) -> list[ModelPlan]:
-    """`vaults` are those of the encrypted models, and must be open."""
+    """`decrypted_models` must be open."""
     for name in _ONE_A_MODEL:
         if len(getattr(settings, name)) > len(settings.model):
             log.warning(
@@ -80,14 +80,14 @@ def model_plans(
                 "several cards for one model are joined by commas",
                 *(name, len(settings.model)),
             )
-    own_vaults = [(vaults or {}).get(path) for path in settings.model]
-    specs = _with_own_gears([_spec(settings, *each) for each in enumerate(own_vaults)])
+    own_decrypted = [(decrypted_models or {}).get(path) for path in settings.model]
+    specs = _with_own_gears([_spec(settings, *each) for each in enumerate(own_decrypted)])
     return [
         ModelPlan(
             spec,
             placement_of(settings, index),
             settings.queue,
-            files_at_hand=vault.opened if (vault := own_vaults[index]) else nullcontext,
+            files_at_hand=decrypted.opened if (decrypted := own_decrypted[index]) else nullcontext,
         )
         for index, spec in enumerate(_with_distinct_names(specs))
     ]
@@ -98,11 +98,11 @@ def _nth(each: Sequence[_Value], index: int, default: _Value) -> _Value:
     return each[index % len(each)] if each else default
 
 
-def _spec(settings: Settings, index: int, vault: "DecryptedModel | None") -> ModelSpec:
+def _spec(settings: Settings, index: int, decrypted: "DecryptedModel | None") -> ModelSpec:
     path, options = settings.model[index], engine_options(settings, index)
     name = settings.model_name[index] if index < len(settings.model_name) else None
-    if vault:
-        return read_model(vault.files, name or path.absolute().name, vault.confine(options))
+    if decrypted:
+        return read_model(decrypted.files, name or path.absolute().name, decrypted.confine(options))
     return read_tensor_model(path, name, options, settings.tokenizer_name_or_path)
 
 

@@ -58,7 +58,7 @@ def test_arguments_win_over_the_config():
 
     plan, _ = planned(op, dag={"is_thread_op": False}, op={"a": {"concurrency": 5}})
 
-    assert len(plan.hosts) == 3
+    assert len(plan.workers) == 3
     assert plan.nodes[0].model.settings.use_ascend_cl
 
 
@@ -109,7 +109,7 @@ def test_another_key_at_the_wrong_level_is_told_its_place(warnings):
 def test_true_and_false_may_be_quoted():
     plan, _ = planned(dag={"is_thread_op": "False"}, op={"a": {"concurrency": "3"}})
 
-    assert len(plan.hosts) == 3
+    assert len(plan.workers) == 3
 
 
 def test_keys_with_no_effect_are_named_in_one_warning_unless_they_are_off(warnings):

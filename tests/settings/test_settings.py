@@ -6,7 +6,7 @@ from npu_serving.cli.main import main
 from npu_serving.core.errors import ServingError
 from npu_serving.settings.command_line import add_flags, given_in, spell_out
 from npu_serving.settings.config_file import read_settings
-from npu_serving.settings.resolve import model_plans, settle
+from npu_serving.settings.resolve import apply_settings, model_plans
 from npu_serving.settings.server_options import server_options
 from tests.support import onnx_models
 from tests.support.server import serving
@@ -32,7 +32,7 @@ def given(*arguments):
 
 
 def plans(*arguments):
-    return model_plans(settle(given(*arguments)))
+    return model_plans(apply_settings(given(*arguments)))
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_every_stock_flag_changes_the_server_or_is_named_in_a_warning(
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
 
     def server_from(*flags):
-        settings = settle(given("--model", affine_model, *flags))
+        settings = apply_settings(given("--model", affine_model, *flags))
         return model_plans(settings), server_options(settings), settings.request_cache_size
 
     is_changed = server_from(f"--{flag}") != server_from()
@@ -56,7 +56,7 @@ def test_every_stock_flag_changes_the_server_or_is_named_in_a_warning(
 
 
 def test_all_the_flags_with_no_effect_share_one_warning(warnings):
-    settle(given("--use_mkl", "--use_lite", "--workdir", "w", "--thread", "2"))
+    apply_settings(given("--use_mkl", "--use_lite", "--workdir", "w", "--thread", "2"))
 
     [warning] = warnings()
     assert all(f"--{name} (" in warning for name in ("use_mkl", "use_lite", "workdir"))

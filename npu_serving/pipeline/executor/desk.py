@@ -67,7 +67,9 @@ class Desk:
             name = plan.spec.name
             while name in self.registry.entries:
                 name = f"{name}_{len(self.registry.entries)}"
-            plan = replace(plan, spec=replace(plan.spec, name=name), linger=order.linger)
+            plan = replace(
+                plan, spec=replace(plan.spec, name=name), max_queue_delay=order.max_queue_delay
+            )
             await self.registry.serve(DirectKind(model := DeployedModel(plan)))
         except BaseException:
             del self._loads[key]
@@ -98,4 +100,4 @@ class Desk:
 def _opener_of_copies(model: DeployedModel) -> object:
     """A tiny model on the CPU runs sooner in the worker than its tensors could get here."""
     build = model.main and model.main.quick_build
-    return build.open if build and not (model.may_move or model.plan.linger) else None
+    return build.open if build and not (model.may_move or model.plan.max_queue_delay) else None

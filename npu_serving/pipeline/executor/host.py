@@ -9,7 +9,7 @@ from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.op_thread import OpRunner, OpThread
-from npu_serving.pipeline.plan import HostPlan, OpNode
+from npu_serving.pipeline.plan import OpNode, WorkerPlan
 from npu_serving.runtime.channel import Channel
 
 _POLL_SECONDS = 0.01
@@ -26,7 +26,7 @@ class Workers:
         self._tokens = itertools.count()
 
     async def start(
-        self, index: int, plan: HostPlan, stations: Mapping[OpNode, OpRunner]
+        self, index: int, plan: WorkerPlan, stations: Mapping[OpNode, OpRunner]
     ) -> "OpWorker":
         """Returns once each of the worker's threads has run `init_op`."""
         token = next(self._tokens)
@@ -64,7 +64,7 @@ class OpWorker:
         nursery: WorkerStarter,
         token: int,
         index: int,
-        plan: HostPlan,
+        plan: WorkerPlan,
         stations: Mapping[OpNode, OpRunner],
     ) -> None:
         self._nursery, self._token = nursery, token

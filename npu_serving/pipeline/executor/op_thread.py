@@ -120,7 +120,7 @@ class OpThread:
 
     def attach(self, line: Channel) -> None:
         self.line = line
-        self._watchdog = RunWatchdog(line.peer.pid, self._node.patience, self._end_job)
+        self._watchdog = RunWatchdog(line.peer.pid, self._node.run_timeout, self._end_job)
         line.on_message, line.on_close = self.end_set_up, self.withdraw
 
     def end_set_up(self, failure: ServingError | None) -> None:
@@ -212,7 +212,7 @@ class OpThread:
     def _end_job(self, is_hung: bool) -> None:
         node, ids = self._node, self.jobs[0].visit.journey.ids
         if is_hung:
-            message = f"op {node.name!r} timed out {ids}: it hung for {node.patience:g} s"
+            message = f"op {node.name!r} timed out {ids}: it hung for {node.run_timeout:g} s"
         else:
             message = f"op {node.name!r} was ended {ids}: it {RUN_LIMITS.past_memory}"
         code = ChannelDataErrcode.TIMEOUT if is_hung else ChannelDataErrcode.UNKNOW

@@ -28,7 +28,7 @@ def serve_pipeline(plan: PipelinePlan, options: ServerOptions, add_routes: AddRo
     address, context = new_address(), copy_context()
 
     def live(host: int, token: int) -> None:
-        context.copy().run(work, plan.hosts[host], address, token)
+        context.copy().run(work, plan.workers[host], address, token)
 
     nursery: WorkerStarter = (
         ThreadStarter(live) if _needs_scripts_threads(plan) else ForkServer(live)
@@ -51,7 +51,7 @@ def _needs_scripts_threads(plan: PipelinePlan) -> bool:
         and not thread.name.startswith(("engine-", "npu_serving-"))
         and not type(thread).__module__.startswith("tqdm")
     ]
-    if not others or len(plan.hosts) > 1 or plan.hosts[0][0][1].process is not None:
+    if not others or len(plan.workers) > 1 or plan.workers[0][0][1].process is not None:
         return False
     log.warning(
         "the script has threads of its own (%s), so its ops run beside them, in the server: "

@@ -21,7 +21,7 @@ from npu_serving.pipeline.executor.listener import WorkerListener
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.executor.stage import Stage
 from npu_serving.pipeline.executor.trace import TraceFile
-from npu_serving.pipeline.plan import MESSAGE, HostPlan, OpNode, PipelinePlan
+from npu_serving.pipeline.plan import MESSAGE, OpNode, PipelinePlan, WorkerPlan
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode, PipelineError
 from npu_serving.runtime.runner import RunDone
 from npu_serving.runtime.supervisor import Supervisor
@@ -73,11 +73,11 @@ class RunningPipeline(Workload):
         self._add_routes = add_routes
         self._desk, self._door, self._workers = Desk(), WorkerListener(address), Workers(nursery)
         super().__init__(self._desk.registry)
-        lanes = Counter(node for host in plan.hosts for node, _ in host)
+        lanes = Counter(node for host in plan.workers for node, _ in host)
         size = max(plan.queue.max_queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
         self._stages = {node: Stage(node, lanes[node], size, self._desk) for node in nodes}
-        self._supervisors = [self._new_supervisor(*each) for each in enumerate(plan.hosts)]
+        self._supervisors = [self._new_supervisor(*each) for each in enumerate(plan.workers)]
         self._result = plan.nodes[-1].name
         steps = [GraphStep(node.needs, self._stages[node].submit) for node in plan.nodes]
         self._graph = Graph(steps, [self._result])
@@ -92,7 +92,7 @@ class RunningPipeline(Workload):
         self._trace: TraceFile | None = None
         self._summaries: asyncio.Task[None] | None = None
 
-    def _new_supervisor(self, index: int, plan: HostPlan) -> Supervisor[OpWorker]:
+    def _new_supervisor(self, index: int, plan: WorkerPlan) -> Supervisor[OpWorker]:
         stages = [self._stages[node] for node in dict(plan)]
 
         def on_change() -> None:
@@ -101,8 +101,8 @@ class RunningPipeline(Workload):
 
         stations: dict[OpNode, OpRunner] = {}
         start = partial(self._workers.start, index, plan, stations)
-        patience = max(node.patience for node, _ in plan)
-        supervisor = Supervisor(name_of_ops(dict(plan)), start, run_timeout=patience)
+        run_timeout = max(node.run_timeout for node, _ in plan)
+        supervisor = Supervisor(name_of_ops(dict(plan)), start, run_timeout=run_timeout)
         supervisor.on_change, occupancy = on_change, Occupancy()
         for stage in stages:
             stations[stage.node] = stage.new_station(occupancy, supervisor.quarantine)

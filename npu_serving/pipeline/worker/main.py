@@ -10,13 +10,13 @@ from functools import partial
 from npu_serving.core.bounds import check_output_size
 from npu_serving.core.errors import ServingError
 from npu_serving.core.framing import BlockingChannel, framed
-from npu_serving.pipeline.plan import Handler, HostPlan
+from npu_serving.pipeline.plan import Handler, WorkerPlan
 from npu_serving.pipeline.worker import model_calls
 from npu_serving.pipeline.worker.failures import failure_of
 from npu_serving.pipeline.worker.job import CURRENT_JOB, TOO_LATE, OpJob
 
 
-def work(threads: HostPlan, address: str, token: int) -> None:
+def work(threads: WorkerPlan, address: str, token: int) -> None:
     model_calls.use_server(address)
     # Every copy is made before any `init_op` has changed the original.
     set_ups = [node.copy_for(replica) for node, replica in threads]
