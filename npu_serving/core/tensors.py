@@ -1,4 +1,4 @@
-"""Tensors are NumPy arrays, keyed by the graph's own names.
+"""Defines tensors: NumPy arrays, keyed by the graph's own names.
 
 Sequence offsets (LoD) travel as one more tensor, `<name>.lod`: flat, with each level starting at 0.
 """

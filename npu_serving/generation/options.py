@@ -1,4 +1,4 @@
-"""Defines the options with which a language model is loaded."""
+"""Describes what the user asks of a language model as it loads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from npu_serving.runtime.runner import MakeRoom
 
 @dataclass(frozen=True)
 class LanguageOptions:
-    """Holds the options that only language models have. Each field is a flag."""
+    """Holds a language model's own options. Each field is a flag."""
 
     tokenizer_name_or_path: str | None = None
     tensor_model_parallel_size: int = 1

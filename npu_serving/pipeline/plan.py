@@ -18,12 +18,14 @@ Handler: TypeAlias = Callable[[OpJob], Mapping[str, Any]]
 
 
 class ModelRef(NamedTuple):
+    """Names a model that an op calls, by its settings."""
+
     settings: Settings
     max_queue_delay: QueueDelay | None = None
 
 
 class ReplicaIndex(NamedTuple):
-    """Which of an op's objects this is."""
+    """Says which of an op's objects this is."""
 
     process: int | None
     """Among the op's own processes; None where it shares one with other ops."""
@@ -33,6 +35,8 @@ class ReplicaIndex(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class OpNode:
+    """Describes one op: what it needs, how it is set up, and its model."""
+
     name: str
     needs: tuple[str, ...]
     copy_for: Callable[[ReplicaIndex], Callable[[], Handler]]
@@ -49,6 +53,8 @@ WorkerPlan: TypeAlias = Sequence[tuple[OpNode, ReplicaIndex]]
 
 @dataclass(frozen=True)
 class PipelinePlan:
+    """Lists a pipeline's ops, the workers that they run in, and its limits."""
+
     name: str
     nodes: Sequence[OpNode]
     """Each after those that it needs. The last gives the result."""

@@ -1,4 +1,4 @@
-"""From settings to a server of the models that `--model` names, which may be encrypted."""
+"""Starts a server for the models that `--model` names, which may be encrypted."""
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack

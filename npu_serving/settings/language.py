@@ -1,4 +1,4 @@
-"""From settings to a language model's plan, and to a server of it."""
+"""Builds a language model's plan from the settings, and starts a server for it."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Models that answer as one. Each step goes through its member's own scheduler."""
+"""Serves several models as one graph. Each step goes through its member's own scheduler."""
 
 import time
 from collections.abc import Mapping
@@ -67,6 +67,8 @@ class _Member:
 
 
 class EnsembleKind(ModelKind):
+    """Runs the steps of a config's `ensemble_scheduling`."""
+
     def __init__(self, config: Config, registry: ModelRegistry) -> None:
         super().__init__(config)
         self._registry = registry
