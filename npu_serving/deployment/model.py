@@ -56,14 +56,14 @@ class DeployedModel:
         self._in_fp32 = Standby(plan, None, self._reroute)
         """On the CPU, for the requests that the model's own device would answer wrongly."""
         self._auditor: Auditor | None = None
-        self._curing: asyncio.Task[None] | None = None
+        self._reloading: asyncio.Task[None] | None = None
         self._snapshot: Snapshot | None = None
         self._is_distrusted = False
         self._rerouted_at = 0.0
         self._routes = routes_for(plan)
         self._wanted = wanted_kind(plan)
         self._device_fallback = self._fallback_over(self._routes)
-        self._told_of: Deployment | None = None
+        self._logged: Deployment | None = None
 
     @property
     def signature(self) -> Signature:
@@ -130,7 +130,7 @@ class DeployedModel:
         fallback = self._device_fallback
         async with self.plan.files_at_hand():
             deployment = await fallback.load()
-        self._settle(deployment)
+        self._make_main(deployment)
         if not self.plan.spec.options.aipp_config:
             fallback.move_when_possible(self._move_to)
         if not (fallback.reason or all(isinstance(each, Inaccurate) for each in fallback.refusals)):
@@ -138,9 +138,9 @@ class DeployedModel:
 
     async def unload(self) -> None:
         await self._device_fallback.stop()
-        if self._curing:
-            self._curing.cancel()
-            await asyncio.wait([self._curing])
+        if self._reloading:
+            self._reloading.cancel()
+            await asyncio.wait([self._reloading])
         if self._auditor:
             await self._auditor.stop()
         await self.standby.stop()
@@ -239,7 +239,7 @@ class DeployedModel:
         """A device came or went: move the requests that now wait in the wrong place."""
         self._rerouted_at = time.monotonic()
         stranded = self.standby.waiting.take_all()
-        self._tell_of_any_move()
+        self._log_any_move()
         if self.main and not self.main.is_up:
             stranded += self.main.scheduler.take_all()
             self.standby.start_loading()
@@ -249,10 +249,10 @@ class DeployedModel:
             self._answer_in_fp32(request)
         self.on_change()
 
-    def _tell_of_any_move(self) -> None:
+    def _log_any_move(self) -> None:
         serving, main = self.serving, self.main
-        if serving and main and serving is not self._told_of:
-            self._told_of = serving
+        if serving and main and serving is not self._logged:
+            self._logged = serving
             if serving is main:
                 log.info("model %r runs on %s", self.name, _describe(serving, self.plan))
             else:
@@ -279,9 +279,9 @@ class DeployedModel:
     async def _move_to(self, deployment: Deployment) -> None:
         if self._auditor:
             await self._auditor.stop()
-        self._settle(deployment)
+        self._make_main(deployment)
 
-    def _settle(self, deployment: Deployment) -> None:
+    def _make_main(self, deployment: Deployment) -> None:
         previous, self.main = self.main, deployment
         off_card = [route for route in self._routes if route.kind != "npu"]
         # AIPP changes the inputs, so that only the card could take them.
@@ -295,7 +295,7 @@ class DeployedModel:
             fallback = self._fallback_over(routes, in_fp32=True)
             self._in_fp32 = Standby(self.plan, fallback, self._reroute)
         self._auditor = Auditor(self.plan, deployment, self.findings, self._turn_off)
-        self._tell_of_any_move()
+        self._log_any_move()
         self.on_change()
 
     def _turn_off(self, step: Step, reason: str) -> None:
@@ -310,7 +310,7 @@ class DeployedModel:
             return
         self._is_distrusted, self._device_fallback.reason = True, reason
         self._in_fp32.start_loading()
-        self._curing = asyncio.create_task(self._load_without(step))
+        self._reloading = asyncio.create_task(self._load_without(step))
 
     async def _load_without(self, step: Step) -> None:
         """Meanwhile, and for good if it fails, the CPU answers in fp32."""
@@ -334,7 +334,7 @@ class DeployedModel:
         self.main, self._is_distrusted = None, False
         if deployment.route.kind == self._wanted:
             self._device_fallback.reason = None
-        self._settle(deployment)
+        self._make_main(deployment)
         try:
             while not all(each.is_idle for each in old):
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)

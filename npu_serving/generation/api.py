@@ -110,7 +110,7 @@ class Generator:
 
     @property
     def devices(self) -> list[str]:
-        return self._model.process.landing.device_names
+        return self._model.process.load_plan.device_names
 
     @property
     def context(self) -> int:

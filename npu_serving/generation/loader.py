@@ -99,12 +99,12 @@ class DecoderLoader:
         for adapter in self._checkpoint.adapters:
             adapter.tensors.close()
 
-    def land(self, kind: str, devices: list[Device] | None = None) -> LoadPlan:
+    def prepare(self, kind: str, devices: list[Device] | None = None) -> LoadPlan:
         """`devices` is one of `choices`, by default the first."""
         plan = self._plan
         options = replace(plan.options, spins=self._devices == 1)
         if self._export:
-            return self._land_export(kind, devices)
+            return self._prepare_export(kind, devices)
         layout = self._layout(kind)
         devices = devices or self.choices(kind, {})[0]
         self._check_room(layout, devices)
@@ -172,7 +172,7 @@ class DecoderLoader:
         starts = range(len(found) if failed_at else 1)
         return [sorted((ranked * 2)[at : at + count], key=found.index) for at in starts]
 
-    def _land_export(self, kind: str, devices: list[Device] | None) -> LoadPlan:
+    def _prepare_export(self, kind: str, devices: list[Device] | None) -> LoadPlan:
         assert self._export
         if kind == "npu":
             message = (

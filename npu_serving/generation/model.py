@@ -114,17 +114,17 @@ class LanguageModel:
         self._stats = stats
 
     async def load(self) -> None:
-        self._lander = await in_background(self._read)
-        self._starter = starter = ProcessStarter(self.plan, self._lander, self._take)
+        self._loader = await in_background(self._read)
+        self._starter = starter = ProcessStarter(self.plan, self._loader, self._take)
         self.fallback = DeviceFallback(
             self.name,
             self.plan.placement,
-            self._lander.kinds,
+            self._loader.kinds,
             lambda kind, _: starter.start(kind, self.is_up),
         )
         self.supervisor.adopt(process := await self._new_process())
         self.limits = TokenLimits(
-            process.landing.context, process.vocabulary, self._ends, self._defaults
+            process.load_plan.context, process.vocabulary, self._ends, self._defaults
         )
 
     async def unload(self) -> None:
@@ -135,7 +135,7 @@ class LanguageModel:
             self.fallback.stay()
             await asyncio.gather(self.supervisor.stop(), self._retiring.wait())
             await self.fallback.stop()
-            await in_background(self._lander.close)
+            await in_background(self._loader.close)
 
     async def prepare(
         self, prompt: Any, given: Mapping[str, Any], adapter: str | None
@@ -179,22 +179,22 @@ class LanguageModel:
                 self._order(self._open[job.key])
 
     def _read(self) -> DecoderLoader:
-        lander = DecoderLoader(self.plan, keeps_files=True)
+        loader = DecoderLoader(self.plan, keeps_files=True)
         named = self.plan.language.tokenizer_name_or_path
-        self.tokenizer = Tokenizer(fetch(named, with_weights=False) if named else lander.home)
+        self.tokenizer = Tokenizer(fetch(named, with_weights=False) if named else loader.home)
         self._template = template_for(self.plan.language, self.tokenizer)
-        self._defaults = read_defaults(lander.home)
+        self._defaults = read_defaults(loader.home)
         own = _tokens_in(self.tokenizer.number_of(self.tokenizer.named("eos_token")))
         self._ends = (
             _tokens_in(self._defaults.get("eos_token_id"))
-            or _tokens_in(read_object(lander.home, "config.json").get("eos_token_id"))
+            or _tokens_in(read_object(loader.home, "config.json").get("eos_token_id"))
             or own
         )
         # A tuned model often ends its turns with a token that only its tokenizer names.
         self._chat_ends = self._ends | own
         if self.name in self.adapters:
             raise bad_setup(f"an adapter cannot have its model's name, {self.name!r}")
-        return lander
+        return loader
 
     def _order(self, each: _Open) -> None:
         if self._quarantine.culprits:
@@ -257,7 +257,7 @@ class LanguageModel:
             await process.stop()
 
     def _follow(self) -> None:
-        landing, fault = self.process.landing, self.supervisor.fault
+        load_plan, fault = self.process.load_plan, self.supervisor.fault
         if self.supervisor.state is RunnerState.STARTING:
             self._starter.note_fault(self.process)
         if fault:
@@ -265,7 +265,7 @@ class LanguageModel:
             return
         log.info(
             "model %r runs on %s (%s), with a context of %d",
-            *(self.name, ", ".join(landing.device_names), landing.precision, landing.context),
+            *(self.name, ", ".join(load_plan.device_names), load_plan.precision, load_plan.context),
         )
         self._hand_over()
 
@@ -313,7 +313,7 @@ class LanguageModel:
             each.is_suspect = self._has_suspects = True
 
     def _log_fault(self, fault: ServingError, process: ModelProcess, lost: list[_Open]) -> None:
-        devices = ",".join(process.landing.device_names)
+        devices = ",".join(process.load_plan.device_names)
         shapes = {"prompts": [len(each.job.prompt) for each in lost]}
         log_failed_run(self.name, devices, shapes, [each.caller for each in lost], fault)
 
@@ -339,7 +339,7 @@ class LanguageModel:
             each.is_suspect, each.process = False, None
             return
         if event.ending == "overflow":
-            precision = (each.process or self.process).landing.precision
+            precision = (each.process or self.process).load_plan.precision
             message = f"model {self.name!r} overflowed {precision}"
             self._end(
                 each, ServingError(Cause.INTERNAL, f"{message}; serve it with --precision fp32")

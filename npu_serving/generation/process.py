@@ -29,10 +29,10 @@ class ModelProcess(WorkerProcess):
     """Sends jobs to one language model worker, and receives its tokens."""
 
     def __init__(
-        self, landing: LoadPlan, run_timeout: float, on_events: Callable[[list[Event]], None]
+        self, load_plan: LoadPlan, run_timeout: float, on_events: Callable[[list[Event]], None]
     ) -> None:
-        super().__init__(f"the worker on {', '.join(landing.device_names)}")
-        self.landing = landing
+        super().__init__(f"the worker on {', '.join(load_plan.device_names)}")
+        self.load_plan = load_plan
         self.vocabulary = 0
         self.memory: dict[str, int] = {}
         self.failed = self._loop.create_future()
@@ -47,16 +47,16 @@ class ModelProcess(WorkerProcess):
         self._watchdog: asyncio.TimerHandle | None = None
 
     async def load(self) -> None:
-        landing = self.landing
+        load_plan = self.load_plan
         await self._spawn(
             "npu_serving.generation.worker.main",
             [self._channel],
-            landing.environment,
-            landing.devices,
+            load_plan.environment,
+            load_plan.devices,
         )
         watchdog = self._watch(_LOAD_SECONDS, "loading")
         try:
-            await self._command("load", self.landing.open)
+            await self._command("load", self.load_plan.open)
         finally:
             watchdog.cancel()
 
@@ -130,18 +130,18 @@ class ProcessStarter:
     """Starts a language model's workers. After a fault it tries the spare devices first."""
 
     def __init__(
-        self, plan: LanguagePlan, lander: DecoderLoader, on_events: Callable[[list[Event]], None]
+        self, plan: LanguagePlan, loader: DecoderLoader, on_events: Callable[[list[Event]], None]
     ) -> None:
-        self._plan, self._lander, self._on_events = plan, lander, on_events
+        self._plan, self._loader, self._on_events = plan, loader, on_events
         self._failed_at: dict[str, float] = {}
 
     def note_fault(self, process: ModelProcess) -> None:
-        self._failed_at |= dict.fromkeys(process.landing.device_names, time.monotonic())
+        self._failed_at |= dict.fromkeys(process.load_plan.device_names, time.monotonic())
 
     async def start(self, kind: str, is_served: bool) -> ModelProcess:
         """A model that `is_served` elsewhere meanwhile evicts no other."""
         try:
-            *others, last = await in_background(self._lander.choices, kind, dict(self._failed_at))
+            *others, last = await in_background(self._loader.choices, kind, dict(self._failed_at))
             for devices in others:
                 try:
                     return await self._start_on(kind, devices, is_served)
@@ -159,24 +159,24 @@ class ProcessStarter:
         # A card that has failed is tried for ever, and must not cost a compilation each time.
         may_rebuild = not (is_served and self._failed_at)
         while True:
-            landing = None
+            load_plan = None
             try:
-                landing = await in_background(self._lander.land, kind, devices)
-                process = ModelProcess(landing, self._plan.queue.run_timeout, self._on_events)
+                load_plan = await in_background(self._loader.prepare, kind, devices)
+                process = ModelProcess(load_plan, self._plan.queue.run_timeout, self._on_events)
                 async with stopped_on_error(process):
                     await process.load()
                 return process
             except NoRoom as error:
                 if make_room and await make_room(devices):
                     continue
-                if landing and landing.explain_no_room:
-                    explanation = await in_background(landing.explain_no_room)
+                if load_plan and load_plan.explain_no_room:
+                    explanation = await in_background(load_plan.explain_no_room)
                     raise NoRoom(error.cause, f"{error}; {explanation}") from None
                 raise
             except ServingError as error:
                 is_stale = may_rebuild and error.cause is Cause.UNSUPPORTED
-                if not (is_stale and landing and landing.discard):
+                if not (is_stale and load_plan and load_plan.discard):
                     raise
                 log.warning("model %r is built afresh: %s", self._plan.name, error)
                 may_rebuild = False
-                await in_background(landing.discard)
+                await in_background(load_plan.discard)

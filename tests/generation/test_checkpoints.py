@@ -31,7 +31,7 @@ def copy_of(tmp_path):
 
 def build(folder, **options):
     plan = LanguagePlan("m", folder, LanguageOptions(**options), EngineOptions(folder.parent))
-    DecoderLoader(plan).land("cpu")
+    DecoderLoader(plan).prepare("cpu")
 
 
 @pytest.mark.parametrize(

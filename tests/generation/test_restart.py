@@ -67,15 +67,15 @@ def test_a_restarted_worker_needs_none_of_the_models_files(tmp_path, name):
 def test_weights_too_large_to_copy_are_never_built_from_once_they_change(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshot, "_MOST_BYTES", 0)
     folder = shutil.copytree(tiny(), tmp_path / "llama")
-    lander = DecoderLoader(
+    loader = DecoderLoader(
         LanguagePlan("m", folder, options=EngineOptions(tmp_path)), keeps_files=True
     )
-    lander.land("cpu")
+    loader.prepare("cpu")
     shutil.copyfile(tiny("mistral") / "model.safetensors", folder / "model.safetensors")
 
-    built = lander.land("cpu")
+    built = loader.prepare("cpu")
     built.open().close()
     shutil.rmtree(tmp_path / "decoder")
 
     with pytest.raises(ServingError, match=r"model\.safetensors has changed since it was loaded"):
-        lander.land("cpu")
+        loader.prepare("cpu")

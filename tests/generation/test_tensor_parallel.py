@@ -16,7 +16,7 @@ ONE_RANK_FAILS = """
 import sys
 from contextlib import closing
 from npu_serving.core.errors import ServingError
-from npu_serving.generation.loader import Lander
+from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import *
 from npu_serving.generation.worker.jobs import Row
 from tests.support.emulator import Emulator
@@ -24,7 +24,7 @@ from tests.support.emulator import Emulator
 model, cache, host, cards, stage = sys.argv[1:]
 language = LanguageOptions(tensor_model_parallel_size=2, max_context=300, max_streams=4)
 plan = LanguagePlan("m", Path(model), language, EngineOptions(Path(cache)), Placement(use_npu=True))
-with closing(Lander(plan).land("npu").open()) as decoder:
+with closing(DecoderLoader(plan).prepare("npu").open()) as decoder:
     decoder.start([Row(0, [1], 0, None)]).result()
     Emulator(host, cards).fail(1, 507011, at=stage, times=1)
     steps = [decoder.start([Row(slot, [1], 0, None)]) for slot in (1, 2)]

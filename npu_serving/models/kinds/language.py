@@ -65,11 +65,11 @@ class LanguageKind(ModelKind):
 
     def status(self) -> dict[str, Any]:
         model = self._model
-        landing = model.process.landing
+        load_plan = model.process.load_plan
         return {
-            "backend": "ascend" if landing.devices[0].kind == "npu" else "onnxruntime",
-            "precision": landing.precision,
-            "devices": landing.device_names * model.is_up,
+            "backend": "ascend" if load_plan.devices[0].kind == "npu" else "onnxruntime",
+            "precision": load_plan.precision,
+            "devices": load_plan.device_names * model.is_up,
             "fallback": model.fallback.reason,
             "max_batch_size": model.plan.language.max_streams,
             "unbatched_because": None,

@@ -32,7 +32,7 @@ _MOST_STEPS = 12
 class LanguageSide(Generator):
     @property
     def precision(self) -> str:
-        return self._model.process.landing.precision
+        return self._model.process.load_plan.precision
 
     @property
     def label(self) -> str:

@@ -157,5 +157,5 @@ def _logits(model: Path, options: EngineOptions, tokens: list[int]) -> list[Tens
     first = max(len(tokens) - _STEPS, 1)
     rows = [StepRow(0, tokens[:first], 0, None)]
     rows += [StepRow(0, [tokens[at]], at, None) for at in range(first, len(tokens))]
-    with closing(DecoderLoader(plan).land("cpu").open()) as decoder:
+    with closing(DecoderLoader(plan).prepare("cpu").open()) as decoder:
         return [{"logits": decoder.start([row]).result().copy()} for row in rows]
