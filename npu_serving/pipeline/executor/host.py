@@ -13,38 +13,38 @@ from npu_serving.pipeline.plan import OpNode, WorkerPlan
 from npu_serving.runtime.channel import Channel
 
 _POLL_SECONDS = 0.01
-_LAST_WORDS_POLLS = 20
+_LAST_ANSWER_POLLS = 20
 
 
 class Workers:
     """Every op worker that is alive, by the token that it greets us with."""
 
-    def __init__(self, nursery: WorkerStarter) -> None:
-        self.nursery = nursery
+    def __init__(self, starter: WorkerStarter) -> None:
+        self.starter = starter
         self.by_token: dict[int, OpWorker] = {}
         self.retiring = Tasks()
         self._tokens = itertools.count()
 
     async def start(
-        self, index: int, plan: WorkerPlan, stations: Mapping[OpNode, OpRunner]
+        self, index: int, plan: WorkerPlan, runners: Mapping[OpNode, OpRunner]
     ) -> "OpWorker":
         """Returns once each of the worker's threads has run `init_op`."""
         token = next(self._tokens)
-        worker = OpWorker(self.nursery, token, index, plan, stations)
-        self.nursery.start(index, token)
+        worker = OpWorker(self.starter, token, index, plan, runners)
+        self.starter.start(index, token)
         self.by_token[token] = worker
         await worker.set_up()
         self.retiring.start(worker.retire())
         return worker
 
-    def greet_lane(self, line: Channel, token: int, index: int) -> None:
+    def greet_thread(self, channel: Channel, token: int, index: int) -> None:
         if worker := self.by_token.get(token):
-            worker.lanes[index].attach(line)
+            worker.lanes[index].attach(channel)
         else:
-            line.abort()
+            channel.abort()
 
-    def greet_complaint(
-        self, line: Channel, token: int, index: int, reason: str, values: Mapping[str, Any]
+    def greet_replacement(
+        self, channel: Channel, token: int, index: int, reason: str, values: Mapping[str, Any]
     ) -> None:
         if worker := self.by_token.get(token):
             worker.lanes[index].station.blame(values, token, ServingError(Cause.CRASH, reason))
@@ -61,18 +61,18 @@ class OpWorker:
 
     def __init__(
         self,
-        nursery: WorkerStarter,
+        starter: WorkerStarter,
         token: int,
         index: int,
         plan: WorkerPlan,
-        stations: Mapping[OpNode, OpRunner],
+        runners: Mapping[OpNode, OpRunner],
     ) -> None:
-        self._nursery, self._token = nursery, token
-        self._name = name_of_ops(stations)
+        self._starter, self._token = starter, token
+        self._name = name_of_ops(runners)
         self._ending: str | None = None
         self.failed: asyncio.Future[ServingError] = asyncio.get_running_loop().create_future()
         self.lanes = [
-            OpThread(node, stations[node], f"{node.name} {index}.{at}", token, self.give_up_on)
+            OpThread(node, runners[node], f"{node.name} {index}.{at}", token, self.give_up_on)
             for at, (node, _) in enumerate(plan)
         ]
 
@@ -83,7 +83,7 @@ class OpWorker:
     async def set_up(self) -> None:
         for lane in asyncio.as_completed([lane.is_set_up for lane in self.lanes]):
             if failure := await lane:
-                self._nursery.kill(self._token)
+                self._starter.kill(self._token)
                 raise ServingError(Cause.BAD_SETUP, failure.message)
         for each in self.lanes:
             each.enter_service()
@@ -105,9 +105,9 @@ class OpWorker:
         await asyncio.shield(self.failed)
         while self._ending is None and any(lane.jobs for lane in self.lanes):
             await asyncio.sleep(_POLL_SECONDS)
-        self._nursery.kill(self._token)
-        for _ in range(_LAST_WORDS_POLLS):  # An answer may still be on its way.
-            if any(lane.jobs and lane.line and not lane.line.gone for lane in self.lanes):
+        self._starter.kill(self._token)
+        for _ in range(_LAST_ANSWER_POLLS):  # An answer may still be on its way.
+            if any(lane.jobs and lane.channel and not lane.channel.gone for lane in self.lanes):
                 await asyncio.sleep(_POLL_SECONDS)
         running = [lane for lane in self.lanes if lane.jobs]
         for lane in running:
@@ -117,8 +117,8 @@ class OpWorker:
 
     async def stop(self) -> None:
         for lane in self.lanes:
-            if lane.line:
-                lane.line.abort()
+            if lane.channel:
+                lane.channel.abort()
 
 
 def name_of_ops(nodes: Iterable[OpNode]) -> str:

@@ -105,7 +105,7 @@ class OpThread:
         self.station = station
         self.jobs: deque[_Job] = deque()
         """The first is running."""
-        self.line: Channel | None = None
+        self.channel: Channel | None = None
         self._loop = asyncio.get_running_loop()
         self.is_set_up: asyncio.Future[ServingError | None] = self._loop.create_future()
         self._node = node
@@ -116,20 +116,20 @@ class OpThread:
 
     @property
     def has_worked(self) -> bool:
-        return self.line is not None and self._watchdog.alive_at > 0
+        return self.channel is not None and self._watchdog.alive_at > 0
 
-    def attach(self, line: Channel) -> None:
-        self.line = line
-        self._watchdog = RunWatchdog(line.peer.pid, self._node.run_timeout, self._end_job)
-        line.on_message, line.on_close = self.end_set_up, self.withdraw
+    def attach(self, channel: Channel) -> None:
+        self.channel = channel
+        self._watchdog = RunWatchdog(channel.peer.pid, self._node.run_timeout, self._end_job)
+        channel.on_message, channel.on_close = self.end_set_up, self.withdraw
 
     def end_set_up(self, failure: ServingError | None) -> None:
         if not self.is_set_up.done():
             self.is_set_up.set_result(failure)
 
     def enter_service(self) -> None:
-        if self.line and not self.line.gone:
-            self.line.on_message = self._heard
+        if self.channel and not self.channel.gone:
+            self.channel.on_message = self._heard
             self.station.lanes.append(self)
             self.station.wake()
 
@@ -153,9 +153,9 @@ class OpThread:
             self._recall = self._recall or self._recall_soon()
         self.jobs.append(job)
         self.station.occupancy.jobs += 1
-        assert self.line
+        assert self.channel
         journey = job.visit.journey
-        self.line.send_soon(
+        self.channel.send_soon(
             (journey.data_id, journey.log_id, journey.request_id, request.inputs, job.begin_by)
         )
 
@@ -164,9 +164,9 @@ class OpThread:
         self.withdraw()
         jobs, self.jobs = list(self.jobs), deque()
         self.station.occupancy.jobs -= len(jobs)
-        if self.line:
+        if self.channel:
             self._watchdog.stop()
-            self.line.on_message = lambda _: None
+            self.channel.on_message = lambda _: None
         for job in jobs[:1]:
             self.station.blame(job.request.inputs, self._token, error)
             job.done(WorkerLost(error, [job.request], was_shared))
@@ -188,8 +188,8 @@ class OpThread:
         outcome, visit.journey.log_id, visit.marks, visit.own_runs = message
         visit.lane = self._label
         self._job_seconds = visit.marks[-1] - visit.marks[0]
-        if len(self.jobs) > _JOBS_WORTH_GATHERING and self.line:
-            self.line.let_messages_gather()
+        if len(self.jobs) > _JOBS_WORTH_GATHERING and self.channel:
+            self.channel.let_messages_gather()
         if self.station.quarantine.culprits and not isinstance(outcome, ServingError):
             self.station.quarantine.pardon([_as_tensors(job.request.inputs)], self.station.label)
         job.done(outcome)
@@ -199,9 +199,9 @@ class OpThread:
 
     def _recall_late_jobs(self) -> None:
         """None runs twice: the worker answers the running job before it looks at the next."""
-        assert self.line
+        assert self.channel
         now, behind = time.monotonic(), list(self.jobs)[1:]
-        if not self.line.has_unread():
+        if not self.channel.has_unread():
             for job in behind:
                 if job.begin_by < now:
                     self._job_seconds = math.inf

@@ -30,13 +30,13 @@ def serve_pipeline(plan: PipelinePlan, options: ServerOptions, add_routes: AddRo
     def live(host: int, token: int) -> None:
         context.copy().run(work, plan.workers[host], address, token)
 
-    nursery: WorkerStarter = (
+    starter: WorkerStarter = (
         ThreadStarter(live) if _needs_scripts_threads(plan) else ForkServer(live)
     )
     try:
-        serve(options, lambda: RunningPipeline(plan, nursery, address, add_routes))
+        serve(options, lambda: RunningPipeline(plan, starter, address, add_routes))
     finally:
-        nursery.close()
+        starter.close()
         model_calls.use_server(None)
     if options.dry_run:
         raise SystemExit(0)

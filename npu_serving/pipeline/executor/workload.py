@@ -67,11 +67,15 @@ class RunningPipeline(Workload):
     stock_labels: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
-        self, plan: PipelinePlan, nursery: WorkerStarter, address: str, add_routes: AddRoutes
+        self, plan: PipelinePlan, starter: WorkerStarter, address: str, add_routes: AddRoutes
     ) -> None:
         self._plan = plan
         self._add_routes = add_routes
-        self._desk, self._door, self._workers = Desk(), WorkerListener(address), Workers(nursery)
+        self._desk, self._listener, self._workers = (
+            Desk(),
+            WorkerListener(address),
+            Workers(starter),
+        )
         super().__init__(self._desk.registry)
         lanes = Counter(node for host in plan.workers for node, _ in host)
         size = max(plan.queue.max_queue_size, plan.in_flight)
@@ -116,13 +120,13 @@ class RunningPipeline(Workload):
     async def load(self) -> None:
         plan, workers = self._plan, self._workers
         self._trace = TraceFile(plan.trace_file) if plan.trace_file else None
-        self._door.greeters = {
+        self._listener.greeters = {
             "models": self._desk.greet,
-            "lane": workers.greet_lane,
-            "replace": workers.greet_complaint,
+            "thread": workers.greet_thread,
+            "replace": workers.greet_replacement,
         }
-        await self._door.open()
-        await workers.nursery.open(workers.on_end)
+        await self._listener.open()
+        await workers.starter.open(workers.on_end)
         for order in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
             await self._desk.load(order)
         await asyncio.gather(*(each.load() for each in self._supervisors))
@@ -138,7 +142,7 @@ class RunningPipeline(Workload):
         await asyncio.gather(*(each.stop() for each in self._supervisors))
         if self._summaries:
             self._summaries.cancel()
-        self._door.close()
+        self._listener.close()
         give_up = time.monotonic() + _CLEAN_EXIT_SECONDS
         while self._workers.by_token and time.monotonic() < give_up:
             await asyncio.sleep(0.01)

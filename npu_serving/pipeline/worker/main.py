@@ -33,7 +33,7 @@ def work(threads: WorkerPlan, address: str, token: int) -> None:
 
 class _OpLoop:
     def __init__(self, address: str, token: int, index: int, name: str) -> None:
-        self._channel = BlockingChannel.connect(address, ("lane", token, index))
+        self._channel = BlockingChannel.connect(address, ("thread", token, index))
         self._address = address
         self._token, self._index = token, index
         self._name = name
@@ -80,6 +80,6 @@ class _OpLoop:
         self._channel.socket.sendall(frame)
 
     def _replace_worker(self, reason: str, values: object) -> None:
-        complaint = "replace", self._token, self._index, reason, values
+        request = "replace", self._token, self._index, reason, values
         with suppress(OSError):
-            BlockingChannel.connect(self._address, complaint).close()
+            BlockingChannel.connect(self._address, request).close()
