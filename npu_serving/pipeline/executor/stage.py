@@ -12,8 +12,8 @@ from npu_serving.core.request import Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.pipeline.executor.context import PHASES, OpSpan, RequestContext
 from npu_serving.pipeline.executor.desk import Desk
-from npu_serving.pipeline.executor.host import OpWorker
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
+from npu_serving.pipeline.executor.op_worker import OpWorker
 from npu_serving.pipeline.plan import OpNode
 from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import RunnerState

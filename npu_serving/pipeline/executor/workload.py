@@ -16,9 +16,9 @@ from npu_serving.pipeline.executor import reports
 from npu_serving.pipeline.executor.context import RequestContext
 from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
-from npu_serving.pipeline.executor.host import OpWorker, Workers, name_of_ops
 from npu_serving.pipeline.executor.listener import WorkerListener
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
+from npu_serving.pipeline.executor.op_worker import OpWorker, Workers, name_of_ops
 from npu_serving.pipeline.executor.stage import Stage
 from npu_serving.pipeline.executor.trace import TraceFile
 from npu_serving.pipeline.plan import MESSAGE, OpNode, PipelinePlan, WorkerPlan
