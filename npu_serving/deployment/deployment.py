@@ -19,8 +19,8 @@ from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.probe import find_known_good, may_pad_rows, signature_objection
 from npu_serving.deployment.routes import Route
 from npu_serving.runtime.runner import DeviceRunner, Loaded, RunnerState, as_serving_error
-from npu_serving.runtime.supervisor import SupervisedRunner
 from npu_serving.runtime.threads import ThreadRunner
+from npu_serving.runtime.worker import SupervisedRunner
 from npu_serving.scheduling.policy import FifoPolicy
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.stats import ModelStats

@@ -1,7 +1,8 @@
 """Runs a backend's instances on one device, in a worker process."""
 
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+import logging
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import numpy as np
@@ -17,9 +18,20 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.arena import Contents, Copy
 from npu_serving.runtime.channel import ArenaChannel
 from npu_serving.runtime.memory import RUN_LIMITS
-from npu_serving.runtime.runner import Done, Loaded
+from npu_serving.runtime.runner import (
+    ERRORS_BY_DEVICE,
+    DeviceRunner,
+    Done,
+    FilesAtHand,
+    Loaded,
+    RunnerState,
+    run_once,
+)
+from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 from npu_serving.runtime.watchdog import RunWatchdog
 from npu_serving.runtime.worker_process import WorkerProcess
+
+log = logging.getLogger(__name__)
 
 _MAIN = "npu_serving.runtime.worker_main"
 _LOAD_SECONDS = 900
@@ -106,3 +118,141 @@ def _deliver(
         outcome = cannot("take the outputs from the worker", error)
     channel.trim_when_due()
     done(outcome)
+
+
+class SupervisedRunner(DeviceRunner):
+    """Runs batches in a supervised worker on one device, and tells a bad input from a bad card."""
+
+    busy = 0
+
+    def __init__(
+        self,
+        build: Build,
+        device: Device,
+        instances: int,
+        run_timeout: float,
+        files_at_hand: FilesAtHand = nullcontext,
+    ) -> None:
+        self.label = str(device)
+        self.instances = instances
+        self.errors = 0
+        self._files_at_hand = files_at_hand
+        self._new_worker = partial(Worker, build, device, instances, run_timeout)
+        self._known_good: Tensors | None = None
+        self._notify: Callable[[], None] | None = None
+        """Set once it is in service."""
+        self._is_on_cpu = device.kind == "cpu"
+        self._supervisor = Supervisor(self.label, self._start_worker, self._check, run_timeout)
+        self._supervisor.on_change = self._changed
+        self._quarantine = self._supervisor.quarantine
+
+    @property
+    def state(self) -> RunnerState:
+        return self._supervisor.state
+
+    @property
+    def fault(self) -> str | None:
+        return self._supervisor.fault.message if self._supervisor.fault else None
+
+    @property
+    def free(self) -> int:
+        supervisor = self._supervisor
+        is_up = supervisor.state is RunnerState.UP and supervisor.worker.is_alive
+        return len(supervisor.worker.idle) if is_up else 0
+
+    async def load(self) -> Loaded:
+        await self._supervisor.load()
+        return self._loaded
+
+    async def enter_service(self, known_good: Tensors | None, notify: Callable[[], None]) -> None:
+        self._known_good = known_good
+        await self._supervisor.watch()
+        self._notify = notify
+        ERRORS_BY_DEVICE[self.label] += self.errors
+
+    async def stop(self) -> None:
+        await self._supervisor.stop()
+
+    def start(self, parts: Sequence[Tensors], done: Done, wanted: Collection[str] = ()) -> None:
+        if self._quarantine.culprits and (refusal := self._quarantine.refusal(parts)):
+            done(refusal)
+            return
+        worker = self._supervisor.worker
+        channel = worker.idle.pop(0)
+        self.busy += 1
+        worker.run(channel, parts, partial(self._ran, worker, channel, parts, done), wanted)
+
+    def _ran(
+        self,
+        worker: Worker,
+        channel: ArenaChannel,
+        parts: Sequence[Tensors],
+        done: Done,
+        outcome: BatchOutcome,
+    ) -> None:
+        if not isinstance(outcome, ServingError):
+            worker.has_worked = True
+            if self._quarantine.culprits:
+                self._quarantine.pardon(parts)
+        elif outcome.cause is Cause.CRASH and worker.is_alive and self._known_good:
+            # A bad token id faults a kernel just as a bad card does. A good input tells which.
+            self._count_error()
+            log.warning("a run on %s failed: %s", self.label, outcome)
+            judge = partial(self._judge, worker, channel, parts, done, outcome)
+            worker.run(channel, [self._known_good], judge)
+            return
+        elif outcome.cause in (Cause.CRASH, Cause.DEVICE):
+            self._lose(worker, parts, outcome)
+        self._release(worker, channel, done, outcome)
+
+    def _judge(
+        self,
+        worker: Worker,
+        channel: ArenaChannel,
+        parts: Sequence[Tensors],
+        done: Done,
+        fault: ServingError,
+        check: BatchOutcome,
+    ) -> None:
+        if isinstance(check, ServingError):
+            self._lose(worker, parts, fault)
+        self._release(worker, channel, done, fault)
+
+    def _lose(self, worker: Worker, parts: Sequence[Tensors], fault: ServingError) -> None:
+        worker.kill(fault)
+        if fault.cause is Cause.CRASH and self._notify:
+            # On a device that was seen to work, an input is the likelier culprit, and other
+            # callers must not be made to wait for that.
+            worker.has_worked |= self._is_on_cpu or self._known_good is not None
+            if len(parts) == 1:
+                self._quarantine.blame(parts[0], worker.pid, fault)
+
+    def _release(
+        self, worker: Worker, channel: ArenaChannel, done: Done, outcome: BatchOutcome
+    ) -> None:
+        self.busy -= 1
+        worker.idle.append(channel)
+        done(outcome)
+
+    async def _start_worker(self) -> Worker:
+        async with stopped_on_error(self._new_worker()) as worker, self._files_at_hand():
+            self._loaded = await worker.load()
+        return worker
+
+    async def _check(self, worker: Worker) -> None:
+        if self._known_good is not None:
+            for channel in list(worker.idle):
+                outcome = await run_once(partial(worker.run, channel), self._known_good)
+                if isinstance(outcome, ServingError):
+                    raise outcome
+
+    def _changed(self) -> None:
+        if self._supervisor.fault:
+            self._count_error()
+        if self._notify:
+            self._notify()
+
+    def _count_error(self) -> None:
+        self.errors += 1
+        if self._notify:  # A load that is given up may say more of the model than the device.
+            ERRORS_BY_DEVICE[self.label] += 1

@@ -8,7 +8,7 @@ import pytest
 from npu_serving.backends.interface import Build
 from npu_serving.core.device import CPU, Device
 from npu_serving.devices import numa
-from npu_serving.runtime.supervisor import SupervisedRunner
+from npu_serving.runtime.worker import SupervisedRunner
 from tests.runtime import engine
 
 EIGHT = set(range(8))

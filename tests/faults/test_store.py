@@ -15,7 +15,7 @@ from npu_serving.core.request import Request
 from npu_serving.repository import watching
 from npu_serving.repository.manager import RepositoryManager
 from npu_serving.repository.options import RepositoryOptions
-from npu_serving.runtime.supervisor import SupervisedRunner
+from npu_serving.runtime.worker import SupervisedRunner
 from tests.support.triton import Repository, row, x_to_y
 
 ON_CPU = "instance_group { kind: KIND_CPU }"

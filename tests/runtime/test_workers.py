@@ -15,7 +15,7 @@ from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import Attempt, BatchLayout, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.runtime.runner import run_once
-from npu_serving.runtime.supervisor import SupervisedRunner
+from npu_serving.runtime.worker import SupervisedRunner
 from npu_serving.scheduling.policy import FifoPolicy
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.server.metrics import _device_metrics
