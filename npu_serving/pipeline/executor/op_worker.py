@@ -17,7 +17,7 @@ _LAST_ANSWER_POLLS = 20
 
 
 class Workers:
-    """Every op worker that is alive, by the token that it greets us with."""
+    """Starts op workers, and finds each live one by the token that it connects with."""
 
     def __init__(self, starter: WorkerStarter) -> None:
         self.starter = starter
@@ -57,7 +57,7 @@ class Workers:
 
 
 class OpWorker:
-    """The server's view of one worker, whose threads run the jobs of one or more ops."""
+    """Tracks one worker, whose threads run the jobs of one or more ops."""
 
     def __init__(
         self,
