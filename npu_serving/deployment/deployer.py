@@ -96,7 +96,7 @@ def without(step: Step, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan
 
 
 def with_own_files(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
-    """The plan, reading from a snapshot that the caller must close."""
+    """Returns a plan that reads a snapshot, which the caller must close: a version is its bytes."""
     files = plan.spec.files
     if is_private(files.graph):  # An encrypted model keeps its own, still encrypted.
         return plan, None

@@ -34,22 +34,24 @@ def working_memory(folder: Path, layout: DecoderLayout, environment: Mapping[str
         log.debug("cannot estimate the working memory of %s: %s", folder, error)
         return 0
 
-    def of(leg: BuiltSegment) -> int:
-        left_out = _resident_inputs(leg, layout) if is_small else 0
-        own = (size for name, size in sizes.items() if Path(name).parts[0] == leg.graph)
+    def of(segment: BuiltSegment) -> int:
+        left_out = _resident_inputs(segment, layout) if is_small else 0
+        own = (size for name, size in sizes.items() if Path(name).parts[0] == segment.graph)
         return sum(max(size - left_out, 0) for size in own)
 
     return max(
-        sum({leg.graph: of(leg) for leg in shard}.values())
+        sum({segment.graph: of(segment) for segment in shard}.values())
         for stage in read_manifest(folder)
         for shard in stage
     )
 
 
-def _resident_inputs(leg: BuiltSegment, layout: DecoderLayout) -> int:
+def _resident_inputs(segment: BuiltSegment, layout: DecoderLayout) -> int:
     """Returns the bytes of a graph's cache and weight inputs, which the layout already counts."""
-    weights = sum(math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in leg.stored)
-    return weights + leg.lanes * layout.lane_bytes
+    weights = sum(
+        math.prod(shape) * np.dtype(dtype).itemsize for _, dtype, shape, _ in segment.stored
+    )
+    return weights + segment.lanes * layout.lane_bytes
 
 
 def _read_sizes(folder: Path) -> tuple[bool, dict[str, int]]:

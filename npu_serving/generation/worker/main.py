@@ -36,7 +36,7 @@ def _serve(channel: BlockingChannel, decoder: Decoder) -> None:
         while under_way and under_way[0][1].done():
             step, logits = under_way.popleft()
             channel.send(("events", scheduler.finish(step, logits.result())))
-        # Orders first, so that requests that came together are batched together.
+        # Messages first, so that requests that came together are batched together.
         while inbox.empty() and len(under_way) < decoder.stages and (new := scheduler.next_step()):
             under_way.append((new, decoder.start(new.rows)))
             under_way[-1][1].add_done_callback(lambda _: inbox.put(_A_STEP_ENDED))

@@ -78,47 +78,49 @@ class OpWorker:
 
     @property
     def has_worked(self) -> bool:
-        return any(lane.has_worked for lane in self.lanes)
+        return any(thread.has_worked for thread in self.lanes)
 
     async def set_up(self) -> None:
-        for lane in asyncio.as_completed([lane.is_set_up for lane in self.lanes]):
-            if failure := await lane:
+        for thread in asyncio.as_completed([thread.is_set_up for thread in self.lanes]):
+            if failure := await thread:
                 self._starter.kill(self._token)
                 raise ServingError(Cause.BAD_SETUP, failure.message)
         for each in self.lanes:
             each.enter_service()
 
     def give_up_on(self, reason: str) -> None:
-        for lane in self.lanes:
-            lane.withdraw()
+        for thread in self.lanes:
+            thread.withdraw()
         if not self.failed.done():
             self.failed.set_result(ServingError(Cause.CRASH, reason))
 
     def on_end(self, ending: str) -> None:
         self._ending = f"the worker of {self._name} {ending}"
-        for lane in self.lanes:
-            lane.end_set_up(ServingError(Cause.CRASH, f"{self._ending} in init_op"))
+        for thread in self.lanes:
+            thread.end_set_up(ServingError(Cause.CRASH, f"{self._ending} in init_op"))
         self.give_up_on(self._ending)
 
     async def retire(self) -> None:
         """After a failure it ends once its jobs have. If it ends sooner, they are dealt with."""
         await asyncio.shield(self.failed)
-        while self._ending is None and any(lane.jobs for lane in self.lanes):
+        while self._ending is None and any(thread.jobs for thread in self.lanes):
             await asyncio.sleep(_POLL_SECONDS)
         self._starter.kill(self._token)
         for _ in range(_LAST_ANSWER_POLLS):  # An answer may still be on its way.
-            if any(lane.jobs and lane.channel and not lane.channel.gone for lane in self.lanes):
+            if any(
+                thread.jobs and thread.channel and not thread.channel.gone for thread in self.lanes
+            ):
                 await asyncio.sleep(_POLL_SECONDS)
-        running = [lane for lane in self.lanes if lane.jobs]
-        for lane in running:
-            message = f"{self._ending} {lane.jobs[0].visit.journey.ids}"
-            lane.fail(ServingError(Cause.CRASH, message), was_shared=len(running) > 1)
+        running = [thread for thread in self.lanes if thread.jobs]
+        for thread in running:
+            message = f"{self._ending} {thread.jobs[0].visit.journey.ids}"
+            thread.fail(ServingError(Cause.CRASH, message), was_shared=len(running) > 1)
         await self.stop()
 
     async def stop(self) -> None:
-        for lane in self.lanes:
-            if lane.channel:
-                lane.channel.abort()
+        for thread in self.lanes:
+            if thread.channel:
+                thread.channel.abort()
 
 
 def name_of_ops(nodes: Iterable[OpNode]) -> str:
