@@ -1,5 +1,7 @@
 """Runs one instance of a Python model, and starts it again if its process ends."""
 
+import math
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,12 +21,17 @@ class PythonRunner:
     def __init__(
         self,
         model: str,
+        device: str,
+        record_batch: Callable[[list[Request], float, float], None],
         new_worker: Callable[[], PythonWorker],
         snapshot: Snapshot,
         script: Path,
         *folders: Path,
     ) -> None:
         """`folders` are the version's and the model's."""
+        self.label = device
+        self.busy_since = math.inf
+        self._record_batch = record_batch
         self._snapshot = snapshot
         self._new_worker = new_worker
         self._script = self._originals = (script, *folders)
@@ -47,6 +54,14 @@ class PythonRunner:
         return self.state is RunnerState.UP and self._worker.is_alive
 
     @property
+    def free(self) -> int:
+        return self.is_up and not self.busy
+
+    @property
+    def busy(self) -> int:
+        return self.busy_since < math.inf
+
+    @property
     def is_ready(self) -> bool:
         return self.supervisor.is_ready and self._worker.says_it_is_ready
 
@@ -64,12 +79,13 @@ class PythonRunner:
         self.supervisor.adopt(self._worker)
 
     def run(self, batch: list[Request], done: RunDone) -> None:
+        self.busy_since = time.monotonic()
         if self._quarantine.culprits:
             batch = [each for each in batch if self._admits(each)]
         if batch:
             self._worker.execute(batch, partial(self._executed, batch, done))
         else:
-            done(None)
+            self._executed(batch, done, lost=[])
 
     async def stop(self) -> None:
         await self.supervisor.stop()
@@ -83,6 +99,7 @@ class PythonRunner:
         return True
 
     def _executed(self, batch: list[Request], done: RunDone, lost: list[Request]) -> None:
+        started, self.busy_since = self.busy_since, math.inf
         if lost:
             fault, first = self._worker.ended.result(), batch[0]
             if len(batch) == 1 and first.attempt is not Attempt.ONLY:
@@ -92,6 +109,7 @@ class PythonRunner:
         if self._quarantine.culprits and self._worker.is_alive:
             for request in batch:
                 self._quarantine.pardon([request.inputs], _options_of(request))
+        self._record_batch(batch, started, time.monotonic() - started)
         done(None)
 
     async def _start_again(self) -> PythonWorker:

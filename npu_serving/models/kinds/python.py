@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import math
 import time
 from collections.abc import Awaitable, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
@@ -25,44 +24,14 @@ from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.runtime.python_runner import PythonRunner
 from npu_serving.runtime.python_worker import PythonWorker, Services
-from npu_serving.runtime.runner import RunDone, RunnerState, RunResult
-from npu_serving.scheduling.stats import ModelStats
+from npu_serving.runtime.runner import RunnerState
 
 
-class _Instance:
-    def __init__(
-        self, seat: PythonRunner, name: str, kind: str, device: Device, statistics: ModelStats
-    ) -> None:
-        self.seat, self.name, self.kind, self.device = seat, name, kind, device
-        self.label = str(device)
-        self._statistics = statistics
-        self.busy_since = math.inf
-
-    @property
-    def is_up(self) -> bool:
-        return self.seat.is_up
-
-    @property
-    def free(self) -> int:
-        return self.seat.is_up and not self.busy
-
-    @property
-    def busy(self) -> int:
-        return self.busy_since < math.inf
-
-    def run(self, batch: list[Request], done: RunDone) -> None:
-        self.busy_since = time.monotonic()
-        self.seat.run(batch, partial(self._ran, batch, done))
-
-    def is_ready(self, request_timeout: float) -> bool:
-        """A user's `initialize` or `execute` may never return."""
-        return self.seat.is_ready and time.monotonic() < self.busy_since + request_timeout
-
-    def _ran(self, batch: list[Request], done: RunDone, result: RunResult) -> None:
-        started, self.busy_since = self.busy_since, math.inf
-        if result is None:
-            self._statistics.record_batch(batch, started, time.monotonic() - started)
-        done(result)
+class _Instance(NamedTuple):
+    seat: PythonRunner
+    name: str
+    kind: str
+    device: Device
 
 
 class PythonKind(ScheduledKind):
@@ -76,12 +45,14 @@ class PythonKind(ScheduledKind):
 
     @property
     def is_ready(self) -> bool:
+        """A user's `execute` may never return."""
+        long_ago = time.monotonic() - self._order.defaults.queue.request_timeout
         return any(
-            each.is_ready(self._order.defaults.queue.request_timeout) for each in self._instances
+            each.seat.is_ready and each.seat.busy_since > long_ago for each in self._instances
         )
 
     def status(self) -> dict[str, Any]:
-        devices = dict.fromkeys(str(each.device) for each in self._instances if each.is_up)
+        devices = dict.fromkeys(str(each.device) for each in self._instances if each.seat.is_up)
         return {"backend": "python", "devices": list(devices), "fallback": self._fallback}
 
     def submit(self, request: Request) -> None:
@@ -103,9 +74,9 @@ class PythonKind(ScheduledKind):
             await self._all([self._complete()])
         check_whole(self.config)
         await self._all(each.seat.initialize(self._arguments(each)) for each in self._instances)
-        await self._start_feeding(self._instances)
+        await self._start_feeding([each.seat for each in self._instances])
         for each in self._instances:
-            each.seat.supervisor.on_change = partial(self._follow, each)
+            each.seat.supervisor.on_change = partial(self._follow, each.seat)
 
     async def unload(self) -> None:
         await super().unload()
@@ -116,6 +87,7 @@ class PythonKind(ScheduledKind):
         order = self._order
         snapshot = await in_background(_snapshot_of, order)
         self._files.push_async_callback(in_background, snapshot.close)
+        paths = (self._script, order.files, order.folder)
         for group in self.config.instance_group:
             if group.passive:
                 continue
@@ -127,10 +99,10 @@ class PythonKind(ScheduledKind):
                     PythonWorker, name, self._services, order.defaults.python_timeout
                 )
                 seat = PythonRunner(
-                    order.name, new_worker, snapshot, self._script, order.files, order.folder
+                    order.name, str(device), self.stats.record_batch, new_worker, snapshot, *paths
                 )
                 kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
-                self._instances.append(_Instance(seat, name, kind, device, self.stats))
+                self._instances.append(_Instance(seat, name, kind, device))
 
     async def _complete(self) -> None:
         if completed := await self._instances[0].seat.complete(
@@ -167,10 +139,10 @@ class PythonKind(ScheduledKind):
             Cause.UNAVAILABLE, f"model {self._order.name!r} does not start: {fault}"
         )
 
-    def _follow(self, instance: _Instance) -> None:
+    def _follow(self, seat: PythonRunner) -> None:
         assert self._scheduler
-        if instance.seat.fault:
-            self._lose(instance, instance.seat.fault)
+        if seat.fault:
+            self._lose(seat, seat.fault)
         if self._is_down:
             self._scheduler.fail_all(self._refusal())
         self._scheduler.wake()
