@@ -12,13 +12,18 @@ from hypothesis import strategies as st
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import BatchLayout, Request, RequestOptions
-from npu_serving.scheduling.controls import Controls, SequenceState, Signal
 from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
 from npu_serving.scheduling.scheduler import Scheduler
-from npu_serving.scheduling.sequences import SequenceRule, Sequences
+from npu_serving.scheduling.sequences import (
+    Controls,
+    SequenceRule,
+    Sequences,
+    SequenceState,
+    Signal,
+)
 from tests.scheduling.parts import HandClock
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)

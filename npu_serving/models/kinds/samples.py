@@ -22,7 +22,7 @@ from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.completion import supplied_by_server
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.runtime.runner import NotStarted, Runner, RunResult, WorkerLost
-from npu_serving.scheduling.controls import Controls
+from npu_serving.scheduling.sequences import Controls
 
 _MOST_ELEMENTS = 1 << 31
 

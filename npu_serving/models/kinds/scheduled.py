@@ -16,12 +16,17 @@ from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import made_up, warm_up
 from npu_serving.models.kinds.tensor_mapping import control_spec
 from npu_serving.runtime.runner import Runner
-from npu_serving.scheduling.controls import Controls, SequenceState, Signal
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule, Policy
 from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
 from npu_serving.scheduling.scheduler import Scheduler
-from npu_serving.scheduling.sequences import SequenceRule, Sequences
+from npu_serving.scheduling.sequences import (
+    Controls,
+    SequenceRule,
+    Sequences,
+    SequenceState,
+    Signal,
+)
 
 _MICROSECOND = 1e-6
 

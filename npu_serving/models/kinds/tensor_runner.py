@@ -1,15 +1,96 @@
 """One instance's turn at a tensor backend: join the batch, run it, and share the outputs out."""
 
+import math
 import time
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
+import numpy as np
+
+from npu_serving.core.datatypes import dtype_in_config
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Attempt, Callers, Outcome, Request, wanted_by
+from npu_serving.core.tensors import Array, Shape, Tensors
 from npu_serving.deployment.model import DeployedModel
-from npu_serving.models.kinds.joining import Joining
+from npu_serving.formats.triton.schema import Config, word
 from npu_serving.models.kinds.tensor_mapping import TensorMapping
 from npu_serving.runtime.runner import NotStarted, RunDone, as_serving_error
 from npu_serving.scheduling.stats import ModelStats
+
+
+class Joining:
+    def __init__(self, config: Config) -> None:
+        self._name = config.name
+        self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
+        self._extras = [
+            (
+                name,
+                each.source_input[0],
+                word(each, "kind"),
+                dtype_in_config(word(each, "data_type")),
+            )
+            for each in config.batch_input
+            for name in each.target_name
+        ]
+        self._scattered = {
+            name: each.source_input[0] for each in config.batch_output for name in each.target_name
+        }
+        # A sequence's state is an output that no caller asks for.
+        self.may_leave_out_outputs = not (self._scattered or config.HasField("sequence_batching"))
+
+    def join(self, batch: Sequence[Request]) -> Tensors:
+        joined = {}
+        for name in batch[0].inputs:
+            parts = [request.inputs[name] for request in batch]
+            if name in self._ragged:
+                parts = [part.reshape(-1) for part in parts]
+            joined[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        for name, source, kind, dtype in self._extras:
+            joined[name] = _describe(kind, _shapes(batch, source)).astype(dtype)
+        return joined
+
+    def split(self, batch: Sequence[Request], outputs: Tensors) -> list[Tensors]:
+        """One caller's request that ran alone gets every row, however many there are."""
+        is_joined = len(batch) > 1 or batch[0].count > 1
+        shares: list[dict[str, Array]] = [{} for _ in batch]
+        rows = [request.layout.rows for request in batch]
+        for name, values in outputs.items():
+            if name in self._scattered:
+                shapes = _shapes(batch, self._scattered[name])
+                flat = self._cut(name, values.reshape(-1), list(map(math.prod, shapes)))
+                parts = list(map(np.reshape, flat, shapes))
+            else:
+                parts = self._cut(name, values, rows) if is_joined else [values]
+            for share, part in zip(shares, parts, strict=True):
+                share[name] = part
+        return list(shares)
+
+    def _cut(self, name: str, values: Array, lengths: list[int]) -> list[Array]:
+        if values.shape[:1] != (sum(lengths),):
+            raise ServingError(
+                Cause.ENGINE,
+                f"output {name!r} of model {self._name!r} is {list(values.shape)}, but its batch "
+                f"needs a first axis of {sum(lengths)}",
+            )
+        return [values[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+
+
+def _shapes(batch: Sequence[Request], name: str) -> list[Shape]:
+    """An optional input that is absent has no elements."""
+    return [each.inputs[name].shape if name in each.inputs else (0,) for each in batch]
+
+
+def _describe(kind: str, shapes: list[Shape]) -> Array:
+    counts = [math.prod(shape) for shape in shapes]
+    if kind == "BATCH_ELEMENT_COUNT":
+        return np.array(counts)
+    if kind.startswith("BATCH_ACCUMULATED_ELEMENT_COUNT"):
+        return np.cumsum([0] * kind.endswith("_WITH_ZERO") + counts)
+    if kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+        return np.zeros(max(counts), np.int8)
+    of_each_row = np.array([shape[1:] for shape in shapes for _ in range(shape[0])])
+    return of_each_row.reshape(-1) if kind.endswith("_FLATTEN") else of_each_row
 
 
 class TensorRunner:

@@ -21,12 +21,11 @@ from npu_serving.formats.triton.schema import Config, copy_of
 from npu_serving.generation.opening import read_tensor_model
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.autocomplete import settle
-from npu_serving.models.kinds.joining import Joining
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import real_inputs
 from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.models.kinds.tensor_mapping import TensorMapping, inputs_of, outputs_of
-from npu_serving.models.kinds.tensor_runner import TensorRunner
+from npu_serving.models.kinds.tensor_runner import Joining, TensorRunner
 from npu_serving.models.kinds.tuning import tuned
 from npu_serving.scheduling.scheduler import BatchingQueue
 
