@@ -1,1 +1,1 @@
-"""Decisions about queues and batches. Nothing here does I/O, and the clock is passed in."""
+"""Decides when and where requests run. Nothing here does I/O, and the clock is passed in."""

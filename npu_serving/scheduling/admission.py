@@ -1,4 +1,4 @@
-"""The door that every inference call passes: is the server open, and until when may it run?"""
+"""Admits each inference call: checks that the server is open, and gives the call a deadline."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from npu_serving.scheduling.stats import CallStats
 
 @dataclass(slots=True)
 class Admission:
+    """Holds whether the server takes calls, and how long one may wait."""
+
     now: Callable[[], float]
     request_timeout: float
     is_open: bool = True
@@ -23,6 +25,7 @@ class Admission:
         return self.now() + self.patience(callers_timeout)
 
     def patience(self, callers_timeout: float | None) -> float:
+        """The seconds that a call may take."""
         if callers_timeout is None or callers_timeout > self.request_timeout:
             return self.request_timeout
         return callers_timeout

@@ -1,4 +1,4 @@
-"""Lets answers out in the order that their requests took a turn."""
+"""Sends responses in the order that their requests started."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,6 +18,8 @@ class _Turn:
 
 
 class InOrder:
+    """Holds each response until those of all earlier requests have been sent."""
+
     def __init__(self) -> None:
         self._turns: deque[_Turn] = deque()
         self._is_sending = False

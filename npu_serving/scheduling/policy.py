@@ -1,4 +1,4 @@
-"""What a scheduler needs of a queueing policy, and the simplest one: first in, first out."""
+"""Defines what a scheduler needs of a policy, the FIFO policy, and the rules for batch sizes."""
 
 import math
 from abc import ABC, abstractmethod
@@ -72,7 +72,7 @@ class Policy(ABC):
 
 @dataclass(frozen=True)
 class BatchRule:
-    """Triton's rule for how many of the waiting requests leave as a batch, and when."""
+    """Applies Triton's rule for how many of the waiting requests leave as a batch, and when."""
 
     max_rows: int = 1
     preferred: frozenset[int] = frozenset()
@@ -120,14 +120,14 @@ class BatchRule:
 
 @dataclass(frozen=True)
 class QueueDelay:
-    """How long the oldest request waits for others, and for how many in all."""
+    """Says how long the oldest request waits for others, and for how many in all."""
 
     seconds: float
     requests: int
 
 
 class FifoPolicy(Policy):
-    """A bounded queue. Unless it has a `max_queue_delay`, a batch is whatever has queued."""
+    """Queues requests in order. With no `max_queue_delay`, a batch is whatever has queued."""
 
     rotates_runners = absorbs_bursts = False
 

@@ -1,4 +1,4 @@
-"""The default and the dynamic scheduler: a queue for each priority level, with its own policy."""
+"""Implements Triton's default and dynamic batching: a queue for each priority level."""
 
 import math
 from collections import deque
@@ -14,6 +14,8 @@ from npu_serving.scheduling.policy import SWEEP_SECONDS, BatchRule, Policy
 
 @dataclass(frozen=True)
 class QueueRule:
+    """Holds the limits of one priority level's queue."""
+
     capacity: int
     timeout: float = 0.0
     """0 is none."""
@@ -38,13 +40,17 @@ class _Level:
 
 @dataclass(frozen=True)
 class Levels:
+    """Holds the number of priority levels, and the rule of each."""
+
     usual: QueueRule
     count: int = 0
     default: int = 0
     own: Mapping[int, QueueRule] = field(default_factory=dict)
 
 
-class PriorityQueues(Policy):
+class PriorityPolicy(Policy):
+    """Forms batches from the highest priority down, and applies each level's timeout."""
+
     def __init__(self, model: str, rule: BatchRule, levels: Levels) -> None:
         super().__init__(f"model {model!r}")
         self._rule = rule

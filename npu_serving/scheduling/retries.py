@@ -1,11 +1,11 @@
-"""The retry rule: which requests of a failed run are run again, and how."""
+"""Holds the retry rule: which requests of a failed run are run again, and how."""
 
 from npu_serving.core.errors import Cause, ServingError, casts_suspicion
 from npu_serving.core.request import Attempt, Request
 
 
 class RunApart(ServingError):
-    """The answer to a group that failed. Its maker submits each member with this `attempt`."""
+    """Answers a group that failed. Its maker submits each member with this `attempt`."""
 
     def __init__(self, error: ServingError, attempt: Attempt) -> None:
         super().__init__(error.cause, error.message)

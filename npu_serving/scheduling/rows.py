@@ -1,4 +1,4 @@
-"""Sharing a batch's rows out to its requests, and cutting a large request into batches."""
+"""Splits a batch's rows among its requests, and cuts a large request into batches."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""The sequence scheduler. A sequence holds a slot of one instance from its start to its end."""
+"""Implements Triton's sequence batching. A sequence keeps one slot of one runner until it ends."""
 
 import math
 from collections import deque
@@ -28,12 +28,16 @@ from npu_serving.scheduling.policy import SWEEP_SECONDS, BatchRule, Policy
 
 @dataclass(frozen=True)
 class Signal:
+    """Names a control input, and holds its values for false and true."""
+
     name: str
     false_true: tuple[Array, Array]
 
 
 @dataclass(frozen=True)
 class SequenceState:
+    """Names an output that becomes an input of the sequence's next request."""
+
     input: str
     output: str
     initial: Array
@@ -41,6 +45,8 @@ class SequenceState:
 
 @dataclass(frozen=True)
 class Controls:
+    """Makes the inputs that the server adds to a sequence's request: signals and state."""
+
     shape: Shape = (1,)
     """Of one request's signal."""
     signals: Mapping[str, Signal] = field(default_factory=dict)
@@ -76,6 +82,8 @@ class Controls:
 
 @dataclass(frozen=True)
 class SequenceRule:
+    """Holds a config's settings for sequence batching."""
+
     slots: int
     """For each instance."""
     idle_seconds: float
@@ -85,7 +93,7 @@ class SequenceRule:
     keeps_rows: bool = False
     """The direct strategy: a slot is a row of the batch, and idle rows get filler."""
     least_rows: int = 1
-    """Under the direct strategy, what a batch lingers for."""
+    """Under the direct strategy, how many rows a batch waits for."""
 
 
 @dataclass(eq=False)
@@ -100,7 +108,9 @@ class _Sequence:
     is_running: bool = False
 
 
-class Sequences(Policy):
+class SequencePolicy(Policy):
+    """Gives each sequence a slot, and forms batches from the next request of each."""
+
     def __init__(
         self, model: str, rule: SequenceRule, controls: Controls, runners: Sequence[Runner]
     ) -> None:
@@ -151,7 +161,7 @@ class Sequences(Policy):
                 if error := self._why_over(sequence, now):
                     self._close(sequence, error)
             self._check_at = now + SWEEP_SECONDS if self._all() else math.inf
-        self._seat_the_backlog()
+        self._assign_slots()
 
     def take(self, runner: Runner, now: float) -> list[Request]:
         if runner in self._running:
@@ -247,7 +257,7 @@ class Sequences(Policy):
             self.refusals += [(request, error) for request in sequence.waiting]
             self._count -= len(sequence.waiting)
 
-    def _seat_the_backlog(self) -> None:
+    def _assign_slots(self) -> None:
         while self._backlog:
             usable = [runner for runner in self._slots if runner.free or runner.busy]
             runner = min(usable, key=lambda each: len(self._slots[each]), default=None)

@@ -15,12 +15,12 @@ from npu_serving.core.request import BatchLayout, Request, RequestOptions
 from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule
-from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
+from npu_serving.scheduling.priorities import Levels, PriorityPolicy, QueueRule
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.sequences import (
     Controls,
+    SequencePolicy,
     SequenceRule,
-    Sequences,
     SequenceState,
     Signal,
 )
@@ -30,7 +30,7 @@ seeded = settings(derandomize=True, max_examples=200, deadline=None)
 MOST_ROWS = 4
 
 
-class HandSeat:
+class HandInstance:
     busy = property(lambda self: self._release is not None)
     free = property(lambda self: not self.busy)
 
@@ -50,10 +50,10 @@ class HandSeat:
 
 class Bench:
     def __init__(
-        self, policy, seats=1, keeps_order=False, answer=lambda inputs: {"y": -inputs["x"]}
+        self, policy, runners=1, keeps_order=False, answer=lambda inputs: {"y": -inputs["x"]}
     ):
-        self.clock, self.seats = HandClock(), [HandSeat(answer) for _ in range(seats)]
-        self.scheduler = Scheduler(policy(self.seats), self.seats, self.clock)
+        self.clock, self.runners = HandClock(), [HandInstance(answer) for _ in range(runners)]
+        self.scheduler = Scheduler(policy(self.runners), self.runners, self.clock)
         self.scheduler.order = InOrder() if keeps_order else None
         self.sent, self.answers = [], []
 
@@ -76,7 +76,7 @@ class Bench:
         if kind == "send":
             self.send(**value)
         elif kind == "finish":
-            self.seats[value % len(self.seats)].finish()
+            self.runners[value % len(self.runners)].finish()
         elif kind == "leave" and self.sent:
             self.sent[value % len(self.sent)].caller.gone = True
         elif kind == "wait":
@@ -85,13 +85,13 @@ class Bench:
     def drain(self):
         for _ in range(4 * len(self.sent) + 4):
             self.clock.advance(5)
-            for seat in self.seats:
-                seat.finish()
+            for runner in self.runners:
+                runner.finish()
         assert sorted(number for number, _ in self.answers) == list(range(len(self.sent)))
         assert self.scheduler.queued == 0
 
-    def numbers(self, seat=0):
-        return [[each.inputs["x"][0] for each in batch] for batch in self.seats[seat].batches]
+    def numbers(self, runner=0):
+        return [[each.inputs["x"][0] for each in batch] for batch in self.runners[runner].batches]
 
     @property
     def served(self):
@@ -100,11 +100,11 @@ class Bench:
         ]
 
 
-def dynamic(preferred=(), delay=0.0, levels=0, seats=1, keeps_order=False, most=8, **rule):
+def dynamic(preferred=(), delay=0.0, levels=0, runners=1, keeps_order=False, most=8, **rule):
     queues = Levels(QueueRule(**{"capacity": 100, **rule}), levels, levels)
     return Bench(
-        lambda runners: PriorityQueues("m", BatchRule(most, frozenset(preferred), delay), queues),
-        seats,
+        lambda _: PriorityPolicy("m", BatchRule(most, frozenset(preferred), delay), queues),
+        runners,
         keeps_order,
     )
 
@@ -128,7 +128,7 @@ ANY_RULE = {
     "most": st.just(MOST_ROWS),
     "preferred": st.sets(st.integers(1, MOST_ROWS)),
     "delay": st.sampled_from([0, 1]),
-    "seats": st.integers(1, 3),
+    "runners": st.integers(1, 3),
     "capacity": st.sampled_from([2, 100]),
     "timeout": st.sampled_from([0, 1]),
     "may_override": st.booleans(),
@@ -148,7 +148,7 @@ def test_each_request_is_answered_once_with_its_own_rows_within_the_batch_limit(
 
     for number, outcome in bench.served:
         assert outcome["y"].tolist() == [-number] * bench.sent[number].layout.rows
-    batches = [batch for seat in bench.seats for batch in seat.batches]
+    batches = [batch for runner in bench.runners for batch in runner.batches]
     assert sum(map(len, batches)) == len(bench.served)
     for batch in batches:
         assert sum(each.layout.rows for each in batch) <= MOST_ROWS
@@ -204,7 +204,7 @@ def test_a_delayed_request_goes_behind_those_that_have_not_timed_out():
     bench.clock.advance()
     bench.clock.advance(2)
     bench.send()
-    bench.seats[0].finish()
+    bench.runners[0].finish()
     bench.clock.advance()
     bench.drain()
 
@@ -220,7 +220,7 @@ def test_a_burst_is_not_refused_while_an_instance_is_free():
     assert (number, refusal.cause) == (3, Cause.OVERLOADED)
 
 
-def sequences(is_direct, seats=1, delay=0.0, least=1, idle=1000.0):
+def sequences(is_direct, runners=1, delay=0.0, least=1, idle=1000.0):
     rule = SequenceRule(
         2 if is_direct else 3, idle, 100, BatchRule(2, delay=delay), is_direct, least
     )
@@ -229,8 +229,8 @@ def sequences(is_direct, seats=1, delay=0.0, least=1, idle=1000.0):
         id_input=("id", np.dtype(np.uint64)),
         states=[SequenceState("sum", "y", np.zeros(1, int))],
     )
-    policy = partial(Sequences, "m", rule, controls)
-    return Bench(policy, seats, answer=lambda inputs: {"y": inputs["sum"] + inputs["x"]})
+    policy = partial(SequencePolicy, "m", rule, controls)
+    return Bench(policy, runners, answer=lambda inputs: {"y": inputs["sum"] + inputs["x"]})
 
 
 ANY_STEP = {
@@ -250,16 +250,16 @@ ANY_STEP = {
     scripts(ANY_STEP),
 )
 def test_a_sequence_runs_in_order_on_one_instance_with_its_own_state(
-    is_direct, seats, delay, idle, script
+    is_direct, runners, delay, idle, script
 ):
-    bench = sequences(is_direct, seats, delay, least=2, idle=idle)
+    bench = sequences(is_direct, runners, delay, least=2, idle=idle)
     for action in script:
         bench.act(*action)
     bench.drain()
 
     places = {}
-    for index, seat in enumerate(bench.seats):
-        for batch in seat.batches:
+    for index, runner in enumerate(bench.runners):
+        for batch in runner.batches:
             assert len(batch) <= 2
             for row, each in enumerate(batch):
                 if each.inputs["ready"]:
@@ -285,7 +285,7 @@ def test_under_the_direct_strategy_an_idle_slot_gets_a_row_that_is_not_ready():
     bench.drain()
 
     assert [
-        [each.inputs["ready"].item() for each in batch] for batch in bench.seats[0].batches
+        [each.inputs["ready"].item() for each in batch] for batch in bench.runners[0].batches
     ] == [
         [True, True],
         [False, True],
@@ -345,7 +345,7 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
 
 @seeded
 @given(st.integers(1, 4), st.integers(1, 20), st.frozensets(st.integers(1, 12)), st.booleans())
-def test_a_convoy_is_the_batch_that_its_requests_would_have_formed(rows, count, preferred, waits):
+def test_a_group_is_the_batch_that_its_requests_would_have_formed(rows, count, preferred, waits):
     rule = BatchRule(12, preferred, delay=float(waits))
     waiting = [SimpleNamespace(layout=BatchLayout(rows, (), 12), queued_at=0.0)] * count
 

@@ -33,7 +33,7 @@ def test_requests_that_arrive_together_run_together_and_get_their_own_rows():
     assert outcome_of(two)["y"].tolist() == [-2, -3]
 
 
-def test_a_lingering_queue_waits_for_company_or_its_time_and_no_longer():
+def test_a_request_waits_for_a_full_batch_or_the_max_queue_delay_and_no_longer():
     scheduler, clock, runner = scheduling(
         runners=[HandRunner(slots=2)], delay=QueueDelay(seconds=5, requests=2)
     )
@@ -101,16 +101,16 @@ def test_every_batch_has_its_row_count_checked():
     assert len(outcome_of(first)["y"]) == 5
 
 
-def test_a_convoy_has_its_row_count_checked_before_it_counts_as_a_success():
-    convoy, mismatches = request(1, 2, 3), []
-    convoy.count = 3
-    scheduler, _, runner = scheduling(convoy)
+def test_a_group_has_its_row_count_checked_before_it_counts_as_a_success():
+    group, mismatches = request(1, 2, 3), []
+    group.count = 3
+    scheduler, _, runner = scheduling(group)
     scheduler.on_rows_mismatch = lambda: mismatches.append(True)
 
     runner.finish(lambda x: {"y": x[:1]})
 
     assert mismatches == [True]
-    assert outcome_of(convoy).cause is Cause.ENGINE
+    assert outcome_of(group).cause is Cause.ENGINE
 
 
 def test_a_suspect_of_a_crash_gets_a_worker_to_itself():

@@ -1,4 +1,4 @@
-"""A `TritonPythonModel`, in a process for each instance."""
+"""Serves a `TritonPythonModel`, with a process for each instance."""
 
 import asyncio
 import json
@@ -28,15 +28,17 @@ from npu_serving.runtime.runner import RunnerState
 
 
 class _Instance(NamedTuple):
-    seat: PythonRunner
+    runner: PythonRunner
     name: str
     kind: str
     device: Device
 
 
 class PythonKind(ScheduledKind):
-    def __init__(self, order: LoadContext, script: Path, services: Services) -> None:
-        super().__init__(order)
+    """Loads the instances of a Python model, and schedules requests on them."""
+
+    def __init__(self, context: LoadContext, script: Path, services: Services) -> None:
+        super().__init__(context)
         self._script = script
         self._services = services
         self._instances: list[_Instance] = []
@@ -46,13 +48,13 @@ class PythonKind(ScheduledKind):
     @property
     def is_ready(self) -> bool:
         """A user's `execute` may never return."""
-        long_ago = time.monotonic() - self._order.defaults.queue.request_timeout
+        long_ago = time.monotonic() - self._context.defaults.queue.request_timeout
         return any(
-            each.seat.is_ready and each.seat.busy_since > long_ago for each in self._instances
+            each.runner.is_ready and each.runner.busy_since > long_ago for each in self._instances
         )
 
     def status(self) -> dict[str, Any]:
-        devices = dict.fromkeys(str(each.device) for each in self._instances if each.seat.is_up)
+        devices = dict.fromkeys(str(each.device) for each in self._instances if each.runner.is_up)
         return {"backend": "python", "devices": list(devices), "fallback": self._fallback}
 
     def submit(self, request: Request) -> None:
@@ -63,49 +65,49 @@ class PythonKind(ScheduledKind):
 
     async def load(self) -> None:
         # Python reads its files whenever it likes.
-        await self._files.enter_async_context(self._order.files_at_hand())
+        await self._files.enter_async_context(self._context.files_at_hand())
         if "EXECUTION_ENV_PATH" in self.config.parameters:
             why = "models run in the server's own Python, so install their packages there"
-            self._order.idle["parameter EXECUTION_ENV_PATH"] = why
-        await in_background(groups.complete_groups, self._order)
+            self._context.idle["parameter EXECUTION_ENV_PATH"] = why
+        await in_background(groups.complete_groups, self._context)
         await self._place()
-        await self._all(each.seat.read_script() for each in self._instances)
-        if self._order.defaults.completes_configs:
+        await self._all(each.runner.read_script() for each in self._instances)
+        if self._context.defaults.completes_configs:
             await self._all([self._complete()])
         check_whole(self.config)
-        await self._all(each.seat.initialize(self._arguments(each)) for each in self._instances)
-        await self._start_feeding([each.seat for each in self._instances])
+        await self._all(each.runner.initialize(self._arguments(each)) for each in self._instances)
+        await self._start_scheduler([each.runner for each in self._instances])
         for each in self._instances:
-            each.seat.supervisor.on_change = partial(self._follow, each.seat)
+            each.runner.supervisor.on_change = partial(self._follow, each.runner)
 
     async def unload(self) -> None:
         await super().unload()
-        await asyncio.gather(*(each.seat.stop() for each in self._instances))
+        await asyncio.gather(*(each.runner.stop() for each in self._instances))
         await self._files.aclose()
 
     async def _place(self) -> None:
-        order = self._order
-        snapshot = await in_background(_snapshot_of, order)
+        context = self._context
+        snapshot = await in_background(_snapshot_of, context)
         self._files.push_async_callback(in_background, snapshot.close)
-        paths = (self._script, order.files, order.folder)
+        paths = (self._script, context.files, context.folder)
         for group in self.config.instance_group:
             if group.passive:
                 continue
-            devices, fallback = await in_background(groups.devices_of, order, group)
+            devices, fallback = await in_background(groups.devices_of, context, group)
             self._fallback = self._fallback or fallback
             for number, device in enumerate(devices):
                 name = f"{group.name}_{number % group.count}"
                 new_worker = partial(
-                    PythonWorker, name, self._services, order.defaults.python_timeout
+                    PythonWorker, name, self._services, context.defaults.python_timeout
                 )
-                seat = PythonRunner(
-                    order.name, str(device), self.stats.record_batch, new_worker, snapshot, *paths
+                runner = PythonRunner(
+                    context.name, str(device), self.stats.record_batch, new_worker, snapshot, *paths
                 )
                 kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
-                self._instances.append(_Instance(seat, name, kind, device))
+                self._instances.append(_Instance(runner, name, kind, device))
 
     async def _complete(self) -> None:
-        if completed := await self._instances[0].seat.complete(
+        if completed := await self._instances[0].runner.complete(
             json.dumps(as_document(self.config))
         ):
             config, _ = config_from_json(completed, "what auto_complete_config returned")
@@ -114,9 +116,9 @@ class PythonKind(ScheduledKind):
     def _arguments(self, instance: _Instance) -> dict[str, str]:
         return {
             "model_config": json.dumps(as_document(self.config)),
-            "model_name": self._order.name,
-            "model_version": str(self._order.version),
-            "model_repository": str(self._order.folder),
+            "model_name": self._context.name,
+            "model_version": str(self._context.version),
+            "model_repository": str(self._context.folder),
             "model_instance_name": instance.name,
             "model_instance_kind": instance.kind,
             "model_instance_device_id": str(instance.device.runtime_id),
@@ -131,28 +133,28 @@ class PythonKind(ScheduledKind):
 
     @property
     def _is_down(self) -> bool:
-        return all(each.seat.state is RunnerState.DOWN for each in self._instances)
+        return all(each.runner.state is RunnerState.DOWN for each in self._instances)
 
     def _refusal(self) -> ServingError:
-        fault = self._instances[0].seat.fault
+        fault = self._instances[0].runner.fault
         return ServingError(
-            Cause.UNAVAILABLE, f"model {self._order.name!r} does not start: {fault}"
+            Cause.UNAVAILABLE, f"model {self._context.name!r} does not start: {fault}"
         )
 
-    def _follow(self, seat: PythonRunner) -> None:
+    def _follow(self, runner: PythonRunner) -> None:
         assert self._scheduler
-        if seat.fault:
-            self._lose(seat, seat.fault)
+        if runner.fault:
+            self._lose(runner, runner.fault)
         if self._is_down:
             self._scheduler.fail_all(self._refusal())
         self._scheduler.wake()
 
 
-def _snapshot_of(order: LoadContext) -> Snapshot:
+def _snapshot_of(context: LoadContext) -> Snapshot:
     """Of this version's files, and of those that all versions share."""
-    if is_private(order.files):  # Its decrypted files stay in memory for as long as it serves.
+    if is_private(context.files):  # Its decrypted files stay in memory for as long as it serves.
         return Snapshot([], None)
-    shared = (each for each in order.folder.iterdir() if not each.name.isdecimal())
-    paths = (path for top in (order.files, *shared) for path in (top, *top.rglob("*")))
+    shared = (each for each in context.folder.iterdir() if not each.name.isdecimal())
+    paths = (path for top in (context.files, *shared) for path in (top, *top.rglob("*")))
     files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
-    return Snapshot(files, order.defaults.options.cache_dir, order.folder)
+    return Snapshot(files, context.defaults.options.cache_dir, context.folder)

@@ -28,7 +28,7 @@ _MOST_ELEMENTS = 1 << 31
 
 
 def made_up(
-    order: LoadContext,
+    context: LoadContext,
     place: FieldPath,
     typed: Config,
     dims: Sequence[int],
@@ -40,10 +40,10 @@ def made_up(
     is_sized = min(dims, default=0) >= 0 and math.prod(dims) <= _MOST_ELEMENTS
     require(is_sized, place, f"it needs fixed dims of at most {_MOST_ELEMENTS} elements")
     dtype = dtype_in_config(word(typed, "data_type"))
-    shape: Shape = (*[1] * bool(order.config.max_batch_size), *dims)
+    shape: Shape = (*[1] * bool(context.config.max_batch_size), *dims)
     if not file:
         return np.full(shape, b"" if dtype == STRING else 0, dtype)
-    data = order.data_file(place, file, subfolder).read_bytes()
+    data = context.data_file(place, file, subfolder).read_bytes()
     try:
         return from_raw(
             file,
@@ -55,13 +55,13 @@ def made_up(
         raise ConfigError(place, error.message) from None
 
 
-def real_inputs(order: LoadContext, graph: Signature) -> list[Tensors]:
+def real_inputs(context: LoadContext, graph: Signature) -> list[Tensors]:
     """The warm-up requests that come from files, as the graph takes them."""
     examples: list[Any] = []
-    for index, sample in enumerate(order.config.model_warmup):
+    for index, sample in enumerate(context.config.model_warmup):
         if any(each.input_data_file for each in sample.inputs.values()):
             with suppress(ServingError):  # The warm-up itself reports a mistake.
-                inputs = _inputs(order, ("model_warmup", index), sample, None)
+                inputs = _inputs(context, ("model_warmup", index), sample, None)
                 named = {
                     spec.name: inputs.get(spec.public_name, inputs.get(spec.name))
                     for spec in graph.inputs
@@ -71,15 +71,15 @@ def real_inputs(order: LoadContext, graph: Signature) -> list[Tensors]:
     return examples
 
 
-async def warm_up(order: LoadContext, seats: Sequence[Runner], controls: Controls) -> None:
-    for index, sample in enumerate(order.config.model_warmup):
+async def warm_up(context: LoadContext, runners: Sequence[Runner], controls: Controls) -> None:
+    for index, sample in enumerate(context.config.model_warmup):
         place = ("model_warmup", index)
-        rows, most = sample.batch_size or 1, max(order.config.max_batch_size, 1)
+        rows, most = sample.batch_size or 1, max(context.config.max_batch_size, 1)
         require(rows <= most, (*place, "batch_size"), f"it may be at most {most}")
         try:
-            inputs = await in_background(_inputs, order, place, sample, controls)
+            inputs = await in_background(_inputs, context, place, sample, controls)
             for _ in range(sample.count or 1):
-                await asyncio.gather(*(_run(seat, inputs, rows) for seat in seats))
+                await asyncio.gather(*(_run(runner, inputs, rows) for runner in runners))
         except ConfigError:
             raise
         except ServingError as error:
@@ -87,20 +87,22 @@ async def warm_up(order: LoadContext, seats: Sequence[Runner], controls: Control
 
 
 def _inputs(
-    order: LoadContext, place: FieldPath, sample: Config, controls: Controls | None
+    context: LoadContext, place: FieldPath, sample: Config, controls: Controls | None
 ) -> Tensors:
     inputs = {}
     for name, each in sample.inputs.items():
-        values = made_up(order, (*place, "inputs"), each, each.dims, each.input_data_file, "warmup")
+        values = made_up(
+            context, (*place, "inputs"), each, each.dims, each.input_data_file, "warmup"
+        )
         if each.random_data and values.dtype != STRING:
             # Whole numbers stay at 0 and 1, which are valid as token ids and masks alike.
             top = 1 if values.dtype.kind in "fV" else 2
             values = np.random.default_rng(0).uniform(0, top, values.shape).astype(values.dtype)
         inputs[name] = values
     supplied = {
-        name: inputs.pop(name) for name in supplied_by_server(order.config) if name in inputs
+        name: inputs.pop(name) for name in supplied_by_server(context.config) if name in inputs
     }
-    contract = Contract(order.config, True, ())
+    contract = Contract(context.config, True, ())
     contract.layout_of(inputs)
     usual = controls.first_state() | controls.tensors(NO_OPTIONS, is_ready=True) if controls else {}
     return {**contract.for_model(inputs), **usual, **supplied}

@@ -1,4 +1,4 @@
-"""An engine whose instances are fed by the scheduler that its config names."""
+"""Builds the scheduler that a model's config asks for, and submits requests to it."""
 
 import math
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from npu_serving.models.kinds.tensor_mapping import control_spec
 from npu_serving.runtime.runner import Runner
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule, Policy
-from npu_serving.scheduling.priorities import Levels, PriorityQueues, QueueRule
+from npu_serving.scheduling.priorities import Levels, PriorityPolicy, QueueRule
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.sequences import (
     Controls,
+    SequencePolicy,
     SequenceRule,
-    Sequences,
     SequenceState,
     Signal,
 )
@@ -32,11 +32,13 @@ _MICROSECOND = 1e-6
 
 
 class ScheduledKind(ModelKind):
-    def __init__(self, order: LoadContext) -> None:
-        super().__init__(order.config)
-        self._order = order
+    """The base of the kinds of model whose config names a scheduler: tensor and Python."""
+
+    def __init__(self, context: LoadContext) -> None:
+        super().__init__(context.config)
+        self._context = context
         self._scheduler: Scheduler | None = None
-        self._sequences: Sequences | None = None
+        self._sequences: SequencePolicy | None = None
 
     @property
     def queued(self) -> int:
@@ -57,31 +59,29 @@ class ScheduledKind(ModelKind):
         if self._scheduler:
             self._scheduler.close(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
 
-    async def _start_feeding(self, seats: Sequence[Runner]) -> None:
-        order, config = self._order, self.config
+    async def _start_scheduler(self, runners: Sequence[Runner]) -> None:
+        context, config = self._context, self.config
         _fill_in_defaults(config)
-        controls, capacity = (
-            await in_background(_controls, order),
-            order.defaults.queue.max_queue_size,
-        )
-        await warm_up(order, seats, controls)
+        controls = await in_background(_controls, context)
+        capacity = context.defaults.queue.max_queue_size
+        await warm_up(context, runners, controls)
         policy: Policy
         if config.HasField("sequence_batching"):
             batching, rule = config.sequence_batching.oldest, _sequence_rule(config, capacity)
-            policy = self._sequences = Sequences(order.name, rule, controls, seats)
+            policy = self._sequences = SequencePolicy(context.name, rule, controls, runners)
         else:
             batching, joins = config.dynamic_batching, config.HasField("dynamic_batching")
             batches = _batch_rule(config, batching) if joins else BatchRule()
-            policy = PriorityQueues(order.name, batches, _levels(batching, capacity))
+            policy = PriorityPolicy(context.name, batches, _levels(batching, capacity))
         # No request that crashes alone runs twice: a Python model's code may have side effects,
         # and a tensor model's device queue has given it its second run already.
-        self._scheduler = Scheduler(policy, seats, LoopClock(), may_run_twice=False)
+        self._scheduler = Scheduler(policy, runners, LoopClock(), may_run_twice=False)
         self._scheduler.on_retry = self.stats.record_retries
         self._scheduler.order = InOrder() if batching.preserve_ordering else None
 
-    def _lose(self, seat: Runner, fault: ServingError) -> None:
+    def _lose(self, runner: Runner, fault: ServingError) -> None:
         if self._sequences is not None:
-            self._sequences.lose(seat, fault)
+            self._sequences.lose(runner, fault)
 
 
 def _fill_in_defaults(config: Config) -> None:
@@ -127,8 +127,8 @@ def _sequence_rule(config: Config, capacity: int) -> SequenceRule:
     return SequenceRule(rows, idle, capacity, BatchRule(rows, delay=delay), True, least)
 
 
-def _controls(order: LoadContext) -> Controls:
-    config = order.config
+def _controls(context: LoadContext) -> Controls:
+    config = context.config
     shape = (1, 1) if config.max_batch_size else (1,)
     signals, id_input = {}, None
     for each in config.sequence_batching.control_input:
@@ -139,15 +139,15 @@ def _controls(order: LoadContext) -> Controls:
             signals[kind] = Signal(each.name, (false, true))
         else:
             id_input = (each.name, dtype)
-    states = [_state(order, *each) for each in enumerate(config.sequence_batching.state)]
+    states = [_state(context, *each) for each in enumerate(config.sequence_batching.state)]
     return Controls(shape, signals, id_input, states)
 
 
-def _state(order: LoadContext, index: int, state: Config) -> SequenceState:
+def _state(context: LoadContext, index: int, state: Config) -> SequenceState:
     dims, file = [abs(size) for size in state.dims], ""
     for first in state.initial_state:
         dims, file = first.dims, first.data_file
     initial = made_up(
-        order, ("sequence_batching", "state", index), state, dims, file, "initial_state"
+        context, ("sequence_batching", "state", index), state, dims, file, "initial_state"
     )
     return SequenceState(state.input_name, state.output_name, initial)

@@ -1,4 +1,4 @@
-"""One instance's turn at a tensor backend: join the batch, run it, and share the outputs out."""
+"""Runs a batch that a config's scheduler formed: joins its inputs, and splits its outputs."""
 
 import math
 import time
@@ -19,7 +19,9 @@ from npu_serving.runtime.runner import NotStarted, RunDone, as_serving_error
 from npu_serving.scheduling.stats import ModelStats
 
 
-class Joining:
+class BatchJoiner:
+    """Joins a batch's inputs and splits its outputs, as the config says."""
+
     def __init__(self, config: Config) -> None:
         self._name = config.name
         self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
@@ -94,12 +96,18 @@ def _describe(kind: str, shapes: list[Shape]) -> Array:
 
 
 class TensorRunner:
+    """Stands for one instance, and submits each batch to the deployed model as one request.
+
+    The deployed model then picks the device. It holds the batch while a fallback loads, cuts it
+    to fit a gear, and moves it off a card that fails, so the config's scheduler need not.
+    """
+
     def __init__(
         self,
         model: DeployedModel,
-        joining: Joining,
+        joiner: BatchJoiner,
         mapping: TensorMapping,
-        statistics: ModelStats,
+        stats: ModelStats,
         may_run_apart: bool,
     ) -> None:
         """Requests `may_run_apart` unless their places in a batch matter, as in a sequence."""
@@ -108,9 +116,9 @@ class TensorRunner:
         self.label = model.name
         self.is_up = True
         self.busy = 0
-        self._joining = joining
+        self._joiner = joiner
         self._mapping = mapping
-        self._statistics = statistics
+        self._stats = stats
 
     @property
     def free(self) -> int:
@@ -123,7 +131,7 @@ class TensorRunner:
             return
         started = time.monotonic()
         try:
-            inputs = self._mapping.to_graph(self._joining.join(batch))
+            inputs = self._mapping.to_graph(self._joiner.join(batch))
         except Exception as error:
             done(as_serving_error(error, Cause.ENGINE))
             return
@@ -133,7 +141,7 @@ class TensorRunner:
         whole.count = sum([each.count for each in batch])
         # Only the scheduler that formed a batch can take it apart.
         whole.attempt = batch[0].attempt if whole.count == 1 else Attempt.ONLY
-        if self._joining.may_leave_out_outputs:
+        if self._joiner.may_leave_out_outputs:
             whole.wanted = self._mapping.graphs_outputs(wanted_by(batch))
         self.busy = 1
         self.model.submit(whole)
@@ -147,11 +155,11 @@ class TensorRunner:
             return
         ran = time.monotonic()
         try:
-            shares = self._joining.split(batch, self._mapping.from_graph(outcome))
+            shares = self._joiner.split(batch, self._mapping.from_graph(outcome))
         except Exception as error:
             done(as_serving_error(error, Cause.ENGINE))
             return
-        self._statistics.record_batch(
+        self._stats.record_batch(
             batch, started, ran - joined, "", joined - started, time.monotonic() - ran
         )
         done(shares)

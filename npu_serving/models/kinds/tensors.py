@@ -1,4 +1,4 @@
-"""A configured model on a backend that takes tensors: ONNX, Paddle, `.om`, or another's."""
+"""Serves a repository's model on a backend that takes tensors: ONNX, Paddle, `.om` or another."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import real_inputs
 from npu_serving.models.kinds.scheduled import ScheduledKind
 from npu_serving.models.kinds.tensor_mapping import TensorMapping, inputs_of, outputs_of
-from npu_serving.models.kinds.tensor_runner import Joining, TensorRunner
+from npu_serving.models.kinds.tensor_runner import BatchJoiner, TensorRunner
 from npu_serving.models.kinds.tuning import tuned
 from npu_serving.scheduling.scheduler import BatchingQueue
 
@@ -33,14 +33,16 @@ log = logging.getLogger(__name__)
 
 
 class TensorKind(ScheduledKind):
-    def __init__(self, order: LoadContext, path: Path, backend: Backend | None) -> None:
+    """Deploys a model on the devices that its config names, and schedules requests on them."""
+
+    def __init__(self, context: LoadContext, path: Path, backend: Backend | None) -> None:
         """With no `backend`, the file is one that our own engines read, on any device."""
-        super().__init__(order)
+        super().__init__(context)
         self._path = path
         self._backend = backend
         self._declares_rows = _declares_rows(self.config)
         self._keeps_own_state = bool(backend) and self.config.HasField("sequence_batching")
-        self._seats: list[TensorRunner] = []
+        self._runners: list[TensorRunner] = []
 
     @property
     def is_ready(self) -> bool:
@@ -66,30 +68,30 @@ class TensorKind(ScheduledKind):
         return self._asks_for_batches and not self.config.dynamic_batching.preserve_ordering
 
     async def load(self) -> None:
-        await in_background(groups.complete_groups, self._order)
+        await in_background(groups.complete_groups, self._context)
         spec = await in_background(self._read_spec)
         places = await in_background(self._placements)
         self.models = [DeployedModel(self._plan(spec, place), self.stats) for place in places]
         for model in self.models:
             await model.load()
         self.graph = self.models[0].signature
-        settle(self._order, self.graph)
+        settle(self._context, self.graph)
         self._hold_batching_to_graph()
         self._choose_scheduler()
         mapping = TensorMapping(
             self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER)
         )
-        self._new_seat = partial(
+        self._new_runner = partial(
             TensorRunner,
-            joining=Joining(self.config),
+            joiner=BatchJoiner(self.config),
             mapping=mapping,
-            statistics=self.stats,
+            stats=self.stats,
             may_run_apart=self._asks_for_batches,
         )
-        self._seats = [
-            self._new_seat(model) for model in self.models for _ in range(_instances(model))
+        self._runners = [
+            self._new_runner(model) for model in self.models for _ in range(_instances(model))
         ]
-        await self._start_feeding(self._seats)
+        await self._start_scheduler(self._runners)
         for model in self.models:
             model.on_change = partial(self._follow, model)
 
@@ -98,14 +100,14 @@ class TensorKind(ScheduledKind):
         await asyncio.gather(*(model.unload() for model in self.models))
 
     def _read_spec(self) -> ModelSpec:
-        """Completes and checks a copy of the config, so that a mistake comes before a compile."""
-        order = self._order
+        """Completes and checks a copy of the config, so that an error comes before a compile."""
+        context = self._context
         if self._backend:
-            spec = ModelSpec(order.name, ModelFiles(Format.OTHER, self._path), self._declared())
+            spec = ModelSpec(context.name, ModelFiles(Format.OTHER, self._path), self._declared())
         else:
-            spec = read_tensor_model(self._path, order.name, order.defaults.options)
-        draft = replace(order, config=copy_of(self.config))
-        changes_inputs = "aipp_config" in order.parameters
+            spec = read_tensor_model(self._path, context.name, context.defaults.options)
+        draft = replace(context, config=copy_of(self.config))
+        changes_inputs = "aipp_config" in context.parameters
         if spec.signature and not changes_inputs:
             settle(draft, spec.signature)
             spec = replace(spec, examples=real_inputs(draft, spec.signature))
@@ -120,9 +122,9 @@ class TensorKind(ScheduledKind):
         return replace(
             spec,
             options=tuned(draft, None if changes_inputs else spec.signature, is_plugin),
-            version=str(order.version),
+            version=str(context.version),
             optional_inputs=tuple(optional),
-            parameters=order.parameters,
+            parameters=context.parameters,
         )
 
     def _declared(self) -> Signature | None:
@@ -138,24 +140,24 @@ class TensorKind(ScheduledKind):
 
     def _placements(self) -> list[Placement]:
         if not self._keeps_own_state:
-            return groups.placements(self._order)
+            return groups.placements(self._context)
         active = [group for group in self.config.instance_group if not group.passive]
-        devices = [each for group in active for each in groups.devices_of(self._order, group)[0]]
-        fallback = self._order.defaults.placement.fallback
+        devices = [each for group in active for each in groups.devices_of(self._context, group)[0]]
+        fallback = self._context.defaults.placement.fallback
         return [replace(groups.pinned_to(device), fallback=fallback) for device in devices]
 
     def _plan(self, spec: ModelSpec, placement: Placement) -> ModelPlan:
-        order = self._order
+        context = self._context
         return ModelPlan(
             spec,
             replace(placement, backend=self.config.backend) if self._backend else placement,
             # The config's scheduler applies --max_queue_size, so its batches are not held to it.
-            replace(order.defaults.queue, max_queue_size=QueueConfig.max_queue_size),
+            replace(context.defaults.queue, max_queue_size=QueueConfig.max_queue_size),
             joins_requests=False,
-            rows_are_declared=self._declares_rows or order.parameters.get("static_model") == "1",
+            rows_are_declared=self._declares_rows or context.parameters.get("static_model") == "1",
             engine=self._backend,
-            files_at_hand=order.files_at_hand,
-            make_room=order.make_room,
+            files_at_hand=context.files_at_hand,
+            make_room=context.make_room,
         )
 
     def _hold_batching_to_graph(self) -> None:
@@ -170,7 +172,7 @@ class TensorKind(ScheduledKind):
     def _choose_scheduler(self) -> None:
         """Where the config names none, batching is our choice, and so needs our proof."""
         config, main = self.config, self.models[0].main
-        may_choose = self._order.defaults.completes_configs and not self._backend
+        may_choose = self._context.defaults.completes_configs and not self._backend
         if may_choose and main and config.max_batch_size > 1 and not config.WhichOneof("choice"):
             if main.why_not_batch:
                 log.info("model %r runs each request alone: %s", config.name, main.why_not_batch)
@@ -180,15 +182,15 @@ class TensorKind(ScheduledKind):
     def _follow(self, model: DeployedModel) -> None:
         """As many batches are under way as the model has instances in service."""
         assert self._scheduler
-        own = [seat for seat in self._seats if seat.model is model]
+        own = [runner for runner in self._runners if runner.model is model]
         if self._sequences is None:
             takes_batches = bool(model.serving) or not any(each.serving for each in self.models)
             for _ in range(len(own), _instances(model)):
-                own.append(seat := self._new_seat(model))
-                self._seats.append(seat)
-                self._scheduler.runners.append(seat)
-            for index, seat in enumerate(own):
-                seat.is_up = index < _instances(model) and takes_batches
+                own.append(runner := self._new_runner(model))
+                self._runners.append(runner)
+                self._scheduler.runners.append(runner)
+            for index, runner in enumerate(own):
+                runner.is_up = index < _instances(model) and takes_batches
         elif self._keeps_own_state and model.main and not model.main.is_up:
             self._lose(own[0], ServingError(Cause.CRASH, model.main.faults))
         self._scheduler.wake()
