@@ -188,6 +188,10 @@ class ModelRegistry:
                 await asyncio.shield(kind.unload())
                 raise
 
+    def reload_triggers(self) -> dict[ReloadTrigger, str]:
+        """Holds no model, which would keep its claims on cards after it was replaced."""
+        return {each.trigger: each.name for each in self.served() if each.trigger}
+
     async def serve(self, kind: ModelKind, trigger: ReloadTrigger | None = None) -> None:
         """Loads a model that has one version, and swaps it in."""
         served = await self.load(kind)

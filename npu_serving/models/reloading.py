@@ -12,9 +12,6 @@ from typing import TYPE_CHECKING
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
 
-if TYPE_CHECKING:
-    from npu_serving.models.registry import ModelRegistry
-
 log = logging.getLogger(__name__)
 
 TOUCH_FILE = "fluid_time_file"
@@ -37,11 +34,7 @@ async def touched_at(folder: Path) -> int | None:
     return None
 
 
-async def follow_touches(registry: "ModelRegistry") -> None:
-    def watched() -> dict[ReloadTrigger, str]:
-        """Holds no model, which would keep its claims on cards after it was replaced."""
-        return {each.trigger: each.name for each in registry.served() if each.trigger}
-
+async def follow_touches(watched: Callable[[], dict[ReloadTrigger, str]]) -> None:
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         for trigger, name in watched().items():

@@ -81,7 +81,7 @@ class ModelChain(Workload):
         add_methods(self._routes, service.serve)
         if self._key_exchange:
             self._key_exchange.has_loaded.set()
-        self._watching.start(follow_touches(registry))
+        self._watching.start(follow_touches(registry.reload_triggers))
 
     async def unload(self) -> None:
         await self._watching.cancel()
