@@ -72,7 +72,11 @@ class Repository(Workload):
             has_failed = bool(entry.failure) and not entry.copies
             entry.failed_at_start = has_failed and entry.has_tried_versions
         mode = self._options.model_control_mode
-        store.tasks.start(watching.poll(store) if mode == "poll" else follow_touches(self.registry.reload_triggers))
+        store.tasks.start(
+            watching.poll(store)
+            if mode == "poll"
+            else follow_touches(self.registry.reload_triggers)
+        )
         if isinstance(store, OnDemandManager):
             store.tasks.start(store.keep_scanning())
 

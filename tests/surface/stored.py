@@ -15,7 +15,7 @@ def versions():
         f"compiled model's manifest: {om_manifest.VERSION}",
         f"built decoder: {decoder_manifest.VERSION}",
         f"portable folder: {portable.VERSION}",
-        f"saved answers: {examples.VERSION}",
+        f"saved answers: {examples.REFERENCES_VERSION}",
         f"selftest report: {selftest_report.VERSION}",
         f"doctor bundle: {doctor_report.FORMAT}",
     ]
