@@ -19,7 +19,7 @@ from npu_serving.core.spec import EngineOptions, ModelSpec, default_cache_dir
 from npu_serving.deployment.plan import ModelPlan, Placement
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.formats import read_model
-from npu_serving.generation.opening import read_tensor_model
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.settings.flags import FLAGS, Settings
 from npu_serving.settings.ignored_flags import without_effect
 

@@ -15,7 +15,7 @@ from npu_serving.core.spec import EngineOptions
 from npu_serving.generation.checkpoint.tensors import TensorReader
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.graph.encoder import encoder_graph
-from npu_serving.generation.opening import read_tensor_model
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.tools.convert.staging import copy_companions
 from tests.support.emulator import Emulator
 from tests.support.language import client_of, downloaded, edit, edit_weights, reference, tiny

@@ -18,7 +18,7 @@ from npu_serving.deployment.plan import ModelPlan, Placement, QueueConfig
 from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
-from npu_serving.generation.opening import read_tensor_model
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.autocomplete import settle
 from npu_serving.models.kinds.load_context import LoadContext

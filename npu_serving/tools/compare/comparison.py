@@ -29,7 +29,7 @@ from npu_serving.formats import prototxt, read_model
 from npu_serving.formats.folder import file_named, graphs_in
 from npu_serving.formats.onnx_outline import read_outline
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
-from npu_serving.generation.opening import read_tensor_model
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.tools.compare.layers import Fp32NodeSearch, Layer, layers_of, of_live_floats
 from npu_serving.tools.compare.servers import KServeSide, open_server
 from npu_serving.tools.compare.sides import (

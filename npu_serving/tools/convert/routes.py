@@ -8,8 +8,8 @@ from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
-from npu_serving.generation.opening import read_tensor_model
 from npu_serving.generation.options import LanguageOptions
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.tools.convert.as_om import convert_to_om
 from npu_serving.tools.convert.as_onnx import convert_to_onnx
 from npu_serving.tools.convert.decoder import convert_decoder_to_om, convert_decoder_to_onnx

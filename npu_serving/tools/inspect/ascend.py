@@ -16,7 +16,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Format
 from npu_serving.devices.discovery import list_cards
 from npu_serving.generation.checkpoint.files import Kind
-from npu_serving.generation.opening import read_tensor_model
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.tools.inspect import onnx_facts
 from npu_serving.tools.inspect.subject import InspectedModel
 from npu_serving.tools.inspect.verdict import (

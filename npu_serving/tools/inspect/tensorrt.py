@@ -17,7 +17,7 @@ from npu_serving.core.children import python_module, run_child
 from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.spec import Format
 from npu_serving.generation.checkpoint.files import Kind
-from npu_serving.generation.opening import read_tensor_model
+from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.tools.inspect import onnx_facts
 from npu_serving.tools.inspect.subject import InspectedModel
 from npu_serving.tools.inspect.verdict import (
