@@ -1,4 +1,4 @@
-"""Reading a model that takes tensors, which may have come from Hugging Face with a tokenizer."""
+"""Reads a model that takes tensors, which may have come from Hugging Face with a tokenizer."""
 
 from dataclasses import replace
 from pathlib import Path
