@@ -11,7 +11,7 @@ from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.request import ALONE, BatchLayout, with_parameters_of
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Shape, Tensors
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 
 _Sent = tuple[str, np.dtype[Any], Shape]
 _Reshapes = Mapping[str, tuple[Shape, Shape]]
@@ -29,7 +29,7 @@ def models_spec(config: Config, tensor: Config) -> TensorSpec:
 
 def spec_of(config: Config, name: str, typed: Config, dims: Iterable[int]) -> TensorSpec:
     shape = (*[OPEN] * bool(config.max_batch_size), *dims)
-    dtype = dtype_in_config(word(typed, "data_type"))
+    dtype = dtype_in_config(enum_name(typed, "data_type"))
     return TensorSpec(name, dtype, shape, optional=getattr(typed, "optional", False))
 
 

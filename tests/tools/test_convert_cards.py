@@ -74,7 +74,7 @@ def test_a_failure_of_atc_is_one_line_whose_log_is_kept(builder, tmp_path):
 def test_int8_hands_atc_the_samples_and_one_shape(builder, tmp_path):
     model, samples, x = onnx_models.affine(tmp_path), tmp_path / "x.npz", onnx_models.rows(5)
     np.savez(samples, x=x)
-    as_om.calibrating(
+    as_om.with_amct_options(
         read_model(model, None, EngineOptions(accuracy_inputs=samples)), "C", tmp_path
     )
     assert "input_shape: x:5,4\n    infer_soc: C\n" in (tmp_path / "compression.cfg").read_text()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.formats.triton.reading import ConfigError, FieldPath
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 
 _MOST_INSTANCES = 256
 
@@ -56,7 +56,7 @@ def _check_names(side: str, tensors: Sequence[Config]) -> None:
 
 
 def _check_tensor(field_path: FieldPath, tensor: Config) -> None:
-    is_typed = tensor.data_type and word(tensor, "data_type")
+    is_typed = tensor.data_type and enum_name(tensor, "data_type")
     require(
         is_typed, (*field_path, "data_type"), f"{tensor.name!r} needs a type, such as TYPE_FP32"
     )
@@ -83,7 +83,7 @@ def _check_sizes(field_path: FieldPath, sizes: Sequence[int]) -> None:
 def _check_group(field_path: FieldPath, group: Config) -> None:
     why = f"it must be from 1 to {_MOST_INSTANCES}"
     require(0 <= group.count <= _MOST_INSTANCES, (*field_path, "count"), why)
-    require(kind := word(group, "kind"), (*field_path, "kind"), "no kind has this number")
+    require(kind := enum_name(group, "kind"), (*field_path, "kind"), "no kind has this number")
     has_no_device = kind in ("KIND_CPU", "KIND_MODEL")
     require(not (group.gpus and has_no_device), (*field_path, "gpus"), f"{kind} takes no gpus")
     require(min(group.gpus, default=0) >= 0, (*field_path, "gpus"), "devices are counted from 0")
@@ -97,9 +97,9 @@ def _check_batch_tensors(config: Config) -> None:
             has_source = len(each.source_input) == 1 and each.source_input[0] in inputs
             require(has_source, (side, index, "source_input"), f"it must name one of {inputs}")
             require(each.target_name, (side, index, "target_name"), "it needs one")
-            require(word(each, "kind"), (side, index, "kind"), "no kind has this number")
+            require(enum_name(each, "kind"), (side, index, "kind"), "no kind has this number")
     for index, each in enumerate(config.batch_input):
-        is_typed = word(each, "data_type") in ("TYPE_INT32", "TYPE_INT64", "TYPE_FP32")
+        is_typed = enum_name(each, "data_type") in ("TYPE_INT32", "TYPE_INT64", "TYPE_FP32")
         why = "it must be TYPE_INT32, TYPE_INT64 or TYPE_FP32"
         require(is_typed, ("batch_input", index, "data_type"), why)
     for index, each in enumerate(config.batch_output):
@@ -137,7 +137,7 @@ def _check_priorities(batching: Config) -> None:
         require(fits, (here, "priority_queue_policy"), why)
     if batching.preserve_ordering:
         policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
-        delays = any(word(each, "timeout_action") == "DELAY" for each in policies)
+        delays = any(enum_name(each, "timeout_action") == "DELAY" for each in policies)
         why = "order cannot be kept with several priority levels, or with timeout_action DELAY"
         require(levels <= 1 and not delays, (here, "preserve_ordering"), why)
 
@@ -165,10 +165,10 @@ def _check_sequences(batching: Config, most: int) -> None:
 
 
 def _check_control(field_path: FieldPath, control: Config) -> None:
-    require(word(control, "kind"), field_path, "no kind has this number")
+    require(enum_name(control, "kind"), field_path, "no kind has this number")
     lengths = [len(values) for name in FALSE_TRUE_FIELDS if (values := getattr(control, name))]
-    if word(control, "kind") == "CONTROL_SEQUENCE_CORRID":
-        is_typed = word(control, "data_type") in _ID_TYPES and not lengths
+    if enum_name(control, "kind") == "CONTROL_SEQUENCE_CORRID":
+        is_typed = enum_name(control, "data_type") in _ID_TYPES and not lengths
         require(is_typed, field_path, f"it takes only a data_type, one of {', '.join(_ID_TYPES)}")
     else:
         require(
@@ -177,7 +177,7 @@ def _check_control(field_path: FieldPath, control: Config) -> None:
 
 
 def _check_state(field_path: FieldPath, state: Config) -> None:
-    is_typed = state.data_type and word(state, "data_type")
+    is_typed = state.data_type and enum_name(state, "data_type")
     is_whole = state.input_name and state.output_name and is_typed and state.dims
     require(is_whole, field_path, "it needs input_name, output_name, data_type and dims")
     require(

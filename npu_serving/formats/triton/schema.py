@@ -269,7 +269,7 @@ def copy_of(config: Config) -> Config:
     return copy
 
 
-def word(message: Config, field: str) -> str:
+def enum_name(message: Config, field: str) -> str:
     """The name of an enum field's value; empty for a number that has none."""
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
     return str(values[number].name) if (number := getattr(message, field)) in values else ""

@@ -12,7 +12,7 @@ from npu_serving.deployment.plan import DeviceShare, Placement
 from npu_serving.deployment.spread import spread
 from npu_serving.devices.cuda import has_driver
 from npu_serving.formats.triton.reading import ConfigError
-from npu_serving.formats.triton.schema import SCHEMA, Config, word
+from npu_serving.formats.triton.schema import SCHEMA, Config, enum_name
 from npu_serving.models.kinds.load_context import LoadContext
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,11 @@ def complete_groups(context: LoadContext) -> None:
 
 
 def _kind_of(context: LoadContext, group: Config) -> str:
-    asked, backend, flags = word(group, "kind"), context.config.backend, context.defaults.placement
+    asked, backend, flags = (
+        enum_name(group, "kind"),
+        context.config.backend,
+        context.defaults.placement,
+    )
     if asked in ("KIND_CPU", "KIND_MODEL", "KIND_NPU"):
         return asked
     if asked == "KIND_AUTO" and backend == "openvino":
@@ -63,12 +67,12 @@ def placements(context: LoadContext) -> list[Placement]:
     by_kind: dict[str, list[Config]] = {}
     for group in context.config.instance_group:
         if not group.passive:
-            by_kind.setdefault(word(group, "kind").replace("MODEL", "CPU"), []).append(group)
+            by_kind.setdefault(enum_name(group, "kind").replace("MODEL", "CPU"), []).append(group)
     return [placement_of(context, groups) for groups in by_kind.values()]
 
 
 def placement_of(context: LoadContext, groups: list[Config]) -> Placement:
-    flags, kind = context.defaults.placement, word(groups[0], "kind")
+    flags, kind = context.defaults.placement, enum_name(groups[0], "kind")
     if kind in ("KIND_CPU", "KIND_MODEL"):
         backend = None if flags.backend == "ascend" else flags.backend
         return Placement(backend=backend, instances=sum(group.count for group in groups))

@@ -18,7 +18,7 @@ from npu_serving.core.temporary_caches import is_private
 from npu_serving.formats.triton.documents import as_document
 from npu_serving.formats.triton.reading import config_from_json
 from npu_serving.formats.triton.rules import check_whole
-from npu_serving.formats.triton.schema import word
+from npu_serving.formats.triton.schema import enum_name
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.scheduled import ScheduledKind
@@ -103,7 +103,7 @@ class PythonKind(ScheduledKind):
                 runner = PythonRunner(
                     context.name, str(device), self.stats.record_batch, new_worker, snapshot, *paths
                 )
-                kind = "MODEL" if word(group, "kind") == "KIND_MODEL" else device.kind.upper()
+                kind = "MODEL" if enum_name(group, "kind") == "KIND_MODEL" else device.kind.upper()
                 self._instances.append(_Instance(runner, name, kind, device))
 
     async def _complete(self) -> None:

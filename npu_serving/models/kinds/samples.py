@@ -17,7 +17,7 @@ from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Shape, Tensors
 from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.rules import require
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.contract import Contract
 from npu_serving.models.kinds.completion import supplied_by_server
 from npu_serving.models.kinds.load_context import LoadContext
@@ -36,10 +36,10 @@ def made_up(
     subfolder: str,
 ) -> Array:
     """One row of zeros, or of the raw bytes of `file`."""
-    require(typed.data_type and word(typed, "data_type"), place, "it needs a data_type")
+    require(typed.data_type and enum_name(typed, "data_type"), place, "it needs a data_type")
     is_sized = min(dims, default=0) >= 0 and math.prod(dims) <= _MOST_ELEMENTS
     require(is_sized, place, f"it needs fixed dims of at most {_MOST_ELEMENTS} elements")
-    dtype = dtype_in_config(word(typed, "data_type"))
+    dtype = dtype_in_config(enum_name(typed, "data_type"))
     shape: Shape = (*[1] * bool(context.config.max_batch_size), *dims)
     if not file:
         return np.full(shape, b"" if dtype == STRING else 0, dtype)

@@ -10,7 +10,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.formats.triton.rules import FALSE_TRUE_FIELDS
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import made_up, warm_up
@@ -107,7 +107,7 @@ def _levels(batching: Config, capacity: int) -> Levels:
         return QueueRule(
             policy.max_queue_size or capacity,
             policy.default_timeout_microseconds * _MICROSECOND,
-            word(policy, "timeout_action") == "DELAY",
+            enum_name(policy, "timeout_action") == "DELAY",
             policy.allow_timeout_override,
         )
 
@@ -135,7 +135,7 @@ def _controls(context: LoadContext) -> Controls:
         [control], dtype = each.control, control_spec(config, each).dtype
         if values := [value for field in FALSE_TRUE_FIELDS for value in getattr(control, field)]:
             false, true = (np.full(shape, value, dtype) for value in values)
-            kind = word(control, "kind").rpartition("_")[2].lower()
+            kind = enum_name(control, "kind").rpartition("_")[2].lower()
             signals[kind] = Signal(each.name, (false, true))
         else:
             id_input = (each.name, dtype)

@@ -12,7 +12,7 @@ from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors, lod_key
 from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.rules import FALSE_TRUE_FIELDS
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.contract import fits, models_spec, spec_of
 from npu_serving.models.kinds.completion import by_any_name
 
@@ -26,7 +26,7 @@ def inputs_of(config: Config) -> Iterator[Placed]:
         yield ("input", index), replace(spec, shape=(OPEN,)) if tensor.allow_ragged_batch else spec
     for index, each in enumerate(config.batch_input):
         for name in each.target_name:
-            dtype = dtype_in_config(word(each, "data_type"))
+            dtype = dtype_in_config(enum_name(each, "data_type"))
             yield ("batch_input", index), TensorSpec(name, dtype, None)
     for index, each in enumerate(config.sequence_batching.control_input):
         yield ("sequence_batching", "control_input", index), control_spec(config, each)
@@ -51,7 +51,7 @@ def outputs_of(config: Config) -> Iterator[Placed]:
 def control_spec(config: Config, control_input: Config) -> TensorSpec:
     [control] = control_input.control
     named = (own for field, own in FALSE_TRUE_FIELDS.items() if getattr(control, field))
-    dtype = np.dtype(next(named, None) or dtype_in_config(word(control, "data_type")))
+    dtype = np.dtype(next(named, None) or dtype_in_config(enum_name(control, "data_type")))
     return TensorSpec(control_input.name, dtype, (OPEN, 1) if config.max_batch_size else (1,))
 
 

@@ -13,7 +13,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Attempt, Callers, Outcome, Request, wanted_by
 from npu_serving.core.tensors import Array, Shape, Tensors
 from npu_serving.deployment.model import DeployedModel
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.kinds.tensor_mapping import TensorMapping
 from npu_serving.runtime.runner import NotStarted, RunDone, as_serving_error
 from npu_serving.scheduling.stats import ModelStats
@@ -29,8 +29,8 @@ class BatchJoiner:
             (
                 name,
                 each.source_input[0],
-                word(each, "kind"),
-                dtype_in_config(word(each, "data_type")),
+                enum_name(each, "kind"),
+                dtype_in_config(enum_name(each, "data_type")),
             )
             for each in config.batch_input
             for name in each.target_name

@@ -10,7 +10,7 @@ from npu_serving.core import values
 from npu_serving.core.spec import EngineOptions, Signature
 from npu_serving.core.tensors import OPEN, Shapes
 from npu_serving.formats.triton.reading import ConfigError, FieldPath
-from npu_serving.formats.triton.schema import Config, word
+from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.kinds.completion import by_any_name
 from npu_serving.models.kinds.load_context import LoadContext, check_is_inside
 from npu_serving.models.kinds.tensor_mapping import inputs_of
@@ -87,7 +87,7 @@ def _read(place: FieldPath, readers: _Readers, name: str, text: str) -> dict[str
 
 
 def _cpu_instances(config: Config) -> int:
-    on_cpu = [each for each in config.instance_group if word(each, "kind") == "KIND_CPU"]
+    on_cpu = [each for each in config.instance_group if enum_name(each, "kind") == "KIND_CPU"]
     return sum(group.count for group in on_cpu) or 1
 
 
@@ -111,7 +111,7 @@ def _shapes_from_dims(config: Config, graph: Signature) -> Shapes:
 
 def _from_optimization(context: LoadContext) -> dict[str, object]:
     optimization, changes = context.config.optimization, dict[str, object]()
-    kinds = {word(group, "kind") for group in context.config.instance_group}
+    kinds = {enum_name(group, "kind") for group in context.config.instance_group}
     if optimization.HasField("graph"):
         changes["graph_level"] = _GRAPH_LEVELS.get(optimization.graph.level, "all")
         if kinds == {"KIND_NPU"} or context.config.backend not in ("onnxruntime", "paddle"):

@@ -59,7 +59,7 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
     ) as stage:
         calibrates = job.options.precision == "int8" and not is_quantised(to_onnx(spec).operators)
         with scratch_folder(stage.scratch) as scratch:
-            ready = _with_amct_options(spec, chip, scratch) if calibrates else spec
+            ready = with_amct_options(spec, chip, scratch) if calibrates else spec
             try:
                 manifest = write_portable(stage.path, ready, chip)
             except AtcError as error:
@@ -92,7 +92,7 @@ def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionRepo
     return report
 
 
-def _with_amct_options(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
+def with_amct_options(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
     """With the `atc` options that quantise it. `scratch` needs a path that `atc` can take."""
     assert spec.signature
     options = spec.options

@@ -3,7 +3,7 @@
 import json
 
 from npu_serving.core.spec import Signature
-from npu_serving.formats.triton.schema import Config, new_config, word
+from npu_serving.formats.triton.schema import Config, enum_name, new_config
 from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.tools.inspect.description import Batching
 from npu_serving.tools.inspect.subject import InspectedModel
@@ -53,7 +53,7 @@ def _head(inspected: InspectedModel, backend: str) -> list[str]:
 
 def _tensor(side: str, tensor: Config) -> str:
     reshape = " reshape { shape: [] }" if tensor.HasField("reshape") else ""
-    kind = f"data_type: {word(tensor, 'data_type')} dims: {list(tensor.dims)}{reshape}"
+    kind = f"data_type: {enum_name(tensor, 'data_type')} dims: {list(tensor.dims)}{reshape}"
     return f"{side} {{ name: {_quoted(tensor.name)} {kind} }}"
 
 
