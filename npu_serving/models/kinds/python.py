@@ -15,10 +15,9 @@ from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.temporary_caches import is_private
-from npu_serving.formats.triton.documents import as_document
 from npu_serving.formats.triton.reading import config_from_json
 from npu_serving.formats.triton.rules import check_whole
-from npu_serving.formats.triton.schema import enum_name
+from npu_serving.formats.triton.schema import as_document, enum_name
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.scheduled import ScheduledKind

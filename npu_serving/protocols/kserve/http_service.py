@@ -14,7 +14,7 @@ from npu_serving.core.logs import change_log_settings
 from npu_serving.core.long_json import Path
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes, from_base64
-from npu_serving.formats.triton.documents import as_document
+from npu_serving.formats.triton.schema import as_document
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.control_plane import (
     NO_CUDA_MEMORY,

@@ -14,8 +14,7 @@ from npu_serving.core.errors import Cause
 from npu_serving.core.yaml_file import read_mapping
 from npu_serving.formats import prototxt
 from npu_serving.formats.triton import reading, rules
-from npu_serving.formats.triton.documents import as_document
-from npu_serving.formats.triton.schema import SCHEMA, new_config
+from npu_serving.formats.triton.schema import SCHEMA, as_document, new_config
 from npu_serving.models.contract import Contract
 from npu_serving.pipeline import Op, RequestOp, ResponseOp
 from npu_serving.pipeline.config import DagConfig, LocalConfig, OpConfig, TopConfig
@@ -29,7 +28,7 @@ from tests.fuzz.targets import Form, config_seeds
 
 COVERS = [
     *("core/yaml_file.py", "core/text.py", "core/values.py", "settings/config_file.py"),
-    *("pipeline/config.py", "formats/prototxt.py", "formats/triton/[dr]*.py"),
+    *("pipeline/config.py", "formats/prototxt.py", "formats/triton/*.py"),
 ]
 _SECTIONS = (TopConfig, DagConfig, OpConfig, LocalConfig)
 _KEYS = [name for section in _SECTIONS for name in section.__annotations__]
