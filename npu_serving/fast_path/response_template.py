@@ -7,8 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_serving.core.tensors import Array, Tensors
-from npu_serving.fast_path.probes import are_plain_numbers, as_text, probes_like
-from npu_serving.fast_path.request_template import Span, pieces_around
+from npu_serving.fast_path.request_template import (
+    Span,
+    are_plain_numbers,
+    as_text,
+    pieces_around,
+    probes_like,
+)
 
 Encoded = tuple[bytes, int | None]
 """A reply, and the length of its JSON if bytes follow that."""
