@@ -1,5 +1,5 @@
-"""The quick way for small requests that differ from the last only in their numbers.
+"""Decodes and encodes small requests in groups, when they differ only in their numbers.
 
-A protocol's own decoder and encoder teach it, and whatever does not fit what they taught goes
+Templates are learnt from a protocol's own decoder and encoder, and whatever fits no template goes
 back to them. So no check is skipped, and every error still comes from one place.
 """

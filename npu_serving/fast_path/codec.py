@@ -1,4 +1,4 @@
-"""What a protocol tells the express lanes."""
+"""Defines what the fast path needs from a protocol."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ class FastCall(Protocol):
 
 
 class Codec(ABC):
-    """What a protocol knows of one kind of request. It must not keep its model alive."""
+    """Decodes and answers one kind of request for a protocol. It must not keep its model alive."""
 
     options: RequestOptions = NO_OPTIONS
     wanted: tuple[str, ...] = ()
@@ -49,4 +49,5 @@ class Codec(ABC):
     def fail(self, call: Any, error: ServingError) -> None: ...
 
     @abstractmethod
-    def take_the_long_way(self, call: Any) -> None: ...
+    def take_usual_path(self, call: Any) -> None:
+        """Serves the call as if there were no fast path."""

@@ -1,6 +1,6 @@
-"""The calls that one turn of the loop brought to a lane, from their departure to their replies.
+"""Runs the calls that fitted one template in one turn of the loop, and answers them.
 
-As many as the model can start at once travel as one request, a convoy, so that every layer below
+As many as the model can start at once go as one request, a group, so that every layer below
 is paid for once. The rest queue one by one: the model is then the limit, and the server is not.
 """
 
@@ -22,17 +22,19 @@ from npu_serving.transport.connection import for_caller
 
 
 class GroupRun:
+    """Submits calls whose inputs are stacked on a new first axis, and sends their responses."""
+
     def __init__(
         self,
-        guide: Codec,
-        foundry: ResponseTemplateCache,
+        codec: Codec,
+        responses: ResponseTemplateCache,
         model: ServedModel,
         admission: Admission,
         calls: list[FastCall],
         stacked: Tensors,
     ) -> None:
-        self._guide = guide
-        self._foundry = foundry
+        self._codec = codec
+        self._responses = responses
         self._model = model
         self._admission = admission
         self._calls = calls
@@ -42,16 +44,16 @@ class GroupRun:
     def start(self) -> bool:
         """False if the model no longer joins such requests."""
         sample, count, at = self._inputs_of(0), len(self._calls), 0
-        if not (queue := self._model.batching_queue(sample, self._guide.options)):
+        if not (queue := self._model.batching_queue(sample, self._codec.options)):
             return False
         while queue and count - at > 1:
             scheduler, layout = queue
             if (size := scheduler.group_size(layout, count - at)) < 2:
                 break
-            self._send_convoy(range(at, at + size))
+            self._send_group(range(at, at + size))
             at += size
             queue = (
-                self._model.batching_queue(sample, self._guide.options) if count - at > 1 else None
+                self._model.batching_queue(sample, self._codec.options) if count - at > 1 else None
             )
         for index in range(at, count):
             self._send_alone(index)
@@ -60,32 +62,32 @@ class GroupRun:
     def _inputs_of(self, index: int) -> Tensors:
         return {name: each[index] for name, each in self._stacked.items()}
 
-    def _send_convoy(self, members: range) -> None:
+    def _send_group(self, members: range) -> None:
         inputs = {
             name: each[members.start : members.stop].reshape(-1, *each.shape[2:])
             for name, each in self._stacked.items()
         }
         callers = Callers(self._calls[members.start : members.stop])
-        finish = partial(self._convoy_ran, members, len(next(iter(inputs.values()))))
+        finish = partial(self._group_ran, members, len(next(iter(inputs.values()))))
         request = Request(
             inputs,
             callers,
             finish,
             self._started + self._admission.patience(None),
-            self._guide.options,
+            self._codec.options,
         )
-        request.count, request.wanted = len(members), self._guide.wanted
+        request.count, request.wanted = len(members), self._codec.wanted
         self._model.submit(request)
 
     def _send_alone(self, index: int, attempt: Attempt = Attempt.FIRST) -> None:
         call = self._calls[index]
         deadline = self._started + self._admission.patience(call.timeout)
         finish = partial(self._ran_alone, call)
-        request = Request(self._inputs_of(index), call, finish, deadline, self._guide.options)
-        request.attempt, request.wanted = attempt, self._guide.wanted
+        request = Request(self._inputs_of(index), call, finish, deadline, self._codec.options)
+        request.attempt, request.wanted = attempt, self._codec.wanted
         self._model.submit(request)
 
-    def _convoy_ran(self, members: range, rows: int, outcome: Outcome) -> None:
+    def _group_ran(self, members: range, rows: int, outcome: Outcome) -> None:
         if not isinstance(outcome, ServingError) and not has_rows(outcome, rows):
             # The scheduler checks too, unless the model stopped batching while the group waited.
             outcome = ServingError(Cause.ENGINE, "the rows do not match")
@@ -95,17 +97,17 @@ class GroupRun:
             for index in members:
                 self._send_alone(index, attempt)
             return
-        count, wanted = len(members), self._guide.wanted or outcome
+        count, wanted = len(members), self._codec.wanted or outcome
         stacked = {
             name: each.reshape(count, rows // count, *each.shape[1:])
             for name, each in outcome.items()
             if name in wanted
         }
-        calls, send = self._calls[members.start : members.stop], self._guide.send
+        calls, send = self._calls[members.start : members.stop], self._codec.send
         replies = None
-        if not is_slow_to_encode(stacked, self._guide.raw_kinds):
+        if not is_slow_to_encode(stacked, self._codec.raw_kinds):
             with suppress(Exception):  # One caller's outputs may be to blame.
-                replies = self._foundry.replies(self._encoder(), stacked, count)
+                replies = self._responses.replies(self._encoder(), stacked, count)
         if replies is None:
             for at, call in enumerate(calls):
                 self._ran_alone(call, {name: each[at] for name, each in stacked.items()})
@@ -119,26 +121,26 @@ class GroupRun:
             self._fail(call, outcome)
             return
         try:
-            if is_slow_to_encode(outcome, self._guide.raw_kinds):
-                encode = self._guide.long_encoder(self._model, time.monotonic() - self._started)
+            if is_slow_to_encode(outcome, self._codec.raw_kinds):
+                encode = self._codec.long_encoder(self._model, time.monotonic() - self._started)
                 send, fail = partial(self._send, call), partial(self._fail, call)
                 offload(call, partial(encode, outcome), send, fail, outcome)
             else:
-                self._guide.send(call, *self._encoder()(outcome))
+                self._codec.send(call, *self._encoder()(outcome))
                 self._count_successes(1)
         except Exception as error:
             self._fail(call, error)
 
     def _send(self, call: FastCall, reply: Encoded) -> None:
-        self._guide.send(call, *reply)
+        self._codec.send(call, *reply)
         self._count_successes(1)
 
     def _fail(self, call: FastCall, error: Exception) -> None:
         self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1
-        self._guide.fail(call, refusal)
+        self._codec.fail(call, refusal)
 
     def _encoder(self) -> Encode:
-        return self._guide.encoder(self._model, time.monotonic() - self._started)
+        return self._codec.encoder(self._model, time.monotonic() - self._started)
 
     def _count_successes(self, count: int) -> None:
         self._admission.stats.succeed(time.monotonic() - self._started, count)

@@ -1,4 +1,4 @@
-"""A request that passed every check, with holes where its numbers were."""
+"""Makes templates of requests, and proves each against the protocol's own decoder."""
 
 import hashlib
 import math
@@ -16,7 +16,7 @@ from npu_serving.core.tensors import Array, Shape, Tensors
 
 
 def probes_like(tensors: Tensors) -> dict[str, Array]:
-    """Finite, over each type's whole range, and with no byte as it was."""
+    """Makes up values that are finite, over each type's whole range, and with no byte as it was."""
     return {name: _probe(name, values) for name, values in tensors.items()}
 
 
@@ -60,12 +60,14 @@ class _Hole(NamedTuple):
 
 
 class RequestTemplate:
+    """Holds a request that passed every check, with holes where its numbers were."""
+
     def __init__(self, pieces: Sequence[bytes], inputs: Tensors, is_text: bool) -> None:
         self._holes = [_Hole(name, each.dtype, each.shape) for name, each in inputs.items()]
         self._read = _read_text if is_text else _read_raw
         gaps = [rb"([^\]]*)" if is_text else b"(.{%d})" % each.nbytes for each in inputs.values()]
         self.match = re.compile(weave(list(map(re.escape, pieces)), gaps), re.DOTALL).fullmatch
-        """Its groups are a body's fillings."""
+        """Its groups are a body's fillings: the bytes that it has in the holes."""
 
     def read(self, fillings: Sequence[Sequence[bytes]]) -> dict[str, Array] | None:
         """Many bodies' tensors, each stacked on a new first axis. None if any has a bad number."""
@@ -78,10 +80,10 @@ class RequestTemplate:
             return None
 
 
-def cut_stencil(
+def make_template(
     body: bytes, inputs: Tensors, decode: Callable[[bytes], Tensors]
 ) -> RequestTemplate | None:
-    """`decode` is the long way, which gave `inputs`. The holes are guessed, and it proves them."""
+    """Guesses the holes, and proves them with `decode`, the usual decoder that gave `inputs`."""
     if not (inputs and are_plain_numbers(inputs)):
         return None
     trials = [probes := probes_like(inputs), with_top_bits_flipped(probes)]

@@ -1,4 +1,4 @@
-"""Many replies from one: the protocol encodes a blank, and each caller's numbers are poured in."""
+"""Encodes many responses at once: the protocol encodes zeros, and the numbers are filled in."""
 
 from collections.abc import Callable, Hashable, Iterable
 from itertools import repeat
@@ -28,7 +28,7 @@ class _ResponseTemplate(NamedTuple):
     """By output, in the reply's order."""
     is_text: bool
 
-    def cast(self, blank: bytes, stacked: Tensors) -> list[bytes] | None:
+    def fill(self, blank: bytes, stacked: Tensors) -> list[bytes] | None:
         first, *pieces = pieces_around(blank, list(self.holes.values()))
         columns: list[Iterable[bytes]] = [repeat(first)]
         for name, piece in zip(self.holes, pieces, strict=True):
@@ -40,38 +40,38 @@ class _ResponseTemplate(NamedTuple):
 
 
 class ResponseTemplateCache:
-    """Keeps the mould of the last replies, since the next are nearly always like them."""
+    """Keeps the template of the last responses, since the next are nearly always like them."""
 
     def __init__(self) -> None:
         self._made_for: Hashable = None
-        self._mould: _ResponseTemplate | None = None
+        self._template: _ResponseTemplate | None = None
 
     def replies(self, encode: Encode, stacked: Tensors, count: int) -> list[Encoded]:
         """One for each index of the outputs' first axis."""
-        if count >= _FEWEST_WORTH_A_BLANK and (cast := self._cast(encode, stacked)):
-            return cast
+        if count >= _FEWEST_WORTH_A_BLANK and (filled := self._fill(encode, stacked)):
+            return filled
         return [encode({name: each[at] for name, each in stacked.items()}) for at in range(count)]
 
-    def _cast(self, encode: Encode, stacked: Tensors) -> list[Encoded] | None:
+    def _fill(self, encode: Encode, stacked: Tensors) -> list[Encoded] | None:
         zeros = {name: np.zeros(each.shape[1:], each.dtype) for name, each in stacked.items()}
         if not are_plain_numbers(zeros) or sum([z.nbytes for z in zeros.values()]) > _LARGEST_REPLY:
             return None
         blank, json_length = encode(zeros)
         kind = (len(blank), *[(name, each.dtype, each.shape) for name, each in zeros.items()])
         if kind != self._made_for:
-            self._made_for, self._mould = kind, _proved_mould(encode, zeros)
-        bodies = self._mould.cast(blank, stacked) if self._mould else None
+            self._made_for, self._template = kind, _proved_template(encode, zeros)
+        bodies = self._template.fill(blank, stacked) if self._template else None
         return list(zip(bodies, repeat(json_length))) if bodies else None
 
 
-def _proved_mould(encode: Encode, zeros: Tensors) -> _ResponseTemplate | None:
+def _proved_template(encode: Encode, zeros: Tensors) -> _ResponseTemplate | None:
     (blank, json_length), probes = encode(zeros), probes_like(zeros)
     stacked = {name: each[np.newaxis] for name, each in probes.items()}
     for is_text in (False, True):
-        mould = _ResponseTemplate(_find_holes(encode, zeros, blank, is_text), is_text)
-        cast = mould.cast(blank, stacked) if mould.holes else None
-        if cast and (cast[0], json_length) == encode(probes):
-            return mould
+        template = _ResponseTemplate(_find_holes(encode, zeros, blank, is_text), is_text)
+        filled = template.fill(blank, stacked) if template.holes else None
+        if filled and (filled[0], json_length) == encode(probes):
+            return template
     return None
 
 

@@ -1,4 +1,4 @@
-"""Learning a route's stencils, and gathering the calls of one turn of the loop that fit each."""
+"""Learns a route's request templates, and gathers the calls that fit each in one loop turn."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,96 +9,98 @@ from npu_serving.core.pieces import LONG_BYTES
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec, FastCall
 from npu_serving.fast_path.group_run import GroupRun
-from npu_serving.fast_path.request_template import RequestTemplate, cut_stencil
+from npu_serving.fast_path.request_template import RequestTemplate, make_template
 from npu_serving.fast_path.response_template import ResponseTemplateCache
 from npu_serving.models.served_model import ServedModel
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import for_caller
 
 _LARGEST_BODY = 64 << 10
-_MOST_LANES = 8
-_MISSES_BETWEEN_LESSONS = 1024
+_MOST_TEMPLATES = 8
+_MISSES_BETWEEN_TRIES = 1024
 
 
 class FastPath:
-    """The lanes of one route, for calls whose meaning lies wholly in their bodies."""
+    """Holds the templates of one route, for calls whose meaning lies wholly in their bodies."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
-        self._lanes: list[_TemplateGroup] = []
+        self._groups: list[_TemplateGroup] = []
         self._misses = 0
-        self._is_departure_due = False
+        self._is_submit_due = False
 
     def take(self, call: FastCall) -> bool:
-        # Even for a miss: the lanes must leave before its batch does, to be able to join it.
-        if self._lanes and not self._is_departure_due:
-            self._is_departure_due = True
-            asyncio.get_running_loop().call_soon(self._depart_all)
-        for lane in self._lanes if len(call.body) <= LONG_BYTES else ():
-            if match := lane.stencil.match(call.body):
-                lane.calls.append(call)
-                lane.fillings.append(match.groups())
+        # Even for a miss: the groups must be submitted before its batch starts, to join it.
+        if self._groups and not self._is_submit_due:
+            self._is_submit_due = True
+            asyncio.get_running_loop().call_soon(self._submit_all)
+        for group in self._groups if len(call.body) <= LONG_BYTES else ():
+            if match := group.template.match(call.body):
+                group.calls.append(call)
+                group.fillings.append(match.groups())
                 return True
         return False
 
-    def is_due_a_lesson(self, body: bytes | memoryview) -> bool:
-        """Ever more seldom: where requests never repeat, a stencil is wasted work."""
+    def should_learn(self, body: bytes | memoryview) -> bool:
+        """Says yes less and less often: where requests never repeat, a template is wasted work."""
         if len(body) > _LARGEST_BODY:
             return False
         self._misses = misses = self._misses + 1
-        return misses > 1 and not (misses & (misses - 1) and misses % _MISSES_BETWEEN_LESSONS)
+        return misses > 1 and not (misses & (misses - 1) and misses % _MISSES_BETWEEN_TRIES)
 
-    def learn(self, body: bytes, inputs: Tensors, guide: Codec) -> None:
-        """From a request that passed the protocol's checks.
+    def learn(self, body: bytes, inputs: Tensors, codec: Codec) -> None:
+        """Makes a template from a request that passed the protocol's checks.
 
         It counts from the next turn, so that the requests read with this one stay in its batch.
         """
-        asyncio.get_running_loop().call_soon(self._open_lane, body, inputs, guide)
+        asyncio.get_running_loop().call_soon(self._add_template, body, inputs, codec)
 
-    def _open_lane(self, body: bytes, inputs: Tensors, guide: Codec) -> None:
-        model = _model_of(guide)
-        if not model or not model.batching_queue(inputs, guide.options):
+    def _add_template(self, body: bytes, inputs: Tensors, codec: Codec) -> None:
+        model = _model_of(codec)
+        if not model or not model.batching_queue(inputs, codec.options):
             return
-        is_new = not any(lane.stencil.match(body) for lane in self._lanes)
-        if is_new and (stencil := cut_stencil(body, inputs, guide.decode)):
-            self._depart_all()  # The oldest lane may be about to go.
-            self._lanes = [
-                _TemplateGroup(stencil, guide, ResponseTemplateCache(), [], []),
-                *self._lanes,
-            ][:_MOST_LANES]
+        is_new = not any(group.template.match(body) for group in self._groups)
+        if is_new and (template := make_template(body, inputs, codec.decode)):
+            self._submit_all()  # The oldest template may be about to go.
+            self._groups = [
+                _TemplateGroup(template, codec, ResponseTemplateCache(), [], []),
+                *self._groups,
+            ][:_MOST_TEMPLATES]
 
-    def _depart_all(self) -> None:
-        self._is_departure_due = False
-        for lane in [each for each in self._lanes if each.calls]:
-            self._depart(lane)
+    def _submit_all(self) -> None:
+        self._is_submit_due = False
+        for group in [each for each in self._groups if each.calls]:
+            self._submit(group)
 
-    def _depart(self, lane: "_TemplateGroup") -> None:
-        calls, fillings, lane.calls, lane.fillings = lane.calls, lane.fillings, [], []
-        model, stacked = _model_of(lane.guide), lane.stencil.read(fillings)
+    def _submit(self, group: "_TemplateGroup") -> None:
+        calls, fillings, group.calls, group.fillings = group.calls, group.fillings, [], []
+        model, stacked = _model_of(group.codec), group.template.read(fillings)
         if model and stacked and self._admission.is_open:
-            if GroupRun(lane.guide, lane.foundry, model, self._admission, calls, stacked).start():
+            if GroupRun(
+                group.codec, group.responses, model, self._admission, calls, stacked
+            ).start():
                 return
             model = None
         if not model:
-            self._lanes, self._misses = [each for each in self._lanes if each is not lane], 0
+            self._groups, self._misses = [each for each in self._groups if each is not group], 0
         for call in calls:
             try:
-                lane.guide.take_the_long_way(call)
+                group.codec.take_usual_path(call)
             except Exception as error:
-                lane.guide.fail(call, for_caller(error))
+                group.codec.fail(call, for_caller(error))
 
 
 @dataclass(slots=True)
 class _TemplateGroup:
-    stencil: RequestTemplate
-    guide: Codec
-    foundry: ResponseTemplateCache
+    template: RequestTemplate
+    codec: Codec
+    responses: ResponseTemplateCache
     calls: list[FastCall]
     fillings: list[Sequence[bytes]]
 
 
-def _model_of(guide: Codec) -> ServedModel | None:
+def _model_of(codec: Codec) -> ServedModel | None:
     try:
-        return guide.find_model()
+        return codec.find_model()
     except ServingError:
         return None

@@ -69,7 +69,7 @@ def test_an_input_that_faults_a_kernel_fails_alone_and_the_card_serves_on(tmp_pa
         assert server.metric("pd_query_request_failure_total") == 1
 
 
-def test_it_fails_alone_in_a_convoy_too_and_faults_only_two_runs(tmp_path, affine_model):
+def test_it_fails_alone_in_a_group_too_and_faults_only_two_runs(tmp_path, affine_model):
     host, path = Emulator(tmp_path / "host", "910:0"), "/v2/models/affine/infer"
     host.poison(12345)
 

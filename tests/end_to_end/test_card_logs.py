@@ -54,9 +54,9 @@ def test_a_worker_logs_where_and_as_its_server_does(card):
     )
 
 
-@pytest.mark.parametrize("way", ["batch", "convoy"])
+@pytest.mark.parametrize("way", ["batch", "group"])
 def test_a_cards_error_names_ascends_text_the_card_the_shapes_and_the_requests(card, way):
-    """The first requests teach the server their form, so those of the second run are a convoy."""
+    """The first requests teach the server their form, so those of the second run are a group."""
     host, server, file = card
     ids = [f"{way}-{number}" for number in range(3)]
     server.wait_until_ready()

@@ -21,7 +21,7 @@ LOOK_UP = """(int64[N, 1] x) => (float[N, 1] y) <float[3] table = {10, 20, 30}>
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    repository = Repository(tmp_path_factory.mktemp("convoys"))
+    repository = Repository(tmp_path_factory.mktemp("groups"))
     for name in ("counted", "reloaded"):
         repository.scale(name, 2, x_to_y() + "dynamic_batching {}")
     repository.scale("preferring", 2, x_to_y() + "dynamic_batching { preferred_batch_size: [3] }")
@@ -90,7 +90,7 @@ def test_a_bad_request_fails_alone_and_is_counted_once(repository, bad, status):
 
 
 @pytest.mark.parametrize("has_config", [True, False], ids=["a repository", "--model"])
-def test_a_failed_convoys_requests_run_apart_past_the_queues_bound(tmp_path, has_config):
+def test_a_failed_groups_requests_run_apart_past_the_queues_bound(tmp_path, has_config):
     repository = Repository(tmp_path)
     model = repository.onnx("look_up", LOOK_UP, "max_batch_size: 8 dynamic_batching {}")
     source = ["--model-repository", repository.root] if has_config else ["--model", model]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.core.spec import Signature, TensorSpec
-from npu_serving.fast_path.request_template import cut_stencil
+from npu_serving.fast_path.request_template import make_template
 from npu_serving.protocols.kserve import grpc_codec, http_codec
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
@@ -73,12 +73,12 @@ FORMS = {
 
 def taught(form, arrays):
     write, decode = FORMS[form]
-    return cut_stencil(write(arrays), decode(write(arrays)), decode)
+    return make_template(write(arrays), decode(write(arrays)), decode)
 
 
-def read(stencil, *bodies):
-    matches = list(map(stencil.match, bodies))
-    return stencil.read([each.groups() for each in matches]) if all(matches) else None
+def read(template, *bodies):
+    matches = list(map(template.match, bodies))
+    return template.read([each.groups() for each in matches]) if all(matches) else None
 
 
 def plain(inputs):
@@ -96,7 +96,7 @@ def test_requests_that_differ_only_in_their_numbers_are_read_together(form, firs
 
 
 @pytest.mark.parametrize("numbers", [b"7, 8", b"", b"7.5", b'"7"', b"null", b"3000000000", b"[7"])
-def test_one_bad_filling_sends_all_back_to_the_long_way(numbers):
+def test_one_bad_filling_sends_all_back_to_the_usual_path(numbers):
     good = kserve_json(feed())
 
     assert (
@@ -111,31 +111,31 @@ def test_no_request_can_lend_another_its_spare_number():
     assert read(taught("kserve-json", feed()), long, short) is None
 
 
-def test_a_list_that_only_looks_like_the_values_makes_no_stencil():
+def test_a_list_that_only_looks_like_the_values_makes_no_template():
     decode = FORMS["kserve-json"][1]
     body = kserve_json(feed()).replace(b'"data": [7]', b'"d\\u0061ta": [7], "metadata": [7]')
 
-    assert cut_stencil(body, decode(body), decode) is None
+    assert make_template(body, decode(body), decode) is None
 
 
-def test_small_varints_that_look_like_raw_bytes_make_no_stencil():
+def test_small_varints_that_look_like_raw_bytes_make_no_template():
     decode = FORMS["kserve-grpc"][1]
     for name in "abcdefgh":
         tensor = {"name": name, "datatype": "UINT8", "shape": [1]}
         inputs = [tensor | {"contents": {"uint_contents": [5]}}]
         body = message("ModelInferRequest")(inputs=inputs).SerializeToString()
 
-        assert cut_stencil(body, decode(body), decode) is None
+        assert make_template(body, decode(body), decode) is None
 
 
-def test_the_start_of_a_negative_varint_makes_no_stencil():
+def test_the_start_of_a_negative_varint_makes_no_template():
     decode = FORMS["kserve-grpc"][1]
     for name in "abcdefgh":
         tensor = {"name": name, "datatype": "INT8", "shape": [2]}
         inputs = [tensor | {"contents": {"int_contents": [1, -1]}}]
         body = message("ModelInferRequest")(inputs=inputs).SerializeToString()
 
-        assert cut_stencil(body, decode(body), decode) is None
+        assert make_template(body, decode(body), decode) is None
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -143,7 +143,7 @@ def test_the_start_of_a_negative_varint_makes_no_stencil():
 @given(
     st.integers(0, 60), st.integers(0, 5), st.text('0123456789.,-e[]{}": tn', max_size=4), st.data()
 )
-def test_whatever_a_stencil_takes_the_long_way_reads_alike(form, back, cut, put, data):
+def test_whatever_a_template_takes_the_usual_path_reads_alike(form, back, cut, put, data):
     write, decode = FORMS[form]
     body = write(feed())
     at = data.draw(st.sampled_from([max(len(body) - back, 0), body.find(b"1.5") + back % 10]))

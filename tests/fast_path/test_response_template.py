@@ -53,18 +53,18 @@ def one_by_one(encode, stacked):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int64", "uint8", "bool"])
 @pytest.mark.parametrize("form", ENCODERS)
 def test_replies_are_byte_for_byte_those_of_the_protocols_own_encoder(form, dtype):
-    foundry, encode = ResponseTemplateCache(), ENCODERS[form](dtype)
+    responses, encode = ResponseTemplateCache(), ENCODERS[form](dtype)
 
     for stacked in (outputs_of(dtype), outputs_of(dtype, seed=1)):
-        assert foundry.replies(encode, stacked, COUNT) == one_by_one(encode, stacked)
+        assert responses.replies(encode, stacked, COUNT) == one_by_one(encode, stacked)
 
 
 @pytest.mark.parametrize("form", ENCODERS)
-def test_a_known_mould_costs_one_encoding_for_all(form):
-    foundry, encode, calls = ResponseTemplateCache(), ENCODERS[form]("float32"), []
-    foundry.replies(encode, outputs_of("float32"), COUNT)
+def test_a_known_template_costs_one_encoding_for_all(form):
+    responses, encode, calls = ResponseTemplateCache(), ENCODERS[form]("float32"), []
+    responses.replies(encode, outputs_of("float32"), COUNT)
 
-    foundry.replies(lambda o: calls.append(o) or encode(o), outputs_of("float32", 1), COUNT)
+    responses.replies(lambda o: calls.append(o) or encode(o), outputs_of("float32", 1), COUNT)
 
     assert len(calls) == 1
 

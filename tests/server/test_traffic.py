@@ -41,7 +41,7 @@ def counts(server, model):
     return [server.metric(f"npu_serving_{name}", model=model) for name in names]
 
 
-def test_a_convoy_is_one_batch_of_many_requests_and_a_refusal_is_none(server):
+def test_a_group_is_one_batch_of_many_requests_and_a_refusal_is_none(server):
     for size in (1, 1, 20):
         burst(server, "/v2/models/scale/infer", [kserve(1, 1, 1, 1)] * size)
     burst(server, "/v2/models/scale/infer", [kserve(1)])
@@ -85,7 +85,7 @@ def test_a_name_that_a_caller_makes_up_is_never_a_label(server):
     assert b"made_up" not in server.request("GET", "/metrics")[1]
 
 
-def test_a_convoy_whose_rows_do_not_match_is_counted_once(server):
+def test_a_group_whose_rows_do_not_match_is_counted_once(server):
     for values in ([1], [2], [500, 501, 502]):
         replies = burst(server, "/v2/models/loses_rows/infer", list(map(kserve, values)))
         assert first_outputs(replies) == [[value] for value in values]

@@ -1,4 +1,4 @@
-"""Teaching the express lanes a KServe request, over either transport."""
+"""Describes a KServe request to the fast path, over either transport."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class KServeCodec(Codec):
     plane: ControlPlane
     name: str
     version: str
-    long_way: Callable[[Any], None]
+    usual_path: Callable[[Any], None]
     ask: InferRequest
 
     def __post_init__(self) -> None:
@@ -39,5 +39,5 @@ class KServeCodec(Codec):
     def fail(self, call: Any, error: ServingError) -> None:
         call.fail(error, TRITON_STATUS_OF)
 
-    def take_the_long_way(self, call: Any) -> None:
-        self.long_way(call)
+    def take_usual_path(self, call: Any) -> None:
+        self.usual_path(call)

@@ -43,16 +43,16 @@ def receive(call: RpcCall, body: Bytes, start: Callable[[Any, bool], None]) -> N
 
 
 class Unary(Exchange):
-    __slots__ = ("_call", "_is_slow", "_request", "_teach")
+    __slots__ = ("_call", "_is_slow", "_learn", "_request")
 
     def __init__(
         self,
         call: RpcCall,
         request: Any,
         is_slow: bool,
-        teach: Callable[[InferRequest], None] | None = None,
+        learn: Callable[[InferRequest], None] | None = None,
     ) -> None:
-        self._call, self._request, self._is_slow, self._teach = call, request, is_slow, teach
+        self._call, self._request, self._is_slow, self._learn = call, request, is_slow, learn
 
     @property
     def caller(self) -> RpcCall:
@@ -64,8 +64,8 @@ class Unary(Exchange):
     def read(self, regions: Regions) -> InferRequest:
         request, self._request = self._request, None
         ask = grpc_codec.decode(request, regions)
-        if self._teach:
-            self._teach(ask)
+        if self._learn:
+            self._learn(ask)
         return ask
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes | None:

@@ -1,4 +1,4 @@
-"""`ModelInfer`, with the express lanes of the requests that its clients repeat."""
+"""Serves `ModelInfer`, with the fast path for requests that repeat."""
 
 from functools import partial
 from typing import Any
@@ -20,25 +20,25 @@ from npu_serving.transport.connection import RpcCall
 class ModelInferRoute:
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self._express = FastPath(plane.admission)
+        self._fast_path = FastPath(plane.admission)
 
     def __call__(self, call: RpcCall) -> None:
-        if not self._express.take(call):
-            self._take_the_long_way(call)
+        if not self._fast_path.take(call):
+            self._take_usual_path(call)
 
-    def _take_the_long_way(self, call: RpcCall) -> None:
+    def _take_usual_path(self, call: RpcCall) -> None:
         body, call.body = call.body, b""
         receive(call, body, partial(self._start, call, body))
 
     def _start(self, call: RpcCall, body: Bytes, request: Any, is_slow: bool) -> None:
         where = (self._plane, request.model_name, request.model_version)
-        is_due = self._express.is_due_a_lesson(body)
-        teach = partial(self._teach, where, bytes(body)) if is_due else None
-        Unary(call, request, is_slow, teach).start(*where)
+        is_due = self._fast_path.should_learn(body)
+        learn = partial(self._learn, where, bytes(body)) if is_due else None
+        Unary(call, request, is_slow, learn).start(*where)
 
-    def _teach(self, where: tuple[ControlPlane, str, str], body: bytes, ask: InferRequest) -> None:
+    def _learn(self, where: tuple[ControlPlane, str, str], body: bytes, ask: InferRequest) -> None:
         if may_repeat(ask):
-            self._express.learn(body, ask.inputs, _GrpcCodec(*where, self._take_the_long_way, ask))
+            self._fast_path.learn(body, ask.inputs, _GrpcCodec(*where, self._take_usual_path, ask))
 
 
 class _GrpcCodec(KServeCodec):

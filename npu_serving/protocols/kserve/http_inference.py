@@ -18,7 +18,7 @@ from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 JSON_LENGTH = b"inference-header-content-length"
 
-Teach = Callable[[bytes | memoryview, bytes | None, InferRequest], None]
+Learn = Callable[[bytes | memoryview, bytes | None, InferRequest], None]
 
 
 def send_reply(call: HttpCall, body: bytes, json_length: int | None) -> None:
@@ -30,11 +30,11 @@ def send_reply(call: HttpCall, body: bytes, json_length: int | None) -> None:
 
 
 class Infer(Exchange):
-    __slots__ = ("_call", "_teach")
+    __slots__ = ("_call", "_learn")
 
-    def __init__(self, call: HttpCall, teach: Teach | None = None) -> None:
+    def __init__(self, call: HttpCall, learn: Learn | None = None) -> None:
         self._call = call
-        self._teach = teach
+        self._learn = learn
 
     @property
     def caller(self) -> HttpCall:
@@ -44,7 +44,7 @@ class Infer(Exchange):
         call = self._call
         if len(call.body) <= LONG_BYTES:
             return False
-        self._teach = None
+        self._learn = None
         return http_codec.is_slow_to_decode(call.body, call.head.headers.get(JSON_LENGTH))
 
     def read(self, regions: Regions) -> InferRequest:
@@ -52,8 +52,8 @@ class Infer(Exchange):
         body, call.body = call.body, b""
         length = call.head.headers.get(JSON_LENGTH)
         ask = http_codec.decode(body, length, self.served.contract, regions)
-        if self._teach:
-            self._teach(body, length, ask)
+        if self._learn:
+            self._learn(body, length, ask)
         return ask
 
     def encode(self, outputs: Tensors, is_last: bool) -> Any:

@@ -1,4 +1,4 @@
-"""One model's `/infer`, with the express lanes of the requests that its clients repeat."""
+"""Serves one model's `/infer`, with the fast path for requests that repeat."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,25 +20,25 @@ _MOST_JSON_LENGTHS = 16
 class InferRoute:
     def __init__(self, plane: ControlPlane, name: str, version: str) -> None:
         self._where = (plane, name, version)
-        self._express: dict[bytes | None, FastPath] = {}
+        self._fast_path: dict[bytes | None, FastPath] = {}
         """By the header that says where the JSON ends, on which a body's meaning depends."""
 
     def __call__(self, call: HttpCall) -> None:
-        express = self._express.get(call.head.headers.get(JSON_LENGTH))
-        if not (express and express.take(call)):
-            self._take_the_long_way(call)
+        fast_path = self._fast_path.get(call.head.headers.get(JSON_LENGTH))
+        if not (fast_path and fast_path.take(call)):
+            self._take_usual_path(call)
 
-    def _take_the_long_way(self, call: HttpCall) -> None:
-        Infer(call, self._teach).start(*self._where)
+    def _take_usual_path(self, call: HttpCall) -> None:
+        Infer(call, self._learn).start(*self._where)
 
-    def _teach(self, body: bytes | memoryview, length: bytes | None, ask: InferRequest) -> None:
-        if length not in self._express:
-            if len(self._express) == _MOST_JSON_LENGTHS:
-                del self._express[next(iter(self._express))]
-            self._express[length] = FastPath(self._where[0].admission)
-        if self._express[length].is_due_a_lesson(body) and may_repeat(ask):
-            guide = _HttpCodec(*self._where, self._take_the_long_way, ask, length)
-            self._express[length].learn(bytes(body), ask.inputs, guide)
+    def _learn(self, body: bytes | memoryview, length: bytes | None, ask: InferRequest) -> None:
+        if length not in self._fast_path:
+            if len(self._fast_path) == _MOST_JSON_LENGTHS:
+                del self._fast_path[next(iter(self._fast_path))]
+            self._fast_path[length] = FastPath(self._where[0].admission)
+        if self._fast_path[length].should_learn(body) and may_repeat(ask):
+            codec = _HttpCodec(*self._where, self._take_usual_path, ask, length)
+            self._fast_path[length].learn(bytes(body), ask.inputs, codec)
 
 
 @dataclass

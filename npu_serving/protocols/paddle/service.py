@@ -56,13 +56,13 @@ class GeneralModelService:
         self._engine_name = f"GeneralInferOp_{last_op}"
         self._steps = steps
         self._bindings: dict[str, Binding] = {}
-        self._express: dict[Form, FastPath] = defaultdict(partial(FastPath, admission))
+        self._fast_path: dict[Form, FastPath] = defaultdict(partial(FastPath, admission))
 
     def serve(self, call: Call, form: Form) -> None:
-        if not self._express[form].take(call):
-            self.take_the_long_way(call, form)
+        if not self._fast_path[form].take(call):
+            self.take_usual_path(call, form)
 
-    def take_the_long_way(self, call: Call, form: Form) -> None:
+    def take_usual_path(self, call: Call, form: Form) -> None:
         arrived = time.monotonic()
         try:
             deadline = self._admission.deadline(call.timeout)
@@ -118,9 +118,9 @@ class GeneralModelService:
             wish = ReplySpec(
                 binding.fetches(envelope.fetch), self._engine_name, steps, envelope.log_id
             )
-            if body and self._express[form].is_due_a_lesson(body):
-                guide = _PaddleCodec(self, form, envelope, binding, wish)
-                self._express[form].learn(bytes(body), inputs, guide)
+            if body and self._fast_path[form].should_learn(body):
+                codec = _PaddleCodec(self, form, envelope, binding, wish)
+                self._fast_path[form].learn(bytes(body), inputs, codec)
         except Exception as error:
             self._fail(call, error)
             return
@@ -197,5 +197,5 @@ class _PaddleCodec(Codec):
     def fail(self, call: Call, error: ServingError) -> None:
         call.fail(error)
 
-    def take_the_long_way(self, call: Call) -> None:
-        self.service.take_the_long_way(call, self.form)
+    def take_usual_path(self, call: Call) -> None:
+        self.service.take_usual_path(call, self.form)

@@ -14,7 +14,7 @@ from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
 from tests.fuzz.mutations import reshaping_json, reshaping_protobuf
 from tests.fuzz.oracles import CALLERS_FAULT, described, unless_refused
-from tests.fuzz.stencils import against_stencils
+from tests.fuzz.request_templates import against_templates
 from tests.fuzz.targets import Form
 
 _Request = message("ModelInferRequest")
@@ -119,10 +119,10 @@ _GRPC = [
 ]
 _LANGUAGE = _served(_TEXT, ("sampling_parameters", "STRING", [1]), language=True)
 FORMS = [
-    Form(against_stencils(_from_json, _JSON), _JSON, reshaping_json(NAMES)),
-    Form(against_stencils(_from_binary, _BINARY), _BINARY, _reshape_header),
-    Form(against_stencils(_from_bare, _BARE), _BARE),
-    Form(against_stencils(_from_grpc, _GRPC), _GRPC, reshaping_protobuf(_Request, NAMES)),
+    Form(against_templates(_from_json, _JSON), _JSON, reshaping_json(NAMES)),
+    Form(against_templates(_from_binary, _BINARY), _BINARY, _reshape_header),
+    Form(against_templates(_from_bare, _BARE), _BARE),
+    Form(against_templates(_from_grpc, _GRPC), _GRPC, reshaping_protobuf(_Request, NAMES)),
     Form(
         partial(_check_generate, _served(_NUMBERS, _TEXT)),
         [b'{"x": [1, 2, 3, 4], "text": {"a": 1}, "id": "a", "parameters": {"timeout": 5}}'],

@@ -12,7 +12,7 @@ from npu_serving.protocols.paddle.binding import Binding
 from npu_serving.protocols.paddle.forms import ReplySpec
 from npu_serving.protocols.paddle.messages import EXACT
 from tests.fuzz.mutations import reshaping_json, reshaping_protobuf
-from tests.fuzz.stencils import against_stencils
+from tests.fuzz.request_templates import against_templates
 from tests.fuzz.targets import Form
 
 _Request = EXACT["Request"]
@@ -77,9 +77,9 @@ _JSON = [json.dumps(each, default=_spelt).encode() for each in _REQUESTS]
 _PROTOBUF = [_Request(**each).SerializeToString() for each in _REQUESTS]
 _PROTOBUF.append(b"\x0a\x0a\x15\0\0\x80\x3f\x15\0\0\0\x40")  # Each float tagged, as in proto2.
 FORMS = [
-    Form(against_stencils(_decoder(json_codec), _JSON), _JSON, reshaping_json(NAMES)),
+    Form(against_templates(_decoder(json_codec), _JSON), _JSON, reshaping_json(NAMES)),
     Form(
-        against_stencils(_decoder(proto_codec), _PROTOBUF),
+        against_templates(_decoder(proto_codec), _PROTOBUF),
         _PROTOBUF,
         reshaping_protobuf(_Request, NAMES),
     ),
