@@ -22,7 +22,7 @@ from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import copy_of
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.ensemble import EnsembleKind
-from npu_serving.models.kinds.ignored_fields import idle_fields
+from npu_serving.models.kinds.ignored_fields import ignored_fields
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.python import PythonKind
 from npu_serving.models.kinds.tensors import TensorKind
@@ -71,7 +71,7 @@ class VersionLoader:
     ) -> tuple[ServedModel, LoadedVersion]:
         config = copy_of(definition.config)
         order = LoadContext(config, version, definition.folder, files, self.options.defaults)
-        order.idle, order.make_room = idle_fields(config), self.make_room
+        order.ignored, order.make_room = ignored_fields(config), self.make_room
         decrypted = await in_background(self._open_if_encrypted, order, definition)
         served, copy = (
             None,
@@ -92,8 +92,8 @@ class VersionLoader:
             ) from None
         served.release_files = copy.release
         if config.response_cache.enable and not served.cache:
-            order.idle["response_cache"] = "it needs --cache-config local,size=BYTES"
-        order.warn_of_idle()
+            order.ignored["response_cache"] = "it needs --cache-config local,size=BYTES"
+        order.warn_of_ignored()
         return served, copy
 
     def _open_if_encrypted(

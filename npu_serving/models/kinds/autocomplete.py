@@ -13,7 +13,7 @@ from npu_serving.models.kinds.tensor_mapping import check_mapping
 _TRITONS_USUAL_BATCH = 4
 
 
-def settle(context: LoadContext, graph: Signature) -> None:
+def complete_and_check(context: LoadContext, graph: Signature) -> None:
     """Raises ConfigError."""
     config = context.config
     if context.defaults.completes_configs:

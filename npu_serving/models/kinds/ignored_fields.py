@@ -6,7 +6,7 @@ from npu_serving.formats.triton.schema import Config
 
 _TENSORRT = "it is for TensorRT plans"
 _PINNED = "--pinned-memory-pool-byte-size decides"
-_WHY_IDLE = {
+_WHY_IGNORED = {
     "runtime": "each backend has one",
     "cc_model_filenames": "it is for CUDA compute capabilities",
     "model_operations": "libraries of custom operators are not loaded",
@@ -33,8 +33,8 @@ _WHY_IDLE = {
 }
 
 
-def idle_fields(config: Config) -> dict[str, str]:
-    return {name: _WHY_IDLE[name] for name in _set_fields(config, "") if name in _WHY_IDLE}
+def ignored_fields(config: Config) -> dict[str, str]:
+    return {name: _WHY_IGNORED[name] for name in _set_fields(config, "") if name in _WHY_IGNORED}
 
 
 def _set_fields(message: Config, prefix: str) -> Iterator[str]:

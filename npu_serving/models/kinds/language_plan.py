@@ -37,12 +37,12 @@ def language_plan(context: LoadContext) -> LanguagePlan:
             if name in _READERS:
                 own[name] = _READERS[name](text)
             else:
-                context.idle[f"parameter {name}"] = "a language model does not read it"
+                context.ignored[f"parameter {name}"] = "a language model does not read it"
         except ArgumentTypeError as error:
             raise ConfigError(("parameters",), f"{name}: {error}") from None
     for field in ("dynamic_batching", "sequence_batching", "model_warmup", "input", "output"):
         if any(each.name == field for each, _ in context.config.ListFields()):
-            context.idle[field] = "a language model has its own"
+            context.ignored[field] = "a language model has its own"
     defaults, path = context.defaults, _named(context, own.pop("model", "."))
     if "tokenizer_name_or_path" in own:
         own["tokenizer_name_or_path"] = str(_named(context, own["tokenizer_name_or_path"], False))
@@ -57,7 +57,7 @@ def language_plan(context: LoadContext) -> LanguagePlan:
         groups.complete_groups(context)
         placement = groups.placements(context)[0]
         if any(group.count > 1 for group in context.config.instance_group):
-            context.idle["instance_group.count"] = "one copy batches all requests"
+            context.ignored["instance_group.count"] = "one copy batches all requests"
     return LanguagePlan(
         context.name, path, language, options, placement, defaults.queue, context.make_room
     )

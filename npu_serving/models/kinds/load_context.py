@@ -45,7 +45,7 @@ class LoadContext:
     defaults: Defaults
     files_at_hand: FilesAtHand = nullcontext
     make_room: MakeRoom | None = None
-    idle: dict[str, str] = field(default_factory=dict)
+    ignored: dict[str, str] = field(default_factory=dict)
     """The config's fields that have no effect, each with the reason."""
 
     @property
@@ -70,9 +70,9 @@ class LoadContext:
             raise ConfigError(place, f"{path} does not exist")
         return path
 
-    def warn_of_idle(self) -> None:
-        if self.idle:
-            reasons = "; ".join(f"{name} ({why})" for name, why in self.idle.items())
+    def warn_of_ignored(self) -> None:
+        if self.ignored:
+            reasons = "; ".join(f"{name} ({why})" for name, why in self.ignored.items())
             log.warning(
                 "in the config of model %r, these have no effect here: %s", self.name, reasons
             )

@@ -67,7 +67,7 @@ class PythonKind(ScheduledKind):
         await self._files.enter_async_context(self._context.files_at_hand())
         if "EXECUTION_ENV_PATH" in self.config.parameters:
             why = "models run in the server's own Python, so install their packages there"
-            self._context.idle["parameter EXECUTION_ENV_PATH"] = why
+            self._context.ignored["parameter EXECUTION_ENV_PATH"] = why
         await in_background(groups.complete_groups, self._context)
         await self._place()
         await self._all(each.runner.read_script() for each in self._instances)

@@ -20,7 +20,7 @@ from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
 from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.models.kinds import groups
-from npu_serving.models.kinds.autocomplete import settle
+from npu_serving.models.kinds.autocomplete import complete_and_check
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import real_inputs
 from npu_serving.models.kinds.scheduled import ScheduledKind
@@ -75,7 +75,7 @@ class TensorKind(ScheduledKind):
         for model in self.models:
             await model.load()
         self.graph = self.models[0].signature
-        settle(self._context, self.graph)
+        complete_and_check(self._context, self.graph)
         self._hold_batching_to_graph()
         self._choose_scheduler()
         mapping = TensorMapping(
@@ -109,7 +109,7 @@ class TensorKind(ScheduledKind):
         draft = replace(context, config=copy_of(self.config))
         changes_inputs = "aipp_config" in context.parameters
         if spec.signature and not changes_inputs:
-            settle(draft, spec.signature)
+            complete_and_check(draft, spec.signature)
             spec = replace(spec, examples=real_inputs(draft, spec.signature))
         optional = (
             [each for _, each in inputs_of(draft.config) if each.optional] if spec.signature else []

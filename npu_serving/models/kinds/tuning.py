@@ -64,7 +64,7 @@ def tuned(context: LoadContext, graph: Signature | None, reads_parameters: bool)
         if name in _PARAMETERS:
             changes |= _read(("parameters",), _PARAMETERS, name, text)
         elif name not in _READ_ELSEWHERE and not reads_parameters:
-            context.idle[f"parameter {name}"] = "no engine here reads it"
+            context.ignored[f"parameter {name}"] = "no engine here reads it"
     if file := parameters.get("aipp_config"):
         check_is_inside(("parameters",), file)
         changes["aipp_config"] = context.folder / file
@@ -115,7 +115,7 @@ def _from_optimization(context: LoadContext) -> dict[str, object]:
     if optimization.HasField("graph"):
         changes["graph_level"] = _GRAPH_LEVELS.get(optimization.graph.level, "all")
         if kinds == {"KIND_NPU"} or context.config.backend not in ("onnxruntime", "paddle"):
-            context.idle["optimization.graph"] = "it is ONNX Runtime's"
+            context.ignored["optimization.graph"] = "it is ONNX Runtime's"
     place = ("optimization", "execution_accelerators")
     accelerators = optimization.execution_accelerators
     for each in (*accelerators.gpu_execution_accelerator, *accelerators.cpu_execution_accelerator):
@@ -125,9 +125,9 @@ def _from_optimization(context: LoadContext) -> dict[str, object]:
                 if name in _TENSORRT:
                     changes |= _read(place, _TENSORRT, name, text)
                 if name not in _TENSORRT or (name != "precision_mode" and "KIND_GPU" not in kinds):
-                    context.idle[f"tensorrt's {name}"] = "nothing here takes it"
+                    context.ignored[f"tensorrt's {name}"] = "nothing here takes it"
         elif each.name != "atc" or "KIND_NPU" not in kinds:
-            context.idle[f"the accelerator {each.name}"] = "the model's devices do not have it"
+            context.ignored[f"the accelerator {each.name}"] = "the model's devices do not have it"
     return changes
 
 
