@@ -1,4 +1,4 @@
-"""What every protocol turns its bytes into, and what answers it."""
+"""Defines the request that every protocol decodes to, and its outcome."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,20 +17,22 @@ Parameters: TypeAlias = dict[str, bool | int | float | str]
 
 
 class Caller(Protocol):
+    """Stands for whoever waits for a request's response."""
+
     @property
     def gone(self) -> bool:
         """True once nobody waits for the answer."""
 
 
 class InternalCaller:
-    """A caller inside the server, which never leaves."""
+    """Stands for a caller inside the server, which never leaves."""
 
     gone = False
 
 
 @dataclass(slots=True)
 class Callers:
-    """Those whose requests travel as one."""
+    """Stands for the callers of a group or batch. It has gone once they all have."""
 
     members: Sequence[Caller]
 
@@ -41,7 +43,7 @@ class Callers:
 
 @dataclass(frozen=True, slots=True)
 class BatchLayout:
-    """How a request's inputs can share a batch."""
+    """Says how a request's inputs can share a batch."""
 
     rows: int = 1
     kind: Hashable | None = None
@@ -54,7 +56,7 @@ ALONE = BatchLayout()
 
 @dataclass(slots=True, eq=False)
 class RequestOptions:
-    """What a caller asks beside its tensors. Never changed once a request has them."""
+    """Holds what a caller asks beside its tensors. It never changes once a request has it."""
 
     id: str = ""
     outputs: tuple[str, ...] = ()
@@ -76,7 +78,7 @@ BOUND = RequestOptions(is_bound=True)
 
 
 class Reply(dict[str, Array]):
-    """Outputs with parameters of their own. Even with no outputs, it is a reply."""
+    """Holds outputs with parameters of their own. Even with no outputs, it is a reply."""
 
     parameters: Parameters
 
@@ -90,7 +92,7 @@ def with_parameters_of(old: Tensors, new: dict[str, Array]) -> Tensors:
 
 
 class Attempt(Enum):
-    """Where a request stands under the retry rule. It follows the request from queue to queue."""
+    """Says where a request stands under the retry rule. It is kept from queue to queue."""
 
     FIRST = "first"
     ONLY = "only"
@@ -103,6 +105,8 @@ class Attempt(Enum):
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """Carries one inference from a protocol to a runner, with the callback for its outcome."""
+
     inputs: Tensors
     """Already checked against the signature."""
     caller: Caller
@@ -142,6 +146,8 @@ def wanted_by(batch: Iterable[Request]) -> tuple[str, ...]:
 
 
 class Awaited(Protocol):
+    """Describes any queued work that has a caller and a deadline."""
+
     caller: Caller
     deadline: float
 
@@ -156,7 +162,7 @@ def why_unwanted(request: Awaited, now: float, subject: str) -> ServingError | N
 
 
 class Servable(Protocol):
-    """A model, or several that answer as one."""
+    """Describes a model, or several that answer as one."""
 
     @property
     def name(self) -> str: ...

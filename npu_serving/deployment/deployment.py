@@ -1,4 +1,4 @@
-"""A model loaded by one engine on one kind of device, with its queue."""
+"""Loads a model with one engine on one kind of device, and gives it a queue."""
 
 import asyncio
 import logging
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class LoopClock:
+    """Gives a scheduler the event loop's time and timers."""
+
     def __init__(self) -> None:
         loop = asyncio.get_running_loop()
         self.now = time.monotonic
@@ -37,6 +39,8 @@ class LoopClock:
 
 
 class Deployment:
+    """Holds a model's runners on one kind of device, and the scheduler that feeds them."""
+
     loaded: Loaded
     layouts: Layouts
 

@@ -1,4 +1,4 @@
-"""For each combination of input shapes, decided once: how it batches, and if it fits a gear."""
+"""Decides once for each set of input shapes how it batches, and whether it fits a gear."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _MAX_BATCH_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Misfit:
-    """Shapes that the compiled model does not take."""
+    """Describes shapes that the compiled model does not take."""
 
     reason: str
     gear: str
@@ -24,7 +24,7 @@ class Misfit:
 
 @dataclass(frozen=True)
 class Oversized:
-    """More rows than the largest gear, of a model whose rows can run apart."""
+    """Marks a request with more rows than the largest gear, whose rows can run apart."""
 
     max_rows: int
 
@@ -33,6 +33,8 @@ Verdict = BatchLayout | Misfit | Oversized | ServingError
 
 
 class Layouts:
+    """Gives a request's batch layout, or the reason that it cannot run here as it is."""
+
     def __init__(
         self, loaded: Loaded, max_batch_size: int, rows_are_independent: bool, joins: bool
     ) -> None:

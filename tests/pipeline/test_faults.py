@@ -55,7 +55,7 @@ TRICKY = """
 MODES = pytest.mark.parametrize(
     ("op", "dag"),
     [({"concurrency": 4}, {}), ({"concurrency": 2}, {"is_thread_op": False}), ({}, {})],
-    ids=["threads", "processes", "one lane"],
+    ids=["threads", "processes", "one thread"],
 )
 
 

@@ -1,4 +1,4 @@
-"""One request's way through the ops."""
+"""Records one request's ids and times as it passes through a pipeline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from npu_serving.core.request import Caller
 
 @dataclass(slots=True)
 class RequestContext:
-    """It is the caller of its own steps, so they are dropped as soon as it is answered."""
+    """Identifies a request. As its steps' caller, it has them dropped once it is answered."""
 
     data_id: int
     log_id: int
     caller: Caller
     arrived: float
-    visits: list["OpSpan"] | None
+    spans: list["OpSpan"] | None
     """Kept only for a trace or a profile."""
     is_over: bool = False
 
@@ -35,17 +35,17 @@ class RequestContext:
 class OpSpan:
     """Records one request's time in one op. To the op's queue, it is the request's caller."""
 
-    journey: RequestContext
+    context: RequestContext
     op: str
     queued: float
-    lane: str = ""
+    thread: str = ""
     marks: Sequence[float] = ()
     """When the work began, and when each of its phases ended."""
     own_runs: Sequence[tuple[int, int, float]] = ()
 
     @property
     def gone(self) -> bool:
-        return self.journey.gone
+        return self.context.gone
 
 
 PHASES = ("preprocess", "process", "postprocess")

@@ -1,7 +1,7 @@
-"""The server's view of one thread in a worker, and of an op's threads in one worker.
+"""Sends an op's jobs to the threads of its workers, and reads their results.
 
-While its jobs are quick a lane is sent some ahead, so that it never idles between them. A job that
-then waits behind a slow one is taken back.
+While its jobs are quick a thread is sent some ahead, so that it never idles between them. A job
+that then waits behind a slow one is taken back.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ _SECONDS_BEHIND_OTHERS = 0.05
 @dataclass(slots=True)
 class _Job:
     request: Request
-    visit: OpSpan
+    span: OpSpan
     done: RunDone
     begin_by: float
     """Past this the worker refuses it."""
@@ -50,14 +50,14 @@ class _Job:
 
 @dataclass(slots=True)
 class Occupancy:
-    """Of one worker, over all its ops: a crash in any of them ends them all."""
+    """Counts the jobs of one worker, over all its ops: a crash in any of them ends them all."""
 
     jobs: int = 0
     has_suspect: bool = False
 
 
 class OpRunner:
-    """What an op's queue feeds. It outlasts the workers whose lanes it holds."""
+    """Runs an op's requests on the threads of one worker, and of each that replaces it."""
 
     def __init__(
         self, label: str, wake: Callable[[], None], occupancy: Occupancy, quarantine: Quarantine
@@ -66,7 +66,7 @@ class OpRunner:
         self.label = label
         self.wake = wake
         self.occupancy = occupancy
-        self.lanes: list[OpThread] = []
+        self.threads: list[OpThread] = []
 
     @property
     def busy(self) -> int:
@@ -76,7 +76,7 @@ class OpRunner:
     def free(self) -> int:
         if self.occupancy.has_suspect and self.occupancy.jobs:
             return 0
-        return sum([lane.has_room() for lane in self.lanes])
+        return sum([thread.has_room() for thread in self.threads])
 
     def run(self, batch: list[Request], done: RunDone) -> None:
         [request] = batch
@@ -86,23 +86,25 @@ class OpRunner:
             done(refusal)
             return
         self.occupancy.has_suspect = request.attempt is Attempt.SUSPECT
-        lane = min(self.lanes, key=lambda lane: (not lane.has_room(), len(lane.jobs)))
-        lane.start(request, done)
+        thread = min(self.threads, key=lambda thread: (not thread.has_room(), len(thread.jobs)))
+        thread.start(request, done)
 
     def blame(self, values: Mapping[str, Any], worker: int, fault: ServingError) -> None:
         self.quarantine.blame(_as_tensors(values), worker, fault, self.label)
 
 
 class OpThread:
+    """Tracks the jobs of one thread in a worker, and watches the one that is running."""
+
     def __init__(
         self,
         node: OpNode,
-        station: OpRunner,
+        runner: OpRunner,
         label: str,
         token: int,
         on_hang: Callable[[str], None],
     ) -> None:
-        self.station = station
+        self.runner = runner
         self.jobs: deque[_Job] = deque()
         """The first is running."""
         self.channel: Channel | None = None
@@ -130,13 +132,13 @@ class OpThread:
     def enter_service(self) -> None:
         if self.channel and not self.channel.gone:
             self.channel.on_message = self._heard
-            self.station.lanes.append(self)
-            self.station.wake()
+            self.runner.threads.append(self)
+            self.runner.wake()
 
     def withdraw(self) -> None:
         """It gets no more jobs."""
-        if self in self.station.lanes:
-            self.station.lanes.remove(self)
+        if self in self.runner.threads:
+            self.runner.threads.remove(self)
 
     def has_room(self) -> bool:
         if not (held := len(self.jobs)):
@@ -152,23 +154,23 @@ class OpThread:
             job.begin_by = self._watchdog.alive_at + _SECONDS_BEHIND_OTHERS
             self._recall = self._recall or self._recall_soon()
         self.jobs.append(job)
-        self.station.occupancy.jobs += 1
+        self.runner.occupancy.jobs += 1
         assert self.channel
-        journey = job.visit.journey
+        context = job.span.context
         self.channel.send_soon(
-            (journey.data_id, journey.log_id, journey.request_id, request.inputs, job.begin_by)
+            (context.data_id, context.log_id, context.request_id, request.inputs, job.begin_by)
         )
 
     def fail(self, error: ServingError, was_shared: bool = False) -> None:
         """The running job is lost with its worker. Those sent ahead go back to the queue."""
         self.withdraw()
         jobs, self.jobs = list(self.jobs), deque()
-        self.station.occupancy.jobs -= len(jobs)
+        self.runner.occupancy.jobs -= len(jobs)
         if self.channel:
             self._watchdog.stop()
             self.channel.on_message = lambda _: None
         for job in jobs[:1]:
-            self.station.blame(job.request.inputs, self._token, error)
+            self.runner.blame(job.request.inputs, self._token, error)
             job.done(WorkerLost(error, [job.request], was_shared))
         for job in jobs[1:]:
             job.give_back()
@@ -179,19 +181,19 @@ class OpThread:
             return
         job = self.jobs.popleft()
         self._watchdog.start() if self.jobs else self._watchdog.stop()
-        self.station.occupancy.jobs -= 1
+        self.runner.occupancy.jobs -= 1
         if message == TOO_LATE:
             job.give_back()
-            self.station.wake()
+            self.runner.wake()
             return
-        visit = job.visit
-        outcome, visit.journey.log_id, visit.marks, visit.own_runs = message
-        visit.lane = self._label
-        self._job_seconds = visit.marks[-1] - visit.marks[0]
+        span = job.span
+        outcome, span.context.log_id, span.marks, span.own_runs = message
+        span.thread = self._label
+        self._job_seconds = span.marks[-1] - span.marks[0]
         if len(self.jobs) > _JOBS_WORTH_GATHERING and self.channel:
             self.channel.let_messages_gather()
-        if self.station.quarantine.culprits and not isinstance(outcome, ServingError):
-            self.station.quarantine.pardon([_as_tensors(job.request.inputs)], self.station.label)
+        if self.runner.quarantine.culprits and not isinstance(outcome, ServingError):
+            self.runner.quarantine.pardon([_as_tensors(job.request.inputs)], self.runner.label)
         job.done(outcome)
 
     def _recall_soon(self) -> asyncio.TimerHandle:
@@ -210,7 +212,7 @@ class OpThread:
         self._recall = self._recall_soon() if waits else None
 
     def _end_job(self, is_hung: bool) -> None:
-        node, ids = self._node, self.jobs[0].visit.journey.ids
+        node, ids = self._node, self.jobs[0].span.context.ids
         if is_hung:
             message = f"op {node.name!r} timed out {ids}: it hung for {node.run_timeout:g} s"
         else:

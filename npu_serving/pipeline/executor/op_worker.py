@@ -39,7 +39,7 @@ class Workers:
 
     def greet_thread(self, channel: Channel, token: int, index: int) -> None:
         if worker := self.by_token.get(token):
-            worker.lanes[index].attach(channel)
+            worker.threads[index].attach(channel)
         else:
             channel.abort()
 
@@ -47,7 +47,7 @@ class Workers:
         self, channel: Channel, token: int, index: int, reason: str, values: Mapping[str, Any]
     ) -> None:
         if worker := self.by_token.get(token):
-            worker.lanes[index].station.blame(values, token, ServingError(Cause.CRASH, reason))
+            worker.threads[index].runner.blame(values, token, ServingError(Cause.CRASH, reason))
             worker.give_up_on(reason)
 
     def on_end(self, token: int | None, ending: str) -> None:
@@ -71,54 +71,55 @@ class OpWorker:
         self._name = name_of_ops(runners)
         self._ending: str | None = None
         self.failed: asyncio.Future[ServingError] = asyncio.get_running_loop().create_future()
-        self.lanes = [
+        self.threads = [
             OpThread(node, runners[node], f"{node.name} {index}.{at}", token, self.give_up_on)
             for at, (node, _) in enumerate(plan)
         ]
 
     @property
     def has_worked(self) -> bool:
-        return any(thread.has_worked for thread in self.lanes)
+        return any(thread.has_worked for thread in self.threads)
 
     async def set_up(self) -> None:
-        for thread in asyncio.as_completed([thread.is_set_up for thread in self.lanes]):
+        for thread in asyncio.as_completed([thread.is_set_up for thread in self.threads]):
             if failure := await thread:
                 self._starter.kill(self._token)
                 raise ServingError(Cause.BAD_SETUP, failure.message)
-        for each in self.lanes:
+        for each in self.threads:
             each.enter_service()
 
     def give_up_on(self, reason: str) -> None:
-        for thread in self.lanes:
+        for thread in self.threads:
             thread.withdraw()
         if not self.failed.done():
             self.failed.set_result(ServingError(Cause.CRASH, reason))
 
     def on_end(self, ending: str) -> None:
         self._ending = f"the worker of {self._name} {ending}"
-        for thread in self.lanes:
+        for thread in self.threads:
             thread.end_set_up(ServingError(Cause.CRASH, f"{self._ending} in init_op"))
         self.give_up_on(self._ending)
 
     async def retire(self) -> None:
         """After a failure it ends once its jobs have. If it ends sooner, they are dealt with."""
         await asyncio.shield(self.failed)
-        while self._ending is None and any(thread.jobs for thread in self.lanes):
+        while self._ending is None and any(thread.jobs for thread in self.threads):
             await asyncio.sleep(_POLL_SECONDS)
         self._starter.kill(self._token)
         for _ in range(_LAST_ANSWER_POLLS):  # An answer may still be on its way.
             if any(
-                thread.jobs and thread.channel and not thread.channel.gone for thread in self.lanes
+                thread.jobs and thread.channel and not thread.channel.gone
+                for thread in self.threads
             ):
                 await asyncio.sleep(_POLL_SECONDS)
-        running = [thread for thread in self.lanes if thread.jobs]
+        running = [thread for thread in self.threads if thread.jobs]
         for thread in running:
-            message = f"{self._ending} {thread.jobs[0].visit.journey.ids}"
+            message = f"{self._ending} {thread.jobs[0].span.context.ids}"
             thread.fail(ServingError(Cause.CRASH, message), was_shared=len(running) > 1)
         await self.stop()
 
     async def stop(self) -> None:
-        for thread in self.lanes:
+        for thread in self.threads:
             if thread.channel:
                 thread.channel.abort()
 

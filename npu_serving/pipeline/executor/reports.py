@@ -23,7 +23,7 @@ def op_status(stage: Stage, desk: Desk) -> dict[str, Any]:
         "inputs": [name for name in node.needs if name != MESSAGE],
         "model": model.name if model else None,
         "endpoints": list(node.endpoints),
-        "objects": stage.lanes,
+        "objects": stage.threads,
         "workers": len(stage.supervisors),
         "restarts": _restarts(stage),
         "fault": stage.fault,
@@ -64,7 +64,7 @@ def advise(stages: Collection[Stage], desk: Desk, in_flight: int) -> None:
     for stage in stages:
         model = stage.node.model and desk.loaded(stage.node.model)
         runners = model.main.runners if model and model.main else []
-        if runners and runners[0].label != "cpu" and min(stage.lanes, in_flight) <= len(runners):
+        if runners and runners[0].label != "cpu" and min(stage.threads, in_flight) <= len(runners):
             log.info(
                 "op %r leaves its device idle while it pre- and postprocesses; "
                 "raise its concurrency, and worker_num, to %d or more",

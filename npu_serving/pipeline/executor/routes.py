@@ -34,14 +34,14 @@ class _Messages:
         self.pipeline.run(tuple(query), query.log_id, profiles, caller, deadline, answer)
 
 
-def _answer(finish: Finish, profiles: bool, journey: RequestContext, last: Any) -> None:
+def _answer(finish: Finish, profiles: bool, context: RequestContext, last: Any) -> None:
     if isinstance(last, ServingError):
         finish(last)
         return
     reply = PipelineReply(*last)
     if profiles:
         reply.keys.append(PROFILE_KEY)
-        reply.values.append(profile_text(journey))
+        reply.values.append(profile_text(context))
     finish(reply)
 
 
@@ -65,9 +65,9 @@ def add_json_service(
         else:
             run(bytes(body))
 
-    def answer(call: HttpCall, journey: RequestContext, body: bytes | ServingError) -> None:
+    def answer(call: HttpCall, context: RequestContext, body: bytes | ServingError) -> None:
         if isinstance(body, bytes):
-            admission.stats.succeed(admission.now() - journey.arrived)
+            admission.stats.succeed(admission.now() - context.arrived)
             call.respond(body)
         else:
             admission.stats.failed[body.cause] += 1

@@ -1,4 +1,4 @@
-"""One op in the server: its queue, the stations that the queue feeds, and its counters."""
+"""Queues and counts the requests of one op."""
 
 import time
 from collections.abc import Callable
@@ -24,6 +24,8 @@ from npu_serving.scheduling.scheduler import Scheduler
 
 @dataclass(slots=True)
 class OpStats:
+    """Counts an op's requests, and their time in its queue and in each hook."""
+
     requests: int = 0
     failures: int = 0
     queue_seconds: float = 0.0
@@ -31,9 +33,11 @@ class OpStats:
 
 
 class Stage:
-    def __init__(self, node: OpNode, lanes: int, queue_size: int, desk: Desk) -> None:
+    """Holds an op's scheduler, its counters, and the supervisors of its workers."""
+
+    def __init__(self, node: OpNode, threads: int, queue_size: int, desk: Desk) -> None:
         self.node = node
-        self.lanes = lanes
+        self.threads = threads
         self.stats = OpStats()
         self.supervisors: list[Supervisor[OpWorker]] = []
         self._desk = desk
@@ -53,15 +57,15 @@ class Stage:
     def is_ready(self) -> bool:
         return any(each.is_ready for each in self.supervisors)
 
-    def new_station(self, occupancy: Occupancy, quarantine: Quarantine) -> OpRunner:
+    def new_runner(self, occupancy: Occupancy, quarantine: Quarantine) -> OpRunner:
         runner = OpRunner(self.node.name, self._scheduler.wake, occupancy, quarantine)
         self._scheduler.runners.append(runner)
         return runner
 
     def submit(self, request: Request) -> None:
-        visit = OpSpan(cast(RequestContext, request.caller), self.node.name, time.monotonic())
-        request.caller = visit
-        request.finish = partial(self._count, visit, request.finish)
+        span = OpSpan(cast(RequestContext, request.caller), self.node.name, time.monotonic())
+        request.caller = span
+        request.finish = partial(self._count, span, request.finish)
         self._scheduler.submit(request)
         if self.supervisors[0].fault:
             self.refuse_if_down()
@@ -70,16 +74,16 @@ class Stage:
         if fault := self.fault:
             self._scheduler.fail_all(ServingError(Cause.UNAVAILABLE, fault))
 
-    def _count(self, visit: OpSpan, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
+    def _count(self, span: OpSpan, finish: Callable[[Outcome], None], outcome: Outcome) -> None:
         stats = self.stats
         stats.requests += 1
         stats.failures += isinstance(outcome, ServingError)
-        if visit.marks:
-            stats.queue_seconds += visit.marks[0] - visit.queued
-            for phase, (start, end) in zip(PHASES, pairwise(visit.marks), strict=False):
+        if span.marks:
+            stats.queue_seconds += span.marks[0] - span.queued
+            for phase, (start, end) in zip(PHASES, pairwise(span.marks), strict=False):
                 stats.work_seconds[phase] += end - start
-            for run in visit.own_runs:
+            for run in span.own_runs:
                 self._desk.count_own_run(*run)
-            if visit.journey.visits is not None:
-                visit.journey.visits.append(visit)
+            if span.context.spans is not None:
+                span.context.spans.append(span)
         finish(outcome)

@@ -1,4 +1,4 @@
-"""Each request's times: as a trace that Perfetto opens, and as the stock client's profile."""
+"""Writes each request's times as a Perfetto trace, or as the stock client's profile."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _ENDING = b"\n]\n"
 
 
 class TraceFile:
-    """Chrome's JSON trace format. The file is whole after every write, so it opens at any time."""
+    """Writes Chrome's JSON trace format. The file is complete after every write."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -35,11 +35,11 @@ class TraceFile:
         first = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "pipeline"}}
         self._queue.put(b"[\n" + orjson.dumps(first))
 
-    def add(self, journey: RequestContext) -> None:
+    def add(self, context: RequestContext) -> None:
         if not self._has_ended:
             if not self._due:
                 asyncio.get_running_loop().call_later(_WRITE_SECONDS, self.flush)
-            self._due += self._events(journey)
+            self._due += self._events(context)
 
     def flush(self) -> None:
         due, self._due = self._due, []
@@ -49,25 +49,27 @@ class TraceFile:
         except TypeError as error:
             self._end(error)
 
-    def _events(self, journey: RequestContext) -> Iterator[dict[str, Any]]:
-        ids = {"pid": 1, "args": {"log_id": journey.log_id, "data_id": journey.data_id}}
-        waits = [(f"wait for {v.op}", v.queued, v.marks[0]) for v in journey.visits or ()]
+    def _events(self, context: RequestContext) -> Iterator[dict[str, Any]]:
+        ids = {"pid": 1, "args": {"log_id": context.log_id, "data_id": context.data_id}}
+        waits = [
+            (f"wait for {each.op}", each.queued, each.marks[0]) for each in context.spans or ()
+        ]
         for at, (name, *times) in enumerate(
-            [("request", journey.arrived, time.monotonic()), *waits]
+            [("request", context.arrived, time.monotonic()), *waits]
         ):
             # These overlap, so each is an asynchronous slice with an id of its own.
-            common = {"name": name, "cat": "request", "id": journey.data_id << 8 | at, "tid": 0}
+            common = {"name": name, "cat": "request", "id": context.data_id << 8 | at, "tid": 0}
             for edge, moment in zip("be", times, strict=True):
                 yield {"ph": edge, "ts": moment * 1e6, **common, **ids}
-        for visit in journey.visits or ():
-            if visit.lane not in self._tracks:
-                self._tracks[visit.lane] = len(self._tracks) + 1
-                named = {"name": "thread_name", "args": {"name": visit.lane}}
+        for span in context.spans or ():
+            if span.thread not in self._tracks:
+                self._tracks[span.thread] = len(self._tracks) + 1
+                named = {"name": "thread_name", "args": {"name": span.thread}}
                 yield {"ph": "M", "pid": 1, "tid": len(self._tracks), **named}
-            for phase, (start, end) in zip(PHASES, pairwise(visit.marks), strict=False):
+            for phase, (start, end) in zip(PHASES, pairwise(span.marks), strict=False):
                 start, end = round(start * 1e6), round(end * 1e6)
-                span = {"ts": start, "dur": end - start, "tid": self._tracks[visit.lane]}
-                yield {"ph": "X", "name": f"{visit.op} {phase}", **span, **ids}
+                timing = {"ts": start, "dur": end - start, "tid": self._tracks[span.thread]}
+                yield {"ph": "X", "name": f"{span.op} {phase}", **timing, **ids}
 
     def _write(self, events: Sequence[bytes]) -> None:
         if self._has_ended:
@@ -93,16 +95,16 @@ class TraceFile:
             log.warning("cannot write the trace to %s: %s. Serving goes on", self._path, reason)
 
 
-def profile_text(journey: RequestContext) -> str:
+def profile_text(context: RequestContext) -> str:
     """In the form that Paddle Serving's timeline tool reads."""
     to_epoch = time.time() - time.monotonic()
-    spans = [(f"call_{journey.data_id}#DAG", journey.arrived, time.monotonic())]
-    for visit in journey.visits or ():
-        for phase, times in zip(("prep", "midp", "postp"), pairwise(visit.marks), strict=False):
-            spans.append((f"{phase}#[{visit.op}|0]", *times))
+    timings = [(f"call_{context.data_id}#DAG", context.arrived, time.monotonic())]
+    for span in context.spans or ():
+        for phase, times in zip(("prep", "midp", "postp"), pairwise(span.marks), strict=False):
+            timings.append((f"{phase}#[{span.op}|0]", *times))
     stamps = (
         f"{name}_{edge}:{round((moment + to_epoch) * 1e6)}"
-        for name, *times in spans
+        for name, *times in timings
         for edge, moment in enumerate(times)
     )
     return f"PROFILE\tpid:{os.getpid()}\t{' '.join(stamps)} \n"

@@ -1,4 +1,4 @@
-"""A running pipeline: requests pass its gate, then its graph of stages."""
+"""Runs a pipeline: each request passes the gate, and then the graph of ops."""
 
 import asyncio
 import itertools
@@ -64,6 +64,8 @@ class _Gate:
 
 
 class RunningPipeline(Workload):
+    """Starts a pipeline's workers and models, and runs its requests."""
+
     stock_labels: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
@@ -77,16 +79,16 @@ class RunningPipeline(Workload):
             Workers(starter),
         )
         super().__init__(self._desk.registry)
-        lanes = Counter(node for host in plan.workers for node, _ in host)
+        threads = Counter(node for worker in plan.workers for node, _ in worker)
         size = max(plan.queue.max_queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
-        self._stages = {node: Stage(node, lanes[node], size, self._desk) for node in nodes}
+        self._stages = {node: Stage(node, threads[node], size, self._desk) for node in nodes}
         self._supervisors = [self._new_supervisor(*each) for each in enumerate(plan.workers)]
         self._result = plan.nodes[-1].name
         steps = [GraphStep(node.needs, self._stages[node].submit) for node in plan.nodes]
         self._graph = Graph(steps, [self._result])
         self._gate: Scheduler | None = None
-        if len(nodes) > 1 or lanes.total() > plan.in_flight:  # Or else the lanes are the gate.
+        if len(nodes) > 1 or threads.total() > plan.in_flight:  # Else the threads are the gate.
             queue = FifoPolicy(f"pipeline {plan.name!r}", plan.queue.max_queue_size)
             self._gate = Scheduler(queue, [_Gate(plan.in_flight, self._graph.submit)], LoopClock())
         is_one_step = not self._gate and plan.attempts == 1
@@ -103,13 +105,13 @@ class RunningPipeline(Workload):
             for stage in stages:
                 stage.refuse_if_down()
 
-        stations: dict[OpNode, OpRunner] = {}
-        start = partial(self._workers.start, index, plan, stations)
+        runners: dict[OpNode, OpRunner] = {}
+        start = partial(self._workers.start, index, plan, runners)
         run_timeout = max(node.run_timeout for node, _ in plan)
         supervisor = Supervisor(name_of_ops(dict(plan)), start, run_timeout=run_timeout)
         supervisor.on_change, occupancy = on_change, Occupancy()
         for stage in stages:
-            stations[stage.node] = stage.new_station(occupancy, supervisor.quarantine)
+            runners[stage.node] = stage.new_runner(occupancy, supervisor.quarantine)
             stage.supervisors.append(supervisor)
         return supervisor
 
@@ -127,8 +129,8 @@ class RunningPipeline(Workload):
         }
         await self._listener.open()
         await workers.starter.open(workers.on_end)
-        for order in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
-            await self._desk.load(order)
+        for model in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
+            await self._desk.load(model)
         await asyncio.gather(*(each.load() for each in self._supervisors))
         for each in self._supervisors:
             await each.watch()
@@ -181,11 +183,11 @@ class RunningPipeline(Workload):
         deadline: float,
         answer: Answer,
     ) -> None:
-        visits: Any = [] if profiles or self._trace else None
-        journey = RequestContext(next(self._data_ids), log_id, caller, time.monotonic(), visits)
+        spans: Any = [] if profiles or self._trace else None
+        context = RequestContext(next(self._data_ids), log_id, caller, time.monotonic(), spans)
         inputs: dict[str, Any] = {MESSAGE: message}
         self._stats.in_flight += 1
-        self._enter(Request(inputs, journey, partial(self._end, journey, answer), deadline))
+        self._enter(Request(inputs, context, partial(self._end, context, answer), deadline))
 
     def _attempt(self, whole: Request, attempt: int = 1) -> None:
         request = whole.derive(whole.inputs, partial(self._attempted, whole, attempt))
@@ -205,16 +207,16 @@ class RunningPipeline(Workload):
         else:
             whole.finish(outcome)
 
-    def _end(self, journey: RequestContext, answer: Answer, outcome: Outcome) -> None:
-        journey.is_over = True
+    def _end(self, context: RequestContext, answer: Answer, outcome: Outcome) -> None:
+        context.is_over = True
         self._stats.in_flight -= 1
         if self._trace:
-            self._trace.add(journey)
+            self._trace.add(context)
         if isinstance(outcome, ServingError):
-            answer(journey, _for_reply(outcome))
+            answer(context, _for_reply(outcome))
         else:
-            self._stats.finish(time.monotonic() - journey.arrived)
-            answer(journey, *outcome.values())
+            self._stats.finish(time.monotonic() - context.arrived)
+            answer(context, *outcome.values())
 
 
 def _for_reply(error: ServingError) -> ServingError:
