@@ -292,6 +292,18 @@ def test_under_the_direct_strategy_an_idle_slot_gets_a_row_that_is_not_ready():
     ]
 
 
+def test_a_sequences_next_step_waits_until_the_state_of_its_last_has_been_kept():
+    bench = sequences(is_direct=False)
+    bench.send(sequence=1, starts=True)
+    bench.send(sequence=1)
+    bench.clock.advance()
+    policy, [runner] = bench.scheduler.policy, bench.runners
+
+    assert policy.take(runner, now=0) == []
+    runner.finish()
+    assert len(policy.take(runner, now=0)) == 1
+
+
 def test_a_sequence_that_waits_for_a_slot_past_its_timeout_is_refused():
     bench = sequences(is_direct=True)
     for number in (1, 2, 3):
