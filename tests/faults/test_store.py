@@ -15,7 +15,7 @@ from npu_serving.core.request import Request
 from npu_serving.repository import watching
 from npu_serving.repository.manager import RepositoryManager
 from npu_serving.repository.options import RepositoryOptions
-from npu_serving.runtime.worker import SupervisedRunner
+from npu_serving.runtime.threads import ThreadRunner
 from tests.support.triton import Repository, row, x_to_y
 
 ON_CPU = "instance_group { kind: KIND_CPU }"
@@ -82,7 +82,7 @@ def test_a_load_that_found_its_device_full_is_tried_again(repository, monkeypatc
 
     async def scenario():
         async with polling(repository) as store:
-            monkeypatch.setattr(SupervisedRunner, "load", without_room)
+            monkeypatch.setattr(ThreadRunner, "load", without_room)
             await until(lambda: failure_of(store, "m"))
             monkeypatch.undo()
             await until(lambda: store.registry.is_model_ready("m"))
