@@ -1,24 +1,81 @@
 """The routes that report on the server: health, `/status`, `/metrics`, its page and its API."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection
 from functools import cached_property, partial
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import orjson
 
 from npu_serving import __version__
 from npu_serving.core.background import Tasks, in_background
+from npu_serving.core.errors import ServingError
+from npu_serving.core.reading import Reading
 from npu_serving.deployment.routes import wanted_kind
+from npu_serving.devices.card import Card
 from npu_serving.scheduling.admission import Admission
-from npu_serving.server.card_watch import CardWatch
 from npu_serving.server.status import Document, device_statuses, index_of
-from npu_serving.server.status_page import add_page_to
 from npu_serving.server.workload import Workload
 from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Routes
+
+_FOLDER = Path(__file__).with_name("page")
+_TYPE_OF = {
+    ".html": b"text/html; charset=utf-8",
+    ".css": b"text/css; charset=utf-8",
+    ".js": b"text/javascript; charset=utf-8",
+    ".svg": b"image/svg+xml",
+}
+# With no trusted type, the browser refuses to turn any string into markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = (
+    f"Content-Security-Policy: {_POLICY}\r\n"
+    "X-Content-Type-Options: nosniff\r\n"
+    "X-Frame-Options: DENY\r\n"
+    "Referrer-Policy: no-referrer\r\n"
+    "Cache-Control: no-cache\r\n"
+).encode()
+log = logging.getLogger(__name__)
+_FRESH_SECONDS = 2
+
+
+def add_page_to(routes: Routes) -> None:
+    """Each file is a route of its own, so no caller's text ever becomes a file's path."""
+    for file in _FOLDER.iterdir():
+        if file.suffix in _TYPE_OF:
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            routes.http.setdefault(path.encode(), {})[b"GET"] = partial(
+                _send, file.read_bytes(), _TYPE_OF[file.suffix]
+            )
+    # A path loses its last slash, so `/?anything` is looked up as no path at all.
+    routes.finders.append(lambda path: None if path else routes.http[b"/"])
+
+
+def _send(content: bytes, content_type: bytes, call: HttpCall) -> None:
+    call.respond(content, content_type, extra=_HEADERS)
+
+
+class CardWatch(Reading[list[Card]]):
+    def __init__(self) -> None:
+        super().__init__(self._read_cards, [], _FRESH_SECONDS)
+
+    def _read_cards(self) -> list[Card]:
+        from npu_serving.devices.discovery import read_usage
+
+        try:
+            return read_usage()
+        except ServingError as error:
+            log.debug("the cards cannot be read: %s", error)
+            return self.last
+
 
 if TYPE_CHECKING:
     from npu_serving.server.nv_metrics import NvMetrics

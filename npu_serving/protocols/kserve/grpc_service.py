@@ -16,8 +16,7 @@ from npu_serving.protocols.kserve.control_plane import (
     Document,
     unsupported,
 )
-from npu_serving.protocols.kserve.grpc_inference import Streamed, receive
-from npu_serving.protocols.kserve.grpc_route import ModelInferRoute
+from npu_serving.protocols.kserve.grpc_inference import ModelInferRoute, Streamed, receive
 from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.messages import SERVICE, message, parse, values_of
 from npu_serving.scheduling.ordering import InOrder

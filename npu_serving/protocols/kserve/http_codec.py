@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from npu_serving.core.bounds import check_elements, check_reply_size, check_tensor_count
 from npu_serving.core.datatypes import from_raw, name_of, raw_view, text_array
@@ -12,7 +14,7 @@ from npu_serving.core.json_text import LISTS
 from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, as_bytes, joined
 from npu_serving.core.request import NO_OPTIONS
-from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
+from npu_serving.core.tensors import OPEN, STRING, Array, Shape, Tensors
 from npu_serving.models.contract import Contract
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.inference import (
@@ -25,11 +27,46 @@ from npu_serving.protocols.kserve.inference import (
     whole,
 )
 from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
-from npu_serving.protocols.kserve.known_headers import KnownHeaders
 from npu_serving.protocols.kserve.shared_memory import Regions
 
-_KNOWN = KnownHeaders()
+_LONGEST_HEADER = 2048
+_MOST_REMEMBERED = 256
 _IS_TENSOR = {("inputs",), ("inputs", "data")}.__contains__
+
+
+class _Place(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    offset: int
+
+
+class KnownHeaders:
+    def __init__(self) -> None:
+        self._known: dict[tuple[bytes, int], tuple[InferRequest, list[_Place]]] = {}
+
+    def recall(self, header: bytes, binary: memoryview) -> InferRequest | None:
+        if (known := self._known.get((header, len(binary)))) is None:
+            return None
+        ask, places = known
+        views = {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}
+        inputs = {name: each if each.flags.aligned else each.copy() for name, each in views.items()}
+        return InferRequest(inputs, ask.options, ask.wanted, ask.is_binary, ask.wants_empty_final)
+
+    def remember(self, header: bytes, binary: memoryview, ask: InferRequest) -> None:
+        """Only where any bytes are valid, and they hold all the values: no text, no region."""
+        places, end = [], 0
+        for name, values in ask.inputs.items():
+            if values.dtype.kind not in "iuf" or not values.size:
+                return
+            places.append(_Place(name, values.shape, values.dtype, end))
+            end += values.nbytes
+        if end != len(binary) or len(header) > _LONGEST_HEADER or any(w.span for w in ask.wanted):
+            return
+        if len(self._known) == _MOST_REMEMBERED:
+            self._known.clear()
+        bare = InferRequest({}, ask.options, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        self._known[header, end] = bare, places
 
 
 def is_slow_to_decode(body: Bytes, header_length: bytes | None) -> bool:
@@ -165,3 +202,6 @@ def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> tuple[by
 def head_of(served: ServedModel, ask: InferRequest) -> dict[str, Any]:
     head = {"model_name": served.name, "model_version": served.version}
     return {"id": ask.options.id, **head} if ask.options.id else head
+
+
+_KNOWN = KnownHeaders()

@@ -22,8 +22,7 @@ from npu_serving.protocols.kserve.control_plane import (
     ControlPlane,
     unsupported,
 )
-from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream
-from npu_serving.protocols.kserve.http_route import InferRoute
+from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream, InferRoute
 from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.json_tensors import member, read_object
 from npu_serving.transport.call import check_may_manage

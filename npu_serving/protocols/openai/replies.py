@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_serving.core.errors import ServingError
+from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.json_writing import dumps, long_list
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import MANY_VALUES, pieces_of
@@ -15,6 +15,7 @@ from npu_serving.generation.text.stream import Piece
 from npu_serving.generation.text.tokenizer import Tokenizer
 from npu_serving.protocols.openai.requests import Completion
 from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.statuses import TRITON_STATUS_OF, openai_error_body
 
 Document = dict[str, Any]
 _FEW_PIECES = 64
@@ -192,3 +193,18 @@ class Answer:
             "total_tokens": self._prompt_tokens + made,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def error_body(error: ServingError) -> bytes:
+    usual_code = "model_not_found" if error.cause is Cause.NOT_FOUND else None
+    parameter, code = getattr(error, "parameter", None), getattr(error, "code", usual_code)
+    return openai_error_body(TRITON_STATUS_OF[error.cause].http, error.message, parameter, code)
+
+
+def fail(call: HttpCall, error: ServingError) -> None:
+    """A stream that has begun has sent its status, so the error is its last event."""
+    if call.streamed is None:
+        call.respond(error_body(error), status=TRITON_STATUS_OF[error.cause].http)
+    else:
+        call.send_event(error_body(error))
+        call.end_events()

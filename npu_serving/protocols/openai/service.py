@@ -22,8 +22,7 @@ from npu_serving.models.kinds.base import TextRequest
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.openai.embeddings import Embedder
-from npu_serving.protocols.openai.errors import fail
-from npu_serving.protocols.openai.replies import Answer
+from npu_serving.protocols.openai.replies import Answer, fail
 from npu_serving.protocols.openai.requests import as_called_in, read_completion
 from npu_serving.scheduling.admission import Admission
 from npu_serving.transport.connection import for_caller

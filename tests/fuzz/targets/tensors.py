@@ -19,7 +19,6 @@ COVERS = [
     "protocols/kserve/*_codec.py",
     "protocols/kserve/generate.py",
     "protocols/kserve/json_tensors.py",
-    "protocols/kserve/known_headers.py",
     "protocols/pipeline/codec.py",
     "protocols/pipeline/tensors.py",
 ]
