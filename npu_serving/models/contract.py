@@ -138,11 +138,11 @@ class Contract:
             hint = ", whose first axis is the batch" if self.max_rows else ""
             raise invalid(
                 f"unexpected shape for input {name!r} for model {self.name!r}. "
-                f"Expected {_spelt(spec.shape or ())}, got {_spelt(shape)}{hint}"
+                f"Expected {_formatted(spec.shape or ())}, got {_formatted(shape)}{hint}"
             )
 
 
-def _spelt(shape: Shape) -> str:
+def _formatted(shape: Shape) -> str:
     return f"[{','.join(map(str, shape))}]"
 
 

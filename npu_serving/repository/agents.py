@@ -42,7 +42,7 @@ class Agents:
                 substitute = act("load", folder, parameters)
             except Exception as error:
                 self.tell("load_fail")
-                raise bad_setup(f"the agent {name!r} refuses it: {_gist(error)}") from None
+                raise bad_setup(f"the agent {name!r} refuses it: {_summary(error)}") from None
             self._acted.append((name, act, folder, parameters))
             folder = Path(substitute or folder).absolute()
         return folder
@@ -53,7 +53,7 @@ class Agents:
             try:
                 act(action, folder, parameters)
             except Exception as error:
-                log.warning("the agent %r failed at %s: %s", name, action, _gist(error))
+                log.warning("the agent %r failed at %s: %s", name, action, _summary(error))
 
     def _find(self, index: int, name: str, directory: Path | None) -> _Act:
         if file := find_plugin(directory, name, "agent.py"):
@@ -90,7 +90,7 @@ def _checksum(action: str, folder: Path, parameters: dict[str, str]) -> None:
             raise bad_setup(f"Mismatched {kind} hash for file {name}: it is {digest.hexdigest()}")
 
 
-def _gist(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     return one_line(
         error if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
     )

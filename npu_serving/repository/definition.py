@@ -56,7 +56,7 @@ class ModelDefinition:
     def members(self) -> list[str]:
         return list(dict.fromkeys(step.model_name for step in self.config.ensemble_scheduling.step))
 
-    def essence(self, version: int) -> object:
+    def fingerprint(self, version: int) -> object:
         """A version whose essence has not changed needs no reload."""
         config = copy_of(self.config)
         config.ClearField("version_policy")

@@ -51,9 +51,9 @@ ADVICE = {
 OWN_FORMATS = ("onnxruntime", "paddle", "ascend", "npu_ge")
 
 
-def settle_backend(order: LoadContext) -> None:
+def complete_backend(context: LoadContext) -> None:
     """Fills in the config's `backend` and `platform`. An ensemble has no backend."""
-    config = order.config
+    config = context.config
     if (config.platform == "ensemble") != config.HasField("ensemble_scheduling"):
         if config.platform or config.backend:
             raise ConfigError(
@@ -65,20 +65,20 @@ def settle_backend(order: LoadContext) -> None:
         raise ConfigError(("backend",), f"it contradicts the platform {config.platform!r}")
     if config.platform == "ensemble":
         return
-    if not (implied or config.backend or order.defaults.completes_configs):
+    if not (implied or config.backend or context.defaults.completes_configs):
         raise ConfigError(("backend",), "it is needed under --strict-model-config=true")
     if implied is None and config.platform and not config.backend:
         known = ", ".join(_BACKEND_OF_PLATFORM)
         raise ConfigError(
             ("platform",), f"{config.platform!r} is none of {known}; or name a backend"
         )
-    config.backend = implied or config.backend or _guess(order)
+    config.backend = implied or config.backend or _guess(context)
     config.platform = config.platform or _PLATFORM_OF.get(config.backend, "")
 
 
-def model_path(order: LoadContext) -> Path:
+def model_path(context: LoadContext) -> Path:
     """A file, or a folder for the backend to look in."""
-    config, folder = order.config, order.files
+    config, folder = context.config, context.files
     usual = [name for name, backend in _USUAL_FILES.items() if backend == config.backend]
     if name := config.default_model_filename:
         check_is_inside(("default_model_filename",), name)
@@ -97,20 +97,20 @@ def _find(folder: Path, name: str) -> Path | None:
     return folder / name if (folder / name).exists() else file_named(folder, name)
 
 
-def _guess(order: LoadContext) -> str:
-    named = order.config.default_model_filename
-    if not (named or _find(order.files, "model.py")):
-        kind, path = classify(order.files)
+def _guess(context: LoadContext) -> str:
+    named = context.config.default_model_filename
+    if not (named or _find(context.files, "model.py")):
+        kind, path = classify(context.files)
         if kind in (Kind.DECODER, Kind.EXPORTED):
             return "llm"
-        if kind is Kind.ENCODER or path != order.files:
+        if kind is Kind.ENCODER or path != context.files:
             return "onnxruntime"
     for name, backend in _USUAL_FILES.items():
-        if Path(named).suffix.lower() == Path(name).suffix if named else _find(order.files, name):
+        if Path(named).suffix.lower() == Path(name).suffix if named else _find(context.files, name):
             return backend
     try:
-        return _BACKEND_OF_FORMAT.get(find_graph(order.files)[0], "paddle")
+        return _BACKEND_OF_FORMAT.get(find_graph(context.files)[0], "paddle")
     except ServingError:
-        if "." not in order.name:
+        if "." not in context.name:
             raise
-        return order.name.rpartition(".")[2]
+        return context.name.rpartition(".")[2]

@@ -47,7 +47,7 @@ class LoadedVersion:
     """Holds the files that a served version was loaded from, until it is unloaded."""
 
     definition: ModelDefinition
-    essence: object
+    fingerprint: object
     decrypted: "DecryptedModel | None"
     holds: Holds
 
@@ -66,23 +66,23 @@ class VersionLoader:
     services: Services
     make_room: MakeRoom | None
 
-    async def assemble(
+    async def load(
         self, definition: ModelDefinition, version: int, files: Path
     ) -> tuple[ServedModel, LoadedVersion]:
         config = copy_of(definition.config)
-        order = LoadContext(config, version, definition.folder, files, self.options.defaults)
-        order.ignored, order.make_room = ignored_fields(config), self.make_room
-        decrypted = await in_background(self._open_if_encrypted, order, definition)
+        context = LoadContext(config, version, definition.folder, files, self.options.defaults)
+        context.ignored, context.make_room = ignored_fields(config), self.make_room
+        decrypted = await in_background(self._open_if_encrypted, context, definition)
         served, copy = (
             None,
-            LoadedVersion(definition, definition.essence(version), decrypted, Holds()),
+            LoadedVersion(definition, definition.fingerprint(version), decrypted, Holds()),
         )
         try:
-            async with order.files_at_hand():
+            async with context.files_at_hand():
                 with copy.holds.collecting():
-                    kind = await in_background(self._kind, order)
+                    kind = await in_background(self._kind, context)
                     served = await self.registry.load(kind, version)
-            served.labels = await in_background(_labels, order)
+            served.labels = await in_background(_labels, context)
         except BaseException as error:
             if served:
                 await asyncio.shield(served.unload())
@@ -92,47 +92,50 @@ class VersionLoader:
             ) from None
         served.release_files = copy.release
         if config.response_cache.enable and not served.cache:
-            order.ignored["response_cache"] = "it needs --cache-config local,size=BYTES"
-        order.warn_of_ignored()
+            context.ignored["response_cache"] = "it needs --cache-config local,size=BYTES"
+        context.warn_of_ignored()
         return served, copy
 
     def _open_if_encrypted(
-        self, order: LoadContext, definition: ModelDefinition
+        self, context: LoadContext, definition: ModelDefinition
     ) -> "DecryptedModel | None":
-        if not is_encrypted(order.files):
+        if not is_encrypted(context.files):
             if definition.agents.decrypts:
-                raise bad_setup(f"the config names the decrypt agent, but {order.files} is plain")
+                raise bad_setup(f"the config names the decrypt agent, but {context.files} is plain")
             return None
         options, key_file = (
-            order.defaults.options,
+            context.defaults.options,
             definition.agents.key_file or self.options.model_key_file,
         )
         decrypted = decrypted_model_for(
-            order.files, key_for(order.files, key_file), options.cache_dir, self.options.private_dir
+            context.files,
+            key_for(context.files, key_file),
+            options.cache_dir,
+            self.options.private_dir,
         )
-        order.files, order.files_at_hand = decrypted.files, decrypted.opened
-        order.defaults = replace(order.defaults, options=decrypted.confine(options))
+        context.files, context.files_at_hand = decrypted.files, decrypted.opened
+        context.defaults = replace(context.defaults, options=decrypted.confine(options))
         return decrypted
 
-    def _kind(self, order: LoadContext) -> ModelKind:
-        detection.settle_backend(order)
-        config, directory = order.config, order.defaults.backend_directory
+    def _kind(self, context: LoadContext) -> ModelKind:
+        detection.complete_backend(context)
+        config, directory = context.config, context.defaults.backend_directory
         if not (name := config.backend):
             return EnsembleKind(config, self.registry)
         if name == "llm":
             from npu_serving.models.kinds.language import LanguageKind
             from npu_serving.models.kinds.language_plan import language_plan
 
-            return LanguageKind(language_plan(order), config)
+            return LanguageKind(language_plan(context), config)
         if name == "python":
-            return PythonKind(order, detection.model_path(order), self.services)
+            return PythonKind(context, detection.model_path(context), self.services)
         is_ours = name in detection.OWN_FORMATS or name in _MODULE_OF
         if not is_ours and (script := find_plugin(directory, name, "model.py", alone=False)):
-            return PythonKind(order, script, self.services)
+            return PythonKind(context, script, self.services)
         if config.model_transaction_policy.decoupled:
             raise ConfigError(("model_transaction_policy",), "only a Python model can be decoupled")
         return TensorKind(
-            order, backend=_backend(name, directory), path=detection.model_path(order)
+            context, backend=_backend(name, directory), path=detection.model_path(context)
         )
 
 
@@ -148,14 +151,14 @@ def _backend(name: str, directory: Path | None) -> Backend | None:
     raise ConfigError(("backend",), detection.ADVICE.get(name, unknown))
 
 
-def _labels(order: LoadContext) -> dict[str, Labels]:
+def _labels(context: LoadContext) -> dict[str, Labels]:
     """A wrong count fails only the requests for classes, since no other request uses labels."""
     found = {}
-    for index, output in enumerate(order.config.output):
+    for index, output in enumerate(context.config.output):
         if not (name := output.label_filename):
             continue
-        path = order.data_file(("output", index, "label_filename"), name)
-        source = f"{name} of model {order.name!r}"
+        path = context.data_file(("output", index, "label_filename"), name)
+        source = f"{name} of model {context.name!r}"
         found[output.name] = labels = read_labels(path, source, may_be_partial=True)
         if OPEN not in output.dims:
             try:

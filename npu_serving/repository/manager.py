@@ -58,7 +58,7 @@ class FolderState:
     _retry_at: float = math.inf
     _retry_delay: float = 0.0
 
-    def is_settled(self, stamp: folders.Stamp) -> bool:
+    def is_up_to_date(self, stamp: folders.Stamp) -> bool:
         """Whether another load of a folder in that state would be in vain."""
         return self.tried == stamp and time.monotonic() < self._retry_at
 
@@ -79,8 +79,8 @@ class RepositoryManager(ModelSource):
         self.states: dict[str, FolderState] = {}
         self.tasks = Tasks()
         services = PythonServices(registry, options.defaults.queue.request_timeout, self.tasks)
-        self._assembler = VersionLoader(options, registry, services, make_room)
-        self._dismissing = Tasks()
+        self._loader = VersionLoader(options, registry, services, make_room)
+        self._telling_agents = Tasks()
         self._listing = Reading(partial(folders.listing_of, options.roots), folders.listing_of(()))
 
     def names(self, entries: Mapping[str, ModelEntry]) -> list[str]:
@@ -94,57 +94,57 @@ class RepositoryManager(ModelSource):
         self._check_control(name)
         override = await in_background(override_from, name, config, files, self.options)
         # In a task of ours, so that a shutdown ends it, and a caller that leaves does not.
-        await asyncio.shield(self.tasks.start(self.bring(name, override)))
+        await asyncio.shield(self.tasks.start(self.load(name, override)))
 
     async def unload_for_client(self, name: str, with_dependents: bool) -> None:
         self._check_control(name)
-        retiring = await self.remove(name, with_dependents)
+        retiring = await self.unload(name, with_dependents)
         # A copy that a reload has just replaced may be leaving too.
         leaving = self.registry.entries[name].leaving if name in self.states else []
         give_up = time.monotonic() + _UNLOAD_PATIENCE_SECONDS
         while (leaving or not all(each.done() for each in retiring)) and time.monotonic() < give_up:
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def bring(self, name: str, override: Override | None = None) -> None:
+    async def load(self, name: str, override: Override | None = None) -> None:
         """Make what is loaded agree with the folder. On an error, nothing changes."""
-        await self._bring(name, override, (), retries=True)
+        await self._load(name, override, (), retries=True)
         self.states[name].is_named = True
 
-    async def bring_if_changed(
+    async def load_if_changed(
         self, name: str, trail: tuple[str, ...] = (), retries: bool = False
     ) -> None:
         """`retries` tries a model that has failed again, even if its files are as they were."""
-        entry = self.states.get(name)
-        if entry and name not in trail:
-            async with entry.lock:  # Another load of it may be under way.
-                is_settled = entry.is_settled(await in_background(self.stamp_of, name))
-            if is_settled and (entry.copies or (entry.failure and not retries)):
-                if entry.failure and not entry.copies:
-                    raise entry.failure
+        state = self.states.get(name)
+        if state and name not in trail:
+            async with state.lock:  # Another load of it may be under way.
+                is_up_to_date = state.is_up_to_date(await in_background(self.stamp_of, name))
+            if is_up_to_date and (state.copies or (state.failure and not retries)):
+                if state.failure and not state.copies:
+                    raise state.failure
                 return
-        await self._bring(name, None, trail, retries)
+        await self._load(name, None, trail, retries)
 
-    async def remove(self, name: str, with_dependents: bool = False) -> list[asyncio.Task[None]]:
+    async def unload(self, name: str, with_dependents: bool = False) -> list[asyncio.Task[None]]:
         """It serves no more once this returns. The tasks end when its memory is free."""
-        if (entry := self.states.get(name)) is None:
+        if (state := self.states.get(name)) is None:
             return []
         while self.registry.entries[name].loading:  # Or that load would end later, and undo this.
             await asyncio.sleep(_POLL_SECONDS)
-        async with entry.lock:
-            members = entry.definition.members if entry.definition and with_dependents else []
-            retiring = self._swap(entry, {}, {}, None)
-            entry.is_named = False
+        async with state.lock:
+            members = state.definition.members if state.definition and with_dependents else []
+            retiring = self._swap(state, {}, {}, None)
+            state.is_named = False
         for member in members:
             if not self._is_needed(member):
-                retiring += await self.remove(member, True)
+                retiring += await self.unload(member, True)
         return retiring
 
     async def close(self) -> None:
         await self.tasks.cancel()
-        for entry in self.states.values():
-            self._swap(entry, {}, {}, None)
+        for state in self.states.values():
+            self._swap(state, {}, {}, None)
         await self.registry.close()
-        await self._dismissing.wait()
+        await self._telling_agents.wait()
 
     def stamp_of(self, name: str) -> folders.Stamp:
         roots = enumerate(self.options.roots)
@@ -161,7 +161,7 @@ class RepositoryManager(ModelSource):
         is_member = any(definition and name in definition.members for definition in users)
         return is_member or (name in self.states and self.states[name].is_named)
 
-    async def _bring(
+    async def _load(
         self, name: str, override: Override | None, trail: tuple[str, ...], retries: bool
     ) -> None:
         if name in trail:
@@ -170,56 +170,56 @@ class RepositoryManager(ModelSource):
         stamp = await in_background(self.stamp_of, name)
         if not (stamp or name in self.states or (override and override.upload)):
             raise bad_setup(f"failed to load {name!r}, failed to poll from model repository")
-        entry, definition = self.states.setdefault(name, FolderState(name)), None
+        state, definition = self.states.setdefault(name, FolderState(name)), None
         with self.registry.loading(name, ""):
             try:
                 definition = await in_background(read_definition, name, self.options, override)
-                await self._bring_members(definition, (*trail, name), retries)
-                async with entry.lock:
-                    entry.tried, entry.has_tried_versions = stamp, not definition.members
-                    await self._load_versions(entry, definition)
+                await self._load_members(definition, (*trail, name), retries)
+                async with state.lock:
+                    state.tried, state.has_tried_versions = stamp, not definition.members
+                    await self._load_versions(state, definition)
             except Exception as error:
-                failure = self._note_failure(entry, stamp, as_serving_error(error, Cause.INTERNAL))
+                failure = self._note_failure(state, stamp, as_serving_error(error, Cause.INTERNAL))
                 if definition:
                     await in_background(definition.agents.tell, "load_fail")
                 raise failure from None
         await in_background(definition.agents.tell, "load_complete")
 
     def _note_failure(
-        self, entry: FolderState, stamp: folders.Stamp, error: ServingError
+        self, state: FolderState, stamp: folders.Stamp, error: ServingError
     ) -> ServingError:
-        entry.tried, entry.failure = stamp, bad_setup(f"failed to load {entry.name!r}: {error}")
-        if not entry.copies:
-            listed = self.registry.entries[entry.name]
-            versions = [each for each in listed.reasons if each] or [""]
-            listed.reasons = dict.fromkeys(versions, error.message)
+        state.tried, state.failure = stamp, bad_setup(f"failed to load {state.name!r}: {error}")
+        if not state.copies:
+            entry = self.registry.entries[state.name]
+            versions = [each for each in entry.reasons if each] or [""]
+            entry.reasons = dict.fromkeys(versions, error.message)
         # In the other modes a caller asks again.
         if self.options.model_control_mode == "poll" and tells_of_shortage(error):
-            entry.retry_later(self.options.repository_poll_secs)
+            state.retry_later(self.options.repository_poll_secs)
         else:
-            entry.stop_retrying()
-        return entry.failure
+            state.stop_retrying()
+        return state.failure
 
-    async def _bring_members(
+    async def _load_members(
         self, definition: ModelDefinition, trail: tuple[str, ...], retries: bool
     ) -> None:
         """Before the ensemble's own lock is taken, so that a cycle cannot deadlock."""
         for member in definition.members:
             try:
-                await self.bring_if_changed(member, trail, retries)
+                await self.load_if_changed(member, trail, retries)
             except ServingError as error:
                 if not self.registry.versions(member) or member in trail:
                     raise bad_setup(f"its member {member!r} is not available: {error}") from None
                 log.warning("%s; the loaded copy goes on serving", error)
 
-    async def _load_versions(self, entry: FolderState, definition: ModelDefinition) -> None:
+    async def _load_versions(self, state: FolderState, definition: ModelDefinition) -> None:
         wanted = await in_background(folders.chosen_versions, definition.folder, definition.config)
         copies = {
             n: c
-            for n, c in entry.copies.items()
-            if n in wanted and c.essence == definition.essence(n)
+            for n, c in state.copies.items()
+            if n in wanted and c.fingerprint == definition.fingerprint(n)
         }
-        versions = {number: self.registry.versions(entry.name)[number] for number in copies}
+        versions = {number: self.registry.versions(state.name)[number] for number in copies}
         fresh = sorted(wanted.keys() - copies.keys())
         try:
             for n in fresh:
@@ -229,19 +229,19 @@ class RepositoryManager(ModelSource):
             raise
         for served in versions.values():
             served.config.version_policy.CopyFrom(definition.config.version_policy)
-        self._swap(entry, dict(sorted(versions.items())), copies, definition)
+        self._swap(state, dict(sorted(versions.items())), copies, definition)
         for number in fresh:
-            log.info("model %r version %s is ready", entry.name, number)
+            log.info("model %r version %s is ready", state.name, number)
 
     async def _load_version(
         self, definition: ModelDefinition, number: int, files: Path
     ) -> tuple[ServedModel, LoadedVersion]:
-        with self.registry.loading(definition.config.name, str(number)) as listed:
+        with self.registry.loading(definition.config.name, str(number)) as entry:
             try:
                 before = await in_background(folders.stamp_of, files)
-                served, copy = await self._assembler.assemble(definition, number, files)
+                served, copy = await self._loader.load(definition, number, files)
             except ServingError as error:
-                listed.reasons[str(number)] = error.message
+                entry.reasons[str(number)] = error.message
                 raise
         try:
             after = await in_background(folders.stamp_of, files)
@@ -257,27 +257,29 @@ class RepositoryManager(ModelSource):
             raise
         if served.config.backend == "paddle":
             facts = definition.stamp.get(f"{number}/{TOUCH_FILE}")
-            reload = partial(self.bring, served.name, definition.override)
+            reload = partial(self.load, served.name, definition.override)
             served.trigger = ReloadTrigger(files, facts[-1] if facts else None, reload)
         return served, copy
 
     def _swap(
         self,
-        entry: FolderState,
+        state: FolderState,
         versions: dict[int, ServedModel],
         copies: dict[int, LoadedVersion],
         definition: ModelDefinition | None,
     ) -> list[asyncio.Task[None]]:
-        old, entry.definition = entry.definition, definition
-        entry.copies, entry.failure, entry.failed_at_start = copies, None, False
-        entry.stop_retrying()
-        retiring = self.registry.swap(entry.name, versions)
+        old, state.definition = state.definition, definition
+        state.copies, state.failure, state.failed_at_start = copies, None, False
+        state.stop_retrying()
+        retiring = self.registry.swap(state.name, versions)
         if old and old.agents.are_listed:
-            retiring.append(self._dismissing.start(_dismiss(old, list(retiring))))
+            retiring.append(self._telling_agents.start(_tell_agents_of_unload(old, list(retiring))))
         return retiring
 
 
-async def _dismiss(definition: ModelDefinition, retiring: list[asyncio.Task[None]]) -> None:
+async def _tell_agents_of_unload(
+    definition: ModelDefinition, retiring: list[asyncio.Task[None]]
+) -> None:
     await in_background(definition.agents.tell, "unload")
     await asyncio.gather(*retiring)
     await in_background(definition.agents.tell, "unload_complete")

@@ -50,11 +50,11 @@ class OnDemandManager(RepositoryManager):
         return True
 
     def loads_on_demand(self, name: str) -> bool:
-        entry = self.states.get(name)
-        return self._exists(name) and not (entry and entry.failure)
+        state = self.states.get(name)
+        return self._exists(name) and not (state and state.failure)
 
     async def ensure_loaded(self, name: str) -> None:
-        await self.bring_if_changed(name)
+        await self.load_if_changed(name)
 
     async def keep_scanning(self) -> None:
         """A model that is on disk counts as ready, so the listing must stay fresh."""
@@ -77,7 +77,7 @@ class OnDemandManager(RepositoryManager):
         try:
             await self.scan()
             if exists := self._exists(name):
-                await (self.bring_if_changed(name) if is_recent else self.bring(name))
+                await (self.load_if_changed(name) if is_recent else self.load(name))
             failure = None
         except ServingError as error:
             failure = error
@@ -89,13 +89,13 @@ class OnDemandManager(RepositoryManager):
                 timer.cancel()
                 fail(failure) if failure else self.registry.open(name, version, use, fail, exists)
 
-    async def _load_versions(self, entry: FolderState, definition: ModelDefinition) -> None:
+    async def _load_versions(self, state: FolderState, definition: ModelDefinition) -> None:
         """Python and ensembles take no turn: they ask for other loads as they start."""
         is_python = definition.config.backend == "python" or await in_background(
             lambda: any(definition.folder.glob("*/model.py"))
         )
         async with nullcontext() if is_python or definition.members else self._one_at_a_time:
-            await super()._load_versions(entry, definition)
+            await super()._load_versions(state, definition)
 
     async def _make_room(self, devices: Collection[Device]) -> bool:
         labels, give_up = set(map(str, devices)), time.monotonic() + _PATIENCE_SECONDS
@@ -110,7 +110,7 @@ class OnDemandManager(RepositoryManager):
                 log.info(
                     "evicting model %r to make room on %s", oldest.name, ", ".join(sorted(labels))
                 )
-                await asyncio.wait(await self.remove(oldest.name), timeout=_PATIENCE_SECONDS)
+                await asyncio.wait(await self.unload(oldest.name), timeout=_PATIENCE_SECONDS)
                 return True
             if is_late:
                 break

@@ -22,7 +22,7 @@ from npu_serving.server.workload import Workload
 from npu_serving.transport.routes import Routes
 
 
-class ModelChain(Workload):
+class ChainWorkload(Workload):
     """Serves the tensor models of `--model`. Paddle Serving's calls go to the whole chain."""
 
     def __init__(

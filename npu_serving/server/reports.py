@@ -144,7 +144,7 @@ class Reports:
 
         devices = await self._devices()
         text = metrics.render(self._workload, devices, self._admission.stats)
-        call.respond(text + self._tritons.render(devices), metrics.CONTENT_TYPE)
+        call.respond(text + self._nv_metrics.render(devices), metrics.CONTENT_TYPE)
 
     async def _describe_api(self, call: HttpCall) -> None:
         if not self._api:
@@ -153,7 +153,7 @@ class Reports:
         call.respond(self._api)
 
     @cached_property
-    def _tritons(self) -> "NvMetrics":
+    def _nv_metrics(self) -> "NvMetrics":
         from npu_serving.server.nv_metrics import NvMetrics
 
         return NvMetrics(self._workload.registry, self._extra_metrics)

@@ -9,7 +9,7 @@ from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.models.kinds.ensemble import EnsembleKind
 from npu_serving.models.reloading import follow_touches
 from npu_serving.protocols.paddle.chooser import add_paddle_service
-from npu_serving.repository import folders, watching
+from npu_serving.repository import folders, polling
 from npu_serving.repository.manager import RepositoryManager
 from npu_serving.repository.on_demand import OnDemandManager
 from npu_serving.repository.options import RepositoryOptions
@@ -21,14 +21,14 @@ from npu_serving.transport.routes import Routes
 log = logging.getLogger(__name__)
 
 
-class Repository(Workload):
+class RepositoryWorkload(Workload):
     def __init__(self, options: RepositoryOptions, default_model: str | None) -> None:
         self._options = options
         self._default_model = default_model
-        self._store = (
+        self._manager = (
             OnDemandManager if options.model_control_mode == "on_demand" else RepositoryManager
         )(options)
-        super().__init__(self._store.registry)
+        super().__init__(self._manager.registry)
 
     @property
     def is_ready(self) -> bool:
@@ -38,7 +38,7 @@ class Repository(Workload):
         """
         if not self._options.strict_readiness:
             return True
-        if any(entry.failed_at_start for entry in self._store.states.values()):
+        if any(state.failed_at_start for state in self._manager.states.values()):
             return False
         kinds = (each.kind for each in self.registry.served())
         return all(each.is_ready for each in kinds if not isinstance(each, EnsembleKind))
@@ -47,44 +47,44 @@ class Repository(Workload):
         add_paddle_service(routes, self.registry, admission, self._default_model)
 
     async def load(self) -> None:
-        store, turns = self._store, asyncio.Semaphore(self._options.model_load_thread_count)
+        manager, turns = self._manager, asyncio.Semaphore(self._options.model_load_thread_count)
 
         async def load_one(name: str) -> ServingError | None:
             try:
                 async with turns:
-                    await store.bring_if_changed(name)
+                    await manager.load_if_changed(name)
             except ServingError as error:
                 log.error("%s", error)
                 return error
-            store.states[name].is_named = True
+            manager.states[name].is_named = True
             return None
 
-        names, _ = await asyncio.gather(in_background(self._names_at_start), store.scan())
-        loads = [store.tasks.start(load_one(name)) for name in names]
+        names, _ = await asyncio.gather(in_background(self._names_at_start), manager.scan())
+        loads = [manager.tasks.start(load_one(name)) for name in names]
         failures = [each for each in await asyncio.gather(*loads) if each]
         if failures and self._options.exit_on_error:
             others = f" (and {len(failures) - 1} more, above)" if failures[1:] else ""
             raise bad_setup(f"{failures[0]}{others}; --exit-on-error=false would serve the rest")
-        for entry in (
-            store.states.values() if self._options.model_control_mode != "on_demand" else ()
+        for state in (
+            manager.states.values() if self._options.model_control_mode != "on_demand" else ()
         ):
             # As in Triton, a model whose config is refused does not count.
-            has_failed = bool(entry.failure) and not entry.copies
-            entry.failed_at_start = has_failed and entry.has_tried_versions
+            has_failed = bool(state.failure) and not state.copies
+            state.failed_at_start = has_failed and state.has_tried_versions
         mode = self._options.model_control_mode
-        store.tasks.start(
-            watching.poll(store)
+        manager.tasks.start(
+            polling.poll(manager)
             if mode == "poll"
             else follow_touches(self.registry.reload_triggers)
         )
-        if isinstance(store, OnDemandManager):
-            store.tasks.start(store.keep_scanning())
+        if isinstance(manager, OnDemandManager):
+            manager.tasks.start(manager.keep_scanning())
 
     async def unload(self) -> None:
-        await self._store.close()
+        await self._manager.close()
 
     def status(self) -> Document:
-        failed = {name: each.failure for name, each in self._store.states.items() if each.failure}
+        failed = {name: each.failure for name, each in self._manager.states.items() if each.failure}
         errors = {name: failure.message for name, failure in failed.items()}
         return {"repository": {"mode": self._options.model_control_mode, "errors": errors}}
 

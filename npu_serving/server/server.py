@@ -93,7 +93,7 @@ def serve(options: ServerOptions, make_workload: Callable[[], Workload]) -> None
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(log_loop_error)
         if options.dry_run:
-            await rehearse(options, make_workload())
+            await dry_run(options, make_workload())
         else:
             use_one_heap()
             never_block_server()
@@ -103,7 +103,7 @@ def serve(options: ServerOptions, make_workload: Callable[[], Workload]) -> None
     deadline.limit_unloading(math.inf)  # A script may have work of its own to finish.
 
 
-async def rehearse(options: ServerOptions, workload: Workload) -> None:
+async def dry_run(options: ServerOptions, workload: Workload) -> None:
     """Load everything, say where it would run, and open no port."""
     try:
         workload.add_to(Routes(), Admission(time.monotonic, options.request_timeout))
@@ -127,24 +127,24 @@ class _Server:
         self._acceptor = Acceptor(self._context, self._routes, options.tls)
         self._reports.add_to(self._routes)
         workload.add_to(self._routes, self._admission)
-        self._add_common_doors(self._routes)
+        self._add_common_services(self._routes)
         self._fronts = Fronts(self._routes, options.rules, options.tls)
         self._asked_to_stop = asyncio.Event()
         self._asked_twice = False
-        self._holds, self._upkeep = Holds(), Tasks()
+        self._holds, self._cache_cleanup = Holds(), Tasks()
 
-    def _add_common_doors(self, routes: Routes) -> None:
+    def _add_common_services(self, routes: Routes) -> None:
         options, reports = self._options, self._reports
         regions = Regions(options.allows_shared_memory, options.rules.limits.max_body_size)
-        plane = ControlPlane(
+        control_plane = ControlPlane(
             self._workload.registry,
             self._admission,
             regions,
             lambda: reports.is_ready,
             options.server_id,
         )
-        HttpService(plane).add_to(routes)
-        GrpcService(plane).add_to(routes)
+        HttpService(control_plane).add_to(routes)
+        GrpcService(control_plane).add_to(routes)
         routes.finders.insert(  # Before a pipeline's, which takes any path of two parts.
             0, lambda path: self._openai.find(path) if path.startswith(b"/v1/") else None
         )
@@ -167,10 +167,10 @@ class _Server:
                 await self._drain()
             finally:
                 deadline.limit_unloading(_UNLOAD_SECONDS)
-                await self._upkeep.cancel()
+                await self._cache_cleanup.cancel()
                 await self._workload.unload()
                 await end_background_work(_CLEAN_UP_SECONDS)
-                await self._hang_up()
+                await self._close_connections()
                 await self._fronts.stop()
         log.info("stopped")
 
@@ -220,7 +220,7 @@ class _Server:
         self._reports.has_loaded = True
         log.info("ready")
         await stopping
-        await self._give_notice()
+        await self._wait_out_drain_delay()
 
     async def _load(self) -> None:
         preloading = asyncio.create_task(in_background(preload))
@@ -228,9 +228,9 @@ class _Server:
             await self._workload.load()
         await preloading
         if self._options.cache_limit:
-            self._upkeep.start(self._options.cache_limit.enforce())
+            self._cache_cleanup.start(self._options.cache_limit.enforce())
 
-    async def _give_notice(self) -> None:
+    async def _wait_out_drain_delay(self) -> None:
         """A proxy goes on sending until it has seen readiness fail."""
         if delay := self._options.drain_delay:
             log.info("no longer ready, but serving for another %g s", delay)
@@ -268,7 +268,7 @@ class _Server:
         while not (is_done() or self._asked_twice) and time.monotonic() < give_up:
             await asyncio.sleep(0.01)
 
-    async def _hang_up(self) -> None:
+    async def _close_connections(self) -> None:
         for connection in list(self._context.connections):
             connection.close()
         await self._until(lambda: not self._context.connections, LINGER_SECONDS)

@@ -13,7 +13,7 @@ from npu_serving.encryption.keys import decrypted_model_for, key_for
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.server.key_exchange import KeyExchange
-from npu_serving.server.model_chain import ModelChain
+from npu_serving.server.model_chain import ChainWorkload
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.ignored_flags import is_ocr
@@ -34,7 +34,7 @@ def serve_models(given: Mapping[str, Any]) -> None:
     settings = apply_settings(given)
     reader = _PlanReader(settings)
     workload = partial(
-        ModelChain,
+        ChainWorkload,
         settings.model,
         reader.read_plans,
         settings.request_cache_size,

@@ -8,7 +8,7 @@ from typing import Any
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.models.kinds.load_context import Defaults
 from npu_serving.repository.options import RepositoryOptions
-from npu_serving.server.repository import Repository
+from npu_serving.server.repository import RepositoryWorkload
 from npu_serving.server.server import serve
 from npu_serving.settings.flags import Settings
 from npu_serving.settings.resolve import apply_settings, engine_options, placement_of
@@ -18,7 +18,7 @@ from npu_serving.settings.server_options import server_options
 def serve_repository(given: Mapping[str, Any]) -> None:
     settings = apply_settings(given)
     options = repository_options(settings, "run_timeout" in given)
-    serve(server_options(settings), partial(Repository, options, settings.default_model))
+    serve(server_options(settings), partial(RepositoryWorkload, options, settings.default_model))
 
 
 def repository_options(settings: Settings, times_python: bool) -> RepositoryOptions:

@@ -23,16 +23,16 @@ def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
     shutil.copy(tiny() / "tokenizer.json", graph.parent)
 
     async def scenario():
-        store, replies = (
+        manager, replies = (
             RepositoryManager(RepositoryOptions((repository.root,), model_control_mode="explicit")),
             [],
         )
-        service = OpenAiService(store.registry, None)
-        await store.bring("m")
-        model = weakref.ref(store.registry.find("m").kind.models[0])
+        service = OpenAiService(manager.registry, None)
+        await manager.load("m")
+        model = weakref.ref(manager.registry.find("m").kind.models[0])
         call = SimpleNamespace(gone=False, respond=replies.append)
         await service._embed(call, {"model": "m", "input": "a"}, math.inf)
-        await store.unload_for_client("m", False)
+        await manager.unload_for_client("m", False)
         await asyncio.sleep(0)
         gc.collect()
 

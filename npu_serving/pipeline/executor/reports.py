@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from copy import deepcopy
 from typing import Any
 
-from npu_serving.pipeline.executor.desk import Desk
+from npu_serving.pipeline.executor.op_models import OpModels
 from npu_serving.pipeline.executor.stage import OpStats, Stage
 from npu_serving.pipeline.log_files import log_file
 from npu_serving.pipeline.plan import MESSAGE
@@ -15,9 +15,9 @@ from npu_serving.server.workload import Samples
 log = logging.getLogger(__name__)
 
 
-def op_status(stage: Stage, desk: Desk) -> dict[str, Any]:
+def op_status(stage: Stage, op_models: OpModels) -> dict[str, Any]:
     node = stage.node
-    model = node.model and desk.loaded(node.model)
+    model = node.model and op_models.loaded(node.model)
     return {
         "name": node.name,
         "inputs": [name for name in node.needs if name != MESSAGE],
@@ -33,8 +33,8 @@ def op_status(stage: Stage, desk: Desk) -> dict[str, Any]:
     }
 
 
-def op_outline(stage: Stage, desk: Desk) -> str:
-    status = op_status(stage, desk)
+def op_outline(stage: Stage, op_models: OpModels) -> str:
+    status = op_status(stage, op_models)
     calls = status["model"] or ", ".join(status["endpoints"]) or "no model"
     return (
         f"op {status['name']!r} would follow {', '.join(status['inputs']) or 'the request'}, "
@@ -60,9 +60,9 @@ def op_metrics(stages: Collection[Stage]) -> Iterator[tuple[str, str, Samples]]:
     yield "npu_serving_op_work_seconds_total", "Time in its hooks", work
 
 
-def advise(stages: Collection[Stage], desk: Desk, in_flight: int) -> None:
+def advise(stages: Collection[Stage], op_models: OpModels, in_flight: int) -> None:
     for stage in stages:
-        model = stage.node.model and desk.loaded(stage.node.model)
+        model = stage.node.model and op_models.loaded(stage.node.model)
         runners = model.main.runners if model and model.main else []
         if runners and runners[0].label != "cpu" and min(stage.threads, in_flight) <= len(runners):
             log.info(

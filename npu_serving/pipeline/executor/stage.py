@@ -11,7 +11,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.pipeline.executor.context import PHASES, OpSpan, RequestContext
-from npu_serving.pipeline.executor.desk import Desk
+from npu_serving.pipeline.executor.op_models import OpModels
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.executor.op_worker import OpWorker
 from npu_serving.pipeline.plan import OpNode
@@ -35,12 +35,12 @@ class OpStats:
 class Stage:
     """Holds an op's scheduler, its counters, and the supervisors of its workers."""
 
-    def __init__(self, node: OpNode, threads: int, queue_size: int, desk: Desk) -> None:
+    def __init__(self, node: OpNode, threads: int, queue_size: int, op_models: OpModels) -> None:
         self.node = node
         self.threads = threads
         self.stats = OpStats()
         self.supervisors: list[Supervisor[OpWorker]] = []
-        self._desk = desk
+        self._op_models = op_models
         self._scheduler = Scheduler(FifoPolicy(f"op {node.name!r}", queue_size), (), LoopClock())
 
     @property
@@ -83,7 +83,7 @@ class Stage:
             for phase, (start, end) in zip(PHASES, pairwise(span.marks), strict=False):
                 stats.work_seconds[phase] += end - start
             for run in span.own_runs:
-                self._desk.count_own_run(*run)
+                self._op_models.count_own_run(*run)
             if span.context.spans is not None:
                 span.context.spans.append(span)
         finish(outcome)

@@ -27,11 +27,11 @@ def serve_pipeline(plan: PipelinePlan, options: ServerOptions, add_routes: AddRo
         log_users_lines_to_files()
     address, context = new_address(), copy_context()
 
-    def live(host: int, token: int) -> None:
-        context.copy().run(work, plan.workers[host], address, token)
+    def run_worker(worker: int, token: int) -> None:
+        context.copy().run(work, plan.workers[worker], address, token)
 
     starter: WorkerStarter = (
-        ThreadStarter(live) if _needs_scripts_threads(plan) else ForkServer(live)
+        ThreadStarter(run_worker) if _needs_scripts_threads(plan) else ForkServer(run_worker)
     )
     try:
         serve(options, lambda: RunningPipeline(plan, starter, address, add_routes))

@@ -14,9 +14,9 @@ from npu_serving.core.request import Caller, Outcome, Request
 from npu_serving.deployment.deployment import LoopClock
 from npu_serving.pipeline.executor import reports
 from npu_serving.pipeline.executor.context import RequestContext
-from npu_serving.pipeline.executor.desk import Desk
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.listener import WorkerListener
+from npu_serving.pipeline.executor.op_models import OpModels
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.executor.op_worker import OpWorker, Workers, name_of_ops
 from npu_serving.pipeline.executor.stage import Stage
@@ -73,16 +73,16 @@ class RunningPipeline(Workload):
     ) -> None:
         self._plan = plan
         self._add_routes = add_routes
-        self._desk, self._listener, self._workers = (
-            Desk(),
+        self._op_models, self._listener, self._workers = (
+            OpModels(),
             WorkerListener(address),
             Workers(starter),
         )
-        super().__init__(self._desk.registry)
+        super().__init__(self._op_models.registry)
         threads = Counter(node for worker in plan.workers for node, _ in worker)
         size = max(plan.queue.max_queue_size, plan.in_flight)
         nodes = [*plan.nodes, *filter(None, [plan.packer])]
-        self._stages = {node: Stage(node, threads[node], size, self._desk) for node in nodes}
+        self._stages = {node: Stage(node, threads[node], size, self._op_models) for node in nodes}
         self._supervisors = [self._new_supervisor(*each) for each in enumerate(plan.workers)]
         self._result = plan.nodes[-1].name
         steps = [GraphStep(node.needs, self._stages[node].submit) for node in plan.nodes]
@@ -123,18 +123,18 @@ class RunningPipeline(Workload):
         plan, workers = self._plan, self._workers
         self._trace = TraceFile(plan.trace_file) if plan.trace_file else None
         self._listener.greeters = {
-            "models": self._desk.greet,
+            "models": self._op_models.greet,
             "thread": workers.greet_thread,
             "replace": workers.greet_replacement,
         }
         await self._listener.open()
         await workers.starter.open(workers.on_end)
         for model in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
-            await self._desk.load(model)
+            await self._op_models.load(model)
         await asyncio.gather(*(each.load() for each in self._supervisors))
         for each in self._supervisors:
             await each.watch()
-        reports.advise(self._stages.values(), self._desk, plan.in_flight)
+        reports.advise(self._stages.values(), self._op_models, plan.in_flight)
         if plan.summary_seconds:
             summaries = reports.write_summaries(self._stages.values(), plan.summary_seconds)
             self._summaries = asyncio.create_task(summaries)
@@ -148,7 +148,7 @@ class RunningPipeline(Workload):
         give_up = time.monotonic() + _CLEAN_EXIT_SECONDS
         while self._workers.by_token and time.monotonic() < give_up:
             await asyncio.sleep(0.01)
-        await self._desk.unload()
+        await self._op_models.unload()
         if self._trace:
             self._trace.flush()
 
@@ -157,7 +157,7 @@ class RunningPipeline(Workload):
         return super().is_ready and all(stage.is_ready for stage in self._stages.values())
 
     def status(self) -> dict[str, Any]:
-        ops = [reports.op_status(stage, self._desk) for stage in self._stages.values()]
+        ops = [reports.op_status(stage, self._op_models) for stage in self._stages.values()]
         return {"pipeline": {"name": self._plan.name, "queued": self._queued, "ops": ops}}
 
     def metrics(self) -> Iterable[tuple[str, str, Samples]]:
@@ -168,7 +168,7 @@ class RunningPipeline(Workload):
         return [*super().stats(), (self._plan.name, "pipeline", self._stats)]
 
     def outline(self) -> Iterable[str]:
-        return [reports.op_outline(stage, self._desk) for stage in self._stages.values()]
+        return [reports.op_outline(stage, self._op_models) for stage in self._stages.values()]
 
     @property
     def _queued(self) -> int:

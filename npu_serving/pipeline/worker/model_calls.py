@@ -13,10 +13,10 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.framing import BlockingChannel
 
 if TYPE_CHECKING:
-    from npu_serving.pipeline.executor.private_desk import PrivateDesk
+    from npu_serving.pipeline.executor.op_models import PrivateModelServer
 
 _server_address: str | None = None
-_private: dict[int, "PrivateDesk"] = {}
+_private: dict[int, "PrivateModelServer"] = {}
 _idle_channels: dict[tuple[int, str], list[BlockingChannel]] = defaultdict(list)
 """By process too: a forked child must not speak on its parent's channels."""
 
@@ -34,9 +34,9 @@ def address() -> str:
     if _server_address:
         return _server_address
     if os.getpid() not in _private:
-        from npu_serving.pipeline.executor.private_desk import PrivateDesk
+        from npu_serving.pipeline.executor.op_models import PrivateModelServer
 
-        _private.setdefault(os.getpid(), PrivateDesk())
+        _private.setdefault(os.getpid(), PrivateModelServer())
     return _private[os.getpid()].address
 
 

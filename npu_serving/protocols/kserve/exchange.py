@@ -22,7 +22,7 @@ from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 
 class Exchange(ABC):
-    __slots__ = ("_arrived", "_deadline", "ask", "plane", "served")
+    __slots__ = ("_arrived", "_deadline", "control_plane", "infer_request", "served")
     takes_many_replies = False
 
     @property
@@ -50,15 +50,17 @@ class Exchange(ABC):
     @abstractmethod
     def write_error(self, error: ServingError, is_last: bool) -> None: ...
 
-    def start(self, plane: ControlPlane, name: str, version: str) -> None:
-        self.plane = plane
+    def start(self, control_plane: ControlPlane, name: str, version: str) -> None:
+        self.control_plane = control_plane
         self._arrived = time.monotonic()
         try:
-            self._deadline = plane.admission.deadline(self.caller.timeout)
+            self._deadline = control_plane.admission.deadline(self.caller.timeout)
         except ServingError as error:
             self._finish(error)
         else:
-            plane.registry.open(name, version, partial(self._read_for, name, version), self._finish)
+            control_plane.registry.open(
+                name, version, partial(self._read_for, name, version), self._finish
+            )
 
     def use(self, served: ServedModel) -> None:
         self.served = served
@@ -66,31 +68,35 @@ class Exchange(ABC):
     def _read_for(self, name: str, version: str, served: ServedModel) -> None:
         self.use(served)
         try:
-            regions = self.plane.regions.as_seen_by(self.caller)
+            regions = self.control_plane.regions.as_seen_by(self.caller)
             if self.is_slow_to_read():
                 submit = partial(self._open_again, name, version)
                 offload(self.caller, partial(self.read, regions), submit, self._refuse)
                 return
-            ask = self.read(regions)
+            infer_request = self.read(regions)
         except Exception as error:
             self._refuse(error)
         else:
-            self._submit(ask, served)
+            self._submit(infer_request, served)
 
-    def _open_again(self, name: str, version: str, ask: InferRequest) -> None:
+    def _open_again(self, name: str, version: str, infer_request: InferRequest) -> None:
         """The model may have been replaced meanwhile."""
-        self.plane.registry.open(name, version, partial(self._submit, ask), self._finish)
+        self.control_plane.registry.open(
+            name, version, partial(self._submit, infer_request), self._finish
+        )
 
     def _refuse(self, error: Exception) -> None:
         self.served.stats.finish(0, (refusal := for_caller(error)).cause)
         self._finish(refusal)
 
-    def _submit(self, ask: InferRequest, served: ServedModel) -> None:
-        self.ask, self.served = ask, served
-        request = Request(ask.inputs, self.caller, self._finish, self._deadline, ask.options)
+    def _submit(self, infer_request: InferRequest, served: ServedModel) -> None:
+        self.infer_request, self.served = infer_request, served
+        request = Request(
+            infer_request.inputs, self.caller, self._finish, self._deadline, infer_request.options
+        )
         if self.takes_many_replies:
             request.on_reply = partial(self._finish, is_last=False)
-        ask.inputs = {}
+        infer_request.inputs = {}
         served.submit(request)
 
     def _finish(self, outcome: Outcome, is_last: bool = True) -> None:
@@ -104,7 +110,7 @@ class Exchange(ABC):
                 self._fail(is_last, outcome)
             return
         try:
-            if must_wait or is_slow_to_encode(outcome, self.ask.raw_kinds):
+            if must_wait or is_slow_to_encode(outcome, self.infer_request.raw_kinds):
                 write, fail = partial(self._succeed, is_last), partial(self._fail, is_last)
                 offload(self, partial(self.encode, outcome, is_last), write, fail, outcome)
             else:
@@ -115,36 +121,38 @@ class Exchange(ABC):
     def _succeed(self, is_last: bool, encoded: Any) -> None:
         self.write(encoded, is_last)
         if is_last:
-            self.plane.admission.stats.succeed(time.monotonic() - self._arrived)
+            self.control_plane.admission.stats.succeed(time.monotonic() - self._arrived)
 
     def _fail(self, is_last: bool, error: Exception) -> None:
         self.write_error(refusal := for_caller(error), is_last)
-        self.plane.admission.stats.failed[refusal.cause] += is_last
+        self.control_plane.admission.stats.failed[refusal.cause] += is_last
 
 
-def may_repeat(ask: InferRequest) -> bool:
+def may_repeat(infer_request: InferRequest) -> bool:
     """Whether it asks only for what a stranger's rows beside its own would not change."""
-    options = ask.options
+    options = infer_request.options
     is_special = options.priority or options.timeout or options.parameters
     is_in_sequence = options.sequence or options.starts or options.ends
-    return not (is_special or is_in_sequence or any(w.span or w.classes for w in ask.wanted))
+    return not (
+        is_special or is_in_sequence or any(w.span or w.classes for w in infer_request.wanted)
+    )
 
 
 @dataclass
 class KServeCodec(Codec):
-    plane: ControlPlane
+    control_plane: ControlPlane
     name: str
     version: str
     usual_path: Callable[[Any], None]
-    ask: InferRequest
+    infer_request: InferRequest
 
     def __post_init__(self) -> None:
-        self.ask = replace(self.ask, inputs={})
-        self.options, self.wanted = self.ask.options, self.ask.options.outputs
-        self.raw_kinds = self.ask.raw_kinds
+        self.infer_request = replace(self.infer_request, inputs={})
+        self.options, self.wanted = self.infer_request.options, self.infer_request.options.outputs
+        self.raw_kinds = self.infer_request.raw_kinds
 
     def find_model(self) -> ServedModel:
-        return self.plane.registry.find(self.name, self.version)
+        return self.control_plane.registry.find(self.name, self.version)
 
     def fail(self, call: Any, error: ServingError) -> None:
         call.fail(error, TRITON_STATUS_OF)

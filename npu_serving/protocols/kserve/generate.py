@@ -14,7 +14,7 @@ from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.http_codec import head_of
-from npu_serving.protocols.kserve.inference import InferRequest, make_ask
+from npu_serving.protocols.kserve.inference import InferRequest, make_infer_request
 from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
 
 
@@ -41,7 +41,7 @@ def decode(body: Bytes, served: ServedModel, streams: bool) -> InferRequest:
         if name in given
     }
     parameters = {name: value for name, value in given.items() if name not in ("id", "parameters")}
-    return make_ask(inputs, request_id, parameters, ())
+    return make_infer_request(inputs, request_id, parameters, ())
 
 
 def _object(value: Any) -> dict[str, Any]:
@@ -61,8 +61,8 @@ def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:
     return from_json(spec.name, spec.dtype, tuple(shape), data)
 
 
-def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> bytes:
-    document = head_of(served, ask) | getattr(outputs, "parameters", {})
+def encode(served: ServedModel, infer_request: InferRequest, outputs: Tensors) -> bytes:
+    document = head_of(served, infer_request) | getattr(outputs, "parameters", {})
     for name, values in outputs.items():
         listed = to_json(name, values)
         if values.size == 1:

@@ -16,7 +16,7 @@ from npu_serving.protocols.kserve.inference import (
     InferRequest,
     add_input,
     checked_tensor,
-    make_ask,
+    make_infer_request,
     wanted_output,
 )
 from npu_serving.protocols.kserve.messages import message, values_of
@@ -63,9 +63,9 @@ def decode(request: Any, regions: Regions) -> InferRequest:
     if next(raws, None) is not None:
         raise invalid("raw_input_contents has more entries than there are inputs for them")
     wanted = [wanted_output(each.name, values_of(each.parameters), True, regions) for each in asked]
-    ask = make_ask(inputs, request.id, values_of(request.parameters), wanted)
-    ask.is_binary = True
-    return ask
+    infer_request = make_infer_request(inputs, request.id, values_of(request.parameters), wanted)
+    infer_request.is_binary = True
+    return infer_request
 
 
 def _from_contents(tensor: Any, dtype: np.dtype[Any], shape: Shape) -> Array:
@@ -96,7 +96,7 @@ def has_texts(request: Any) -> bool:
 
 
 def encoded(
-    served: ServedModel, ask: InferRequest, outputs: Tensors, is_final: bool | None = None
+    served: ServedModel, infer_request: InferRequest, outputs: Tensors, is_final: bool | None = None
 ) -> bytes:
     """Every output has an entry in `raw_output_contents`, since clients go by position.
 
@@ -105,9 +105,9 @@ def encoded(
     whole = message("ModelInferResponse" if is_final is None else "ModelStreamInferResponse")()
     response = whole if is_final is None else whole.infer_response
     response.model_name, response.model_version = served.name, served.version
-    response.id = ask.options.id
+    response.id = infer_request.options.id
     raws, size = [], 0
-    for wanted, values, parameters in ask.give(served, outputs):
+    for wanted, values, parameters in infer_request.give(served, outputs):
         tensor = response.outputs.add(
             name=wanted.name, datatype=name_of(values.dtype), shape=values.shape
         )

@@ -66,13 +66,13 @@ class Unary(Exchange):
 
     def read(self, regions: Regions) -> InferRequest:
         request, self._request = self._request, None
-        ask = grpc_codec.decode(request, regions)
+        infer_request = grpc_codec.decode(request, regions)
         if self._learn:
-            self._learn(ask)
-        return ask
+            self._learn(infer_request)
+        return infer_request
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes | None:
-        return grpc_codec.encoded(self.served, self.ask, outputs)
+        return grpc_codec.encoded(self.served, self.infer_request, outputs)
 
     def write(self, encoded: bytes, is_last: bool) -> None:
         self._call.reply(encoded)
@@ -99,8 +99,8 @@ class Streamed(Unary):
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes | None:
         is_a_reply = outputs or isinstance(outputs, Reply) or not self.served.contract.is_decoupled
-        if is_a_reply or (is_last and self.ask.wants_empty_final):
-            return grpc_codec.encoded(self.served, self.ask, outputs, is_last)
+        if is_a_reply or (is_last and self.infer_request.wants_empty_final):
+            return grpc_codec.encoded(self.served, self.infer_request, outputs, is_last)
         return None
 
     def write(self, encoded: bytes | None, is_last: bool) -> None:
@@ -132,9 +132,9 @@ class Streamed(Unary):
 
 
 class ModelInferRoute:
-    def __init__(self, plane: ControlPlane) -> None:
-        self._plane = plane
-        self._fast_path = FastPath(plane.admission)
+    def __init__(self, control_plane: ControlPlane) -> None:
+        self._control_plane = control_plane
+        self._fast_path = FastPath(control_plane.admission)
 
     def __call__(self, call: RpcCall) -> None:
         if not self._fast_path.take(call):
@@ -145,22 +145,28 @@ class ModelInferRoute:
         receive(call, body, partial(self._start, call, body))
 
     def _start(self, call: RpcCall, body: Bytes, request: Any, is_slow: bool) -> None:
-        where = (self._plane, request.model_name, request.model_version)
+        where = (self._control_plane, request.model_name, request.model_version)
         is_due = self._fast_path.should_learn(body)
         learn = partial(self._learn, where, bytes(body)) if is_due else None
         Unary(call, request, is_slow, learn).start(*where)
 
-    def _learn(self, where: tuple[ControlPlane, str, str], body: bytes, ask: InferRequest) -> None:
-        if may_repeat(ask):
-            self._fast_path.learn(body, ask.inputs, _GrpcCodec(*where, self._take_usual_path, ask))
+    def _learn(
+        self, where: tuple[ControlPlane, str, str], body: bytes, infer_request: InferRequest
+    ) -> None:
+        if may_repeat(infer_request):
+            self._fast_path.learn(
+                body, infer_request.inputs, _GrpcCodec(*where, self._take_usual_path, infer_request)
+            )
 
 
 class _GrpcCodec(KServeCodec):
     def decode(self, body: bytes) -> Tensors:
-        return grpc_codec.decode(parse("ModelInferRequest", body), self.plane.regions).inputs
+        return grpc_codec.decode(
+            parse("ModelInferRequest", body), self.control_plane.regions
+        ).inputs
 
     def encoder(self, model: ServedModel, seconds: float) -> Encode:
-        return lambda outputs: (grpc_codec.encoded(model, self.ask, outputs), None)
+        return lambda outputs: (grpc_codec.encoded(model, self.infer_request, outputs), None)
 
     def send(self, call: RpcCall, body: bytes, json_length: int | None) -> None:
         call.reply(body)

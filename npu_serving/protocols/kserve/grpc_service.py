@@ -34,30 +34,36 @@ _Method = Callable[[RpcCall, Any], None]
 
 
 class GrpcService:
-    def __init__(self, plane: ControlPlane) -> None:
-        self._plane = plane
+    def __init__(self, control_plane: ControlPlane) -> None:
+        self._control_plane = control_plane
 
     def add_to(self, routes: Routes) -> None:
         for name, (takes, method) in self._methods().items():
             routes.rpc[f"/{SERVICE}/{name}"] = partial(_handle, takes, method)
-        for name, act in (("Load", self._plane.load), ("Unload", self._plane.unload)):
+        for name, act in (
+            ("Load", self._control_plane.load),
+            ("Unload", self._control_plane.unload),
+        ):
             routes.rpc[f"/{SERVICE}/RepositoryModel{name}"] = partial(self._control, act)
-        routes.rpc[f"/{SERVICE}/ModelInfer"] = ModelInferRoute(self._plane)
+        routes.rpc[f"/{SERVICE}/ModelInfer"] = ModelInferRoute(self._control_plane)
         routes.streams[f"/{SERVICE}/ModelStreamInfer"] = self._open_stream
         routes.rpc["/grpc.health.v1.Health/Check"] = partial(_handle, "Empty", self._health)
 
     def _methods(self) -> dict[str, tuple[str, _Method]]:
-        plane = self._plane
+        control_plane = self._control_plane
 
         def tell(reply: str, document: Callable[[Any], Document]) -> _Method:
             return lambda call, request: _reply(call, reply, document(request))
 
         return {
             "ServerLive": ("Empty", tell("ServerLiveResponse", lambda _: {"live": True})),
-            "ServerReady": ("Empty", tell("ReadyResponse", lambda _: {"ready": plane.is_ready()})),
+            "ServerReady": (
+                "Empty",
+                tell("ReadyResponse", lambda _: {"ready": control_plane.is_ready()}),
+            ),
             "ServerMetadata": (
                 "Empty",
-                tell("ServerMetadataResponse", lambda _: plane.server_metadata()),
+                tell("ServerMetadataResponse", lambda _: control_plane.server_metadata()),
             ),
             "ModelReady": ("Named", tell("ReadyResponse", self._model_ready)),
             "ModelMetadata": ("Named", self._metadata),
@@ -79,7 +85,7 @@ class GrpcService:
 
         def start(request: Any, is_slow: bool) -> None:
             Streamed(stream, request, is_slow, order).start(
-                self._plane, request.model_name, request.model_version
+                self._control_plane, request.model_name, request.model_version
             )
 
         def take(body: Bytes) -> None:
@@ -94,39 +100,45 @@ class GrpcService:
 
     def _health(self, call: RpcCall, request: Any) -> None:
         _reply(
-            call, "HealthResponse", {"status": _SERVING if self._plane.is_ready() else _NOT_SERVING}
+            call,
+            "HealthResponse",
+            {"status": _SERVING if self._control_plane.is_ready() else _NOT_SERVING},
         )
 
     def _model_ready(self, request: Any) -> Document:
-        return {"ready": self._plane.is_model_ready(request.name, request.version)}
+        return {"ready": self._control_plane.is_model_ready(request.name, request.version)}
 
     def _metadata(self, call: RpcCall, request: Any) -> None:
         def use(served: ServedModel) -> None:
             _reply(
-                call, "ModelMetadataResponse", self._plane.model_metadata(served, request.version)
+                call,
+                "ModelMetadataResponse",
+                self._control_plane.model_metadata(served, request.version),
             )
 
-        self._plane.registry.open(request.name, request.version, use, partial(_fail, call))
+        self._control_plane.registry.open(request.name, request.version, use, partial(_fail, call))
 
     def _config(self, call: RpcCall, request: Any) -> None:
         def use(served: ServedModel) -> None:
             _reply(call, "ModelConfigResponse", {"config": served.config.SerializeToString()})
 
-        self._plane.registry.open(request.name, request.version, use, partial(_fail, call))
+        self._control_plane.registry.open(request.name, request.version, use, partial(_fail, call))
 
     def _statistics(self, request: Any) -> Document:
-        return self._plane.statistics(request.name, request.version)
+        return self._control_plane.statistics(request.name, request.version)
 
     def _index(self, call: RpcCall, request: Any) -> None:
         async def answer() -> None:
-            rows = await self._plane.index(request.ready)
+            rows = await self._control_plane.index(request.ready)
             _reply(call, "RepositoryIndexResponse", {"models": rows})
 
-        self._plane.when_done(answer(), lambda: None, partial(_fail, call))
+        self._control_plane.when_done(answer(), lambda: None, partial(_fail, call))
 
     def _control(self, act: Callable[..., Any], call: RpcCall) -> None:
         def start(named: tuple[str, dict[str, Any]]) -> None:
-            self._plane.when_done(act(*named), partial(call.reply, b""), partial(_fail, call))
+            self._control_plane.when_done(
+                act(*named), partial(call.reply, b""), partial(_fail, call)
+            )
 
         try:
             check_may_manage(call)
@@ -139,18 +151,20 @@ class GrpcService:
             _fail(call, error)
 
     def _regions(self, call: RpcCall, request: Any) -> None:
-        listed = self._plane.regions.as_seen_by(call).status(request.name)
+        listed = self._control_plane.regions.as_seen_by(call).status(request.name)
         regions = {each["name"]: each for each in listed}
         _reply(call, "SystemSharedMemoryStatusResponse", {"regions": regions})
 
     def _register(self, call: RpcCall, request: Any) -> None:
         check_may_manage(call)
-        self._plane.regions.register(request.name, request.key, request.offset, request.byte_size)
+        self._control_plane.regions.register(
+            request.name, request.key, request.offset, request.byte_size
+        )
         call.reply(b"")
 
     def _unregister(self, call: RpcCall, request: Any) -> None:
         check_may_manage(call)
-        self._plane.regions.unregister(request.name)
+        self._control_plane.regions.unregister(request.name)
         call.reply(b"")
 
 

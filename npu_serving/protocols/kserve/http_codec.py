@@ -22,7 +22,7 @@ from npu_serving.protocols.kserve.inference import (
     add_input,
     checked_tensor,
     flag,
-    make_ask,
+    make_infer_request,
     wanted_output,
     whole,
 )
@@ -48,24 +48,40 @@ class KnownHeaders:
     def recall(self, header: bytes, binary: memoryview) -> InferRequest | None:
         if (known := self._known.get((header, len(binary)))) is None:
             return None
-        ask, places = known
+        infer_request, places = known
         views = {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}
         inputs = {name: each if each.flags.aligned else each.copy() for name, each in views.items()}
-        return InferRequest(inputs, ask.options, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        return InferRequest(
+            inputs,
+            infer_request.options,
+            infer_request.wanted,
+            infer_request.is_binary,
+            infer_request.wants_empty_final,
+        )
 
-    def remember(self, header: bytes, binary: memoryview, ask: InferRequest) -> None:
+    def remember(self, header: bytes, binary: memoryview, infer_request: InferRequest) -> None:
         """Only where any bytes are valid, and they hold all the values: no text, no region."""
         places, end = [], 0
-        for name, values in ask.inputs.items():
+        for name, values in infer_request.inputs.items():
             if values.dtype.kind not in "iuf" or not values.size:
                 return
             places.append(_Place(name, values.shape, values.dtype, end))
             end += values.nbytes
-        if end != len(binary) or len(header) > _LONGEST_HEADER or any(w.span for w in ask.wanted):
+        if (
+            end != len(binary)
+            or len(header) > _LONGEST_HEADER
+            or any(w.span for w in infer_request.wanted)
+        ):
             return
         if len(self._known) == _MOST_REMEMBERED:
             self._known.clear()
-        bare = InferRequest({}, ask.options, ask.wanted, ask.is_binary, ask.wants_empty_final)
+        bare = InferRequest(
+            {},
+            infer_request.options,
+            infer_request.wanted,
+            infer_request.is_binary,
+            infer_request.wants_empty_final,
+        )
         self._known[header, end] = bare, places
 
 
@@ -90,9 +106,9 @@ def decode(
     header = bytes(body[:split])
     if not binary:
         return _read(header, binary, regions)
-    if (ask := _KNOWN.recall(header, binary)) is None:
-        _KNOWN.remember(header, binary, ask := _read(header, binary, regions))
-    return ask
+    if (infer_request := _KNOWN.recall(header, binary)) is None:
+        _KNOWN.remember(header, binary, infer_request := _read(header, binary, regions))
+    return infer_request
 
 
 def _read(header: Bytes, binary: memoryview, regions: Regions) -> InferRequest:
@@ -113,7 +129,7 @@ def _read(header: Bytes, binary: memoryview, regions: Regions) -> InferRequest:
         )
         for each in asked
     ]
-    return make_ask(inputs, member(document, "id", str), parameters, wanted)
+    return make_infer_request(inputs, member(document, "id", str), parameters, wanted)
 
 
 def _json_length(header: bytes, whole_length: int) -> int:
@@ -174,11 +190,13 @@ def _one_raw_tensor(body: bytes | memoryview, contract: Contract) -> dict[str, A
     return {name: from_raw(name, dtype, filled, body)}
 
 
-def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> tuple[bytes, int | None]:
+def encode(
+    served: ServedModel, infer_request: InferRequest, outputs: Tensors
+) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if bytes follow that."""
     described: list[dict[str, Any]] = []
     raws: list[Bytes] = []
-    for wanted, values, parameters in ask.give(served, outputs):
+    for wanted, values, parameters in infer_request.give(served, outputs):
         each = {"name": wanted.name, "datatype": name_of(values.dtype), "shape": values.shape}
         described.append(each)
         if parameters:
@@ -188,7 +206,7 @@ def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> tuple[by
             described[-1]["parameters"] = {"binary_data_size": len(raws[-1])}
         else:
             described[-1]["data"] = to_json(wanted.name, values)
-    document = head_of(served, ask)
+    document = head_of(served, infer_request)
     if own := getattr(outputs, "parameters", None):
         document["parameters"] = own
     document["outputs"] = described
@@ -199,9 +217,9 @@ def encode(served: ServedModel, ask: InferRequest, outputs: Tensors) -> tuple[by
     return (b"".join if size < LONG_RAW_BYTES else joined)([header, *raws]), len(header)
 
 
-def head_of(served: ServedModel, ask: InferRequest) -> dict[str, Any]:
+def head_of(served: ServedModel, infer_request: InferRequest) -> dict[str, Any]:
     head = {"model_name": served.name, "model_version": served.version}
-    return {"id": ask.options.id, **head} if ask.options.id else head
+    return {"id": infer_request.options.id, **head} if infer_request.options.id else head
 
 
 _KNOWN = KnownHeaders()

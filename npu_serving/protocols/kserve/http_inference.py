@@ -58,13 +58,13 @@ class Infer(Exchange):
         call = self._call
         body, call.body = call.body, b""
         length = call.head.headers.get(JSON_LENGTH)
-        ask = http_codec.decode(body, length, self.served.contract, regions)
+        infer_request = http_codec.decode(body, length, self.served.contract, regions)
         if self._learn:
-            self._learn(body, length, ask)
-        return ask
+            self._learn(body, length, infer_request)
+        return infer_request
 
     def encode(self, outputs: Tensors, is_last: bool) -> Any:
-        return http_codec.encode(self.served, self.ask, outputs)
+        return http_codec.encode(self.served, self.infer_request, outputs)
 
     def write(self, encoded: Any, is_last: bool) -> None:
         send_reply(self._call, *encoded)
@@ -85,7 +85,7 @@ class GenerateStream(Infer):
         return generate.decode(body, self.served, self._streams)
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes:
-        return generate.encode(self.served, self.ask, outputs) if outputs else b""
+        return generate.encode(self.served, self.infer_request, outputs) if outputs else b""
 
     def write(self, encoded: bytes, is_last: bool) -> None:
         if encoded:
@@ -135,8 +135,8 @@ class Generate(GenerateStream):
 
 
 class InferRoute:
-    def __init__(self, plane: ControlPlane, name: str, version: str) -> None:
-        self._where = (plane, name, version)
+    def __init__(self, control_plane: ControlPlane, name: str, version: str) -> None:
+        self._where = (control_plane, name, version)
         self._fast_path: dict[bytes | None, FastPath] = {}
         """By the header that says where the JSON ends, on which a body's meaning depends."""
 
@@ -148,14 +148,16 @@ class InferRoute:
     def _take_usual_path(self, call: HttpCall) -> None:
         Infer(call, self._learn).start(*self._where)
 
-    def _learn(self, body: bytes | memoryview, length: bytes | None, ask: InferRequest) -> None:
+    def _learn(
+        self, body: bytes | memoryview, length: bytes | None, infer_request: InferRequest
+    ) -> None:
         if length not in self._fast_path:
             if len(self._fast_path) == _MOST_JSON_LENGTHS:
                 del self._fast_path[next(iter(self._fast_path))]
             self._fast_path[length] = FastPath(self._where[0].admission)
-        if self._fast_path[length].should_learn(body) and may_repeat(ask):
-            codec = _HttpCodec(*self._where, self._take_usual_path, ask, length)
-            self._fast_path[length].learn(bytes(body), ask.inputs, codec)
+        if self._fast_path[length].should_learn(body) and may_repeat(infer_request):
+            codec = _HttpCodec(*self._where, self._take_usual_path, infer_request, length)
+            self._fast_path[length].learn(bytes(body), infer_request.inputs, codec)
 
 
 @dataclass
@@ -164,9 +166,9 @@ class _HttpCodec(KServeCodec):
 
     def decode(self, body: bytes) -> Tensors:
         contract = self.find_model().contract
-        return http_codec.decode(body, self.length, contract, self.plane.regions).inputs
+        return http_codec.decode(body, self.length, contract, self.control_plane.regions).inputs
 
     def encoder(self, model: ServedModel, seconds: float) -> Encode:
-        return partial(http_codec.encode, model, self.ask)
+        return partial(http_codec.encode, model, self.infer_request)
 
     send = staticmethod(send_reply)

@@ -41,14 +41,14 @@ _LONGEST_PATH = 2000
 
 
 class HttpService:
-    def __init__(self, plane: ControlPlane) -> None:
-        self._plane = plane
+    def __init__(self, control_plane: ControlPlane) -> None:
+        self._control_plane = control_plane
 
     def add_to(self, routes: Routes) -> None:
-        plane = self._plane
+        control_plane = self._control_plane
         routes.http |= {
-            b"/v2": _get(plane.server_metadata),
-            b"/v2/models/stats": _get(partial(plane.statistics, "", "")),
+            b"/v2": _get(control_plane.server_metadata),
+            b"/v2/models/stats": _get(partial(control_plane.statistics, "", "")),
             b"/v2/repository/index": {b"POST": partial(_guarded, self._index)},
             b"/v2/logging": _get(partial(change_log_settings, {})) | _post(_set_logging),
             b"/v2/trace/setting": _refuse(NO_TRACES),
@@ -69,17 +69,21 @@ class HttpService:
         return None
 
     def _model(self, name: str, version: str, action: str) -> Methods | None:
-        plane = self._plane
+        control_plane = self._control_plane
         if action == "infer":
-            return {b"POST": InferRoute(plane, name, version)}
+            return {b"POST": InferRoute(control_plane, name, version)}
         if exchange := _GENERATIONS.get(action):
-            return {b"POST": lambda call: exchange(call).start(plane, name, version)}
+            return {b"POST": lambda call: exchange(call).start(control_plane, name, version)}
         describe = partial(self._describe, name, version)
         actions: dict[str, Methods] = {
-            "": {b"GET": partial(describe, lambda served: plane.model_metadata(served, version))},
+            "": {
+                b"GET": partial(
+                    describe, lambda served: control_plane.model_metadata(served, version)
+                )
+            },
             "config": {b"GET": partial(describe, lambda served: as_document(served.config))},
             "ready": {b"GET": partial(self._model_ready, name, version)},
-            "stats": _get(partial(plane.statistics, name, version)),
+            "stats": _get(partial(control_plane.statistics, name, version)),
             "trace/setting": _refuse(NO_TRACES),
         }
         return actions.get(action)
@@ -90,21 +94,21 @@ class HttpService:
         def use(served: ServedModel) -> None:
             call.respond(orjson.dumps(document(served)))
 
-        self._plane.registry.open(name, version, use, partial(_fail, call))
+        self._control_plane.registry.open(name, version, use, partial(_fail, call))
 
     def _model_ready(self, name: str, version: str, call: HttpCall) -> None:
-        is_ready = self._plane.is_model_ready(name, version)
+        is_ready = self._control_plane.is_model_ready(name, version)
         call.respond(
             orjson.dumps({"name": name, "ready": is_ready}), status=200 if is_ready else 400
         )
 
     def _index(self, call: HttpCall) -> None:
-        plane, only_ready = self._plane, member(_body(call), "ready", bool)
+        control_plane, only_ready = self._control_plane, member(_body(call), "ready", bool)
 
         async def answer() -> None:
-            call.respond(orjson.dumps(await plane.index(only_ready)))
+            call.respond(orjson.dumps(await control_plane.index(only_ready)))
 
-        plane.when_done(answer(), lambda: None, partial(_fail, call))
+        control_plane.when_done(answer(), lambda: None, partial(_fail, call))
 
     def _control(self, name: str, action: str) -> Methods:
         def start(call: HttpCall) -> None:
@@ -117,13 +121,15 @@ class HttpService:
                 offload(call, read, partial(act, call), partial(_fail, call))
 
         def act(call: HttpCall, parameters: dict[str, Any]) -> None:
-            work = (self._plane.load if action == "load" else self._plane.unload)(name, parameters)
-            self._plane.when_done(work, partial(call.respond, b""), partial(_fail, call))
+            work = (self._control_plane.load if action == "load" else self._control_plane.unload)(
+                name, parameters
+            )
+            self._control_plane.when_done(work, partial(call.respond, b""), partial(_fail, call))
 
         return {b"POST": partial(_guarded, start)}
 
     def _memory(self, kind: str, name: str, action: str) -> Methods:
-        regions, is_cuda = self._plane.regions, kind == "cuda"
+        regions, is_cuda = self._control_plane.regions, kind == "cuda"
 
         def change(call: HttpCall) -> None:
             check_may_manage(call)

@@ -44,14 +44,14 @@ def classify(name: str, values: Array, count: int, labels: Labels | None, has_ro
         falling = -some if values.dtype.kind == "f" else ~some
         places[:] = np.argsort(falling, axis=1, kind="stable")[:, :kept]
     texts = [
-        _spelt(row[index].item(), index, names)
+        _formatted(row[index].item(), index, names)
         for row, indexes in zip(rows, best, strict=True)
         for index in indexes.tolist()
     ]
     return text_array(texts, best.shape if has_rows else (best.size,))
 
 
-def _spelt(value: float, index: int, labels: Sequence[str]) -> bytes:
+def _formatted(value: float, index: int, labels: Sequence[str]) -> bytes:
     label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
     return f"{value:{'f' if isinstance(value, float) else 'd'}}:{index}{label}".encode()
 
@@ -157,7 +157,7 @@ def wanted_output(
     return RequestedOutput(name, flag(parameters, "binary_data", is_binary), classes, span)
 
 
-def make_ask(
+def make_infer_request(
     inputs: dict[str, Array],
     request_id: Any,
     parameters: Mapping[str, Any],

@@ -103,14 +103,14 @@ def _converted(name: str, dtype: np.dtype[Any], data: list[Any]) -> Array:
 def to_json(name: str, values: Array) -> Any:
     """Flat, for `dumps`."""
     if not values.dtype.hasobject:
-        return number_list(values.ravel(), _spelt)
+        return number_list(values.ravel(), _formatted)
     if not all(map(is_utf8, values.flat)):
         message = f"output {name!r} is not UTF-8, so JSON cannot hold it; ask for it as binary"
         raise ServingError(Cause.INVALID_INPUT, message)
     return text_list(values, "strict")
 
 
-def _spelt(flat: Array) -> Any:
+def _formatted(flat: Array) -> Any:
     if flat.dtype.kind not in "fV":
         return flat
     flat = flat if flat.itemsize > 2 else flat.astype(np.float32)

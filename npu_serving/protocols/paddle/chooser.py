@@ -41,9 +41,9 @@ def add_paddle_service(
 
 
 class _Chooser:
-    def __init__(self, registry: ModelRegistry, usual: str | None) -> None:
+    def __init__(self, registry: ModelRegistry, default: str | None) -> None:
         self._registry = registry
-        self._usual = usual
+        self._default = default
         self._fitting = lru_cache(maxsize=256)(self._work_out_fitting)
 
     def choose(self, envelope: Envelope) -> str:
@@ -53,8 +53,8 @@ class _Chooser:
         )
         find_fitting = self._fitting if is_short else self._work_out_fitting
         fitting = find_fitting(names, envelope.fetch, self._registry.changes)
-        if self._usual and (self._usual in fitting or not fitting):
-            return self._usual
+        if self._default and (self._default in fitting or not fitting):
+            return self._default
         if len(fitting) == 1:
             return fitting[0]
         known = {row.name for row in self._registry.index()}

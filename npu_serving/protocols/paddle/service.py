@@ -115,17 +115,17 @@ class GeneralModelService:
             if inputs is None:
                 inputs = binding.inputs(envelope.tensors)
             steps = self._steps * envelope.profile
-            wish = ReplySpec(
+            reply_spec = ReplySpec(
                 binding.fetches(envelope.fetch), self._engine_name, steps, envelope.log_id
             )
             if body and self._fast_path[form].should_learn(body):
-                codec = _PaddleCodec(self, form, envelope, binding, wish)
+                codec = _PaddleCodec(self, form, envelope, binding, reply_spec)
                 self._fast_path[form].learn(bytes(body), inputs, codec)
         except Exception as error:
             self._fail(call, error)
             return
-        finish = partial(self._finish, call, form, wish, arrived)
-        served.submit(Request(inputs, call, finish, deadline, BOUND, wanted=wish.outputs))
+        finish = partial(self._finish, call, form, reply_spec, arrived)
+        served.submit(Request(inputs, call, finish, deadline, BOUND, wanted=reply_spec.outputs))
 
     def _binding_of(self, model: ServedModel) -> Binding:
         binding, signature = self._bindings.get(model.name), model.signature
@@ -134,7 +134,7 @@ class GeneralModelService:
         return binding
 
     def _finish(
-        self, call: Call, form: Form, wish: ReplySpec, arrived: float, outcome: Outcome
+        self, call: Call, form: Form, reply_spec: ReplySpec, arrived: float, outcome: Outcome
     ) -> None:
         if isinstance(outcome, ServingError):
             self._fail(call, outcome)
@@ -142,12 +142,15 @@ class GeneralModelService:
         seconds = time.monotonic() - arrived
         try:
             if is_slow_to_encode(outcome, form.raw_kinds):
-                work = partial(_long_reply, form, wish, seconds, outcome)
+                work = partial(_long_reply, form, reply_spec, seconds, outcome)
                 send = partial(self._send, call, form, seconds)
                 offload(call, work, send, partial(self._fail, call), outcome)
             else:
                 self._send(
-                    call, form, seconds, form.encode(wish.reply(outcome, wish.times(seconds)))
+                    call,
+                    form,
+                    seconds,
+                    form.encode(reply_spec.reply(outcome, reply_spec.times(seconds))),
                 )
         except Exception as error:
             self._fail(call, error)
@@ -161,8 +164,8 @@ class GeneralModelService:
         call.fail(refusal)
 
 
-def _long_reply(form: Form, wish: ReplySpec, seconds: float, outputs: Tensors) -> bytes:
-    return form.encode_long(wish.reply(outputs, wish.times(seconds)))
+def _long_reply(form: Form, reply_spec: ReplySpec, seconds: float, outputs: Tensors) -> bytes:
+    return form.encode_long(reply_spec.reply(outputs, reply_spec.times(seconds)))
 
 
 @dataclass
@@ -171,11 +174,11 @@ class _PaddleCodec(Codec):
     form: Form
     envelope: Envelope
     binding: Binding
-    wish: ReplySpec
+    reply_spec: ReplySpec
 
     def __post_init__(self) -> None:
         self.options = BOUND
-        self.wanted, self.raw_kinds = self.wish.outputs, self.form.raw_kinds
+        self.wanted, self.raw_kinds = self.reply_spec.outputs, self.form.raw_kinds
 
     def find_model(self) -> ServedModel | None:
         model = self.service.find(self.envelope)
@@ -185,11 +188,11 @@ class _PaddleCodec(Codec):
         return self.binding.inputs(self.form.decode(body).tensors)
 
     def encoder(self, model: ServedModel, seconds: float) -> Encode:
-        times = self.wish.times(seconds)
-        return lambda outputs: (self.form.encode(self.wish.reply(outputs, times)), None)
+        times = self.reply_spec.times(seconds)
+        return lambda outputs: (self.form.encode(self.reply_spec.reply(outputs, times)), None)
 
     def long_encoder(self, model: ServedModel, seconds: float) -> Encode:
-        return lambda outputs: (_long_reply(self.form, self.wish, seconds, outputs), None)
+        return lambda outputs: (_long_reply(self.form, self.reply_spec, seconds, outputs), None)
 
     def send(self, call: Call, body: bytes, json_length: int | None) -> None:
         self.form.send(call, body)

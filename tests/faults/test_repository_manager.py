@@ -1,4 +1,4 @@
-"""A repository's store, in the test's own process, on a host and with models that misbehave."""
+"""A repository's manager, in the test's own process, on a host and with models that misbehave."""
 
 import asyncio
 import errno
@@ -12,7 +12,7 @@ import pytest
 
 from npu_serving.core.errors import Cause, NoRoom
 from npu_serving.core.request import Request
-from npu_serving.repository import watching
+from npu_serving.repository import polling
 from npu_serving.repository.manager import RepositoryManager
 from npu_serving.repository.options import RepositoryOptions
 from npu_serving.runtime.threads import ThreadRunner
@@ -27,15 +27,15 @@ def repository(tmp_path):
 
 
 @asynccontextmanager
-async def polling(repository):
-    store = RepositoryManager(
+async def polled(repository):
+    manager = RepositoryManager(
         RepositoryOptions((repository.root,), model_control_mode="poll", repository_poll_secs=0.02)
     )
-    store.tasks.start(watching.poll(store))
+    manager.tasks.start(polling.poll(manager))
     try:
-        yield store
+        yield manager
     finally:
-        await store.close()
+        await manager.close()
 
 
 async def until(condition):
@@ -45,8 +45,8 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
-def failure_of(store, name):
-    return name in store.states and store.states[name].failure
+def failure_of(manager, name):
+    return name in manager.states and manager.states[name].failure
 
 
 def test_a_load_that_met_a_full_disk_is_tried_again_and_a_broken_one_is_not(
@@ -65,11 +65,11 @@ def test_a_load_that_met_a_full_disk_is_tried_again_and_a_broken_one_is_not(
     repository.add("broken", "no such field: 1")
 
     async def scenario():
-        async with polling(repository) as store:
-            await until(lambda: failure_of(store, "m"))
-            assert "No space left" in failure_of(store, "m").message
+        async with polled(repository) as manager:
+            await until(lambda: failure_of(manager, "m"))
+            assert "No space left" in failure_of(manager, "m").message
             scratch.unlink()
-            await until(lambda: store.registry.is_model_ready("m"))
+            await until(lambda: manager.registry.is_model_ready("m"))
 
     asyncio.run(scenario())
 
@@ -81,11 +81,11 @@ def test_a_load_that_found_its_device_full_is_tried_again(repository, monkeypatc
         raise NoRoom(Cause.UNAVAILABLE, "it does not fit")
 
     async def scenario():
-        async with polling(repository) as store:
+        async with polled(repository) as manager:
             monkeypatch.setattr(ThreadRunner, "load", without_room)
-            await until(lambda: failure_of(store, "m"))
+            await until(lambda: failure_of(manager, "m"))
             monkeypatch.undo()
-            await until(lambda: store.registry.is_model_ready("m"))
+            await until(lambda: manager.registry.is_model_ready("m"))
 
     repository.scale("m", config=ON_CPU)
     asyncio.run(scenario())
@@ -101,12 +101,12 @@ def test_a_model_whose_folder_cannot_be_read_serves_on_and_others_are_still_foll
         return scandir(path)
 
     async def scenario():
-        async with polling(repository) as store:
-            await until(lambda: store.registry.is_model_ready("m"))
+        async with polled(repository) as manager:
+            await until(lambda: manager.registry.is_model_ready("m"))
             monkeypatch.setattr(os, "scandir", failing)
             repository.scale("later", config=ON_CPU)
-            await until(lambda: store.registry.is_model_ready("later"))
-            assert store.registry.is_model_ready("m")
+            await until(lambda: manager.registry.is_model_ready("later"))
+            assert manager.registry.is_model_ready("m")
 
     repository.scale("m", config=ON_CPU)
     asyncio.run(scenario())
@@ -131,10 +131,10 @@ def test_after_a_crash_a_request_that_nobody_waits_for_is_not_run_again(reposito
     ]
 
     async def scenario():
-        async with polling(repository) as store:
-            await until(lambda: store.registry.is_model_ready("m"))
+        async with polled(repository) as manager:
+            await until(lambda: manager.registry.is_model_ready("m"))
             for each in requests:
-                store.registry.submit("m", "", each)
+                manager.registry.submit("m", "", each)
             await until((tmp_path / "runs").exists)
             left.caller.gone, late.deadline = True, time.monotonic()
             await until(lambda: all(outcomes))

@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS = 0.3
 
 
-async def poll(store: RepositoryManager) -> None:
+async def poll(manager: RepositoryManager) -> None:
     under_way: dict[str, asyncio.Task[None]] = {}
     told: dict[str, str] = {}
     while True:
-        await asyncio.sleep(store.options.repository_poll_secs)
+        await asyncio.sleep(manager.options.repository_poll_secs)
         under_way = {name: task for name, task in under_way.items() if not task.done()}
         try:
-            stamps, unread = await in_background(_read_stamps, store, list(store.states))
+            stamps, unread = await in_background(_read_stamps, manager, list(manager.states))
         except ServingError as error:  # A share that is away for a moment must unload nothing.
             log.warning("the repository cannot be polled: %s", error)
             continue
@@ -29,50 +29,50 @@ async def poll(store: RepositoryManager) -> None:
             log.warning("model %r is left as it is: %s", name, why)
         told = unread
         for name, stamp in stamps.items():
-            entry = store.states.get(name)
-            if name not in under_way and not (entry and entry.is_settled(stamp)):
-                under_way[name] = store.tasks.start(_follow(store, name, stamp))
+            state = manager.states.get(name)
+            if name not in under_way and not (state and state.is_up_to_date(stamp)):
+                under_way[name] = manager.tasks.start(_follow(manager, name, stamp))
 
 
 def _read_stamps(
-    store: RepositoryManager, known: list[str]
+    manager: RepositoryManager, known: list[str]
 ) -> tuple[dict[str, folders.Stamp], dict[str, str]]:
     """Each model's stamp, or else why it cannot be read, which must hold up no other."""
     stamps, unread = {}, {}
-    for name in {*folders.names_in(store.options.roots), *known}:
+    for name in {*folders.names_in(manager.options.roots), *known}:
         try:
-            stamps[name] = store.stamp_of(name)
+            stamps[name] = manager.stamp_of(name)
         except ServingError as error:
             unread[name] = error.message
     return stamps, unread
 
 
-async def _follow(store: RepositoryManager, name: str, stamp: folders.Stamp) -> None:
+async def _follow(manager: RepositoryManager, name: str, stamp: folders.Stamp) -> None:
     await asyncio.sleep(_QUIET_SECONDS)
     try:
-        if stamp != await in_background(store.stamp_of, name):
+        if stamp != await in_background(manager.stamp_of, name):
             return  # It is still being copied.
     except ServingError:
         return  # The next poll tries again.
     if not stamp or (
-        store.registry.versions(name) and not await in_background(_has_versions, store, name)
+        manager.registry.versions(name) and not await in_background(_has_versions, manager, name)
     ):
-        await store.remove(name)
-        if name in store.states:
-            store.states[name].tried = stamp
+        await manager.unload(name)
+        if name in manager.states:
+            manager.states[name].tried = stamp
         return
     try:
-        await store.bring_if_changed(name)
+        await manager.load_if_changed(name)
     except ServingError as error:
-        is_served = store.registry.versions(name)
+        is_served = manager.registry.versions(name)
         log.error("%s%s", error, "; the loaded copy goes on serving" if is_served else "")
         return
-    for entry in store.states.values():
-        if entry.failure and f"its member {name!r}" in entry.failure.message:
-            entry.tried = None
+    for state in manager.states.values():
+        if state.failure and f"its member {name!r}" in state.failure.message:
+            state.tried = None
 
 
-def _has_versions(store: RepositoryManager, name: str) -> bool:
+def _has_versions(manager: RepositoryManager, name: str) -> bool:
     with suppress(ServingError):
-        return bool(folders.versions_in(folders.locate(store.options.roots, name)))
+        return bool(folders.versions_in(folders.locate(manager.options.roots, name)))
     return True

@@ -2,15 +2,21 @@
 
 import asyncio
 import math
+import os
+import threading
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import uvloop
+
 from npu_serving.core.background import Tasks, in_background
+from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.request import Request
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.models.kinds.direct import DirectKind
 from npu_serving.models.registry import ModelHandle, ModelRegistry
+from npu_serving.pipeline.executor.listener import WorkerListener, new_address
 from npu_serving.pipeline.plan import ModelRef
 from npu_serving.runtime.channel import Channel
 from npu_serving.settings.resolve import model_plans
@@ -18,17 +24,17 @@ from npu_serving.transport.connection import for_caller
 
 
 @dataclass(slots=True)
-class _Asker:
-    line: Channel
+class _OpCaller:
+    channel: Channel
     request_id: str
 
     @property
     def gone(self) -> bool:
         """The worker hangs up when its time is over, and the request is then dropped."""
-        return self.line.gone
+        return self.channel.gone
 
 
-class Desk:
+class OpModels:
     def __init__(self) -> None:
         self.registry = ModelRegistry()
         self._models: list[DeployedModel] = []
@@ -36,17 +42,17 @@ class Desk:
         self._loads: dict[str, asyncio.Task[DeployedModel]] = {}
         self._tasks = Tasks()
 
-    def greet(self, line: Channel) -> None:
-        line.on_message = partial(self._asked, line)
+    def greet(self, channel: Channel) -> None:
+        channel.on_message = partial(self._handle, channel)
 
-    def loaded(self, order: ModelRef) -> DeployedModel | None:
-        load = self._loads.get(repr(order))
+    def loaded(self, ref: ModelRef) -> DeployedModel | None:
+        load = self._loads.get(repr(ref))
         return load.result() if load and load.done() and not load.cancelled() else None
 
-    async def load(self, order: ModelRef) -> DeployedModel:
-        key = repr(order)
+    async def load(self, ref: ModelRef) -> DeployedModel:
+        key = repr(ref)
         if key not in self._loads:
-            self._loads[key] = self._tasks.start(self._load(key, order))
+            self._loads[key] = self._tasks.start(self._load(key, ref))
         return await asyncio.shield(self._loads[key])
 
     async def unload(self) -> None:
@@ -60,15 +66,15 @@ class Desk:
         stats.batch_rows.add(rows)
         stats.finish(seconds)
 
-    async def _load(self, key: str, order: ModelRef) -> DeployedModel:
+    async def _load(self, key: str, ref: ModelRef) -> DeployedModel:
         name = ""
         try:
-            [plan] = await in_background(model_plans, order.settings)
+            [plan] = await in_background(model_plans, ref.settings)
             name = plan.spec.name
             while name in self.registry.entries:
                 name = f"{name}_{len(self.registry.entries)}"
             plan = replace(
-                plan, spec=replace(plan.spec, name=name), max_queue_delay=order.max_queue_delay
+                plan, spec=replace(plan.spec, name=name), max_queue_delay=ref.max_queue_delay
             )
             await self.registry.serve(DirectKind(model := DeployedModel(plan)))
         except BaseException:
@@ -78,26 +84,49 @@ class Desk:
         self._models.append(model)
         return model
 
-    def _asked(self, line: Channel, question: Any) -> None:
-        if question[0] == "run":
-            _, number, inputs, request_id = question
-            asker = _Asker(line, request_id)
-            request = Request(inputs, asker, line.send_soon, math.inf)
+    def _handle(self, channel: Channel, message: Any) -> None:
+        if message[0] == "run":
+            _, number, inputs, request_id = message
+            caller = _OpCaller(channel, request_id)
+            request = Request(inputs, caller, channel.send_soon, math.inf)
             ModelHandle(self.registry, self._models[number].name).submit(request)
-        elif question[0] == "may use copy":
-            line.send_soon(self._models[question[1]].may_run_elsewhere)
+        elif message[0] == "may use copy":
+            channel.send_soon(self._models[message[1]].may_run_elsewhere)
         else:
-            self._tasks.start(self._answer_load(line, question[1]))
+            self._tasks.start(self._answer_load(channel, message[1]))
 
-    async def _answer_load(self, line: Channel, order: ModelRef) -> None:
+    async def _answer_load(self, channel: Channel, ref: ModelRef) -> None:
         try:
-            model = await self.load(order)
-            line.send_soon((self._models.index(model), model.signature, _opener_of_copies(model)))
+            model = await self.load(ref)
+            channel.send_soon(
+                (self._models.index(model), model.signature, _opener_of_copies(model))
+            )
         except Exception as error:
-            line.send_soon(for_caller(error))
+            channel.send_soon(for_caller(error))
 
 
 def _opener_of_copies(model: DeployedModel) -> object:
     """A tiny model on the CPU runs sooner in the worker than its tensors could get here."""
     build = model.main and model.main.quick_build
     return build.open if build and not (model.may_move or model.plan.max_queue_delay) else None
+
+
+class PrivateModelServer:
+    def __init__(self) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        log_to_stderr()
+        self.address = new_address()
+        self._op_models, self._listener = OpModels(), WorkerListener(self.address)
+        self._listener.greeters["models"] = self._op_models.greet
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._listener.open(), self._loop).result()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._listener.close)
+        # As Python exits, its thread pools are gone already. Workers die with us all the same.
+        asyncio.run_coroutine_threadsafe(self._op_models.unload(), self._loop).exception()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
