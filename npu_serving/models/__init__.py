@@ -1,1 +1,1 @@
-"""Models by name and version, as clients see them: checked, counted, loaded and replaced."""
+"""Serves models by name and version: loads and replaces them, and checks and counts their requests."""

@@ -1,4 +1,4 @@
-"""What a model's config promises its callers, and holding each request to it."""
+"""Checks each request against the inputs and outputs that a model's config declares."""
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache

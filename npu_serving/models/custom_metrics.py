@@ -1,4 +1,4 @@
-"""The metrics that Python models define. Every instance adds to the same values."""
+"""Holds the metrics that Python models define. Every instance adds to the same values."""
 
 import math
 import re
@@ -19,6 +19,8 @@ _OURS = ("nv_inference_", "nv_gpu_", "nv_cpu_", "nv_cache_", "npu_serving_", "pd
 
 
 class Family(NamedTuple):
+    """Holds one metric's samples, with its name, help text and type."""
+
     name: str
     meaning: str
     kind: str
@@ -40,6 +42,8 @@ class _Defined:
 
 
 class CustomMetrics:
+    """Stores the counters, gauges and histograms that Python models create."""
+
     def __init__(self) -> None:
         self._families: dict[str, _Defined] = {}
 

@@ -1,1 +1,1 @@
-"""One package a protocol: codecs without I/O, and thin handlers."""
+"""Translates each protocol's messages to requests and back. Each has one package."""

@@ -1,1 +1,1 @@
-"""A model repository on disk, and keeping the loaded models in step with it."""
+"""Reads a model repository on disk, and keeps the loaded models in step with it."""

@@ -1,4 +1,4 @@
-"""Repository agents, which may refuse a model's folder or put another in its place."""
+"""Runs repository agents, which may refuse a model's folder or put another in its place."""
 
 import hashlib
 import logging
@@ -19,7 +19,7 @@ _HASHES = ("md5", "sha1", "sha256", "sha512")
 
 
 class Agents:
-    """Each method blocks."""
+    """Runs the agents that one model's config lists. Each method blocks."""
 
     def __init__(self, config: Config, directory: Path | None) -> None:
         self.decrypts = False

@@ -1,4 +1,4 @@
-"""A model as it stands on disk, read but not loaded."""
+"""Reads a model's config and folder from disk, without loading the model."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ from npu_serving.repository.options import RepositoryOptions
 
 
 class Upload:
-    """A folder for a load call's files, which goes with this object."""
+    """Holds a load call's files in a folder, which is removed with this object."""
 
     def __init__(self) -> None:
         self.name = tempfile.mkdtemp(prefix="npu_serving-upload-")
@@ -36,7 +36,7 @@ class Upload:
 
 @dataclass(frozen=True)
 class Override:
-    """What a load call gives in place of the model's config, and perhaps of its folder."""
+    """Holds what a load call gives in place of the model's config, and perhaps of its folder."""
 
     config: str
     upload: Upload | None = None
@@ -45,6 +45,8 @@ class Override:
 
 @dataclass
 class ModelDefinition:
+    """Holds a model's config and folder, as they were read for one load."""
+
     folder: Path
     config: Config
     source: ConfigSource
@@ -57,7 +59,7 @@ class ModelDefinition:
         return list(dict.fromkeys(step.model_name for step in self.config.ensemble_scheduling.step))
 
     def fingerprint(self, version: int) -> object:
-        """A version whose essence has not changed needs no reload."""
+        """A version whose fingerprint has not changed needs no reload."""
         config = copy_of(self.config)
         config.ClearField("version_policy")
         return self.folder, config, folders.part_for(version, self.stamp)

@@ -1,4 +1,4 @@
-"""Which backend a model is for, and which of its files that backend reads."""
+"""Works out which backend a model is for, and which of its files that backend reads."""
 
 from pathlib import Path
 

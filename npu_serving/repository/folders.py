@@ -1,4 +1,4 @@
-"""Finding models and versions on disk, and noticing when their files change."""
+"""Finds models and versions on disk, and notices when their files change."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Loading one version of a model, and taking it apart again."""
+"""Loads one version of a repository's model, and releases its files afterwards."""
 
 import asyncio
 import logging

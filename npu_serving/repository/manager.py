@@ -106,7 +106,7 @@ class RepositoryManager(ModelSource):
             await asyncio.sleep(_POLL_SECONDS)
 
     async def load(self, name: str, override: Override | None = None) -> None:
-        """Make what is loaded agree with the folder. On an error, nothing changes."""
+        """Makes what is loaded agree with the folder. On an error, nothing changes."""
         await self._load(name, override, (), retries=True)
         self.states[name].is_named = True
 

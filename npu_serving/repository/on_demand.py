@@ -1,4 +1,4 @@
-"""A store that loads a model at its first request, and evicts the longest idle to make room."""
+"""Loads a model at its first request, and evicts the longest idle to make room."""
 
 import asyncio
 import logging
@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.005
 
 
 class OnDemandManager(RepositoryManager):
+    """Manages a repository under `--model-control-mode=on_demand`."""
+
     def __init__(self, options: RepositoryOptions) -> None:
         super().__init__(options, self._make_room)
         self._waiting: dict[str, dict[_Waiter, asyncio.TimerHandle]] = {}

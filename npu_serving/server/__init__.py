@@ -1,1 +1,1 @@
-"""Sockets, signals, and the routes that report on the server."""
+"""Runs the server: its sockets, its signals, and the routes that report on it."""

@@ -1,4 +1,4 @@
-"""Paddle Serving's hand-shake: a client posts an encrypted model's key, and is told the port."""
+"""Takes an encrypted model's key from a Paddle Serving client, and tells it the port."""
 
 import asyncio
 import base64
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class KeyExchange:
+    """Waits for a client to post the key, and checks it."""
+
     def __init__(
         self, key: bytes | None, try_key: Callable[[bytes], Awaitable[None]], port: int | None
     ) -> None:

@@ -1,4 +1,4 @@
-"""Opening a port, saying why not, and accepting its clients."""
+"""Opens a port, or says why it cannot, and accepts its clients."""
 
 import asyncio
 import errno
@@ -21,7 +21,7 @@ _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 240, socket.TCP_KEEPINTVL: 15, socket.TCP_KE
 
 
 class Listener:
-    """Ours and not the loop's, which would close clients in silence when descriptors run out."""
+    """Accepts clients. The loop's own would close them silently when descriptors run out."""
 
     def __init__(self, listener: socket.socket, adopt: Callable[[socket.socket], None]) -> None:
         self._listener, self._adopt = listener, adopt

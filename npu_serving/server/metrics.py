@@ -1,4 +1,4 @@
-"""The text behind `/metrics`. The hot path adds to plain counters; they are read here."""
+"""Writes the text of `/metrics`. The hot path adds to plain counters, which are read here."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Triton's metrics, under its names. They are written here since its counters have no `_total`."""
+"""Writes Triton's metrics under its names, as text, since its counters have no `_total`."""
 
 import json
 import re
@@ -19,6 +19,8 @@ _Labelled = Sequence[tuple[Labels, ServedModel]]
 
 
 class NvMetrics:
+    """Renders the `nv_*` metrics, and those of Python models."""
+
     def __init__(self, registry: ModelRegistry, extras: Collection[str]) -> None:
         self._registry = registry
         self._extras = extras

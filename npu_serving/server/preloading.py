@@ -1,4 +1,4 @@
-"""Importing what a request may need, so that the event loop never waits for a disk to do it."""
+"""Imports what a request may need, so that the event loop never waits for a disk to do it."""
 
 from contextlib import suppress
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The routes that report on the server: health, `/status`, `/metrics`, its page and its API."""
+"""Serves the routes that report on the server: health, `/status`, `/metrics`, page and API."""
 
 import asyncio
 import logging
@@ -23,6 +23,8 @@ from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Routes
 
+log = logging.getLogger(__name__)
+
 _FOLDER = Path(__file__).with_name("page")
 _TYPE_OF = {
     ".html": b"text/html; charset=utf-8",
@@ -43,7 +45,6 @@ _HEADERS = (
     "Referrer-Policy: no-referrer\r\n"
     "Cache-Control: no-cache\r\n"
 ).encode()
-log = logging.getLogger(__name__)
 _FRESH_SECONDS = 2
 
 
@@ -64,6 +65,8 @@ def _send(content: bytes, content_type: bytes, call: HttpCall) -> None:
 
 
 class CardWatch(Reading[list[Card]]):
+    """Reads the cards' health, memory and load when asked, and never waits long for them."""
+
     def __init__(self) -> None:
         super().__init__(self._read_cards, [], _FRESH_SECONDS)
 
@@ -82,6 +85,8 @@ if TYPE_CHECKING:
 
 
 class Reports:
+    """Answers the health, status and metrics routes for one workload."""
+
     def __init__(
         self, workload: Workload, admission: Admission, extra_metrics: Collection[str]
     ) -> None:

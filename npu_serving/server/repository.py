@@ -1,4 +1,4 @@
-"""The workload of `--model-repository`."""
+"""Serves the models of `--model-repository`."""
 
 import asyncio
 import logging
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class RepositoryWorkload(Workload):
+    """Loads a repository's first models, and then follows its changes."""
+
     def __init__(self, options: RepositoryOptions, default_model: str | None) -> None:
         self._options = options
         self._default_model = default_model

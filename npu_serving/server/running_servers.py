@@ -1,4 +1,4 @@
-"""Finding our own running servers, for `stop` and `kill`.
+"""Finds our own running servers, for `stop` and `kill`.
 
 Each server holds an abstract Unix socket whose name says what it serves. The name goes with the
 process, so no record is ever stale, and the kernel, not the name, tells us which process that is.
@@ -21,6 +21,8 @@ _NAME = re.compile(rf"@({_PREFIX}/(\w+)/(\d+(?:,\d+)*)/\d+)$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class RunningServer:
+    """Describes a server that is running on this host."""
+
     pid: int
     ports: tuple[int, ...]
     shares_our_home: bool

@@ -1,4 +1,4 @@
-"""A server's life: listen, load, serve, and at a signal finish what was accepted."""
+"""Runs a server: it listens, loads, serves, and at a signal finishes what it has accepted."""
 
 import asyncio
 import gc
@@ -56,6 +56,8 @@ _PROBE_PATHS = (b"/metrics", b"/v2/health/live", b"/v2/health/ready")
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """Says where a server listens, and how it limits requests and stops."""
+
     ports: Mapping[str, int]
     """By the setting that names each. Every one answers every protocol."""
     host: str

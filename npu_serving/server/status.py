@@ -1,4 +1,4 @@
-"""The document behind `/status`."""
+"""Builds the document that `/status` returns."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

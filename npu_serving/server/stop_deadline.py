@@ -1,4 +1,4 @@
-"""Ending the process once a stop has used up its grace period, whatever is stuck."""
+"""Ends the process once a stop has used up its grace period, whatever is stuck."""
 
 import faulthandler
 import logging
@@ -21,7 +21,7 @@ _NO_SIGNAL = b"\0"
 
 
 class StopDeadline:
-    """It hears of signals in a thread of its own, since the event loop may be what is stuck."""
+    """Times a stop in a thread of its own, since the event loop may be what is stuck."""
 
     def __init__(self, drain_seconds: float) -> None:
         self._drain_seconds = drain_seconds

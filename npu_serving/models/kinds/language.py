@@ -1,4 +1,4 @@
-"""A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
+"""Serves a language model. Over KServe it takes `text_input` and returns `text_output`."""
 
 import asyncio
 import time

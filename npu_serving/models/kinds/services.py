@@ -1,4 +1,4 @@
-"""What a Python model may ask of the server: other models, the log and metrics."""
+"""Handles a Python model's calls to the server: to other models, the log and metrics."""
 
 import logging
 import time
@@ -17,6 +17,8 @@ log = logging.getLogger("npu_serving.python_models")
 
 
 class PythonServices:
+    """Answers the calls that a Python model's worker makes while it runs."""
+
     def __init__(self, registry: ModelRegistry, request_timeout: float, tasks: Tasks) -> None:
         self._registry = registry
         self._request_timeout = request_timeout

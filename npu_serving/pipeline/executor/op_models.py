@@ -1,4 +1,4 @@
-"""Where workers' calls reach the models. Ops that name one model alike share one copy."""
+"""Loads the models that pipeline ops call, and runs their requests."""
 
 import asyncio
 import math
@@ -35,6 +35,8 @@ class _OpCaller:
 
 
 class OpModels:
+    """Serves ops' model calls from a registry. Ops that name a model alike share one copy."""
+
     def __init__(self) -> None:
         self.registry = ModelRegistry()
         self._models: list[DeployedModel] = []
@@ -112,6 +114,8 @@ def _opener_of_copies(model: DeployedModel) -> object:
 
 
 class PrivateModelServer:
+    """Serves models in a thread, for a script that uses `LocalPredictor` with no server."""
+
     def __init__(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         log_to_stderr()

@@ -1,4 +1,4 @@
-"""What is told of each op: in `/status`, `/metrics`, a dry run and the tracer's file."""
+"""Reports on each op, for `/status`, `/metrics`, a dry run and the tracer's file."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The two ways in to a running pipeline: PipelineService, and the older service's plain JSON."""
+"""Adds a pipeline's routes: PipelineService, and the older service's plain JSON."""
 
 from dataclasses import dataclass
 from functools import partial

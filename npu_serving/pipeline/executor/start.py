@@ -1,4 +1,4 @@
-"""From a script's call to a running server."""
+"""Starts a server for the pipeline that a script has defined."""
 
 import logging
 import os

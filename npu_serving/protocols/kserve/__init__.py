@@ -1,1 +1,1 @@
-"""The KServe v2 protocol with Triton's extensions, over HTTP and gRPC."""
+"""Implements the KServe v2 protocol with Triton's extensions, over HTTP and gRPC."""

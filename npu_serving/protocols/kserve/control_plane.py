@@ -1,4 +1,4 @@
-"""What the server says of itself and its models, as documents that both transports can carry."""
+"""Answers KServe's calls other than inference, as documents that HTTP and gRPC both send."""
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -30,6 +30,8 @@ NO_TRACES = "requests are not traced here; /metrics and the statistics have the 
 
 @dataclass
 class ControlPlane:
+    """Answers metadata, readiness, statistics and load calls from the registry."""
+
     registry: ModelRegistry
     admission: Admission
     regions: Regions

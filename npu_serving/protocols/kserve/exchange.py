@@ -1,4 +1,4 @@
-"""One inference, from finding its model to its last reply. Transports say how to read and write."""
+"""Runs one KServe inference, from finding its model to its last reply, on either transport."""
 
 import time
 from abc import ABC, abstractmethod
@@ -22,6 +22,8 @@ from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 
 class Exchange(ABC):
+    """Runs one inference call. A subclass says how to read the request and write replies."""
+
     __slots__ = ("_arrived", "_deadline", "control_plane", "infer_request", "served")
     takes_many_replies = False
 
@@ -140,6 +142,8 @@ def may_repeat(infer_request: InferRequest) -> bool:
 
 @dataclass
 class KServeCodec(Codec):
+    """Describes a KServe request to the fast path, over either transport."""
+
     control_plane: ControlPlane
     name: str
     version: str

@@ -1,4 +1,4 @@
-"""The bodies of `/generate`: flat JSON objects, whose keys are tensors' names."""
+"""Reads and writes the bodies of `/generate`: flat JSON objects, keyed by tensor names."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An inference call's protobuf messages."""
+"""Reads and writes the protobuf messages of an inference call."""
 
 import math
 from typing import Any

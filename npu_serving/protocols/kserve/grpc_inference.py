@@ -1,4 +1,4 @@
-"""The two ways to infer over gRPC: a call, and a message on a stream."""
+"""Handles inference over gRPC: a single call, or a message on a stream."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,6 +46,8 @@ def receive(call: RpcCall, body: Bytes, start: Callable[[Any, bool], None]) -> N
 
 
 class Unary(Exchange):
+    """Runs one `ModelInfer` call."""
+
     __slots__ = ("_call", "_is_slow", "_learn", "_request")
 
     def __init__(
@@ -82,7 +84,7 @@ class Unary(Exchange):
 
 
 class Streamed(Unary):
-    """Clients pair replies with requests by their order, unless the model is decoupled."""
+    """Runs one message of a stream. Replies keep their order unless the model is decoupled."""
 
     takes_many_replies = True
 
@@ -132,6 +134,8 @@ class Streamed(Unary):
 
 
 class ModelInferRoute:
+    """Serves `ModelInfer`, with the fast path for requests that repeat."""
+
     def __init__(self, control_plane: ControlPlane) -> None:
         self._control_plane = control_plane
         self._fast_path = FastPath(control_plane.admission)

@@ -1,4 +1,4 @@
-"""The methods of `inference.GRPCInferenceService`, and gRPC's own health check."""
+"""Serves the methods of `inference.GRPCInferenceService`, and gRPC's own health check."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,6 +34,8 @@ _Method = Callable[[RpcCall, Any], None]
 
 
 class GrpcService:
+    """Adds KServe's gRPC methods to a server's routes."""
+
     def __init__(self, control_plane: ControlPlane) -> None:
         self._control_plane = control_plane
 

@@ -1,4 +1,4 @@
-"""An inference call's HTTP bodies: JSON, then any tensors that travel as bytes."""
+"""Reads and writes an inference call's HTTP bodies: JSON, then any tensors sent as bytes."""
 
 import math
 from collections.abc import Iterable
@@ -42,6 +42,8 @@ class _Place(NamedTuple):
 
 
 class KnownHeaders:
+    """Remembers the JSON before binary tensors. Clients repeat it, so it is parsed once."""
+
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, int], tuple[InferRequest, list[_Place]]] = {}
 

@@ -1,4 +1,4 @@
-"""The three ways to infer over HTTP: `/infer`, `/generate` and `/generate_stream`."""
+"""Handles inference over HTTP: `/infer`, `/generate` and `/generate_stream`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +37,8 @@ def send_reply(call: HttpCall, body: bytes, json_length: int | None) -> None:
 
 
 class Infer(Exchange):
+    """Runs one `/infer` call."""
+
     __slots__ = ("_call", "_learn")
 
     def __init__(self, call: HttpCall, learn: Learn | None = None) -> None:
@@ -74,6 +76,8 @@ class Infer(Exchange):
 
 
 class GenerateStream(Infer):
+    """Runs one `/generate_stream` call, with an event for each reply."""
+
     takes_many_replies = True
     _streams = True
 
@@ -102,7 +106,7 @@ class GenerateStream(Infer):
 
 
 class Generate(GenerateStream):
-    """It takes a decoupled model too, if that gives exactly one reply."""
+    """Runs one `/generate` call. A decoupled model must give exactly one reply."""
 
     _streams = False
     _replies = 0
@@ -135,6 +139,8 @@ class Generate(GenerateStream):
 
 
 class InferRoute:
+    """Serves one model's `/infer`, with the fast path for requests that repeat."""
+
     def __init__(self, control_plane: ControlPlane, name: str, version: str) -> None:
         self._where = (control_plane, name, version)
         self._fast_path: dict[bytes | None, FastPath] = {}

@@ -1,4 +1,4 @@
-"""The routes under `/v2`."""
+"""Serves the routes under `/v2`."""
 
 import re
 from collections.abc import Callable
@@ -41,6 +41,8 @@ _LONGEST_PATH = 2000
 
 
 class HttpService:
+    """Adds KServe's HTTP routes to a server's routes."""
+
     def __init__(self, control_plane: ControlPlane) -> None:
         self._control_plane = control_plane
 

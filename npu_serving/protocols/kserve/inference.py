@@ -1,4 +1,4 @@
-"""An inference call, whichever transport brought it: what it asks, and what it is given."""
+"""Defines an inference request and its outputs, whichever transport carried it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ _SCALARS = (bool, int, float, str)
 
 
 def classify(name: str, values: Array, count: int, labels: Labels | None, has_rows: bool) -> Array:
+    """Returns an output's highest classes, each as `value:index` or `value:index:label`."""
     if values.dtype.kind not in "iuf" or values.dtype == np.float16:
         raise invalid(
             f"class result not available for output {name!r}, which is {name_of(values.dtype)}"
@@ -72,6 +73,8 @@ class InferOutput(NamedTuple):
 
 @dataclass(slots=True)
 class InferRequest:
+    """Holds a decoded KServe request: its inputs, options and requested outputs."""
+
     inputs: dict[str, Array]
     options: RequestOptions
     wanted: Sequence[RequestedOutput]

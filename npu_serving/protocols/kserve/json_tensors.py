@@ -1,4 +1,4 @@
-"""Tensors as JSON values, with NaN and Infinity written bare, as Triton does."""
+"""Converts tensors to and from JSON values. NaN and Infinity are bare, as in Triton."""
 
 import array
 import json

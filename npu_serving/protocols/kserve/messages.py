@@ -1,4 +1,4 @@
-"""The gRPC service's messages. Those that have the same fields share an entry.
+"""Defines the gRPC service's messages. Those that have the same fields share an entry.
 
 Field names and numbers are those of Triton's `grpc_service.proto` (BSD-3-Clause).
 """

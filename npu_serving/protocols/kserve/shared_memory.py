@@ -1,4 +1,4 @@
-"""System shared memory that clients register.
+"""Reads and writes the system shared memory that clients register.
 
 It is read and written as a file: a client that shrank a mapped region would crash the server.
 """
@@ -77,6 +77,8 @@ class RegionSpan:
 
 
 class Regions:
+    """Holds the shared memory regions that clients have registered."""
+
     def __init__(self, is_allowed: bool, largest_span: int) -> None:
         self.is_allowed = is_allowed
         self._largest_span = largest_span

@@ -1,1 +1,1 @@
-"""The OpenAI API: chat, completions, embeddings and the list of models."""
+"""Implements the OpenAI API: chat, completions, embeddings and the list of models."""

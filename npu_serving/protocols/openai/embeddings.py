@@ -1,4 +1,4 @@
-"""Texts to vectors, by any served encoder that has a tokenizer."""
+"""Turns texts into vectors, with any served encoder that has a tokenizer."""
 
 import asyncio
 import base64
@@ -29,6 +29,8 @@ _SEND_TEXTS = "Send texts; in LangChain's OpenAIEmbeddings, set check_embedding_
 
 
 class Embedder:
+    """Tokenizes texts, submits them to one encoder, and pools its outputs."""
+
     def __init__(self, served: ServedModel) -> None:
         """It reads files, and so runs beside the loop. Whoever asks it holds `served`."""
         self._served: ServedModel = weakref.proxy(served)

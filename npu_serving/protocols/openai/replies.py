@@ -1,4 +1,4 @@
-"""A completion's answer: whole at its end, or an event for each piece."""
+"""Writes OpenAI's replies and errors: whole at the end, or as an event for each piece."""
 
 import asyncio
 import time
@@ -30,6 +30,8 @@ class _Choice:
 
 
 class Answer:
+    """Collects or streams the choices of one completion."""
+
     def __init__(
         self,
         call: HttpCall,

@@ -1,4 +1,4 @@
-"""A completion request's body, as prompts and the engine's own parameters."""
+"""Reads a completion request's body into prompts and generation parameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def given_in(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_called_in(document: Mapping[str, Any], parameter: str | None) -> str | None:
-    """The request's own name for one of the engine's parameters."""
+    """The request's own name for a generation parameter."""
     if parameter == "max_new_tokens" and parameter not in document:
         return "max_completion_tokens" if "max_completion_tokens" in document else "max_tokens"
     return parameter

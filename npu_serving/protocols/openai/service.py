@@ -1,4 +1,4 @@
-"""The routes under `/v1`."""
+"""Serves the routes under `/v1`."""
 
 import asyncio
 import time
@@ -36,6 +36,8 @@ _ONE_MODEL = b"/v1/models/"
 
 
 class OpenAiService:
+    """Answers OpenAI's calls from the registry's models."""
+
     def __init__(self, registry: ModelRegistry, admission: Admission) -> None:
         self._registry = registry
         self._admission = admission

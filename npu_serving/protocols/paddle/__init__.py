@@ -1,1 +1,1 @@
-"""Paddle Serving's GeneralModelService, over brpc, gRPC and HTTP."""
+"""Implements Paddle Serving's GeneralModelService, over brpc, gRPC and HTTP."""

@@ -1,4 +1,4 @@
-"""Matching what a caller sent, and asked for, to a model's inputs and outputs."""
+"""Matches the tensors that a caller sent, and asked for, to a model's inputs and outputs."""
 
 import math
 from functools import lru_cache
@@ -17,6 +17,8 @@ from npu_serving.protocols.paddle.messages import FIELD_OF_DTYPE, RAW_FIELD
 
 
 class Binding:
+    """Checks and converts Paddle Serving's tensors for one model's signature."""
+
     def __init__(self, model: str, signature: Signature) -> None:
         self.signature = signature
         self._model = model

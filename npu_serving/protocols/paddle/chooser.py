@@ -1,4 +1,4 @@
-"""Paddle Serving's service over many models. Its requests name none, so their tensors choose."""
+"""Chooses a model for a Paddle Serving request. It names none, so its tensors decide."""
 
 import re
 from functools import lru_cache

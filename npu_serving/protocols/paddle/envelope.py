@@ -1,4 +1,4 @@
-"""A request as the caller wrote it, whether in protobuf or in JSON."""
+"""Defines a decoded request and its reply, whether they travel as protobuf or as JSON."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ class SentTensor:
 
 @dataclass(slots=True)
 class Envelope:
+    """Holds a request as the caller wrote it, before it is matched to a model."""
+
     tensors: list[SentTensor]
     fetch: tuple[str, ...]
     profile: bool

@@ -1,4 +1,4 @@
-"""The three forms that a call can take, and its reply in the same one."""
+"""Defines the three encodings of a call: RPC, protobuf over HTTP, and JSON over HTTP."""
 
 import time
 from collections.abc import Callable
@@ -21,6 +21,8 @@ _PROTO_CONTENT_TYPES = (PROTO_CONTENT_TYPE, b"application/x-protobuf")
 
 @dataclass(frozen=True, eq=False)
 class Form:
+    """Decodes requests and encodes replies in one encoding."""
+
     decode: Callable[[Bytes], Envelope]
     is_slow_to_decode: Callable[[Bytes], bool]
     encode: Callable[[PaddleReply], bytes]
@@ -57,7 +59,7 @@ def form_of(call: HttpCall) -> Form:
 
 @dataclass(slots=True)
 class ReplySpec:
-    """What a request asks of its reply."""
+    """Says which outputs and times a request wants in its reply."""
 
     fetches: tuple[Fetch, ...]
     engine_name: str

@@ -1,4 +1,4 @@
-"""JSON to and from tensors, with the keys of the protobuf messages."""
+"""Converts JSON to and from tensors, with the keys of the protobuf messages."""
 
 import array
 import base64

@@ -1,4 +1,4 @@
-"""Protobuf bytes to and from tensors. Floats never become Python lists."""
+"""Converts protobuf bytes to and from tensors. Floats never become Python lists."""
 
 from collections.abc import Iterator
 from itertools import chain

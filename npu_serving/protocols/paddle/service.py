@@ -1,4 +1,4 @@
-"""The handlers: decode, submit, and encode the answer in the form that the request came in."""
+"""Decodes Paddle Serving's calls, submits them, and replies in the same encoding."""
 
 import time
 from collections import defaultdict

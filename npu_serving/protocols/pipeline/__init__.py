@@ -1,1 +1,1 @@
-"""Paddle Serving's PipelineService, over gRPC and HTTP."""
+"""Implements Paddle Serving's PipelineService, over gRPC and HTTP."""

@@ -1,4 +1,4 @@
-"""Requests and replies, in protobuf and in the JSON of the stock server's gateway."""
+"""Reads and writes requests and replies, in protobuf and in the stock gateway's JSON."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -47,7 +47,7 @@ _PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
 
 
 class Query(NamedTuple):
-    """Most requests are only keys and values, and never need to become a protobuf message."""
+    """Holds a pipeline request. Most are only keys and values, and never become protobuf."""
 
     keys: list[str]
     values: list[str | bytes]
@@ -75,6 +75,8 @@ class Query(NamedTuple):
 
 
 class PipelineReply(NamedTuple):
+    """Holds a pipeline's reply: its keys, values and error."""
+
     keys: list[str]
     values: list[str]
     err_no: int = 0

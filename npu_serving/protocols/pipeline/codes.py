@@ -1,4 +1,4 @@
-"""The values of a reply's `err_no`. Names and numbers are those of Paddle Serving 0.9.0."""
+"""Defines the values of a reply's `err_no`, as Paddle Serving 0.9.0 names and numbers them."""
 
 from enum import Enum
 
@@ -30,7 +30,7 @@ _CAUSE_OF = {
 
 
 class PipelineError(ServingError):
-    """A failure that a reply carries in `err_no`, where the transport reports success."""
+    """Is a failure that a reply carries in `err_no`, while the transport reports success."""
 
     def __init__(self, code: ChannelDataErrcode, message: str, number: int | None = None) -> None:
         """`number` is the user's own, where it is not the code's."""

@@ -1,4 +1,4 @@
-"""The service's messages. Names and numbers are those of Paddle Serving 0.9.0."""
+"""Defines the service's messages. Names and numbers are those of Paddle Serving 0.9.0."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The handlers: decode, hand to the pipeline, and answer in the form that the request came in."""
+"""Decodes a pipeline's calls, submits them, and replies in the same encoding."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,6 +28,8 @@ class Pipeline(Protocol):
 
 
 class PipelineService:
+    """Serves one pipeline's calls over gRPC and HTTP."""
+
     def __init__(self, name: str | None, pipeline: Pipeline, admission: Admission) -> None:
         """With no name, it answers to any."""
         self._name = name

@@ -1,4 +1,4 @@
-"""Tensor messages to and from arrays. Nothing here unpickles."""
+"""Converts tensor messages to and from arrays. Nothing here unpickles."""
 
 import math
 from io import BytesIO

@@ -1,4 +1,4 @@
-"""Arrays as text, which is how the stock client sends them and the stock server answers."""
+"""Converts arrays to and from text, as the stock client and server send them."""
 
 import re
 import sys

@@ -1,1 +1,1 @@
-"""The OpenAPI document of the HTTP routes: a YAML file for each protocol, and their assembly."""
+"""Describes the HTTP routes in OpenAPI, with one YAML file for each protocol."""

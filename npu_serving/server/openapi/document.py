@@ -1,4 +1,4 @@
-"""The document behind `/openapi.json`.
+"""Assembles the document that `/openapi.json` returns.
 
 `common.yaml` is its frame. Each other file has a `tag`, the schema of its `errors`, its `paths` and
 its `schemas`, all as OpenAPI writes them but for two shorthands:
