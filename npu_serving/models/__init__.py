@@ -1,1 +1,1 @@
-"""Serves models by name and version: loads and replaces them, and checks and counts their requests."""
+"""Serves models by name and version: loads them, and checks and counts their requests."""

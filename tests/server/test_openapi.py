@@ -65,7 +65,7 @@ def servers(tmp_path_factory):
     stored += ["--load-model=*", "--exit-on-error=false", "--strict-readiness=false"]
     secrets = {"NPU_SERVING_API_KEYS": API_KEY, "NPU_SERVING_ADMIN_TOKEN": TOKEN}
     commands = {
-        "store": (["serve", *ON_LOOPBACK, *stored, "--allow-client-shm=true"], secrets),
+        "in_repository": (["serve", *ON_LOOPBACK, *stored, "--allow-client-shm=true"], secrets),
         "pipeline": (["run", *ON_LOOPBACK, script], {}),
         "locked": (
             ["serve", *ON_LOOPBACK, "--model", locked_model(folder), "--use_encryption_model"],
@@ -77,14 +77,14 @@ def servers(tmp_path_factory):
             name: stack.enter_context(running([*TELLING, *words], env=env, wait=False))
             for name, (words, env) in commands.items()
         }
-        started["store"].wait_until_ready()
+        started["in_repository"].wait_until_ready()
         started["pipeline"].wait_until_ready()
         yield SimpleNamespace(**started)
 
 
 @pytest.fixture(scope="module")
 def document(servers):
-    status, body = servers.store.request("GET", "/openapi.json")
+    status, body = servers.in_repository.request("GET", "/openapi.json")
     assert status == 200
     return json.loads(body)
 
@@ -136,39 +136,41 @@ def test_the_document_has_the_routes_that_servers_offer_and_no_others(servers, d
 
 def test_with_keys_on_just_the_routes_described_as_open_answer_without_one(servers, document):
     for (method, template), operation in operations_of(document).items():
-        status, _ = servers.store.request(method, template.format(**SAMPLES))
+        status, _ = servers.in_repository.request(method, template.format(**SAMPLES))
         if operation.get("security") == []:
             assert status == 200, template
         else:
             assert status in (401, 403) and str(status) in operation["responses"], template
 
     for path, body in [("/status", None), ("/v1/completions", {}), ("/v2/models/twice/infer", {})]:
-        Caller(document, servers.store, "a-wrong-key").call(path, body, 401)
+        Caller(document, servers.in_repository, "a-wrong-key").call(path, body, 401)
 
 
 def test_every_operation_has_real_replies_that_fit_it(servers, document):
-    store, pipeline, locked = (
+    in_repository, pipeline, locked = (
         Caller(document, server, API_KEY) for server in vars(servers).values()
     )
     paddle = as_json({"x": [[1.0, 2, 3, 4]]})
     for model in ("/v2/models/twice", "/v2/models/twice/versions/1"):
-        store.call(f"{model}/infer", {"id": "a", "inputs": [X]})
-        store.call(f"{model}/generate", {"x": X["data"]})
-        [event] = store.call(f"{model}/generate_stream", {"x": X["data"]})
+        in_repository.call(f"{model}/infer", {"id": "a", "inputs": [X]})
+        in_repository.call(f"{model}/generate", {"x": X["data"]})
+        [event] = in_repository.call(f"{model}/generate_stream", {"x": X["data"]})
         check(document, {"$ref": "#/components/schemas/GenerateReply"}, event)
-        store.call(f"{model}/GeneralModelService/inference", paddle)
-        store.call(f"{model}/trace/setting", {}, 501)
+        in_repository.call(f"{model}/GeneralModelService/inference", paddle)
+        in_repository.call(f"{model}/trace/setting", {}, 501)
     for method, template in operations_of(document):
         if method == "GET" and "region" not in template:
-            store.call(template.format(**SAMPLES), status=501 if "trace" in template else 200)
-    store.call("/v2/trace/setting", {}, 501)
-    store.call("/v2/models/whole/infer", {"inputs": [X], "outputs": [CLASSES]})
-    store.call("/v2/models/twice/infer", {"inputs": []}, 400)
-    store.call("/v2/models/absent", status=404)
-    store.call("/v2/models/absent/ready", status=400)
+            in_repository.call(
+                template.format(**SAMPLES), status=501 if "trace" in template else 200
+            )
+    in_repository.call("/v2/trace/setting", {}, 501)
+    in_repository.call("/v2/models/whole/infer", {"inputs": [X], "outputs": [CLASSES]})
+    in_repository.call("/v2/models/twice/infer", {"inputs": []}, 400)
+    in_repository.call("/v2/models/absent", status=404)
+    in_repository.call("/v2/models/absent/ready", status=400)
 
-    call_openai(store)
-    manage(store)
+    call_openai(in_repository)
+    manage(in_repository)
 
     pipeline.call("/status")
     pipeline.call("/test/prediction", {"key": ["a"], "value": ["b"], "logid": 7})
@@ -182,43 +184,47 @@ def test_every_operation_has_real_replies_that_fit_it(servers, document):
         if re.fullmatch(r"/[\w.]*GeneralModelService/\w+", template):
             locked.call(template, linear)
 
-    assert store.called | pipeline.called | locked.called == operations_of(document).keys()
+    assert in_repository.called | pipeline.called | locked.called == operations_of(document).keys()
 
 
-def call_openai(store):
+def call_openai(in_repository):
     chat = {"model": "llama", "messages": language.user("Hi"), "max_tokens": 3, "logprobs": True}
     text = {"model": "llama", "prompt": ["a", "b"], "max_tokens": 3, "logprobs": 1}
     for path, asked in [("/v1/chat/completions", chat), ("/v1/completions", text)]:
-        store.call(path, asked)
+        in_repository.call(path, asked)
         streamed = {**asked, "stream": True, "stream_options": {"include_usage": True}}
-        *events, last = store.call(path, streamed)
+        *events, last = in_repository.call(path, streamed)
         assert events and last == "[DONE]"
         for event in events:
-            check(store.document, {"$ref": "#/components/schemas/Completion"}, event)
-        store.call(path, {**asked, "temperature": 9}, 400)
+            check(in_repository.document, {"$ref": "#/components/schemas/Completion"}, event)
+        in_repository.call(path, {**asked, "temperature": 9}, 400)
     for form in ("float", "base64"):
-        store.call("/v1/embeddings", {"model": "encoder", "input": "a", "encoding_format": form})
-    store.call("/v1/models/absent", status=404)
+        in_repository.call(
+            "/v1/embeddings", {"model": "encoder", "input": "a", "encoding_format": form}
+        )
+    in_repository.call("/v1/models/absent", status=404)
 
 
-def manage(store):
-    store.call("/v2/repository/index", {"ready": False})
+def manage(in_repository):
+    in_repository.call("/v2/repository/index", {"ready": False})
     for repository in ("/v2/repository", "/v2/repository/any"):
         leave = {"parameters": {"unload_dependents": False}}
-        store.call(f"{repository}/models/encoder/unload", leave, key=TOKEN)
-        store.call(f"{repository}/models/encoder/load", {}, key=TOKEN)
-    store.call("/v2/repository/models/broken/load", {}, 500, key=TOKEN)
-    store.call("/v2/logging", {"log_info": True}, key=TOKEN)
-    store.call("/v2/logging", {"log_info": True}, 403, headers={"Origin": "http://a.example"})
+        in_repository.call(f"{repository}/models/encoder/unload", leave, key=TOKEN)
+        in_repository.call(f"{repository}/models/encoder/load", {}, key=TOKEN)
+    in_repository.call("/v2/repository/models/broken/load", {}, 500, key=TOKEN)
+    in_repository.call("/v2/logging", {"log_info": True}, key=TOKEN)
+    in_repository.call(
+        "/v2/logging", {"log_info": True}, 403, headers={"Origin": "http://a.example"}
+    )
 
     memory, shared = "/v2/systemsharedmemory", SharedMemory(create=True, size=16)
     try:
         region = {"key": f"/{shared.name}", "offset": 0, "byte_size": 16}
-        store.call(f"{memory}/region/any/register", region, key=TOKEN)
-        assert len(store.call(f"{memory}/region/any/status", key=TOKEN)) == 1
+        in_repository.call(f"{memory}/region/any/register", region, key=TOKEN)
+        assert len(in_repository.call(f"{memory}/region/any/status", key=TOKEN)) == 1
     finally:
         shared.close()
         shared.unlink()
-    store.call(f"{memory}/register", region, 400, key=TOKEN)
-    store.call(f"{memory}/region/any/unregister", {}, key=TOKEN)
-    store.call(f"{memory}/unregister", {}, key=TOKEN)
+    in_repository.call(f"{memory}/register", region, 400, key=TOKEN)
+    in_repository.call(f"{memory}/region/any/unregister", {}, key=TOKEN)
+    in_repository.call(f"{memory}/unregister", {}, key=TOKEN)
