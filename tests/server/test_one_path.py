@@ -28,7 +28,7 @@ AFFINE = "/v2/models/affine/infer"
 
 
 def counted(server):
-    """Successes and failures, the requests that Triton saw run, and those that `/status` did."""
+    """Triton's successes, failures and rows, and then our own count of the requests run."""
     names = ("nv_inference_request_success", "nv_inference_request_failure", "nv_inference_count")
     tritons = [server.metric(name) or server.metric(f"{name}_total") or 0 for name in names]
     return [*tritons, server.metric("npu_serving_requests_total")]
