@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.devices.hosts import needs_bare_host
 from tests.support.emulator import Emulator
 
@@ -20,6 +22,7 @@ def examined(done):
     return report, {check["name"]: check for check in report["checks"]}
 
 
+@pytest.mark.slow
 def test_a_host_with_no_card_fails_only_when_a_card_is_asked_for():
     plain = subprocess.run(DOCTOR, capture_output=True, text=True)
     asked = subprocess.run([*DOCTOR, "--npu_ids", "4"], capture_output=True, text=True)
@@ -46,6 +49,7 @@ def test_a_sound_host_passes_and_its_bundle_says_the_same(tmp_path):
     assert emulator.report() == []
 
 
+@pytest.mark.slow
 def test_a_held_card_fails_with_its_cause(tmp_path):
     emulator = Emulator(tmp_path, "910:4", atc=False)
     emulator.occupy()
@@ -58,6 +62,7 @@ def test_a_held_card_fails_with_its_cause(tmp_path):
     assert "docker ps" in checks["cards"]["fix"]
 
 
+@pytest.mark.slow
 def test_an_old_run_time_fails_while_no_atc_and_an_unwell_card_only_warn(tmp_path):
     emulator = Emulator(tmp_path, "310P:0,1", atc=False, cann="5.0.2")
     emulator.set_health(1, "Alarm")
@@ -68,6 +73,7 @@ def test_an_old_run_time_fails_while_no_atc_and_an_unwell_card_only_warn(tmp_pat
     assert "older than 6.0.1" in checks["CANN"]["detail"]
 
 
+@pytest.mark.slow
 def test_the_docker_line_can_be_printed_alone(tmp_path):
     done = Emulator(tmp_path, "910:4,5,6,7").run(*DOCTOR, "--docker-run", "--npu_ids", "5-6")
 

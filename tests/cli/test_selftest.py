@@ -75,6 +75,7 @@ def cached(healthy):
     return "--cache_dir", healthy[1] / "cache"
 
 
+@pytest.mark.slow
 def test_healthy_cards_pass_and_a_report_is_written(healthy):
     emulator, folder, done = healthy
 
@@ -88,12 +89,14 @@ def test_healthy_cards_pass_and_a_report_is_written(healthy):
     assert all(0 < check["error"] < 0.01 for check in timed)
 
 
+@pytest.mark.slow
 def test_it_makes_every_call_in_the_binding(healthy):
     calls = re.findall(r"^(?:acl|Hccl)\w+", (healthy[1] / "calls").read_text(), re.MULTILINE)
 
     assert set(calls) == {*FUNCTIONS, *SIGNATURES}
 
 
+@pytest.mark.slow
 def test_a_decoder_a_detector_and_an_fp32_product_run_on_each_card(report):
     for card in report["cards"]:
         checks = by_name(card["checks"])
@@ -104,6 +107,7 @@ def test_a_decoder_a_detector_and_an_fp32_product_run_on_each_card(report):
         assert checks["fp32 product"]["detail"].count("in fp16") == 2  # It is the first 910.
 
 
+@pytest.mark.slow
 def test_two_cards_sum_with_hccl_on_loopback_and_one_is_released(healthy, report):
     emulator, checks = healthy[0], by_name(report["hccl"]["checks"])
 
@@ -113,6 +117,7 @@ def test_two_cards_sum_with_hccl_on_loopback_and_one_is_released(healthy, report
     assert set(emulator.hccl_interfaces()) == {"lo"}
 
 
+@pytest.mark.slow
 def test_the_memory_that_the_workspace_option_saves_is_measured(report):
     detail = by_name(report["cards"][0]["observations"])["working memory"]["detail"]
 
@@ -120,6 +125,7 @@ def test_the_memory_that_the_workspace_option_saves_is_measured(report):
     assert plain - ours == 32
 
 
+@pytest.mark.slow
 def test_each_experiment_gives_a_result_or_the_refusal_of_atc(report):
     seen = by_name(report["cards"][0]["observations"])
 
@@ -133,6 +139,7 @@ def test_each_experiment_gives_a_result_or_the_refusal_of_atc(report):
     assert seen["operator cache warm"]["compile_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_an_experiment_that_fails_on_the_card_is_no_failure(tmp_path, cached):
     emulator = Emulator(tmp_path / "host", cann="8.5.0", atc=False)
     emulator.poison(
@@ -147,6 +154,7 @@ def test_an_experiment_that_fails_on_the_card_is_no_failure(tmp_path, cached):
     assert seen["matrix in fp16"]["run_ms"] > 0
 
 
+@pytest.mark.slow
 def test_a_virtual_npu_shows_whether_it_needs_files_of_its_own(tmp_path):
     done = selftest(Emulator(tmp_path / "host", "310Pvir02:0"), tmp_path, "--json")
 
@@ -156,6 +164,7 @@ def test_a_virtual_npu_shows_whether_it_needs_files_of_its_own(tmp_path):
     assert "a plain load took" in seen["working memory"]["detail"]
 
 
+@pytest.mark.slow
 def test_it_says_that_int8_weights_needed_static_files(tmp_path, healthy):
     cache = shutil.copytree(healthy[1] / "cache", tmp_path / "cache")
     for entry in (cache / "decoder").iterdir():
@@ -170,6 +179,7 @@ def test_it_says_that_int8_weights_needed_static_files(tmp_path, healthy):
     assert (report["passed"], check["detail"]) == (True, "a static file for each gear")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cards", "hccl", "reason"),
     [("910:3,4", True, "within 0 to 3 or 4 to 7"), ("910:0,1", False, "has no libhccl.so")],
@@ -183,6 +193,7 @@ def test_hccl_is_skipped_with_the_reason(tmp_path, cached, cards, hccl, reason):
     assert re.search(f"skip +HCCL sum .*{reason}", done.stdout)
 
 
+@pytest.mark.slow
 def test_a_sum_that_fails_fails_the_test(tmp_path, cached):
     emulator = Emulator(tmp_path / "host", "910:0,1", cann="8.5.0", atc=False)
     emulator.fail(1, 507010, at="reduce")
@@ -218,6 +229,7 @@ def test_the_fp32_product_tells_three_kinds_of_arithmetic_apart(tmp_path, kind, 
     assert (check.problem is None) == (kind == "fp32")
 
 
+@pytest.mark.slow
 def test_a_faulty_card_fails_and_the_others_pass(tmp_path, cached):
     emulator = Emulator(tmp_path / "host", "910:0,1,2,3", atc=False, cann="8.5.0")
     emulator.fail(1, 507053)
@@ -234,6 +246,7 @@ def test_a_faulty_card_fails_and_the_others_pass(tmp_path, cached):
     assert "the card would not start" in found["npu:2"]["open the card"]
 
 
+@pytest.mark.slow
 def test_a_card_that_gives_wrong_answers_fails(tmp_path, cached):
     emulator = Emulator(tmp_path / "host", cann="8.5.0")
     emulator.hold(0)
@@ -244,6 +257,7 @@ def test_a_card_that_gives_wrong_answers_fails(tmp_path, cached):
     assert "its results differ from the CPU's by 100%" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_card_that_hangs_fails(tmp_path, cached):
     emulator = Emulator(tmp_path / "host", cann="8.5.0")
     emulator.hang(0)
@@ -254,6 +268,7 @@ def test_a_card_that_hangs_fails(tmp_path, cached):
     assert "the card gave no answer in 2 s" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_report_has_the_log_of_an_atc_that_fails(tmp_path, cached):
     emulator = Emulator(tmp_path / "host", "310P:0")
     emulator.atc(error="EC0010")

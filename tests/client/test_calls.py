@@ -33,6 +33,7 @@ def assert_prices(reply, rows):
     np.testing.assert_allclose(reply["price"], models.linear_answer(rows), rtol=1e-5, strict=True)
 
 
+@pytest.mark.slow
 def test_the_stock_quick_start_runs_with_only_its_import_changed():
     with serving("--model", shared("models/uci_housing_model")) as server:
         client = Client()
@@ -103,6 +104,7 @@ def test_nan_and_infinity_arrive_as_they_are(sequences, mode):
     np.testing.assert_array_equal(reply["doubled"], words * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compressed", [False, True])
 def test_twelve_mebibytes_pass_in_each_direction(sequences, mode, compressed):
     words = (np.arange(3 << 20, dtype=np.float32) % 100).reshape(-1, 1)

@@ -23,6 +23,7 @@ def price(client):
     return arrays(client, FEED)["price"].item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 def test_a_restarted_server_is_reached_with_no_error_and_no_retry_spent(how):
     with serving("--model", linear_model()) as first:

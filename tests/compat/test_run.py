@@ -199,6 +199,7 @@ def test_a_dry_run_lists_every_missing_import_and_runs_nothing(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_dry_run_names_the_devices_and_idle_settings_and_opens_no_port(tmp_path):
     host = Emulator(tmp_path / "host", "310P:2,3")
     local = {

@@ -19,10 +19,13 @@ from tests.support.paths import ROOT
 from tests.support.pipelines import ask, running_script, write_script
 from tests.support.triton import Repository, x_to_y
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")),
-    reason="prometheus and promtool are not on PATH",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("prometheus") and shutil.which("promtool")),
+        reason="prometheus and promtool are not on PATH",
+    ),
+]
 
 DIRECT = build_opener(ProxyHandler({}))
 FOLDER = ROOT / "configs/monitoring"

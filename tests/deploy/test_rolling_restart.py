@@ -15,6 +15,8 @@ from tests.support.paths import ROOT
 from tests.support.server import SERVE, Server, wait_until
 from tests.support.wire import brpc_replies, connected, encoded, first_floats, floats, over_brpc
 
+pytestmark = pytest.mark.slow
+
 
 class Fleet:
     def __init__(self, model, port, replica_ports, stack):

@@ -74,6 +74,7 @@ def test_a_compiled_file_that_mixes_rows_stops_being_batched(tmp_path, emulator)
         assert "on real requests" in status["unbatched_because"]
 
 
+@pytest.mark.slow
 def test_batching_that_only_a_config_vouches_for_is_turned_off(tmp_path):
     graph = """(float[N, 2] x) => (float[N, 2] y) <int64 once = {1}, float least = {100.0}> {
         y = Loop(once, "", x) <body = step (int64 n, bool go, float[N, 2] v) =>
@@ -93,6 +94,7 @@ def test_batching_that_only_a_config_vouches_for_is_turned_off(tmp_path):
         assert_cured(server, "batching", is_right)
 
 
+@pytest.mark.slow
 def test_padding_whose_mask_is_too_weak_for_real_scores_is_turned_off(tmp_path, emulator):
     graph = """(float[N, L] x, float[N, L] mask) => (float[N, L] y)
         <float one = {1.0}, float low = {-10000.0}> {
@@ -110,6 +112,7 @@ def test_padding_whose_mask_is_too_weak_for_real_scores_is_turned_off(tmp_path, 
         wait_for_the_card(server, is_right)
 
 
+@pytest.mark.slow
 def test_fp16_that_loses_what_real_inputs_differ_in_gives_way_to_fp32(tmp_path, emulator):
     with on_cards(emulator, onnx_models.save(tmp_path, "offset", OFFSET)) as server:
 
@@ -122,6 +125,7 @@ def test_fp16_that_loses_what_real_inputs_differ_in_gives_way_to_fp32(tmp_path, 
         assert server.status()["models"][0]["precision"] == "fp32"
 
 
+@pytest.mark.slow
 def test_a_conversion_that_is_wrong_for_some_values_gives_way_to_paddle(tmp_path):
     model, cache_dir = paddle_models.doubling_model(), tmp_path / "cache"
     converted = to_onnx(spec_of(model, cache_dir)).path
@@ -158,6 +162,7 @@ def plant_a_gap(good, folder, name):
     onnx.save(model, folder / name)
 
 
+@pytest.mark.slow
 def test_one_odd_input_however_often_it_comes_moves_no_model(tmp_path, emulator):
     with on_cards(emulator, onnx_models.save(tmp_path, "offset", OFFSET)) as server:
         for _ in range(12):
@@ -168,6 +173,7 @@ def test_one_odd_input_however_often_it_comes_moves_no_model(tmp_path, emulator)
         assert server.status()["models"][0]["precision"] == "fp16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scores", ["", ", float[N, 2] y"], ids=["alone", "beside scores"])
 def test_near_ties_that_rounding_decides_raise_no_alarm(tmp_path, emulator, scores):
     graph = f"""(float[N, 2] x) => (int64[N, 1] label{scores})
@@ -180,6 +186,7 @@ def test_near_ties_that_rounding_decides_raise_no_alarm(tmp_path, emulator, scor
         assert_audited_with_no_alarm(server)
 
 
+@pytest.mark.slow
 def test_a_random_model_raises_no_alarm(tmp_path, emulator):
     graph = """(float[N, 2] x) => (float[N, 2] y) <float least = {9.0}>
         { noise = RandomNormalLike(x)  high = Greater(x, least)  y = Where(high, noise, x) }"""
@@ -192,6 +199,7 @@ def test_a_random_model_raises_no_alarm(tmp_path, emulator):
         assert_audited_with_no_alarm(server)
 
 
+@pytest.mark.slow
 def test_a_label_map_with_a_few_ties_raises_no_alarm(tmp_path, emulator):
     graph = """(int64[N, 2, 500] x) => (int64[N, 1, 500] y) <float by = {4096.0}>
         { f = Cast<to = 1>(x)  d = Div(f, by)  t = Tanh(d)  y = ArgMax<axis = 1>(t) }"""
@@ -206,6 +214,7 @@ def test_a_label_map_with_a_few_ties_raises_no_alarm(tmp_path, emulator):
         assert_audited_with_no_alarm(server)
 
 
+@pytest.mark.slow
 def test_a_label_map_that_an_overflow_spoils_is_not_excused_by_its_ties(tmp_path, emulator):
     graph = """(float[N, 2, 500] x) => (int64[N, 1, 500] y)
         { squared = Mul(x, x)  y = ArgMax<axis = 1>(squared) }"""

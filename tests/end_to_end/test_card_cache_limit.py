@@ -1,8 +1,12 @@
+import pytest
+
 from tests.end_to_end.cards import check_affine, on_cards
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.server import wait_until
 from tests.support.triton import Client, Repository, row
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_full_cache_keeps_only_what_some_server_serves(tmp_path):

@@ -82,6 +82,7 @@ def test_it_fails_alone_in_a_group_too_and_faults_only_two_runs(tmp_path, affine
         assert server.log.count("is out of service") == 2
 
 
+@pytest.mark.slow
 def test_when_a_run_never_returns_readiness_follows_the_restart(tmp_path, affine_model):
     host = Emulator(tmp_path / "host", "910:0")
 

@@ -9,6 +9,8 @@ from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.server import RefusedError
 
+pytestmark = pytest.mark.slow
+
 CUBE = "(float[N, 2] x) => (float[N, 2] y) { s = Mul(x, x)  c = Mul(s, x)  y = Div(c, s) }"
 
 

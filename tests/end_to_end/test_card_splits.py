@@ -9,6 +9,8 @@ from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.server import failed_start
 
+pytestmark = pytest.mark.slow
+
 FOLDED = """(float[N, 2, 4] x) => (int64[2, M] y) <int64[2] flat = {-1, 4}, float t = {200.0}>
     { twice = Add(x, x)  lines = Reshape(twice, flat)  high = Greater(lines, t)
       y = NonZero(high) }"""

@@ -62,6 +62,7 @@ def test_a_slow_card_gets_less_work(host, affine_model):
     assert batches["npu:5"] > 2 * batches["npu:4"]
 
 
+@pytest.mark.slow
 def test_servers_that_start_together_compile_once_and_take_different_cards(
     host, affine_model, tmp_path
 ):
@@ -95,6 +96,7 @@ def test_while_it_compiles_it_is_live_but_not_ready_and_a_stop_leaves_nothing(
     assert [path for path in (tmp_path / "cache/om").iterdir() if path.suffix != ".lock"] == []
 
 
+@pytest.mark.slow
 def test_a_cached_model_is_served_on_a_host_with_no_atc(host, tmp_path):
     model, flags = paddle_models.linear_model(), ["--cache_dir", tmp_path / "c", "--no_fallback"]
     with on_cards(host, model, *flags):
@@ -151,6 +153,7 @@ def test_a_model_that_atc_rejects_falls_back_with_atcs_reason(host, affine_model
     assert model["devices"] == ["cpu"] and re.search("Add|Neg", model["fallback"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["--model", "--model-repository"])
 def test_an_output_that_nobody_asks_for_stays_on_the_card(tmp_path, source):
     host, repository = Emulator(tmp_path / "host", "310P:0"), Repository(tmp_path)

@@ -54,6 +54,7 @@ def test_an_overflow_is_caught_unaided_and_only_once(tmp_path, emulator):
     assert runs == [(2, 4), (2, 6)]
 
 
+@pytest.mark.slow
 def test_a_card_that_is_wrong_in_fp32_too_is_left_loudly(tmp_path, emulator):
     model = onnx_models.overflowing(tmp_path)
     emulator.hold(0)
@@ -68,12 +69,14 @@ def test_a_card_that_is_wrong_in_fp32_too_is_left_loudly(tmp_path, emulator):
     )
 
 
+@pytest.mark.slow
 def test_the_guard_can_be_told_only_to_warn(tmp_path, emulator):
     with on_card(emulator, onnx_models.overflowing(tmp_path), "--accuracy_guard=warn") as server:
         assert verdicts(server) == [("fp16", "failed")]
         assert "served all the same" in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1000, 85_000])
 def test_real_inputs_show_what_made_up_ones_cannot(tmp_path, emulator, value):
     model = onnx_models.save(tmp_path, "square", SQUARE)
@@ -85,6 +88,7 @@ def test_real_inputs_show_what_made_up_ones_cannot(tmp_path, emulator, value):
         assert verdicts(server) == [("fp16", "failed"), ("fp32", "passed")]
 
 
+@pytest.mark.slow
 def test_outputs_that_never_vary_do_not_pass(tmp_path, emulator):
     graph = "(float[N, 4] x) => (float[N, 4] y) <float far = {99}> { s = Sub(x, far) y = Relu(s) }"
 
@@ -92,6 +96,7 @@ def test_outputs_that_never_vary_do_not_pass(tmp_path, emulator):
         assert verdicts(server) == [("fp16", "unchecked")] and "never varied" in server.log
 
 
+@pytest.mark.slow
 def test_a_paddle_models_om_is_judged_by_paddle_and_not_by_a_conversion(tmp_path, emulator):
     folder = copy_of(unconvertible_model(), tmp_path)
     other = onnx_models.save(tmp_path, "other", SQUARE.replace("4", "3"))
@@ -105,6 +110,7 @@ def test_a_paddle_models_om_is_judged_by_paddle_and_not_by_a_conversion(tmp_path
         assert "libpaddle" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
+@pytest.mark.slow
 def test_a_configs_warm_up_file_is_such_an_input(tmp_path, emulator):
     repository = Repository(tmp_path)
     sample = 'key: "x" value { data_type: TYPE_FP32 dims: [4] input_data_file: "x" }'
@@ -117,6 +123,7 @@ def test_a_configs_warm_up_file_is_such_an_input(tmp_path, emulator):
         assert verdicts(server) == [("fp16", "failed"), ("fp32", "passed")]
 
 
+@pytest.mark.slow
 def test_a_supplied_om_is_judged_by_its_source_and_a_bare_one_is_called_unchecked(
     tmp_path, emulator
 ):

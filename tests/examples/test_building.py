@@ -71,6 +71,7 @@ def test_a_build_without_the_extra_names_it(script, tmp_path):
     assert "npu-serving[examples]" in only_line(done)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.parent.name)
 def test_a_build_that_cannot_download_says_so_and_leaves_nothing(script, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}

@@ -11,6 +11,8 @@ from tests.support.emulator import Emulator
 from tests.support.server import RefusedError, serving
 from tests.support.triton import Client, Repository, x_to_y
 
+pytestmark = pytest.mark.slow
+
 OTHER = """(float[N, 4] x) => (float[N, 4] doubled, float[N, 4] negated)
     { doubled = Abs(x)  negated = Abs(x) }"""
 HEARTBEAT_LOST = 507010

@@ -98,6 +98,7 @@ class TestACrash:
         assert client.server.log.count("a run failed") == told
 
 
+@pytest.mark.slow
 def test_requests_that_keep_crashing_an_op_hold_up_no_other(tmp_path):
     script = """
         class Fragile(Op):
@@ -115,6 +116,7 @@ def test_requests_that_keep_crashing_an_op_hold_up_no_other(tmp_path):
     assert all("exited with status 3" in each["err_msg"] for each in replies[1::2])
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_no_process_file_or_held_card_and_the_next_start_is_clean(host, tmp_path):
     emulator, repository = host
     repository.scale("compiling", 3)

@@ -12,6 +12,8 @@ import pytest
 from tests.support.emulator import Emulator
 from tests.support.triton import GATED, Repository, x_to_y
 
+pytestmark = pytest.mark.slow
+
 ON_CPU = "instance_group { kind: KIND_CPU }"
 SHORTAGE = "Too many open files (the limit is"
 

@@ -13,6 +13,8 @@ from tests.support.emulator import Emulator
 from tests.support.namespace import with_mounts
 from tests.support.server import failed_start, serving
 
+pytestmark = pytest.mark.slow
+
 FULL = "No space left on device"
 WIDTH = 1 << 16
 

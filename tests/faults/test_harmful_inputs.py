@@ -89,6 +89,7 @@ def test_a_division_that_traps_ends_no_more_than_a_worker(server):
     assert infer(server, "ratio", a=np.int32([6]), b=np.int32([3])) == (200, [2])
 
 
+@pytest.mark.slow
 def test_an_endless_run_is_ended_and_the_model_goes_on(tmp_path):
     model = onnx_models.save(tmp_path, "steps", ENDLESS)
     with serving("--model", model, "--run_timeout", 2) as server:
@@ -108,6 +109,7 @@ def test_a_run_past_the_memory_limit_is_refused_and_costs_no_worker(server):
     assert server.log.count("restarts") == restarts
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_large_run_is_given_back(server):
     before = memory(server)
 
@@ -124,6 +126,7 @@ def test_a_run_under_the_limit_passes_whatever_ran_before_it(server):
     server.wait_for(lambda: all(each.memory_info().rss < 200 * MIB for each in workers))
 
 
+@pytest.mark.slow
 def test_the_shared_memory_of_a_large_reply_is_given_back(server):
     before = memory(server)
     document = {
@@ -178,6 +181,7 @@ def test_a_small_model_runs_in_the_server_and_its_large_requests_in_a_worker(ser
     assert status == 413 and "--run_memory_mb" in said
 
 
+@pytest.mark.slow
 def test_a_python_model_that_balloons_is_ended_and_starts_again(server):
     status, said = infer(server, "script", **count(400))
 

@@ -9,6 +9,8 @@ from tests.support.emulator import Emulator
 from tests.support.language import tiny
 from tests.support.server import failed_start
 
+pytestmark = pytest.mark.slow
+
 STREAMS = ("--max_context", 300, "--max_streams", 64)
 
 

@@ -34,6 +34,7 @@ def build(folder, **options):
     DecoderLoader(plan).prepare("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -197,6 +197,7 @@ def test_an_encoder_that_we_would_not_follow_does_not_load(tmp_path, changes, te
         read_tensor_model(folder, None, EngineOptions(tmp_path / "cache"))
 
 
+@pytest.mark.slow
 def test_large_attention_scores_on_a_card_with_a_tokenizer_from_elsewhere(tmp_path):
     """A key's bias moves all of a row's scores alike, so the vectors stay what they were."""
     folder = shutil.copytree(made("roberta"), tmp_path / "m")

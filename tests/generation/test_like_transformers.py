@@ -59,6 +59,7 @@ def test_adapters_and_their_base_share_a_batch(sizes):
         assert answers(model, cases, at_once=12) == expected(cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"precision": "fp16"}, {"precision": "int8"}, {"precision": "int8", **TWO_BY_TWO}]
 )

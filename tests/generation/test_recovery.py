@@ -33,6 +33,7 @@ def test_a_fault_ends_both_open_streams_and_the_next_request_works(tmp_path):
     assert "device=npu:0" in record and "EZ9999" in record
 
 
+@pytest.mark.slow
 def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P-duo:0,1,2,3")
 
@@ -46,6 +47,7 @@ def test_a_card_that_hangs_among_four_is_timed_out(tmp_path):
         assert "a step (--run_timeout) took over 3 s" in server.log
 
 
+@pytest.mark.slow
 def test_a_restart_on_a_card_that_still_hangs_is_timed_out_too(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0")
 
@@ -86,6 +88,7 @@ def status_of(server):
     return server.status()["models"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_path, is_killed):
     emulator = Emulator(tmp_path / "host", "310P:0")
@@ -128,6 +131,7 @@ def test_a_model_that_starts_on_a_fallback_moves_to_its_card_once_that_is_free(t
         wait_until(lambda: len(language_workers(server)) == 1)
 
 
+@pytest.mark.slow
 def test_the_fallback_and_the_returning_card_serve_the_files_that_were_loaded(tmp_path):
     emulator, case = Emulator(tmp_path / "host", "910B3:0"), cases_of(tiny("poet"))[1]
     model, poet = (shutil.copytree(tiny(name), tmp_path / name) for name in ("llama", "poet"))
@@ -148,6 +152,7 @@ def test_the_fallback_and_the_returning_card_serve_the_files_that_were_loaded(tm
     assert emulator.compiles() == 1
 
 
+@pytest.mark.slow
 def test_the_fallback_is_restarted_while_the_card_stays_out(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0")
 
@@ -162,6 +167,7 @@ def test_the_fallback_is_restarted_while_the_card_stays_out(tmp_path):
         wait_until(lambda: len(language_workers(server)) == 1)
 
 
+@pytest.mark.slow
 def test_a_model_cut_across_two_cards_falls_back_while_one_is_critical(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0,1")
 

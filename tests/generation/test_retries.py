@@ -15,6 +15,8 @@ from tests.support.emulator import Emulator
 from tests.support.language import client_of, edit_weights, tiny, user
 from tests.support.server import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 HEARTBEAT_LOST, KERNEL_FAILED = 507010, 507011
 POISON, BAD_TOKEN = 1234.0, 77
 

@@ -174,6 +174,7 @@ def test_a_stalled_upload_gives_way_to_one_that_moves(server, transport):
         assert "(--max_queued_bytes)" in (text := refusal()) or "(--client_timeout)" in text
 
 
+@pytest.mark.slow
 def test_slow_senders_and_readers_are_dropped_and_the_idle_and_the_served_are_not(server, tmp_path):
     gate = Gate(tmp_path)
     waiting = gate.hold(Client(server, "http"), "gated")
@@ -276,6 +277,7 @@ def test_a_front_end_takes_back_the_budget_of_a_client_that_has_left(repository,
         held.result()
 
 
+@pytest.mark.slow
 def test_a_reader_that_is_slow_but_steady_gets_all_of_its_reply(server):
     large, size = of_size(12 * MIB), 0
     with connected(server) as line:

@@ -19,6 +19,8 @@ from tests.support import onnx_models
 from tests.support.server import INFERENCE, RefusedError, serving
 from tests.support.wire import TRANSPORTS, brpc_replies, connected, first_floats, over_grpc
 
+pytestmark = pytest.mark.slow
+
 CAP = 10**9
 KSERVE = "/v2/models/doubling/infer"
 

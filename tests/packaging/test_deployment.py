@@ -31,6 +31,7 @@ def test_an_ascend_config_serves_on_every_card(config, cards, tmp_path):
     assert sorted(devices) == [f"npu:{card}" for card in host.cards]
 
 
+@pytest.mark.slow
 def test_the_runtime_images_config_serves_from_the_cache_that_a_toolkit_filled(tmp_path):
     flags = ["--model", linear_model(), "--cache_dir", tmp_path / "cache", "--config"]
     toolkit, runtime = Emulator(tmp_path / "toolkit"), Emulator(tmp_path / "runtime", atc=False)

@@ -135,6 +135,7 @@ def test_an_input_that_runs_well_between_two_crashes_is_not_refused(tmp_path):
             assert ask(server, {"n": "1"}) == {"n": "1"}
 
 
+@pytest.mark.slow
 @MODES
 def test_a_hang_times_out_alone_and_leaves_nothing_behind(tmp_path, op, dag):
     with running_script(tricky(tmp_path, {**op, "timeout": 500}, dag)) as server:
@@ -287,6 +288,7 @@ def test_kill_9_of_the_server_leaves_no_worker_and_none_of_their_children(tmp_pa
     wait_until(lambda: all(map(has_ended, family)))
 
 
+@pytest.mark.slow
 def test_an_op_that_takes_or_gives_too_much_fails_its_request(tmp_path):
     script = write_script(
         tmp_path,

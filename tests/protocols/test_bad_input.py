@@ -118,6 +118,7 @@ JSON_VALUES = st.recursive(
 FIELDS = [*GOOD, "lod", "data", "tensor_content", "int64_data", "alias_name", "bool_data"]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.dictionaries(st.sampled_from(FIELDS), JSON_VALUES, max_size=2))
 def test_no_json_tensor_is_the_servers_fault(affine_server, changes):

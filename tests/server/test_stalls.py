@@ -18,6 +18,8 @@ from tests.support.pipelines import RUN, ask, running_script, write_script
 from tests.support.server import SERVE, Server, wait_until
 from tests.support.triton import Client, Repository, row, x_to_y
 
+pytestmark = pytest.mark.slow
+
 DROPPED = "npu_serving_log_lines_dropped_total"
 KEY = "9f2c41d07be35a68c1e4f7a2d5b80369"
 LOUD_MODEL = """

@@ -133,6 +133,7 @@ def test_inputs_come_from_a_file_a_shape_a_client_config_or_a_body(server, bench
         assert status == 0, err
 
 
+@pytest.mark.slow
 def test_sequences_are_made_up_with_their_offsets(bench):
     model = paddle_models.lod_model()
     with serving("--model", model) as server:

@@ -36,6 +36,7 @@ def step(rate, p99_ms=1.0, **more):
     return LoadStep(Clients(1), 1.0, rate, Percentiles.of([p99_ms / 1e3]), **more)
 
 
+@pytest.mark.slow
 def test_a_lone_model_gets_a_config_file_with_the_servers_flags(tune, tmp_path):
     model = onnx_models.affine(tmp_path)
     status, document, err = tune(model, "--batch_sizes", "4", "--thread", "1", "--plot", "t.svg")
@@ -49,6 +50,7 @@ def test_a_lone_model_gets_a_config_file_with_the_servers_flags(tune, tmp_path):
     ElementTree.parse(tmp_path / "t.svg")
 
 
+@pytest.mark.slow
 def test_a_repositorys_model_is_left_alone_and_a_missed_limit_writes_nothing(tune, tmp_path):
     config = x_to_y(rows=4)
     folder = Repository(tmp_path).scale("double", config=config).parents[1]
@@ -63,6 +65,7 @@ def test_a_repositorys_model_is_left_alone_and_a_missed_limit_writes_nothing(tun
     assert not (tmp_path / "config.pbtxt").exists()
 
 
+@pytest.mark.slow
 def test_a_model_with_no_config_may_pass_the_batch_size_that_the_server_assumed(tune, tmp_path):
     folder = Repository(tmp_path).scale("double").parents[1]
     status, document, err = tune(folder, "--batch_sizes", "16", "--queue_delays", "0")

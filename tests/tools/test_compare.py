@@ -49,6 +49,7 @@ def test_layers_names_the_node_that_overflows_and_fix_cures_it(tmp_path):
     assert "--overwrite" in error_of("compare", model, "--fix", cure)
 
 
+@pytest.mark.slow
 def test_fix_goes_back_to_the_node_that_lost_the_digits(tmp_path):
     found = reported("compare", onnx_models.cancelling(tmp_path), "--layers", "--fix", cwd=tmp_path)
 
@@ -57,6 +58,7 @@ def test_fix_goes_back_to_the_node_that_lost_the_digits(tmp_path):
     assert (tmp_path / "precision.yml").exists()
 
 
+@pytest.mark.slow
 def test_fix_reaches_a_first_node_whose_error_shows_only_far_on(tmp_path):
     chain = "".join(f"a{n + 1} = Neg(a{n}) " for n in range(60))
     # The lift costs x a few digits, which matter only once the sine magnifies them.
@@ -68,6 +70,7 @@ def test_fix_reaches_a_first_node_whose_error_shows_only_far_on(tmp_path):
     assert reported(*line, cwd=tmp_path)["fix"]["keep_fp32"] == ["lift", "drop"]
 
 
+@pytest.mark.slow
 def test_the_page_plots_every_node_and_keeps_names_as_text(tmp_path):
     path = onnx_models.overflowing(tmp_path)
     model = onnx.load(path)
@@ -83,6 +86,7 @@ def test_the_page_plots_every_node_and_keeps_names_as_text(tmp_path):
     assert "<script" not in page and "://" not in page
 
 
+@pytest.mark.slow
 def test_saved_answers_are_checked_elsewhere_and_the_tolerance_decides(tmp_path, affine_model):
     saved, own = tmp_path / "answers.npz", tmp_path / "inputs.npz"
     np.savez(own, x=np.full((5, 4), 1.0001))
@@ -97,6 +101,7 @@ def test_saved_answers_are_checked_elsewhere_and_the_tolerance_decides(tmp_path,
     assert "another model" in error_of("compare", tiny("export-optimum"), *line[2:])
 
 
+@pytest.mark.slow
 def test_no_result_is_written_over_an_input_or_another_result(tmp_path):
     model, own = onnx_models.affine(tmp_path), tmp_path / "inputs.npz"
     for words in (
@@ -107,6 +112,7 @@ def test_no_result_is_written_over_an_input_or_another_result(tmp_path):
         assert "named twice" in error_of("compare", model, *words, "--overwrite")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("through", "allowed"), [(1, 0.001), (10, 0.1)])
 def test_a_file_is_held_to_the_precision_that_it_casts_to(tmp_path, through, allowed):
     graph = f"(float[N, 4] x) => (float[N, 4] y) {{ a = Cast<to={through}>(x)  y = Cast<to=1>(a) }}"
@@ -115,6 +121,7 @@ def test_a_file_is_held_to_the_precision_that_it_casts_to(tmp_path, through, all
     assert reported("compare", model, "--candidate", model)["tolerance"]["relative"] == allowed
 
 
+@pytest.mark.slow
 def test_running_servers_are_sides_over_every_protocol(tmp_path, affine_model, affine_server):
     ours = f"127.0.0.1:{affine_server.port}"
     kserve = f"http://{ours}/v2/models/affine"
@@ -138,6 +145,7 @@ def test_running_servers_are_sides_over_every_protocol(tmp_path, affine_model, a
     assert "cannot reach" in error_of("compare", affine_model, "--candidate", gone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
@@ -153,6 +161,7 @@ def test_wrong_inputs_get_one_line(tmp_path, affine_model, arrays, words):
     assert words in error_of("compare", affine_model, "--inputs", tmp_path / "inputs.npz")
 
 
+@pytest.mark.slow
 def test_other_mistakes_get_one_line(tmp_path, affine_model):
     (tmp_path / "cut.onnx").write_bytes(affine_model.read_bytes()[:40])
 
@@ -161,6 +170,7 @@ def test_other_mistakes_get_one_line(tmp_path, affine_model):
     assert "is no node" in error_of("compare", affine_model, "--layers", "--keep_fp32", "absent")
 
 
+@pytest.mark.slow
 def test_a_language_model_is_compared_by_its_logits_and_by_its_nodes():
     [logits] = reported("compare", tiny(), "--precision", "int8")["outputs"]
     found = reported("compare", tiny(), "--layers")

@@ -5,6 +5,8 @@ from tests.support.commands import reported
 from tests.support.emulator import Emulator
 from tests.support.server import serving
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_card_itself_shows_the_node_and_serves_the_cure_in_fp16(tmp_path):
     emulator, cure = Emulator(tmp_path / "host", "310P:2"), tmp_path / "cure.yml"

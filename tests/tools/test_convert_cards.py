@@ -20,6 +20,8 @@ from tests.support.language import cases_of, client_of, served_tokens, spelt, ti
 from tests.support.paddle_models import linear_answer, linear_model
 from tests.support.server import failed_start, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def builder(tmp_path):

@@ -62,6 +62,7 @@ def weight_types(path):
     return sorted(numpy_helper.to_array(e).dtype.name for e in weights if len(e.dims) == 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["separate", "combined", "pdmodel"])
 def test_a_paddle_model_becomes_a_folder_that_keeps_its_aliases(convert, tmp_path, form):
     report = convert(paddle_models.linear_model(form), "--to", "onnx", "-o", tmp_path / "out")

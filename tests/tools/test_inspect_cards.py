@@ -10,6 +10,8 @@ from tests.support.emulator import Emulator
 from tests.support.language import tiny
 from tests.support.triton import Client, Repository
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def inspect(tmp_path):

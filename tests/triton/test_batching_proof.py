@@ -1,8 +1,11 @@
 """A config that asks for batching is held to what the model's graph shows."""
 
 import numpy as np
+import pytest
 
 from tests.support.triton import Client, tensor, x_to_y
+
+pytestmark = pytest.mark.slow
 
 BATCHING = "dynamic_batching { max_queue_delay_microseconds: 200000 }"
 FEEDS = [{"x": np.float32([[1, 2, 3, 4]]) * n} for n in (1, 2)]

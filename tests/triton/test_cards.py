@@ -90,6 +90,7 @@ def test_groups_written_for_nvidia_land_on_cards(repository, emulator):
         wait_until(lambda: devices(server)["second"] == ["npu:5"])
 
 
+@pytest.mark.slow
 def test_a_config_counts_the_cards_that_the_flags_name(repository, emulator):
     repository.scale("m", config="instance_group { kind: KIND_GPU gpus: 0 }")
     with on_cards(repository, emulator, "--npu_ids", "5") as server:
@@ -102,6 +103,7 @@ def test_a_config_counts_the_cards_that_the_flags_name(repository, emulator):
     assert "names device 2, but those here are 0 (npu:4), 1 (npu:5)" in error
 
 
+@pytest.mark.slow
 def test_huaweis_configs_are_read(repository, emulator):
     parameters = "".join(
         f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
@@ -121,6 +123,7 @@ def test_huaweis_configs_are_read(repository, emulator):
     assert "--aicore_num=4" in emulator.atc_calls()[-1]
 
 
+@pytest.mark.slow
 def test_dims_and_optimization_reach_the_compiler_and_its_om_serves_alone(repository, emulator):
     accelerators = """optimization { execution_accelerators { gpu_execution_accelerator [
         { name: "tensorrt" parameters { key: "precision_mode" value: "FP32" } },
@@ -146,6 +149,7 @@ def test_dims_and_optimization_reach_the_compiler_and_its_om_serves_alone(reposi
         assert np.array_equal(negated, row(-1, 6, 2))
 
 
+@pytest.mark.slow
 def test_the_pools_bound_all_models_together(repository, emulator):
     for name in "ab":
         config = "max_batch_size: 1 instance_group { kind: KIND_GPU gpus: 0 count: 1 }"

@@ -238,6 +238,7 @@ def footprint(server, emulator):
     )
 
 
+@pytest.mark.slow
 def test_thirty_replacements_under_traffic_leave_everything_flat(repository, tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0")
     weights = ", ".join(["1.0"] * 250_000)

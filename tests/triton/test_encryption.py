@@ -103,6 +103,7 @@ def test_any_change_to_an_encrypted_file_is_found(encrypted, tmp_path, damage):
         decrypt_archive(encrypted, tmp_path / "opened", KEY)
 
 
+@pytest.mark.slow
 def test_plain_weights_never_rest_on_disk_and_the_cache_still_saves_a_compile(
     repository, tmp_path, private
 ):

@@ -12,6 +12,8 @@ from tests.backends.ascend import graphs, remote
 from tests.backends.ascend.graphs import saved
 from tests.backends.ascend.host import Host
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 AIPP = """aipp_op {
     aipp_mode: static

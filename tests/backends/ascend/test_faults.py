@@ -64,6 +64,7 @@ def test_a_failed_load_leaves_nothing_and_the_next_works(host, triple):
     assert_array_equal(host.open(build).run(x=X)["y"], 3 * X)
 
 
+@pytest.mark.slow
 def test_100_loads_and_unloads_leave_no_device_memory(host, triple):
     build = host.build(triple)
     # Resetting the device would sweep up a leak, so one instance keeps it open.
@@ -78,6 +79,7 @@ def test_100_loads_and_unloads_leave_no_device_memory(host, triple):
     assert (host.emulator.loads(), host.emulator.memory_used()) == (101, held)
 
 
+@pytest.mark.slow
 def test_a_full_card_says_how_much_was_needed_and_how_much_was_free(new_host, tmp_path):
     host = new_host(memory_mb=64)
     build = host.build(saved(tmp_path, WIDE))

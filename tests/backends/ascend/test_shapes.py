@@ -57,6 +57,7 @@ def test_an_output_that_nobody_wants_stays_on_the_card_but_shows_its_rows(host, 
     assert host.emulator.downloaded_bytes() - before == 3 * for_one
 
 
+@pytest.mark.slow
 def test_hold_mode_gives_zeros_for_a_large_output_even_after_real_values(host, tmp_path):
     model, x = host.load(onnx_models.affine(tmp_path, 1 << 16)), numbers(8, 1 << 16, start=1)
     model.run(x=x)
@@ -94,6 +95,7 @@ def test_a_masked_sequence_is_padded_to_a_length_gear_and_cropped_again(host, tm
     assert "ids:-1,512;mask:-1,512" in model.coverage.why_not(too_long, pad_rows=True)
 
 
+@pytest.mark.slow
 def test_listed_image_sizes_are_gears_and_nothing_is_padded_to_them(new_host, tmp_path):
     sizes = ({"x": (-1, 1, 8, 8)}, {"x": (-1, 1, 8, 16)})
     model = new_host("310").load(saved(tmp_path, graphs.CENTRED), shape_gears=sizes)
@@ -127,6 +129,7 @@ def test_images_of_ever_new_sizes_keep_memory_flat_and_one_too_large_fails_alone
         assert host.emulator.memory_used() <= held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_a_model_whose_rows_are_boxes_gives_them_all_and_is_never_batched(
     new_host, tmp_path, has_ranges
@@ -142,6 +145,7 @@ def test_a_model_whose_rows_are_boxes_gives_them_all_and_is_never_batched(
     assert "NonZero" in build.why_not_batch
 
 
+@pytest.mark.slow
 def test_where_atc_rejects_gears_and_ranges_static_files_serve(new_host, tmp_path):
     host = new_host(cache_dir=tmp_path / "cache")
     host.emulator.atc(reject_gears=True, reject_ranges=True)
@@ -153,6 +157,7 @@ def test_where_atc_rejects_gears_and_ranges_static_files_serve(new_host, tmp_pat
     assert "cannot compile with gears, so trying another way" in host.log
 
 
+@pytest.mark.slow
 def test_an_old_opset_and_names_that_atc_cannot_spell_are_no_obstacle(host, tmp_path):
     graph = graphs.parsed(graphs.TRIPLE, opset=9)
     graph.graph.input[0].name = graph.graph.node[0].input[0] = "输入:0; x"

@@ -9,6 +9,8 @@ from tests.backends.ascend import graphs
 from tests.backends.ascend.graphs import saved
 from tests.support.emulator import Emulator
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 

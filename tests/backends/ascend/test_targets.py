@@ -10,6 +10,8 @@ from npu_serving.core.errors import Cause
 from tests.backends.ascend.graphs import TRIPLE, parsed, saved
 from tests.support.engines import refusal
 
+pytestmark = pytest.mark.slow
+
 OTHER_CPU = "x86_64" if platform.machine() == "aarch64" else "aarch64"
 X = np.float32([[1, -2, 3, 0]])
 # The second weight differs from the first only in bits that fp16 and HF32 lack.

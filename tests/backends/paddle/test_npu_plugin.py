@@ -8,6 +8,8 @@ from tests.support import paddle_models as models
 from tests.support.engines import refusal, run_isolated, spec_of
 from tests.support.npu_plugin import plugin_environment
 
+pytestmark = pytest.mark.slow
+
 CARD = Device("npu", id=5, runtime_id=1, chip="Ascend910B3")
 X = np.arange(26, dtype=np.float32).reshape(2, 13)
 

@@ -63,6 +63,7 @@ def test_complex_numbers_keep_their_imaginary_part():
     assert reply["size"].tolist() == [[5, 1]]
 
 
+@pytest.mark.slow
 def test_a_pir_model_saved_by_paddle_3_3_and_then_by_an_editor_answers_as_that_of_3_2(tmp_path):
     program = models.copy_of(models.widened_model("3.3"), tmp_path) / "model.json"
     program.write_text(program.read_text(), "utf-16")
@@ -84,6 +85,7 @@ def test_a_detector_gives_the_offsets_that_divide_its_boxes_among_the_images():
     assert reply["found.lod"].tolist() == [0, 0, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_failed_run_gives_one_line_and_harms_nothing():
     bad, good = {"ids": np.int64([[9]])}, {"ids": np.int64([[2]])}
 
