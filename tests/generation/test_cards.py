@@ -32,7 +32,7 @@ import sys, numpy as np
 from npu_serving.generation.checkpoint.files import fetch
 from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import *
-from npu_serving.generation.worker.jobs import Row
+from npu_serving.generation.worker.jobs import StepRow
 
 model, kind, cache, result, precision = [*sys.argv[1:], None][:5]
 plan = LanguagePlan("m", fetch(model), LanguageOptions(max_context=300, max_streams=4),
@@ -40,8 +40,8 @@ plan = LanguagePlan("m", fetch(model), LanguageOptions(max_context=300, max_stre
                     Placement(use_npu=kind == "npu"))
 load_plan = DecoderLoader(plan).prepare(kind)
 decoder, tokens = load_plan.open(), TOKENS
-rows = [Row(0, tokens[:-8], 0, None)]
-rows += [Row(0, [tokens[at]], at, None) for at in range(len(tokens) - 8, len(tokens))]
+rows = [StepRow(0, tokens[:-8], 0, None)]
+rows += [StepRow(0, [tokens[at]], at, None) for at in range(len(tokens) - 8, len(tokens))]
 np.save(result, [decoder.start([row]).result()[0] for row in rows])
 decoder.close()
 print(load_plan.precision)

@@ -18,16 +18,16 @@ from contextlib import closing
 from npu_serving.core.errors import ServingError
 from npu_serving.generation.loader import DecoderLoader
 from npu_serving.generation.options import *
-from npu_serving.generation.worker.jobs import Row
+from npu_serving.generation.worker.jobs import StepRow
 from tests.support.emulator import Emulator
 
 model, cache, host, cards, stage = sys.argv[1:]
 language = LanguageOptions(tensor_model_parallel_size=2, max_context=300, max_streams=4)
 plan = LanguagePlan("m", Path(model), language, EngineOptions(Path(cache)), Placement(use_npu=True))
 with closing(DecoderLoader(plan).prepare("npu").open()) as decoder:
-    decoder.start([Row(0, [1], 0, None)]).result()
+    decoder.start([StepRow(0, [1], 0, None)]).result()
     Emulator(host, cards).fail(1, 507011, at=stage, times=1)
-    steps = [decoder.start([Row(slot, [1], 0, None)]) for slot in (1, 2)]
+    steps = [decoder.start([StepRow(slot, [1], 0, None)]) for slot in (1, 2)]
     print(steps[0].exception())
 """
 
