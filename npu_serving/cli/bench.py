@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         names = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         group.add_argument(*names, type=read, metavar=metavar, help=help, **more)
 
-    parser.set_defaults(misuse=parser.error)
+    parser.set_defaults(usage_error=parser.error)
     parser.add_argument(
         "address", nargs="?", type=address, help="the server's HOST:PORT; not with --tune"
     )
@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if problem := _problem_in_mode(args) or _problem_in_requests(args):
-        args.misuse(problem)
+        args.usage_error(problem)
 
     from npu_serving.tools.bench import commands
     from npu_serving.tools.bench.inputs import InputOptions

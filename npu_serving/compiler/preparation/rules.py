@@ -1,7 +1,7 @@
 """Rewrites the nodes that `atc` would misread, since its parser drops one of their attributes.
 
 A rule gives the values of the node's outputs, or None if the node is right as it is. What each
-plug-in reads is in its `*_onnx_plugin.cpp`, in the repositories that `operators.py` names.
+plug-in reads is in its `*_onnx_plugin.cpp`, in the repositories that `opsets.py` names.
 """
 
 from collections.abc import Callable, Sequence
