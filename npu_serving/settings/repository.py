@@ -54,9 +54,7 @@ def _check(settings: Settings) -> None:
             advice = "copy it here first" if is_remote else "it needs a folder for each model"
             raise bad_setup(f"the repository {root} is not a folder on this host; {advice}")
     if settings.load_model and settings.model_control_mode in ("none", "poll"):
-        raise bad_setup(
-            "--load-model needs --model-control-model_control_mode=explicit or on_demand"
-        )
+        raise bad_setup("--load-model needs --model-control-mode=explicit or on_demand")
     if "*" in settings.load_model and len(settings.load_model) > 1:
         raise bad_setup("--load-model=* must be the only --load-model")
 
