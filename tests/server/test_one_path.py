@@ -19,9 +19,9 @@ from npu_serving.models.registry import ModelRegistry
 from npu_serving.scheduling.admission import Admission
 from tests.end_to_end.cards import on_cards
 from tests.fast_path.bursts import burst, first_outputs, kserve
-from tests.support import onnx_models
+from tests.support import onnx_models, paddle_models
 from tests.support.emulator import Emulator
-from tests.support.server import INFERENCE, serving
+from tests.support.server import INFERENCE, from_json, serving
 from tests.support.wire import floats
 
 AFFINE = "/v2/models/affine/infer"
@@ -124,3 +124,14 @@ def test_a_group_that_reaches_a_deployment_that_does_not_batch_is_counted_once(t
     assert sorted(sent) == [-502, -501, -500]
     assert [stats.phases[name].count for name in ("success", "queue", "fail")] == [3, 3, 0]
     assert (stats.batches, stats.rows) == (3, 3)
+
+
+def test_a_type_that_kserve_lacks_is_served_to_paddles_clients_and_refused_to_kserves():
+    wave = {"name": "z", "shape": [1, 2], "complex64_data": [3, 4, 0, 1]}
+    with serving("--model", paddle_models.complex_model(), "--model_name", "m") as server:
+        status, reply = server.post_json({"tensor": [wave]}, INFERENCE)
+        assert (status, from_json(reply)["size"].tolist()) == (200, [[5, 1]])
+
+        status, reply = server.post_json(kserve(1), "/v2/models/m/infer")
+        assert (status, reply["error"]) == (501, "KServe v2 has no complex types")
+        assert counted(server) == [1, 1, 1, 1]
