@@ -63,6 +63,7 @@ def check_answers(server, *names):
         assert list(got) == [spelt(tiny(), case["answer"]) for _, case in cases]
 
 
+@pytest.mark.slow
 def test_a_card_answers_as_transformers_does_and_then_needs_no_atc(tmp_path):
     for has_atc in (True, False):
         emulator = Emulator(tmp_path / f"host-{has_atc}", "910B3:3", atc=has_atc)
@@ -72,6 +73,7 @@ def test_a_card_answers_as_transformers_does_and_then_needs_no_atc(tmp_path):
         assert (emulator.compiles(), emulator.report()) == (has_atc, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_hccl", [True, False])
 def test_four_cards_answer_the_same_and_each_holds_its_share(tmp_path, has_hccl):
     emulator = Emulator(tmp_path / "host", "910B3:0,1,2,3", hccl=has_hccl)
@@ -102,6 +104,7 @@ def test_only_logits_come_back_from_a_decode_step_and_no_cache_goes_up(tmp_path)
     assert emulator.report() == []
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_says_what_would(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0", memory_mb=100)
     flags = ("--model", tiny(), "--use_ascend_cl", "--max_streams", 1024)
@@ -115,6 +118,7 @@ def test_a_model_that_does_not_fit_says_what_would(tmp_path):
         assert status["devices"] == ["cpu"] and "257 MB" in status["fallback"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "cards"), [("int8", 1), ("fp16", 1), ("fp16", 2)])
 def test_static_files_stand_in_for_gears_that_atc_refuses(tmp_path, precision, cards):
     emulator = Emulator(tmp_path / "host", "310P-duo:0,1")
@@ -139,6 +143,7 @@ def test_static_files_stand_in_for_gears_that_atc_refuses(tmp_path, precision, c
     assert len(list(entry.glob("*/*.om"))) == 3 * 4 and list(entry.glob("*.data"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "precision", "remedy"),
     [
@@ -158,6 +163,7 @@ def test_a_decoder_stays_on_the_card_when_the_first_compile_fails(
         assert f"so trying {remedy}" in server.log
 
 
+@pytest.mark.slow
 def test_a_residual_beyond_fp16s_range_reaches_the_head_whole(tmp_path):
     model = shutil.copytree(tiny("llama3"), tmp_path / "model")
     weights = load_file(model / "model.safetensors")
@@ -184,6 +190,7 @@ def large_scores(tmp_path_factory):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "precision"), [("310", "fp16"), ("310P", "fp32"), ("910B3", "fp16")]
 )
@@ -196,6 +203,7 @@ def test_large_attention_scores_keep_their_differences(tmp_path, large_scores, c
     np.testing.assert_allclose(on_card, exact, atol=0.01 * np.abs(exact).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_atc", [False, True])
 def test_decoders_that_the_first_release_stored_still_open(tmp_path, has_atc):
     """The archive has a checkpoint, and its cache for the CPU and for a 910B3 in two precisions."""

@@ -52,6 +52,7 @@ def test_a_duo_joins_before_it_takes_memory_with_small_buffers_on_loopback(tmp_p
     assert (emulator.hccl_interfaces(), emulator.report()) == (["lo"], [])
 
 
+@pytest.mark.slow
 def test_the_users_own_hccl_settings_win(tmp_path, cache, monkeypatch):
     monkeypatch.setenv("HCCL_SOCKET_IFNAME", "=eth7")
     monkeypatch.setenv("HCCL_BUFFSIZE", "300")
@@ -63,6 +64,7 @@ def test_the_users_own_hccl_settings_win(tmp_path, cache, monkeypatch):
     assert emulator.hccl_interfaces() == ["=eth7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cards", "reason"), [("310P:0,1", "only the Atlas 300I Duo"), ("910:3,4", "within 0 to 3")]
 )
@@ -75,6 +77,7 @@ def test_cards_that_hccl_does_not_support_never_start_it(tmp_path, cache, cards,
     assert emulator.hccl_interfaces() == []
 
 
+@pytest.mark.slow
 def test_a_second_process_on_a_card_sums_through_the_host_and_does_not_wait(tmp_path, cache):
     emulator = Emulator(tmp_path / "host", "310P-duo:0,1,2")
 
@@ -87,6 +90,7 @@ def test_a_second_process_on_a_card_sums_through_the_host_and_does_not_wait(tmp_
     assert len(emulator.hccl_interfaces()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "error"), [("execute", "507011"), ("reduce", "HcclAllReduce")])
 def test_a_rank_that_fails_wakes_the_other_and_both_cards_are_released(
     tmp_path, cache, stage, error
