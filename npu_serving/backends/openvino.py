@@ -9,7 +9,14 @@ import numpy as np
 
 from npu_serving.backends.interface import Build
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, bad_setup, missing_extra, one_line
+from npu_serving.core.errors import (
+    Cause,
+    ServingError,
+    bad_setup,
+    missing_extra,
+    one_line,
+    unsupported,
+)
 from npu_serving.core.spec import ModelSpec, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Tensors
 
@@ -18,7 +25,7 @@ _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 def build(spec: ModelSpec, device: Device) -> Build:
     if device.kind != "cpu":
-        raise ServingError(Cause.UNSUPPORTED, "OpenVINO runs on the CPU alone")
+        raise unsupported("OpenVINO runs on the CPU alone")
     if not find_spec("openvino"):
         raise missing_extra("openvino", f"model {spec.name!r} needs OpenVINO")
     precision = spec.options.precision if spec.options.precision in _PRECISIONS else "fp32"

@@ -12,7 +12,15 @@ import numpy as np
 from npu_serving.backends.interface import Build
 from npu_serving.core.datatypes import text_array
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, bad_setup, missing_extra, one_line
+from npu_serving.core.errors import (
+    Cause,
+    ServingError,
+    bad_setup,
+    missing_extra,
+    one_line,
+    unavailable,
+    unsupported,
+)
 from npu_serving.core.spec import ModelSpec, TensorSpec
 from npu_serving.core.tensors import STRING, Array, Tensors
 
@@ -24,7 +32,7 @@ def build(spec: ModelSpec, device: Device) -> Build:
         raise missing_extra("torch", f"model {spec.name!r} needs PyTorch")
     if device.kind == "npu" and not find_spec("torch_npu"):
         message = "TorchScript needs Huawei's torch_npu on a card; or export the model to ONNX"
-        raise ServingError(Cause.UNSUPPORTED, message)
+        raise unsupported(message)
     return Build(open=partial(TorchInstance, spec), isolated=True)
 
 
@@ -104,7 +112,7 @@ def _torch_device(torch: Any, device: Device) -> str:
 
         return f"npu:{device.runtime_id}"
     if device.kind == "gpu" and not torch.cuda.is_available():
-        raise ServingError(Cause.UNAVAILABLE, f"this build of PyTorch cannot use {device}")
+        raise unavailable(f"this build of PyTorch cannot use {device}")
     return f"cuda:{device.runtime_id}" if device.kind == "gpu" else "cpu"
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from npu_serving.cann import abi
 from npu_serving.cann.codes import meaning_of
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, one_line, unavailable, unsupported
 
 
 class AclError(ServingError):
@@ -48,7 +48,7 @@ class Acl:
             raise AttributeError(name)
         function = self._find(name)
         if function is None:
-            raise ServingError(Cause.UNSUPPORTED, f"this AscendCL has no {name}; upgrade CANN")
+            raise unsupported(f"this AscendCL has no {name}; upgrade CANN")
         declared = abi.FUNCTIONS[name]
         function.restype = abi.ctype(declared.result)
         function.argtypes = [abi.ctype(argument) for argument in declared.arguments]
@@ -158,8 +158,7 @@ def _open_libraries() -> list[ctypes.CDLL]:
     except OSError as error:
         if reason.startswith("libascendcl.so") and not str(error).startswith("libacl_rt.so"):
             reason = one_line(error)
-    raise ServingError(
-        Cause.UNAVAILABLE,
+    raise unavailable(
         f"cannot load AscendCL: {reason}; install the CANN toolkit or nnrt, and in a container "
-        "mount /usr/local/Ascend/driver",
+        "mount /usr/local/Ascend/driver"
     )

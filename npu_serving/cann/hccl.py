@@ -11,7 +11,7 @@ from typing import Any
 
 from npu_serving.cann import abi
 from npu_serving.cann.acl import Acl, decoded
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import Cause, ServingError, one_line, unavailable
 
 log = logging.getLogger(__name__)
 
@@ -118,9 +118,8 @@ class _Library:
             library = ctypes.CDLL(LIBRARY)
             self._functions = {name: library[name] for name in SIGNATURES}
         except (OSError, AttributeError) as error:
-            raise ServingError(
-                Cause.UNAVAILABLE,
-                f"cannot load HCCL: {one_line(error)}; install a CANN toolkit that has {LIBRARY}",
+            raise unavailable(
+                f"cannot load HCCL: {one_line(error)}; install a CANN toolkit that has {LIBRARY}"
             ) from None
         for name, function in self._functions.items():
             function.restype = SCALARS["HcclResult"]

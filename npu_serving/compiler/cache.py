@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from npu_serving.core import temporary_caches
 from npu_serving.core.cache_holds import hold, unheld
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, unavailable
 from npu_serving.core.shortages import NO_ROOM, cannot, cannot_read, is_shortage
 from npu_serving.core.spec import ModelFiles
 from npu_serving.core.tensors import Array
@@ -79,7 +79,7 @@ def cached(cache_dir: Path, kind: str, key: Key, make: Callable[[Path], None]) -
             f"cannot convert or compile an encrypted model in {cache_dir.parents[1]} "
             f"({reasons[0]}); enlarge it, or give --private_dir"
         )
-    raise ServingError(Cause.UNAVAILABLE, message)
+    raise unavailable(message)
 
 
 def note(cache_dir: Path, kind: str, key: Key, name: str, value: object) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from npu_serving.compiler import cache
 from npu_serving.compiler.paddle_install import require_paddle
 from npu_serving.core.children import run_child
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import bad_setup, one_line, unavailable, unsupported
 from npu_serving.core.progress import working
 from npu_serving.core.spec import Format, ModelSpec, default_cache_dir
 from npu_serving.formats.paddle_model import read_program
@@ -42,7 +42,7 @@ _NO_CONVERTER = "Python 3.13 and later have no Paddle-to-ONNX converter; use Pyt
 def extension_for(spec: ModelSpec) -> Path:
     """The compiled part of the converter that reads this model."""
     if sys.version_info >= (3, 13):
-        raise ServingError(Cause.UNSUPPORTED, f"model {spec.name!r}: {_NO_CONVERTER}")
+        raise unsupported(f"model {spec.name!r}: {_NO_CONVERTER}")
     return _pir_extension(spec) if spec.files.format is Format.PIR else _legacy_extension(spec)
 
 
@@ -51,9 +51,8 @@ def _legacy_extension(spec: ModelSpec) -> Path:
     if package and package.origin and tool_versions().get("paddle2onnx", "1.").startswith("1."):
         for extension in Path(package.origin).parent.glob(f"{EXTENSION}*.so"):
             return extension
-    raise ServingError(
-        Cause.UNSUPPORTED,
-        f"model {spec.name!r} needs its converter; install it with: pip install paddle2onnx==1.3.1",
+    raise unsupported(
+        f"model {spec.name!r} needs its converter; install it with: pip install paddle2onnx==1.3.1"
     )
 
 
@@ -63,9 +62,7 @@ def _pir_extension(spec: ModelSpec) -> Path:
         if folder := cache.find(cache_dir, "converter", _pir_key()):
             require_paddle(f"{need} needs Paddle")
             return next(folder.glob(f"paddle2onnx/{EXTENSION}*.so"))
-    raise ServingError(
-        Cause.UNSUPPORTED, f"{need} is not installed; run: npu-serving install-converter"
-    )
+    raise unsupported(f"{need} is not installed; run: npu-serving install-converter")
 
 
 def _pir_key() -> cache.Key:
@@ -75,10 +72,10 @@ def _pir_key() -> cache.Key:
 def install_pir_converter(cache_dir: Path) -> Path:
     """Download the PIR converter from the index that pip is set to use, unless it is there."""
     if sys.version_info >= (3, 13):
-        raise ServingError(Cause.UNSUPPORTED, _NO_CONVERTER)
+        raise unsupported(_NO_CONVERTER)
     folder = cache.cached(cache_dir, "converter", _pir_key(), _download)
     if not folder.is_relative_to(cache_dir.absolute()):
-        raise ServingError(Cause.BAD_SETUP, f"cannot write to {cache_dir}; give --cache_dir")
+        raise bad_setup(f"cannot write to {cache_dir}; give --cache_dir")
     return folder
 
 
@@ -88,10 +85,9 @@ def _download(folder: Path) -> None:
     with working(f"installing {PIR_CONVERTER}"):
         installer = run_child([*_installer(), *what], timeout=900)
     if installer.status != 0:
-        raise ServingError(
-            Cause.UNAVAILABLE,
+        raise unavailable(
             f"cannot install {PIR_CONVERTER}: the installer {installer.ending}: "
-            + one_line(last_words(installer.stderr)),
+            + one_line(last_words(installer.stderr))
         )
 
 
@@ -101,7 +97,7 @@ def _installer() -> list[str]:
         return [*pip, "install", "--no-compile"]
     if uv := shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv"):
         return [uv, "pip", "install", "--python", sys.executable]
-    raise ServingError(Cause.BAD_SETUP, "this Python has no pip; run: python -m ensurepip")
+    raise bad_setup("this Python has no pip; run: python -m ensurepip")
 
 
 def tool_versions() -> dict[str, str]:

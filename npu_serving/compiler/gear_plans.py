@@ -7,7 +7,7 @@ from math import prod
 from typing import Literal
 
 from npu_serving.compiler.gears import common_shape, format_shapes
-from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
+from npu_serving.core.errors import bad_setup, quoted, unsupported
 from npu_serving.core.spec import EngineOptions, Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Shape, Shapes
 
@@ -71,15 +71,12 @@ def with_rows(shapes: Shapes, rows: int) -> dict[str, Shape]:
 def _graph_shape(spec: TensorSpec) -> Shape:
     if spec.has_lod or spec.dtype == STRING:
         kind = "sequence offsets (LoD)" if spec.has_lod else "text"
-        raise ServingError(Cause.UNSUPPORTED, f"input {spec.name!r} has {kind}, which atc lacks")
+        raise unsupported(f"input {spec.name!r} has {kind}, which atc lacks")
     if spec.shape is not None:
         return spec.shape
     if spec.declared_shape:
         return (OPEN, *spec.declared_shape)
-    raise ServingError(
-        Cause.UNSUPPORTED,
-        f"atc needs the rank of input {spec.name!r}; export the model with its shape",
-    )
+    raise unsupported(f"atc needs the rank of input {spec.name!r}; export the model with its shape")
 
 
 def _hinted(spec: TensorSpec, shape: Shape) -> Shape:
@@ -190,10 +187,9 @@ def _geared(gears: Sequence[Shapes]) -> list[CompilePlan]:
     if len(gears) < 2:
         return []
     if len(gears) > _MOST_GEARS:
-        raise ServingError(
-            Cause.BAD_SETUP,
+        raise bad_setup(
             f"batch_gears and shape_gears make {len(gears)} gears, and atc takes {_MOST_GEARS}; "
-            "list fewer",
+            "list fewer"
         )
     common = {name: common_shape(gear[name] for gear in gears) for name in gears[0]}
     axes = [(name, axis) for name in common for axis, n in enumerate(common[name]) if n == OPEN]

@@ -16,7 +16,7 @@ from npu_serving.compiler.proofs import stored
 from npu_serving.compiler.to_onnx import FIRST_RECIPE, is_faithful, recipe_in_use, to_onnx
 from npu_serving.core.batching import Objection
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, unsupported
 from npu_serving.core.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _proved(spec: ModelSpec, compiled: CompiledModel) -> CompiledModel:
 
 def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob, Key]:
     if spec.signature is None:
-        raise ServingError(Cause.UNSUPPORTED, f"model {spec.name!r} has no source to compile")
+        raise unsupported(f"model {spec.name!r} has no source to compile")
     options = spec.options
     wanted = wanted_shapes(spec.signature, options)
     flags = atc_options.user_flags(options)
@@ -147,8 +147,7 @@ def _nearest(spec: ModelSpec, key: Key, toolkit: Toolkit) -> CompiledModel:
 
 
 def _no_atc(spec: ModelSpec, chip: str, toolkit: Toolkit, found: str) -> ServingError:
-    return ServingError(
-        Cause.UNSUPPORTED,
+    return unsupported(
         f"model {spec.name!r} needs compiling for {chip}, but {toolkit.home} has no atc, "
-        f"and {found}; install the CANN toolkit, or copy the cache from a host that has it",
+        f"and {found}; install the CANN toolkit, or copy the cache from a host that has it"
     )

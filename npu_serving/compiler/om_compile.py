@@ -16,7 +16,7 @@ from npu_serving.compiler.om_manifest import TAIL_FILE, CompiledModel, write_man
 from npu_serving.compiler.om_source import MODEL_FILE, AtcSource, SourceJob, prepare_source
 from npu_serving.compiler.to_onnx import to_onnx
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, unsupported
 from npu_serving.core.progress import working
 from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import Shapes
@@ -164,9 +164,7 @@ def _first_success(
             if error.is_final or plan is choices[-1]:
                 raise
             log.warning("cannot compile with %s, so trying another way: %s", plan.kind, error)
-    raise ServingError(
-        Cause.UNSUPPORTED, "this chip needs fixed input sizes for it; list them in --shape_gears"
-    )
+    raise unsupported("this chip needs fixed input sizes for it; list them in --shape_gears")
 
 
 def _carry_out(plan: CompilePlan, compile_one: CompileOne) -> list[Path]:

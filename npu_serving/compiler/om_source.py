@@ -13,7 +13,7 @@ from npu_serving.compiler.gears import Padding
 from npu_serving.compiler.om_manifest import GraphSplit
 from npu_serving.core.batching import Unbatchable
 from npu_serving.core.children import python_module, run_child
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, one_line, unsupported
 from npu_serving.core.shortages import check_room
 
 MODEL_FILE = "model.onnx"
@@ -63,7 +63,7 @@ def prepare_source(job: SourceJob, scratch: Path) -> AtcSource:
     if finished.status:
         check_room(scratch, finished.stderr)
         reason = one_line((finished.stderr.strip().splitlines() or [finished.ending])[-1])
-        raise ServingError(Cause.UNSUPPORTED, f"cannot prepare {job.path} for atc: {reason}")
+        raise unsupported(f"cannot prepare {job.path} for atc: {reason}")
     result: AtcSource | ServingError = pickle.loads(exchange.read_bytes())
     if isinstance(result, ServingError):
         raise result

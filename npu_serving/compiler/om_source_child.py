@@ -27,7 +27,7 @@ from npu_serving.compiler.preparation.preparing import prepare, with_plain_nodes
 from npu_serving.compiler.preparation.splitting import is_heavy
 from npu_serving.compiler.proofs.padding import prove_padding
 from npu_serving.compiler.proofs.rows import why_not_batch
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, unsupported
 from npu_serving.core.samples import sample_inputs
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Shapes
@@ -84,7 +84,7 @@ def _copy_external_data(model: ModelProto, folder: Path, scratch: Path) -> None:
     entries = (entry for tensor in _external_tensors(model) for entry in tensor.external_data)
     for location in {os.path.normpath(each.value) for each in entries if each.key == "location"}:
         if Path(location).is_absolute() or ".." in Path(location).parts:
-            raise _unsupported(f"its weights file {location!r} is outside the model's folder")
+            raise unsupported(f"its weights file {location!r} is outside the model's folder")
         (scratch / location).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / location, scratch / location)
 
@@ -103,7 +103,7 @@ def _embed_for_old_toolkit(model: ModelProto, scratch: Path) -> None:
         for t in _external_tensors(model)
     )
     if sum(itemsize) + model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
-        raise _unsupported(f"weights of more than 2 GB need CANN {EXTERNAL_DATA.oldest} or later")
+        raise unsupported(f"weights of more than 2 GB need CANN {EXTERNAL_DATA.oldest} or later")
     _embed(model, scratch)
 
 
@@ -145,10 +145,6 @@ def _renamed(wanted: WantedGears, names: dict[str, str]) -> WantedGears:
 
     named, guessed = tuple(map(rename, wanted.named)), tuple(map(rename, wanted.guessed))
     return replace(wanted, graph=rename(wanted.graph), named=named, guessed=guessed)
-
-
-def _unsupported(reason: str) -> ServingError:
-    return ServingError(Cause.UNSUPPORTED, reason)
 
 
 def _main(scratch: Path) -> None:

@@ -29,7 +29,7 @@ from npu_serving.compiler.to_onnx import (
     ConverterJob,
 )
 from npu_serving.compiler.verdicts import Verdict, checksum_of_inputs
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, unsupported
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats import paddle_model
 from npu_serving.formats.paddle_model import read_nodes, stage
@@ -97,7 +97,7 @@ def _convert_alike(job: ConverterJob, scratch: Path, segments: ModelSpec) -> Run
             raise Unconvertible("must be converted again")
         onnx.save(converted(segments), scratch / MODEL_FILE)
     except Unconvertible as reason:
-        raise ServingError(Cause.UNSUPPORTED, f"to be compared in parts it {reason}") from None
+        raise unsupported(f"to be compared in parts it {reason}") from None
     return open_on_cpu(scratch / MODEL_FILE)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import Cause, ServingError, one_line, unsupported
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.tensors import Tensors
 
@@ -24,7 +24,7 @@ def open_on_cpu(path: Path, threads: int = 1) -> Run:
         raise
     except Exception as error:  # ONNX Runtime's errors have no narrower base.
         detail = one_line(str(error).replace(str(path), path.name))
-        raise ServingError(Cause.UNSUPPORTED, f"does not load in ONNX Runtime: {detail}") from None
+        raise unsupported(f"does not load in ONNX Runtime: {detail}") from None
     inputs = [value.name for value in session.get_inputs()]
     outputs = [value.name for value in session.get_outputs()]
 

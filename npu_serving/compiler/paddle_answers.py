@@ -13,7 +13,7 @@ from npu_serving.compiler.paddle_install import require_paddle
 from npu_serving.compiler.paddle_predictor import Predictor
 from npu_serving.core.children import python_module, run_child
 from npu_serving.core.device import CPU
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, one_line, unsupported
 from npu_serving.core.spec import ModelSpec
 from npu_serving.core.tensors import Tensors
 
@@ -31,7 +31,7 @@ def paddle_answers(spec: ModelSpec, sets: Iterable[list[Tensors]]) -> list[Examp
         child = run_child(command, timeout=_TIMEOUT_SECONDS, env=CHILD_ENVIRONMENT)
         if child.status:
             ending = f"{child.ending}: {one_line(last_words(child.stderr), 300)}"
-            raise ServingError(Cause.UNSUPPORTED, f"on model {spec.name!r}, Paddle {ending}")
+            raise unsupported(f"on model {spec.name!r}, Paddle {ending}")
         outcome: list[Example] | ServingError = pickle.loads(exchange.read_bytes())
     if isinstance(outcome, ServingError):
         raise outcome

@@ -2,7 +2,7 @@
 
 from importlib import metadata, util
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import unsupported
 
 INSTALL_ADVICE = "on Python 3.10 to 3.13, run: pip install paddlepaddle==3.2.2 packaging setuptools"
 
@@ -13,7 +13,7 @@ def has_paddle() -> bool:
 
 def require_paddle(need: str) -> None:
     if not has_paddle():
-        raise ServingError(Cause.UNSUPPORTED, f"{need}, which is not installed; {INSTALL_ADVICE}")
+        raise unsupported(f"{need}, which is not installed; {INSTALL_ADVICE}")
 
 
 def paddle_builds() -> dict[str, str]:

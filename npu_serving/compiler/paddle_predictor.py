@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import Cause, ServingError, one_line, unsupported
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.core.tensors import STRING, Array, Tensors, lod_key, lod_levels
 from npu_serving.formats.paddle_model import stage
@@ -47,8 +47,8 @@ class Predictor:
             self._inputs = [(t.name, handle_in(t.name)) for t in spec.signature.inputs]
             self._outputs = [(t, handle_out(t.name)) for t in spec.signature.outputs]
         except Exception as error:
-            raise ServingError(
-                Cause.UNSUPPORTED, f"Paddle cannot load model {spec.name!r}: {_summary_of(error)}"
+            raise unsupported(
+                f"Paddle cannot load model {spec.name!r}: {_summary_of(error)}"
             ) from None
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -94,8 +94,8 @@ def import_paddle() -> Any:
             import paddle.inference
     except (ImportError, OSError) as error:
         fix = "; install libgomp1 (apt) or libgomp (yum)" if "libgomp" in str(error) else ""
-        raise ServingError(
-            Cause.UNSUPPORTED, f"Paddle is installed but does not import: {one_line(error)}{fix}"
+        raise unsupported(
+            f"Paddle is installed but does not import: {one_line(error)}{fix}"
         ) from None
     return paddle
 

@@ -18,7 +18,7 @@ import npu_serving
 from npu_serving.compiler import cache, converters, verdicts
 from npu_serving.compiler.verdicts import Verdict
 from npu_serving.core.children import Finished, Interrupted, python_module, run_child
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, bad_setup, one_line, unsupported
 from npu_serving.core.progress import working
 from npu_serving.core.shortages import check_room
 from npu_serving.core.spec import Format, ModelSpec, Signature
@@ -120,7 +120,7 @@ def _key(spec: ModelSpec, recipe: int) -> cache.Key:
 def _choose_entry(spec: ModelSpec) -> tuple[int, Path]:
     """The recipe and the folder of the ONNX form to use. A stored one is kept if it is right."""
     if spec.files.format is Format.OM or spec.signature is None:
-        raise _unsupported(spec, "is an .om, which runs only on an Ascend card")
+        raise _model_error(spec, "is an .om, which runs only on an Ascend card")
     is_detector = paddle_model.is_detector(spec)
     if not is_detector:
         _refuse_offsets(spec, spec.signature)
@@ -152,11 +152,11 @@ def _extension(spec: ModelSpec) -> Path | None:
 
 def _accept(spec: ModelSpec, verdict: Verdict) -> None:
     if verdict.outcome == "wrong":
-        raise _unsupported(spec, f"{_WRONG}: {verdict.reason}")
+        raise _model_error(spec, f"{_WRONG}: {verdict.reason}")
     if verdict.outcome == "unchecked":
         reason = f"has an ONNX form that could not be compared with Paddle: {verdict.reason}"
         if spec.options.accuracy_guard == "enforce":
-            raise _unsupported(spec, f"{reason}. {_WAYS_OUT}")
+            raise _model_error(spec, f"{reason}. {_WAYS_OUT}")
         if spec.options.accuracy_guard == "warn":
             log.warning("model %r %s. It is used all the same", spec.name, reason)
 
@@ -182,7 +182,7 @@ def _refuse_offsets(spec: ModelSpec, signature: Signature) -> None:
             reason = f"has sequence offsets (LoD) on {tensor.public_name!r}, which ONNX lacks"
             if tensor not in signature.inputs:
                 reason += "; if no client reads them, set is_lod_tensor: false in its prototxt"
-            raise _unsupported(spec, reason)
+            raise _model_error(spec, reason)
 
 
 def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
@@ -191,13 +191,13 @@ def _convert_once(spec: ModelSpec, key: cache.Key) -> Path:
     attempt = {**key, "tools": converters.tool_versions(), "server": npu_serving.__version__}
     if remembered := cache.find(cache_dir, "refusals", attempt):
         reason = json.loads((remembered / _REASON_FILE).read_bytes())
-        raise _unsupported(spec, f"{reason} (remembered; delete {remembered} to try again)")
+        raise _model_error(spec, f"{reason} (remembered; delete {remembered} to try again)")
     try:
         return cache.cached(cache_dir, "onnx", key, lambda to: _convert(spec, extension, key, to))
     except _Refused as refusal:
         reason = str(refusal)
     cache.note(cache_dir, "refusals", attempt, _REASON_FILE, reason)
-    raise _unsupported(spec, reason)
+    raise _model_error(spec, reason)
 
 
 def _run(job: ConverterJob, folder: Path, activity: str) -> Finished:
@@ -218,7 +218,7 @@ def _convert(spec: ModelSpec, extension: Path | None, key: cache.Key, folder: Pa
         check_room(folder, child.stdout + child.stderr)
     shutil.rmtree(folder / SCRATCH_FOLDER)
     if cache.digest(spec.files) != key["model"]:
-        raise ServingError(Cause.BAD_SETUP, f"{spec.files.graph} changed as it was read; try again")
+        raise bad_setup(f"{spec.files.graph} changed as it was read; try again")
     report = _read_report(spec, folder, child)
     if "refusal" in report:
         raise _Refused(report["refusal"])
@@ -240,7 +240,7 @@ def _read_report(spec: ModelSpec, folder: Path, child: Finished) -> Any:
     reason = _complaint(spec, child)
     # A crash with no word on the model may be the host's fault, such as a broken library.
     is_the_models = ended_by_itself and converters.blames_the_model(child.stdout + child.stderr)
-    raise _Refused(reason) if is_the_models else _unsupported(spec, reason)
+    raise _Refused(reason) if is_the_models else _model_error(spec, reason)
 
 
 def _complaint(spec: ModelSpec, child: Finished) -> str:
@@ -255,5 +255,5 @@ def _complaint(spec: ModelSpec, child: Finished) -> str:
     return f"does not convert to ONNX: the converter {ending}"
 
 
-def _unsupported(spec: ModelSpec, reason: str) -> ServingError:
-    return ServingError(Cause.UNSUPPORTED, f"model {spec.name!r} {reason}")
+def _model_error(spec: ModelSpec, reason: str) -> ServingError:
+    return unsupported(f"model {spec.name!r} {reason}")

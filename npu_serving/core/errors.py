@@ -78,10 +78,16 @@ def bad_setup(message: str) -> ServingError:
     return ServingError(Cause.BAD_SETUP, message)
 
 
+def unsupported(message: str) -> ServingError:
+    return ServingError(Cause.UNSUPPORTED, message)
+
+
+def unavailable(message: str) -> ServingError:
+    return ServingError(Cause.UNAVAILABLE, message)
+
+
 def missing_extra(extra: str, need: str) -> ServingError:
-    return ServingError(
-        Cause.UNSUPPORTED, f"{need}; install it with: pip install 'npu-serving[{extra}]'"
-    )
+    return unsupported(f"{need}; install it with: pip install 'npu-serving[{extra}]'")
 
 
 def quoted(value: object, limit: int = 80) -> str:

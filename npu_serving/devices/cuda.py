@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import bad_setup, quoted, unavailable
 from npu_serving.devices.probe import ask, folders, own_words
 
 PROBE_SECONDS = 60.0
@@ -40,21 +40,20 @@ def choose_gpus(gpu_ids: Sequence[int]) -> list[Device]:
     As in Paddle Serving, a number must be one of those in CUDA_VISIBLE_DEVICES if that is set.
     """
     if not has_driver():
-        raise ServingError(Cause.UNAVAILABLE, f"this host has no NVIDIA driver ({_LIBRARY})")
+        raise unavailable(f"this host has no NVIDIA driver ({_LIBRARY})")
     listed, named = _listed_ids(), list(dict.fromkeys(gpu_ids))
     ordinals = [listed.index(n) for n in named if n in listed] if listed else named
     count, faults = _try_gpus(ordinals)
     existing = listed[:count] or list(range(count))
     if missing := [number for number in named if number not in existing]:
-        raise ServingError(
-            Cause.BAD_SETUP,
+        raise bad_setup(
             f"--gpu_ids names GPU {missing[0]}, but the GPUs that exist are "
-            f"{', '.join(map(str, existing))}{_filter_note()}",
+            f"{', '.join(map(str, existing))}{_filter_note()}"
         )
     working = [Device("gpu", existing[n], n) for n, fault in faults.items() if fault is None]
     if len(working) < max(len(named), 1):
         reasons = (f"gpu:{existing[n]} does not start: {why}" for n, why in faults.items() if why)
-        raise ServingError(Cause.UNAVAILABLE, "; ".join(reasons))
+        raise unavailable("; ".join(reasons))
     return working
 
 
@@ -69,7 +68,7 @@ def _try_gpus(ordinals: Sequence[int]) -> tuple[int, dict[int, str | None]]:
     label = f"CUDA{_filter_note()}"
     found = ask(label, _PROBE, *map(str, ordinals), timeout=PROBE_SECONDS, explain=own_words)
     if not found["count"]:
-        raise ServingError(Cause.UNAVAILABLE, f"{label} sees no GPU")
+        raise unavailable(f"{label} sees no GPU")
     return found["count"], dict(found["tried"])
 
 

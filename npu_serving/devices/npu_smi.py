@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Iterator
 
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import one_line, unavailable
 from npu_serving.devices.card import Card
 from npu_serving.devices.probe import explain_ascend, known_cause
 
@@ -40,7 +40,7 @@ def parse_npu_smi(output: str, source: str = "npu-smi") -> list[Card]:
         cause = (
             known_cause(output) or f"it has no table of `npu-smi info` ({explain_ascend(output)})"
         )
-    raise ServingError(Cause.UNAVAILABLE, f"{source} lists no card: {cause}")
+    raise unavailable(f"{source} lists no card: {cause}")
 
 
 def _closed(lines: list[str]) -> Iterator[str]:
@@ -129,9 +129,7 @@ def _card(fields: _Fields, source: str) -> Card:
     is_shifted = re.search(r"\d", health) or bus in _HEALTH_WORDS
     if card is None or "name" not in fields or is_shifted:
         row = one_line(" ".join(fields.values()), 80)
-        raise ServingError(
-            Cause.UNAVAILABLE, f"{source} has a row that does not fit its header: {row!r}"
-        )
+        raise unavailable(f"{source} has a row that does not fit its header: {row!r}")
     used, total = _memory(fields)
     return Card(
         id=_number(fields, "phyid"),

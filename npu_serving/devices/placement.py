@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import bad_setup, quoted, unavailable
 from npu_serving.core.text import retype_hint
 from npu_serving.devices.card import Card
 from npu_serving.devices.claims import try_claim
@@ -29,10 +29,9 @@ def parse_npu_ids(text: str) -> tuple[int, ...] | Literal["all", "auto"]:
         return "auto"
     if ids := expand_ids(text):
         return tuple(ids)
-    raise ServingError(
-        Cause.BAD_SETUP,
+    raise bad_setup(
         f"--npu_ids {quoted(text)} is not a choice of cards; "
-        f"give the N of each /dev/davinciN, as in 4,6 or 4-7, or all, or auto{retype_hint(text)}",
+        f"give the N of each /dev/davinciN, as in 4,6 or 4-7, or all, or auto{retype_hint(text)}"
     )
 
 
@@ -58,7 +57,7 @@ def choose_from(
     elif host.cards and wanted is None:
         named = [_by_runtime_id(host, number) for number in dict.fromkeys(runtime_ids)]
     if host.problem:
-        raise ServingError(Cause.UNAVAILABLE, host.problem)
+        raise unavailable(host.problem)
     if named:
         return [_take_slot([card]) for card in named]
     working = _working(host.cards)
@@ -76,15 +75,14 @@ def _by_id(host: Survey, number: int) -> Card:
     cards = host.cards or list(host.hidden)
     may_exist = any(card.id is None for card in cards) or (reason and not host.cards)
     if host.problem and may_exist:
-        raise ServingError(Cause.UNAVAILABLE, host.problem)
+        raise unavailable(host.problem)
     if reason:
         found = f"is hidden ({reason}); the cards that can be used are"
     else:
         found = "does not exist here; the cards that exist are"
-    raise ServingError(
-        Cause.BAD_SETUP,
+    raise bad_setup(
         f"--npu_ids names card {number}, but /dev/davinci{number} {found} "
-        f"{_joined(map(_number, cards))}",
+        f"{_joined(map(_number, cards))}"
     )
 
 
@@ -93,10 +91,9 @@ def _by_runtime_id(host: Survey, number: int) -> Card:
         if card.runtime_id == number:
             return card
     existing = _joined(f"{card.runtime_id} (/dev/davinci{_number(card)})" for card in host.cards)
-    raise ServingError(
-        Cause.BAD_SETUP,
+    raise bad_setup(
         f"--gpu_ids names card {number} in AscendCL's numbering, where the cards that can be "
-        f"used are {existing}; --npu_ids takes the N of /dev/davinciN",
+        f"used are {existing}; --npu_ids takes the N of /dev/davinciN"
     )
 
 
@@ -104,10 +101,9 @@ def _working(cards: Sequence[Card]) -> list[Card]:
     working = [card for card in cards if _health_rank(card) < _HEALTH_RANK["critical"]]
     failed = _joined(f"npu:{_number(card)}" for card in cards if card not in working)
     if not working:
-        raise ServingError(
-            Cause.UNAVAILABLE,
+        raise unavailable(
             f"every card's health is Critical ({failed}); "
-            "`npu-smi info -t health -i CARD` gives the fault",
+            "`npu-smi info -t health -i CARD` gives the fault"
         )
     if failed:
         log.warning("leaving out %s, whose health is Critical", failed)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from npu_serving.core.children import Finished, python_module, run_child
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, one_line, unavailable
 
 # The libraries write to standard output too.
 _MARK = "npu-serving answer: "
@@ -78,7 +78,7 @@ def ask(
         raise failure(label, finished, timeout, explain)
     reply = json.JSONDecoder().raw_decode(rest)[0]
     if "error" in reply:
-        raise ServingError(Cause.UNAVAILABLE, f"{label} failed: {explain(reply['error'])}")
+        raise unavailable(f"{label} failed: {explain(reply['error'])}")
     return reply["found"]
 
 
@@ -98,14 +98,11 @@ def failure(
     if finished.timed_out:
         return no_answer(label, timeout)
     cause = explain(finished.stdout + finished.stderr)
-    return ServingError(Cause.UNAVAILABLE, f"{label} {finished.ending}: {cause}")
+    return unavailable(f"{label} {finished.ending}: {cause}")
 
 
 def no_answer(label: str, timeout: float) -> ServingError:
-    return ServingError(
-        Cause.UNAVAILABLE,
-        f"{label} gave no answer in {timeout:g} s; look for driver faults in dmesg",
-    )
+    return unavailable(f"{label} gave no answer in {timeout:g} s; look for driver faults in dmesg")
 
 
 def folders(search_path: str) -> list[Path]:

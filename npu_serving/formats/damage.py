@@ -2,20 +2,19 @@
 
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, bad_setup
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def damaged(path: Path, why: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, f"{path} is damaged: {why}; copy or export it again")
+    return bad_setup(f"{path} is damaged: {why}; copy or export it again")
 
 
 def unservable_tensor(path: Path, name: str) -> ServingError:
-    return ServingError(
-        Cause.BAD_SETUP,
+    return bad_setup(
         f"{path}: {name!r} is not a tensor of a type that clients can send or receive; "
-        "export the model with plain tensors, such as float32, as its inputs and outputs",
+        "export the model with plain tensors, such as float32, as its inputs and outputs"
     )
 
 
@@ -26,6 +25,4 @@ def check_is_there(path: Path) -> None:
     if not start:
         raise damaged(path, "it is empty")
     if start == _LFS_POINTER:
-        raise ServingError(
-            Cause.BAD_SETUP, f"{path} is a Git LFS pointer, not the file itself; run: git lfs pull"
-        )
+        raise bad_setup(f"{path} is a Git LFS pointer, not the file itself; run: git lfs pull")

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.protobuf import Schema, message_classes
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
@@ -121,9 +121,7 @@ def _data_file(graph: Path, name: str, least_size: int) -> Path:
         raise damaged(graph, f"its weights, {name!r}, lie outside its folder")
     path = graph.parent / name
     if not path.is_file():
-        raise ServingError(
-            Cause.BAD_SETUP, f"{graph.parent} lacks {name}, the weights of {graph.name}; copy it in"
-        )
+        raise bad_setup(f"{graph.parent} lacks {name}, the weights of {graph.name}; copy it in")
     check_is_there(path)
     if path.stat().st_size < least_size:
         raise damaged(path, "it is cut off")

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.formats import folder
 from npu_serving.formats.damage import check_is_there, damaged
 from npu_serving.formats.program import Program
@@ -45,9 +45,7 @@ def _locate(graph: Path, parameters: tuple[str, ...]) -> tuple[Path, ...]:
             if path.name.lower().endswith(ending) and path.suffix.lower() != ".pdparams":
                 return (path,)
     wanted = "a .pdiparams or __params__ file" if len(missing) == len(separate) else missing[0].name
-    raise ServingError(
-        Cause.BAD_SETUP, f"{graph.parent} lacks {wanted}, the weights of {graph.name}; copy it in"
-    )
+    raise bad_setup(f"{graph.parent} lacks {wanted}, the weights of {graph.name}; copy it in")
 
 
 def _separate_files(parent: Path, parameters: tuple[str, ...]) -> tuple[Path, ...]:

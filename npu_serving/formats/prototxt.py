@@ -12,7 +12,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, bad_setup, one_line
 from npu_serving.core.paddle_types import DTYPE_OF_NUMBER
 from npu_serving.core.protobuf import message_classes
 from npu_serving.core.spec import Format, Signature, TensorSpec
@@ -72,7 +72,7 @@ def check_names_differ(path: Path, signature: Signature) -> None:
 
 
 def bad_config(path: Path, why: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, f"{path} needs correcting: {why}")
+    return bad_setup(f"{path} needs correcting: {why}")
 
 
 def _tensor(path: Path, var: Any, type_number: int) -> TensorSpec:

@@ -21,7 +21,7 @@ from npu_serving.compiler.om_manifest import CompiledModel, from_facts
 from npu_serving.compiler.proofs import stored
 from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, bad_setup
+from npu_serving.core.errors import bad_setup, unsupported
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec
 from npu_serving.formats import paddle_model
 from npu_serving.formats.portable import read_portable
@@ -45,12 +45,11 @@ _COMPILER_OPTIONS = (
 def build(spec: ModelSpec, device: Device) -> Build:
     if spec.optional_inputs:
         name = spec.optional_inputs[0].name
-        raise ServingError(Cause.UNSUPPORTED, f"input {name!r} is optional, which atc lacks")
+        raise unsupported(f"input {name!r} is optional, which atc lacks")
     toolkit = find_toolkit()
     if toolkit is None:
-        raise ServingError(
-            Cause.UNSUPPORTED,
-            "no CANN toolkit or nnrt was found; install one, or set ASCEND_HOME_PATH to its folder",
+        raise unsupported(
+            "no CANN toolkit or nnrt was found; install one, or set ASCEND_HOME_PATH to its folder"
         )
     compiled = _supplied(spec) if spec.files.compiled else _from_source(spec, device, toolkit)
 
@@ -66,9 +65,7 @@ def _from_source(
     spec: ModelSpec, device: Device, toolkit: Toolkit, refused: CompiledModel | None = None
 ) -> CompiledModel:
     if not device.chip:
-        raise ServingError(
-            Cause.UNSUPPORTED, f"cannot tell which chip {device} is; run npu-serving doctor"
-        )
+        raise unsupported(f"cannot tell which chip {device} is; run npu-serving doctor")
     if refused:
         compiled = om.compiled_afresh(spec, device, toolkit, refused)
     else:

@@ -17,7 +17,7 @@ from npu_serving.cann.acl import AclError
 from npu_serving.compiler.gears import AnyShapeUnbatched, Gears
 from npu_serving.compiler.om_manifest import CompiledModel
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, WrongOnCard
+from npu_serving.core.errors import Cause, ServingError, WrongOnCard, unavailable, unsupported
 from npu_serving.core.samples import likely_shapes
 from npu_serving.core.spec import Format, ModelSpec, Signature
 from npu_serving.core.tensors import OPEN, Array, Shapes, Tensors
@@ -114,7 +114,7 @@ class AscendInstance:
     def run_for(self, inputs: Tensors, wanted: Collection[str]) -> Tensors:
         """If `wanted` names any, other outputs come as [rows, 0], so their rows can be checked."""
         if self._cleanup is None:
-            raise ServingError(Cause.UNAVAILABLE, "the model has been unloaded")
+            raise unavailable("the model has been unloaded")
         specs = self.signature.outputs
         unwanted = [s.name for s in specs if wanted and s.name not in wanted]
         left_on_card = unwanted
@@ -175,7 +175,7 @@ def _fp16_inputs(compiled: CompiledModel, signature: Signature) -> list[str]:
 
 def _input_ports(files: list[_File]) -> dict[str, list[Port]]:
     if len({frozenset(file.names.inputs) for file in files}) > 1:
-        raise ServingError(Cause.UNSUPPORTED, "the .om files beside it have other inputs")
+        raise unsupported("the .om files beside it have other inputs")
     ports: dict[str, list[Port]] = {}
     for file in files:
         for name, port in zip(file.names.inputs, file.model.layout.inputs, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_serving.cann.abi import CONSTANTS, STRINGS, STRUCTURES
 from npu_serving.cann.acl import Acl, decoded
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import unsupported
 from npu_serving.core.tensors import OPEN, Shape
 
 IODims = STRUCTURES["aclmdlIODims"]
@@ -62,7 +62,7 @@ class OmLayout:
 def read_layout(acl: Acl, desc: int) -> OmLayout:
     ports, outputs = _ports(acl, desc, "Input"), _ports(acl, desc, "Output")
     if any(port.name.startswith(STRINGS["ACL_DYNAMIC_AIPP_NAME"]) for port in ports):
-        raise _unsupported("it has dynamic AIPP; compile it with aipp_mode: static")
+        raise unsupported("it has dynamic AIPP; compile it with aipp_mode: static")
     gear_input = next((p for p in ports if p.name == STRINGS["ACL_DYNAMIC_TENSOR_NAME"]), None)
     inputs = tuple(port for port in ports if port is not gear_input)
     if gear_input is None:
@@ -76,7 +76,7 @@ def read_layout(acl: Acl, desc: int) -> OmLayout:
     elif gears := _image_gears(acl, desc, inputs):
         layout = OmLayout(inputs, outputs, gear_input, "image", gears)
     else:
-        raise _unsupported("it has an input for gears, but lists none")
+        raise unsupported("it has an input for gears, but lists none")
     _check_sizes(layout)
     return layout
 
@@ -95,7 +95,7 @@ def _ports(acl: Acl, desc: int, side: Literal["Input", "Output"]) -> tuple[Port,
         name = decoded(call("aclmdlGet{}NameByIndex", index))
         acl_type = call("aclmdlGet{}DataType", index)
         if acl_type not in _DTYPES:
-            raise _unsupported(f"{name!r} has AscendCL type {acl_type}, which NumPy lacks")
+            raise unsupported(f"{name!r} has AscendCL type {acl_type}, which NumPy lacks")
         dims = IODims()
         call("aclmdlGet{}Dims", index, dims)
         size = call("aclmdlGet{}SizeByIndex", index)
@@ -138,11 +138,7 @@ def _check_sizes(layout: OmLayout) -> None:
     for position, port in enumerate(layout.inputs):
         sizes = [prod(gear[position]) * port.dtype.itemsize for gear in layout.gears]
         if max(sizes, default=0) > port.size:
-            raise _unsupported(
+            raise unsupported(
                 f"input {port.name!r} has {port.size} bytes, too few for {list(port.shape)} "
                 f"{port.dtype}; if it uses AIPP, choose a packed input_format such as RGB888_U8"
             )
-
-
-def _unsupported(reason: str) -> ServingError:
-    return ServingError(Cause.UNSUPPORTED, reason)

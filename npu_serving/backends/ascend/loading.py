@@ -11,7 +11,7 @@ from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
 from npu_serving.compiler.om_manifest import CompiledModel
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, NoRoom, ServingError
+from npu_serving.core.errors import Cause, NoRoom, ServingError, unsupported
 from npu_serving.core.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class OmLoader:
                     raise self._no_room(needed, error) from None
                 raise error.at_load(f"cannot load {path} on {self._device}") from None
             except ServingError as error:
-                raise ServingError(Cause.UNSUPPORTED, f"cannot use {path}: {error}") from None
+                raise unsupported(f"cannot use {path}: {error}") from None
             if self._session.acl.has_small_workspace:  # Only now are the tensors' sizes known.
                 left_out = min(sum(model.buffer_sizes.values()), sizes.work)
                 self._quota.give_back(left_out)

@@ -9,7 +9,7 @@ import numpy as np
 from npu_serving.backends.ascend.layout import OmLayout, Port
 from npu_serving.compiler.gears import common_shape
 from npu_serving.compiler.om_manifest import CompiledModel
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, unsupported
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Shape, Shapes
 
@@ -51,10 +51,7 @@ def _by_position(found: Sequence[str | None], names: Sequence[str], side: str) -
     """Ports with no name of ours take the names that are left, in order."""
     left = [name for name in names if name not in found]
     if len(found) != len(names) or len(left) != found.count(None):
-        raise ServingError(
-            Cause.UNSUPPORTED,
-            f"its {len(found)} {side}s do not match the model's: {', '.join(names)}",
-        )
+        raise unsupported(f"its {len(found)} {side}s do not match the model's: {', '.join(names)}")
     return [name or left.pop(0) for name in found]
 
 
@@ -106,8 +103,7 @@ def _compatible(first: Shape, second: Shape) -> bool:
 
 
 def _differs(spec: TensorSpec, port: Port) -> ServingError:
-    return ServingError(
-        Cause.UNSUPPORTED,
+    return unsupported(
         f"its input {port.name!r} is {list(port.shape)}, and the model's is "
-        f"{list(spec.shape or ())}; compile it again from this model",
+        f"{list(spec.shape or ())}; compile it again from this model"
     )

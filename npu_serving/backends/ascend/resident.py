@@ -17,7 +17,7 @@ from npu_serving.cann.abi import CONSTANTS
 from npu_serving.cann.acl import AclError
 from npu_serving.cann.codes import Fault
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, NoRoom, ServingError
+from npu_serving.core.errors import Cause, NoRoom, ServingError, unsupported
 from npu_serving.core.tensors import Array, Shape
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class _AscendGraph:
         for port, tensor in zip(layout.inputs, given, strict=True):
             if tensor.dtype != port.dtype or tensor.room < port.size:
                 message = f"the .om takes {port.name!r} as {port.size} bytes of {port.dtype}"
-                raise ServingError(Cause.UNSUPPORTED, message)
+                raise unsupported(message)
             model.inputs.point(port.index, tensor.address, port.size)
         if route != self._route:
             self._route, self._output_shapes = route, model.select_gear(gear)

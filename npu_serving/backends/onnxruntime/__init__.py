@@ -5,15 +5,11 @@ from functools import partial
 
 from npu_serving.backends.interface import Build, with_proof
 from npu_serving.backends.onnxruntime import gpu
-from npu_serving.backends.onnxruntime.instance import (
-    OneImageInstance,
-    OnnxDetector,
-    open_instance,
-)
+from npu_serving.backends.onnxruntime.instance import OneImageInstance, OnnxDetector, open_instance
 from npu_serving.compiler.proofs import stored
 from npu_serving.compiler.to_onnx import OnnxModel, to_onnx
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import unsupported
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats import paddle_model
 
@@ -25,7 +21,7 @@ _MOST_RUN_BYTES_IN_SERVER = 32 << 20
 
 def build(spec: ModelSpec, device: Device) -> Build:
     if device.kind == "npu":
-        raise ServingError(Cause.UNSUPPORTED, "ONNX Runtime does not run on an Ascend card")
+        raise unsupported("ONNX Runtime does not run on an Ascend card")
     if device.kind == "gpu":
         gpu.check_installation(device.runtime_id)
     model = to_onnx(spec)

@@ -17,7 +17,7 @@ from typing import Any
 from npu_serving.compiler.cache import digest
 from npu_serving.core.cache_holds import hold_folder
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, unavailable
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.samples import likely_shapes, sample_inputs
 from npu_serving.core.spec import ModelSpec, Signature
@@ -45,7 +45,7 @@ _IN_NEWEST = {_TURING, (8, 0), (8, 6), (8, 9), (9, 0), (12, 0)}
 
 def check_installation(ordinal: int = 0) -> None:
     if why := why_no_cuda():
-        raise ServingError(Cause.UNAVAILABLE, f"{why}; {install_advice(ordinal)}")
+        raise unavailable(f"{why}; {install_advice(ordinal)}")
     if _is_mixed():
         log.warning("%s; %s", _MIXED, install_advice(ordinal))
 
@@ -78,9 +78,7 @@ def check_kernels_run(
     except ServingError as error:
         if _BROKEN_SETUP.search(error.message):
             advice = install_advice(device.runtime_id)
-            raise ServingError(
-                Cause.UNAVAILABLE, f"ONNX Runtime cannot use {device}: {error}; {advice}"
-            ) from None
+            raise unavailable(f"ONNX Runtime cannot use {device}: {error}; {advice}") from None
 
 
 def providers(spec: ModelSpec, device: Device, precision: str) -> list[Provider]:

@@ -8,7 +8,7 @@ from typing import Any
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.gpu import install_advice
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
+from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line, unsupported
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.spec import ModelSpec
 
@@ -29,9 +29,7 @@ def open_session(spec: ModelSpec, path: Path, precision: str, device: Device) ->
         try:
             return _create(spec, path, [("CPUExecutionProvider", {})])
         except RuntimeError as error:
-            raise ServingError(
-                Cause.UNSUPPORTED, f"ONNX Runtime cannot load model {spec.name!r}: {error}"
-            ) from None
+            raise unsupported(f"ONNX Runtime cannot load model {spec.name!r}: {error}") from None
     gpu.load_libraries()
     providers = gpu.providers(spec, device, precision)
     if spec.options.use_trt:

@@ -11,7 +11,7 @@ from npu_serving.compiler.paddle_install import gpu_build_advice, require_paddle
 from npu_serving.compiler.paddle_predictor import LOW_PRECISIONS, Predictor, import_paddle
 from npu_serving.compiler.proofs import stored
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, unavailable, unsupported
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.core.tensors import Tensors
 from npu_serving.formats import paddle_model
@@ -22,9 +22,7 @@ log = logging.getLogger(__name__)
 def build(spec: ModelSpec, device: Device) -> Build:
     form = spec.files.format
     if form not in (Format.PADDLE, Format.PIR) or spec.signature is None:
-        raise ServingError(
-            Cause.UNSUPPORTED, f"model {spec.name!r} is an .{form.value}, which Paddle cannot run"
-        )
+        raise unsupported(f"model {spec.name!r} is an .{form.value}, which Paddle cannot run")
     if device.kind == "npu":
         npu.check_chip(device)
     require_paddle(f"model {spec.name!r} needs Paddle")
@@ -98,7 +96,6 @@ class PaddleInstance:
 
 def _check_gpu(count: int, device: Device) -> None:
     if device.runtime_id >= count:
-        raise ServingError(
-            Cause.UNAVAILABLE,
-            f"Paddle cannot use {device} without its GPU build and a driver; {gpu_build_advice()}",
+        raise unavailable(
+            f"Paddle cannot use {device} without its GPU build and a driver; {gpu_build_advice()}"
         )

@@ -7,7 +7,7 @@ from npu_serving.cann.toolkit import find_toolkit
 from npu_serving.compiler.converters import last_words
 from npu_serving.core.children import Finished, python_module, run_child
 from npu_serving.core.device import Device
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, one_line, unsupported
 from npu_serving.devices.probe import known_cause
 
 _PROBE_SECONDS = 180.0
@@ -17,7 +17,7 @@ _TLS_FAULT = "static TLS block"
 def check_chip(device: Device) -> None:
     if not device.chip.lower().removeprefix("ascend").startswith("910"):
         chip = device.chip or "of unknown kind"
-        raise _unsupported(f"runs only on an Ascend 910, and {device} is {chip}")
+        raise _plugin_error(f"runs only on an Ascend 910, and {device} is {chip}")
 
 
 def proven_environment(device: Device) -> dict[str, str]:
@@ -47,15 +47,15 @@ def _check_sees(device: Device, probe: Finished) -> None:
     if not (answer := re.search(r"^npu cards: (\d+)$", probe.stdout, re.MULTILINE)):
         output = probe.stdout + probe.stderr
         why = known_cause(output) or one_line(last_words(output))
-        raise _unsupported(f"{probe.ending} as it started: {why}")
+        raise _plugin_error(f"{probe.ending} as it started: {why}")
     if not (cards := int(answer[1])):
-        raise _unsupported(
+        raise _plugin_error(
             "is not installed, or finds no card; install the paddle-custom-npu that matches "
             "your paddlepaddle, or name its folder in CUSTOM_DEVICE_ROOT"
         )
     if device.runtime_id >= cards:
-        raise _unsupported(f"sees {cards} card(s), and {device} is not among them")
+        raise _plugin_error(f"sees {cards} card(s), and {device} is not among them")
 
 
-def _unsupported(why: str) -> ServingError:
-    return ServingError(Cause.UNSUPPORTED, f"Paddle's NPU plugin {why}")
+def _plugin_error(why: str) -> ServingError:
+    return unsupported(f"Paddle's NPU plugin {why}")

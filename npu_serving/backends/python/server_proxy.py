@@ -9,10 +9,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import unavailable
 from npu_serving.core.framing import BlockingChannel
 
-_GONE = ServingError(Cause.UNAVAILABLE, "the model is being unloaded")
+_GONE = unavailable("the model is being unloaded")
 
 
 class ServerProxy:

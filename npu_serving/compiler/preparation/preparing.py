@@ -9,18 +9,12 @@ from onnx.inliner import inline_local_functions
 
 from npu_serving.compiler.fp16 import name_nodes
 from npu_serving.compiler.om_manifest import GraphSplit
-from npu_serving.compiler.onnx_nodes import (
-    MOST_VALUES,
-    all_nodes,
-    inputs_of,
-    operator_of,
-    opset_of,
-)
+from npu_serving.compiler.onnx_nodes import MOST_VALUES, all_nodes, inputs_of, operator_of, opset_of
 from npu_serving.compiler.preparation.facts import GraphFacts
 from npu_serving.compiler.preparation.opsets import OLDEST_OPSET
 from npu_serving.compiler.preparation.rewriting import Rewritten, rewrite
 from npu_serving.compiler.preparation.splitting import Splitter
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import Cause, ServingError, one_line, unsupported
 
 _NMS = "is non-maximum suppression, whose results a card cannot size"
 _SIZED_BY_DATA = "has an output whose shape depends on the data"
@@ -126,10 +120,9 @@ def _in_oldest_opset(model: ModelProto) -> ModelProto:
     try:
         return with_plain_nodes(version_converter.convert_version(model, OLDEST_OPSET))
     except Exception as error:  # The converter's errors have no narrower base.
-        raise ServingError(
-            Cause.UNSUPPORTED,
+        raise unsupported(
             f"its opset {opset_of(model)} does not convert to {OLDEST_OPSET}, the oldest that atc "
-            f"takes: {one_line(error, 200)}",
+            f"takes: {one_line(error, 200)}"
         ) from None
 
 

@@ -6,12 +6,7 @@ from functools import partial
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from npu_serving.compiler.onnx_nodes import (
-    STANDARD_DOMAINS,
-    NodeBuilder,
-    set_nodes,
-    subgraphs,
-)
+from npu_serving.compiler.onnx_nodes import STANDARD_DOMAINS, NodeBuilder, set_nodes, subgraphs
 from npu_serving.compiler.preparation import opsets
 from npu_serving.compiler.preparation.facts import CannotRewrite, GraphFacts
 from npu_serving.compiler.preparation.rules import RULES, check_attributes

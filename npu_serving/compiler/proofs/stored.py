@@ -12,7 +12,7 @@ from npu_serving.compiler.gears import Padding
 from npu_serving.compiler.to_onnx import recipe_in_use, to_onnx
 from npu_serving.core.batching import Objection, Unbatchable
 from npu_serving.core.children import Interrupted, python_module, run_child
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import ServingError, one_line, unsupported
 from npu_serving.core.spec import ModelSpec
 
 _KIND, _FILE = "proofs", "proofs.json"
@@ -54,9 +54,7 @@ def _prove(spec: ModelSpec, padding: Padding | None) -> Any:
         (folder / _FILE).write_bytes(pickle.dumps((path.absolute(), groups)))
         child = run_child(python_module("npu_serving.compiler.proofs.stored", str(folder / _FILE)))
         if child.status:
-            raise ServingError(
-                Cause.UNSUPPORTED, f"its proof {child.ending}: {one_line(child.stderr[-200:])}"
-            )
+            raise unsupported(f"its proof {child.ending}: {one_line(child.stderr[-200:])}")
 
     key = {"model": cache.digest(spec.files), "recipe": recipe_in_use(spec), "groups": groups}
     return json.loads((cache.cached(spec.options.cache_dir, _KIND, key, make) / _FILE).read_bytes())
