@@ -135,6 +135,59 @@ def test_an_input_that_runs_well_between_two_crashes_is_not_refused(tmp_path):
             assert ask(server, {"n": "1"}) == {"n": "1"}
 
 
+def test_all_processes_of_an_op_refuse_an_input_that_has_ended_two_of_them(tmp_path):
+    with running_script(tricky(tmp_path, {"concurrency": 3}, {"is_thread_op": False})) as server:
+        replies = [ask(server, {"do": "crash", "in": "process"}) for _ in range(3)]
+
+    assert ["has ended two workers" in each["err_msg"] for each in replies] == [0, 0, 1]
+
+
+def test_an_input_that_the_op_rejects_between_two_crashes_is_not_refused(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        class Moody(Op):
+            def postprocess(self, inputs, fed, data_id, log_id):
+                return (os._exit(1) if log_id else fed), 404, "no such user"
+
+        serve(Moody("moody", [read]))
+        """,
+    )
+
+    with running_script(script) as server:
+        for _ in range(2):
+            assert "exited with status 1" in ask(server, {"n": "1"}, logid=1)["err_msg"]
+            assert ask(server, {"n": "1"})["err_no"] == 404
+
+
+def test_an_input_that_was_stuck_in_process_runs_once_the_remote_service_is_back(tmp_path):
+    script = write_script(
+        tmp_path,
+        f"""
+        from npu_serving.pipeline.worker import handlers
+
+        handlers._SECONDS_TO_UNWIND = 0.1
+
+        class Calls(Op):
+            def process(self, feeds, log_id):
+                time.sleep(1000 if os.path.exists("outage") else 0)
+                return feeds[0], 0, ""
+
+        op = {{"local_service_conf": {{"model_config": {str(linear_model())!r}}}}}
+        serve(Calls("calls", [read], timeout=500), op={{"calls": op}})
+        """,
+    )
+    (tmp_path / "outage").touch()
+
+    with running_script(script) as server:
+        for count in (1, 2):
+            assert ask(server, {"n": "1"})["err_no"] == 6000
+            server.wait_for(lambda count=count: op_status(server, "calls")["restarts"] == count)
+        (tmp_path / "outage").unlink()
+
+        assert ask(server, {"n": "1"}) == {"n": "1"}
+
+
 @pytest.mark.slow
 @MODES
 def test_a_hang_times_out_alone_and_leaves_nothing_behind(tmp_path, op, dag):

@@ -89,9 +89,6 @@ class OpRunner:
         thread = min(self.threads, key=lambda thread: (not thread.has_room(), len(thread.jobs)))
         thread.start(request, done)
 
-    def blame(self, values: Mapping[str, Any], worker: int, fault: ServingError) -> None:
-        self.quarantine.blame(_as_tensors(values), worker, fault, self.label)
-
 
 class OpThread:
     """Tracks the jobs of one thread in a worker, and watches the one that is running."""
@@ -170,7 +167,8 @@ class OpThread:
             self._watchdog.stop()
             self.channel.on_message = lambda _: None
         for job in jobs[:1]:
-            self.runner.blame(job.request.inputs, self._token, error)
+            inputs = _as_tensors(job.request.inputs)
+            self.runner.quarantine.blame(inputs, self._token, error, self.runner.label)
             job.done(WorkerLost(error, [job.request], was_shared))
         for job in jobs[1:]:
             job.give_back()
@@ -192,7 +190,7 @@ class OpThread:
         self._job_seconds = span.marks[-1] - span.marks[0]
         if len(self.jobs) > _JOBS_WORTH_GATHERING and self.channel:
             self.channel.let_messages_gather()
-        if self.runner.quarantine.culprits and not isinstance(outcome, ServingError):
+        if self.runner.quarantine.culprits:  # Even an error shows that the worker outlived it.
             self.runner.quarantine.pardon([_as_tensors(job.request.inputs)], self.runner.label)
         job.done(outcome)
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
@@ -43,11 +42,9 @@ class Workers:
         else:
             channel.abort()
 
-    def greet_replacement(
-        self, channel: Channel, token: int, index: int, reason: str, values: Mapping[str, Any]
-    ) -> None:
+    def greet_replacement(self, channel: Channel, token: int, reason: str) -> None:
+        """The input is not blamed: a stuck `process` most often waits for a remote service."""
         if worker := self.by_token.get(token):
-            worker.threads[index].runner.blame(values, token, ServingError(Cause.CRASH, reason))
             worker.give_up_on(reason)
 
     def on_end(self, token: int | None, ending: str) -> None:

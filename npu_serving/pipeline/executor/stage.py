@@ -15,7 +15,6 @@ from npu_serving.pipeline.executor.op_models import OpModels
 from npu_serving.pipeline.executor.op_thread import Occupancy, OpRunner
 from npu_serving.pipeline.executor.op_worker import OpWorker
 from npu_serving.pipeline.plan import OpNode
-from npu_serving.runtime.quarantine import Quarantine
 from npu_serving.runtime.runner import RunnerState
 from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.policy import FifoPolicy
@@ -57,7 +56,10 @@ class Stage:
     def is_ready(self) -> bool:
         return any(each.is_ready for each in self.supervisors)
 
-    def new_runner(self, occupancy: Occupancy, quarantine: Quarantine) -> OpRunner:
+    def new_runner(self, supervisor: Supervisor[OpWorker], occupancy: Occupancy) -> OpRunner:
+        self.supervisors.append(supervisor)
+        # One for all, since the run that clears an input may be in another worker than its crash.
+        quarantine = self.supervisors[0].quarantine
         runner = OpRunner(self.node.name, self._scheduler.wake, occupancy, quarantine)
         self._scheduler.runners.append(runner)
         return runner

@@ -111,8 +111,7 @@ class RunningPipeline(Workload):
         supervisor = Supervisor(name_of_ops(dict(plan)), start, run_timeout=run_timeout)
         supervisor.on_change, occupancy = on_change, Occupancy()
         for stage in stages:
-            runners[stage.node] = stage.new_runner(occupancy, supervisor.quarantine)
-            stage.supervisors.append(supervisor)
+            runners[stage.node] = stage.new_runner(supervisor, occupancy)
         return supervisor
 
     def add_to(self, routes: Routes, admission: Admission) -> None:

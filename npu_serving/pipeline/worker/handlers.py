@@ -124,7 +124,7 @@ class OpHandler:
         return result
 
     def _in_time(self, job: OpJob, call: Any, timeout: float) -> Any:
-        stuck = partial(job.replace_worker, f"op {self.op.name!r} is stuck in process", job.values)
+        stuck = partial(job.replace_worker, f"op {self.op.name!r} is stuck in process")
         # Ours needs no thread: it only waits on a socket, which has the time limit itself.
         is_ours = type(self.op).process is Op.process
         for _ in range(self.attempts):

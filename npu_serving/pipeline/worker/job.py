@@ -20,8 +20,8 @@ class OpJob:
     values: dict[str, Any]
     show_life: Callable[[], None]
     """Restarts the server's watch for a hang."""
-    replace_worker: Callable[[str, object], None]
-    """Takes the reason, and the values to blame. The worker ends once its other jobs have."""
+    replace_worker: Callable[[str], None]
+    """Takes the reason. The worker ends once its other jobs have."""
     marks: list[float] = field(default_factory=list)
     """When it began, and when each phase ended."""
     own_runs: list[tuple[int, int, float]] = field(default_factory=list)

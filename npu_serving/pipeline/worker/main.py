@@ -35,7 +35,7 @@ class _OpLoop:
     def __init__(self, address: str, token: int, index: int, name: str) -> None:
         self._channel = BlockingChannel.connect(address, ("thread", token, index))
         self._address = address
-        self._token, self._index = token, index
+        self._token = token
         self._name = name
 
     def serve(self, set_up: Callable[[], Handler], one_at_a_time: threading.Lock) -> None:
@@ -79,7 +79,6 @@ class _OpLoop:
             frame = framed((error, job.log_id, job.marks, job.own_runs))
         self._channel.socket.sendall(frame)
 
-    def _replace_worker(self, reason: str, values: object) -> None:
-        request = "replace", self._token, self._index, reason, values
+    def _replace_worker(self, reason: str) -> None:
         with suppress(OSError):
-            BlockingChannel.connect(self._address, request).close()
+            BlockingChannel.connect(self._address, ("replace", self._token, reason)).close()
