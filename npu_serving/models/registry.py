@@ -204,6 +204,8 @@ class ModelRegistry:
         if self._cache and versions != entry.served:
             self._cache.forget()
         old = [each for number, each in entry.served.items() if versions.get(number) is not each]
+        for each in old:  # A call that holds it may still submit, under its successor's keys.
+            each.cache = None
         unloaded = [version for version, why in entry.reasons.items() if why == _UNLOADED]
         entry.reasons = dict.fromkeys([*unloaded, *(each.version for each in old)], _UNLOADED)
         entry.served = versions

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from npu_serving.core.request import BOUND
+from npu_serving.core.request import BOUND, InternalCaller, Request
 from npu_serving.core.spec import EngineOptions
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
@@ -124,6 +124,32 @@ def test_a_group_that_reaches_a_deployment_that_does_not_batch_is_counted_once(t
     assert sorted(sent) == [-502, -501, -500]
     assert [stats.phases[name].count for name in ("success", "queue", "fail")] == [3, 3, 0]
     assert (stats.batches, stats.rows) == (3, 3)
+
+
+def test_a_replaced_copy_puts_no_reply_in_the_cache_of_its_successor(tmp_path):
+    registry = ModelRegistry(1 << 20)
+
+    async def serve(op):
+        graph = f"(float[N, 1] x) => (float[N, 1] y) {{ y = {op}(x) }}"
+        spec = read_model(onnx_models.save(tmp_path, op, graph), "m", EngineOptions())
+        await registry.serve(DirectKind(DeployedModel(ModelPlan(spec))))
+        return registry.find("m")
+
+    async def ask(served):
+        done = asyncio.get_running_loop().create_future()
+        inputs = {"x": np.float32([[3]])}
+        served.submit(Request(inputs, InternalCaller(), done.set_result, time.monotonic() + 60))
+        return (await done)["y"].item()
+
+    async def scenario():
+        old = await serve("Neg")
+        with old.held():
+            new = await serve("Abs")
+            answers = [await ask(old), await ask(new)]
+        await registry.close()
+        return answers
+
+    assert asyncio.run(scenario()) == [-3, 3]
 
 
 def test_a_type_that_kserve_lacks_is_served_to_paddles_clients_and_refused_to_kserves():
