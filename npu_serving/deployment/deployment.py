@@ -11,7 +11,8 @@ from npu_serving.core.background import in_background
 from npu_serving.core.batching import Objection
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import ALONE, Outputs, Request
+from npu_serving.core.log_failures import log_failed_batch
+from npu_serving.core.request import ALONE, BatchOutcome, Outputs, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.guard import AccuracyCheck, Guard, Inaccurate
 from npu_serving.deployment.layouts import Layouts
@@ -51,8 +52,8 @@ class Deployment:
             f"model {plan.spec.name!r}", plan.queue.max_queue_size, plan.max_queue_delay
         )
         self.scheduler = Scheduler(self._queue, (), LoopClock(), may_run_twice=True)
-        self.scheduler.on_success = self._record
-        self.scheduler.on_retry = stats.record_retries
+        self.scheduler.on_result = self._record
+        self.scheduler.stats = stats
         self.scheduler.on_rows_mismatch = partial(
             self.stop_batching, "a batch's outputs did not have one row for each input row"
         )
@@ -120,10 +121,15 @@ class Deployment:
     async def stop(self) -> None:
         await asyncio.gather(*(runner.stop() for runner in self.runners))
 
-    def _record(self, device: str, batch: list[Request], outputs: Outputs, started: float) -> None:
+    def _record(
+        self, device: str, batch: list[Request], outcome: BatchOutcome, started: float
+    ) -> None:
+        if isinstance(outcome, ServingError):
+            log_failed_batch(self._plan.spec.name, device, batch, outcome)
+            return
         self._stats.record_batch(batch, started, time.monotonic() - started, device)
         if self.on_sample:
-            self.on_sample(batch, outputs)
+            self.on_sample(batch, outcome)
 
     def _changed(self, on_change: Callable[[], None]) -> None:
         self.is_up = any(runner.state is RunnerState.UP for runner in self.runners)

@@ -6,12 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from npu_serving.core.background import in_background
 from npu_serving.core.backoff import RESTART_SECONDS
 from npu_serving.core.errors import Cause, ServingError, WrongOnCard, invalid
-from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import BatchLayout, Request
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Signature
@@ -269,7 +267,6 @@ class DeployedModel:
                 deployment = await deployer.deploy(plan, kind, refuse)
             finally:
                 self.checks = deployer.checks or self.checks
-            deployment.scheduler.on_failure = partial(log_failed_batch, self.name)
             deployment.scheduler.on_refusal = self._refused
             return deployment
 

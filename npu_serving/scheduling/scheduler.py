@@ -8,13 +8,14 @@ from operator import attrgetter
 from typing import Protocol
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Attempt, BatchLayout, Outputs, Request
+from npu_serving.core.request import Attempt, BatchLayout, BatchOutcome, Outputs, Request
 from npu_serving.core.tenants import WITHHELD, is_shared
 from npu_serving.runtime.runner import NotStarted, Runner, RunResult, WorkerLost
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import FifoPolicy, Policy
 from npu_serving.scheduling.retries import RunApart, next_attempt
 from npu_serving.scheduling.rows import has_rows, rows_of, share_out
+from npu_serving.scheduling.stats import ModelStats
 
 _TIMER_SLACK_SECONDS = 0.001  # uvloop's timers round to this, and so can fire early.
 _RETRIES = (Attempt.APART, Attempt.SUSPECT)
@@ -42,11 +43,10 @@ class Scheduler:
         self.runners = list(runners)
         self.order: InOrder | None = None
         """Set if responses must leave in the order that their requests started."""
-        self.on_success: Callable[[str, list[Request], Outputs, float], None] | None = None
-        """Told of each batch that gives outputs, with its runner's label and its start time."""
-        self.on_failure: Callable[[str, list[Request], ServingError], None] | None = None
-        """Told of each batch that fails, with its runner's label, before any retry."""
-        self.on_retry: Callable[[int], None] = lambda requests: None
+        self.stats: ModelStats | None = None
+        """Where its retries are counted."""
+        self.on_result: Callable[[str, list[Request], BatchOutcome, float], None] | None = None
+        """Given each batch's runner's label, requests, outcome and start time, before any retry."""
         self.on_rows_mismatch: Callable[[], None] = lambda: None
         self.on_refusal: Callable[[Request, ServingError], None] = _finish
         """Given each request that has failed for good."""
@@ -65,7 +65,7 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         """A group of requests starts at once if it can, since it is a batch already."""
         if request.attempt in _RETRIES:
-            self._run_again([request], request.attempt)
+            self._run_again(request, request.attempt)
             return
         try:
             self._add(request)
@@ -161,13 +161,14 @@ class Scheduler:
         self._reserved.discard(runner)
         try:
             if isinstance(result, ServingError):
-                if self.on_failure:
-                    self.on_failure(runner.label, batch, result)
+                if self.on_result:
+                    self.on_result(runner.label, batch, result, started)
                 self._retry_or_fail(batch, result, len(batch) > 1)
             elif isinstance(result, WorkerLost):
                 self._retry_or_fail(result.requests, result.error, result.was_shared)
             elif isinstance(result, NotStarted):
-                self._run_again(batch, Attempt.APART)
+                for request in batch:
+                    self._run_again(request, Attempt.APART)
             elif result is not None:
                 self._answer(runner, batch, started, result)
         finally:  # A bug in one response must not cost the model a runner for good.
@@ -188,8 +189,8 @@ class Scheduler:
             error = ServingError(Cause.ENGINE, "the rows do not match")
             self._retry_or_fail(batch, error, len(batch) > 1)
             return
-        if self.on_success:
-            self.on_success(runner.label, batch, outputs, started)
+        if self.on_result:
+            self.on_result(runner.label, batch, outputs, started)
         if isinstance(outputs, list):
             for request, own in zip(batch, outputs, strict=True):
                 request.finish(own)
@@ -207,22 +208,22 @@ class Scheduler:
             for request in batch:
                 self.on_refusal(request, error)
             return
-        self.on_retry(sum([request.count for request in batch]))
+        if self.stats:
+            self.stats.retried += sum([request.count for request in batch])
         for request in batch:
             if request.count > 1 and attempt in _RETRIES:
                 request.finish(RunApart(error, attempt))
             else:
-                self._run_again([request], attempt)
+                self._run_again(request, attempt)
 
-    def _run_again(self, requests: list[Request], attempt: Attempt) -> None:
-        for request in requests:
-            if attempt in _RETRIES:
-                request.layout = replace(request.layout, kind=None)
-            if attempt is Attempt.SUSPECT:
-                request.attempt = attempt
-            elif request.attempt is Attempt.APART:  # Or it could pass every other queue's bound.
-                request.attempt = Attempt.FIRST
-            self.retries.waiting.append(request)
+    def _run_again(self, request: Request, attempt: Attempt) -> None:
+        if attempt in _RETRIES:
+            request.layout = replace(request.layout, kind=None)
+        if attempt is Attempt.SUSPECT:
+            request.attempt = attempt
+        elif request.attempt is Attempt.APART:  # Or it could pass every other queue's bound.
+            request.attempt = Attempt.FIRST
+        self.retries.waiting.append(request)
         self.wake()
 
 

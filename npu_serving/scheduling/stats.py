@@ -135,9 +135,6 @@ class ModelStats:
             self.batch_rows.add(rows)
             self.record_compute(rows, requests, input_seconds, seconds, output_seconds)
 
-    def record_retries(self, requests: int) -> None:
-        self.retried += requests
-
     def record_compute(
         self, rows: int, requests: int, before: float, during: float, after: float
     ) -> None:

@@ -28,7 +28,12 @@ async def negator(starts, run_timeout=60):
     runner = SupervisedRunner(Build(partial(engine.Negator, starts), True), CPU, 2, run_timeout)
     queue = FifoPolicy("model 'negator'", 100)
     scheduler = Scheduler(queue, [runner], LoopClock(), may_run_twice=True)
-    scheduler.on_failure = partial(log_failed_batch, "negator")
+
+    def log_failure(device, batch, outcome, started):
+        if isinstance(outcome, ServingError):
+            log_failed_batch("negator", device, batch, outcome)
+
+    scheduler.on_result = log_failure
 
     def ask(*values):
         answer = asyncio.get_running_loop().create_future()

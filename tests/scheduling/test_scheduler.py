@@ -8,6 +8,7 @@ from npu_serving.core.request import Attempt
 from npu_serving.runtime.runner import NotStarted, WorkerLost
 from npu_serving.scheduling.policy import FifoPolicy, QueueDelay
 from npu_serving.scheduling.scheduler import Scheduler
+from npu_serving.scheduling.stats import ModelStats
 from tests.scheduling.parts import HandClock, HandRunner, outcome_of, request
 
 
@@ -160,7 +161,7 @@ def test_a_request_that_shared_a_lost_worker_runs_once_more():
 
 def test_requests_that_were_not_started_keep_their_turn_and_are_no_retries():
     scheduler, clock, runner = scheduling(request(1), request(2))
-    scheduler.on_retry = pytest.fail
+    scheduler.stats = ModelStats()
     scheduler.submit(request(3))
 
     ran = [runner.finish(lambda x: NotStarted())]
@@ -169,6 +170,7 @@ def test_requests_that_were_not_started_keep_their_turn_and_are_no_retries():
         ran.append(runner.finish())
 
     assert ran == [[1, 2], [1], [2], [3]]
+    assert scheduler.stats.retried == 0
 
 
 @pytest.mark.parametrize(

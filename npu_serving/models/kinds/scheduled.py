@@ -76,7 +76,7 @@ class ScheduledKind(ModelKind):
         # No request that crashes alone runs twice: a Python model's code may have side effects,
         # and a tensor model's device queue has given it its second run already.
         self._scheduler = Scheduler(policy, runners, LoopClock(), may_run_twice=False)
-        self._scheduler.on_retry = self.stats.record_retries
+        self._scheduler.stats = self.stats
         self._scheduler.order = InOrder() if batching.preserve_ordering else None
 
     def _lose(self, runner: Runner, fault: ServingError) -> None:
