@@ -71,7 +71,7 @@ class ModelEntry:
             served.draining_versions = [
                 each
                 for each in reversed(self.leaving)
-                if each.kind.has_sequences and (is_latest or each.version == served.version)
+                if each.kind.open_sequences and (is_latest or each.version == served.version)
             ]
         for each in self.leaving:
             each.draining_versions = []
@@ -226,7 +226,7 @@ class ModelRegistry:
 
     async def _retire(self, entry: ModelEntry, served: ServedModel) -> None:
         while not self._is_closing and (
-            served.in_flight or (entry.served and served.kind.has_sequences)
+            served.in_flight or (entry.served and served.kind.open_sequences)
         ):
             await asyncio.sleep(_POLL_SECONDS)
         await served.unload()

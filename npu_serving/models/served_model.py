@@ -74,7 +74,7 @@ class ServedModel:
     def submit(self, request: Request) -> None:
         options, cache = request.options, self.cache
         for draining in self.draining_versions:
-            if not options.starts and draining.kind.holds(options.sequence):
+            if not options.starts and options.sequence in draining.kind.open_sequences:
                 draining.submit(request)
                 return
         request.wanted = options.outputs or request.wanted

@@ -139,4 +139,4 @@ def _is_idle(entry: ModelEntry) -> bool:
 
 
 def _has_sequences(entry: ModelEntry) -> bool:
-    return any(each.kind.has_sequences for each in entry.served.values())
+    return any(each.kind.open_sequences for each in entry.served.values())

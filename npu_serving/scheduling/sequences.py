@@ -118,7 +118,7 @@ class SequencePolicy(Policy):
         self._model = model
         self._rule = rule
         self._controls = controls
-        self._open: dict[int | str, _Sequence] = {}
+        self.open: dict[int | str, _Sequence] = {}
         """Those whose last request has not come."""
         self._slots: dict[Runner, dict[int, _Sequence]] = {each: {} for each in runners}
         self._running: set[Runner] = set()
@@ -129,26 +129,19 @@ class SequencePolicy(Policy):
     def __len__(self) -> int:
         return self._count
 
-    @property
-    def has_any(self) -> bool:
-        return bool(self._open)
-
-    def holds(self, sequence: int | str) -> bool:
-        return sequence in self._open
-
     def add(self, request: Request, now: float) -> None:
         options = request.options
-        sequence = self._open.get(options.sequence)
+        sequence = self.open.get(options.sequence)
         if sequence and self._has_idled(sequence, now):
             self._close(sequence)
             sequence = None
         tenant = tenant_of(request.caller)
         self._check(request, is_known=sequence is not None and sequence.tenant == tenant)
         if sequence is None:
-            sequence = self._open[options.sequence] = _Sequence(options.sequence, tenant, now)
+            sequence = self.open[options.sequence] = _Sequence(options.sequence, tenant, now)
             self._backlog.append(sequence)
         if options.ends:
-            del self._open[options.sequence]
+            del self.open[options.sequence]
         request.queued_at = now
         sequence.waiting.append(request)
         self._count += 1
@@ -171,10 +164,10 @@ class SequencePolicy(Policy):
                 self._close(sequence, error)
         ready = [each for each in self._slots[runner].values() if each.waiting]
         ready.sort(key=lambda each: each.waiting[0].queued_at)
-        for sequence in ready:
-            self._describe_next(sequence)
         if not ready:
             return []
+        for sequence in ready:
+            self._describe_next(sequence)
         batch = self._by_slot(ready, now) if self._rule.keeps_rows else self._by_age(ready, now)
         if batch:
             self._running.add(runner)
@@ -212,7 +205,7 @@ class SequencePolicy(Policy):
                 "on the first request of the sequence; one that has idled too long is forgotten"
             )
         # Keys cannot each have the same id, since a model may keep its own state by that id.
-        if not is_known and self.holds(options.sequence):
+        if not is_known and options.sequence in self.open:
             message = f"{subject}: sequence {quoted(options.sequence)} is in use; choose another id"
             raise ServingError(Cause.ALREADY_EXISTS, message)
         self._controls.check(options, self._model)
@@ -224,10 +217,8 @@ class SequencePolicy(Policy):
             )
 
     def _all(self) -> list[_Sequence]:
-        return [
-            *(each for slots in self._slots.values() for each in slots.values()),
-            *self._backlog,
-        ]
+        placed = [each for slots in self._slots.values() for each in slots.values()]
+        return [*placed, *self._backlog]
 
     def _has_idled(self, sequence: _Sequence, now: float) -> bool:
         is_idle = not (sequence.waiting or sequence.is_running)
@@ -247,8 +238,8 @@ class SequencePolicy(Policy):
         return None
 
     def _close(self, sequence: _Sequence, error: ServingError | None = None) -> None:
-        if self._open.get(sequence.id) is sequence:
-            del self._open[sequence.id]
+        if self.open.get(sequence.id) is sequence:
+            del self.open[sequence.id]
         if sequence.place:
             del self._slots[sequence.place[0]][sequence.place[1]]
         else:

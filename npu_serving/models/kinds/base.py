@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from npu_serving.core.errors import ServingError
@@ -50,6 +50,8 @@ class ModelKind(ABC):
     """False if its config was only made up from its graph, for KServe's clients."""
     generates_text = False
     adapters: Sequence[str] = ()
+    open_sequences: Collection[int | str] = ()
+    """The ids of the sequences whose last request has not come."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -75,13 +77,6 @@ class ModelKind(ABC):
     @property
     def queued(self) -> int:
         return sum(model.queued for model in self.models)
-
-    @property
-    def has_sequences(self) -> bool:
-        return False
-
-    def holds(self, sequence: int | str) -> bool:
-        return False
 
     def status(self) -> dict[str, Any]:
         """For `/status`, what its `models` cannot tell."""

@@ -44,13 +44,6 @@ class ScheduledKind(ModelKind):
     def queued(self) -> int:
         return super().queued + (self._scheduler.queued if self._scheduler else 0)
 
-    @property
-    def has_sequences(self) -> bool:
-        return self._sequences is not None and self._sequences.has_any
-
-    def holds(self, sequence: int | str) -> bool:
-        return self._sequences is not None and self._sequences.holds(sequence)
-
     def submit(self, request: Request) -> None:
         assert self._scheduler
         self._scheduler.submit(request)
@@ -69,6 +62,7 @@ class ScheduledKind(ModelKind):
         if config.HasField("sequence_batching"):
             batching, rule = config.sequence_batching.oldest, _sequence_rule(config, capacity)
             policy = self._sequences = SequencePolicy(context.name, rule, controls, runners)
+            self.open_sequences = self._sequences.open.keys()
         else:
             batching, joins = config.dynamic_batching, config.HasField("dynamic_batching")
             batches = _batch_rule(config, batching) if joins else BatchRule()
