@@ -56,8 +56,7 @@ class Deployer:
         try:
             return await self._start_making_room(plan, route, devices)
         except Inaccurate as error:
-            exact = stricter(plan)
-            if exact is None:
+            if (exact := stricter(plan)) is None:
                 raise
             log.warning("%s. Trying fp32; npu-serving compare --fix may find a faster cure", error)
             refuse(error)
@@ -103,9 +102,8 @@ def with_own_files(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
     # Another's backend may find further files by the path that it is given.
     is_ours = files.format is not Format.OTHER or plan.placement.backend in ("openvino", "pytorch")
     paths = [files.graph, *files.weights, *files.compiled, *_companions(files.graph, files.format)]
-    snapshot = Snapshot(
-        filter(Path.is_file, paths), plan.spec.options.cache_dir if is_ours else None
-    )
+    cache_dir = plan.spec.options.cache_dir if is_ours else None
+    snapshot = Snapshot(filter(Path.is_file, paths), cache_dir)
 
     @asynccontextmanager
     async def files_at_hand() -> AsyncIterator[None]:

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TypeVar
 
 from npu_serving.backends.interface import Build
 from npu_serving.core.background import in_background
@@ -27,6 +28,8 @@ from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.stats import ModelStats
 
 log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 
 class LoopClock:
@@ -75,8 +78,8 @@ class Deployment:
         return "; ".join(runner.fault for runner in self.runners if runner.fault)
 
     @property
-    def instances_up(self) -> int:
-        return sum(runner.instances for runner in self.runners if runner.state is RunnerState.UP)
+    def runners_up(self) -> list[DeviceRunner]:
+        return [runner for runner in self.runners if runner.state is RunnerState.UP]
 
     @property
     def is_restarting(self) -> bool:
@@ -102,13 +105,9 @@ class Deployment:
         try:
             known_good = await self._load_and_probe(devices)
             self.scheduler.runners = list(self.runners)
-            await asyncio.gather(
-                *(
-                    r.enter_service(known_good, lambda: self._changed(on_change))
-                    for r in self.runners
-                )
-            )
-            self.is_up = any(runner.state is RunnerState.UP for runner in self.runners)
+            notify = partial(self._changed, on_change)
+            await asyncio.gather(*(r.enter_service(known_good, notify) for r in self.runners))
+            self.is_up = bool(self.runners_up)
             if not self.is_up:
                 raise ServingError(Cause.DEVICE, self.faults)
         except BaseException:
@@ -132,7 +131,7 @@ class Deployment:
             self.on_sample(batch, outcome)
 
     def _changed(self, on_change: Callable[[], None]) -> None:
-        self.is_up = any(runner.state is RunnerState.UP for runner in self.runners)
+        self.is_up = bool(self.runners_up)
         self.scheduler.wake()
         on_change()
 
@@ -141,16 +140,15 @@ class Deployment:
         for device in devices:
             if device.chip not in self._builds:
                 self._builds[device.chip] = await _in_thread(backend.build, self._plan.spec, device)
-        build = self._builds[next(iter(devices)).chip]
+        build = self.build
         self.precision, self.judged_as = build.precision, build.judged_as or build.precision
         guards = await self._guards()
         await self._load_or_rebuild(devices)
         known_good = await self._probe(build)
+        chip_of = {r: device.chip for r, device in zip(self.runners, devices, strict=True)}
         for chip, guard in guards.items():
-            own = [
-                r for r, device in zip(self.runners, devices, strict=True) if device.chip == chip
-            ]
-            await self._check_on_any(guard, own)
+            if own := [runner for runner in self.runners_up if chip_of[runner] == chip]:
+                await _on_any(own, partial(guard.check, loaded=self.loaded))
         self._choose_layouts()
         return known_good
 
@@ -164,17 +162,6 @@ class Deployment:
             if build.fingerprint
         }
         return {chip: guard for chip, guard in guards.items() if not guard.recall()}
-
-    async def _check_on_any(self, guard: Guard, runners: list[DeviceRunner]) -> None:
-        working = [runner for runner in runners if runner.state is RunnerState.UP]
-        for runner in working:
-            try:
-                await guard.check(runner, self.loaded)
-                break
-            except ServingError as error:
-                if isinstance(error, Inaccurate) or runner is working[-1]:
-                    raise
-                log.warning("%s failed as it warmed up: %s", runner.label, error)
 
     async def _load_or_rebuild(self, devices: dict[Device, int]) -> None:
         try:
@@ -206,20 +193,15 @@ class Deployment:
         if self._plan.engine:  # It may be a user's own code, or keep state.
             self.why_not_batch = "its config decides"
             return None
-        *others, last = [runner for runner in self.runners if runner.state is RunnerState.UP]
-        for runner in others:
-            try:
-                return await self._probe_on(runner, build)
-            except ServingError as error:
-                log.warning("%s failed as it warmed up: %s", runner.label, error)
+        runners = self.runners_up
         try:
-            return await self._probe_on(last, build)
+            return await _on_any(runners, partial(self._probe_on, build=build))
         except ServingError as error:
             if self.route.kind == "npu":
                 raise
             # Off a card, the made-up input is the likelier culprit.
             self.why_not_batch = f"a made-up input crashes it ({error})"
-            await last.load()
+            await runners[-1].load()
             return None
 
     async def _probe_on(self, runner: DeviceRunner, build: Build) -> Tensors | None:
@@ -249,6 +231,20 @@ class Deployment:
             self._choose_layouts()
         for request in (*self._queue.waiting, *self.scheduler.retries.waiting):
             request.layout = ALONE
+
+
+async def _on_any(
+    runners: list[DeviceRunner], work: Callable[[DeviceRunner], Awaitable[_Result]]
+) -> _Result:
+    """Runs `work` on the first runner that does not fail at it."""
+    for runner in runners[:-1]:
+        try:
+            return await work(runner)
+        except Inaccurate:
+            raise
+        except ServingError as error:
+            log.warning("%s failed as it warmed up: %s", runner.label, error)
+    return await work(runners[-1])
 
 
 async def _in_thread(make: Callable[..., Build], *arguments: object) -> Build:

@@ -68,11 +68,10 @@ class Guard:
         self, plan: ModelPlan, build: Build, chip: str, checks: list[AccuracyCheck]
     ) -> None:
         """It reads files, and so is made beside the loop. What it finds is added to `checks`."""
-        self._plan, self._spec, self._checks = plan, plan.spec, checks
+        self._spec, self._checks = plan.spec, checks
         options, self._precision = plan.spec.options, build.precision
-        self._tolerance = accuracy.tolerance_for(
-            build.judged_as or build.precision, options.accuracy_tolerance
-        )
+        judged_as = build.judged_as or build.precision
+        self._tolerance = accuracy.tolerance_for(judged_as, options.accuracy_tolerance)
         self._own = own_inputs(plan.spec)
         self._key = {
             "recipe": _RECIPE,
@@ -100,8 +99,7 @@ class Guard:
             verdict = "failed" if isinstance(error, WrongOnCard) else "unchecked"
             self._act_on(AccuracyCheck(self._precision, verdict, error.message))
             return
-        check = await in_background(self._judge, examples, answers)
-        self._act_on(check)
+        self._act_on(await in_background(self._judge, examples, answers))
 
     def _examples(self, loaded: Loaded) -> list[Example]:
         spec, coverage = self._spec, loaded.coverage

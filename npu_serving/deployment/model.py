@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from npu_serving.core.background import in_background
+from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.backoff import RESTART_SECONDS
 from npu_serving.core.errors import Cause, ServingError, WrongOnCard, invalid
 from npu_serving.core.request import BatchLayout, Request
@@ -54,12 +54,11 @@ class DeployedModel:
         self._in_fp32 = Standby(plan, None, self._reroute)
         """On the CPU, for the requests that the model's own device would answer wrongly."""
         self._auditor: Auditor | None = None
-        self._reloading: asyncio.Task[None] | None = None
+        self._reloading = Tasks()
         self._snapshot: Snapshot | None = None
         self._is_distrusted = False
         self._rerouted_at = 0.0
         self._routes = routes_for(plan)
-        self._wanted = wanted_kind(plan)
         self._device_fallback = self._fallback_over(self._routes)
         self._logged: Deployment | None = None
 
@@ -88,22 +87,13 @@ class DeployedModel:
 
     @property
     def queued(self) -> int:
-        schedulers = [
-            self.standby.waiting,
-            self._in_fp32.waiting,
-            *(each.scheduler for each in self.deployments),
-        ]
-        return sum(each.queued for each in schedulers)
-
-    @property
-    def is_idle(self) -> bool:
-        return not self.queued and all(each.is_idle for each in self.deployments)
+        held = self.standby.waiting.queued + self._in_fp32.waiting.queued
+        return held + sum(each.scheduler.queued for each in self.deployments)
 
     @property
     def deployments(self) -> list[Deployment]:
-        return [
-            each for each in (self.main, self.standby.deployment, self._in_fp32.deployment) if each
-        ]
+        possible = (self.main, self.standby.deployment, self._in_fp32.deployment)
+        return [each for each in possible if each]
 
     @property
     def fallback(self) -> str | None:
@@ -136,9 +126,7 @@ class DeployedModel:
 
     async def unload(self) -> None:
         await self._device_fallback.stop()
-        if self._reloading:
-            self._reloading.cancel()
-            await asyncio.wait([self._reloading])
+        await self._reloading.cancel()
         if self._auditor:
             await self._auditor.stop()
         await self.standby.stop()
@@ -153,9 +141,8 @@ class DeployedModel:
         if main is None:
             request.finish(self._still_loading())
         elif self._is_distrusted:
-            message = (
-                f"model {self.name!r} gives wrong answers here: {self._device_fallback.reason}"
-            )
+            reason = self._device_fallback.reason
+            message = f"model {self.name!r} gives wrong answers here: {reason}"
             self._divert(request, ServingError(Cause.UNAVAILABLE, message), self._in_fp32)
         elif main.is_up or (main.is_restarting and not self.standby.is_possible):
             self._offer(main, request)
@@ -286,10 +273,10 @@ class DeployedModel:
         if deployment.route.kind == "npu" and off_card and takes_same_inputs:
             self.standby = Standby(self.plan, self._fallback_over(off_card), self._reroute)
         self.standby.deployment = previous
-        if takes_same_inputs and own_framework(self.plan) and not self._in_fp32.is_possible:
+        framework = own_framework(self.plan)
+        if takes_same_inputs and framework and not self._in_fp32.is_possible:
             # Even under --no_fallback, and in the model's own framework, which no audit can doubt.
-            routes = [Route("cpu", str(own_framework(self.plan)))]
-            fallback = self._fallback_over(routes, in_fp32=True)
+            fallback = self._fallback_over([Route("cpu", framework)], in_fp32=True)
             self._in_fp32 = Standby(self.plan, fallback, self._reroute)
         self._auditor = Auditor(self.plan, deployment, self.findings, self._turn_off)
         self._log_any_move()
@@ -307,7 +294,7 @@ class DeployedModel:
             return
         self._is_distrusted, self._device_fallback.reason = True, reason
         self._in_fp32.start_loading()
-        self._reloading = asyncio.create_task(self._load_without(step))
+        self._reloading.start(self._load_without(step))
 
     async def _load_without(self, step: Step) -> None:
         """Meanwhile, and for good if it fails, the CPU answers in fp32."""
@@ -329,7 +316,7 @@ class DeployedModel:
             return
         standby, self.standby = self.standby, Standby(self.plan, None, self._reroute)
         self.main, self._is_distrusted = None, False
-        if deployment.route.kind == self._wanted:
+        if deployment.route.kind == wanted_kind(self.plan):
             self._device_fallback.reason = None
         self._make_main(deployment)
         try:

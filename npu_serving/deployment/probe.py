@@ -34,9 +34,8 @@ async def may_pad_rows(runner: DeviceRunner, loaded: Loaded, known_good: Tensors
     shapes: Shapes = {name: (1, *array.shape[1:]) for name, array in known_good.items()}
     count = min(_PROBE_ROWS, loaded.coverage.max_rows)
     rows = [sample_inputs(loaded.signature, shapes, seed) for seed in range(1, count + 1)]
-    together = await _try(
-        runner, {name: np.concatenate([r[name] for r in rows]) for name in shapes}
-    )
+    joined = {name: np.concatenate([row[name] for row in rows]) for name in shapes}
+    together = await _try(runner, joined)
     if together is None or not has_rows(together, count):
         return False
     for at, row in enumerate(rows):

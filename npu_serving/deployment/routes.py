@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import cast
 
 from npu_serving.backends.interface import Backend
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import Format
 from npu_serving.deployment.plan import ModelPlan, Placement
 
@@ -52,10 +52,9 @@ def routes_for(plan: ModelPlan) -> list[Route]:
         if form in _FORMATS[backend] and _is_allowed(backend, kind, placement)
     ]
     if not routes or routes[0].kind != kinds[0]:
-        raise ServingError(
-            Cause.BAD_SETUP,
+        raise bad_setup(
             f"--backend {placement.backend} cannot run the {form.value} model "
-            f"{plan.spec.name!r} on the {kinds[0].upper()}; leave --backend out to let us choose",
+            f"{plan.spec.name!r} on the {kinds[0].upper()}; leave --backend out to let us choose"
         )
     return routes
 

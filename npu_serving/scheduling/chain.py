@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from npu_serving.core.checks import check_lod, fitted_shape
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import STRING, Tensors, lod_key
@@ -77,10 +77,9 @@ def _link(source: Servable, target: Servable) -> _Links:
     for spec, match in zip(inputs, named, strict=True):
         output = match or next(spare, None)
         if output is None or (output.dtype == STRING) != (spec.dtype == STRING):
-            raise ServingError(
-                Cause.BAD_SETUP,
+            raise bad_setup(
                 f"cannot chain {source.name!r} into {target.name!r}: none of its outputs "
-                f"{[each.public_name for each in outputs]} can feed {spec.public_name!r}",
+                f"{[each.public_name for each in outputs]} can feed {spec.public_name!r}"
             )
         links.append((output, spec))
     return links

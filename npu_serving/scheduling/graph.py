@@ -31,7 +31,7 @@ def in_order(follows: Mapping[str, Sequence[str]], kind: str) -> list[str]:
         return list(TopologicalSorter(follows).static_order())
     except CycleError as error:
         cycle = " -> ".join(map(repr, error.args[1]))
-        raise ServingError(Cause.BAD_SETUP, f"the {kind} form a cycle: {cycle}") from None
+        raise bad_setup(f"the {kind} form a cycle: {cycle}") from None
 
 
 class Graph:

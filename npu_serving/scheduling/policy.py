@@ -83,9 +83,8 @@ class BatchRule:
         """What `form` gives for `count` new requests of one kind and size."""
         preferred = self.preferred or (self.max_rows,)
         fitting = min(count, self.max_rows // rows)
-        if exact := [
-            size // rows for size in preferred if size % rows == 0 and size // rows <= fitting
-        ]:
+        counts = [size // rows for size in preferred if size % rows == 0]
+        if exact := [each for each in counts if each <= fitting]:
             return max(exact)
         return 0 if self.delay else min(fitting, max(max(preferred) // rows, 1))
 

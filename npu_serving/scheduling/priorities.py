@@ -79,9 +79,8 @@ class PriorityPolicy(Policy):
         request.queued_at = now
         level.timely.append(request)
         self._count += 1
-        self._check_at = min(
-            self._check_at, now + min(level.rule.timeout_of(request), SWEEP_SECONDS)
-        )
+        wait = min(level.rule.timeout_of(request), SWEEP_SECONDS)
+        self._check_at = min(self._check_at, now + wait)
 
     def expire(self, now: float) -> None:
         self._delayed_until = math.inf
@@ -98,7 +97,7 @@ class PriorityPolicy(Policy):
 
     def take(self, runner: Runner, now: float) -> list[Request]:
         while self._count:
-            count, due = self._rule.form(self._waiting(), now)
+            count, due = self._rule.form(chain.from_iterable(self._queues()), now)
             if not count:
                 self._delayed_until = due
                 break
@@ -116,9 +115,6 @@ class PriorityPolicy(Policy):
         for level in self._levels.values():
             yield level.timely
             yield level.late
-
-    def _waiting(self) -> Iterator[Request]:
-        return chain.from_iterable(self._queues())
 
     def _remove(self, count: int) -> list[Request]:
         removed: list[Request] = []

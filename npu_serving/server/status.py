@@ -16,13 +16,12 @@ Document = dict[str, Any]
 
 def model_status(model: DeployedModel) -> Document:
     serving = model.serving or model.main
-    runners = serving.runners if serving else []
     return {
         "name": model.name,
         "version": model.plan.spec.version,
         "ready": model.is_ready,
         "backend": serving and serving.route.backend,
-        "devices": [runner.label for runner in runners if runner.state is RunnerState.UP],
+        "devices": [runner.label for runner in serving.runners_up] if serving else [],
         "fallback": model.fallback,
         "precision": serving and serving.precision,
         "split": serving and serving.build.split,

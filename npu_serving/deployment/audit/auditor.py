@@ -21,9 +21,19 @@ from npu_serving.deployment.audit.samples import Sample, copied, samples_of
 from npu_serving.deployment.deployment import Deployment
 from npu_serving.deployment.plan import ModelPlan
 
+log = logging.getLogger(__name__)
+
 _REMEMBERED = 32
 _LEAST_INPUTS = 3
 _LEAST_SHARE = 0.25
+_SHARE_OF_A_CORE = 0.02
+_MOST_SAVED_SECONDS = 20
+"""Of CPU. A new server has this much, so that its models' first requests are checked at once."""
+_GATHERING_SECONDS = 2
+_MOST_SAMPLES = 16
+_MOST_SAMPLES_OF_A_KIND = 12
+"""A server's first requests often come one by one, and must leave room for a batch."""
+_MOST_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -54,18 +64,6 @@ class Evidence:
         inputs = len({each.digest for each in against})
         is_common = inputs >= max(_LEAST_INPUTS, _LEAST_SHARE * len(relevant))
         return is_common or len(certain) >= _LEAST_INPUTS
-
-
-log = logging.getLogger(__name__)
-
-_SHARE_OF_A_CORE = 0.02
-_MOST_SAVED_SECONDS = 20
-"""Of CPU. A new server has this much, so that its models' first requests are checked at once."""
-_GATHERING_SECONDS = 2
-_MOST_SAMPLES = 16
-_MOST_SAMPLES_OF_A_KIND = 12
-"""A server's first requests often come one by one, and must leave room for a batch."""
-_MOST_BYTES = 32 << 20
 
 
 @dataclass
@@ -117,9 +115,8 @@ class Auditor:
         self._framework = reference.own_framework(plan)
         self._is_converted = self._framework == "paddle" != deployment.route.backend
         self._changes_lone_requests = self._is_converted or deployment.route.kind != "cpu"
-        self._budget = _budgets.setdefault(
-            asyncio.get_running_loop(), AuditBudget(time.monotonic())
-        )
+        loop = asyncio.get_running_loop()
+        self._budget = _budgets.setdefault(loop, AuditBudget(time.monotonic()))
         self._evidence = Evidence()
         self._samples: list[Sample] = []
         self._has_sample = asyncio.Event()
@@ -211,7 +208,7 @@ class Auditor:
             blamer = Blamer(self._deployment, comparer, own, engine if self._is_converted else None)
             deadline = time.monotonic() + _MOST_SAVED_SECONDS
             for sample in self._samples:
-                if time.monotonic() < deadline and (expected := await own.run(sample.inputs)):
+                if time.monotonic() < deadline and (expected := await own(sample.inputs)):
                     self._note(sample, await blamer.blame(sample, expected))
 
     def _note(self, sample: Sample, found: Disagreement | None) -> None:

@@ -4,8 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from npu_serving.deployment.audit.samples import Sample
 from npu_serving.deployment.deployment import Deployment
 
 Step = Literal["batching", "padding", "fp16", "conversion"]
-STEPS: tuple[Step, ...] = ("batching", "padding", "fp16", "conversion")
+STEPS: tuple[Step, ...] = get_args(Step)
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Blamer:
         """None if the served answer is right or near a tie, or if the model is random."""
         if not (found := await self._differs(expected, sample.outputs, self.precision)):
             return None
-        if await self._differs(expected, await self.own.run(sample.inputs), "fp32"):
+        if await self._differs(expected, await self.own(sample.inputs), "fp32"):
             return None
         if found.may_be_a_tie and await self._is_near_a_tie(sample, expected, found):
             return None
@@ -62,8 +61,8 @@ class Blamer:
         if shown := await self._differs(expected, await self._padded(sample.inputs), "fp32"):
             return Disagreement("padding", shown.output, not shown.may_be_a_tie)
         if self.converted:
-            in_onnx = await (await self.converted()).run(sample.inputs)
-            if shown := await self._differs(expected, in_onnx, "fp32"):
+            in_onnx = await self.converted()
+            if shown := await self._differs(expected, await in_onnx(sample.inputs), "fp32"):
                 return Disagreement("conversion", shown.output, not shown.may_be_a_tie)
         is_compiled = self.deployment.route.kind != "cpu"
         return Disagreement("fp16", found.output, is_certain=False) if is_compiled else None
@@ -79,7 +78,7 @@ class Blamer:
         """Whether a change of the inputs as small as rounding changes the answer about as much."""
         wanted = {name: expected[name] for name in sample.outputs if name in expected}
         for inputs in await in_background(nudged, sample.inputs, self.precision):
-            if (outputs := await self.own.run(inputs)) is None:
+            if (outputs := await self.own(inputs)) is None:
                 continue
             moved = await self._differs(outputs, wanted, self.precision)
             if moved and moved.extent >= found.extent / 3:
@@ -89,10 +88,10 @@ class Blamer:
     async def _served_alone(self, inputs: Tensors) -> Tensors | None:
         if not self.deployment.is_up:
             return None
-        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        finish = partial(_set_once, done)
-        self.deployment.scheduler.submit(Request(inputs, InternalCaller(), finish, math.inf))
-        outcome = await done
+        outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+        request = Request(inputs, InternalCaller(), outcomes.put_nowait, math.inf)
+        self.deployment.scheduler.submit(request)
+        outcome = await outcomes.get()
         return None if isinstance(outcome, ServingError) else outcome
 
     async def _padded(self, inputs: Tensors) -> Tensors | None:
@@ -103,19 +102,8 @@ class Blamer:
             return None
         padded = dict(inputs)
         for name, shape in gears.shapes[at].items():
-            room = [
-                (0, size - own if axis else 0)
-                for axis, (size, own) in enumerate(zip(shape, shapes[name], strict=True))
-            ]
-            padded[name] = (
-                np.pad(inputs[name], room, constant_values=gears.filler(name))
-                if room
-                else inputs[name]
-            )
-        outputs = await self.own.run(padded)
+            sizes = enumerate(zip(shape, shapes[name], strict=True))
+            if room := [(0, size - own if axis else 0) for axis, (size, own) in sizes]:
+                padded[name] = np.pad(inputs[name], room, constant_values=gears.filler(name))
+        outputs = await self.own(padded)
         return outputs and gears.cropped(outputs, shapes, at)
-
-
-def _set_once(done: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
-    if not done.done():
-        done.set_result(outcome)

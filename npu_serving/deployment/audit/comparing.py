@@ -59,12 +59,10 @@ def nudged(inputs: Tensors, precision: str) -> list[Tensors]:
     rounded = {n: a for n, a in inputs.items() if a.dtype.kind == "f" and np.any(a != np.round(a))}
     copies: list[Tensors] = []
     for _ in range(_PAIRS_OF_NUDGES if rounded else 0):
-        noise = {
-            n: (a * random.normal(0, size, a.shape)).astype(a.dtype) for n, a in rounded.items()
-        }
-        copies += [
-            {**inputs, **{n: inputs[n] + sign * noise[n] for n in noise}} for sign in (1, -1)
-        ]
+        noise = {n: a * random.normal(0, size, a.shape) for n, a in rounded.items()}
+        for sign in (1, -1):
+            moved = {n: a + sign * noise[n].astype(a.dtype) for n, a in rounded.items()}
+            copies.append({**inputs, **moved})
     return copies
 
 

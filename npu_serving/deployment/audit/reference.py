@@ -1,7 +1,7 @@
 """Runs a model in fp32 on the CPU, in a low-priority worker that lives only during a check."""
 
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,9 @@ from npu_serving.runtime.worker import Worker
 _NICENESS = 10
 _RUN_SECONDS = 300
 
+ReferenceModel = Callable[[Tensors], Awaitable[Tensors | None]]
+"""Runs one request at a time. It gives None for a request that the engine refuses."""
+
 
 def own_framework(plan: ModelPlan) -> str | None:
     """The engine that the model was made for. None for a model that has no source."""
@@ -33,18 +36,11 @@ def in_fp32_on_cpu(plan: ModelPlan) -> ModelPlan:
     return replace(plan, spec=replace(plan.spec, options=options), placement=Placement())
 
 
-class ReferenceModel:
-    """Runs one request at a time. It gives None for a request that the engine refuses."""
-
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    async def run(self, inputs: Tensors) -> Tensors | None:
-        worker = self._worker
-        outcome = await run_once(partial(worker.run, worker.idle[0]), inputs)
-        if isinstance(outcome, ServingError):
-            return None
-        return {name: values.copy() for name, values in outcome.items()}
+async def _run_on(worker: Worker, inputs: Tensors) -> Tensors | None:
+    outcome = await run_once(partial(worker.run, worker.idle[0]), inputs)
+    if isinstance(outcome, ServingError):
+        return None
+    return {name: values.copy() for name, values in outcome.items()}
 
 
 @asynccontextmanager
@@ -57,14 +53,12 @@ async def opened(
     worker = None
     try:
         async with plan.files_at_hand():
-            build = await in_background(
-                lambda: Route("cpu", backend).load_backend().build(spec, CPU)
-            )
-            worker = Worker(
-                replace(build, open=partial(_at_low_priority, build.open)), CPU, 1, _RUN_SECONDS
-            )
+            engine = await in_background(Route("cpu", backend).load_backend)
+            build = await in_background(engine.build, spec, CPU)
+            build = replace(build, open=partial(_at_low_priority, build.open))
+            worker = Worker(build, CPU, 1, _RUN_SECONDS)
             await worker.load()
-        yield ReferenceModel(worker)
+        yield partial(_run_on, worker)
     finally:
         if worker:
             charge(_cpu_seconds(worker.pid))

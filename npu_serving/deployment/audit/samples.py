@@ -10,6 +10,7 @@ import numpy as np
 
 from npu_serving.core.request import Request, wanted_by
 from npu_serving.core.tensors import Tensors
+from npu_serving.scheduling.rows import has_rows
 
 _ROWS_OF_A_BATCH = 2
 
@@ -29,9 +30,9 @@ class Sample:
 
 
 def samples_of(
-    batch: Sequence[Request], outcome: Tensors | list[Tensors], has_rows: bool
+    batch: Sequence[Request], outcome: Tensors | list[Tensors], by_rows: bool
 ) -> Iterator[Sample]:
-    """Single rows if the model `has_rows`, since a request may itself be several clients' rows.
+    """Single rows if `by_rows`, since a request may itself be several clients' rows.
 
     The arrays are views, which the caller must copy to keep.
     """
@@ -44,9 +45,7 @@ def samples_of(
     starts = [0, *accumulate(min(own, default=0) for own in counts)]
     rows = starts[-1]
     is_regular = all(len(own) == 1 for own in counts) and rows
-    if not (
-        has_rows and is_regular and all(each.shape[:1] == (rows,) for each in outputs.values())
-    ):
+    if not (by_rows and is_regular and has_rows(outputs, rows)):
         yield Sample(batch[0].inputs, outputs, was_batched=False)
         return
     for number in random.sample(range(rows), min(rows, _ROWS_OF_A_BATCH)):
@@ -56,9 +55,8 @@ def samples_of(
 
 
 def copied(sample: Sample) -> Sample:
-    inputs, outputs = (
-        {n: np.array(a) for n, a in each.items()} for each in (sample.inputs, sample.outputs)
-    )
+    inputs = {name: np.array(each) for name, each in sample.inputs.items()}
+    outputs = {name: np.array(each) for name, each in sample.outputs.items()}
     return Sample(inputs, outputs, sample.was_batched)
 
 

@@ -203,4 +203,4 @@ def _declares_rows(config: Config) -> bool:
 
 
 def _instances(model: DeployedModel) -> int:
-    return model.serving.instances_up if model.serving else 1
+    return sum(runner.instances for runner in model.serving.runners_up) if model.serving else 1
