@@ -63,9 +63,8 @@ class Contract:
         self._is_complex = is_complex
         self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
         self._inward = _reshapes(config, config.input)
-        self._outward = {
-            name: pair[::-1] for name, pair in _reshapes(config, config.output).items()
-        }
+        reshapes = _reshapes(config, config.output)
+        self._outward = {name: (new, old) for name, (old, new) in reshapes.items()}
         self._layout = lru_cache(maxsize=1024)(self._work_out_layout)
 
     def layout_of(self, inputs: Tensors) -> BatchLayout:
@@ -87,9 +86,8 @@ class Contract:
         """Only what was asked for: a sequence's state, for one, stays in the server."""
         kept = {name: outputs[name] for name in asked or self.outputs if name in outputs}
         try:
-            return with_parameters_of(
-                outputs, _reshaped(kept, self._outward) if self._outward else kept
-            )
+            reshaped = _reshaped(kept, self._outward) if self._outward else kept
+            return with_parameters_of(outputs, reshaped)
         except ValueError:
             got = {name: list(kept[name].shape) for name in self._outward if name in kept}
             message = f"model {self.name!r} gave {got}, which its config's reshape does not fit"
@@ -101,9 +99,8 @@ class Contract:
         for each in sent:
             self._check_input(*each)
         names = [name for name, _, _ in sent]
-        if missing := [
-            n for n, spec in self.inputs.items() if not spec.optional and n not in names
-        ]:
+        required = [name for name, spec in self.inputs.items() if not spec.optional]
+        if missing := [name for name in required if name not in names]:
             raise invalid(
                 f"model {self.name!r} got input(s) {names}, but missing required input(s) {missing}"
             )

@@ -56,14 +56,12 @@ class CustomMetrics:
             raise invalid(f"metric {name!r} is already a {family.kind}")
 
     def add_metric(self, name: str, labels: Labels, bounds: list[float] | None) -> None:
-        family = self._families[name]
-        if (family.kind == "histogram") != (bounds is not None) or sorted(bounds or []) != (
-            bounds or []
-        ):
+        family, buckets = self._families[name], bounds or []
+        if (family.kind == "histogram") != (bounds is not None) or sorted(buckets) != buckets:
             raise invalid(f"metric {name!r}: a histogram, and no other kind, needs rising buckets")
         if odd := [label for label, _ in labels if not _NAME.fullmatch(label)]:
             raise invalid(f"metric {name!r}: {quoted(odd[0])} cannot name a label")
-        family.metrics.setdefault(labels, _Metric(bounds, [0] * (len(bounds or []) + 1)))
+        family.metrics.setdefault(labels, _Metric(bounds, [0] * (len(buckets) + 1)))
 
     def change_metric(self, name: str, labels: Labels, how: str, value: float) -> None:
         metric = self._families[name].metrics[labels]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npu_serving.core.background import Tasks
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.request import BOUND, Request
 from npu_serving.core.spec import Signature
 from npu_serving.models.custom_metrics import CustomMetrics
@@ -214,13 +214,10 @@ class ModelRegistry:
         self.changes += 1
         return [self._retiring.start(self._retire(entry, each)) for each in old]
 
-    def unload(self, name: str) -> list[asyncio.Task[None]]:
-        return self.swap(name, {})
-
     async def close(self) -> None:
         """Unloads every model, without waiting for its requests."""
         self._is_closing = True
-        unloads = [task for name in self.entries for task in self.unload(name)]
+        unloads = [task for name in self.entries for task in self.swap(name, {})]
         await self._retiring.wait()  # One failure must stop no other.
         await asyncio.gather(*unloads)
 
@@ -249,9 +246,8 @@ class ModelRegistry:
         if not rows:
             return ServingError(Cause.NOT_FOUND, f"{subject} is not found")
         if any(row.state == "LOADING" for row in rows):
-            return ServingError(
-                Cause.UNAVAILABLE, f"{subject} is not at ready state: it is loading"
-            )
+            message = f"{subject} is not at ready state: it is loading"
+            return ServingError(Cause.UNAVAILABLE, message)
         if self._is_closing or (version and rows[0].version):
             return ServingError(Cause.UNAVAILABLE, f"{subject} is not at ready state")
         return ServingError(Cause.NOT_FOUND, f"{subject} has no available versions")
@@ -280,9 +276,7 @@ class ModelHandle:
 
 def _version_number(version: str) -> int:
     if not (version.isascii() and version.isdigit() and len(version) < 19):
-        raise ServingError(
-            Cause.INVALID_INPUT, f"a model's version is a whole number, but got {quoted(version)}"
-        )
+        raise invalid(f"a model's version is a whole number, but got {quoted(version)}")
     return int(version)
 
 

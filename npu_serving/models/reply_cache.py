@@ -50,8 +50,5 @@ class ReplyCache:
 
 def _size(tensors: Tensors) -> int:
     text = sum(len(item) for each in tensors.values() if each.dtype == STRING for item in each.flat)
-    return (
-        text
-        + sum(array.nbytes for array in tensors.values())
-        + _BOOKKEEPING_BYTES * (len(tensors) or 1)
-    )
+    arrays = sum(array.nbytes for array in tensors.values())
+    return text + arrays + _BOOKKEEPING_BYTES * (len(tensors) or 1)

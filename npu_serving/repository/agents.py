@@ -63,10 +63,8 @@ class Agents:
             return act
         built_in: dict[str, _Act] = {"checksum": _checksum, "decrypt": self._decrypt}
         if name not in built_in:
-            where = f"{name}/agent.py in --repoagent-directory"
-            raise ConfigError(
-                (*_PLACE, index), f"{name!r} is not {', '.join(built_in)}, or a {where}"
-            )
+            known = f"{', '.join(built_in)}, or a {name}/agent.py in --repoagent-directory"
+            raise ConfigError((*_PLACE, index), f"{name!r} is not {known}")
         return built_in[name]
 
     def _decrypt(self, action: str, folder: Path, parameters: dict[str, str]) -> None:
@@ -91,6 +89,5 @@ def _checksum(action: str, folder: Path, parameters: dict[str, str]) -> None:
 
 
 def _summary(error: Exception) -> str:
-    return one_line(
-        error if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
-    )
+    is_ours = isinstance(error, ServingError)
+    return one_line(error if is_ours else f"{type(error).__name__}: {error}")

@@ -94,10 +94,9 @@ def _config_of(
     if override:
         return config_from_json(override.config, "the config in the load call")
     named = folder / "configs" / f"{options.model_config_name}.pbtxt"
-    path = (
-        named if options.model_config_name and named.is_file() else file_named(folder, CONFIG_FILE)
-    )
-    if path:
+    if options.model_config_name and named.is_file():
+        return read_config(named)
+    if path := file_named(folder, CONFIG_FILE):
         return read_config(path)
     if not options.defaults.completes_configs:
         raise bad_setup(f"{folder} has no {CONFIG_FILE}, which --strict-model-config=true needs")

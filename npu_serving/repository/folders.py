@@ -63,10 +63,10 @@ def chosen_versions(folder: Path, config: Config) -> dict[int, Path]:
         if missing := sorted(set(policy.specific.versions) - set(found)):
             log.warning("%s lacks the versions %s, which its config names", folder, missing)
         numbers = sorted(set(policy.specific.versions) & set(found))
+    elif policy.HasField("all"):
+        numbers = sorted(found)
     else:
-        numbers = sorted(found)[
-            0 if policy.HasField("all") else -(policy.latest.num_versions or 1) :
-        ]
+        numbers = sorted(found)[-(policy.latest.num_versions or 1) :]
     if not numbers:
         raise bad_setup(
             f"at least one version must be available under the version policy: put the model's "

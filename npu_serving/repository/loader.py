@@ -73,10 +73,8 @@ class VersionLoader:
         context = LoadContext(config, version, definition.folder, files, self.options.defaults)
         context.ignored, context.make_room = ignored_fields(config), self.make_room
         decrypted = await in_background(self._open_if_encrypted, context, definition)
-        served, copy = (
-            None,
-            LoadedVersion(definition, definition.fingerprint(version), decrypted, Holds()),
-        )
+        copy = LoadedVersion(definition, definition.fingerprint(version), decrypted, Holds())
+        served = None
         try:
             async with context.files_at_hand():
                 with copy.holds.collecting():
@@ -87,9 +85,9 @@ class VersionLoader:
             if served:
                 await asyncio.shield(served.unload())
             await in_background(copy.release)
-            raise (
-                definition.source.explain(error) if isinstance(error, ConfigError) else error
-            ) from None
+            if isinstance(error, ConfigError):
+                raise definition.source.explain(error) from None
+            raise
         served.release_files = copy.release
         if config.response_cache.enable and not served.cache:
             context.ignored["response_cache"] = "it needs --cache-config local,size=BYTES"
@@ -103,16 +101,9 @@ class VersionLoader:
             if definition.agents.decrypts:
                 raise bad_setup(f"the config names the decrypt agent, but {context.files} is plain")
             return None
-        options, key_file = (
-            context.defaults.options,
-            definition.agents.key_file or self.options.model_key_file,
-        )
-        decrypted = decrypted_model_for(
-            context.files,
-            key_for(context.files, key_file),
-            options.cache_dir,
-            self.options.private_dir,
-        )
+        options, private_dir = context.defaults.options, self.options.private_dir
+        key = key_for(context.files, definition.agents.key_file or self.options.model_key_file)
+        decrypted = decrypted_model_for(context.files, key, options.cache_dir, private_dir)
         context.files, context.files_at_hand = decrypted.files, decrypted.opened
         context.defaults = replace(context.defaults, options=decrypted.confine(options))
         return decrypted
@@ -134,9 +125,8 @@ class VersionLoader:
             return PythonKind(context, script, self.services)
         if config.model_transaction_policy.decoupled:
             raise ConfigError(("model_transaction_policy",), "only a Python model can be decoupled")
-        return TensorKind(
-            context, backend=_backend(name, directory), path=detection.model_path(context)
-        )
+        backend = _backend(name, directory)
+        return TensorKind(context, detection.model_path(context), backend)
 
 
 def _backend(name: str, directory: Path | None) -> Backend | None:

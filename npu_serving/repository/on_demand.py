@@ -41,11 +41,10 @@ class OnDemandManager(RepositoryManager):
                 return False
             self._waiting[name] = {}
             self.tasks.start(self._load_for_waiters(name))
-        if len(self._waiting[name]) < self.options.defaults.queue.max_queue_size:
-            waiter, later = (version, use, fail), asyncio.get_running_loop().call_later
-            self._waiting[name][waiter] = later(
-                self.options.defaults.queue.request_timeout, self._expire, name, waiter
-            )
+        queue, waiter = self.options.defaults.queue, (version, use, fail)
+        if len(self._waiting[name]) < queue.max_queue_size:
+            later = asyncio.get_running_loop().call_later
+            self._waiting[name][waiter] = later(queue.request_timeout, self._expire, name, waiter)
         else:
             message = f"Exceeds maximum queue size: model {name!r} is loading; try again later"
             fail(ServingError(Cause.OVERLOADED, message))
@@ -101,17 +100,15 @@ class OnDemandManager(RepositoryManager):
 
     async def _make_room(self, devices: Collection[Device]) -> bool:
         labels, give_up = set(map(str, devices)), time.monotonic() + _PATIENCE_SECONDS
-        while there := [
-            each for each in self.registry.entries.values() if _holds_memory(each, labels)
-        ]:
+        entries = self.registry.entries.values()
+        while there := [each for each in entries if _holds_memory(each, labels)]:
             idle = [each for each in there if _is_idle(each)]
             # One that is never idle gives way too, once it has answered what it has accepted.
             is_late = time.monotonic() > give_up
             if choices := idle or [each for each in there if is_late and not _has_sequences(each)]:
                 oldest = min(choices, key=lambda each: max(s.used_at for s in each.served.values()))
-                log.info(
-                    "evicting model %r to make room on %s", oldest.name, ", ".join(sorted(labels))
-                )
+                where = ", ".join(sorted(labels))
+                log.info("evicting model %r to make room on %s", oldest.name, where)
                 await asyncio.wait(await self.unload(oldest.name), timeout=_PATIENCE_SECONDS)
                 return True
             if is_late:

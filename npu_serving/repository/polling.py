@@ -54,9 +54,8 @@ async def _follow(manager: RepositoryManager, name: str, stamp: folders.Stamp) -
             return  # It is still being copied.
     except ServingError:
         return  # The next poll tries again.
-    if not stamp or (
-        manager.registry.versions(name) and not await in_background(_has_versions, manager, name)
-    ):
+    was_served = manager.registry.versions(name)
+    if not stamp or (was_served and not await in_background(_has_versions, manager, name)):
         await manager.unload(name)
         if name in manager.states:
             manager.states[name].tried = stamp

@@ -37,9 +37,8 @@ def _check_names(context: LoadContext, graph: Signature) -> None:
 def _usual_batch(context: LoadContext) -> int:
     is_paddle = context.config.backend == "paddle"
     usual = context.defaults.options.max_batch_size if is_paddle else _TRITONS_USUAL_BATCH
+    given = context.parameters.get("default-max-batch-size", str(usual))
     try:
-        return values.whole(0, 1 << 20)(
-            context.parameters.get("default-max-batch-size", str(usual))
-        )
+        return values.whole(0, 1 << 20)(given)
     except ArgumentTypeError as error:
         raise ConfigError(("max_batch_size",), f"default-max-batch-size: {error}") from None

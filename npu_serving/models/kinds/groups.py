@@ -2,7 +2,6 @@
 
 import logging
 from argparse import ArgumentTypeError
-from collections.abc import Iterable
 from dataclasses import replace
 
 from npu_serving.core import values
@@ -41,11 +40,8 @@ def complete_groups(context: LoadContext) -> None:
 
 
 def _kind_of(context: LoadContext, group: Config) -> str:
-    asked, backend, flags = (
-        enum_name(group, "kind"),
-        context.config.backend,
-        context.defaults.placement,
-    )
+    asked = enum_name(group, "kind")
+    backend, flags = context.config.backend, context.defaults.placement
     if asked in ("KIND_CPU", "KIND_MODEL", "KIND_NPU"):
         return asked
     if asked == "KIND_AUTO" and backend == "openvino":
@@ -88,27 +84,20 @@ def devices_of(context: LoadContext, group: Config) -> tuple[list[Device], str |
     placement = placement_of(context, [group])
     if not placement.shares:
         return [CPU] * group.count, None
-    kinds, reasons = ["npu", "gpu"][not placement.use_npu :], list[str]()
-    for kind in kinds:
+    found, reasons = {CPU: group.count}, []
+    for kind in ("npu", "gpu") if placement.use_npu else ("gpu",):
         try:
             found = spread(kind, replace(placement, instances=group.count))
+            break
         except ServingError as error:
             if error.cause is Cause.BAD_SETUP or not placement.fallback:
                 raise
             reasons.append(f"{kind.upper()}: {error}")
-        else:
-            return [each for each, count in found.items() for _ in range(count)], _warn(
-                context, reasons
-            )
-    return [CPU] * group.count, _warn(context, reasons)
-
-
-def _warn(context: LoadContext, reasons: Iterable[str]) -> str | None:
     if why := "; ".join(reasons):
         log.warning(
             "model %r falls back (--no_fallback makes this an error). %s", context.name, why
         )
-    return why or None
+    return [each for each, count in found.items() for _ in range(count)], why or None
 
 
 def pinned_to(device: Device) -> Placement:

@@ -114,10 +114,8 @@ class LanguageKind(ModelKind):
     async def _start(self, request: Request) -> None:
         try:
             text, given = await asyncio.to_thread(_read, request)
-            streams, echoes = (
-                given.pop("stream", False),
-                not given.pop("exclude_input_in_output", True),
-            )
+            streams = given.pop("stream", False)
+            echoes = not given.pop("exclude_input_in_output", True)
             if (most := given.pop("max_tokens", None)) is not None:
                 given["max_new_tokens"] = checked("max_new_tokens", most, "max_tokens")
             if "logprobs" in given:
@@ -152,10 +150,8 @@ def _read(request: Request) -> tuple[str, dict[str, Any]]:
     # One wide character makes each take four bytes.
     check_structure(4 * sum(len(value) for value in given.values() if type(value) is bytes))
     try:
-        text, further = (
-            given.pop("text_input").decode(),
-            read_json(given.pop("sampling_parameters", b"{}")),
-        )
+        text = given.pop("text_input").decode()
+        further = read_json(given.pop("sampling_parameters", b"{}"))
         return text, {**request.options.parameters, **further, **given}
     except (ValueError, TypeError, ServingError) as error:
         message = "text_input must be UTF-8, and sampling_parameters a JSON object"

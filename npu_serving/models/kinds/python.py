@@ -106,9 +106,8 @@ class PythonKind(ScheduledKind):
                 self._instances.append(_Instance(runner, name, kind, device))
 
     async def _complete(self) -> None:
-        if completed := await self._instances[0].runner.complete(
-            json.dumps(as_document(self.config))
-        ):
+        given = json.dumps(as_document(self.config))
+        if completed := await self._instances[0].runner.complete(given):
             config, _ = config_from_json(completed, "what auto_complete_config returned")
             self.config.CopyFrom(config)
 
@@ -135,10 +134,8 @@ class PythonKind(ScheduledKind):
         return all(each.runner.state is RunnerState.DOWN for each in self._instances)
 
     def _refusal(self) -> ServingError:
-        fault = self._instances[0].runner.fault
-        return ServingError(
-            Cause.UNAVAILABLE, f"model {self._context.name!r} does not start: {fault}"
-        )
+        message = f"model {self._context.name!r} does not start: {self._instances[0].runner.fault}"
+        return ServingError(Cause.UNAVAILABLE, message)
 
     def _follow(self, runner: PythonRunner) -> None:
         assert self._scheduler

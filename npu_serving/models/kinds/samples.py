@@ -44,13 +44,10 @@ def made_up(
     if not file:
         return np.full(shape, b"" if dtype == STRING else 0, dtype)
     data = context.data_file(place, file, subfolder).read_bytes()
+    if dtype != STRING:
+        data = data[: math.prod(shape) * dtype.itemsize]
     try:
-        return from_raw(
-            file,
-            dtype,
-            shape,
-            data if dtype == STRING else data[: math.prod(shape) * dtype.itemsize],
-        )
+        return from_raw(file, dtype, shape, data)
     except ServingError as error:
         raise ConfigError(place, error.message) from None
 
@@ -91,17 +88,15 @@ def _inputs(
 ) -> Tensors:
     inputs = {}
     for name, each in sample.inputs.items():
-        values = made_up(
-            context, (*place, "inputs"), each, each.dims, each.input_data_file, "warmup"
-        )
+        file = each.input_data_file
+        values = made_up(context, (*place, "inputs"), each, each.dims, file, "warmup")
         if each.random_data and values.dtype != STRING:
             # Whole numbers stay at 0 and 1, which are valid as token ids and masks alike.
             top = 1 if values.dtype.kind in "fV" else 2
             values = np.random.default_rng(0).uniform(0, top, values.shape).astype(values.dtype)
         inputs[name] = values
-    supplied = {
-        name: inputs.pop(name) for name in supplied_by_server(context.config) if name in inputs
-    }
+    from_server = supplied_by_server(context.config)
+    supplied = {name: inputs.pop(name) for name in from_server if name in inputs}
     contract = Contract(context.config, True, ())
     contract.layout_of(inputs)
     usual = controls.first_state() | controls.tensors(NO_OPTIONS, is_ready=True) if controls else {}

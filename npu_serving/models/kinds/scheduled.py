@@ -141,7 +141,6 @@ def _state(context: LoadContext, index: int, state: Config) -> SequenceState:
     dims, file = [abs(size) for size in state.dims], ""
     for first in state.initial_state:
         dims, file = first.dims, first.data_file
-    initial = made_up(
-        context, ("sequence_batching", "state", index), state, dims, file, "initial_state"
-    )
+    place = ("sequence_batching", "state", index)
+    initial = made_up(context, place, state, dims, file, "initial_state")
     return SequenceState(state.input_name, state.output_name, initial)

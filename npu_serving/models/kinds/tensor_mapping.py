@@ -25,16 +25,13 @@ def inputs_of(config: Config) -> Iterator[Placed]:
         spec = models_spec(config, tensor)
         yield ("input", index), replace(spec, shape=(OPEN,)) if tensor.allow_ragged_batch else spec
     for index, each in enumerate(config.batch_input):
-        for name in each.target_name:
-            dtype = dtype_in_config(enum_name(each, "data_type"))
-            yield ("batch_input", index), TensorSpec(name, dtype, None)
+        for spec in batch_input_specs(each):
+            yield ("batch_input", index), spec
     for index, each in enumerate(config.sequence_batching.control_input):
         yield ("sequence_batching", "control_input", index), control_spec(config, each)
     for index, each in enumerate(config.sequence_batching.state):
-        yield (
-            ("sequence_batching", "state", index),
-            spec_of(config, each.input_name, each, each.dims),
-        )
+        place = ("sequence_batching", "state", index)
+        yield place, spec_of(config, each.input_name, each, each.dims)
 
 
 def outputs_of(config: Config) -> Iterator[Placed]:
@@ -46,6 +43,11 @@ def outputs_of(config: Config) -> Iterator[Placed]:
         if all(tensor.name != each.output_name for tensor in config.output):
             place = ("sequence_batching", "state", index)
             yield place, spec_of(config, each.output_name, each, each.dims)
+
+
+def batch_input_specs(batch_input: Config) -> Iterator[TensorSpec]:
+    for name in batch_input.target_name:
+        yield TensorSpec(name, dtype_in_config(enum_name(batch_input, "data_type")), None)
 
 
 def control_spec(config: Config, control_input: Config) -> TensorSpec:

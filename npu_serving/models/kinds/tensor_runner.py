@@ -8,13 +8,12 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from npu_serving.core.datatypes import dtype_in_config
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Attempt, Callers, Outcome, Request, wanted_by
 from npu_serving.core.tensors import Array, Shape, Tensors
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import Config, enum_name
-from npu_serving.models.kinds.tensor_mapping import TensorMapping
+from npu_serving.models.kinds.tensor_mapping import TensorMapping, batch_input_specs
 from npu_serving.runtime.runner import NotStarted, RunDone, as_serving_error
 from npu_serving.scheduling.stats import ModelStats
 
@@ -26,14 +25,9 @@ class BatchJoiner:
         self._name = config.name
         self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
         self._extras = [
-            (
-                name,
-                each.source_input[0],
-                enum_name(each, "kind"),
-                dtype_in_config(enum_name(each, "data_type")),
-            )
+            (spec.name, each.source_input[0], enum_name(each, "kind"), spec.dtype)
             for each in config.batch_input
-            for name in each.target_name
+            for spec in batch_input_specs(each)
         ]
         self._scattered = {
             name: each.source_input[0] for each in config.batch_output for name in each.target_name

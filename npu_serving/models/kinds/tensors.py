@@ -49,9 +49,8 @@ class TensorKind(ScheduledKind):
         return any(model.is_ready for model in self.models)
 
     def batching_queue(self, inputs: Tensors, layout: BatchLayout) -> BatchingQueue | None:
-        if not (self._scheduler and self._joins_plainly) or (
-            self.models[0].main and self.models[0].main.mixes_rows
-        ):
+        main = self.models[0].main
+        if not (self._scheduler and self._joins_plainly) or (main and main.mixes_rows):
             return None
         return self._scheduler, layout
 
@@ -78,13 +77,11 @@ class TensorKind(ScheduledKind):
         complete_and_check(self._context, self.graph)
         self._hold_batching_to_graph()
         self._choose_scheduler()
-        mapping = TensorMapping(
-            self.config, self.graph, spec.files.format in (Format.ONNX, Format.OTHER)
-        )
+        takes_empty = spec.files.format in (Format.ONNX, Format.OTHER)
         self._new_runner = partial(
             TensorRunner,
             joiner=BatchJoiner(self.config),
-            mapping=mapping,
+            mapping=TensorMapping(self.config, self.graph, takes_empty),
             stats=self.stats,
             may_run_apart=self._asks_for_batches,
         )
@@ -111,9 +108,8 @@ class TensorKind(ScheduledKind):
         if spec.signature and not changes_inputs:
             complete_and_check(draft, spec.signature)
             spec = replace(spec, examples=real_inputs(draft, spec.signature))
-        optional = (
-            [each for _, each in inputs_of(draft.config) if each.optional] if spec.signature else []
-        )
+        inputs = inputs_of(draft.config) if spec.signature else ()
+        optional = [each for _, each in inputs if each.optional]
         if optional and spec.files.format not in (Format.ONNX, Format.OTHER):
             raise ConfigError(
                 ("input",), f"a Paddle model has no optional input, as {optional[0].name!r} is"

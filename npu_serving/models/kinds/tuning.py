@@ -42,13 +42,7 @@ _GE_OPTIONS = {
     "ge.exec.precision_mode_v2": "precision_mode_v2",
     "ge.aicoreNum": "aicore_num",
 }
-_READ_ELSEWHERE = (
-    "default-max-batch-size",
-    "device_ids",
-    "static_model",
-    "aipp_config",
-    *_GE_OPTIONS,
-)
+_READ_ELSEWHERE = ("default-max-batch-size", "device_ids", "static_model", "aipp_config")
 
 
 def tuned(context: LoadContext, graph: Signature | None, reads_parameters: bool) -> EngineOptions:
@@ -63,18 +57,15 @@ def tuned(context: LoadContext, graph: Signature | None, reads_parameters: bool)
     for name, text in parameters.items():
         if name in _PARAMETERS:
             changes |= _read(("parameters",), _PARAMETERS, name, text)
-        elif name not in _READ_ELSEWHERE and not reads_parameters:
+        elif name not in (*_READ_ELSEWHERE, *_GE_OPTIONS) and not reads_parameters:
             context.ignored[f"parameter {name}"] = "no engine here reads it"
     if file := parameters.get("aipp_config"):
         check_is_inside(("parameters",), file)
         changes["aipp_config"] = context.folder / file
     if parameters.get("static_model") == "1":
         changes |= {"batch_gears": (1,), "max_batch_size": 1}
-    changes["atc_options"] = (
-        *base.atc_options,
-        *changes.get("atc_options", ()),
-        *_for_atc(context),
-    )
+    own = (*changes.get("atc_options", ()), *_for_atc(context))
+    changes["atc_options"] = (*base.atc_options, *own)
     return replace(base, **changes)
 
 
