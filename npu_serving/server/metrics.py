@@ -1,7 +1,8 @@
 """Writes the text of `/metrics`. The hot path adds to plain counters, which are read here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
@@ -19,12 +20,13 @@ CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 
 def render(workload: Workload, devices: Sequence[Document], calls: CallStats) -> bytes:
+    models = workload.model_statuses()
     families = [
-        *_stock_metrics(workload, calls),
+        *_stock_metrics(workload.stock_labels, models, calls),
         *_call_metrics(calls),
-        *_model_metrics(workload.model_statuses()),
+        *_model_metrics(models),
         *_traffic_metrics(workload.stats()),
-        *_token_metrics(workload.model_statuses()),
+        *_token_metrics(models),
         *(family(*each) for each in workload.metrics()),
         *_device_metrics(devices),
         family(
@@ -54,9 +56,10 @@ def family(name: str, meaning: str, samples: Samples) -> Metric:
     return metric
 
 
-def _stock_metrics(workload: Workload, calls: CallStats) -> Iterator[Metric]:
+def _stock_metrics(
+    labels: Mapping[str, str], models: Sequence[Document], calls: CallStats
+) -> Iterator[Metric]:
     """The names and labels are Paddle Serving's."""
-    models = workload.model_statuses()
     runs = sum(sum(model["batches"].values()) for model in models)
     run_time = round(sum(model["run_seconds"] for model in models) * 1e6)
     for name, meaning, value in [
@@ -66,7 +69,7 @@ def _stock_metrics(workload: Workload, calls: CallStats) -> Iterator[Metric]:
         ("pd_inference_count_total", "Runs of an engine", runs),
         ("pd_inference_duration_us_total", "Time of those runs", run_time),
     ]:
-        yield family(name, meaning, [(workload.stock_labels, value)])
+        yield family(name, meaning, [(labels, value)])
 
 
 def _call_metrics(calls: CallStats) -> Iterator[Metric]:
@@ -77,22 +80,18 @@ def _call_metrics(calls: CallStats) -> Iterator[Metric]:
 
 
 def _model_metrics(models: Sequence[Document]) -> Iterator[Metric]:
-    labelled = [({"model": each["name"], "version": each["version"]}, each) for each in models]
-    for name, meaning, read in [
-        ("ready", "1 if the model can take requests", lambda m: m["ready"]),
-        ("fallback", "1 if it is not on the device asked for", lambda m: bool(m["fallback"])),
-        ("queue_length", "Requests waiting", lambda m: m["queued"]),
-        ("requests_total", "Requests run", lambda m: m["requests"]),
-        ("run_seconds_total", "Time in its engines", lambda m: m["run_seconds"]),
-        ("retries_total", "Requests run again after a failed batch", lambda m: m["retries"]),
-        ("misfits_total", "Requests that fitted no gear", _misfits),
-        (
-            "answered_in_fp32_total",
-            "Requests that fp16 cannot hold",
-            lambda m: m.get("answered_in_fp32", 0),
-        ),
+    labelled = [(_labels(each), each) for each in models]
+    for name, meaning, key in [
+        ("ready", "1 if the model can take requests", "ready"),
+        ("fallback", "1 if it is not on the device asked for", "fallback"),
+        ("queue_length", "Requests waiting", "queued"),
+        ("requests_total", "Requests run", "requests"),
+        ("run_seconds_total", "Time in its engines", "run_seconds"),
+        ("retries_total", "Requests run again after a failed batch", "retries"),
+        ("misfits_total", "Requests that fitted no gear", "misfits"),
+        ("answered_in_fp32_total", "Requests that fp16 cannot hold", "answered_in_fp32"),
     ]:
-        samples = [(labels, read(model)) for labels, model in labelled]  # type: ignore[no-untyped-call]
+        samples = [(labels, _number(model, key)) for labels, model in labelled]
         yield family(f"npu_serving_{name}", meaning, samples)
     yield from _audit_metrics([(labels, m["audit"]) for labels, m in labelled if m.get("audit")])
     batches = [
@@ -123,27 +122,20 @@ def _traffic_metrics(models: Sequence[tuple[str, str, ModelStats]]) -> Iterator[
 
 
 def _token_metrics(models: Sequence[Document]) -> Iterator[Metric]:
-    counts = [
-        ({"model": m["name"], "version": m["version"]}, m["generation"])
-        for m in models
-        if "generation" in m
-    ]
-    for name, meaning, key, scale in (
-        [
-            ("prompts_total", "Prompts read", "prompts", 1),
-            ("prompt_tokens_total", "Their tokens", "prompt_tokens", 1),
-            ("cached_prompt_tokens_total", "Those that the cache already held", "cached_tokens", 1),
-            ("generated_tokens_total", "Tokens generated", "generated_tokens", 1),
-            ("first_token_seconds_total", "Time to first tokens", "first_token_microseconds", 1e-6),
-            ("generation_steps_total", "Runs of a decoder", "steps", 1),
-            ("streams", "Requests that hold a slot", "streams", 1),
-        ]
-        if counts
-        else ()
-    ):
-        yield family(
-            f"npu_serving_{name}", meaning, [(labels, each[key] * scale) for labels, each in counts]
-        )
+    counts = [(_labels(each), each["generation"]) for each in models if "generation" in each]
+    if not counts:
+        return
+    for name, meaning, key, scale in [
+        ("prompts_total", "Prompts read", "prompts", 1),
+        ("prompt_tokens_total", "Their tokens", "prompt_tokens", 1),
+        ("cached_prompt_tokens_total", "Those that the cache already held", "cached_tokens", 1),
+        ("generated_tokens_total", "Tokens generated", "generated_tokens", 1),
+        ("first_token_seconds_total", "Time to first tokens", "first_token_microseconds", 1e-6),
+        ("generation_steps_total", "Runs of a decoder", "steps", 1),
+        ("streams", "Requests that hold a slot", "streams", 1),
+    ]:
+        samples = [(labels, each[key] * scale) for labels, each in counts]
+        yield family(f"npu_serving_{name}", meaning, samples)
 
 
 def _audit_metrics(audits: Sequence[tuple[dict[str, str], Document]]) -> Iterator[Metric]:
@@ -160,8 +152,14 @@ def _audit_metrics(audits: Sequence[tuple[dict[str, str], Document]]) -> Iterato
     yield family("npu_serving_audit_turned_off", "1 if the audit has turned that step off", off)
 
 
-def _misfits(model: Document) -> int:
-    return sum(each["requests"] for each in model["misfits"])
+def _labels(model: Document) -> dict[str, str]:
+    return {"model": model["name"], "version": model["version"]}
+
+
+def _number(model: Document, key: str) -> Any:
+    if key == "misfits":
+        return sum(each["requests"] for each in model[key])
+    return bool(model[key]) if key == "fallback" else model[key]
 
 
 def _device_metrics(devices: Sequence[Document]) -> Iterator[Metric]:
@@ -171,11 +169,8 @@ def _device_metrics(devices: Sequence[Document]) -> Iterator[Metric]:
 
     in_use = [each for each in devices if each["state"] != "unused"]
     up = [({"device": each["device"]}, each["state"] == "up") for each in in_use]
-    health = [
-        ({"device": each["device"], "health": each["health"]}, 1)
-        for each in devices
-        if each.get("health")
-    ]
+    cards = [each for each in devices if each.get("health")]
+    health = [({"device": each["device"], "health": each["health"]}, 1) for each in cards]
     counts = {each["device"]: 0 for each in devices} | ERRORS_BY_DEVICE
     errors = [({"device": device}, count) for device, count in counts.items()]
     for name, meaning, samples in [

@@ -28,20 +28,18 @@ class NvMetrics:
 
     def render(self, devices: Sequence[Document]) -> bytes:
         models = [(_labels(served), served) for served in self._registry.served()]
+        cached = [(at, m) for at, m in models if m.cache or m.config.response_cache.enable]
         families = [
             *_counters(models),
-            *_cache(
-                [each for each in models if each[1].cache or each[1].config.response_cache.enable]
-            ),
+            *_cache(cached),
             *(_summaries(models) if "summary_latencies" in self._extras else ()),
             *([_first_replies(models)] if "histogram_latencies" in self._extras else ()),
             *_cards(devices),
             *self._host(),
             *self._registry.custom_metrics.families(),
         ]
-        return "".join(line for family in families for line in _lines(family)).encode(
-            errors="replace"
-        )
+        text = "".join(line for family in families for line in _lines(family))
+        return text.encode(errors="replace")
 
     def _host(self) -> Iterator[Family]:
         ticks = list(map(int, Path("/proc/stat").read_text().partition("\n")[0].split()[1:9]))
@@ -80,14 +78,12 @@ def _counters(models: _Labelled) -> Iterator[Family]:
     yield _family("nv_inference_request_success", "Requests answered", successes)
     yield _family("nv_inference_request_failure", "Requests failed", failures)
     yield _family("nv_inference_count", "Rows run", [(at, each.rows) for at, each in stats])
-    yield _family(
-        "nv_inference_exec_count", "Batches run", [(at, each.batches) for at, each in stats]
-    )
+    batches = [(labels, each.batches) for labels, each in stats]
+    yield _family("nv_inference_exec_count", "Batches run", batches)
     for name, phase in _TIMED.items():
         times = [(labels, _microseconds(each.phases[phase])) for labels, each in stats]
-        yield _family(
-            f"nv_inference_{name}_duration_us", f"Time of {name}, over all requests", times
-        )
+        meaning = f"Time of {name}, over all requests"
+        yield _family(f"nv_inference_{name}_duration_us", meaning, times)
     waiting = [(labels, served.kind.queued) for labels, served in models]
     yield _family("nv_inference_pending_request_count", "Requests waiting", waiting, "gauge")
 
@@ -95,11 +91,8 @@ def _counters(models: _Labelled) -> Iterator[Family]:
 def _cache(models: _Labelled) -> Iterator[Family]:
     for one, many in (("hit", "hits"), ("miss", "misses")):
         times = [(labels, served.stats.phases[f"cache_{one}"]) for labels, served in models]
-        yield _family(
-            f"nv_cache_num_{many}_per_model",
-            f"Cache {many}",
-            [(at, each.count) for at, each in times],
-        )
+        counts = [(labels, each.count) for labels, each in times]
+        yield _family(f"nv_cache_num_{many}_per_model", f"Cache {many}", counts)
         spent = [(labels, _microseconds(each)) for labels, each in times]
         yield _family(f"nv_cache_{one}_duration_per_model", f"Microseconds of cache {many}", spent)
 
@@ -111,13 +104,10 @@ def _summaries(models: _Labelled) -> Iterator[Family]:
             times = served.stats.phases[phase]
             samples += [("_count", labels, times.count), ("_sum", labels, _microseconds(times))]
             values = np.quantile(list(times.recent) or [np.nan], _QUANTILES) * 1e6
-            samples += [
-                ("", (*labels, ("quantile", str(q))), v)
-                for q, v in zip(_QUANTILES, values, strict=True)
-            ]
-        yield Family(
-            f"nv_inference_{name}_summary_us", f"Time of {name}, of late", "summary", samples
-        )
+            for quantile, value in zip(_QUANTILES, values, strict=True):
+                samples.append(("", (*labels, ("quantile", str(quantile))), value))
+        meaning = f"Time of {name}, of late"
+        yield Family(f"nv_inference_{name}_summary_us", meaning, "summary", samples)
 
 
 def _first_replies(models: _Labelled) -> Family:
@@ -126,9 +116,8 @@ def _first_replies(models: _Labelled) -> Family:
         if served.contract.is_decoupled:
             seen = served.stats.first_reply_ms
             samples += histogram(labels, seen.bounds, seen.counts, seen.total)
-    return Family(
-        "nv_inference_first_response_histogram_ms", "Time to a first reply", "histogram", samples
-    )
+    name = "nv_inference_first_response_histogram_ms"
+    return Family(name, "Time to a first reply", "histogram", samples)
 
 
 def _cards(devices: Sequence[Document]) -> Iterator[Family]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving import readers
-from npu_serving.core.errors import Cause, ServingError, invalid, one_line
+from npu_serving.core.errors import Cause, ServingError, bad_setup, invalid, one_line
 from npu_serving.core.request import Outcome, Request, Servable
 from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
@@ -33,7 +33,7 @@ class OcrChain(Chain):
         try:
             self._page = readers.load("page")
         except ImportError as error:
-            raise ServingError(Cause.BAD_SETUP, f"cannot serve OCR: {error}") from None
+            raise bad_setup(f"cannot serve OCR: {error}") from None
         self._detector, self._recogniser = models
         self._max_queue_size = max_queue_size
         self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ocr")
@@ -43,8 +43,7 @@ class OcrChain(Chain):
     def _build(self) -> tuple[tuple[TensorSpec, ...], list[GraphStep]]:
         for model in self._models:
             if [len(each.shape or ()) for each in model.signature.inputs] != [4]:
-                message = f"for OCR, model {model.name!r} must take one batch of images"
-                raise ServingError(Cause.BAD_SETUP, message)
+                raise bad_setup(f"for OCR, model {model.name!r} must take one batch of images")
         [pixels] = self._detector.signature.inputs
         return (TensorSpec(pixels.name, STRING, (1,), alias=pixels.alias),), [
             GraphStep((INPUTS,), partial(self._in_thread, self._decode)),
@@ -126,9 +125,8 @@ def _joined(batches: list[Tensors], places: list[int]) -> dict[str, Tensors]:
     joined = {}
     for name in batches[0]:
         rows = [row for batch in batches for row in batch[name]]
-        joined[name] = whole = np.zeros(
-            (len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype
-        )
+        shape = (len(rows), max(map(len, rows)), *rows[0].shape[1:])
+        joined[name] = whole = np.zeros(shape, rows[0].dtype)
         whole[..., 0] = 1
         for line, place in zip(whole, places, strict=True):
             line[: len(rows[place])] = rows[place]

@@ -23,6 +23,9 @@ from npu_serving.transport.connection import for_caller
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Routes
 
+if TYPE_CHECKING:
+    from npu_serving.server.nv_metrics import NvMetrics
+
 log = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).with_name("page")
@@ -64,26 +67,6 @@ def _send(content: bytes, content_type: bytes, call: HttpCall) -> None:
     call.respond(content, content_type, extra=_HEADERS)
 
 
-class CardWatch(Reading[list[Card]]):
-    """Reads the cards' health, memory and load when asked, and never waits long for them."""
-
-    def __init__(self) -> None:
-        super().__init__(self._read_cards, [], _FRESH_SECONDS)
-
-    def _read_cards(self) -> list[Card]:
-        from npu_serving.devices.discovery import read_usage
-
-        try:
-            return read_usage()
-        except ServingError as error:
-            log.debug("the cards cannot be read: %s", error)
-            return self.last
-
-
-if TYPE_CHECKING:
-    from npu_serving.server.nv_metrics import NvMetrics
-
-
 class Reports:
     """Answers the health, status and metrics routes for one workload."""
 
@@ -94,7 +77,7 @@ class Reports:
         self.has_loaded = False
         self._workload = workload
         self._admission = admission
-        self._cards = CardWatch()
+        self._cards = Reading[list[Card]](self._read_cards, [], _FRESH_SECONDS)
         self._answering = Tasks()
         self._api, self._reading_api = b"", asyncio.Lock()
         self._has_imported_metrics, self._importing = False, asyncio.Lock()
@@ -115,11 +98,8 @@ class Reports:
         routes.http[b"/v2/health/ready"] = {b"GET": self._ready}
         routes.http[b"/status"] = {b"GET": self._in_task(partial(self._status, routes))}
         routes.http[b"/openapi.json"] = {b"GET": self._in_task(self._describe_api)}
-        add_page_to(routes)
-        self.add_metrics_to(routes)
-
-    def add_metrics_to(self, routes: Routes) -> None:
         routes.http[b"/metrics"] = {b"GET": self._in_task(self._metrics)}
+        add_page_to(routes)
 
     def _ready(self, call: HttpCall) -> None:
         ready = self.is_ready
@@ -169,6 +149,15 @@ class Reports:
         wants_cards |= any(device.startswith("npu") for device in in_use)
         cards = await self._cards.fresh() if wants_cards else []
         return device_statuses(self._workload.models, cards, in_use)
+
+    def _read_cards(self) -> list[Card]:
+        from npu_serving.devices.discovery import read_usage
+
+        try:
+            return read_usage()
+        except ServingError as error:
+            log.debug("the cards cannot be read: %s", error)
+            return self._cards.last
 
     def _in_task(self, answer: Callable[[HttpCall], Awaitable[None]]) -> Callable[[HttpCall], None]:
         async def answer_or_fail(call: HttpCall) -> None:

@@ -27,9 +27,8 @@ class RepositoryWorkload(Workload):
     def __init__(self, options: RepositoryOptions, default_model: str | None) -> None:
         self._options = options
         self._default_model = default_model
-        self._manager = (
-            OnDemandManager if options.model_control_mode == "on_demand" else RepositoryManager
-        )(options)
+        is_on_demand = options.model_control_mode == "on_demand"
+        self._manager = OnDemandManager(options) if is_on_demand else RepositoryManager(options)
         super().__init__(self._manager.registry)
 
     @property
@@ -67,27 +66,24 @@ class RepositoryWorkload(Workload):
         if failures and self._options.exit_on_error:
             others = f" (and {len(failures) - 1} more, above)" if failures[1:] else ""
             raise bad_setup(f"{failures[0]}{others}; --exit-on-error=false would serve the rest")
-        for state in (
-            manager.states.values() if self._options.model_control_mode != "on_demand" else ()
-        ):
+        if self._options.model_control_mode == "poll":
+            manager.tasks.start(polling.poll(manager))
+        else:
+            manager.tasks.start(follow_touches(self.registry.reload_triggers))
+        if isinstance(manager, OnDemandManager):
+            manager.tasks.start(manager.keep_scanning())
+            return
+        for state in manager.states.values():
             # As in Triton, a model whose config is refused does not count.
             has_failed = bool(state.failure) and not state.copies
             state.failed_at_start = has_failed and state.has_tried_versions
-        mode = self._options.model_control_mode
-        manager.tasks.start(
-            polling.poll(manager)
-            if mode == "poll"
-            else follow_touches(self.registry.reload_triggers)
-        )
-        if isinstance(manager, OnDemandManager):
-            manager.tasks.start(manager.keep_scanning())
 
     async def unload(self) -> None:
         await self._manager.close()
 
     def status(self) -> Document:
-        failed = {name: each.failure for name, each in self._manager.states.items() if each.failure}
-        errors = {name: failure.message for name, failure in failed.items()}
+        states = self._manager.states.values()
+        errors = {each.name: each.failure.message for each in states if each.failure}
         return {"repository": {"mode": self._options.model_control_mode, "errors": errors}}
 
     def _names_at_start(self) -> Iterable[str]:
