@@ -13,10 +13,10 @@ from npu_serving.core.errors import NoRoom, ServingError
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Format
 from npu_serving.core.temporary_caches import is_private
-from npu_serving.deployment.audit.blaming import Step
+from npu_serving.deployment.audit.blaming import Transform
 from npu_serving.deployment.deployment import Deployment
 from npu_serving.deployment.fallback import Refuse
-from npu_serving.deployment.guard import AccuracyCheck, Inaccurate, stricter
+from npu_serving.deployment.guard import AccuracyCheck, Inaccurate, in_fp32
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route
 from npu_serving.deployment.spread import spread
@@ -56,9 +56,9 @@ class Deployer:
         try:
             return await self._start_making_room(plan, route, devices)
         except Inaccurate as error:
-            if (exact := stricter(plan)) is None:
+            if (exact := in_fp32(plan)) is None:
                 raise
-            log.warning("%s. Trying fp32; npu-serving compare --fix may find a faster cure", error)
+            log.warning("%s. Trying fp32; npu-serving compare --fix may find a faster fix", error)
             refuse(error)
         return await self._start_making_room(exact, route, devices)
 
@@ -80,7 +80,7 @@ class Deployer:
                     self.checks += deployment.checks
 
 
-def without(step: Step, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan, list[Route]]:
+def without(step: Transform, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan, list[Route]]:
     """Returns the plan and routes for a model once an audit finds that a step changes its answers.
 
     No routes are left if the model's devices cannot do without that step.
@@ -90,16 +90,16 @@ def without(step: Step, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan
         return replace(plan, spec=replace(plan.spec, options=options)), routes
     if step == "conversion":
         return plan, [route for route in routes if route.backend == "paddle"]
-    exact = stricter(plan)
+    exact = in_fp32(plan)
     return (exact, routes) if exact else (plan, [route for route in routes if route.kind == "cpu"])
 
 
-def with_own_files(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
-    """Returns a plan that reads a snapshot, which the caller must close: a version is its bytes."""
+def with_snapshot(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
+    """Returns a plan that reads a snapshot, so later writes have no effect. Close it after use."""
     files = plan.spec.files
     if is_private(files.graph):  # An encrypted model keeps its own, still encrypted.
         return plan, None
-    # Another's backend may find further files by the path that it is given.
+    # A third-party backend may find further files by the path that it is given.
     is_ours = files.format is not Format.OTHER or plan.placement.backend in ("openvino", "pytorch")
     paths = [files.graph, *files.weights, *files.compiled, *_companions(files.graph, files.format)]
     cache_dir = plan.spec.options.cache_dir if is_ours else None

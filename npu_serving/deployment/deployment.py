@@ -15,7 +15,7 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.log_failures import log_failed_batch
 from npu_serving.core.request import ALONE, BatchOutcome, Outputs, Request
 from npu_serving.core.tensors import Tensors
-from npu_serving.deployment.guard import AccuracyCheck, Guard, Inaccurate
+from npu_serving.deployment.guard import AccuracyCheck, AccuracyGuard, Inaccurate
 from npu_serving.deployment.layouts import Layouts
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.probe import find_known_good, may_pad_rows, signature_objection
@@ -152,16 +152,16 @@ class Deployment:
         self._choose_layouts()
         return known_good
 
-    async def _guards(self) -> dict[str, Guard]:
-        """For each chip whose build is still to be checked. One known to be off is never loaded."""
+    async def _guards(self) -> dict[str, AccuracyGuard]:
+        """For each chip whose build is still to be checked. One that has failed is not loaded."""
         if self._plan.spec.options.accuracy_guard == "off":
             return {}
         guards = {
-            chip: await in_background(Guard, self._plan, build, chip, self.checks)
+            chip: await in_background(AccuracyGuard, self._plan, build, chip, self.checks)
             for chip, build in self._builds.items()
             if build.fingerprint
         }
-        return {chip: guard for chip, guard in guards.items() if not guard.recall()}
+        return {chip: guard for chip, guard in guards.items() if not guard.apply_known_verdict()}
 
     async def _load_or_rebuild(self, devices: dict[Device, int]) -> None:
         try:
@@ -199,7 +199,7 @@ class Deployment:
         except ServingError as error:
             if self.route.kind == "npu":
                 raise
-            # Off a card, the made-up input is the likelier culprit.
+            # On a CPU or GPU, the made-up input is the more likely cause.
             self.why_not_batch = f"a made-up input crashes it ({error})"
             await runners[-1].load()
             return None
@@ -209,7 +209,7 @@ class Deployment:
         known_good = await find_known_good(runner, loaded)
         is_shown = build.objection in (Objection.NO_ROWS, Objection.MIXES)
         self.mixes_rows = is_shown or plan.why_not_batch is not None
-        # A config's word stands wherever the graph does not show it to be wrong.
+        # A config is trusted, unless the graph shows that it is wrong.
         doubt = None if plan.rows_are_declared and not is_shown else build.why_not_batch
         unfit = plan.why_not_batch or signature_objection(loaded.signature, loaded.answers_each)
         self.why_not_batch = unfit or doubt

@@ -143,7 +143,7 @@ class DeviceFallback(Generic[_Loaded]):
 
     def _refuse(self, errors: list[ServingError], failure: ServingError | OSError) -> None:
         error = as_serving_error(failure, Cause.UNSUPPORTED)
-        # Flags that have worked are no mistake: a card that they need has gone.
+        # If these flags have worked before, they are not wrong: a card that they need has gone.
         is_mistake = error.cause is Cause.BAD_SETUP and not self._has_loaded_on
         if is_mistake or isinstance(error, Interrupted):
             raise error

@@ -38,7 +38,7 @@ _NO_EVIDENCE = "its outputs were empty or never varied; give real inputs with --
 
 
 class Inaccurate(ServingError):
-    """A compiled model's answers are off."""
+    """A compiled model's answers differ too much from its source's."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class AccuracyCheck:
     outputs: list[dict[str, Any]] = field(default_factory=list)
 
 
-def stricter(plan: ModelPlan) -> ModelPlan | None:
+def in_fp32(plan: ModelPlan) -> ModelPlan | None:
     """The same model in fp32, from its source."""
     spec = plan.spec
     flags = atc_options.without_precision(spec.options.atc_options)
@@ -61,13 +61,13 @@ def stricter(plan: ModelPlan) -> ModelPlan | None:
     return None if spec.files.format is Format.OM or exact == spec else replace(plan, spec=exact)
 
 
-class Guard:
+class AccuracyGuard:
     """Runs sample inputs on a device at load, and compares the results with the CPU's."""
 
     def __init__(
         self, plan: ModelPlan, build: Build, chip: str, checks: list[AccuracyCheck]
     ) -> None:
-        """It reads files, and so is made beside the loop. What it finds is added to `checks`."""
+        """It reads files, so make it in a thread. What it finds is added to `checks`."""
         self._spec, self._checks = plan.spec, checks
         options, self._precision = plan.spec.options, build.precision
         judged_as = build.judged_as or build.precision
@@ -83,7 +83,7 @@ class Guard:
         known = cache.find(options.cache_dir, _KIND, self._key)
         self._known = AccuracyCheck(**json.loads((known / _FILE).read_bytes())) if known else None
 
-    def recall(self) -> bool:
+    def apply_known_verdict(self) -> bool:
         """Whether the verdict is known. Raises Inaccurate, as `check` does."""
         if self._known:
             self._act_on(self._known)

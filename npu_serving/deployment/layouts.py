@@ -29,7 +29,7 @@ class Oversized:
     max_rows: int
 
 
-Verdict = BatchLayout | Misfit | Oversized | ServingError
+Fit = BatchLayout | Misfit | Oversized | ServingError
 
 
 class Layouts:
@@ -46,10 +46,10 @@ class Layouts:
         self.max_rows = min(max_batch_size, coverage.max_rows) if coverage else max_batch_size
         self._cached = lru_cache(maxsize=1024)(self._decide)
 
-    def of(self, inputs: Tensors) -> Verdict:
+    def of(self, inputs: Tensors) -> Fit:
         return self._cached(*[inputs[name].shape for name in self._names])
 
-    def _decide(self, *shapes: Shape) -> Verdict:
+    def _decide(self, *shapes: Shape) -> Fit:
         counts = {shape[0] if shape else 0 for shape in shapes}
         if self._answers_each:
             return self._for_split_model(shapes, counts)
@@ -67,7 +67,7 @@ class Layouts:
                 return Oversized(coverage.max_rows)
         return self._batched(rows, shapes) if rows and self._joins else ALONE
 
-    def _for_split_model(self, shapes: tuple[Shape, ...], counts: set[int]) -> Verdict:
+    def _for_split_model(self, shapes: tuple[Shape, ...], counts: set[int]) -> Fit:
         """Its worker cuts a large request up, and an input of its tail may have other rows."""
         named, coverage = dict(zip(self._names, shapes, strict=True)), self._coverage
         if coverage and (reason := coverage.why_not(named, pad_rows=self._independent)):

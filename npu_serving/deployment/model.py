@@ -15,9 +15,9 @@ from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.audit.auditor import AuditFindings, Auditor
-from npu_serving.deployment.audit.blaming import Step
+from npu_serving.deployment.audit.blaming import Transform
 from npu_serving.deployment.audit.reference import in_fp32_on_cpu, own_framework
-from npu_serving.deployment.deployer import Deployer, with_own_files, without
+from npu_serving.deployment.deployer import Deployer, with_snapshot, without
 from npu_serving.deployment.deployment import Deployment
 from npu_serving.deployment.fallback import DeviceFallback, Refuse
 from npu_serving.deployment.guard import AccuracyCheck, Inaccurate
@@ -25,7 +25,7 @@ from npu_serving.deployment.layouts import Misfit, Oversized
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.routes import Route, routes_for, wanted_kind
 from npu_serving.deployment.standby import Standby
-from npu_serving.scheduling.rows import Pieces
+from npu_serving.scheduling.rows import SplitRequest
 from npu_serving.scheduling.scheduler import BatchingQueue
 from npu_serving.scheduling.stats import ModelStats
 
@@ -56,7 +56,7 @@ class DeployedModel:
         self._auditor: Auditor | None = None
         self._reloading = Tasks()
         self._snapshot: Snapshot | None = None
-        self._is_distrusted = False
+        self._gives_wrong_answers = False
         self._rerouted_at = 0.0
         self._routes = routes_for(plan)
         self._device_fallback = self._fallback_over(self._routes)
@@ -71,7 +71,7 @@ class DeployedModel:
     @property
     def serving(self) -> Deployment | None:
         """Where ordinary requests go now."""
-        if self._is_distrusted and self._in_fp32.deployment:
+        if self._gives_wrong_answers and self._in_fp32.deployment:
             return self._in_fp32.deployment
         usual = (self.main, self.standby.deployment)
         return next((each for each in usual if each and each.is_up), None)
@@ -79,7 +79,7 @@ class DeployedModel:
     @property
     def is_ready(self) -> bool:
         usable = [self.main, self.standby.deployment]
-        if self._is_distrusted:
+        if self._gives_wrong_answers:
             if not self._in_fp32.deployment:
                 return self._in_fp32.is_possible
             usable = [self._in_fp32.deployment]
@@ -114,7 +114,7 @@ class DeployedModel:
         return not (is_sampled or self.findings.turned_off)
 
     async def load(self) -> None:
-        self.plan, self._snapshot = await in_background(with_own_files, self.plan)
+        self.plan, self._snapshot = await in_background(with_snapshot, self.plan)
         fallback = self._device_fallback
         async with self.plan.files_at_hand():
             deployment = await fallback.load()
@@ -140,7 +140,7 @@ class DeployedModel:
         main = self.main
         if main is None:
             request.finish(self._still_loading())
-        elif self._is_distrusted:
+        elif self._gives_wrong_answers:
             reason = self._device_fallback.reason
             message = f"model {self.name!r} gives wrong answers here: {reason}"
             self._divert(request, ServingError(Cause.UNAVAILABLE, message), self._in_fp32)
@@ -153,33 +153,33 @@ class DeployedModel:
     def batching_queue(self, inputs: Tensors) -> BatchingQueue | None:
         main = self.main
         layout = main.layouts.of(inputs) if main else None
-        if not (main and isinstance(layout, BatchLayout)) or self._is_distrusted:
+        if not (main and isinstance(layout, BatchLayout)) or self._gives_wrong_answers:
             return None
         return (main.scheduler, layout) if _takes_group(main, layout) else None
 
     def _is_back_soon(self, deployment: Deployment) -> bool:
-        """A card's worker may have ended with its card, so only its return shows that."""
+        """Never for a card: its worker may have ended because the card itself failed."""
         is_recent = time.monotonic() < self._rerouted_at + RESTART_SECONDS
         return is_recent and deployment.is_restarting and deployment.route.kind != "npu"
 
     def _offer(self, deployment: Deployment, request: Request) -> None:
-        verdict = deployment.layouts.of(request.inputs)
+        fit = deployment.layouts.of(request.inputs)
         is_group = request.count > 1 and self.plan.joins_requests
-        if is_group and not _takes_group(deployment, verdict):
+        if is_group and not _takes_group(deployment, fit):
             request.finish(ServingError(Cause.UNAVAILABLE, "this fallback runs no groups"))
-        elif isinstance(verdict, BatchLayout):
-            request.layout = verdict
+        elif isinstance(fit, BatchLayout):
+            request.layout = fit
             deployment.scheduler.submit(request)
-        elif isinstance(verdict, Oversized):
-            Pieces(request, verdict.max_rows, self.submit).start()
-        elif isinstance(verdict, Misfit):
+        elif isinstance(fit, Oversized):
+            SplitRequest(request, fit.max_rows, self.submit).start()
+        elif isinstance(fit, Misfit):
             if not request.is_misfit:
                 request.is_misfit = True
-                self._count_misfit(verdict)
-            refusal = f"model {self.name!r}: {verdict.reason}. To serve it, add {verdict.gear}"
+                self._count_misfit(fit)
+            refusal = f"model {self.name!r}: {fit.reason}. To serve it, add {fit.gear}"
             self._divert(request, invalid(refusal))
         else:
-            request.finish(verdict)
+            request.finish(fit)
 
     def _divert(
         self, request: Request, refusal: ServingError, standby: Standby | None = None
@@ -275,15 +275,15 @@ class DeployedModel:
         self.standby.deployment = previous
         framework = own_framework(self.plan)
         if takes_same_inputs and framework and not self._in_fp32.is_possible:
-            # Even under --no_fallback, and in the model's own framework, which no audit can doubt.
+            # Even under --no_fallback, and in the model's own framework, which the audit trusts.
             fallback = self._fallback_over([Route("cpu", framework)], in_fp32=True)
             self._in_fp32 = Standby(self.plan, fallback, self._reroute)
         self._auditor = Auditor(self.plan, deployment, self.findings, self._turn_off)
         self._log_any_move()
         self.on_change()
 
-    def _turn_off(self, step: Step, reason: str) -> None:
-        if self._is_distrusted:
+    def _turn_off(self, step: Transform, reason: str) -> None:
+        if self._gives_wrong_answers:
             return
         log.error("the audit turns off %s for model %r: %s", step, self.name, reason)
         self.findings.turned_off[step] = reason
@@ -292,11 +292,11 @@ class DeployedModel:
             for each in self.deployments:
                 each.stop_batching(reason)
             return
-        self._is_distrusted, self._device_fallback.reason = True, reason
+        self._gives_wrong_answers, self._device_fallback.reason = True, reason
         self._in_fp32.start_loading()
         self._reloading.start(self._load_without(step))
 
-    async def _load_without(self, step: Step) -> None:
+    async def _load_without(self, step: Transform) -> None:
         """Meanwhile, and for good if it fails, the CPU answers in fp32."""
         assert self.main and self._auditor
         await self._auditor.stop()
@@ -315,7 +315,7 @@ class DeployedModel:
             log.warning("model %r stays on the CPU: %s", self.name, reasons or "no device can")
             return
         standby, self.standby = self.standby, Standby(self.plan, None, self._reroute)
-        self.main, self._is_distrusted = None, False
+        self.main, self._gives_wrong_answers = None, False
         if deployment.route.kind == wanted_kind(self.plan):
             self._device_fallback.reason = None
         self._make_main(deployment)
@@ -330,9 +330,9 @@ class DeployedModel:
         return ServingError(Cause.UNAVAILABLE, message)
 
 
-def _takes_group(deployment: Deployment, verdict: object) -> bool:
+def _takes_group(deployment: Deployment, fit: object) -> bool:
     """A split model takes none, since it must know where each request begins."""
-    is_batched = isinstance(verdict, BatchLayout) and verdict.kind is not None
+    is_batched = isinstance(fit, BatchLayout) and fit.kind is not None
     return is_batched and not deployment.loaded.answers_each
 
 

@@ -24,7 +24,7 @@ class Placement:
 
     use_npu: bool = False
     compiled_only: bool = False
-    """On a card, take the `.om` route alone."""
+    """On a card, run only compiled `.om` models, and never Paddle's NPU plugin."""
     npu_ids: str | None = None
     runtime_ids: tuple[int, ...] = ()
     """The stock `--gpu_ids`: cards if `use_npu`, else GPUs."""

@@ -91,7 +91,7 @@ class OnDemandManager(RepositoryManager):
                 fail(failure) if failure else self.registry.open(name, version, use, fail, exists)
 
     async def _load_versions(self, state: FolderState, definition: ModelDefinition) -> None:
-        """Python and ensembles take no turn: they ask for other loads as they start."""
+        """Python models and ensembles skip the lock, since they load other models as they start."""
         is_python = definition.config.backend == "python" or await in_background(
             lambda: any(definition.folder.glob("*/model.py"))
         )

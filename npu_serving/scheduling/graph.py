@@ -140,7 +140,7 @@ class _ForkedRun:
         """Branches end in the order that they began, so the last one's end is the request's."""
         branch = self._request.derive(self._values, self._request.finish if is_last else self._send)
         branch.on_reply = self._send
-        self._order.enrol([branch])
+        self._order.keep_order_of([branch])
         if isinstance(outcome, ServingError) or not outcome:
             branch.finish(outcome)
         else:

@@ -28,7 +28,7 @@ class InOrder:
         self._turns.append(turn := _Turn())
         return partial(self._hold, turn)
 
-    def enrol(self, requests: Iterable[Request]) -> None:
+    def keep_order_of(self, requests: Iterable[Request]) -> None:
         for request in requests:
             hold = self.take_turn()
             request.finish = partial(_send_in_turn, hold, request.finish, True)

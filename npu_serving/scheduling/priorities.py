@@ -39,7 +39,7 @@ class _Level:
 
 
 @dataclass(frozen=True)
-class Levels:
+class PriorityLevels:
     """Holds the number of priority levels, and the rule of each."""
 
     usual: QueueRule
@@ -51,7 +51,7 @@ class Levels:
 class PriorityPolicy(Policy):
     """Forms batches from the highest priority down, and applies each level's timeout."""
 
-    def __init__(self, model: str, rule: BatchRule, levels: Levels) -> None:
+    def __init__(self, model: str, rule: BatchRule, levels: PriorityLevels) -> None:
         super().__init__(f"model {model!r}")
         self._rule = rule
         self._rules = levels

@@ -29,7 +29,7 @@ def share_out(outputs: Tensors, batch: Sequence[Request]) -> None:
         start = end
 
 
-class Pieces:
+class SplitRequest:
     """Runs a request that is larger than any gear as several smaller ones."""
 
     def __init__(self, whole: Request, max_rows: int, submit: Callable[[Request], None]) -> None:

@@ -119,9 +119,9 @@ class Scheduler:
         if due < self._timer_at:
             self._timer_at = due
             delay = max(due - self._clock.now(), 0) + _TIMER_SLACK_SECONDS
-            self._clock.later(delay, partial(self._ring, due))
+            self._clock.later(delay, partial(self._on_timer, due))
 
-    def _ring(self, due: float) -> None:
+    def _on_timer(self, due: float) -> None:
         if due == self._timer_at:
             self._timer_at = math.inf
             self.wake()
@@ -144,7 +144,7 @@ class Scheduler:
             if not (batch or retries.waiting):
                 batch = self.policy.take(runner, now)
                 if self.order:
-                    self.order.enrol(batch)
+                    self.order.keep_order_of(batch)
             if batch:
                 if batch[0].attempt is Attempt.SUSPECT:
                     self._reserved.add(runner)

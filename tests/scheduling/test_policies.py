@@ -15,7 +15,7 @@ from npu_serving.core.request import BatchLayout, Request, RequestOptions
 from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule
-from npu_serving.scheduling.priorities import Levels, PriorityPolicy, QueueRule
+from npu_serving.scheduling.priorities import PriorityLevels, PriorityPolicy, QueueRule
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.sequences import (
     Controls,
@@ -101,7 +101,7 @@ class Bench:
 
 
 def dynamic(preferred=(), delay=0.0, levels=0, runners=1, keeps_order=False, most=8, **rule):
-    queues = Levels(QueueRule(**{"capacity": 100, **rule}), levels, levels)
+    queues = PriorityLevels(QueueRule(**{"capacity": 100, **rule}), levels, levels)
     return Bench(
         lambda _: PriorityPolicy("m", BatchRule(most, frozenset(preferred), delay), queues),
         runners,

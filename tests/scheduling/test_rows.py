@@ -1,11 +1,11 @@
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.scheduling.rows import Pieces
+from npu_serving.scheduling.rows import SplitRequest
 from tests.scheduling.parts import outcome_of, request
 
 
 def test_pieces_that_end_out_of_order_are_joined_in_order():
     whole, pieces = request(*range(7)), []
-    Pieces(whole, 3, pieces.append).start()
+    SplitRequest(whole, 3, pieces.append).start()
 
     for piece in reversed(pieces):
         piece.finish({"y": -piece.inputs["x"]})
@@ -16,7 +16,7 @@ def test_pieces_that_end_out_of_order_are_joined_in_order():
 
 def test_when_several_pieces_fail_the_caller_hears_once():
     whole, pieces = request(*range(7)), []
-    Pieces(whole, 3, pieces.append).start()
+    SplitRequest(whole, 3, pieces.append).start()
 
     for piece in pieces:
         piece.finish(ServingError(Cause.ENGINE, "no"))

@@ -15,7 +15,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.request import Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.audit import reference
-from npu_serving.deployment.audit.blaming import STEPS, Blamer, Disagreement, Step
+from npu_serving.deployment.audit.blaming import TRANSFORMS, Blamer, Disagreement, Transform
 from npu_serving.deployment.audit.comparing import Comparer
 from npu_serving.deployment.audit.samples import Sample, copied, samples_of
 from npu_serving.deployment.deployment import Deployment
@@ -71,14 +71,17 @@ class AuditFindings:
     """Holds what the audits of one model have found, for `/status` and the metrics."""
 
     checked: int = 0
-    disagreements: Counter[Step] = field(default_factory=Counter)
-    turned_off: dict[Step, str] = field(default_factory=dict)
+    disagreements: Counter[Transform] = field(default_factory=Counter)
+    turned_off: dict[Transform, str] = field(default_factory=dict)
     cpu_seconds: float = 0.0
     unavailable: str | None = None
     """Why the model's answers cannot be checked."""
 
     def as_json(self) -> dict[str, object]:
-        return {**vars(self), "disagreements": {step: self.disagreements[step] for step in STEPS}}
+        return {
+            **vars(self),
+            "disagreements": {step: self.disagreements[step] for step in TRANSFORMS},
+        }
 
 
 class AuditBudget:
@@ -108,7 +111,7 @@ class Auditor:
         plan: ModelPlan,
         deployment: Deployment,
         findings: AuditFindings,
-        turn_off: Callable[[Step, str], None],
+        turn_off: Callable[[Transform, str], None],
     ) -> None:
         self._plan, self._deployment, self._findings = plan, deployment, findings
         self._turn_off = turn_off
@@ -120,7 +123,7 @@ class Auditor:
         self._evidence = Evidence()
         self._samples: list[Sample] = []
         self._has_sample = asyncio.Event()
-        self._task = asyncio.create_task(self._audit_for_ever())
+        self._task = asyncio.create_task(self._keep_auditing())
 
     @property
     def wants_lone_requests(self) -> bool:
@@ -130,7 +133,7 @@ class Auditor:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def _audit_for_ever(self) -> None:
+    async def _keep_auditing(self) -> None:
         findings = self._findings
         while not (reason := self._why_not()):
             spent, doubts = findings.cpu_seconds, findings.disagreements.total()

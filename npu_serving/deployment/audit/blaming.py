@@ -18,13 +18,16 @@ from npu_serving.deployment.audit.reference import ReferenceModel
 from npu_serving.deployment.audit.samples import Sample
 from npu_serving.deployment.deployment import Deployment
 
-Step = Literal["batching", "padding", "fp16", "conversion"]
-STEPS: tuple[Step, ...] = get_args(Step)
+Transform = Literal["batching", "padding", "fp16", "conversion"]
+"""A step of serving that can change a model's answers. `/status` and metrics call it a step."""
+TRANSFORMS: tuple[Transform, ...] = get_args(Transform)
 
 
 @dataclass(frozen=True)
 class Disagreement:
-    step: Step
+    """Names the step that changed an answer, and the output that shows it."""
+
+    step: Transform
     output: str
     is_certain: bool
     """It showed between two runs in fp32, in values that no tie can explain."""
@@ -32,6 +35,8 @@ class Disagreement:
 
 @dataclass(frozen=True)
 class Blamer:
+    """Runs a sample again with one step at a time, to find which changes its answer."""
+
     deployment: Deployment
     comparer: Comparer
     own: ReferenceModel

@@ -10,7 +10,7 @@ from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.tensor_mapping import check_mapping
 
-_TRITONS_USUAL_BATCH = 4
+_TRITON_DEFAULT_BATCH_SIZE = 4
 
 
 def complete_and_check(context: LoadContext, graph: Signature) -> None:
@@ -18,7 +18,7 @@ def complete_and_check(context: LoadContext, graph: Signature) -> None:
     config = context.config
     if context.defaults.completes_configs:
         if not config.max_batch_size and can_batch(config, graph):
-            config.max_batch_size = _usual_batch(context)
+            config.max_batch_size = _default_batch_size(context)
         complete_tensors(config, graph)
     _check_names(context, graph)
     check_whole(config)
@@ -34,9 +34,9 @@ def _check_names(context: LoadContext, graph: Signature) -> None:
                 raise ConfigError((side, index, "name"), f"the model has no {tensor.name!r}")
 
 
-def _usual_batch(context: LoadContext) -> int:
+def _default_batch_size(context: LoadContext) -> int:
     is_paddle = context.config.backend == "paddle"
-    usual = context.defaults.options.max_batch_size if is_paddle else _TRITONS_USUAL_BATCH
+    usual = context.defaults.options.max_batch_size if is_paddle else _TRITON_DEFAULT_BATCH_SIZE
     given = context.parameters.get("default-max-batch-size", str(usual))
     try:
         return values.whole(0, 1 << 20)(given)

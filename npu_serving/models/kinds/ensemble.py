@@ -75,12 +75,12 @@ class EnsembleKind(ModelKind):
         self._members = [_Member(registry, step) for step in config.ensemble_scheduling.step]
         self._graph_for = lru_cache(maxsize=64)(self._build_graph)
         self._outputs: Mapping[str, TensorSpec] = {}
-        self._misfit: ServingError | None = None
+        self._mismatch: ServingError | None = None
 
     @property
     def is_ready(self) -> bool:
         are_up = all(self._registry.can_serve(each.name, each.version) for each in self._members)
-        return are_up and not self._find_misfit()
+        return are_up and not self._find_mismatch()
 
     def status(self) -> dict[str, Any]:
         return {"backend": "ensemble", "steps": [member.name for member in self._members]}
@@ -106,24 +106,24 @@ class EnsembleKind(ModelKind):
             raise ConfigError(STEPS, error.message) from None
 
     def submit(self, request: Request) -> None:
-        if misfit := self._find_misfit():
-            request.finish(misfit)
+        if mismatch := self._find_mismatch():
+            request.finish(mismatch)
             return
         run = request.derive(request.inputs, partial(self._finish, request, time.monotonic()))
         if send := request.on_reply:
             run.on_reply = lambda outcome: send(self._for_caller(outcome))
         self._graph_for(tuple(request.inputs), request.options.outputs).submit(run)
 
-    def _find_misfit(self) -> ServingError | None:
+    def _find_mismatch(self) -> ServingError | None:
         if sum(member.has_changed() for member in self._members):
             self._graph_for.cache_clear()
-            self._misfit = None
+            self._mismatch = None
             try:
                 check_ensemble(self.config, [member.contract for member in self._members])
             except ConfigError as mistake:
                 message = f"ensemble {self.config.name!r} no longer fits its members: {mistake}"
-                self._misfit = ServingError(Cause.UNAVAILABLE, message)
-        return self._misfit
+                self._mismatch = ServingError(Cause.UNAVAILABLE, message)
+        return self._mismatch
 
     def _build_graph(self, sent: tuple[str, ...], asked: tuple[str, ...]) -> Graph:
         """Steps that none of the outputs asked for depends on are left out."""

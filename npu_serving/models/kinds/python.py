@@ -77,7 +77,7 @@ class PythonKind(ScheduledKind):
         await self._all(each.runner.initialize(self._arguments(each)) for each in self._instances)
         await self._start_scheduler([each.runner for each in self._instances])
         for each in self._instances:
-            each.runner.supervisor.on_change = partial(self._follow, each.runner)
+            each.runner.supervisor.on_change = partial(self._on_change, each.runner)
 
     async def unload(self) -> None:
         await super().unload()
@@ -137,7 +137,7 @@ class PythonKind(ScheduledKind):
         message = f"model {self._context.name!r} does not start: {self._instances[0].runner.fault}"
         return ServingError(Cause.UNAVAILABLE, message)
 
-    def _follow(self, runner: PythonRunner) -> None:
+    def _on_change(self, runner: PythonRunner) -> None:
         assert self._scheduler
         if runner.fault:
             self._lose(runner, runner.fault)

@@ -27,7 +27,7 @@ from npu_serving.scheduling.sequences import Controls
 _MOST_ELEMENTS = 1 << 31
 
 
-def made_up(
+def sample_tensor(
     context: LoadContext,
     place: FieldPath,
     typed: Config,
@@ -89,7 +89,7 @@ def _inputs(
     inputs = {}
     for name, each in sample.inputs.items():
         file = each.input_data_file
-        values = made_up(context, (*place, "inputs"), each, each.dims, file, "warmup")
+        values = sample_tensor(context, (*place, "inputs"), each, each.dims, file, "warmup")
         if each.random_data and values.dtype != STRING:
             # Whole numbers stay at 0 and 1, which are valid as token ids and masks alike.
             top = 1 if values.dtype.kind in "fV" else 2

@@ -13,12 +13,12 @@ from npu_serving.formats.triton.rules import FALSE_TRUE_FIELDS
 from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.load_context import LoadContext
-from npu_serving.models.kinds.samples import made_up, warm_up
+from npu_serving.models.kinds.samples import sample_tensor, warm_up
 from npu_serving.models.kinds.tensor_mapping import control_spec
 from npu_serving.runtime.runner import Runner
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule, Policy
-from npu_serving.scheduling.priorities import Levels, PriorityPolicy, QueueRule
+from npu_serving.scheduling.priorities import PriorityLevels, PriorityPolicy, QueueRule
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.sequences import (
     Controls,
@@ -96,7 +96,7 @@ def _batch_rule(config: Config, batching: Config) -> BatchRule:
     return BatchRule(max(config.max_batch_size, 1), frozenset(batching.preferred_batch_size), delay)
 
 
-def _levels(batching: Config, capacity: int) -> Levels:
+def _levels(batching: Config, capacity: int) -> PriorityLevels:
     def rule(policy: Config) -> QueueRule:
         return QueueRule(
             policy.max_queue_size or capacity,
@@ -107,7 +107,7 @@ def _levels(batching: Config, capacity: int) -> Levels:
 
     own = {level: rule(policy) for level, policy in batching.priority_queue_policy.items()}
     usual = rule(batching.default_queue_policy)
-    return Levels(usual, batching.priority_levels, batching.default_priority_level, own)
+    return PriorityLevels(usual, batching.priority_levels, batching.default_priority_level, own)
 
 
 def _sequence_rule(config: Config, capacity: int) -> SequenceRule:
@@ -142,5 +142,5 @@ def _state(context: LoadContext, index: int, state: Config) -> SequenceState:
     for first in state.initial_state:
         dims, file = first.dims, first.data_file
     place = ("sequence_batching", "state", index)
-    initial = made_up(context, place, state, dims, file, "initial_state")
+    initial = sample_tensor(context, place, state, dims, file, "initial_state")
     return SequenceState(state.input_name, state.output_name, initial)

@@ -75,7 +75,7 @@ class TensorKind(ScheduledKind):
             await model.load()
         self.graph = self.models[0].signature
         complete_and_check(self._context, self.graph)
-        self._hold_batching_to_graph()
+        self._check_batching()
         self._choose_scheduler()
         takes_empty = spec.files.format in (Format.ONNX, Format.OTHER)
         self._new_runner = partial(
@@ -90,7 +90,7 @@ class TensorKind(ScheduledKind):
         ]
         await self._start_scheduler(self._runners)
         for model in self.models:
-            model.on_change = partial(self._follow, model)
+            model.on_change = partial(self._on_change, model)
 
     async def unload(self) -> None:
         await super().unload()
@@ -156,7 +156,7 @@ class TensorKind(ScheduledKind):
             make_room=context.make_room,
         )
 
-    def _hold_batching_to_graph(self) -> None:
+    def _check_batching(self) -> None:
         main = self.models[0].main
         if not (main and main.mixes_rows and self._asks_for_batches):
             return
@@ -166,7 +166,7 @@ class TensorKind(ScheduledKind):
         log.warning("model %r runs each request alone: %s", self.config.name, main.why_not_batch)
 
     def _choose_scheduler(self) -> None:
-        """Where the config names none, batching is our choice, and so needs our proof."""
+        """Where the config names none, batch only if the graph shows that it is safe."""
         config, main = self.config, self.models[0].main
         may_choose = self._context.defaults.completes_configs and not self._backend
         if may_choose and main and config.max_batch_size > 1 and not config.WhichOneof("choice"):
@@ -175,7 +175,7 @@ class TensorKind(ScheduledKind):
             else:
                 config.dynamic_batching.SetInParent()
 
-    def _follow(self, model: DeployedModel) -> None:
+    def _on_change(self, model: DeployedModel) -> None:
         """As many batches are under way as the model has instances in service."""
         assert self._scheduler
         own = [runner for runner in self._runners if runner.model is model]
