@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from argparse import ArgumentTypeError
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from npu_serving.backends.interface import Backend
+from npu_serving.core import values
 from npu_serving.core.background import in_background
 from npu_serving.core.batching import Objection
 from npu_serving.core.errors import Cause, ServingError
@@ -20,16 +22,55 @@ from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import Config, copy_of
 from npu_serving.generation.tensor_models import read_tensor_model
 from npu_serving.models.kinds import groups
-from npu_serving.models.kinds.autocomplete import complete_and_check
+from npu_serving.models.kinds.completion import can_batch, complete_tensors
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.samples import real_inputs
 from npu_serving.models.kinds.scheduled import ScheduledKind
-from npu_serving.models.kinds.tensor_mapping import TensorMapping, inputs_of, outputs_of
+from npu_serving.models.kinds.tensor_mapping import (
+    TensorMapping,
+    check_mapping,
+    inputs_of,
+    outputs_of,
+)
 from npu_serving.models.kinds.tensor_runner import BatchJoiner, TensorRunner
 from npu_serving.models.kinds.tuning import tuned
 from npu_serving.scheduling.scheduler import BatchingQueue
 
+
+def _complete_and_check(context: LoadContext, graph: Signature) -> None:
+    """Completes a config from its model's graph, and checks it. Raises ConfigError."""
+    config = context.config
+    if context.defaults.completes_configs:
+        if not config.max_batch_size and can_batch(config, graph):
+            config.max_batch_size = _default_batch_size(context)
+        complete_tensors(config, graph)
+    _check_names(context, graph)
+    check_whole(config)
+    check_mapping(config, graph)
+
+
+def _check_names(context: LoadContext, graph: Signature) -> None:
+    """A misspelt name would otherwise show as a missing type."""
+    for side, specs in (("input", graph.inputs), ("output", graph.outputs)):
+        names = [name for spec in specs for name in (spec.name, spec.public_name)]
+        for index, tensor in enumerate(getattr(context.config, side)):
+            if not tensor.data_type and tensor.name not in names:
+                raise ConfigError((side, index, "name"), f"the model has no {tensor.name!r}")
+
+
+def _default_batch_size(context: LoadContext) -> int:
+    is_paddle = context.config.backend == "paddle"
+    usual = context.defaults.options.max_batch_size if is_paddle else _TRITON_DEFAULT_BATCH_SIZE
+    given = context.parameters.get("default-max-batch-size", str(usual))
+    try:
+        return values.whole(0, 1 << 20)(given)
+    except ArgumentTypeError as error:
+        raise ConfigError(("max_batch_size",), f"default-max-batch-size: {error}") from None
+
+
 log = logging.getLogger(__name__)
+
+_TRITON_DEFAULT_BATCH_SIZE = 4
 
 
 class TensorKind(ScheduledKind):
@@ -74,7 +115,7 @@ class TensorKind(ScheduledKind):
         for model in self.models:
             await model.load()
         self.graph = self.models[0].signature
-        complete_and_check(self._context, self.graph)
+        _complete_and_check(self._context, self.graph)
         self._check_batching()
         self._choose_scheduler()
         takes_empty = spec.files.format in (Format.ONNX, Format.OTHER)
@@ -106,7 +147,7 @@ class TensorKind(ScheduledKind):
         draft = replace(context, config=copy_of(self.config))
         changes_inputs = "aipp_config" in context.parameters
         if spec.signature and not changes_inputs:
-            complete_and_check(draft, spec.signature)
+            _complete_and_check(draft, spec.signature)
             spec = replace(spec, examples=real_inputs(draft, spec.signature))
         inputs = inputs_of(draft.config) if spec.signature else ()
         optional = [each for _, each in inputs if each.optional]
