@@ -42,7 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         names = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         group.add_argument(*names, type=read, metavar=metavar, help=help, **more)
 
-    parser.set_defaults(usage_error=parser.error)
     parser.add_argument(
         "address", nargs="?", type=address, help="the server's HOST:PORT; not with --tune"
     )

@@ -55,7 +55,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace those files if they exist")
     add("--json", action="store_true", help="print one JSON object")
     add_flags(parser, one_value_each=True, only=_SERVING)
-    parser.set_defaults(usage_error=parser.error)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -110,10 +109,8 @@ def _compare(
         comparison: Comparison = LanguageComparison(args.subject, settings.language, options, stack)
     else:
         comparison = Comparison(read_compared_model(args.subject, options, stack), stack)
-    first = (
-        read_choice(args.reference) if args.reference else own_engine(comparison.spec.files.format)
-    )
-    reference = comparison.open(first)
+    first = args.reference and read_choice(args.reference)
+    reference = comparison.open(first or own_engine(comparison.spec.files.format))
     if args.save:
         examples = comparison.examples(reference, None)
         _check_outputs(args)
@@ -159,8 +156,7 @@ def _write_fix(path: Path, nodes: list[str] | None) -> None:
     from npu_serving.tools.files import writing
 
     settings = {"precision": "fp16", "keep_fp32": nodes} if nodes else {"precision": "fp32"}
+    document = {"format_version": FORMAT_VERSION, **settings}
     with writing(path) as file:
-        yaml.safe_dump(
-            {"format_version": FORMAT_VERSION, **settings}, file, encoding="utf-8", sort_keys=False
-        )
+        yaml.safe_dump(document, file, encoding="utf-8", sort_keys=False)
     log.info("give --config %s to serve, convert or compare", path)

@@ -7,7 +7,7 @@ import argparse
 import logging
 import signal
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,7 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     stock.add_argument(
         "--show_proto", nargs="?", const=True, type=values.truth, help="only print the prototxt"
     )
-    parser.set_defaults(usage_error=parser.error)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -83,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     # So that being told to stop clears the unfinished result away, as Ctrl-C does.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = _to_serving(job, args) if form == "serving" else _to(form, job, args, settings)
+        report = _convert(form, job, args, settings)
     except MemoryError:
         raise bad_setup(f"this host has too little memory to convert {model}") from None
     finally:
@@ -115,27 +114,28 @@ def _form(args: argparse.Namespace) -> str:
     return str(form)
 
 
-def _to_serving(job: "ConvertJob", args: argparse.Namespace) -> "ConversionReport | None":
-    from npu_serving.tools.convert import as_serving, serving_conf
-
-    names = [each.name for each in fields(as_serving.StockFlags) if getattr(args, each.name)]
-    flags = as_serving.StockFlags(**{name: getattr(args, name) for name in names})
-    if args.show_proto:
-        print(serving_conf.as_text(as_serving.read_source(job, flags)[1]))
-        return None
-    return as_serving.convert_to_serving(job, flags)
-
-
-def _to(
+def _convert(
     form: str, job: "ConvertJob", args: argparse.Namespace, settings: "Settings"
-) -> "ConversionReport":
+) -> "ConversionReport | None":
+    if form == "serving":
+        return _to_serving(job, args)
     from npu_serving.tools.convert import routes
 
     if form == "onnx":
         return routes.to_onnx(job)
     if args.host_cpu:
         target = ("--host_env_os=linux", f"--host_env_cpu={args.host_cpu}")
-        job = replace(
-            job, options=replace(job.options, atc_options=(*target, *job.options.atc_options))
-        )
+        options = replace(job.options, atc_options=(*target, *job.options.atc_options))
+        job = replace(job, options=options)
     return routes.to_om(job, args.soc_version, settings.language)
+
+
+def _to_serving(job: "ConvertJob", args: argparse.Namespace) -> "ConversionReport | None":
+    from npu_serving.tools.convert import as_serving, serving_conf
+
+    given = {name: value for name in _STOCK if (value := getattr(args, name))}
+    flags = as_serving.StockFlags(**given)
+    if args.show_proto:
+        print(serving_conf.as_text(as_serving.read_source(job, flags)[1]))
+        return None
+    return as_serving.convert_to_serving(job, flags)

@@ -33,7 +33,6 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, one_value_each=True, only=_LOADING)
-    parser.set_defaults(usage_error=parser.error)
     parser.add_argument("--adapter", help="the --lora to answer with")
     sampling = parser.add_argument_group("sampling (default: the model's generation_config.json)")
     sampling.add_argument("--do_sample", nargs="?", const=True, type=values.truth, metavar="X")

@@ -61,6 +61,7 @@ def _run(arguments: Sequence[str]) -> int:
         return 2
     module = _module(name)
     parser = _Parser(prog=f"npu-serving {name}", description=module.__doc__)
+    parser.set_defaults(usage_error=parser.error)
     module.add_arguments(parser)
     spell_out = getattr(module, "spell_out", list)
     return int(module.run(parser.read(spell_out(arguments[1:]))))

@@ -59,18 +59,14 @@ def run(args: argparse.Namespace) -> int:
         findings = try_cards(devices, cards, toolkit, args.cache_dir, args.timeout)
     text = json.dumps(report.as_json(findings, toolkit, host.cards), indent=2)
     print(text if args.json else report.as_text(findings))
-    _write(args.report, text)
+    try:
+        args.report.write_text(text + "\n")
+    except OSError as error:
+        message = f"cannot write {args.report}: {error.strerror}; give --report another place"
+        raise ServingError(Cause.BAD_SETUP, message) from None
     note = f"The report is in {args.report}; attach it if you report a bug."
     print(note, file=sys.stderr if args.json else sys.stdout)
     return 0 if findings.passed else 1
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text + "\n")
-    except OSError as error:
-        message = f"cannot write {path}: {error.strerror}; give --report another place"
-        raise ServingError(Cause.BAD_SETUP, message) from None
 
 
 def _seconds(text: str) -> float:

@@ -19,7 +19,6 @@ _WORKLOADS = {"pipeline", "model_repository", "model"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [start|stop|kill|check] --model DIR [options]"
-    parser.set_defaults(usage_error=parser.error)
     parser.add_argument(
         "word",
         nargs="?",
