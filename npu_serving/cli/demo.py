@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.core.children import python_module
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 
 _CELSIUS = (0.0, 37.0, 100.0)
 
@@ -71,7 +71,7 @@ def _echo_until_ready(server: "subprocess.Popen[str]") -> int:
             port = int(listening[1])
         elif line.endswith("INFO ready\n"):
             return port
-    raise ServingError(Cause.BAD_SETUP, "the demo's server did not start; its log is above")
+    raise bad_setup("the demo's server did not start; its log is above")
 
 
 def _ask_every_way(port: int) -> None:

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.text import read_text
 from npu_serving.devices.card import Card
 from npu_serving.devices.discovery import NO_ASCEND, Survey, survey
@@ -42,9 +42,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _saved(path: Path) -> Survey:
     if path.is_file() and path.stat().st_size > _LARGEST_OUTPUT:
-        raise ServingError(
-            Cause.BAD_SETUP,
-            f"{path} is over {_LARGEST_OUTPUT >> 20} MiB; save only the output of `npu-smi info`",
+        raise bad_setup(
+            f"{path} is over {_LARGEST_OUTPUT >> 20} MiB; save only the output of `npu-smi info`"
         )
     return Survey(parse_npu_smi(read_text(path), str(path)), {}, None)
 

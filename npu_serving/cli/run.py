@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, bad_setup
 from npu_serving.settings import command_line
 from npu_serving.settings.ignored_flags import ALL_FLAGS
 
@@ -36,10 +36,10 @@ def run(args: argparse.Namespace) -> int:
     from npu_serving.pipeline import launch
 
     if not args.script.is_file():
-        raise ServingError(Cause.BAD_SETUP, f"there is no script at {args.script}")
+        raise bad_setup(f"there is no script at {args.script}")
     launch.CURRENT.flags = command_line.given_in(args)
     if {"model", "pipeline"} & set(launch.CURRENT.flags):
-        raise ServingError(Cause.BAD_SETUP, "under `run`, the script names the models")
+        raise bad_setup("under `run`, the script names the models")
     numpy_1.restore()
     names.install_stock_names()
     sys.argv = [str(args.script), *args.arguments]
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             _check_imports(args.script)
         runpy.run_path(str(args.script.absolute()), run_name="__main__")
     except names.MissingPart as error:
-        raise ServingError(Cause.BAD_SETUP, f"{args.script}: {error}") from None
+        raise bad_setup(f"{args.script}: {error}") from None
     except ServingError:
         raise
     except Exception as error:
@@ -63,7 +63,7 @@ def _check_imports(script: Path) -> None:
 
     if problems := missing_imports(script):
         print("These imports would fail:", *problems, sep="\n  ", flush=True)
-        raise ServingError(Cause.BAD_SETUP, f"{script} cannot run until they are mended")
+        raise bad_setup(f"{script} cannot run until they are mended")
     print("Every import resolves.", flush=True)
 
 

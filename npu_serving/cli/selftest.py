@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         args.report.write_text(text + "\n")
     except OSError as error:
         message = f"cannot write {args.report}: {error.strerror}; give --report another place"
-        raise ServingError(Cause.BAD_SETUP, message) from None
+        raise bad_setup(message) from None
     note = f"The report is in {args.report}; attach it if you report a bug."
     print(note, file=sys.stderr if args.json else sys.stdout)
     return 0 if findings.passed else 1

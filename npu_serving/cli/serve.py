@@ -6,7 +6,7 @@ import signal
 import time
 from contextlib import suppress
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.streams import never_block_server
 from npu_serving.server.running_servers import RunningServer, running_servers
 from npu_serving.settings.command_line import add_flags, given_in, spell_out
@@ -81,5 +81,4 @@ def _signal(server: RunningServer, number: int) -> None:
         with suppress(ProcessLookupError):
             os.kill(server.pid, number)
     except PermissionError:
-        message = f"the server on port {server.ports[0]} belongs to another user"
-        raise ServingError(Cause.BAD_SETUP, message) from None
+        raise bad_setup(f"the server on port {server.ports[0]} belongs to another user") from None

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import bad_setup, quoted
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -29,8 +29,7 @@ def parse_address(endpoint: str) -> Address:
             return Address(url.hostname.encode("idna").decode(), port, url.scheme == "https")
     except ValueError:
         pass
-    raise ServingError(
-        Cause.BAD_SETUP,
+    raise bad_setup(
         f"expected an endpoint such as '127.0.0.1:9393' or 'https://host:443', "
-        f"but got {quoted(endpoint)}",
+        f"but got {quoted(endpoint)}"
     )

@@ -9,7 +9,7 @@ import orjson
 
 from npu_serving.client.address import Address
 from npu_serving.client.transports.interface import TlsFiles
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import Cause, ServingError, bad_setup, quoted
 
 
 def unlock(
@@ -32,8 +32,7 @@ def unlock(
     try:
         return address._replace(port=int(orjson.loads(reply)["endpoint_list"][0]))
     except (ValueError, LookupError, TypeError):
-        raise ServingError(
-            Cause.BAD_SETUP,
+        raise bad_setup(
             f"{address} did not take the key, and answered {quoted(reply, 200)}; "
-            "check the file given to use_key(), and that the model is encrypted",
+            "check the file given to use_key(), and that the model is encrypted"
         ) from None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.formats.prototxt import SERVER_CONFIG, read_config
 from npu_serving.pipeline import launch
 from npu_serving.settings.chain import serve_models
@@ -50,7 +50,7 @@ class OpMaker:
     ) -> _Node:
         if node_type not in (known := _WITH_A_MODEL + _WITHOUT):
             message = f"npu_serving does not provide the op {node_type}; it has {', '.join(known)}"
-            raise ServingError(Cause.BAD_SETUP, message)
+            raise bad_setup(message)
         name = engine_name or f"{node_type}_{next(self._numbers[node_type])}"
         return _Node(name, node_type, tuple(node.name for node in inputs))
 
@@ -61,10 +61,9 @@ class OpSeqMaker:
 
     def add_op(self, node_str: _Node) -> None:
         if node_str.inputs not in ((), tuple(node.name for node in self._nodes[-1:])):
-            raise ServingError(
-                Cause.BAD_SETUP,
+            raise bad_setup(
                 f"op {node_str.name} must follow the op before it, and no other: a Server's ops "
-                "form a chain here. For a graph that branches, use a pipeline",
+                "form a chain here. For a graph that branches, use a pipeline"
             )
         self._nodes.append(node_str)
 
@@ -138,7 +137,7 @@ class Server:
     def run_server(self) -> None:
         """Returns after SIGTERM or SIGINT."""
         if not self._flags.get("model"):
-            raise ServingError(Cause.BAD_SETUP, "call load_model_config() before run_server()")
+            raise bad_setup("call load_model_config() before run_server()")
         given = parse_settings(self._flags, "Server") | launch.CURRENT.flags
         if any(node.kind == "GeneralDetectionOp" for node in self._nodes):
             given["op"] = [node.kind for node in self._nodes]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.devices import cuda
 from npu_serving.devices.placement import choose_from
 from npu_serving.tools.doctor.driver import Wanted
@@ -57,9 +57,8 @@ def image_for(names: Sequence[str]) -> str:
         return "npu-serving:910"
     tags = {next((t for p, t in _TAGS.items() if re.fullmatch(p, n)), None) for n in names}
     if len(tags) > 1 or None in tags:
-        raise ServingError(
-            Cause.BAD_SETUP,
-            f"no image of ours is for {' with '.join(dict.fromkeys(names))}; name one with --image",
+        raise bad_setup(
+            f"no image of ours is for {' with '.join(dict.fromkeys(names))}; name one with --image"
         )
     return f"npu-serving:{tags.pop()}"
 
@@ -69,10 +68,7 @@ def _cards(host: HostFacts, wanted: Wanted) -> tuple[Sequence[int], list[str]]:
     cards = host.survey.cards or list(host.survey.hidden)
     if not cards or any(card.id is None for card in cards):
         if not isinstance(wanted, tuple):
-            raise ServingError(
-                Cause.BAD_SETUP,
-                "the cards' numbers are not known here; give them, as in --npu_ids 4-7",
-            )
+            raise bad_setup("the cards' numbers are not known here; give them, as in --npu_ids 4-7")
         return wanted, [card.name for card in cards if card.name]
     listed = replace(host.survey, cards=cards, problem=None)
     ids = [device.id for device in choose_from(listed, wanted or "all")]
@@ -102,9 +98,9 @@ def _model_mount(model: Path | None) -> tuple[str, str]:
         return f"{Path.cwd() / 'models'}:/models:ro", "/models/MODEL"
     model = model.resolve()
     if not model.exists():
-        raise ServingError(Cause.BAD_SETUP, f"--model {model} does not exist")
+        raise bad_setup(f"--model {model} does not exist")
     if ":" in str(model):
-        raise ServingError(Cause.BAD_SETUP, f"Docker's -v cannot take the colon in {model}")
+        raise bad_setup(f"Docker's -v cannot take the colon in {model}")
     inside = f"/models/{model.name}"
     # An .onnx may keep its weights, and an .om its description, in a file beside it.
     return f"{model}:{inside}:ro" if model.is_dir() else f"{model.parent}:/models:ro", inside

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving import __version__
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.tools.doctor.check import DoctorCheck
 from npu_serving.tools.doctor.examine import best_device
 from npu_serving.tools.doctor.host import HostFacts, setting
@@ -107,7 +107,7 @@ def write_bundle(path: Path, host: HostFacts, report: dict[str, Any]) -> None:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(_packed(text.encode(), path.name.lower()))
     except OSError as error:
-        raise ServingError(Cause.BAD_SETUP, f"cannot write {path}: {error.strerror}") from None
+        raise bad_setup(f"cannot write {path}: {error.strerror}") from None
 
 
 def _scrubbed(value: Any, env: dict[str, str]) -> Any:
