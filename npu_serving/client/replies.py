@@ -28,9 +28,9 @@ def read_arrays(body: bytes) -> dict[str, Any]:
     return _by_engine_if_several(outputs)
 
 
-def read_protobuf(body: bytes) -> Any:
+def read_protobuf(body: bytes, kind: Any = EXACT["Response"]) -> Any:
     with _reading():
-        response = EXACT["Response"].FromString(body)
+        response = kind.FromString(body)
     _check(response.err_no, response.err_msg)
     return response
 

@@ -12,7 +12,7 @@ from npu_serving.client.transports.errors import (
     too_large,
 )
 from npu_serving.client.transports.interface import Answer, ClientCall
-from npu_serving.core.errors import one_line
+from npu_serving.core.errors import ServingError, one_line
 
 
 class Http:
@@ -49,7 +49,7 @@ class Http:
         if not self._status:
             return None
         body, self._chunks = decompressed(b"".join(self._chunks), self._encoding, self._limit), []
-        return body if self._status == 200 else refusal(CAUSE_OF_HTTP, self._status, _reason(body))
+        return body if self._status == 200 else http_refusal(self._status, body)
 
     # httptools calls the `on_` methods.
 
@@ -67,9 +67,10 @@ class Http:
             self.is_reusable = self._parser.should_keep_alive()
 
 
-def _reason(body: bytes) -> str:
-    """Ours is in JSON; the stock server's and a proxy's are plain text."""
+def http_refusal(status: int, body: bytes, most_text: int = 400) -> ServingError:
+    """Our server gives its reason in JSON; the stock server and a proxy give plain text."""
     try:
-        return str(orjson.loads(body)["error"])
+        reason = str(orjson.loads(body)["error"])
     except (ValueError, KeyError, TypeError):
-        return one_line(body.decode(errors="replace"))
+        reason = one_line(body.decode(errors="replace"), most_text)
+    return refusal(CAUSE_OF_HTTP, status, reason)

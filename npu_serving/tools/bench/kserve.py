@@ -22,6 +22,8 @@ from npu_serving.protocols.kserve.json_tensors import to_json
 from npu_serving.protocols.kserve.messages import SERVICE, message
 from npu_serving.tools.bench.target import Target, parsed
 
+JSON_LENGTH = "inference-header-content-length"
+
 
 def ready_models(target: Target) -> list[str]:
     with _reading():
@@ -54,25 +56,32 @@ def raw_call(target: Target, body: bytes) -> ClientCall:
 
 
 def tensor_call(target: Target, inputs: Tensors) -> ClientCall:
-    labels = [_label(name, values) for name, values in inputs.items()]
     if target.form == "json":
-        for label, (name, values) in zip(labels, inputs.items(), strict=True):
-            label["data"] = to_json(name, values)
-        return raw_call(target, dumps({"inputs": labels}))
-    raws = [to_raw(values) for values in inputs.values()]
+        items = [
+            _label(name, each) | {"data": to_json(name, each)} for name, each in inputs.items()
+        ]
+        return raw_call(target, dumps({"inputs": items}))
     if target.form == "grpc":
         request = message("ModelInferRequest")(
-            model_name=target.model, inputs=labels, raw_input_contents=raws
+            model_name=target.model,
+            inputs=[_label(name, values) for name, values in inputs.items()],
+            raw_input_contents=[to_raw(values) for values in inputs.values()],
         )
         return target.call(Grpc, f"/{SERVICE}/ModelInfer", request.SerializeToString())
-    for label, raw in zip(labels, raws, strict=True):
-        label["parameters"] = {"binary_data_size": len(raw)}
+    body, json_length = binary_body(inputs)
+    headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(json_length)}
+    return target.call(Http, model_path(target, "/infer"), body, headers)
+
+
+def binary_body(inputs: Tensors) -> tuple[bytes, int]:
+    """An HTTP request with binary tensors, and the length of the JSON that it begins with."""
+    labels, raws = [], []
+    for name, values in inputs.items():
+        label, raw = _label(name, values), to_raw(values)
+        labels.append({**label, "parameters": {"binary_data_size": len(raw)}})
+        raws.append(raw)
     head = dumps({"inputs": labels, "parameters": {"binary_data_output": True}})
-    headers = {
-        "content-type": "application/octet-stream",
-        "inference-header-content-length": str(len(head)),
-    }
-    return target.call(Http, model_path(target, "/infer"), b"".join([head, *raws]), headers)
+    return b"".join([head, *raws]), len(head)
 
 
 def model_path(target: Target, tail: str) -> str:

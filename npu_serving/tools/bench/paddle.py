@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError
 
 from npu_serving.client import replies, requests
-from npu_serving.client.requests import feed_tensors, fetch_names
+from npu_serving.client.requests import feed_tensors
 from npu_serving.client.transports.brpc import Brpc
-from npu_serving.client.transports.errors import malformed_reply
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
 from npu_serving.client.transports.interface import FULL_SERVICE, METHOD, ClientCall
-from npu_serving.core.errors import Cause, ServingError, invalid, one_line
+from npu_serving.core.errors import invalid, one_line
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import STRING, Array, Tensors
 from npu_serving.protocols.paddle.messages import PACKED, SERVICE
@@ -29,12 +28,12 @@ _FAILED = re.compile(rb'"err_no"\s*:\s*-?[1-9]')
 
 def model_workload(target: Target, config: Signature, examples: Sequence[Tensors]) -> BenchWorkload:
     # The stock server wants the fetches named; with no client config we know of none.
-    fetch = fetch_names(config, [spec.public_name for spec in config.outputs])
+    fetch = [spec.public_name for spec in config.outputs]
     feeds = [feed_tensors(config, inputs, batch=True) for inputs in examples]
     if target.form == "json":
         return model_workload_of_json(target, [requests.as_json(fed, fetch, 0) for fed in feeds])
     calls = [_protobuf_call(target, requests.as_protobuf(fed, fetch, 0)) for fed in feeds]
-    return BenchWorkload(calls, _check_model_reply)
+    return BenchWorkload(calls, partial(_check_message, PACKED["Response"]))
 
 
 def model_workload_of_json(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:
@@ -55,7 +54,7 @@ def pipeline_workload(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:
     except json_format.ParseError as error:
         raise invalid(f"--body is not a pipeline's request: {one_line(error, 200)}") from None
     calls = [target.call(Grpc, RPC_PATH, each.SerializeToString()) for each in messages]
-    return BenchWorkload(calls, _check_pipeline_reply)
+    return BenchWorkload(calls, partial(_check_message, Response))
 
 
 def _protobuf_call(target: Target, body: bytes) -> ClientCall:
@@ -77,20 +76,6 @@ def _check_json(reply: bytes) -> int:
     return 0
 
 
-def _check_model_reply(reply: bytes) -> int:
-    return _check_message(PACKED["Response"], reply)
-
-
-def _check_pipeline_reply(reply: bytes) -> int:
-    return _check_message(Response, reply)
-
-
 def _check_message(kind: Any, reply: bytes) -> int:
-    try:
-        response = kind.FromString(reply)
-    except DecodeError as error:
-        raise malformed_reply("a Paddle Serving response", error) from None
-    if response.err_no:
-        message = f"the server answered with err_no {response.err_no}: {response.err_msg}"
-        raise ServingError(Cause.INTERNAL, message)
+    replies.read_protobuf(reply, kind)
     return 0

@@ -12,8 +12,8 @@ import orjson
 
 from npu_serving.client.address import Address
 from npu_serving.client.pool import Pool
-from npu_serving.client.transports.errors import CAUSE_OF_HTTP, malformed_reply, refusal
-from npu_serving.client.transports.http import Http
+from npu_serving.client.transports.errors import malformed_reply
+from npu_serving.client.transports.http import Http, http_refusal
 from npu_serving.client.transports.interface import ClientCall, ClientTransport
 from npu_serving.client.waiting import Blocking, run_blocking
 from npu_serving.core.errors import Cause, ServingError, one_line
@@ -65,7 +65,7 @@ class Target:
             except OSError as error:
                 raise self._no_answer(error, deadline) from None
         if isinstance(answer, ServingError):
-            raise ServingError(answer.cause, one_line(answer))
+            raise _on_one_line(answer)
         return answer
 
     def get(self, path: str) -> bytes:
@@ -82,7 +82,7 @@ class Target:
         except HTTPException as error:
             raise malformed_reply("HTTP", type(error).__name__) from None
         if response.status != 200:
-            raise refusal(CAUSE_OF_HTTP, response.status, _reason(body))
+            raise _on_one_line(http_refusal(response.status, body, most_text=100))
         return body
 
     def _no_answer(self, error: OSError, deadline: float) -> NoAnswer:
@@ -103,11 +103,8 @@ def parsed(body: bytes) -> Any:
         raise malformed_reply("JSON", error) from None
 
 
-def _reason(body: bytes) -> str:
-    try:
-        return one_line(orjson.loads(body)["error"])
-    except (ValueError, LookupError, TypeError):
-        return one_line(body.decode(errors="replace"), 100)
+def _on_one_line(error: ServingError) -> ServingError:
+    return ServingError(error.cause, one_line(error))
 
 
 def _status_tells_all(reply: bytes) -> int:

@@ -1,22 +1,22 @@
 """Uses a running server as one side, over KServe's HTTP or any of Paddle Serving's protocols."""
 
-import http.client
 import json
 from contextlib import ExitStack, closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 import numpy as np
 
 from npu_serving.client import Client, HttpClient, to_arrays
-from npu_serving.core.datatypes import dtype_named, from_raw, name_of, to_raw
+from npu_serving.core.datatypes import dtype_named, from_raw
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import Tensors, lod_key
+from npu_serving.tools.bench.kserve import JSON_LENGTH, binary_body
 from npu_serving.tools.compare.sides import Side
 
 _TIMEOUT_SECONDS = 200
-_JSON_LENGTH = "Inference-Header-Content-Length"
 _FORMS = (
     "http://HOST:PORT/v2/models/NAME, or for Paddle Serving brpc://, grpc:// or http://HOST:PORT"
 )
@@ -64,18 +64,8 @@ class KServeSide:
         self._called |= {lod_key(name): lod_key(each) for name, each in self._called.items()}
 
     def run(self, inputs: Tensors) -> Tensors:
-        raw = list(map(to_raw, inputs.values()))
-        listed = [
-            {
-                "name": self._called[name],
-                "datatype": name_of(values.dtype),
-                "shape": values.shape,
-                "parameters": {"binary_data_size": len(data)},
-            }
-            for (name, values), data in zip(inputs.items(), raw, strict=True)
-        ]
-        head = json.dumps({"inputs": listed, "parameters": {"binary_data_output": True}}).encode()
-        body, length = self._ask("POST", "/infer", b"".join([head, *raw]), len(head))
+        request = binary_body({self._called[name]: values for name, values in inputs.items()})
+        body, length = self._ask("POST", "/infer", *request)
         names, outputs = {called: name for name, called in self._called.items()}, {}
         for each in json.loads(body[:length])["outputs"]:
             spec, start = _spec(each), length
@@ -92,21 +82,19 @@ class KServeSide:
     ) -> tuple[bytes, int]:
         """The reply, and the length of its JSON."""
         address = self._address
-        kind = (
-            http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
-        )
+        kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
         try:
             with closing(kind(address.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
-                headers = {_JSON_LENGTH: str(head)} if head else {}
+                headers = {JSON_LENGTH: str(head)} if head else {}
                 connection.request(method, address.path.rstrip("/") + tail, body, headers)
                 reply = connection.getresponse()
                 data = reply.read()
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, HTTPException) as error:
             raise bad_setup(f"cannot reach {self.label}: {one_line(error)}") from None
         if reply.status != 200:
             said = one_line(data.decode(errors="replace"))
             raise ServingError(Cause.ENGINE, f"{self.label} answered {reply.status}: {said}")
-        return data, int(reply.getheader(_JSON_LENGTH) or len(data))
+        return data, int(reply.getheader(JSON_LENGTH) or len(data))
 
 
 def _spec(described: dict[str, Any]) -> TensorSpec:
@@ -125,9 +113,8 @@ class _PaddleServingSide:
         if address.scheme == "grpc":
             client.set_use_grpc_client(True)
         client.set_timeout_ms(_TIMEOUT_SECONDS * 1000)
-        client.connect(
-            [f"https://{address.netloc}" if address.scheme == "https" else address.netloc]
-        )
+        scheme = "https://" if address.scheme == "https" else ""
+        client.connect([scheme + address.netloc])
 
     def run(self, inputs: Tensors) -> Tensors:
         """The stock server goes by the graph's names for inputs, and by aliases for outputs."""
