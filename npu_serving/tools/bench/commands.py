@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,8 +123,12 @@ def _closest(steps: Sequence[LoadStep]) -> str:
 
 
 def _note(steps: Sequence[LoadStep]) -> None:
-    for line in notes(steps):
-        print(line, file=sys.stderr)
+    for step in steps:
+        for each in step.failures:
+            failed = f"{each.count:,} failed ({each.cause}): {each.first_message}"
+            print(f"at {step.load}, {failed}", file=sys.stderr)
+        for warning in step.warnings():
+            print(f"warning: at {step.load}, {warning}", file=sys.stderr)
 
 
 def _failure(message: str) -> ServingError:
@@ -134,7 +138,7 @@ def _failure(message: str) -> ServingError:
 class ResultTable:
     """Formats steps in columns of fixed width, so that each row can be printed as it comes."""
 
-    def __init__(self, load: Load, is_text: bool = False) -> None:
+    def __init__(self, load: Load, is_text: bool) -> None:
         level = "concurrency" if isinstance(load, Clients) else "offered/s"
         last = _OF_TEXT if is_text else _OF_TENSORS
         self._is_text = is_text
@@ -171,11 +175,3 @@ def _formatted(value: float | None) -> str:
 def _summary(step: LoadStep) -> str:
     p99 = _formatted(step.latency.p99 if step.latency else None)
     return f"{_formatted(step.throughput)} requests/s with p99 {p99} ms, at {step.load}"
-
-
-def notes(steps: Sequence[LoadStep]) -> Iterator[str]:
-    for step in steps:
-        for each in step.failures:
-            yield f"at {step.load}, {each.count:,} failed ({each.cause}): {each.first_message}"
-        for warning in step.warnings():
-            yield f"warning: at {step.load}, {warning}"

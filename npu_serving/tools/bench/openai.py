@@ -33,10 +33,8 @@ def bodies(target: Target, prompt: str | None, max_tokens: int) -> list[bytes]:
         "stream_options": {"include_usage": True},
     }
     if target.form == "chat":
-        return [
-            orjson.dumps({**options, "messages": [{"role": "user", "content": text}]})
-            for text in prompts
-        ]
+        chats = ([{"role": "user", "content": text}] for text in prompts)
+        return [orjson.dumps({**options, "messages": chat}) for chat in chats]
     return [orjson.dumps({**options, "prompt": text}) for text in prompts]
 
 

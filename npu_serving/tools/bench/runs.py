@@ -7,7 +7,7 @@ import ssl
 from abc import ABC, abstractmethod
 from functools import cache
 from time import perf_counter
-from typing import Protocol, cast
+from typing import cast
 
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.interface import Answer, ClientCall
@@ -18,10 +18,6 @@ from npu_serving.tools.bench.target import BenchWorkload, Target
 
 _WATCH_SECONDS = 0.02
 _RECONNECT_SECONDS = 0.05
-
-
-class ReplyListener(Protocol):
-    def answered(self, connection: "BenchConnection", answer: Answer) -> None: ...
 
 
 class BenchConnection(asyncio.Protocol):
@@ -36,9 +32,9 @@ class BenchConnection(asyncio.Protocol):
         self._transport = workload.calls[0].transport(target.address)
         self._socket: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
-        self._listener: ReplyListener | None = None
+        self._listener: LoadRun | None = None
 
-    def send(self, call: ClientCall, due: float, listener: ReplyListener) -> None:
+    def send(self, call: ClientCall, due: float, listener: "LoadRun") -> None:
         self.due, self.first_token_at, self._listener = due, None, listener
         self.sent_at = perf_counter()
         self._transport.begin(call, self._target.timeout)
@@ -155,9 +151,8 @@ class LoadRun(ABC):
                 # One watch over all connections is cheaper than a timer for each request.
                 await asyncio.sleep(_WATCH_SECONDS)
                 overdue = perf_counter() - self._timeout
-                for connection in [
-                    each for each in self._connections.busy if each.sent_at < overdue
-                ]:
+                late = [each for each in self._connections.busy if each.sent_at < overdue]
+                for connection in late:
                     connection.fail(self._too_late)
         finally:
             self._is_over = True

@@ -5,7 +5,7 @@ import resource
 import select
 import selectors
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -15,12 +15,10 @@ from npu_serving.core.errors import bad_setup
 from npu_serving.tools.bench.load import Arrivals, Clients, Load, Timing
 from npu_serving.tools.bench.results import LoadStep, Measurements
 from npu_serving.tools.bench.runs import ArrivalsRun, BenchConnections, ClientsRun
-from npu_serving.tools.bench.server_times import Counters, ServerTimes
+from npu_serving.tools.bench.server_times import CounterReader, ServerTimes
 from npu_serving.tools.bench.target import BenchWorkload, Target
 
 _SPARE_FILES = 64
-
-ReadCounters = Callable[[], Counters | None]
 
 
 def sweep(
@@ -28,7 +26,7 @@ def sweep(
     workload: BenchWorkload,
     loads: Iterable[Load],
     timing: Timing,
-    read: ReadCounters,
+    read: CounterReader,
 ) -> Iterator[LoadStep]:
     """Ends early at a step in which nothing succeeded: more load would tell no more."""
     for load in loads:
@@ -38,7 +36,7 @@ def sweep(
 
 
 def measure(
-    target: Target, workload: BenchWorkload, load: Load, timing: Timing, read: ReadCounters
+    target: Target, workload: BenchWorkload, load: Load, timing: Timing, read: CounterReader
 ) -> LoadStep:
     _allow_connections(load.count if isinstance(load, Clients) else load.max_connections)
     with closing(_new_loop(load)) as loop:
