@@ -38,9 +38,7 @@ class SimulatedGraph:
             self._model = model = with_plain_nodes(onnx.load(path))
             fp16.check_nodes(model.graph, spec.options.keep_fp32)
             self.nodes = [
-                SimulatedNode(
-                    node.name, node.op_type, list(node.input), list(filter(None, node.output))
-                )
+                SimulatedNode(node.name, node.op_type, [*node.input], [*filter(None, node.output)])
                 for node in model.graph.node
                 if node.op_type != "Constant"
             ]

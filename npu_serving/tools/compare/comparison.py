@@ -30,7 +30,7 @@ from npu_serving.formats.folder import file_named, graphs_in
 from npu_serving.formats.onnx_outline import read_outline
 from npu_serving.generation.checkpoint.files import Kind, classify, fetch
 from npu_serving.generation.tensor_models import read_tensor_model
-from npu_serving.tools.compare.layers import Fp32NodeSearch, Layer, layers_of, of_live_floats
+from npu_serving.tools.compare.layers import Fp32NodeSearch, Layer, layers_of, live_floats
 from npu_serving.tools.compare.servers import KServeSide, open_server
 from npu_serving.tools.compare.sides import (
     OtherModelSide,
@@ -94,20 +94,15 @@ class Comparison:
         if choice.is_simulated:
             return SimulatedSide(self._graph, spec.options.keep_fp32)
         if choice.path:
-            spec = read_tensor_model(choice.path, None, spec.options)
-        elif spec.files.format is Format.OTHER:
+            other = read_tensor_model(choice.path, None, spec.options)
+            local = self._stack.enter_context(LocalModel(other, choice.placement))
+            precision = choice.precision or _precision_of(other, local)
+            return OtherModelSide(local, self.signature, choice.path, precision)
+        if spec.files.format is Format.OTHER:
             raise bad_setup(
                 "the model is known only by its tensors, so give two addresses or files"
             )
-        local = self._stack.enter_context(LocalModel(spec, choice.placement))
-        if choice.path:
-            return OtherModelSide(
-                local,
-                self.signature,
-                choice.path,
-                choice.precision or _precision_of(spec, local),
-            )
-        return local
+        return self._stack.enter_context(LocalModel(spec, choice.placement))
 
     def examples(self, reference: Side, candidate: Side | None) -> list[Example]:
         saved = next((each for each in (reference, candidate) if isinstance(each, SavedSide)), None)
@@ -142,18 +137,19 @@ class Comparison:
         pairs = zip(findings.examples, self._answers, strict=True)
         failing = (each for each, got in pairs if not self._passes(findings.tolerance, each, got))
         inputs, graph = next(failing, findings.examples[0]).inputs, self._graph
-        exact = of_live_floats(graph.nodes, inputs, graph.exact(inputs))
+        exact = live_floats(graph, inputs)
         options = choice.options(self.spec.options)
         if choice.is_simulated:
             actual = graph.in_fp16(inputs, options.keep_fp32, shows_all=True)(inputs)
         elif choice.path:
             other = read_tensor_model(choice.path, None, options)
-            actual = SimulatedGraph(other, self._scratch()).exact(inputs)
+            actual = SimulatedGraph(other, _scratch(self._stack)).exact(inputs)
         else:
-            options = replace(options, batch_gears=(), shape_gears=(), cache_dir=self._scratch())
-            shown = read_model(
-                graph.save_showing(exact, inputs), f"{self.spec.name}'s layers", options
+            options = replace(
+                options, batch_gears=(), shape_gears=(), cache_dir=_scratch(self._stack)
             )
+            path = graph.save_showing(exact, inputs)
+            shown = read_model(path, f"{self.spec.name}'s layers", options)
             with LocalModel(shown, choice.placement) as local:
                 actual = local.run(inputs)
         return layers_of(graph.nodes, exact, actual, findings.tolerance)
@@ -161,9 +157,8 @@ class Comparison:
     def fix(self, findings: ComparisonResult, reference: Side, choice: SideChoice) -> Fix:
         """Found in simulation, and then tried on the candidate itself."""
         options, tolerance = self.spec.options, findings.tolerance
-        search = Fp32NodeSearch(
-            self._graph, findings.examples, tolerance, partial(self._passes, tolerance)
-        )
+        passes = partial(self._passes, tolerance)
+        search = Fp32NodeSearch(self._graph, findings.examples, tolerance, passes)
         with working("searching for nodes to keep in fp32"):
             nodes = search.nodes_to_keep(options.keep_fp32)
         if not nodes:
@@ -176,10 +171,7 @@ class Comparison:
     def _graph(self) -> SimulatedGraph:
         if self.spec.files.format in (Format.OM, Format.OTHER):
             raise bad_setup("to look inside a model, name its source: a Paddle model or ONNX")
-        return SimulatedGraph(self.spec, self._scratch())
-
-    def _scratch(self) -> Path:
-        return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="npu_serving-")))
+        return SimulatedGraph(self.spec, _scratch(self._stack))
 
     def _made_up(self, side: Side) -> Iterator[list[Tensors]]:
         shapes: list[Shapes] = largest_shapes_first(self.signature)
@@ -216,6 +208,10 @@ def known_by_tensors(name: str, signature: Signature, options: EngineOptions) ->
     return ModelSpec(name, ModelFiles(Format.OTHER, Path(name)), signature, options)
 
 
+def _scratch(stack: ExitStack) -> Path:
+    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npu_serving-")))
+
+
 def _precision_of(spec: ModelSpec, local: LocalModel) -> str:
     """A converted file does not say, but its operators tell."""
     if spec.files.format is not Format.ONNX:
@@ -247,6 +243,5 @@ def read_compared_model(model: str, options: EngineOptions, stack: ExitStack) ->
     if is_decoder(model):
         from npu_serving.tools.convert.decoder import export_decoder
 
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npu_serving-")))
-        return read_model(export_decoder(fetch(model), folder, "fp32"), path.name, options)
+        return read_model(export_decoder(fetch(model), _scratch(stack), "fp32"), path.name, options)
     return read_tensor_model(path, None, options)

@@ -46,13 +46,9 @@ class LanguageSide(Generator):
         tokens, vocabulary = inputs["input_ids"][0].tolist(), self._model.limits.vocabulary
         prepared = wait_for(self._model.prepare(tokens, {"ignore_eos": True}, None))
         cut = max(len(tokens) - _MOST_STEPS + 1, 1)
-        forced, every = [*tokens[cut:], 0], Sampling(logprobs=vocabulary)
+        prompt, forced, every = tokens[:cut], [*tokens[cut:], 0], Sampling(logprobs=vocabulary)
         job = replace(
-            prepared.job,
-            prompt=tokens[:cut],
-            forced=forced,
-            most_tokens=len(forced),
-            sampling=every,
+            prepared.job, prompt=prompt, forced=forced, most_tokens=len(forced), sampling=every
         )
         pieces = self._run(replace(prepared, job=job))
         logs = np.array([[log for _, log in sorted(piece.odds[0].likeliest)] for piece in pieces])

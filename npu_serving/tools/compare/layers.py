@@ -34,10 +34,10 @@ class Layer:
     objection: str | None
 
 
-def of_live_floats(nodes: list[SimulatedNode], inputs: Tensors, exact: Tensors) -> Tensors:
-    """The results that depend on the inputs. A compiler works the others out itself."""
-    live = set(inputs)
-    for node in nodes:
+def live_floats(graph: SimulatedGraph, inputs: Tensors) -> Tensors:
+    """The exact results that depend on the inputs. A compiler works the others out itself."""
+    live, exact = set(inputs), graph.exact(inputs)
+    for node in graph.nodes:
         if live.intersection(node.inputs) or node.operator in ("If", "Loop", "Scan"):
             live.update(node.outputs)
     return {n: v for n, v in exact.items() if n in live and v.dtype.kind == "f" and v.size}
@@ -67,18 +67,10 @@ def first_to_diverge(layers: list[Layer]) -> Layer | None:
 
 class Fp32NodeSearch:
     def __init__(
-        self,
-        graph: SimulatedGraph,
-        examples: Sequence[Example],
-        tolerance: Tolerance,
-        passes: Passes,
+        self, graph: SimulatedGraph, examples: list[Example], tolerance: Tolerance, passes: Passes
     ) -> None:
-        self._graph, self._examples, self._tolerance, self._passes = (
-            graph,
-            examples,
-            tolerance,
-            passes,
-        )
+        self._graph, self._examples = graph, examples
+        self._tolerance, self._passes = tolerance, passes
         self._producer_of = {name: node for node in graph.nodes for name in node.outputs}
         self._nodes = {node.name: node for node in graph.nodes}
 
@@ -102,20 +94,18 @@ class Fp32NodeSearch:
 
     def _first_nodes(self, inputs: Tensors, kept: set[str]) -> set[str]:
         """The first nodes, if they cure it: an error that drifts up has no one node to blame."""
-        live = of_live_floats(self._graph.nodes, inputs, self._graph.exact(inputs))
+        live = live_floats(self._graph, inputs)
         names = [node.name for node in self._graph.nodes if live.keys() & set(node.outputs)]
         openings = (set(names[: math.ceil(share * len(names))]) for share in _FIRST_NODES_SHARES)
         return next((each for each in openings if self._failing(kept | each) is None), set())
 
     def _suspects(self, inputs: Tensors, kept: set[str]) -> set[str]:
-        graph = self._graph
-        exact = of_live_floats(graph.nodes, inputs, graph.exact(inputs))
-        actual = graph.in_fp16(inputs, kept, shows_all=True)(inputs)
-        layers = layers_of(graph.nodes, exact, actual, self._tolerance)
+        exact = live_floats(self._graph, inputs)
+        actual = self._graph.in_fp16(inputs, kept, shows_all=True)(inputs)
+        layers = layers_of(self._graph.nodes, exact, actual, self._tolerance)
         if overflowing := self._overflowing(layers) - kept:
             return overflowing
-        first = next((each for each in layers if each.objection), None)
-        if first is None:
+        if (first := first_to_diverge(layers)) is None:
             return set()
         if first.node.name not in kept:
             return {first.node.name}

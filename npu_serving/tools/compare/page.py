@@ -69,26 +69,18 @@ def _plot(layers: list[Layer], limit: float) -> str:
     def text(x: float, y: float, anchor: str, words: object) -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(str(words))}</text>'
 
-    step, first, shapes, points = (
-        (_WIDTH - _LEFT) / (len(layers) + 1),
-        first_to_diverge(layers),
-        [],
-        [],
-    )
+    step, first = (_WIDTH - _LEFT) / (len(layers) + 1), first_to_diverge(layers)
+    shapes, points = [], []
     for power in range(_LEAST, _MOST + 1):
         y, name = _height(10.0**power), "NaN, Inf" if power == _MOST else f"1e{power}"
         shapes += [across(y, "grid"), text(_LEFT - 8, y + 4, "end", name)]
-    shapes += [
-        across(_height(limit), "limit"),
-        text(_LEFT + 4, _height(limit) - 5, "start", "tolerance"),
-    ]
+    y = _height(limit)
+    shapes += [across(y, "limit"), text(_LEFT + 4, y - 5, "start", "tolerance")]
     for number, layer in enumerate(layers, start=1):
         found = layer.deviation
         is_lost = found.nan or found.inf or found.mismatch
-        x, y = (
-            round(_LEFT + number * step, 1),
-            _height(math.inf if is_lost else min(found.relative, 3)),
-        )
+        x = round(_LEFT + number * step, 1)
+        y = _height(math.inf if is_lost else min(found.relative, 3))
         size = 6 if layer is first else 2 if len(layers) > 80 else 3.5
         kind, tip = "off" * bool(layer.objection), escape(" | ".join(_facts(layer)))
         shapes.append(

@@ -36,12 +36,7 @@ def as_document(findings: ComparisonResult) -> dict[str, Any]:
 
 def _layer(layer: Layer) -> dict[str, Any]:
     node = {"node": layer.node.name, "operator": layer.node.operator}
-    return {
-        **node,
-        **asdict(layer.deviation),
-        "largest": layer.largest,
-        "objection": layer.objection,
-    }
+    return node | asdict(layer.deviation) | {"largest": layer.largest, "objection": layer.objection}
 
 
 def cells(each: Deviation, findings: ComparisonResult) -> list[str]:
@@ -64,9 +59,8 @@ def about_layers(layers: list[Layer]) -> str:
             f"None of {len(layers)} nodes diverges. The largest error is "
             f"{worst.deviation.relative:.3g}, at {worst.node.name} ({worst.node.operator})."
         )
-    why = f" Its values reach {first.largest:.3g}, and fp16 ends at 65504." * (
-        first.largest > 65504
-    )
+    overflows = first.largest > 65504
+    why = f" Its values reach {first.largest:.3g}, and fp16 ends at 65504." if overflows else ""
     return (
         f"The first node to diverge is {first.node.name} ({first.node.operator}), "
         f"{layers.index(first) + 1} of {len(layers)}: its result {first.objection}.{why}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.compiler.examples import Example, read_references
+from npu_serving.compiler.examples import read_references
 from npu_serving.compiler.onnx_session import Run
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.spec import EngineOptions, Format, Signature, TensorSpec
@@ -62,9 +62,8 @@ def read_choice(text: str) -> SideChoice:
         elif plain in ("paddle", "onnxruntime"):
             choice = replace(choice, placement=replace(placement, backend=plain))
         elif device := _DEVICE.fullmatch(plain):
-            choice = replace(
-                choice, placement=_on(placement, *device.groups()), use_trt=device[1] == "trt"
-            )
+            placement = _on(placement, *device.groups())
+            choice = replace(choice, placement=placement, use_trt=device[1] == "trt")
         elif Path(word).exists():
             choice = replace(choice, path=Path(word))
         else:
@@ -123,7 +122,6 @@ class SavedSide:
     precision = None
 
     def __init__(self, path: Path) -> None:
-        self.examples: list[Example]
         self.examples, label = read_references(path)
         self.label = f"{path.name} ({label})"
 
@@ -137,9 +135,7 @@ class SavedSide:
 class OtherModelSide:
     """Runs another model's file, whose tensors are matched by alias, by name, or in order."""
 
-    def __init__(
-        self, local: LocalModel, like: Signature, path: Path, precision: str | None
-    ) -> None:
+    def __init__(self, local: LocalModel, like: Signature, path: Path, precision: str) -> None:
         self.label, self._local = f"{path.name}, {local.label}", local
         self.precision = precision
         own = local.signature
