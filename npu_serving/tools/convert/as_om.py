@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.cann.toolkit import find_toolkit
+from npu_serving.cann.toolkit import Toolkit
 from npu_serving.compiler import accuracy, atc_options, cache, detectors, om
 from npu_serving.compiler.accuracy import Deviation
 from npu_serving.compiler.atc import AtcError, scratch_folder
@@ -47,38 +47,33 @@ _MOST_CALIBRATION_ROWS = 32
 """They run as one batch, and the manual warns that a large one fails."""
 
 
-def convert_to_om(job: ConvertJob, spec: ModelSpec, chip: str) -> ConversionReport:
+def convert_to_om(
+    job: ConvertJob, spec: ModelSpec, chip: str, toolkit: Toolkit
+) -> ConversionReport:
     assert spec.signature
     if job.options.precision == "bf16":
         raise bad_setup("atc has no mode that is bf16 throughout; give --precision fp16 or fp32")
     if job.samples:
         read_examples(job.samples, spec.signature)  # A mistake here should not wait for atc.
-    protected = job.protected(spec.files.graph, *spec.files.weights)
-    with staged(
-        job.output, protected, job.overwrite, copies=companions_in(spec.tokenizer)
-    ) as stage:
+    copies = companions_in(spec.tokenizer)
+    with staged(job, spec.files.graph, *spec.files.weights, copies=copies) as stage:
         calibrates = job.options.precision == "int8" and not is_quantised(to_onnx(spec).operators)
         with scratch_folder(stage.scratch) as scratch:
             ready = with_amct_options(spec, chip, scratch) if calibrates else spec
             try:
-                manifest = write_portable(stage.path, ready, chip)
+                manifest = _write_portable(stage.path, ready, chip, toolkit)
             except AtcError as error:
                 raise bad_setup(f"{error} ({_AMCT_NEEDS})" if calibrates else str(error)) from None
         if spec.tokenizer:
             copy_companions(spec.tokenizer, stage.path)
     precision = "int8" if calibrates else manifest["precision"]
-    facts = {"chip": manifest["chip"], "gears": manifest["gears"]}
-    report = ConversionReport(
-        "a portable folder of .om files", [job.output], precision, facts=facts
-    )
+    report = ConversionReport("a portable folder of .om files", [job.output], precision)
+    report.facts = {"chip": manifest["chip"], "gears": manifest["gears"]}
     figures = manifest["accuracy"]
-    report.checks.append(
-        ConversionCheck(
-            f"its precision against its source ({figures['measured']})",
-            [Deviation(**each) for each in figures["outputs"]],
-            "its answers would be off" if figures["verdict"] == "failed" else None,
-        )
-    )
+    what = f"its precision against its source ({figures['measured']})"
+    deviations = [Deviation(**each) for each in figures["outputs"]]
+    objection = "its answers would be off" if figures["verdict"] == "failed" else None
+    report.checks = [ConversionCheck(what, deviations, objection)]
     if calibrates:
         report.notes.append(
             "The figures leave out AMCT's int8 rounding, which only a card can show. "
@@ -130,11 +125,8 @@ def with_amct_options(spec: ModelSpec, chip: str, scratch: Path) -> ModelSpec:
     return replace(spec, options=replace(options, atc_options=tuple(words)))
 
 
-def write_portable(folder: Path, spec: ModelSpec, chip: str) -> dict[str, Any]:
+def _write_portable(folder: Path, spec: ModelSpec, chip: str, toolkit: Toolkit) -> dict[str, Any]:
     """Fills an empty folder, and gives its manifest."""
-    toolkit = find_toolkit()
-    if toolkit is None or toolkit.atc is None:
-        raise bad_setup("compiling needs atc; install the CANN toolkit, or set ASCEND_HOME_PATH")
     if spec.signature is None or spec.files.graph in spec.files.compiled:
         raise bad_setup(f"{spec.files.graph} is already compiled; give its source")
     compiled = om.compiled_for(spec, Device("npu", chip=chip), toolkit)

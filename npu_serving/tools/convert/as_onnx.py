@@ -37,10 +37,11 @@ def convert_to_onnx(job: ConvertJob, spec: ModelSpec) -> ConversionReport:
     if precision == "int8" and not job.samples:
         raise bad_setup("int8 needs real samples to calibrate on; give --inputs FILE.npz")
     is_file = job.output.suffix.lower() == ".onnx"
-    protected = job.protected(spec.files.graph, *spec.files.weights)
     report = ConversionReport("ONNX", [job.output], precision)
     copies = companions_in(spec.tokenizer)
-    with staged(job.output, protected, job.overwrite, is_file, copies) as stage:
+    with staged(
+        job, spec.files.graph, *spec.files.weights, is_file=is_file, copies=copies
+    ) as stage:
         source = to_onnx(spec)
         if precision == "int8" and is_quantised(source.operators):
             raise bad_setup(f"model {spec.name!r} is already quantised; leave --precision out")

@@ -45,19 +45,16 @@ def convert_to_serving(job: ConvertJob, flags: StockFlags) -> ConversionReport:
     is_one_folder = server.resolve() == client.resolve()
     if server.resolve() in client.resolve().parents or client.resolve() in server.resolve().parents:
         raise bad_setup(f"neither of {server} and {client} may lie inside the other")
-    report = ConversionReport(
-        "Paddle Serving's folders", [server] if is_one_folder else [server, client]
-    )
-    protected = job.protected(spec.files.graph, *spec.files.weights)
-    copies = _copied_names(spec.files, flags)
-    with staged(
-        client, protected, job.overwrite, copies=copies if is_one_folder else ()
-    ) as for_client:
+    outputs = [server] if is_one_folder else [server, client]
+    report = ConversionReport("Paddle Serving's folders", outputs)
+    sources, copies = (spec.files.graph, *spec.files.weights), _copied_names(spec.files, flags)
+    client_job, server_job = replace(job, output=client), replace(job, output=server)
+    with staged(client_job, *sources, copies=copies if is_one_folder else ()) as for_client:
         serving_conf.write_confs(declared, for_client.path, "client")
         if is_one_folder:
             _fill_server(for_client.path, spec, declared, flags, report)
         else:
-            with staged(server, protected, job.overwrite, copies=copies) as for_server:
+            with staged(server_job, *sources, copies=copies) as for_server:
                 _fill_server(for_server.path, spec, declared, flags, report)
     report.facts["feeds"] = [each.public_name for each in declared.inputs]
     report.facts["fetches"] = [each.public_name for each in declared.outputs]

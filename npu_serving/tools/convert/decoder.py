@@ -77,8 +77,7 @@ def convert_decoder_to_onnx(job: ConvertJob, source: Path) -> ConversionReport:
         raise bad_setup("a decoder has its weights and tokenizer beside it; give -o a folder")
     precision = job.options.precision or "fp32"
     report = ConversionReport("ONNX with a KV cache", [job.output], precision)
-    copies = companions_in(source)
-    with staged(job.output, job.protected(source), job.overwrite, copies=copies) as stage:
+    with staged(job, source, copies=companions_in(source)) as stage:
         export_decoder(source, stage.path, precision)
         check_decoder(job, source, stage.path, stage.scratch, report)
     if not (source / "tokenizer.json").exists():
@@ -91,10 +90,9 @@ def convert_decoder_to_om(
 ) -> ConversionReport:
     decoder = CardDecoder(job.model.name, source, language, job.options)
     layout = decoder.layout
-    report = ConversionReport(
-        "a cache of .om files", [job.output], layout.precision, facts={"chip": chip}
-    )
-    with staged(job.output, job.protected(source), job.overwrite) as stage:
+    report = ConversionReport("a cache of .om files", [job.output], layout.precision)
+    report.facts["chip"] = chip
+    with staged(job, source) as stage:
         if layout.precision != "fp32":
             check_decoder(job, source, None, stage.scratch, report)
         # In the usual cache first, where atc's log outlives a failure.

@@ -27,10 +27,6 @@ class ConvertJob:
     def is_checked(self) -> bool:
         return self.options.accuracy_guard != "off"
 
-    def protected(self, *files: Path) -> list[Path]:
-        """What no result may replace. `files` are the model's own."""
-        return [self.model, *files, self.options.cache_dir, *filter(None, [self.samples])]
-
 
 @dataclass(frozen=True)
 class ConversionCheck:

@@ -37,7 +37,7 @@ def to_om(job: ConvertJob, chip: str, language: LanguageOptions) -> ConversionRe
         raise bad_setup("--to om needs atc; install the CANN toolkit, which needs no card")
     if isinstance(source, Path):
         return convert_decoder_to_om(job, source, language, chip, toolkit)
-    return convert_to_om(job, source, chip)
+    return convert_to_om(job, source, chip, toolkit)
 
 
 def _read(job: ConvertJob) -> ModelSpec | Path:

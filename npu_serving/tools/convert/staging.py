@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from npu_serving.core.errors import bad_setup
 from npu_serving.generation.checkpoint.files import text_files
+from npu_serving.tools.convert.job import ConvertJob
 
 _OF_A_RESULT = re.compile(
     r"model\.onnx(\.data)?|\d+\.om|compiled\.json|references\.npz|decoder/[0-9a-f]{16,}/.+"
@@ -34,17 +35,17 @@ def data_file(graph: Path) -> Path:
 
 @contextmanager
 def staged(
-    output: Path,
-    protected: Collection[Path],
-    overwrite: bool,
-    is_file: bool = False,
-    copies: Collection[str] = (),
+    job: ConvertJob, *sources: Path, is_file: bool = False, copies: Collection[str] = ()
 ) -> Iterator[StagedOutput]:
-    """`copies` names the files that a folder takes from its source, which may be replaced too."""
-    target = Path(os.path.realpath(output.expanduser()))
+    """Stages the job's output, which may never replace the model's own files, `sources`.
+
+    `copies` names the files that a folder takes from its source, which may be replaced too.
+    """
+    target = Path(os.path.realpath(job.output.expanduser()))
     places = [data_file(target), target] if is_file else [target]
+    protected = [job.model, *sources, job.options.cache_dir, *filter(None, [job.samples])]
     try:
-        _check(places, protected, overwrite, is_file, copies)
+        _check(places, protected, job.overwrite, is_file, copies)
         # The parents are made last, so that a failure leaves none behind.
         home = next(parent for parent in target.parents if parent.exists())
         with tempfile.TemporaryDirectory(prefix=".converting-", dir=home) as hidden:
@@ -52,16 +53,16 @@ def staged(
             for folder in (new, old, scratch, *([] if is_file else [new / target.name])):
                 folder.mkdir()
             yield StagedOutput(new / target.name, scratch)
-            _check(places, protected, overwrite, is_file, copies)  # Minutes may have passed.
+            _check(places, protected, job.overwrite, is_file, copies)  # Minutes may have passed.
             target.parent.mkdir(parents=True, exist_ok=True)
             _swap(places, new, old)
     except OSError as error:
-        raise bad_setup(f"cannot write {output}: {error.strerror or error}") from None
+        raise bad_setup(f"cannot write {job.output}: {error.strerror or error}") from None
 
 
 def _check(
     places: list[Path],
-    protected: Collection[Path],
+    protected: list[Path],
     overwrite: bool,
     is_file: bool,
     copies: Collection[str],
