@@ -22,9 +22,8 @@ class GrowingDecoder:
         self._math = Arithmetic(builder, precision == "fp16", self._is_int8, self._shape.epsilon)
         self._tokens = builder.input("input_ids", np.int64, (_BATCH, _NEW))
         self._seen = builder.input("attention_mask", np.int64, (_BATCH, _ALL))
-        self._cos, self._sin = self._rotations(
-            builder.input("position_ids", np.int64, (_BATCH, _NEW))
-        )
+        positions = builder.input("position_ids", np.int64, (_BATCH, _NEW))
+        self._cos, self._sin = self._rotations(positions)
         self._mask_for = cache(self._mask)
         self._presents: dict[str, str] = {}
 
@@ -73,9 +72,8 @@ class GrowingDecoder:
         queries = builder.reshape(queries, 0, shape.kv_heads, -1, size)
         scores = op("MatMul", queries, builder.transpose(math.widen(keys), 0, 1, 3, 2))
         weights = op("Softmax", op("Add", scores, self._mask_for(shape.windows[layer])), axis=-1)
-        mixed = builder.reshape(
-            op("MatMul", math.narrow(weights), values), 0, shape.heads, -1, size
-        )
+        weighted = op("MatMul", math.narrow(weights), values)
+        mixed = builder.reshape(weighted, 0, shape.heads, -1, size)
         by_token = builder.reshape(builder.transpose(mixed, 0, 2, 1, 3), 0, 0, -1)
         return math.project(by_token, self._shard.projection(["o"], layer))
 

@@ -73,16 +73,15 @@ def narrow(graph: GraphProto, types: Mapping[str, int], chosen: InputSlots) -> N
         rewriter.widen(output.name)
     del graph.node[:], graph.value_info[:]
     graph.node.extend(rewriter.nodes)
-    read = {name for node in onnx_nodes.all_nodes(graph) for name in node.input} | {
-        o.name for o in graph.output
-    }
+    read = {name for node in onnx_nodes.all_nodes(graph) for name in node.input}
+    read |= {output.name for output in graph.output}
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in read:
             del graph.initializer[index]
 
 
 def _narrowable(node: NodeProto, opset: int, types: Mapping[str, int]) -> list[int]:
-    is_plain = not (node.domain or any(each.HasField("g") for each in node.attribute))
+    is_plain = not (node.domain or onnx_nodes.subgraphs(node))
     is_typed = all(name in types for name in (*node.input, *node.output) if name)
     if not (is_plain and is_typed and onnx.defs.has(node.op_type)) or node.op_type in _NEVER:
         return []

@@ -8,7 +8,7 @@ a trial costs a run and no load.
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,20 +63,15 @@ class Quantiser:
 
     def ranked(self, names: Sequence[str]) -> list[str]:
         """The nodes that are most sensitive to int8 come first."""
-        model, path = onnx_files.load_graph(self._folded), self._scratch / "switched.onnx"
+        model = onnx_files.load_graph(self._folded)
         rounded = {
             node.name: [node.input[0], *node.output[: node.op_type == "Conv"]]
             for node in model.graph.node
             if node.name in names
         }
-
-        def open_session(switched: onnx.ModelProto) -> Any:
-            onnx.save(switched, path)
-            return _session(path, _session_options())
-
         samples = self._samples[:: -(-len(self._samples) // _SAMPLES_FOR_RANKING)]
         with _as_our_error():
-            sensitivity = sensitivity_of(model, rounded, samples, open_session)
+            sensitivity = _sensitivity(model, rounded, samples, self._scratch / "switched.onnx")
         return sorted(names, key=lambda name: -sensitivity[name])
 
     def write(self, names: Sequence[str], path: Path) -> None:
@@ -107,8 +102,7 @@ class Quantiser:
         """Batch normalisations join their convolutions first, or each would break the int8 run."""
         source = self._scratch / "source.onnx"
         onnx_files.save(model, source)
-        opset = onnx_nodes.opset_of(model)
-        if opset < _OPSET_OF_CHANNEL_SCALES:
+        if onnx_nodes.opset_of(model) < _OPSET_OF_CHANNEL_SCALES:
             newer = onnx.version_converter.convert_version(model, _OPSET_OF_CHANNEL_SCALES)
             onnx.save(newer, source)
         options = _session_options()
@@ -157,17 +151,15 @@ def _as_our_error() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def sensitivity_of(
-    model: ModelProto,
-    rounded: Mapping[str, Sequence[str]],
-    samples: Sequence[Tensors],
-    open_session: Callable[[ModelProto], Any],
+def _sensitivity(
+    model: ModelProto, rounded: Mapping[str, Sequence[str]], samples: Sequence[Tensors], path: Path
 ) -> dict[str, float]:
-    """`rounded` has each node's tensors. `model` is changed."""
+    """`rounded` has each node's tensors. `model` is changed, and saved at `path`."""
     tensors = {name for names in rounded.values() for name in names}
     outputs = [value.name for value in model.graph.output]
     _add_switches(model, tensors)
-    session = open_session(model)
+    onnx.save(model, path)
+    session = _session(path, _session_options())
 
     def answers(names: Sequence[str]) -> list[Array]:
         switches = {f"{name}/switch": np.array(name in names) for name in tensors}

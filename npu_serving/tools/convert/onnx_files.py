@@ -31,9 +31,8 @@ def load_weights(model: ModelProto, folder: Path) -> None:
 
 
 def is_large(model: ModelProto) -> bool:
-    return (
-        sum(len(tensor.raw_data) for tensor in onnx_nodes.all_tensors(model.graph)) > LARGEST_INLINE
-    )
+    tensors = onnx_nodes.all_tensors(model.graph)
+    return sum(len(tensor.raw_data) for tensor in tensors) > LARGEST_INLINE
 
 
 def save(model: ModelProto, path: Path) -> None:
