@@ -65,12 +65,9 @@ def judge(inspected: InspectedModel, chip: str | None) -> TargetVerdict:
     except ServingError as error:
         if error.cause is not Cause.UNSUPPORTED:
             raise
-        verdict = _by_table(model, "atc was not run")
-        return (
-            verdict
-            if verdict.obstacles
-            else TargetVerdict(_TARGET, source, _explained(model, error.message))
-        )
+        if (verdict := _by_table(model, "atc was not run")).obstacles:
+            return verdict
+        return TargetVerdict(_TARGET, source, _explained(model, error.message))
     return _passed(source, cut, ["the compiled model is in the cache, for the server"])
 
 
@@ -116,9 +113,8 @@ def _by_table(model: ModelProto, why: str) -> TargetVerdict:
         ]
         return TargetVerdict(_TARGET, _TABLE, obstacles, notes)
     except ServingError as error:
-        return TargetVerdict(
-            _TARGET, _TABLE, [Obstacle(error.message, "export it at opset 17")], notes
-        )
+        obstacle = Obstacle(error.message, "export it at opset 17")
+        return TargetVerdict(_TARGET, _TABLE, [obstacle], notes)
     if prepared.rewritten:
         notes.insert(0, f"the server rewrites nodes of {', '.join(prepared.rewritten)} for atc")
     return _passed(_TABLE, prepared.cut, notes)
@@ -127,17 +123,14 @@ def _by_table(model: ModelProto, why: str) -> TargetVerdict:
 def _compile(inspected: InspectedModel, chip: str, toolkit: Toolkit) -> GraphSplit | None:
     if inspected.kind is not Kind.DECODER:
         spec = read_tensor_model(inspected.path, inspected.name, inspected.options)
-        return compiled_for(spec, _card_of(chip), toolkit).cut
+        card = Device("npu", chip=chip, is_virtual=any(each.is_virtual for each in list_cards()))
+        return compiled_for(spec, card, toolkit).cut
     from npu_serving.generation.options import LanguageOptions
     from npu_serving.tools.convert.decoder import CardDecoder
 
     decoder = CardDecoder(inspected.name, inspected.path, LanguageOptions(), inspected.options)
     decoder.compile(chip, toolkit)
     return None
-
-
-def _card_of(chip: str) -> Device:
-    return Device("npu", chip=chip, is_virtual=any(card.is_virtual for card in list_cards()))
 
 
 def _explained(model: ModelProto, failure: str) -> list[Obstacle]:

@@ -7,7 +7,7 @@ from npu_serving.compiler.proofs.rows import why_not_batch
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import ServingError
 from npu_serving.core.shortages import cannot_read
-from npu_serving.core.spec import Format, Signature, TensorSpec
+from npu_serving.core.spec import Format, Signature
 from npu_serving.core.tensors import OPEN
 from npu_serving.deployment.probe import signature_objection
 from npu_serving.formats.om_file import read_om
@@ -23,10 +23,13 @@ from npu_serving.tools.inspect.description import (
     TensorDescription,
     Weights,
     counted,
+    first_few,
 )
 from npu_serving.tools.inspect.subject import InspectedModel
 
 _PADDLE_ENDS = ("feed", "fetch", "data")
+_PROVEN = "the graph proves its rows independent"
+_UNPROVEN = "nothing in the program rules it out, and the server looks for a proof at load"
 _BY_STREAM = Batching(True, "each stream has its own KV cache")
 _BY_CARD = Batching(None, "only if its source is beside it, or its folder or config says so")
 
@@ -48,8 +51,8 @@ def _onnx_file(inspected: InspectedModel) -> Description:
     assert spec.signature
     details = {
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
-        "external data": _few([path.name for path in spec.files.weights]),
-        "compiled": _few([path.name for path in spec.files.compiled]),
+        "external data": first_few([path.name for path in spec.files.weights]),
+        "compiled": first_few([path.name for path in spec.files.compiled]),
     }
     described = _graph(inspected, spec.signature, onnx_facts.weights_of(model))
     return replace(described, path=spec.files.graph, details=details)
@@ -68,9 +71,8 @@ def _exported_decoder(inspected: InspectedModel) -> Description:
 
 
 def _checkpoint(inspected: InspectedModel) -> Description:
-    entries = [
-        entry for path in weight_files(inspected.path) for entry in read_header(path).values()
-    ]
+    headers = map(read_header, weight_files(inspected.path))
+    entries = [entry for header in headers for entry in header.values()]
     weights = Weights.of((each.type_name, each.shape, each.end - each.start) for each in entries)
     described = _graph(inspected, onnx_facts.signature_of(inspected.outline.graph), weights)
     if inspected.kind is Kind.ENCODER:
@@ -98,22 +100,14 @@ def _checkpoint(inspected: InspectedModel) -> Description:
 def _graph(inspected: InspectedModel, signature: Signature, weights: Weights) -> Description:
     model = inspected.outline
     found = why_not_batch(model)
-    batching = _batching(
-        signature, found.reason if found else None, "the graph proves its rows independent"
-    )
-    names = onnx_facts.axis_names(model)
-
-    def tensors(specs: tuple[TensorSpec, ...]) -> list[TensorDescription]:
-        return [
-            TensorDescription.of(spec, _batch_axis(batching) | names[spec.name]) for spec in specs
-        ]
-
+    batching = _batching(signature, found.reason if found else None, _PROVEN)
+    batch_axis, names = _batch_axis(batching), onnx_facts.axis_names(model)
     return Description(
         inspected.path,
         "ONNX",
         onnx_facts.opsets(model),
-        tensors(signature.inputs),
-        tensors(signature.outputs),
+        [TensorDescription.of(spec, batch_axis | names[spec.name]) for spec in signature.inputs],
+        [TensorDescription.of(spec, batch_axis | names[spec.name]) for spec in signature.outputs],
         counted(map(operator_of, onnx_facts.all_nodes(model))),
         weights,
         batching,
@@ -125,11 +119,7 @@ def _paddle(inspected: InspectedModel) -> Description:
     files, signature = inspected.spec.files, inspected.spec.signature
     assert signature
     program = read_program(files.format, files.graph)
-    batching = _batching(
-        signature,
-        paddle_batching.why_not_batch(program, signature),
-        "nothing in the program rules it out, and the server looks for a proof at load",
-    )
+    batching = _batching(signature, paddle_batching.why_not_batch(program, signature), _UNPROVEN)
     form = "Paddle, separate" if len(files.weights) > 1 else "Paddle, combined"
     if lacking := [s for s in (*signature.inputs, *signature.outputs) if not name_of(s.dtype)]:
         config = f"# A config has no type for {lacking[0].dtype}; serve this with --model.\n"
@@ -145,7 +135,7 @@ def _paddle(inspected: InspectedModel) -> Description:
         Weights(sum(path.stat().st_size for path in files.weights)),
         batching,
         config,
-        {"compiled": _few([path.name for path in files.compiled])},
+        {"compiled": first_few([path.name for path in files.compiled])},
     )
 
 
@@ -156,8 +146,8 @@ def _compiled(inspected: InspectedModel) -> Description:
     first, known = files[0], inspected.spec.signature or files[0].signature
     signature = known or Signature((), ())
     details = {
-        "files": _few([f"{path.name} ({path.stat().st_size:,} bytes)" for path in paths]),
-        "chip": _few(sorted(inspected.chips - {""})),
+        "files": first_few([f"{path.name} ({path.stat().st_size:,} bytes)" for path in paths]),
+        "chip": first_few(sorted(inspected.chips - {""})),
         "atc": first.atc_version,
         "note": "" if known else "its layout is unknown; only a card can tell the rest",
     }
@@ -187,8 +177,3 @@ def _batching(signature: Signature, why_not: str | None, otherwise: str) -> Batc
 def _batch_axis(batching: Batching) -> dict[int, str]:
     """Paddle names no axis, and some exporters do not either."""
     return {0: "batch"} if batching.is_safe else {}
-
-
-def _few(names: list[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

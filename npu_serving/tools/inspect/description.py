@@ -76,3 +76,8 @@ class Description:
 def counted(operators: Iterable[str]) -> dict[str, int]:
     """The commonest first."""
     return dict(sorted(Counter(operators).items(), key=lambda pair: (-pair[1], pair[0])))
+
+
+def first_few(names: list[str], most: int = 4) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from npu_serving.tools.inspect.description import UNNAMED, Description, TensorDescription, Weights
+from npu_serving.tools.inspect.description import (
+    UNNAMED,
+    Description,
+    TensorDescription,
+    Weights,
+    first_few,
+)
 from npu_serving.tools.inspect.verdict import Obstacle, TargetVerdict
 from npu_serving.tools.table import aligned
 
@@ -107,9 +113,8 @@ def _verdict(verdict: TargetVerdict) -> list[str]:
 
 def _obstacle(obstacle: Obstacle) -> list[str]:
     lines = [f"{obstacle.operator or 'The model'} will not compile: {obstacle.reason}"]
-    if nodes := obstacle.nodes:
-        more = f" and {len(nodes) - _MOST_NODES:,} more" if len(nodes) > _MOST_NODES else ""
-        lines.append(f"  nodes: {', '.join(nodes[:_MOST_NODES])}{more}")
+    if obstacle.nodes:
+        lines.append(f"  nodes: {first_few(obstacle.nodes, _MOST_NODES)}")
     return [*lines, f"  to do: {obstacle.remedy}"]
 
 

@@ -54,7 +54,9 @@ class InspectedModel:
     def outline(self) -> ModelProto:
         """Of an ONNX file, or of the graph that the server would build from a checkpoint."""
         if not self.is_checkpoint:
-            return _checked_outline(self.spec.files.graph)
+            if is_garbled(model := read_outline(self.spec.files.graph)):
+                raise damaged(self.spec.files.graph, _GARBLED)
+            return model
         from npu_serving.tools.inspect import weightless
 
         build = weightless.decoder if self.kind is Kind.DECODER else weightless.encoder
@@ -71,13 +73,6 @@ def find_model(given: str, options: EngineOptions) -> InspectedModel:
     if place.is_file():
         return InspectedModel(place.stem, kind, path, options, hub_name, place.name)
     return InspectedModel(local.name, kind, path, options, hub_name, None)
-
-
-def _checked_outline(path: Path) -> ModelProto:
-    model = read_outline(path)
-    if is_garbled(model):
-        raise damaged(path, _GARBLED)
-    return model
 
 
 @contextmanager

@@ -5,7 +5,7 @@ at 96e7811.
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import util
 from pathlib import Path
 
@@ -28,7 +28,9 @@ from npu_serving.tools.inspect.verdict import (
     remedy_for,
 )
 
-_TENSORRT = """
+_TABLE = "the table in onnx-tensorrt's docs/operators.md (release 10.1)"
+_OPSETS = range(9, 21)
+_OPERATORS = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast
     CastLike Ceil Celu Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum
     DeformConv DepthToSpace DequantizeLinear Div Dropout Einsum Elu Equal Erf Exp Expand EyeLike
@@ -51,20 +53,6 @@ _TIMEOUT_SECONDS = 600
 _STILL_SERVES = "under --use_trt such nodes run on CUDA or the CPU, so the model still serves"
 _UNTRIED = "this use of TensorRT's parser has never been tried with a real TensorRT"
 _NAMES_ONLY = "a table knows names only; the compiler may still refuse a type, shape or attribute"
-
-
-@dataclass(frozen=True)
-class OperatorTable:
-    source: str
-    opsets: range
-    operators: frozenset[str]
-
-
-TENSORRT = OperatorTable(
-    "the table in onnx-tensorrt's docs/operators.md (release 10.1)",
-    range(9, 21),
-    frozenset(_TENSORRT.split()),
-)
 
 
 def judge(inspected: InspectedModel) -> TargetVerdict:
@@ -94,8 +82,16 @@ def _onnx_file(inspected: InspectedModel) -> Path:
 def _by_table(model: ModelProto, why: str) -> TargetVerdict:
     # The parser opens up a model's own functions, so it is their nodes that count.
     functions = {f"{each.domain}::{each.name}" for each in model.functions}
-    obstacles = [o for o in _unlisted(model, TENSORRT) if o.operator not in functions]
-    return TargetVerdict(_TARGET, TENSORRT.source, obstacles, [*_doubts(model, TENSORRT), why])
+    known = {*_OPERATORS.split(), *functions}
+    obstacles = [
+        Obstacle("the table lacks it", remedy_for(operator), operator, nodes)
+        for operator, nodes in onnx_facts.nodes_by_operator(model).items()
+        if operator not in known
+    ]
+    notes, first, last = [_NAMES_ONLY, why], _OPSETS[0], _OPSETS[-1]
+    if (opset := onnx_facts.opsets(model).get(onnx_facts.STANDARD, first)) not in _OPSETS:
+        notes.insert(0, f"the table covers opsets {first} to {last}, and the model has {opset}")
+    return TargetVerdict(_TARGET, _TABLE, obstacles, notes)
 
 
 def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
@@ -114,25 +110,5 @@ def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
         Obstacle(reason, remedy_for(operator or ""), operator, nodes)
         for (operator, reason), nodes in refused.items()
     ]
-    return TargetVerdict(
-        _TARGET, f"the parser of TensorRT {answer['version']}", obstacles, [_UNTRIED]
-    )
-
-
-def _opset_of(model: ModelProto, table: OperatorTable) -> int:
-    return onnx_facts.opsets(model).get(onnx_facts.STANDARD, table.opsets[0])
-
-
-def _unlisted(model: ModelProto, table: OperatorTable) -> list[Obstacle]:
-    return [
-        Obstacle("the table lacks it", remedy_for(operator), operator, nodes)
-        for operator, nodes in onnx_facts.nodes_by_operator(model).items()
-        if operator not in table.operators
-    ]
-
-
-def _doubts(model: ModelProto, table: OperatorTable) -> list[str]:
-    if (opset := _opset_of(model, table)) in table.opsets:
-        return [_NAMES_ONLY]
-    first, last = table.opsets[0], table.opsets[-1]
-    return [f"the table covers opsets {first} to {last}, and the model has {opset}", _NAMES_ONLY]
+    source = f"the parser of TensorRT {answer['version']}"
+    return TargetVerdict(_TARGET, source, obstacles, [_UNTRIED])

@@ -43,10 +43,8 @@ def decoder(folder: Path) -> ModelProto:
     checkpoint.tensors = _WeightlessReader(checkpoint.files)
     shape = checkpoint.shape
     body = [Sublayer(kind, layer) for layer in range(shape.layers) for kind in ("attention", "mlp")]
-    arithmetic, shard = (
-        Arithmetic(builder, False, False, shape.epsilon),
-        WeightShard(checkpoint, 0, 1),
-    )
+    arithmetic = Arithmetic(builder, False, False, shape.epsilon)
+    shard = WeightShard(checkpoint, 0, 1)
     DecoderSegment(builder, arithmetic, shard, [*body, Sublayer("head", shape.layers)]).build()
     return builder.outline()
 
