@@ -52,9 +52,8 @@ def check_atc(toolkit: Toolkit | None) -> DoctorCheck:
     # Only these statuses show that it did not start; one for `--help` is not documented.
     if finished.timed_out or finished.status < 0 or finished.status in _CANNOT_RUN:
         detail = f"{toolkit.atc} {finished.ending}: {own_words(finished.stdout + finished.stderr)}"
-        return DoctorCheck(
-            "atc", "fail", detail, "install what it names, or the CANN toolkit again"
-        )
+        fix = "install what it names, or the CANN toolkit again"
+        return DoctorCheck("atc", "fail", detail, fix)
     operators = toolkit.environment()["ASCEND_OPP_PATH"]
     if not os.access(operators, os.R_OK):
         fix = "install the chip's ops package, or correct ASCEND_OPP_PATH"
@@ -89,13 +88,12 @@ def check_atc_libpython(toolkit: Toolkit | None) -> DoctorCheck:
         loaded = _run(toolkit, ["sh", "-c", _PRELOAD, library])
         if not loaded.status and name not in loaded.stderr:
             return DoctorCheck(_LIBRARY, "ok", f"{library} loads")
-    return DoctorCheck(
-        _LIBRARY,
-        "fail",
-        f"atc embeds Python, and cannot load {name}: {one_line(loaded.stderr, 200)}",
+    detail = f"atc embeds Python, and cannot load {name}: {one_line(loaded.stderr, 200)}"
+    fix = (
         f"install libpython{version[1]} (Debian, Ubuntu), "
-        "or put a python3 that was built with --enable-shared first on PATH",
+        "or put a python3 that was built with --enable-shared first on PATH"
     )
+    return DoctorCheck(_LIBRARY, "fail", detail, fix)
 
 
 def judge_interpreter(found: Interpreter, cann_version: str) -> DoctorCheck:
@@ -119,12 +117,9 @@ def judge_interpreter(found: Interpreter, cann_version: str) -> DoctorCheck:
         return DoctorCheck(_PYTHON, "ok", shown)
     # Our lists are a guide; what the toolkit's own package does is proof.
     is_certain = found.compiler_fault or (found.has_compiler and found.missing)
-    return DoctorCheck(
-        _PYTHON,
-        "fail" if is_certain else "warn",
-        f"{shown} {'; '.join(faults)}",
-        fix or "install the CANN toolkit again, with this python3 first on PATH",
-    )
+    fix = fix or "install the CANN toolkit again, with this python3 first on PATH"
+    detail = f"{shown} {'; '.join(faults)}"
+    return DoctorCheck(_PYTHON, "fail" if is_certain else "warn", detail, fix)
 
 
 def _run(toolkit: Toolkit, command: Sequence[str | Path]) -> Finished:

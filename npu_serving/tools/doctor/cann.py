@@ -32,12 +32,8 @@ def check_toolkit(toolkit: Toolkit | None) -> DoctorCheck:
             return DoctorCheck("CANN", "fail", f"this user may not read {place}", fix)
     named = os.environ.get("ASCEND_HOME_PATH")
     where = f"{named} (ASCEND_HOME_PATH), " if named else ""
-    return DoctorCheck(
-        "CANN",
-        "fail",
-        f"no toolkit or nnrt in {where}{_ROOT} or ~/Ascend",
-        "install the CANN toolkit (nnrt is enough for compiled models), or set ASCEND_HOME_PATH",
-    )
+    fix = "install the CANN toolkit (nnrt is enough for compiled models), or set ASCEND_HOME_PATH"
+    return DoctorCheck("CANN", "fail", f"no toolkit or nnrt in {where}{_ROOT} or ~/Ascend", fix)
 
 
 def check_features(toolkit: Toolkit | None) -> DoctorCheck:

@@ -46,9 +46,8 @@ def check_permissions(host: HostFacts) -> DoctorCheck:
     denied = [node for node in host.nodes if not node.is_usable]
     if not denied:
         groups = ", ".join(dict.fromkeys(f"{node.group} ({node.gid})" for node in host.nodes))
-        return DoctorCheck(
-            "permissions", "ok", f"this user may use every node; their group is {groups}"
-        )
+        detail = f"this user may use every node; their group is {groups}"
+        return DoctorCheck("permissions", "ok", detail)
     first = denied[0]
     detail = (
         f"this user may not read and write {', '.join(node.path for node in denied)} "
@@ -67,9 +66,8 @@ def _permission_fix(denied: Sequence[DeviceNode]) -> str:
             f"on the host, run `sudo usermod -aG {first.group} $USER` and log in again"
         )
     # The mode allows it, so the refusal is the device cgroup's.
-    return "a node mounted with -v cannot be opened; add " + " ".join(
-        f"--device {node.path}" for node in denied
-    )
+    devices = " ".join(f"--device {node.path}" for node in denied)
+    return f"a node mounted with -v cannot be opened; add {devices}"
 
 
 def check_driver(host: HostFacts) -> DoctorCheck:

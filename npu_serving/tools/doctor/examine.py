@@ -7,7 +7,7 @@ from functools import partial
 
 from npu_serving.core.spec import default_cache_dir
 from npu_serving.tools.doctor import atc, cann, driver, system
-from npu_serving.tools.doctor.check import DoctorCheck
+from npu_serving.tools.doctor.check import GLIBC, DoctorCheck
 from npu_serving.tools.doctor.driver import Wanted, check_cards
 from npu_serving.tools.doctor.host import HostFacts
 from npu_serving.tools.doctor.system import check_gpu, check_paddle
@@ -40,7 +40,7 @@ def examine(host: HostFacts, wanted: Wanted = None) -> list[DoctorCheck]:
         ascend = [replace(c, status="warn") if c.status == "fail" else c for c in ascend]
     return [
         system.check_python(),
-        system.check_glibc(),
+        GLIBC.check(system.glibc_version()),
         paddle,
         *ascend,
         gpu,

@@ -14,7 +14,6 @@ from npu_serving.compiler.converters import NO_PLUGINS
 from npu_serving.core.errors import ServingError
 from npu_serving.devices import cuda
 from npu_serving.devices.probe import ask, own_words
-from npu_serving.tools.doctor import check
 from npu_serving.tools.doctor.check import DoctorCheck
 
 _LEAST_SHM_MIB = 32
@@ -32,21 +31,14 @@ def check_python() -> DoctorCheck:
     shown = f"{platform.python_version()} at {sys.executable}"
     if find_spec("paddle2onnx"):
         return DoctorCheck("Python", "ok", shown)
-    return DoctorCheck(
-        "Python",
-        "warn",
-        f"{shown} has no paddle2onnx, so it cannot convert a Paddle model",
-        "install npu-serving, with its dependencies, on Python 3.10 to 3.12",
-    )
+    detail = f"{shown} has no paddle2onnx, so it cannot convert a Paddle model"
+    fix = "install npu-serving, with its dependencies, on Python 3.10 to 3.12"
+    return DoctorCheck("Python", "warn", detail, fix)
 
 
 def glibc_version() -> str | None:
     name, version = platform.libc_ver()
     return version if name == "glibc" else None
-
-
-def check_glibc() -> DoctorCheck:
-    return check.GLIBC.check(glibc_version())
 
 
 def check_shm(folder: Path = Path("/dev/shm")) -> DoctorCheck:
