@@ -110,11 +110,9 @@ def _typed(label: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
 def _is_text(value: Any) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return (
-        value.dtype.kind in "SUO"
-        if isinstance(value, np.ndarray)
-        else isinstance(value, str | bytes)
-    )
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "SUO"
+    return isinstance(value, str | bytes)
 
 
 def _natural_type(value: Any, values: Array) -> np.dtype[Any]:

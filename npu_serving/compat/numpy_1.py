@@ -31,9 +31,8 @@ _FROM_TEXT = np.fromstring
 def _fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
     if sep:
         return _FROM_TEXT(string, dtype, count, sep=sep)
-    return np.frombuffer(
-        string.encode() if isinstance(string, str) else string, dtype, count
-    ).copy()
+    data = string.encode() if isinstance(string, str) else string
+    return np.frombuffer(data, dtype, count).copy()
 
 
 def restore() -> None:

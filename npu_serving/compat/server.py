@@ -111,9 +111,8 @@ class Server:
         given = model_config_paths_args
         if isinstance(given, Mapping):
             given = [given[node] for node in self._nodes]
-        self._flags["model"] = [
-            str(each) for each in ([given] if isinstance(given, str | Path) else given)
-        ]
+        paths = [given] if isinstance(given, str | Path) else given
+        self._flags["model"] = list(map(str, paths))
 
     def get_fetch_list(self) -> list[str]:
         config = read_config(Path(self._flags["model"][-1], SERVER_CONFIG))

@@ -81,9 +81,8 @@ class OCRReader:
     def resize_norm_img(self, img: Array, max_wh_ratio: float) -> Array:
         _, height, width = self.rec_image_shape
         # 32 whatever the height, as in Paddle Serving: scripts make up for it in the ratio.
-        return fit_line(
-            img, height, int(32 * max_wh_ratio) if self.character_type == "ch" else width
-        )
+        width = int(32 * max_wh_ratio) if self.character_type == "ch" else width
+        return fit_line(img, height, width)
 
     def preprocess(self, img_list: Sequence[Array]) -> Array:
         """The first line alone, padded to the widest."""

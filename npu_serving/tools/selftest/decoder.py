@@ -72,9 +72,8 @@ def prepare_decoder(
     if not find_spec("safetensors"):
         return CheckResult(name, skipped="language models need pip install 'npu-serving[llm]'")
     if EXTERNAL_DATA.is_missing_from(toolkit.version):
-        return CheckResult(
-            name, skipped=f"language models need CANN {EXTERNAL_DATA.oldest} or later"
-        )
+        why = f"language models need CANN {EXTERNAL_DATA.oldest} or later"
+        return CheckResult(name, skipped=why)
     checkpoint, precision = _save_checkpoint(folder), DECODERS[name]
     on_card = DecoderLayout(checkpoint.shape, precision, True, 1, 1, _SLOTS, _CONTEXT)
     on_cpu = replace(on_card, precision="fp32", is_half=False)
@@ -91,10 +90,8 @@ def prepare_decoder(
     started = time.perf_counter()
     options = EngineOptions(cache_dir)
     built = built_for_card(name, checkpoint, on_card, options, device, toolkit)
-    return SelftestStep(
-        name,
-        CompiledTestModel(opener(built, on_card), cases, time.perf_counter() - started).compare,
-    )
+    model = CompiledTestModel(opener(built, on_card), cases, time.perf_counter() - started)
+    return SelftestStep(name, model.compare)
 
 
 def _save_checkpoint(folder: Path) -> Checkpoint:
@@ -110,8 +107,7 @@ def _save_checkpoint(folder: Path) -> Checkpoint:
     whole[..., ::32] = np.copysign(127, whole[..., ::32])
     weights = dict(zip(matrices, whole / 1024, strict=True))
     weights |= dict(zip(norms, made_up((len(norms), _WIDTH)) + 1, strict=True))
-    save_file(
-        {f"{key}.weight": each for key, each in weights.items()}, folder / "model.safetensors"
-    )
+    tensors = {f"{key}.weight": each for key, each in weights.items()}
+    save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(_CONFIG))
     return Checkpoint(folder, [])

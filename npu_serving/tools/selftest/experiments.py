@@ -81,9 +81,8 @@ def time_on_card(files: ExperimentFiles, session: AclSession, device: Device) ->
             graph.run(inputs)
             seconds.append(time.perf_counter() - started)
     run_ms = 1000 * statistics.median(seconds[1:])
-    return CheckResult(
-        "", None, f"a row times a 4096 x 4096 matrix takes {run_ms:.2f} ms", run_ms=run_ms
-    )
+    detail = f"a row times a 4096 x 4096 matrix takes {run_ms:.2f} ms"
+    return CheckResult("", None, detail, run_ms=run_ms)
 
 
 def measure_working_memory(
@@ -152,9 +151,8 @@ class Experiment:
         else:
             stored = cache.entries(cache_dir, _KIND)
             if not (found := [at for other, at in stored if other.items() >= key.items()]):
-                return CheckResult(
-                    self.name, skipped="there is no atc, and the cache has no such file"
-                )
+                why = "there is no atc, and the cache has no such file"
+                return CheckResult(self.name, skipped=why)
             entry = found[0]
         return SelftestStep(self.name, partial(self._run, entry))
 

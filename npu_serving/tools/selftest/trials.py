@@ -62,9 +62,8 @@ def try_cards(
         working = [each for each in devices if _has_run_a_model(results[each])]
         for device in {_kind(each): each for each in reversed(working)}.values():
             results[device] = test.observe(device, results[device])
-        return SelftestFindings(
-            list(results.values()), None, sorted(test.atc_logs() - old_logs), hccl
-        )
+        new_logs = sorted(test.atc_logs() - old_logs)
+        return SelftestFindings(list(results.values()), None, new_logs, hccl)
 
 
 @dataclass(frozen=True)
@@ -103,9 +102,8 @@ class _SelfTest:
             checks, printed = self._run(device, steps)
             steps, seen, output = steps[len(checks) :], seen + checks, output + printed
         notes = [replace(each, problem=None, detail=each.problem or each.detail) for each in seen]
-        return replace(
-            result, observations=sorted(notes, key=lambda e: e.name.lower()), output=output
-        )
+        notes.sort(key=lambda each: each.name.lower())
+        return replace(result, observations=notes, output=output)
 
     def atc_logs(self) -> set[str]:
         logs = self.cache_dir.glob("logs/atc-*.log")
@@ -126,9 +124,8 @@ def _prepared(work: Work, at_once: int) -> tuple[list[SelftestStep], list[CheckR
             return CheckResult(name, str(error))
 
     done = _in_threads([partial(attempt, name) for name in work], at_once)
-    return [e for e in done if isinstance(e, SelftestStep)], [
-        e for e in done if isinstance(e, CheckResult)
-    ]
+    steps = [each for each in done if isinstance(each, SelftestStep)]
+    return steps, [each for each in done if isinstance(each, CheckResult)]
 
 
 def _in_threads(calls: Sequence[Callable[[], _Result]], at_once: int) -> list[_Result]:
@@ -155,10 +152,9 @@ def _prepare_model(
     spec = model.save(folder, cache_dir)
     cases, started = cases_of(model, spec), time.perf_counter()
     build = ascend.build(spec, device)
+    seconds = time.perf_counter() - started
     is_held_to_fp32 = (build.judged_as or build.precision) == "fp32"
-    trial = CompiledTestModel(
-        build.open, cases, time.perf_counter() - started, is_held_to_fp32, bool(build.split)
-    )
+    trial = CompiledTestModel(build.open, cases, seconds, is_held_to_fp32, bool(build.split))
     is_fp32 = spec.options.precision == "fp32"
     return SelftestStep(model.name, trial.find_arithmetic if is_fp32 else trial.compare)
 

@@ -44,9 +44,8 @@ def try_hccl(
     checks, output = list[CheckResult](), ""
     # Each has a process of its own, since a Duo must join before it takes any memory.
     for name, run in [(SUM, _sum), (RELEASE, _release)]:
-        outcome = run_on_card(
-            pair[0], [SelftestStep(name, partial(run, pair, cards))], environment, timeout
-        )
+        step = SelftestStep(name, partial(run, pair, cards))
+        outcome = run_on_card(pair[0], [step], environment, timeout)
         checks, output = checks + outcome.checks, output + outcome.output
         if any(check.problem for check in checks):
             break
@@ -115,9 +114,8 @@ def _release(
 ) -> CheckResult:
     """One rank waits in a sum, and the other reports a failure and never comes."""
     if not session.can_stop_waiting:
-        return CheckResult(
-            name, skipped="this toolkit cannot stop a wait, so the server ends the worker"
-        )
+        why = "this toolkit cannot stop a wait, so the server ends the worker"
+        return CheckResult(name, skipped=why)
     with _joined(pair, cards) as (waiting, failing):
 
         def wait_alone() -> bool:
