@@ -12,6 +12,7 @@ from typing import TypeAlias, TypeVar
 from npu_serving.client.address import Address, parse_address
 from npu_serving.client.transports.errors import too_large
 from npu_serving.client.transports.interface import PATH, ClientCall, ClientTransport, TlsFiles
+from npu_serving.client.waiting import Asyncio, Blocking, Waiter
 from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import Signature
@@ -27,6 +28,8 @@ _SMALLEST_COMPRESSED_REQUEST = 512
 
 class BaseClient(ABC):
     """Holds a client's settings, and builds its calls."""
+
+    _waiter: Waiter = Blocking()
 
     def __init__(self, timeout_ms: float) -> None:
         self._config: Signature | None = None
@@ -141,6 +144,8 @@ class BaseClient(ABC):
 
 
 class AsyncContext(BaseClient):
+    _waiter = Asyncio()
+
     async def __aenter__(self: _Self) -> _Self:
         return self
 

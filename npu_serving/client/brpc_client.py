@@ -8,7 +8,7 @@ from npu_serving.client.base import AsyncContext, BaseClient, Endpoints, at_leas
 from npu_serving.client.cluster import Cluster
 from npu_serving.client.requests import Feed, FetchNames, feed_tensors, fetch_names
 from npu_serving.client.transports.brpc import Brpc
-from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
+from npu_serving.client.waiting import run_blocking
 from npu_serving.core.errors import bad_setup
 
 _RANDOM = random.SystemRandom()  # The caller's seeded generator is not ours to advance.
@@ -50,18 +50,12 @@ class _BrpcClient(BaseClient):
             variant.cluster.close()
 
     async def _predict(
-        self,
-        waiter: Waiter,
-        feed: Feed | None,
-        fetch: FetchNames,
-        batch: bool,
-        need_variant_tag: bool,
-        log_id: int,
+        self, feed: Feed | None, fetch: FetchNames, batch: bool, need_variant_tag: bool, log_id: int
     ) -> Any:
         variant = self._choose_variant()
         tensors, names = feed_tensors(self._config, feed, batch), fetch_names(self._config, fetch)
         call = self._call(Brpc, requests.as_protobuf(tensors, names, log_id))
-        reply = await variant.cluster.call(call, self._timeout_ms, self._retries, waiter)
+        reply = await variant.cluster.call(call, self._timeout_ms, self._retries, self._waiter)
         outputs = replies.read_arrays(reply)
         return [outputs, variant.tag] if need_variant_tag else outputs
 
@@ -88,7 +82,7 @@ class Client(_BrpcClient):
 
         `batch` says that the inputs already have their batch axis.
         """
-        return run_blocking(self._predict(Blocking(), feed, fetch, batch, need_variant_tag, log_id))
+        return run_blocking(self._predict(feed, fetch, batch, need_variant_tag, log_id))
 
 
 class AsyncClient(_BrpcClient, AsyncContext):
@@ -102,4 +96,4 @@ class AsyncClient(_BrpcClient, AsyncContext):
         need_variant_tag: bool = False,
         log_id: int = 0,
     ) -> Any:
-        return await self._predict(Asyncio(), feed, fetch, batch, need_variant_tag, log_id)
+        return await self._predict(feed, fetch, batch, need_variant_tag, log_id)

@@ -11,7 +11,7 @@ from npu_serving.client.cluster import Cluster
 from npu_serving.client.requests import Feed, FetchNames, feed_tensors, fetch_names
 from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.transports.http import Http
-from npu_serving.client.waiting import Asyncio, Blocking, Waiter, run_blocking
+from npu_serving.client.waiting import run_blocking
 from npu_serving.core.errors import bad_setup, quoted
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -63,13 +63,7 @@ class _HttpClient(BaseClient):
         self._cluster.close()
 
     async def _predict(
-        self,
-        waiter: Waiter,
-        over_grpc: bool,
-        feed: Feed | None,
-        fetch: FetchNames,
-        batch: bool,
-        log_id: int,
+        self, over_grpc: bool, feed: Feed | None, fetch: FetchNames, batch: bool, log_id: int
     ) -> Any:
         is_json = not (over_grpc or self._uses_protobuf)
         encode = requests.as_json if is_json else requests.as_protobuf
@@ -79,7 +73,7 @@ class _HttpClient(BaseClient):
             call = self._call(Grpc, body, headers=self._grpc_headers())
         else:
             call = self._call(Http, body, self._path, self._http_headers(is_json))
-        reply = await self._cluster.call(call, self._timeout_ms, self._retries, waiter)
+        reply = await self._cluster.call(call, self._timeout_ms, self._retries, self._waiter)
         return replies.read_json(reply) if is_json else replies.read_protobuf(reply)
 
     def _http_headers(self, is_json: bool) -> dict[str, str]:
@@ -109,7 +103,7 @@ class HttpClient(_HttpClient):
         log_id: int = 0,
     ) -> Any:
         """The protobuf Response, or for JSON a dict; see `to_arrays`. Raises ServingError."""
-        return run_blocking(self._predict(Blocking(), self._uses_grpc, feed, fetch, batch, log_id))
+        return run_blocking(self._predict(self._uses_grpc, feed, fetch, batch, log_id))
 
     def http_client_predict(
         self,
@@ -119,7 +113,7 @@ class HttpClient(_HttpClient):
         need_variant_tag: bool = False,
         log_id: int = 0,
     ) -> Any:
-        return run_blocking(self._predict(Blocking(), False, feed, fetch, batch, log_id))
+        return run_blocking(self._predict(False, feed, fetch, batch, log_id))
 
     def grpc_client_predict(
         self,
@@ -129,7 +123,7 @@ class HttpClient(_HttpClient):
         need_variant_tag: bool = False,
         log_id: int = 0,
     ) -> Any:
-        return run_blocking(self._predict(Blocking(), True, feed, fetch, batch, log_id))
+        return run_blocking(self._predict(True, feed, fetch, batch, log_id))
 
 
 class AsyncHttpClient(_HttpClient, AsyncContext):
@@ -143,4 +137,4 @@ class AsyncHttpClient(_HttpClient, AsyncContext):
         need_variant_tag: bool = False,
         log_id: int = 0,
     ) -> Any:
-        return await self._predict(Asyncio(), self._uses_grpc, feed, fetch, batch, log_id)
+        return await self._predict(self._uses_grpc, feed, fetch, batch, log_id)

@@ -16,8 +16,6 @@ from npu_serving.client.transports.interface import Answer, ClientCall, ClientTr
 from npu_serving.client.waiting import Waiter, seconds_until
 
 _MOST_IDLE = 100
-
-
 _CONNECT_SECONDS = 2.0  # As the stock client; then the next server gets its turn.
 _READ_SIZE = 1 << 18
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -32,11 +30,28 @@ class ClientConnection:
         self._unsent = memoryview(b"")
         self._can_send = True
 
-    @property
-    def is_reusable(self) -> bool:
-        return self._transport.is_reusable and self._can_send and not self._unsent
+    async def exchange(
+        self, call: ClientCall, deadline: float, waiter: Waiter, idle: deque["ClientConnection"]
+    ) -> Answer:
+        """Makes the call. Afterwards this connection joins `idle`, or is closed."""
+        try:
+            answer = await self._send_and_receive(call, deadline, waiter)
+        except BaseException:
+            self.close()  # That also tells the server to drop the work.
+            raise
+        is_reusable = self._transport.is_reusable and self._can_send and not self._unsent
+        if is_reusable and len(idle) < _MOST_IDLE:
+            idle.append(self)
+        else:
+            self.close()
+        return answer
 
-    async def exchange(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close  # Stock scripts seldom call release().
+
+    async def _send_and_receive(self, call: ClientCall, deadline: float, waiter: Waiter) -> Answer:
         """Reads while it sends, since a server may refuse a request before it has all of it."""
         self._transport.begin(call, seconds_until(deadline))
         while True:
@@ -44,11 +59,6 @@ class ClientConnection:
             await waiter.ready(self._socket, bool(self._unsent), seconds_until(deadline))
             if (answer := self._receive_what_came()) is not None:
                 return answer
-
-    def close(self) -> None:
-        self._socket.close()
-
-    __del__ = close  # Stock scripts seldom call release().
 
     def _send_what_fits(self) -> None:
         while self._can_send:
@@ -140,12 +150,12 @@ class Pool:
             idle = self._idle[os.getpid(), call.transport]
             if connection := _take(idle):
                 try:
-                    return await _exchange(connection, idle, call, deadline, waiter)
+                    return await connection.exchange(call, deadline, waiter, idle)
                 except (ConnectionError, ssl.SSLEOFError):
                     _close_all(idle)  # The server has probably restarted since they were opened.
             sock = await open_socket(self.address, self._tls_for(call), deadline, waiter)
             connection = ClientConnection(sock, call.transport(self.address))
-            return await _exchange(connection, idle, call, deadline, waiter)
+            return await connection.exchange(call, deadline, waiter, idle)
         finally:
             self.in_flight.remove(ticket)
 
@@ -163,25 +173,6 @@ class Pool:
                 context.set_alpn_protocols(["h2"])
             self._tls[kind] = context
         return self._tls.get(kind)
-
-
-async def _exchange(
-    connection: ClientConnection,
-    idle: deque[ClientConnection],
-    call: ClientCall,
-    deadline: float,
-    waiter: Waiter,
-) -> Answer:
-    try:
-        answer = await connection.exchange(call, deadline, waiter)
-    except BaseException:
-        connection.close()  # That also tells the server to drop the work.
-        raise
-    if connection.is_reusable and len(idle) < _MOST_IDLE:
-        idle.append(connection)
-    else:
-        connection.close()
-    return answer
 
 
 def _take(idle: deque[ClientConnection]) -> ClientConnection | None:
