@@ -127,11 +127,11 @@ def run(args: argparse.Namespace) -> int:
         output = OutputFile(args.output or tunable.usual_output, args.overwrite)
         commands.tune(path.resolve().name, tunable, search, output, report)
         return 0
-    headers = dict(args.header or ())
-    target = Target(args.address, args.protocol, args.model or "", args.timeout, headers)
+    model, headers = args.model or "", dict(args.header or ())
+    target = Target(args.address, args.protocol, model, args.timeout, headers, args.metrics)
     loads: list[Load] = [Arrivals(n, args.poisson, args.max_connections) for n in args.rate or ()]
     loads = loads or [Clients(count) for count in args.concurrency or _SWEEP]
-    commands.bench(target, given, loads, timing, args.metrics, args.p99, report)
+    commands.bench(target, given, loads, timing, args.p99, report)
     return 0
 
 

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npu_serving.client.address import Address
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.tools.bench.inputs import InputOptions, prepare
 from npu_serving.tools.bench.load import Clients, Load, Timing
 from npu_serving.tools.bench.plot import plot_sweep, plot_trials
 from npu_serving.tools.bench.results import LoadStep, fastest_within
-from npu_serving.tools.bench.server_times import CounterReader
 from npu_serving.tools.bench.sweep import sweep
 from npu_serving.tools.bench.target import Target
 from npu_serving.tools.bench.tuning import TuningSearch, TuningTrial, trials, winner
@@ -45,7 +43,6 @@ def bench(
     given: InputOptions,
     loads: Sequence[Load],
     timing: Timing,
-    metrics: Address | None,
     p99_ms: float | None,
     report: BenchOutput,
 ) -> None:
@@ -53,7 +50,7 @@ def bench(
     title = f"{target.model} at {target.address}".removeprefix(" at ") + f", {target.protocol}"
     table, steps = ResultTable(loads[0], target.family == "openai"), []
     report.say(f"{title}, {timing.seconds:g} s a step\n{table.head()}")
-    for step in sweep(target, workload, loads, timing, CounterReader(target, metrics)):
+    for step in sweep(target, workload, loads, timing):
         steps.append(step)
         report.say(table.row(step))
     if server := next((step.server for step in steps if step.server), None):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from npu_serving.client.address import Address
 from npu_serving.core.errors import ServingError
 from npu_serving.tools.bench import kserve
 from npu_serving.tools.bench.target import Target
@@ -54,9 +53,8 @@ class ServerTimes:
 class CounterReader:
     """Gives None for a server that has no counters, and then asks it no more."""
 
-    def __init__(self, target: Target, metrics: Address | None = None) -> None:
+    def __init__(self, target: Target) -> None:
         self._target = replace(target, timeout=min(target.timeout, _LONGEST_WAIT_SECONDS))
-        self._metrics = metrics
         self._has_some = target.family != "openai"
 
     def __call__(self) -> Counters | None:
@@ -68,11 +66,12 @@ class CounterReader:
         return counters
 
     def _read(self) -> Counters | None:
-        if self._target.family == "kserve":
-            return _from_statistics(kserve.statistics(self._target))
-        # The caller's headers may hold a key, which is meant for the one address.
-        at = replace(self._target, address=self._metrics, headers={}) if self._metrics else None
-        return _from_metrics((at or self._target).get("/metrics").decode())
+        target = self._target
+        if target.family == "kserve":
+            return _from_statistics(kserve.statistics(target))
+        if target.metrics:  # The caller's headers may hold a key, which is meant for one address.
+            target = replace(target, address=target.metrics, headers={})
+        return _from_metrics(target.get("/metrics").decode())
 
 
 def _from_statistics(versions: list[Any]) -> Counters:

@@ -22,13 +22,10 @@ _SPARE_FILES = 64
 
 
 def sweep(
-    target: Target,
-    workload: BenchWorkload,
-    loads: Iterable[Load],
-    timing: Timing,
-    read: CounterReader,
+    target: Target, workload: BenchWorkload, loads: Iterable[Load], timing: Timing
 ) -> Iterator[LoadStep]:
     """Ends early at a step in which nothing succeeded: more load would tell no more."""
+    read = CounterReader(target)
     for load in loads:
         yield (step := measure(target, workload, load, timing, read))
         if not step.succeeded:

@@ -34,6 +34,8 @@ class Target:
     model: str = ""
     timeout: float = 30.0
     headers: Mapping[str, str] = field(default_factory=dict)
+    metrics: Address | None = None
+    """Where /metrics is, if not at `address`."""
 
     @property
     def family(self) -> str:

@@ -19,7 +19,6 @@ from npu_serving.core.errors import ServingError, bad_setup, one_line
 from npu_serving.tools.bench.inputs import InputOptions, prepare
 from npu_serving.tools.bench.load import Clients, Timing
 from npu_serving.tools.bench.results import LoadStep, fastest_within
-from npu_serving.tools.bench.server_times import CounterReader
 from npu_serving.tools.bench.sweep import sweep
 from npu_serving.tools.bench.target import Target, parsed
 from npu_serving.tools.bench.tuning_targets import TuningSetting, TuningTarget
@@ -103,20 +102,10 @@ def _settings(
             yield TuningSetting(instances, size, delay)
 
 
-@contextmanager
-def _serving(
-    tunable: TuningTarget, setting: TuningSetting | None, search: TuningSearch
-) -> Iterator[Target]:
-    with tempfile.TemporaryDirectory(prefix="npu-serving-tune-") as folder:
-        scratch = Path(folder)
-        with own_server(tunable.flags(setting, scratch), scratch) as address:
-            yield Target(address, search.protocol, timeout=search.timeout)
-
-
 def _try(setting: TuningSetting | None, target: Target, search: TuningSearch) -> TuningTrial:
     target, workload = prepare(target, search.given)
     loads, steps, misses = map(Clients, search.concurrency), [], 0
-    for step in sweep(target, workload, loads, search.timing, CounterReader(target)):
+    for step in sweep(target, workload, loads, search.timing):
         steps.append(step)
         # One miss may be a hiccup of the host; latency only rises after two.
         misses = 0 if step.meets(search.p99_ms) else misses + 1
@@ -130,25 +119,28 @@ def _try(setting: TuningSetting | None, target: Target, search: TuningSearch) ->
 
 
 @contextmanager
-def own_server(flags: Sequence[str], scratch: Path) -> Iterator[Address]:
-    log = scratch / "server.log"
-    with log.open("wb") as file:
-        process = subprocess.Popen(
-            python_module("npu_serving.serve", *flags, "--host", _HOST, "--port", "0"),
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            preexec_fn=partial(die_with_parent, os.getpid()),
-        )
-    try:
-        yield _once_ready(process, log)
-    finally:
-        process.terminate()
+def _serving(
+    tunable: TuningTarget, setting: TuningSetting | None, search: TuningSearch
+) -> Iterator[Target]:
+    with tempfile.TemporaryDirectory(prefix="npu-serving-tune-") as folder:
+        flags, log = tunable.flags(setting, Path(folder)), Path(folder, "server.log")
+        with log.open("wb") as file:
+            process = subprocess.Popen(
+                python_module("npu_serving.serve", *flags, "--host", _HOST, "--port", "0"),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                preexec_fn=partial(die_with_parent, os.getpid()),
+            )
         try:
-            process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+            yield Target(_once_ready(process, log), search.protocol, timeout=search.timeout)
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
 
 
 def _once_ready(process: "subprocess.Popen[bytes]", log: Path) -> Address:
