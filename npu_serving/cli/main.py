@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("npu-serving: interrupted", file=sys.stderr)
     except BrokenPipeError:
-        # Whoever read our output has had enough; Python would complain again as it exits.
+        # The reader of our output has closed the pipe; Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 1
 
@@ -75,7 +75,7 @@ class _Parser(argparse.ArgumentParser):
         return self.parse_args(arguments)
 
     def error(self, message: str) -> NoReturn:
-        """argparse takes an unknown flag's value for a positional argument, and blames that."""
+        """argparse takes an unknown flag's value for a positional argument, and reports that."""
         known = self._option_string_actions
         for word in self._given:
             flag = word.partition("=")[0]

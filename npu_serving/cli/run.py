@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def spell_out(arguments: Sequence[str]) -> list[str]:
-    """Only what comes before the script is ours to respell."""
+    """Normalises only the flags before the script. The rest belong to the script."""
     at = 0
     while at < len(arguments) and arguments[at].startswith("-"):
         flag = ALL_FLAGS.get(command_line.spell_out([arguments[at]])[0][2:])

@@ -11,7 +11,7 @@ from npu_serving.client.transports.brpc import Brpc
 from npu_serving.client.waiting import run_blocking
 from npu_serving.core.errors import bad_setup
 
-_RANDOM = random.SystemRandom()  # The caller's seeded generator is not ours to advance.
+_RANDOM = random.SystemRandom()  # So that the caller's seeded generator does not advance.
 
 
 class _Variant(NamedTuple):

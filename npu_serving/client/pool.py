@@ -137,7 +137,7 @@ class Pool:
         self.address = address
         self.failed_at = -math.inf
         self.in_flight: set[object] = set()
-        # By process too: a forked child must not talk over its parent's sockets.
+        # By process too: a forked child must not use its parent's sockets.
         self._idle: defaultdict[tuple[int, type[ClientTransport]], deque[ClientConnection]] = (
             defaultdict(deque)
         )

@@ -14,7 +14,7 @@ from npu_serving.deployment.plan import ModelPlan, Placement, QueueConfig
 
 
 class LocalModel:
-    """Runs a model inside a `with`. The accuracy guard is off, since the caller is the judge."""
+    """Runs a model inside a `with`. The accuracy guard is off, since the caller checks it."""
 
     def __init__(self, spec: ModelSpec, placement: Placement | None = None) -> None:
         unguarded = replace(spec.options, accuracy_guard="off", checks_each_run=False)
@@ -44,13 +44,13 @@ class LocalModel:
 
     @property
     def shapes(self) -> list[Shapes]:
-        """Those worth trying, for one row."""
+        """The input shapes to try, for one row."""
         coverage = self._model.deployments[0].loaded.coverage
         return [coverage.example] if coverage else largest_shapes_first(self.signature)
 
     @property
     def precision(self) -> str:
-        """That its answers can be held to. A GPU may multiply in TF32."""
+        """The precision that sets the tolerance for its outputs. A GPU may multiply in TF32."""
         main = self._model.deployments[0]
         uses_tf32 = main.route.kind == "gpu" and not self._plan.spec.options.precision
         return "fp16" if uses_tf32 else main.judged_as

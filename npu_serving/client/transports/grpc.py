@@ -66,7 +66,7 @@ class Grpc:
     def receive(self, data: bytes) -> Answer | None:
         try:
             has_ended = [self._handle(event) for event in self._h2.receive_data(data)]
-        except ProtocolError as error:  # Also for any frame that follows a server's goodbye.
+        except ProtocolError as error:  # Also for any frame that follows a server's GOAWAY.
             raise ConnectionResetError(f"HTTP/2 broke off: {error}") from None
         if len(self._body) > self._limit + PREFIX.size:
             raise errors.too_large("reply", self._limit)

@@ -29,11 +29,11 @@ class BenchOutput:
     is_json: bool
     plot: OutputFile | None
 
-    def say(self, line: str) -> None:
+    def print_text(self, line: str) -> None:
         """Beside JSON, the text still shows progress, on standard error."""
         print(line, file=sys.stderr if self.is_json else sys.stdout, flush=True)
 
-    def give(self, document: dict[str, Any]) -> None:
+    def print_json(self, document: dict[str, Any]) -> None:
         if self.is_json:
             print(json.dumps(document, indent=2))
 
@@ -49,16 +49,16 @@ def bench(
     target, workload = prepare(target, given)
     title = f"{target.model} at {target.address}".removeprefix(" at ") + f", {target.protocol}"
     table, steps = ResultTable(loads[0], target.family == "openai"), []
-    report.say(f"{title}, {timing.seconds:g} s a step\n{table.head()}")
+    report.print_text(f"{title}, {timing.seconds:g} s a step\n{table.head()}")
     for step in sweep(target, workload, loads, timing):
         steps.append(step)
-        report.say(table.row(step))
+        report.print_text(table.row(step))
     if server := next((step.server for step in steps if step.server), None):
-        report.say(f"Queue and compute are means, from {server.source}.")
+        report.print_text(f"Queue and compute are means, from {server.source}.")
     if best := fastest_within(steps, p99_ms) if p99_ms else None:
-        report.say(f"Best within the limit: {_summary(best)}.")
-    _note(steps)
-    report.give(
+        report.print_text(f"Best within the limit: {_summary(best)}.")
+    _print_warnings(steps)
+    report.print_json(
         {
             "address": str(target.address),
             "protocol": target.protocol,
@@ -81,17 +81,17 @@ def tune(
     name: str, tunable: TuningTarget, search: TuningSearch, output: OutputFile, report: BenchOutput
 ) -> None:
     title = f"Tuning {name} for p99 within {search.p99_ms:g} ms, {search.protocol}"
-    report.say(title)
+    report.print_text(title)
     tried = []
     for trial in trials(tunable, search):
         tried.append(trial)
-        report.say(f"  {trial.label:36} {_outcome(trial)}")
+        report.print_text(f"  {trial.label:36} {_outcome(trial)}")
     best = winner(tried)
     if best and best.best:
-        _note([best.best])
+        _print_warnings([best.best])
         output.write(tunable.config(best.setting))
-        report.say(f"Best on {', '.join(best.devices)}: {best.label}. Wrote {output.path}.")
-    report.give(
+        report.print_text(f"Best on {', '.join(best.devices)}: {best.label}. Wrote {output.path}.")
+    report.print_json(
         {
             "p99_ms": search.p99_ms,
             "trials": [trial.as_json() for trial in tried],
@@ -119,7 +119,7 @@ def _closest(steps: Sequence[LoadStep]) -> str:
     return f"requests failed: {steps[0].failures[0].first_message}"
 
 
-def _note(steps: Sequence[LoadStep]) -> None:
+def _print_warnings(steps: Sequence[LoadStep]) -> None:
     for step in steps:
         for each in step.failures:
             failed = f"{each.count:,} failed ({each.cause}): {each.first_message}"

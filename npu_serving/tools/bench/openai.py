@@ -44,7 +44,7 @@ def workload(target: Target, bodies: Sequence[bytes]) -> BenchWorkload:
 
 
 def _made_up_prompts() -> list[str]:
-    """They differ from the first word on, or a prefix cache would answer for the model."""
+    """They differ from the first word on, so that a prefix cache cannot skip the work."""
     numbers = random.Random(0).sample(range(100_000), _PROMPTS)
     return [f"{number} ships left the harbour. Tell their story at length." for number in numbers]
 

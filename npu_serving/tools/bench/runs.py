@@ -16,7 +16,7 @@ from npu_serving.tools.bench.load import Arrivals, Clients
 from npu_serving.tools.bench.results import Measurements
 from npu_serving.tools.bench.target import BenchWorkload, Target
 
-_WATCH_SECONDS = 0.02
+_CHECK_SECONDS = 0.02
 _RECONNECT_SECONDS = 0.05
 
 
@@ -109,7 +109,7 @@ def _unavailable(why: object) -> ServingError:
 
 
 class BenchConnections:
-    """The connections, which outlast the warm-up."""
+    """Keeps the connections, so that those of the warm-up are used again."""
 
     def __init__(self, target: Target, workload: BenchWorkload) -> None:
         self.target, self.workload = target, workload
@@ -148,8 +148,8 @@ class LoadRun(ABC):
         try:
             self._begin()
             while self._connections.busy or self._has_more():
-                # One watch over all connections is cheaper than a timer for each request.
-                await asyncio.sleep(_WATCH_SECONDS)
+                # One check of all connections is cheaper than a timer for each request.
+                await asyncio.sleep(_CHECK_SECONDS)
                 overdue = perf_counter() - self._timeout
                 late = [each for each in self._connections.busy if each.sent_at < overdue]
                 for connection in late:
@@ -176,13 +176,13 @@ class LoadRun(ABC):
             measured.latencies.append(now - connection.due)
             if connection.first_token_at:
                 measured.first_tokens.append(connection.first_token_at - connection.due)
-        self._go_on(is_broken=connection.is_closed and isinstance(answer, ServingError))
+        self._send_next(is_broken=connection.is_closed and isinstance(answer, ServingError))
 
     @abstractmethod
     def _begin(self) -> None: ...
 
     @abstractmethod
-    def _go_on(self, is_broken: bool) -> None:
+    def _send_next(self, is_broken: bool) -> None:
         """A request has ended; `is_broken` if its connection failed."""
 
     @abstractmethod
@@ -198,9 +198,9 @@ class ClientsRun(LoadRun):
         for _ in range(self._count):
             self._connections.send(perf_counter(), self)
 
-    def _go_on(self, is_broken: bool = False) -> None:
-        if is_broken:  # Or a server that has gone would be dialled in a tight loop.
-            self._loop.call_later(_RECONNECT_SECONDS, self._go_on)
+    def _send_next(self, is_broken: bool = False) -> None:
+        if is_broken:  # Or a server that has gone would be retried in a tight loop.
+            self._loop.call_later(_RECONNECT_SECONDS, self._send_next)
         elif (now := perf_counter()) < self._end and not self._is_over:
             self._connections.send(now, self)
 
@@ -222,7 +222,7 @@ class ArrivalsRun(LoadRun):
     def _begin(self) -> None:
         self._send_those_due()
 
-    def _go_on(self, is_broken: bool) -> None:
+    def _send_next(self, is_broken: bool) -> None:
         if self._is_full:
             self._is_full, self._full_until = False, perf_counter()
             self._send_those_due()

@@ -22,7 +22,7 @@ _LARGEST_REPLY = 2 << 30
 
 
 class NoAnswer(ServingError):
-    """The server is absent or stalled, so other calls to it would fare no better."""
+    """The server is absent or stalled, so other calls to it would fail too."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _on_one_line(error: ServingError) -> ServingError:
     return ServingError(error.cause, one_line(error))
 
 
-def _status_tells_all(reply: bytes) -> int:
+def _accept_any(reply: bytes) -> int:
     return 0
 
 
@@ -119,7 +119,7 @@ class BenchWorkload:
 
     calls: Sequence[ClientCall]
     """Encoded once, and sent in turn."""
-    check: Callable[[bytes], int] = _status_tells_all
+    check: Callable[[bytes], int] = _accept_any
     """The tokens in a reply. Raises ServingError for a failure that came with a good status."""
     first_token: re.Pattern[bytes] | None = None
     """What marks text in a streamed reply."""

@@ -24,7 +24,7 @@ from npu_serving.tools.bench.target import Target, parsed
 from npu_serving.tools.bench.tuning_targets import TuningSetting, TuningTarget
 
 _NOISE = 0.03
-"""A smaller gain than this would not show again, and does not pay for another instance."""
+"""A smaller gain than this is noise, and is not worth another instance."""
 
 
 _HOST = "127.0.0.1"
@@ -107,7 +107,7 @@ def _try(setting: TuningSetting | None, target: Target, search: TuningSearch) ->
     loads, steps, misses = map(Clients, search.concurrency), [], 0
     for step in sweep(target, workload, loads, search.timing):
         steps.append(step)
-        # One miss may be a hiccup of the host; latency only rises after two.
+        # One miss may be noise from the host. After two, more load will not help.
         misses = 0 if step.meets(search.p99_ms) else misses + 1
         if misses == 2:
             break

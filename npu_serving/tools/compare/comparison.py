@@ -66,7 +66,7 @@ class ComparisonResult:
 @dataclass(frozen=True)
 class Fix:
     nodes: list[str] | None
-    """None if no few nodes will do, and the whole model must be in fp32."""
+    """None if keeping a few nodes in fp32 does not fix the error."""
     after: ComparisonResult | None
 
 
@@ -213,7 +213,7 @@ def _scratch(stack: ExitStack) -> Path:
 
 
 def _precision_of(spec: ModelSpec, local: LocalModel) -> str:
-    """A converted file does not say, but its operators tell."""
+    """A converted file does not record its precision, so infer it from the operators."""
     if spec.files.format is not Format.ONNX:
         return local.precision
     operators = to_onnx(spec).operators

@@ -75,7 +75,7 @@ class Fp32NodeSearch:
         self._nodes = {node.name: node for node in graph.nodes}
 
     def nodes_to_keep(self, given: Sequence[str]) -> list[str] | None:
-        """None if none were found. No one of them can be spared, though a smaller set may exist."""
+        """None if none were found. Each of them is needed, though a smaller set may exist."""
         kept = set(given)
         for done in range(_MOST_ROUNDS):
             if (failing := self._failing(kept)) is None:
@@ -93,11 +93,11 @@ class Fp32NodeSearch:
         return next((e for e in self._examples if not self._passes(e, run(e.inputs))), None)
 
     def _first_nodes(self, inputs: Tensors, kept: set[str]) -> set[str]:
-        """The first nodes, if they cure it: an error that drifts up has no one node to blame."""
+        """The first nodes, if they fix it. An error that builds up slowly has no single cause."""
         live = live_floats(self._graph, inputs)
         names = [node.name for node in self._graph.nodes if live.keys() & set(node.outputs)]
-        openings = (set(names[: math.ceil(share * len(names))]) for share in _FIRST_NODES_SHARES)
-        return next((each for each in openings if self._failing(kept | each) is None), set())
+        prefixes = (set(names[: math.ceil(share * len(names))]) for share in _FIRST_NODES_SHARES)
+        return next((each for each in prefixes if self._failing(kept | each) is None), set())
 
     def _suspects(self, inputs: Tensors, kept: set[str]) -> set[str]:
         exact = live_floats(self._graph, inputs)

@@ -101,7 +101,7 @@ class Side(Protocol):
 
     @property
     def precision(self) -> str | None:
-        """That its answers can be held to. None if it cannot be told."""
+        """The precision that sets the tolerance for its outputs. None if it is unknown."""
 
     def run(self, inputs: Tensors) -> Tensors: ...
 

@@ -106,7 +106,7 @@ class _Writer:
             quantiser = Quantiser(model, samples, self.scratch)
             names = quantiser.candidates(self.job.options.keep_fp32)
 
-        def is_near_without(left: int) -> bool:
+        def passes_without(left: int) -> bool:
             count = f"{len(names) - left} of {len(names)}"
             self.report.facts["weighted nodes in int8"] = count
             with working(f"calibrating {count} nodes on {len(samples)} samples"):
@@ -118,12 +118,12 @@ class _Writer:
                 log.info("with %s nodes in int8, %s", count, objection)
             return not objection
 
-        if is_near_without(0):
+        if passes_without(0):
             return
         with working("finding the nodes that int8 harms most"):
             names = quantiser.ranked(names)
         for left in sorted({int(share * len(names)) for share in _SHARES_LEFT_IN_FP32} - {0}):
-            if is_near_without(left):
+            if passes_without(left):
                 return
 
     def _reference(self) -> checking.SourceAnswers | None:

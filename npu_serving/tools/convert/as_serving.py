@@ -29,7 +29,7 @@ class StockFlags:
 
 
 def read_source(job: ConvertJob, flags: StockFlags) -> tuple[ModelSpec, Signature]:
-    """The model, and what its folders will declare. A prototxt beside it counts for nothing."""
+    """The model, and what its folders will declare. A prototxt beside it is ignored."""
     try:
         files, signature = _read_files(job.model, flags)
     except OSError as error:

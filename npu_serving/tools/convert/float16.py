@@ -34,7 +34,7 @@ def types_in(model: ModelProto) -> dict[str, int]:
 
 
 def fit_constants(graph: GraphProto) -> None:
-    """A stand-in for infinity stays finite, and an epsilon stays above zero."""
+    """A huge value used as infinity stays finite, and an epsilon stays above zero."""
     shrink_variances(graph)
     shrink_masks(graph)
     for tensor in graph.initializer:
@@ -52,14 +52,14 @@ def choose(model: ModelProto, types: Mapping[str, int], kept: Collection[str]) -
     """Arithmetic on shapes stays in fp32 too, since fp16 cannot count past 2048."""
     graph = model.graph
     opset = onnx_nodes.opset_of(model)
-    bulky = {each.name for each in graph.initializer if math.prod(each.dims) >= _SMALLEST_WEIGHT}
-    bulky |= {value.name for value in graph.input}
+    large = {each.name for each in graph.initializer if math.prod(each.dims) >= _SMALLEST_WEIGHT}
+    large |= {value.name for value in graph.input}
     chosen = {}
     for node in graph.node:
-        if bulky.isdisjoint(onnx_nodes.inputs_of(node)):
+        if large.isdisjoint(onnx_nodes.inputs_of(node)):
             continue
         if node.op_type not in ("Shape", "Size"):
-            bulky.update(filter(None, node.output))
+            large.update(filter(None, node.output))
         if node.name not in kept and (slots := _narrowable(node, opset, types)):
             chosen[node.name] = slots
     return chosen

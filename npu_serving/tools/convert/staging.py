@@ -69,7 +69,7 @@ def _check(
 ) -> None:
     for place in filter(Path.exists, places):
         for path in protected:
-            # A hub's files are links, and neither end of one may go.
+            # A hub's files are links, and neither a link nor its target may be replaced.
             ends = (path.resolve(), path.parent.resolve() / path.name)
             if any(end.is_relative_to(place) for end in ends):
                 raise bad_setup(f"writing {place} would replace {path}; choose another place")
@@ -97,7 +97,7 @@ def _foreign_file(folder: Path, copies: Collection[str]) -> str | None:
 
 
 def _swap(places: list[Path], new: Path, old: Path) -> None:
-    """The graph leaves first and comes last, so it is never beside another's weights."""
+    """Moves the graph out first and in last, so that it is never beside the wrong weights."""
     moves = [(place, old / place.name) for place in reversed(places) if place.exists()]
     moves += [(new / place.name, place) for place in places if (new / place.name).exists()]
     done = []

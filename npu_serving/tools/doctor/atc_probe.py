@@ -21,7 +21,7 @@ def _fault(module: str) -> str | None:
 
 
 if __name__ == "__main__":
-    # This file's neighbours must not stand in for another package's modules.
+    # The files in this folder must not shadow another package's modules.
     sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).resolve().parent]
     has_compiler = importlib.util.find_spec("tbe") is not None
     report = {

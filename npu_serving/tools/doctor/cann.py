@@ -50,7 +50,7 @@ def check_features(toolkit: Toolkit | None) -> DoctorCheck:
 
 
 def check_libraries(toolkit: Toolkit | None) -> DoctorCheck:
-    """Loads AscendCL as a worker would, and sees what came in with it."""
+    """Loads AscendCL as a worker would, and checks which libraries were loaded."""
     if toolkit is None:
         return DoctorCheck(_NAME, "skip", "there is no CANN")
     module, env = "npu_serving.tools.doctor.library_probe", toolkit.environment()

@@ -94,7 +94,7 @@ def check_npu_smi(host: HostFacts) -> DoctorCheck:
 
 
 def _severity(host: HostFacts) -> Status:
-    """Boards differ in what they need, so AscendCL has the last word."""
+    """Boards differ in what they need, so it is only a warning if AscendCL works."""
     return "warn" if host.works else "fail"
 
 

@@ -140,7 +140,7 @@ def _paddle(inspected: InspectedModel) -> Description:
 
 
 def _compiled(inspected: InspectedModel) -> Description:
-    """Several files are the gears of one model, so the first speaks for all."""
+    """Several files are the gears of one model, so the first describes them all."""
     paths = inspected.spec.files.compiled
     files = [read_om(path) for path in paths]
     first, known = files[0], inspected.spec.signature or files[0].signature

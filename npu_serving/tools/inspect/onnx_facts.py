@@ -25,7 +25,7 @@ def opsets(model: ModelProto) -> dict[str, int]:
 
 
 def is_garbled(model: ModelProto) -> bool:
-    """Protobuf gives bytes for text that is not UTF-8. No engine can go by such a name."""
+    """Protobuf gives bytes for text that is not UTF-8. No engine can use such a name."""
     names = [
         *(name for node in all_nodes(model) for name in (node.op_type, node.domain)),
         *(value.name for value in (*model.graph.input, *model.graph.output)),

@@ -9,7 +9,7 @@ from npu_serving.tools.inspect.description import Batching
 from npu_serving.tools.inspect.subject import InspectedModel
 
 _USUAL_BATCH = 32
-# Writing dynamic_batching would vouch for the model, even where the server finds no proof.
+# Writing dynamic_batching would declare batching safe, even where the server finds no proof.
 _LEFT_TO_THE_PROOF = "# The server adds dynamic_batching once it has proved the rows independent."
 
 

@@ -77,7 +77,7 @@ def find_model(given: str, options: EngineOptions) -> InspectedModel:
 
 @contextmanager
 def _garbled_names_refused(path: Path) -> Iterator[None]:
-    """The server's readers get such a name as bytes, and trip over it."""
+    """The server's readers get such a name as bytes, and raise TypeError."""
     try:
         yield
     except TypeError as error:

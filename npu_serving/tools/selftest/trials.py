@@ -85,10 +85,10 @@ class _SelfTest:
         return _prepared({**models, **decoders}, _COMPILES_AT_ONCE)
 
     def check(
-        self, device: Device, steps: list[SelftestStep], settled: list[CheckResult]
+        self, device: Device, steps: list[SelftestStep], not_run: list[CheckResult]
     ) -> CardResult:
         checks, output = self._run(device, [*_FIRST_STEPS, *steps])
-        return CardResult(str(device), device.chip, checks + settled, output)
+        return CardResult(str(device), device.chip, checks + not_run, output)
 
     def observe(self, device: Device, result: CardResult) -> CardResult:
         shared = self.cache_dir, self.toolkit, device.chip, self._new_folder()
@@ -96,8 +96,8 @@ class _SelfTest:
         untimed = [each.for_virtual_npus() if device.is_virtual else each for each in EXPERIMENTS]
         for experiments, at_once in [(untimed, _COMPILES_AT_ONCE), (list(TIMED_COMPILES), 1)]:
             work = {each.name: partial(each.prepare, *shared) for each in experiments}
-            compiled, settled = _prepared(work, at_once)
-            steps, seen = steps + compiled, seen + settled
+            compiled, not_run = _prepared(work, at_once)
+            steps, seen = steps + compiled, seen + not_run
         while steps:  # If one crashes or hangs its process, the later ones get another.
             checks, printed = self._run(device, steps)
             steps, seen, output = steps[len(checks) :], seen + checks, output + printed
