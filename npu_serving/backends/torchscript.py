@@ -85,9 +85,8 @@ class TorchInstance:
 
     def _outputs(self, result: Any) -> Tensors:
         is_text = isinstance(result, list) and all(isinstance(each, str) for each in result)
-        results: Any = (
-            result if isinstance(result, tuple | list | dict) and not is_text else [result]
-        )
+        is_several = isinstance(result, tuple | list | dict) and not is_text
+        results: Any = result if is_several else [result]
         return {
             spec.name: self._to_numpy(results[spec.name if isinstance(results, dict) else at], spec)
             for spec, at in zip(self.signature.outputs, self._positions, strict=True)

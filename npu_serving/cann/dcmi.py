@@ -80,10 +80,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 """Argument types. Each returns an int, 0 for success."""
 
 
-class DcmiError(Exception):
-    pass
-
-
 class Dcmi:
     """Reads the chips through DCMI. A value that the chip or the driver lacks is None."""
 
@@ -147,7 +143,7 @@ class Dcmi:
 
     def _require(self, name: str, *arguments: object) -> None:
         if code := self._call(name, *arguments):
-            raise DcmiError(f"{name} returned {code}")
+            raise RuntimeError(f"{name} returned {code}")
 
     def _call(self, name: str, *arguments: object) -> int:
         function = getattr(self._library, name)

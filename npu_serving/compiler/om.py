@@ -48,16 +48,13 @@ def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> CompiledMod
     return read_manifest(folder)
 
 
-def compiled_afresh(
-    spec: ModelSpec, card: Device, toolkit: Toolkit, refused: CompiledModel
-) -> CompiledModel:
-    """In place of files that the card would not load."""
+def discard(spec: ModelSpec, card: Device, toolkit: Toolkit, refused: CompiledModel) -> None:
+    """Removes cached files that the card would not load, so that they are compiled again."""
     if not refused.is_supplied:
         folder = refused.all_files[0].parent
         if toolkit.atc is None:
             raise _no_atc(spec, card.chip, toolkit, f"the card refused the cached .om in {folder}")
         cache.discard(folder)
-    return compiled_for(spec, card, toolkit)
 
 
 def _is_sound(spec: ModelSpec, earlier: CompiledModel) -> bool:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from npu_serving.core.errors import Cause, ServingError, one_line, unsupported
 from npu_serving.core.onnxruntime_import import import_onnxruntime
-from npu_serving.core.tensors import Tensors
+from npu_serving.core.tensors import STRING, Array, Tensors
 
 Run = Callable[[Tensors], Tensors]
 
@@ -38,3 +41,10 @@ def open_on_cpu(path: Path, threads: int = 1) -> Run:
         return dict(zip(outputs, results, strict=True))
 
     return run
+
+
+def recoded(values: Array, change: Callable[[Any], Any]) -> Array:
+    """Encodes or decodes each element of a text tensor, since ONNX Runtime works in `str`."""
+    if values.dtype != STRING:
+        return values
+    return np.array([change(text) for text in values.flat], STRING).reshape(values.shape)

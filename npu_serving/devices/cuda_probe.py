@@ -12,15 +12,11 @@ LIBRARY = "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
-class _CudaError(Exception):
-    pass
-
-
 def _call(cuda: ctypes.CDLL, name: str, *arguments: object) -> None:
     if code := getattr(cuda, name)(*arguments):
         text = ctypes.c_char_p()
         cuda.cuGetErrorString(code, ctypes.byref(text))
-        raise _CudaError(f"{name} returned {code} ({(text.value or b'unknown').decode()})")
+        raise RuntimeError(f"{name} returned {code} ({(text.value or b'unknown').decode()})")
 
 
 def _fault_of(cuda: ctypes.CDLL, ordinal: int) -> str | None:
@@ -29,7 +25,7 @@ def _fault_of(cuda: ctypes.CDLL, ordinal: int) -> str | None:
     try:
         _call(cuda, "cuDeviceGet", ctypes.byref(device), ordinal)
         _call(cuda, "cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    except _CudaError as error:
+    except RuntimeError as error:
         return str(error)
     return None
 

@@ -34,12 +34,8 @@ def parse_npu_smi(output: str, source: str = "npu-smi") -> list[Card]:
     cards = [_card(fields, source) for fields in _records(header, body, source)]
     if cards:
         return cards
-    if header:
-        cause = known_cause(output) or "its table is empty or cut off"
-    else:
-        cause = (
-            known_cause(output) or f"it has no table of `npu-smi info` ({explain_ascend(output)})"
-        )
+    no_table = f"it has no table of `npu-smi info` ({explain_ascend(output)})"
+    cause = known_cause(output) or ("its table is empty or cut off" if header else no_table)
     raise unavailable(f"{source} lists no card: {cause}")
 
 

@@ -61,15 +61,9 @@ def number_cards(
     is_filtered = bool(env.get(RUNTIME_FILTER))
     ids = _physical_ids(cards, nodes, None if is_filtered else runtime, env)
     order = _runtime_order(ids, runtime, env.get(RUNTIME_FILTER))
-    cards = [
-        replace(
-            card,
-            id=ids[logical],
-            logical_id=logical,
-            runtime_id=order.index(logical) if logical in order else None,
-        )
-        for logical, card in enumerate(cards)
-    ]
+    for logical, card in enumerate(cards):
+        runtime_id = order.index(logical) if logical in order else None
+        cards[logical] = replace(card, id=ids[logical], logical_id=logical, runtime_id=runtime_id)
     first = next((card for card in cards if card.runtime_id == 0), Card())
     return [_named(_with_id_from_runtime(card, runtime), first.name, runtime) for card in cards]
 

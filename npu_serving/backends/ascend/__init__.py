@@ -54,22 +54,17 @@ def build(spec: ModelSpec, device: Device) -> Build:
     compiled = _supplied(spec) if spec.files.compiled else _from_source(spec, device, toolkit)
 
     def rebuild() -> Build:
-        return _build_of(spec, _from_source(spec, device, toolkit, compiled), device, toolkit, None)
+        om.discard(spec, device, toolkit, compiled)
+        return _build_of(spec, _from_source(spec, device, toolkit), toolkit)
 
-    return _build_of(
-        spec, compiled, device, toolkit, None if spec.files.format is Format.OM else rebuild
-    )
+    built = _build_of(spec, compiled, toolkit)
+    return built if spec.files.format is Format.OM else replace(built, rebuild=rebuild)
 
 
-def _from_source(
-    spec: ModelSpec, device: Device, toolkit: Toolkit, refused: CompiledModel | None = None
-) -> CompiledModel:
+def _from_source(spec: ModelSpec, device: Device, toolkit: Toolkit) -> CompiledModel:
     if not device.chip:
         raise unsupported(f"cannot tell which chip {device} is; run npu-serving doctor")
-    if refused:
-        compiled = om.compiled_afresh(spec, device, toolkit, refused)
-    else:
-        compiled = om.compiled_for(spec, device, toolkit)
+    compiled = om.compiled_for(spec, device, toolkit)
     asked = spec.options.precision
     log_precision(spec.name, asked, compiled.precision, compiled.judged_as, device.chip)
     assert spec.signature
@@ -115,13 +110,7 @@ def _portable(folder: Path, manifest: dict[str, Any]) -> CompiledModel:
     return compiled
 
 
-def _build_of(
-    spec: ModelSpec,
-    compiled: CompiledModel,
-    device: Device,
-    toolkit: Toolkit,
-    rebuild: Callable[[], Build] | None,
-) -> Build:
+def _build_of(spec: ModelSpec, compiled: CompiledModel, toolkit: Toolkit) -> Build:
     open_instance: Callable[[Device], Instance] = partial(AscendInstance, spec, compiled)
     if compiled.cut:
         log.info("model %r is split: %s", spec.name, compiled.cut)
@@ -134,7 +123,6 @@ def _build_of(
         isolated=True,
         precision=compiled.precision,
         environment=toolkit.environment(),
-        rebuild=rebuild,
         fingerprint=cache.digest(ModelFiles(Format.OM, first, tuple(others))),
         judged_as=compiled.judged_as,
         split=asdict(compiled.cut) if compiled.cut else None,

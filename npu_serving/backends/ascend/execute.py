@@ -62,9 +62,8 @@ def run_dynamic(
                 cleanup.callback(model.outputs.free_allocated, port.index)
         try:
             model.attach()
-            for port, values, shape, filler in zip(
-                layout.inputs, inputs, shapes, fillers, strict=True
-            ):
+            given = zip(layout.inputs, inputs, shapes, fillers, strict=True)
+            for port, values, shape, filler in given:
                 _describe(model, port, shape, cleanup)
                 _send(model, port, values, shape, filler)
             session.wait()

@@ -34,15 +34,16 @@ class _File:
     """A loaded file, by the graph's own names."""
 
     model: BufferedOm
-    names: matching.PortNames
+    inputs: list[str]
+    outputs: list[str]
 
     @property
     def gears(self) -> list[Shapes]:
-        return [dict(zip(self.names.inputs, gear, strict=True)) for gear in self.model.layout.gears]
+        return [dict(zip(self.inputs, gear, strict=True)) for gear in self.model.layout.gears]
 
     @property
     def output_shapes(self) -> list[Shapes]:
-        return [dict(zip(self.names.outputs, s, strict=True)) for s in self.model.output_shapes()]
+        return [dict(zip(self.outputs, s, strict=True)) for s in self.model.output_shapes()]
 
     def run(
         self,
@@ -51,18 +52,15 @@ class _File:
         unwanted: Collection[str] = (),
         filler: Callable[[str], int] = lambda name: 0,
     ) -> dict[str, Array]:
-        layout, values = self.model.layout, [inputs[name] for name in self.names.inputs]
-        fillers = list(map(filler, self.names.inputs))
-        if gear is None:
-            results = execute.run_dynamic(
-                self.model, values, fillers, [each.shape for each in values]
-            )
-        elif layout.is_dynamic:
-            results = execute.run_dynamic(self.model, values, fillers, layout.gears[gear])
+        layout, values = self.model.layout, [inputs[name] for name in self.inputs]
+        fillers = list(map(filler, self.inputs))
+        if gear is None or layout.is_dynamic:
+            shapes = [each.shape for each in values] if gear is None else layout.gears[gear]
+            results = execute.run_dynamic(self.model, values, fillers, shapes)
         else:
-            left = [index for index, name in enumerate(self.names.outputs) if name in unwanted]
+            left = [index for index, name in enumerate(self.outputs) if name in unwanted]
             results = execute.run_in_gear(self.model, gear, values, fillers, left)
-        return dict(zip(self.names.outputs, results, strict=True))
+        return dict(zip(self.outputs, results, strict=True))
 
 
 class AscendInstance:
@@ -96,7 +94,7 @@ class AscendInstance:
 
     def _match(self, spec: ModelSpec, compiled: CompiledModel, models: list[BufferedOm]) -> None:
         signature = spec.signature or matching.own_signature(models[0].layout)
-        files = [_File(m, matching.match_names(m.layout, signature, compiled)) for m in models]
+        files = [_File(m, *matching.match_names(m.layout, signature, compiled)) for m in models]
         self.signature = matching.signature_on_card(signature, _input_ports(files))
         if spec.files.format is Format.OM and compiled.is_supplied:
             seen = [shapes for file in files for shapes in file.output_shapes]
@@ -174,11 +172,11 @@ def _fp16_inputs(compiled: CompiledModel, signature: Signature) -> list[str]:
 
 
 def _input_ports(files: list[_File]) -> dict[str, list[Port]]:
-    if len({frozenset(file.names.inputs) for file in files}) > 1:
+    if len({frozenset(file.inputs) for file in files}) > 1:
         raise unsupported("the .om files beside it have other inputs")
     ports: dict[str, list[Port]] = {}
     for file in files:
-        for name, port in zip(file.names.inputs, file.model.layout.inputs, strict=True):
+        for name, port in zip(file.inputs, file.model.layout.inputs, strict=True):
             ports.setdefault(name, []).append(port)
     return ports
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,15 +16,10 @@ from npu_serving.core.tensors import OPEN, Shape, Shapes
 _RENAMED_OUTPUT = re.compile(r".*?:\d+:(.+)", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class PortNames:
-    """The graph's name for each port of one file."""
-
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-
-def match_names(layout: OmLayout, signature: Signature, compiled: CompiledModel) -> PortNames:
+def match_names(
+    layout: OmLayout, signature: Signature, compiled: CompiledModel
+) -> tuple[list[str], list[str]]:
+    """The graph's name for each input of one file, and for each output."""
     feeds = [spec.name for spec in signature.inputs]
     inputs = [compiled.inputs.get(port.name, port.name) for port in layout.inputs]
     if not set(inputs) <= set(feeds):
@@ -38,7 +33,7 @@ def match_names(layout: OmLayout, signature: Signature, compiled: CompiledModel)
         outputs = _by_position(tails, known, "output")
     if not set(fetches) <= set(outputs):
         outputs = _by_position([n if n in fetches else None for n in outputs], fetches, "output")
-    return PortNames(tuple(inputs), tuple(outputs))
+    return inputs, outputs
 
 
 def _tail(port_name: str, names: Sequence[str]) -> str | None:

@@ -33,15 +33,12 @@ class MemoryQuota:
     def __init__(self, spec: ModelSpec, device: Device) -> None:
         self._key = (spec.name, spec.version, device)
         self._cap_mb = spec.options.npu_memory_mb
-        self._pools = spec.options.pools
+        self.pools = spec.options.pools
         self.taken = 0
-
-    def lease_pinned(self, size: int) -> Lease | None:
-        return self._pools.lease_pinned(size)
 
     def lease_for_tensors(self, size: int) -> Lease:
         name, _, device = self._key
-        if lease := self._pools.lease_on(device.runtime_id, size):
+        if lease := self.pools.lease_on(device.runtime_id, size):
             return lease
         raise NoRoom(
             Cause.TOO_LARGE,
@@ -105,7 +102,7 @@ class Buffer:
     def reserve_host(self, size: int) -> None:
         if size > self._host.size:
             self._free_host()
-            self._pinned = self._quota.lease_pinned(size)
+            self._pinned = self._quota.pools.lease_pinned(size)
             if self._pinned is None:
                 self._host = np.empty(size, np.uint8)
                 return

@@ -65,9 +65,7 @@ class _Memory:
 class _AscendGraph:
     """A graph is one file with gears, or a static file for each gear."""
 
-    def __init__(
-        self, card: "ResidentCard", files: Sequence[LoadedOm], outputs: Sequence[str]
-    ) -> None:
+    def __init__(self, card: "ResidentCard", files: list[LoadedOm], outputs: Sequence[str]) -> None:
         self._card, self._outputs = card, outputs
         self._inputs = [port.name for port in files[0].layout.inputs]
         self._routes = {
@@ -92,9 +90,8 @@ class _AscendGraph:
             self._route, self._output_shapes = route, model.select_gear(gear)
         card.runs += 1  # Outputs alternate between two buffers, since they are the next inputs.
         results = {}
-        for port, name, shape in zip(
-            layout.outputs, self._outputs, self._output_shapes, strict=True
-        ):
+        outputs = zip(layout.outputs, self._outputs, self._output_shapes, strict=True)
+        for port, name, shape in outputs:
             address, room = card.memory.reserve((name, card.runs % 2), port.size)
             model.outputs.point(port.index, address, port.size)
             results[name] = CardTensor(address, room, shape, port.dtype)
@@ -166,9 +163,8 @@ class ResidentCard:
 
     def put(self, name: Any, values: Array) -> CardTensor:
         """A geared input's buffer must have the size of its top gear."""
-        address, room = self.memory.reserve(
-            name, max(values.nbytes, self._input_sizes.get(name, 0))
-        )
+        size = max(values.nbytes, self._input_sizes.get(name, 0))
+        address, room = self.memory.reserve(name, size)
         self._upload(address, room, np.ascontiguousarray(values))
         return CardTensor(address, room, values.shape, values.dtype)
 
@@ -189,9 +185,8 @@ class ResidentCard:
 
         def add_up(tensor: CardTensor) -> CardTensor:
             if not group.has_failed:
-                member.sum(
-                    tensor.address, tensor.address, math.prod(tensor.shape), self._session.stream
-                )
+                count = math.prod(tensor.shape)
+                member.sum(tensor.address, tensor.address, count, self._session.stream)
                 if self._session.wait_unless(lambda: group.has_failed):
                     return tensor
             raise BrokenBarrierError

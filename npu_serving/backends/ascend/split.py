@@ -10,11 +10,11 @@ from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.compiler import detectors
 from npu_serving.compiler.gears import Gears
 from npu_serving.compiler.om_manifest import CompiledModel
-from npu_serving.compiler.onnx_session import open_on_cpu
+from npu_serving.compiler.onnx_session import open_on_cpu, recoded
 from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.spec import ModelSpec, TensorSpec
-from npu_serving.core.tensors import STRING, Array, Shapes, Tensors
+from npu_serving.core.tensors import Shapes, Tensors
 
 
 @dataclass(frozen=True)
@@ -86,28 +86,18 @@ class SplitInstance:
         if not gears or rows <= gears.max_rows:
             return self._front.run(inputs)
         # The server lets more rows through than a gear holds only if they are independent.
-        pieces = []
+        pieces, batched = [], {name: inputs[name] for name in gears.batched}
         for start in range(0, rows, gears.max_rows):
-            own = _part(
-                {name: inputs[name] for name in gears.batched}, start, start + gears.max_rows
-            )
-            outputs = self._front.run({**inputs, **own})
+            outputs = self._front.run({**inputs, **_part(batched, start, start + gears.max_rows)})
             pieces.append({name: values.copy() for name, values in outputs.items()})
         return {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
 
     def _finish(self, tensors: Tensors) -> Tensors:
         made = {**tensors, **self._tail(tensors)}
-        outputs = {each.name: _as_bytes(made[each.name]) for each in self.signature.outputs}
+        outputs = {s.name: recoded(made[s.name], str.encode) for s in self.signature.outputs}
         inputs = {each.name: tensors[each.name] for each in self.signature.inputs}
         return detectors.with_offsets(self.signature, inputs, outputs)
 
 
 def _part(tensors: Tensors, start: int, stop: int) -> Tensors:
     return {name: values[start:stop] for name, values in tensors.items()}
-
-
-def _as_bytes(values: Array) -> Array:
-    """ONNX Runtime gives text as `str`."""
-    if values.dtype != STRING:
-        return values
-    return np.array([text.encode() for text in values.flat], STRING).reshape(values.shape)

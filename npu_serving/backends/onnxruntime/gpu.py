@@ -103,12 +103,8 @@ def _tensorrt_options(spec: ModelSpec, device: Device, precision: str) -> dict[s
     if precision != "fp32":
         options[f"trt_{precision}_enable"] = True
     # TensorRT's own file names tell neither weights nor releases apart.
-    parts = (
-        digest(spec.files)[:32],
-        import_onnxruntime().__version__,
-        *options.values(),
-        precision,
-    )
+    release = import_onnxruntime().__version__
+    parts = (digest(spec.files)[:32], release, *options.values(), precision)
     folder = spec.options.cache_dir / "tensorrt" / "-".join(map(str, parts))
     try:
         hold_folder(folder)

@@ -4,15 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from npu_serving.backends.onnxruntime import gpu
 from npu_serving.backends.onnxruntime.session import open_session
 from npu_serving.compiler import detectors
+from npu_serving.compiler.onnx_session import recoded
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, ServingError, bad_setup, one_line
 from npu_serving.core.spec import ModelSpec
-from npu_serving.core.tensors import STRING, Array, Tensors
+from npu_serving.core.tensors import STRING, Tensors
 
 _SOURCE_PLACE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ ")
 _GPU_FAULT = re.compile(r"(CUDA|CUBLAS|CUDNN) (failure|error)(?!.*(out of memory|ALLOC_FAILED))")
@@ -92,15 +91,9 @@ class TextInstance(OnnxInstance):
 
     def run(self, inputs: Tensors) -> Tensors:
         try:
-            decoded = {name: _recode(values, bytes.decode) for name, values in inputs.items()}
+            decoded = {name: recoded(values, bytes.decode) for name, values in inputs.items()}
         except UnicodeDecodeError:
             raise ServingError(
                 Cause.ENGINE, f"model {self._name!r} takes UTF-8 text, and got other bytes"
             ) from None
-        return {name: _recode(values, str.encode) for name, values in super().run(decoded).items()}
-
-
-def _recode(values: Array, change: Any) -> Array:
-    if values.dtype != STRING:
-        return values
-    return np.array([change(text) for text in values.flat], STRING).reshape(values.shape)
+        return {name: recoded(values, str.encode) for name, values in super().run(decoded).items()}

@@ -16,7 +16,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError, one_line
 from npu_serving.core.onnxruntime_import import import_onnxruntime
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec
-from npu_serving.core.tensors import Array
+from npu_serving.core.tensors import Array, Shape
 
 _NO_RESERVE = 0x4000
 
@@ -27,13 +27,11 @@ class _OnnxGraph:
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         try:
-            results = self._on_cpu(inputs) if self._device.kind == "cpu" else self._on_gpu(inputs)
+            is_cpu = self._device.kind == "cpu"
+            results = self._session.run(self._outputs, inputs) if is_cpu else self._on_gpu(inputs)
         except Exception as error:
             raise ServingError(Cause.ENGINE, f"ONNX Runtime failed: {one_line(error)}") from None
         return dict(zip(self._outputs, results, strict=True))
-
-    def _on_cpu(self, inputs: Mapping[str, DeviceTensor]) -> Any:
-        return self._session.run(self._outputs, inputs)
 
     def _on_gpu(self, inputs: Mapping[str, DeviceTensor]) -> Any:
         binding = self._session.io_binding()
@@ -47,10 +45,8 @@ class _OnnxGraph:
 
 
 class _HostCache:
-    def __init__(
-        self, blocks: int, lanes: int, block: int, width: int, dtype: np.dtype[Any]
-    ) -> None:
-        shape = (blocks, lanes, block, width)
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        blocks, lanes, block, width = shape
         # Pages are taken as they are written, so a long context costs nothing until it is used.
         memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | _NO_RESERVE)
         self._blocks = np.frombuffer(memory, dtype).reshape(shape)
@@ -79,7 +75,7 @@ class ResidentCpu:
         return _OnnxGraph(open_session(spec, path, "fp32", self._device), outputs, self._device)
 
     def new_cache(self, blocks: int, lanes: int, width: int, dtype: np.dtype[Any]) -> Any:
-        return _HostCache(blocks, lanes, self.block, width, dtype)
+        return _HostCache((blocks, lanes, self.block, width), dtype)
 
     def keep(self, values: Array) -> DeviceTensor:
         return values

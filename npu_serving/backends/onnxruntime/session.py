@@ -77,14 +77,12 @@ def _options(onnxruntime: Any, spec: ModelSpec, provider: str) -> Any:
     options.enable_mem_pattern = spec.options.reuse_memory and has_arena
     options.enable_cpu_mem_arena = spec.options.keeps_cpu_arena
     if level := spec.options.graph_level:
-        options.graph_optimization_level = getattr(
-            onnxruntime.GraphOptimizationLevel, _LEVELS[level]
-        )
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = getattr(levels, _LEVELS[level])
     if spec.options.pools.on_device:  # The bound is for tensors, so weights stay out of the arena.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     # Idle threads would otherwise spin on the cores that the event loop needs.
-    options.add_session_config_entry(
-        "session.intra_op.allow_spinning", str(int(spec.options.spins))
-    )
+    spins = "1" if spec.options.spins else "0"
+    options.add_session_config_entry("session.intra_op.allow_spinning", spins)
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     return options

@@ -63,9 +63,8 @@ class ServerProxy:
                     self.commands.put(message)
                     continue
                 _, number, value, is_last = message
-                (self._asking.pop(number) if is_last else self._asking[number]).put(
-                    (value, is_last)
-                )
+                answers = self._asking.pop(number) if is_last else self._asking[number]
+                answers.put((value, is_last))
         self._is_open = False
         for answers in list(self._asking.values()):
             answers.put((_GONE, True))

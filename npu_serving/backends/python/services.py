@@ -70,9 +70,8 @@ class Metric:
         _ask("add_metric", *self._key, None if buckets is None else list(map(float, buckets)))
 
     def increment(self, value: float) -> None:
-        self._change(
-            "increment", value, self._kind == "gauge" or (self._kind == "counter" and value >= 0)
-        )
+        is_allowed = self._kind == "gauge" or (self._kind == "counter" and value >= 0)
+        self._change("increment", value, is_allowed)
 
     def set(self, value: float) -> None:
         self._change("set", value, self._kind == "gauge")

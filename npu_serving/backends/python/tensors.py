@@ -55,9 +55,8 @@ class Tensor:
         if torch := sys.modules.get("torch"):
             is_torch = isinstance(source, torch.Tensor)
             source = (source if is_torch else torch.from_dlpack(source)).detach().cpu()
-        return Tensor(
-            name, np.from_dlpack(source if hasattr(source, "__dlpack__") else _Capsule(source))
-        )
+        exporter = source if hasattr(source, "__dlpack__") else _Capsule(source)
+        return Tensor(name, np.from_dlpack(exporter))
 
 
 class _Capsule:
