@@ -34,9 +34,8 @@ def _read_files(path: Path) -> tuple[ModelFiles, Signature | None]:
         for file in compiled:
             check_is_there(file)
         manifest = portable.read_portable(graph)
-        return ModelFiles(form, graph, compiled=compiled), portable.signature_in(
-            manifest
-        ) if manifest else None
+        signature = portable.signature_in(manifest) if manifest else None
+        return ModelFiles(form, graph, compiled=compiled), signature
     check_is_there(graph)
     if form is Format.ONNX:
         signature, weights = onnx_graph.read_graph(graph)

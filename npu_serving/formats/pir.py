@@ -194,12 +194,10 @@ def _column(op: Any) -> int:
 
 
 def _tensor(path: Path, op: Any) -> TensorSpec:
-    name, kind = _attributes(op)["name"]["D"], op["O"][0]["TT"]
-    if kind["#"] != "0.t_dtensor" or kind["D"][0]["#"] not in _TYPE_NAMES:
+    name, variable = _attributes(op)["name"]["D"], _variable(op["O"][0], None)
+    if variable.dtype is None:
         raise unservable_tensor(path, name)
-    element, dims = kind["D"][:2]
-    shape = tuple(size if size > 0 else OPEN for size in dims)
-    return TensorSpec(name, np.dtype(_TYPE_NAMES[element["#"]]), shape)
+    return TensorSpec(name, variable.dtype, tuple(n if n > 0 else OPEN for n in variable.shape))
 
 
 def _kind(op: Any) -> str:

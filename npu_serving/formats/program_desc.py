@@ -102,10 +102,8 @@ def read_nodes(content: bytes) -> Iterator[OperatorNode]:
 
     for number, block in enumerate(blocks):
         for index, op in enumerate(block.ops):
-            settings = _attributes(op)
-            yield OperatorNode(
-                op.type, None if number else index, settings, slots(op.inputs), slots(op.outputs)
-            )
+            settings, at = _attributes(op), None if number else index
+            yield OperatorNode(op.type, at, settings, slots(op.inputs), slots(op.outputs))
 
 
 def with_cuts(content: bytes, cuts: Mapping[int, ProgramCut]) -> bytes:
@@ -175,14 +173,12 @@ def _column(op: Any) -> int:
 def _tensor(path: Path, var: Any, is_input: bool) -> TensorSpec:
     if var.type.type == _STRINGS:
         return TensorSpec(var.name, STRING, (OPEN,))
-    dense = var.type.dense
-    if var.type.type != _DENSE or dense.tensor.data_type not in TYPE_NAMES:
+    if (variable := _variable(var)).dtype is None:
         raise unservable_tensor(path, var.name)
-    shape = tuple(size if size > 0 else OPEN for size in dense.tensor.dims)
+    shape = tuple(size if size > 0 else OPEN for size in variable.shape)
     # An output whose shape Paddle could not infer is saved with no axes.
     known = shape if shape or is_input else None
-    dtype = np.dtype(TYPE_NAMES[dense.tensor.data_type])
-    return TensorSpec(var.name, dtype, known, has_lod=dense.lod_level > 0)
+    return TensorSpec(var.name, variable.dtype, known, has_lod=var.type.dense.lod_level > 0)
 
 
 def _operator(op: Any) -> Operator:

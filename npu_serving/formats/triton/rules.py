@@ -41,11 +41,10 @@ def check_whole(config: Config) -> None:
     _check_batch_tensors(config)
     check_scheduler(config)
     if config.response_cache.enable:
-        has_memory = config.HasField("sequence_batching")
+        is_decoupled = config.model_transaction_policy.decoupled
+        may_cache = not (config.HasField("sequence_batching") or is_decoupled)
         why = "the replies of a sequence model or a decoupled one cannot be cached"
-        require(
-            not (has_memory or config.model_transaction_policy.decoupled), ("response_cache",), why
-        )
+        require(may_cache, ("response_cache",), why)
 
 
 def _check_names(side: str, tensors: Sequence[Config]) -> None:
@@ -57,9 +56,8 @@ def _check_names(side: str, tensors: Sequence[Config]) -> None:
 
 def _check_tensor(field_path: FieldPath, tensor: Config) -> None:
     is_typed = tensor.data_type and enum_name(tensor, "data_type")
-    require(
-        is_typed, (*field_path, "data_type"), f"{tensor.name!r} needs a type, such as TYPE_FP32"
-    )
+    why = f"{tensor.name!r} needs a type, such as TYPE_FP32"
+    require(is_typed, (*field_path, "data_type"), why)
     require(tensor.dims, (*field_path, "dims"), f"{tensor.name!r} needs dims; a scalar has [ 1 ]")
     _check_sizes((*field_path, "dims"), tensor.dims)
     if getattr(tensor, "format", 0):
@@ -74,10 +72,12 @@ def _check_tensor(field_path: FieldPath, tensor: Config) -> None:
 
 def _check_sizes(field_path: FieldPath, sizes: Sequence[int]) -> None:
     require(len(sizes) < MAX_RANK, field_path, f"the limit is {MAX_RANK - 1} axes")
-    if any(size < 1 and size != -1 for size in sizes):
-        raise ConfigError(
-            field_path, f"each size must be 1 or more, or -1 for any, but got {list(sizes)}"
-        )
+    why = f"each size must be 1 or more, or -1 for any, but got {list(sizes)}"
+    require(_are_sizes(sizes), field_path, why)
+
+
+def _are_sizes(sizes: Sequence[int]) -> bool:
+    return all(size > 0 or size == -1 for size in sizes)
 
 
 def _check_group(field_path: FieldPath, group: Config) -> None:
@@ -130,9 +130,8 @@ def _check_priorities(batching: Config) -> None:
     levels, here = batching.priority_levels, "dynamic_batching"
     if levels:
         why = f"it must be from 1 to priority_levels, which is {levels}"
-        require(
-            1 <= batching.default_priority_level <= levels, (here, "default_priority_level"), why
-        )
+        fits = 1 <= batching.default_priority_level <= levels
+        require(fits, (here, "default_priority_level"), why)
         fits = all(1 <= level <= levels for level in batching.priority_queue_policy)
         require(fits, (here, "priority_queue_policy"), why)
     if batching.preserve_ordering:
@@ -149,10 +148,8 @@ def _check_sequences(batching: Config, most: int) -> None:
     _check_preferred((here, "oldest"), batching.oldest, most)
     field_path: FieldPath = (here, "oldest", "max_candidate_sequences")
     require(batching.oldest.max_candidate_sequences >= 0, field_path, "it must be 1 or more")
-    field_path = (here, "direct", "minimum_slot_utilization")
-    require(
-        0 <= batching.direct.minimum_slot_utilization <= 1, field_path, "it must be from 0 to 1"
-    )
+    is_share = 0 <= batching.direct.minimum_slot_utilization <= 1
+    require(is_share, (here, "direct", "minimum_slot_utilization"), "it must be from 0 to 1")
     kinds: list[int] = []
     for index, each in enumerate(batching.control_input):
         field_path = (here, "control_input", index)
@@ -171,26 +168,20 @@ def _check_control(field_path: FieldPath, control: Config) -> None:
         is_typed = enum_name(control, "data_type") in _ID_TYPES and not lengths
         require(is_typed, field_path, f"it takes only a data_type, one of {', '.join(_ID_TYPES)}")
     else:
-        require(
-            lengths == [2], field_path, f"it needs two values in one of {list(FALSE_TRUE_FIELDS)}"
-        )
+        why = f"it needs two values in one of {list(FALSE_TRUE_FIELDS)}"
+        require(lengths == [2], field_path, why)
 
 
 def _check_state(field_path: FieldPath, state: Config) -> None:
     is_typed = state.data_type and enum_name(state, "data_type")
     is_whole = state.input_name and state.output_name and is_typed and state.dims
     require(is_whole, field_path, "it needs input_name, output_name, data_type and dims")
-    require(
-        all(size > 0 or size == -1 for size in state.dims),
-        (*field_path, "dims"),
-        "a size is under 1",
-    )
+    require(_are_sizes(state.dims), (*field_path, "dims"), "a size is under 1")
     field_path = (*field_path, "initial_state")
     require(len(state.initial_state) <= 1, field_path, "a state has at most one")
     for first in state.initial_state:
-        require(
-            first.data_type == state.data_type, field_path, "it must have its state's data_type"
-        )
+        is_same_type = first.data_type == state.data_type
+        require(is_same_type, field_path, "it must have its state's data_type")
         fits = len(first.dims) == len(state.dims) and all(
             size >= 0 and allowed in (-1, size)
             for size, allowed in zip(first.dims, state.dims, strict=True)
