@@ -59,9 +59,8 @@ def scratch_folder(preferred: Path) -> Iterator[Path]:
         if is_private(place):
             raise bad_setup(f"atc cannot take the path {place}; give --private_dir a plainer one")
         place = Path(tempfile.gettempdir()).resolve()
-    with tempfile.TemporaryDirectory(
-        prefix="atc-", dir=place if is_plain(place) else "/tmp"
-    ) as folder:
+    parent = place if is_plain(place) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="atc-", dir=parent) as folder:
         yield Path(folder)
 
 
@@ -158,28 +157,25 @@ class AtcCompiler:
     def compile(self, graph: Path, flags: Flags, what: str) -> Path:
         """`what` is for the progress line, which also counts the kernels that have been built."""
         with closing(Holds()) as holds, holds.collecting():
-            self._kernels = self._shared_kernels
-            with suppress(OSError):
-                hold_folder(self._kernels)
-            if not (is_plain(self._kernels) and os.access(self._kernels, os.W_OK)):
-                self._kernels = self._scratch / "operators"
-            return self._compile(graph, flags, what)
+            kernels = self._kernel_folder()
+            own: Flags = {"op_compiler_cache_mode": "enable", "op_compiler_cache_dir": str(kernels)}
+            if self._card.is_virtual:
+                own["virtual_type"] = "1"
+            words = atc_options.flag_words(own | atc_options.staged(flags, self._scratch))
+            before = _count_kernels(kernels)
 
-    def _compile(self, graph: Path, flags: Flags, what: str) -> Path:
-        own: Flags = {
-            "op_compiler_cache_mode": "enable",
-            "op_compiler_cache_dir": str(self._kernels),
-        }
-        if self._card.is_virtual:
-            own["virtual_type"] = "1"
-        words = atc_options.flag_words(own | atc_options.staged(flags, self._scratch))
-        before = self._count_kernels()
+            def progress() -> str:
+                return f"{max(_count_kernels(kernels) - before, 0)} new kernels"
 
-        def progress() -> str:
-            return f"{max(self._count_kernels() - before, 0)} new kernels"
+            with working(f"compiling {what} for {self._card.chip}", progress):
+                return run_atc(self._toolkit, graph, self._card.chip, words, self._log)
 
-        with working(f"compiling {what} for {self._card.chip}", progress):
-            return run_atc(self._toolkit, graph, self._card.chip, words, self._log)
+    def _kernel_folder(self) -> Path:
+        with suppress(OSError):
+            hold_folder(self._shared_kernels)
+        is_usable = is_plain(self._shared_kernels) and os.access(self._shared_kernels, os.W_OK)
+        return self._shared_kernels if is_usable else self._scratch / "operators"
 
-    def _count_kernels(self) -> int:
-        return sum(name.endswith(".o") for *_, names in os.walk(self._kernels) for name in names)
+
+def _count_kernels(folder: Path) -> int:
+    return sum(name.endswith(".o") for *_, names in os.walk(folder) for name in names)

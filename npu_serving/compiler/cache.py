@@ -70,16 +70,15 @@ def cached(cache_dir: Path, kind: str, key: Key, make: Callable[[Path], None]) -
                 *(cache_dir, reasons[0], root),
             )
         return folder
-    message = (
-        f"cannot write to the cache {cache_dir} ({reasons[0]}) or to a temporary folder; "
-        "give --cache_dir a writable folder with room"
-    )
     if temporary_caches.is_private(cache_dir):
-        message = (
+        raise unavailable(
             f"cannot convert or compile an encrypted model in {cache_dir.parents[1]} "
             f"({reasons[0]}); enlarge it, or give --private_dir"
         )
-    raise unavailable(message)
+    raise unavailable(
+        f"cannot write to the cache {cache_dir} ({reasons[0]}) or to a temporary folder; "
+        "give --cache_dir a writable folder with room"
+    )
 
 
 def note(cache_dir: Path, kind: str, key: Key, name: str, value: object) -> None:
@@ -141,9 +140,7 @@ def digest(files: ModelFiles) -> str:
     try:
         checksums = [_remembered(path, _stamp(path)) for path in (files.graph, *files.weights)]
     except OSError as error:
-        if is_shortage(error):
-            raise cannot(f"read {files.graph}", error) from None
-        raise cannot_read(error.filename, error) from None
+        raise cannot_read(files.graph if is_shortage(error) else error.filename, error) from None
     return hashlib.sha256(" ".join(checksums).encode()).hexdigest()
 
 
@@ -202,16 +199,10 @@ def _make_entry(folder: Path, key: Key, make: Callable[[Path], None]) -> None:
     partial.mkdir()
     try:
         make(partial)
-        manifest = {
-            "version": _VERSION,
-            "key": dict(key),
-            "made": partial.stat().st_mtime,
-            "files": {
-                str(path.relative_to(partial)): _describe(path)
-                for path in sorted(partial.rglob("*"))
-                if path.is_file()
-            },
-        }
+        paths = (path for path in sorted(partial.rglob("*")) if path.is_file())
+        files = {str(path.relative_to(partial)): _describe(path) for path in paths}
+        made = partial.stat().st_mtime
+        manifest = {"version": _VERSION, "key": dict(key), "made": made, "files": files}
         (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1, default=str))
         if folder.exists():
             log.warning("replacing the damaged cache entry %s", folder)

@@ -8,11 +8,11 @@ import re
 import shutil
 import sys
 import sysconfig
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 
 from npu_serving.compiler import cache
-from npu_serving.compiler.paddle_install import require_paddle
+from npu_serving.compiler.paddle_install import installed_versions, paddle_builds, require_paddle
 from npu_serving.core.children import run_child
 from npu_serving.core.errors import bad_setup, one_line, unavailable, unsupported
 from npu_serving.core.progress import working
@@ -27,14 +27,6 @@ CHILD_ENVIRONMENT = {**NO_PLUGINS, "CUDA_VISIBLE_DEVICES": "", "FLAGS_enable_pir
 
 _INSTALLED_CACHE = Path(sys.prefix, "share", "npu_serving")
 """Where the bundle and the images put the PIR converter, for every user and every cache."""
-_TOOLS = (
-    "paddle2onnx",
-    "paddlepaddle",
-    "paddlepaddle-gpu",
-    "onnx",
-    "onnxruntime",
-    "onnxruntime-gpu",
-)
 _PADDLES_SIGNAL_REPORT = re.compile(r"^-+\nC\+\+ Traceback.*?\[SignalInfo:.*?$", re.M | re.S)
 _NO_CONVERTER = "Python 3.13 and later have no Paddle-to-ONNX converter; use Python 3.10 to 3.12"
 
@@ -102,7 +94,8 @@ def _installer() -> list[str]:
 
 def tool_versions() -> dict[str, str]:
     """What decides whether a model converts."""
-    return {name: found.version for name in _TOOLS for found in metadata.distributions(name=name)}
+    onnx_tools = installed_versions("paddle2onnx", "onnx", "onnxruntime", "onnxruntime-gpu")
+    return onnx_tools | paddle_builds()
 
 
 def operators_of(spec: ModelSpec) -> str:
@@ -114,9 +107,8 @@ def operators_of(spec: ModelSpec) -> str:
 def operators_refused(output: str) -> list[str]:
     """The operators that a converter's output names as unsupported."""
     names = re.findall(r"\[ERROR\] ?\[Paddle2ONNX\] \[([\w.]+): ", output)
-    for listed in re.findall(
-        r"(?:not supported yet|unsupported operators?), including (.*)", output
-    ):
+    lists = re.findall(r"(?:not supported yet|unsupported operators?), including (.*)", output)
+    for listed in lists:
         names += re.findall(r"[\w.]+", listed)
     return sorted({name.removeprefix("pd_op.").rstrip(".") for name in names})
 

@@ -71,9 +71,8 @@ def _picture(shape: Shape, random: np.random.Generator, low: float, high: float)
     strokes = random.random((rows, 1, -(-height // 6), -(-width // 3))) < 0.45
     in_a_line = (np.arange(height) % 40 >= 8) & (np.arange(height) % 40 < 26)
     ink = strokes.repeat(6, axis=2).repeat(3, axis=3)[..., :height, :width] & in_a_line[:, None]
-    return np.asarray(
-        low + (high - low) * np.where(ink, 0.1, picture + random.normal(0, 0.01, shape))
-    )
+    shades = np.where(ink, 0.1, picture + random.normal(0, 0.01, shape))
+    return np.asarray(low + (high - low) * shades)
 
 
 def largest_shapes_first(signature: Signature) -> list[Shapes]:

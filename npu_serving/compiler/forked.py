@@ -29,9 +29,8 @@ class ForkedModel:
             self._start()
         started = time.monotonic()
         self._pipe.send((inputs, is_risky))
-        outputs = self._receive(
-            _SPARE_SECONDS + _TIMES_THE_SLOWEST * self._slowest if is_risky else None
-        )
+        timeout = _SPARE_SECONDS + _TIMES_THE_SLOWEST * self._slowest if is_risky else None
+        outputs = self._receive(timeout)
         if not is_risky:
             self._slowest = max(self._slowest, time.monotonic() - started)
         return outputs

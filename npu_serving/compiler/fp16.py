@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from npu_serving.compiler.onnx_nodes import set_nodes
 from npu_serving.core.errors import bad_setup
+from npu_serving.core.tensors import Array
 from npu_serving.core.yaml_file import did_you_mean
 
 _ONLY_FIRST_INPUT = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
@@ -80,10 +81,8 @@ def shrink_variances(graph: Any) -> None:
         epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), _DEFAULT_EPSILON)
         shrunk = np.minimum(variance, _LARGEST_VARIANCE)
         factor = np.sqrt((shrunk.astype(float) + epsilon) / (variance.astype(float) + epsilon))
-        # Under new names, since another node may read the old ones.
-        for slot, values in [(1, (scale * factor).astype(scale.dtype)), (4, shrunk)]:
-            node.input[slot] = f"npu_serving_shrunk_{index}_{slot}"
-            graph.initializer.append(numpy_helper.from_array(values, node.input[slot]))
+        _replace_input(graph, index, 1, (scale * factor).astype(scale.dtype))
+        _replace_input(graph, index, 4, shrunk)
 
 
 def shrink_masks(graph: Any) -> None:
@@ -101,10 +100,13 @@ def shrink_masks(graph: Any) -> None:
                 continue
             value = numpy_helper.to_array(tensor)
             if value.dtype == np.float32 and value.item() <= -1e9:
-                node.input[slot] = shrunk = f"npu_serving_shrunk_{index}_{slot}"
-                graph.initializer.append(
-                    numpy_helper.from_array(np.full_like(value, _MASKED), shrunk)
-                )
+                _replace_input(graph, index, slot, np.full_like(value, _MASKED))
+
+
+def _replace_input(graph: Any, index: int, slot: int, values: Array) -> None:
+    """Under a new name, since another node may read the old one."""
+    graph.node[index].input[slot] = name = f"npu_serving_shrunk_{index}_{slot}"
+    graph.initializer.append(numpy_helper.from_array(values, name))
 
 
 def _constants(graph: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnx import ModelProto, NodeProto, TensorProto
 
+from npu_serving.compiler.onnx_nodes import FLOATS
 from npu_serving.compiler.proofs.shapes import SymbolicShapes, input_shapes
 from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
 
@@ -12,7 +13,6 @@ _PASSING = """
     Squeeze Tile Transpose Unsqueeze Where
 """
 _COUNTING = "Abs Add Ceil Clip CumSum Div Floor Max Min Mod Mul Neg Round Sub"
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _NOT_NUMBERS = (0, TensorProto.BOOL)
 _MOST_EXACT = 2048
 _INDEXED = ("Gather", "GatherElements", "GatherND", "OneHot")
@@ -76,11 +76,8 @@ class Fp16Flow:
         """`last`, and the steps that pass floats on to them."""
         steps, needed = list(last), {name for step in last for name in step.node.input}
         for step in reversed(self._steps):
-            if (
-                needed.intersection(step.node.output)
-                and passes(step)
-                and _is_float(step.outputs[0])
-            ):
+            is_needed = needed.intersection(step.node.output)
+            if is_needed and passes(step) and _is_float(step.outputs[0]):
                 steps.append(step)
                 needed.update(step.node.input)
         return steps
@@ -99,8 +96,8 @@ def _may_match_large_ids(step: TracedNode) -> bool:
 
 
 def _is_float(tensor: TracedTensor) -> bool:
-    return tensor.kind in _FLOATS
+    return tensor.kind in FLOATS
 
 
 def _is_whole(tensor: TracedTensor) -> bool:
-    return tensor.kind not in (*_FLOATS, *_NOT_NUMBERS)
+    return tensor.kind not in (*FLOATS, *_NOT_NUMBERS)

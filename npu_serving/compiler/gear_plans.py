@@ -200,11 +200,8 @@ def _geared(gears: Sequence[Shapes]) -> list[CompilePlan]:
         flags = (*_shape_flags(common), f"--dynamic_batch_size={listed}")
     else:
         listed = ";".join(",".join(map(str, sizes)) for sizes in values)
-        flags = (
-            f"--input_shape={format_shapes(common)}",
-            "--input_format=ND",
-            f"--dynamic_dims={listed}",
-        )
+        shape_flag = f"--input_shape={format_shapes(common)}"
+        flags = (shape_flag, "--input_format=ND", f"--dynamic_dims={listed}")
     return [CompilePlan("gears", (flags,), len(gears))]
 
 

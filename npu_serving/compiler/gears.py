@@ -116,9 +116,8 @@ class Gears:
 
     def __str__(self) -> str:
         kinds = list(dict.fromkeys(format_shapes(self._without_rows(gear)) for gear in self.shapes))
-        has_every_pair = len(kinds) * len(self._row_counts()) == len(
-            set(map(format_shapes, self.shapes))
-        )
+        distinct = set(map(format_shapes, self.shapes))
+        has_every_pair = len(kinds) * len(self._row_counts()) == len(distinct)
         is_crossed = self.batched and has_every_pair
         listed = kinds if is_crossed else list(map(format_shapes, self.shapes))
         text = " or ".join(listed[:_MOST_LISTED]) + (" ..." if listed[_MOST_LISTED:] else "")

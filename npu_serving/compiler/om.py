@@ -40,9 +40,8 @@ def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> CompiledMod
     if toolkit.atc is None:
         return _nearest(spec, key, toolkit)
     for other, compiled in _alike(spec, key, _MUST_MATCH_WITH_ATC):
-        if (compiled.loads_here or other == key) and (
-            compiled.is_proved or _is_sound(spec, compiled)
-        ):
+        may_load = compiled.loads_here or other == key
+        if may_load and (compiled.is_proved or _is_sound(spec, compiled)):
             return _proved(spec, compiled)
     folder = cache.cached(spec.options.cache_dir, _KIND, key, lambda to: compile_into(to, job))
     return read_manifest(folder)
@@ -97,9 +96,9 @@ def _recipe(spec: ModelSpec, card: Device, toolkit: Toolkit) -> tuple[CompileJob
         "host_cpu": platform.machine(),
     }
     if not options.pads:
-        key["flags"] = {**key["flags"], "padding": False}
+        key["flags"]["padding"] = False
     if options.keep_fp32:
-        key["flags"] = {**key["flags"], "keep_dtype": sorted(options.keep_fp32)}
+        key["flags"]["keep_dtype"] = sorted(options.keep_fp32)
     job = CompileJob(spec, card, toolkit, wanted, flags, exact_flags)
     return job, json.loads(json.dumps(key))  # As the cache will give it back.
 

@@ -90,9 +90,7 @@ def _compile(
         flags["keep_dtype"] = str(scratch / "keep.cfg")
     if source.cut and (shapes := flags.get("input_shape")):
         unread = set(source.cut.host_inputs).difference(source.inputs)
-        entries = (
-            each for each in shapes.split(";") if each.rpartition(":")[0].strip() not in unread
-        )
+        entries = (e for e in shapes.split(";") if e.rpartition(":")[0].strip() not in unread)
         flags["input_shape"] = ";".join(entries)
     # With AIPP, the proof was not of the input that the card takes.
     if atc_options.AIPP_FLAG in flags or not spec.options.pads:

@@ -98,11 +98,9 @@ def _embed(model: ModelProto, scratch: Path, most_values: float = float("inf")) 
 
 
 def _embed_for_old_toolkit(model: ModelProto, scratch: Path) -> None:
-    itemsize = (
-        onnx.helper.tensor_dtype_to_np_dtype(t.data_type).itemsize * prod(t.dims)
-        for t in _external_tensors(model)
-    )
-    if sum(itemsize) + model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
+    to_dtype = onnx.helper.tensor_dtype_to_np_dtype
+    sizes = (to_dtype(t.data_type).itemsize * prod(t.dims) for t in _external_tensors(model))
+    if sum(sizes) + model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
         raise unsupported(f"weights of more than 2 GB need CANN {EXTERNAL_DATA.oldest} or later")
     _embed(model, scratch)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx.inliner import inline_local_functions
 
 from npu_serving.compiler import converters
 from npu_serving.compiler.onnx_nodes import all_nodes, opset_of
@@ -116,8 +117,6 @@ def _load(path: Path) -> Run:
 
 def _facts(model: onnx.ModelProto) -> dict[str, Any]:
     if model.functions:
-        from onnx.inliner import inline_local_functions
-
         model = inline_local_functions(model)
     return {
         "opset": opset_of(model),

@@ -21,21 +21,9 @@ from npu_serving.core.tensors import Array
 MOST_VALUES = 64
 """A tensor with more values is a weight. An analysis needs its shape, and never its values."""
 STANDARD_DOMAINS = ("", "ai.onnx")
-REDUCTIONS = tuple(
-    f"Reduce{kind}"
-    for kind in [
-        "L1",
-        "L2",
-        "LogSum",
-        "LogSumExp",
-        "Max",
-        "Mean",
-        "Min",
-        "Prod",
-        "Sum",
-        "SumSquare",
-    ]
-)
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_REDUCE_KINDS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+REDUCTIONS = tuple(f"Reduce{kind}" for kind in _REDUCE_KINDS.split())
 BECAME_INPUT = {
     **dict.fromkeys(REDUCTIONS, ("axes", 18)),
     **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), ("axes", 13)),

@@ -106,9 +106,8 @@ class PaddleComparison:
             self._refusal = self._refusal or one_line(expected, 200)
             return False
         if isinstance(actual, ServingError):
-            raise ConversionDiffers(
-                f"it fails on inputs that Paddle takes: {one_line(actual, 300)}"
-            )
+            failure = one_line(actual, 300)
+            raise ConversionDiffers(f"it fails on inputs that Paddle takes: {failure}")
         self._samples.append(_Sample(inputs, expected, actual, self._difference(expected, actual)))
         return True
 
@@ -145,9 +144,8 @@ class PaddleComparison:
         for sample in [*differing, *others[:_SAMPLES_FOR_EVIDENCE][::-1]]:
             feed = segments.compare(sample.inputs)
         if operators := segments.force_to_vary(feed, constant):
-            return Verdict(
-                "unchecked", f"no input made the result of its operators {operators} vary"
-            )
+            reason = f"no input made the result of its operators {operators} vary"
+            return Verdict("unchecked", reason)
         return Verdict("passed")
 
 

@@ -60,9 +60,8 @@ def _may_pool_outside(node: OperatorNode) -> bool:
 
 
 def _counts_uneven_padding(node: OperatorNode) -> bool:
-    counts = node.attributes.get("pooling_type") == "avg" and not node.attributes.get(
-        "exclusive", 1
-    )
+    settings = node.attributes
+    counts = settings.get("pooling_type") == "avg" and not settings.get("exclusive", 1)
     return counts and any(_is_same(node) or before != after for *_, before, after in _windows(node))
 
 

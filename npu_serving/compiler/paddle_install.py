@@ -18,7 +18,10 @@ def require_paddle(need: str) -> None:
 
 def paddle_builds() -> dict[str, str]:
     """The version of each build that is installed. They all write to the folder `paddle`."""
-    names = ("paddlepaddle", "paddlepaddle-gpu")
+    return installed_versions("paddlepaddle", "paddlepaddle-gpu")
+
+
+def installed_versions(*names: str) -> dict[str, str]:
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
 
 

@@ -95,9 +95,8 @@ def _matrix(graph: NodeBuilder, settings: Settings, boxes: str, scores: str) -> 
         own = graph.op("Gather", graph.op("Gather", scores, label), positions)
         values, order = _highest(graph, own, settings["nms_top_k"])
         positions = graph.op("Gather", positions, order)
-        values = graph.op(
-            "Mul", values, _decay(graph, settings, graph.op("Gather", boxes, positions))
-        )
+        decay = _decay(graph, settings, graph.op("Gather", boxes, positions))
+        values = graph.op("Mul", values, decay)
         kept = _positions(graph, graph.op("Greater", values, settings["post_threshold"]))
         labels = graph.op("Expand", label, graph.size(kept, 0))
         return [labels, *(graph.op("Gather", each, kept) for each in (positions, values))]

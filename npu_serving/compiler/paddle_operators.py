@@ -186,11 +186,8 @@ def _hardshrink(node: OperatorNode, graph: NodeBuilder) -> list[str]:
 
 
 def _softplus(node: OperatorNode, graph: NodeBuilder) -> list[str]:
-    x, beta, threshold = (
-        node.x,
-        node.attributes.get("beta", 1),
-        node.attributes.get("threshold", 20),
-    )
+    x, settings = node.x, node.attributes
+    beta, threshold = settings.get("beta", 1), settings.get("threshold", 20)
     if (beta, threshold) == (1, 20):
         return []
     scaled = graph.op("Mul", x.name, _like(x, beta))

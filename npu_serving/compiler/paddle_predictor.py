@@ -160,9 +160,8 @@ def _feed(handle: Any, values: Array, offsets: Array | None) -> None:
 def _summary_of(error: Exception) -> str:
     """Paddle's summary, without the stack of the code that once built the model."""
     text = str(error)
-    summary = re.search(
-        r"(\(\w+\)|\w+Error:) .*", text.rpartition("Error Message Summary")[2], re.M
-    )
+    ending = text.rpartition("Error Message Summary")[2]
+    summary = re.search(r"(\(\w+\)|\w+Error:) .*", ending, re.M)
     operator = re.search(r"\[operator < (\S+) > error\]", text)
     gist = one_line(re.sub(r"\(at \S+\)", "", summary[0] if summary else text), 300)
     return f"{operator[1]}: {gist}" if operator else gist

@@ -104,9 +104,8 @@ class Segmentation:
             elif _ORDERS.fullmatch(node.kind):
                 self.ordered.add(name)
         if fetched:
-            self.cuts[index] = ProgramCut(
-                fetched, {own: fed_name(name) for own, name in fetched.items()}
-            )
+            fed = {own: fed_name(name) for own, name in fetched.items()}
+            self.cuts[index] = ProgramCut(fetched, fed)
         if node.kind == "fetch" and node.x.is_data:
             self.segments[node.attributes.get("name", node.x.name)] = segment
         self._leading.update({each.name: segment for each in node.all_outputs})
@@ -165,11 +164,8 @@ class SegmentComparison(ExitStack):
         random, waiting = np.random.default_rng(0), list(outputs)
         for name in waiting:
             cuts = sorted(self._segments[name].cuts)
-            waiting += [
-                cut
-                for cut in filter(self.may_vary, cuts)
-                if cut not in waiting and not self._varies(cut)
-            ]
+            new = (cut for cut in cuts if self.may_vary(cut) and cut not in waiting)
+            waiting += [cut for cut in new if not self._varies(cut)]
             changed = [fed_name(cut) for cut in cuts if cut not in self._segmentation.boxes]
             for turn, values in enumerate(self._forcing_values(random)):
                 if turn >= _ALWAYS_FORCED and self._varies(name):

@@ -48,10 +48,9 @@ _OWN_FAULTS = {-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGFPE, 255}
 
 @dataclass(frozen=True)
 class OnnxModel:
-    """Describes a model's ONNX form: its file, opset, operators and proofs."""
+    """Describes a model's ONNX form: its file, operators and proofs."""
 
     path: Path
-    opset: int
     operators: frozenset[str]
     proofs: dict[str, Any] | None
     """For `proofs.stored`. None in an entry of the first release."""
@@ -76,12 +75,8 @@ def to_onnx(spec: ModelSpec) -> OnnxModel:
     """Raises Cause.UNSUPPORTED, with the reason, for a model that has no faithful ONNX form."""
     folder = _choose_entry(spec)[1]
     report = json.loads((folder / REPORT_FILE).read_bytes())
-    return OnnxModel(
-        folder / MODEL_FILE if (folder / MODEL_FILE).exists() else spec.files.graph,
-        report["opset"],
-        frozenset(report["operators"]),
-        report.get("proofs"),
-    )
+    path = folder / MODEL_FILE if (folder / MODEL_FILE).exists() else spec.files.graph
+    return OnnxModel(path, frozenset(report["operators"]), report.get("proofs"))
 
 
 def recipe_in_use(spec: ModelSpec) -> int:

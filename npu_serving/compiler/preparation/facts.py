@@ -38,9 +38,8 @@ class GraphFacts:
             self.types |= {v.name: v.type for v in (*graph.input, *graph.value_info, *graph.output)}
             for tensor in graph.initializer:
                 self._stored[tensor.name] = tensor
-                self.types[tensor.name] = helper.make_tensor_type_proto(
-                    tensor.data_type, tensor.dims
-                )
+                described = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+                self.types[tensor.name] = described
         self._producers = {name: node for node in all_nodes(inferred) for name in node.output}
         self._values: dict[str, Array | None] = {}
 
@@ -74,9 +73,8 @@ class GraphFacts:
         """Whether two tensors agree in one axis for every request."""
         if OPEN != self.size(first, axis) == self.size(second, axis):
             return True
-        shapes = [
-            self._symbolic.tensors.get(name, TracedTensor()).shape for name in (first, second)
-        ]
+        tensors = self._symbolic.tensors
+        shapes = [tensors.get(name, TracedTensor()).shape for name in (first, second)]
         return bool(shapes[0] and shapes[1] and shapes[0][axis] == shapes[1][axis])
 
     @cached_property

@@ -47,7 +47,6 @@ class PreparedGraph:
     """For `atc`. None if the model is nothing but a tail, such as a lone NMS."""
     tail: ModelProto | None
     """For ONNX Runtime. It takes the front's outputs and the model's inputs."""
-    host_nodes: list[HostNode]
     origins: dict[str, str]
     """For each node of the front, the model's own node that it stands for."""
     rewritten: list[str]
@@ -91,27 +90,22 @@ def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {
         card.opset_import.add(domain="", version=opset)
     on_host = sorted(splitter.with_copies(tail))
     rest = [name for name in outputs if name not in given]
+    cut = None
+    if tail:
+        types = {name: facts.dtype(name).name for name in given}
+        read = {name for at in on_host for name in inputs_of(nodes[at])}
+        host_inputs = [name for name in feeds if name in read]
+        cut = GraphSplit(len(front), len(tail), types, str(host_nodes[0]), host_inputs)
     return PreparedGraph(
         front=card,
         tail=part((nodes[at] for at in on_host), [*feeds, *given], rest) if tail else None,
-        host_nodes=host_nodes,
         origins={
             node.name: each.original.name
             for each in front
             for node in all_nodes(GraphProto(node=each.nodes))
         },
         rewritten=sorted({e.original.op_type for e in front if e.nodes[0].name != e.original.name}),
-        cut=GraphSplit(
-            card_nodes=len(front),
-            host_nodes=len(tail),
-            tensors={name: facts.dtype(name).name for name in given},
-            reason=str(host_nodes[0]),
-            host_inputs=[
-                name for name in feeds if any(name in inputs_of(nodes[at]) for at in on_host)
-            ],
-        )
-        if tail
-        else None,
+        cut=cut,
         is_sized_by_data=not splitter.needed_for(given).isdisjoint(splitter.sized_by_data()),
     )
 

@@ -95,9 +95,8 @@ class _Direction:
         graph, source = self._graph, self._inputs[0]
         fed = graph.op("Add", graph.op("MatMul", source, self._weights), self._biases[0])
         zero = graph.constant(np.zeros((), self._dtype))
-        zeros = graph.op(
-            "Expand", zero, graph.op("Concat", graph.size(source, 1), [self._width], axis=0)
-        )
+        shape = graph.op("Concat", graph.size(source, 1), [self._width], axis=0)
+        zeros = graph.op("Expand", zero, shape)
         state = [self._own(_FIRST_STATE + n) or zeros for n in range(1 + (self._kind == "LSTM"))]
         step: Any = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[self._kind]
         lengths = self._inputs[4] and graph.op("Cast", self._inputs[4], to=TensorProto.INT64)
@@ -149,9 +148,8 @@ class _Direction:
         return self._graph.op("Add", product, self._biases[1])
 
     def _parts(self, sums: str) -> list[str]:
-        return self._graph.many(
-            "Split", self._gates, sums, split=[self._width] * self._gates, axis=1
-        )
+        widths = [self._width] * self._gates
+        return self._graph.many("Split", self._gates, sums, split=widths, axis=1)
 
     def _gate(self, activation: int, value: str) -> str:
         if limit := self._settings.get("clip"):

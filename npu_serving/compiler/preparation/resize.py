@@ -58,9 +58,8 @@ def _for_all_axes(node: NodeProto, facts: GraphFacts, graph: NodeBuilder) -> str
     order = [rank + axes.index(axis) if axis in axes else axis for axis in range(rank)]
     has_sizes = any(node.input[3:])
     unchanged = graph.op("Shape", source) if has_sizes else [1.0] * rank
-    whole = graph.op(
-        "Gather", graph.op("Concat", unchanged, node.input[2 + has_sizes], axis=0), order
-    )
+    both = graph.op("Concat", unchanged, node.input[2 + has_sizes], axis=0)
+    whole = graph.op("Gather", both, order)
     return graph.op("Resize", source, *[""] * (1 + has_sizes), whole, **settings)
 
 
@@ -98,9 +97,8 @@ def _gathered(
 ) -> str:
     values = node.input[0]
     for axis in _resized_axes(node, facts):
-        if (
-            positions := _resized(node, facts, axis, lambda size: np.arange(size)[None])
-        ) is not None:
+        positions = _resized(node, facts, axis, lambda size: np.arange(size)[None])
+        if positions is not None:
             index = graph.constant(positions[0].astype(np.int64))
         else:
             index = _computed_index(node, _scales(node, facts), graph, axis, settings)

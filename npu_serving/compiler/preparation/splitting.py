@@ -73,11 +73,8 @@ class Splitter:
         """The tensors that the card gives, to the tail or as outputs of the model."""
         on_host = self.with_copies(tail)
         names = [*(name for at in sorted(on_host) for name in self._inputs[at]), *self._outputs]
-        return [
-            n
-            for n in dict.fromkeys(names)
-            if n in self._producers and self._producers[n] not in on_host
-        ]
+        computed = (name for name in dict.fromkeys(names) if name in self._producers)
+        return [name for name in computed if self._producers[name] not in on_host]
 
     def needed_for(self, names: Iterable[str]) -> set[int]:
         return _reached(self._producers_of(names), lambda at: self._producers_of(self._inputs[at]))

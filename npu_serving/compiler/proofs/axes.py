@@ -101,9 +101,9 @@ def reduced_axes(step: TracedNode) -> list[int] | None:
     axes = step.listed("axes", 1)
     if axes is None or any(isinstance(each, Size) for each in axes):
         return None
-    return _positive(axes, rank) or (
-        [] if step.settings.get("noop_with_empty_axes") else [*range(rank)]
-    )
+    if axes or step.settings.get("noop_with_empty_axes"):
+        return _positive(axes, rank)
+    return [*range(rank)]
 
 
 def _without(tensor: TracedTensor, axes: Collection[int]) -> AxisMap:
@@ -207,11 +207,8 @@ def _scatter_nd(step: TracedNode) -> list[AxisMap] | None:
 
 def slices(step: TracedNode) -> dict[int, tuple[Size, Size, Size]] | None:
     """The start, end and step along each axis that a Slice names."""
-    parts = [
-        step.listed(name, index + 1)
-        for index, name in enumerate(("starts", "ends", "axes", "steps"))
-    ]
-    starts, ends, axes, steps = parts
+    names = enumerate(("starts", "ends", "axes", "steps"), start=1)
+    starts, ends, axes, steps = (step.listed(name, index) for index, name in names)
     if starts is None or ends is None or axes is None or steps is None:
         return None
     axes = _positive(axes or range(len(starts)), step.input(0).rank)
@@ -227,9 +224,8 @@ def _slice(step: TracedNode) -> list[AxisMap] | None:
         return None
     shape, cut = step.input(0).shape or (), []
     for axis, (start, end, stride) in spans.items():
-        is_all = end == shape[axis] or (end.number or 0) >= max(
-            _TO_THE_END, shape[axis].number or 0
-        )
+        whole = max(_TO_THE_END, shape[axis].number or 0)
+        is_all = end == shape[axis] or (end.number or 0) >= whole
         if not (is_all and start.number == 0 and stride == ONE):
             cut.append(axis)
     return [_kept(step.input(0), cut)]

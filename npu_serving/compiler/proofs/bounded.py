@@ -2,10 +2,10 @@
 
 from onnx import ModelProto, TensorProto, helper
 
-from npu_serving.compiler.onnx_nodes import REDUCTIONS, is_sized_by_data
+from npu_serving.compiler.onnx_nodes import FLOATS, REDUCTIONS, is_sized_by_data
 from npu_serving.compiler.proofs.axes import ELEMENTWISE
 from npu_serving.compiler.proofs.shapes import ROWS, SymbolicShapes, input_shapes
-from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor
+from npu_serving.compiler.proofs.tensors import TracedNode, TracedTensor, product
 
 _PLAIN = """
     ArgMax ArgMin AveragePool BatchNormalization Concat Constant Conv Flatten Gather Gemm
@@ -17,7 +17,6 @@ _TOTAL = ELEMENTWISE | {*REDUCTIONS, *_PLAIN.split()}
 """Each gives an answer or an error for all values, in a time that the shapes decide."""
 _MOST_FIXED_BYTES = 8 << 20
 """Of the tensors that do not grow with the rows."""
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
 def bytes_for_a_row(model: ModelProto) -> int | None:
@@ -42,14 +41,12 @@ def _is_bounded(tensor: TracedTensor) -> bool:
 def _is_total(step: TracedNode) -> bool:
     if is_sized_by_data(step.node, [bool(each and each.is_data) for each in step.inputs]):
         return False
-    if step.kind in ("Div", "Mod") and step.input(0).kind not in _FLOATS:
+    if step.kind in ("Div", "Mod") and step.input(0).kind not in FLOATS:
         # The processor traps on a division by 0, and on that of the least integer by -1.
         return all(divisor > 0 for divisor in step.input(1).numbers or [0])
     return step.kind in _TOTAL
 
 
 def _bytes(tensor: TracedTensor) -> int:
-    size: int = helper.tensor_dtype_to_np_dtype(tensor.kind).itemsize
-    for axis in tensor.shape or ():
-        size *= axis.factor
-    return size
+    itemsize: int = helper.tensor_dtype_to_np_dtype(tensor.kind).itemsize
+    return itemsize * product(tensor.shape or ()).factor

@@ -50,31 +50,26 @@ class Fill:
 
 
 class PaddingTracer(Tracer[Fill]):
-    def may_number(self) -> bool:
-        return True
+    may_number = True
 
     def may_keep(self, step: TracedNode, index: int, along: SizePosition[Fill]) -> bool:
         if step.kind in ("Softmax", "LogSoftmax"):
             is_one_axis = step.opset >= 13 or step.axis(1) == step.input(0).rank - 1
             return is_one_axis and bool(along.note and along.note.is_low)
         is_causal = step.kind == "CumSum" and not step.settings.get("reverse")
-        return (is_causal or step.kind == "Trilu") and _is_whole_axis(self, step, index, along)
+        return (is_causal or step.kind == "Trilu") and self._is_whole_axis(step, index, along)
 
     def may_cross(self, step: TracedNode, index: int, along: SizePosition[Fill]) -> bool:
         fill = along.note
         if step.kind in ("MatMul", "Gemm") and index < 2:
             maps = axes.RULES[step.kind](step) or []
-            summed = [
-                each
-                for n in (0, 1)
-                for each in self.positions_in(step, n)
-                if maps[n][each.axis] is None
-            ]
+            given = ((n, each) for n in (0, 1) for each in self.positions_in(step, n))
+            summed = [each for n, each in given if maps[n][each.axis] is None]
             is_paired = len(summed) == 2 and summed[0].outer == summed[1].outer
             return is_paired and any(each.note and each.note.is_zero for each in summed)
         if step.kind in REDUCTIONS and fill:
             return fill.is_zero if step.kind in _SUMS else step.kind == "ReduceMax" and fill.is_low
-        if index or not _is_whole_axis(self, step, index, along):
+        if index or not self._is_whole_axis(step, index, along):
             return False
         # The first position is real in every request, as with BERT's [CLS].
         if step.kind == "Slice":
@@ -99,11 +94,8 @@ class PaddingTracer(Tracer[Fill]):
             return None
         return Fill(_typed(0, step.outputs[0].kind)) if is_zero else None
 
-
-def _is_whole_axis(
-    tracer: PaddingTracer, step: TracedNode, index: int, along: SizePosition[Fill]
-) -> bool:
-    return (step.input(index).shape or ())[along.axis] == tracer.size
+    def _is_whole_axis(self, step: TracedNode, index: int, along: SizePosition[Fill]) -> bool:
+        return (step.input(index).shape or ())[along.axis] == self.size
 
 
 def _uniform(step: TracedNode, index: int) -> Fill | None:

@@ -42,7 +42,7 @@ class SymbolicShapes:
     """Infers every tensor of a model from its inputs' shapes, and lists the nodes in order."""
 
     def __init__(self, model: ModelProto, inputs: Mapping[str, Sizes | None]) -> None:
-        self._model = model
+        self._imports = list(model.opset_import)
         self._versions = {each.domain: each.version for each in model.opset_import}
         self._versions[""] = self._opset = opset_of(model)
         kinds = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
@@ -62,9 +62,8 @@ class SymbolicShapes:
                 branch = step.settings["then_branch" if condition[0] else "else_branch"]
                 yield from self._follow(branch)
                 for name, result in zip(node.output, branch.output, strict=True):
-                    yield self._infer(
-                        self._step(helper.make_node("Identity", [result.name], [name]))
-                    )
+                    identity = helper.make_node("Identity", [result.name], [name])
+                    yield self._infer(self._step(identity))
             else:
                 yield self._infer(step)
 
@@ -72,9 +71,8 @@ class SymbolicShapes:
         inputs = [self.tensors.get(name, TracedTensor()) if name else None for name in node.input]
         read = (self.tensors.get(name, TracedTensor()) for name in inputs_of(node))
         is_data = node.op_type not in SHAPE_ONLY and any(each.is_data for each in read)
-        return TracedNode(
-            node, self._opset, inputs, [TracedTensor(is_data=is_data) for _ in node.output]
-        )
+        outputs = [TracedTensor(is_data=is_data) for _ in node.output]
+        return TracedNode(node, self._opset, inputs, outputs)
 
     def _infer(self, step: TracedNode) -> TracedNode:
         self._ask_onnx(step)
@@ -98,9 +96,7 @@ class SymbolicShapes:
         domain = "" if step.kind == node.op_type else node.domain
         try:
             schema = onnx.defs.get_schema(node.op_type, self._versions[domain], domain)
-            found = infer_node_outputs(
-                schema, node, types, constants, None, [*self._model.opset_import]
-            )
+            found = infer_node_outputs(schema, node, types, constants, None, self._imports)
         except Exception:  # Its errors have no narrower base.
             return
         for name, output in zip(node.output, step.outputs, strict=True):
@@ -119,9 +115,8 @@ def _stored(stored: TensorProto) -> TracedTensor:
     tensor = TracedTensor(stored.data_type, tuple(map(Size, stored.dims)))
     if prod(stored.dims) <= MOST_VALUES and stored.data_type != TensorProto.STRING:
         with suppress(Exception):  # Its values are in another file, or were left out.
-            tensor.value = numpy_helper.to_array(stored) if not stored.external_data else None
-    if tensor.numbers and tensor.value is not None and len(set(tensor.numbers)) == 1:
-        tensor.uniform = tensor.value.ravel()[:1].reshape(())
+            if not stored.external_data:
+                tensor.set_value(numpy_helper.to_array(stored))
     return tensor
 
 
@@ -172,9 +167,7 @@ def _reshape(step: TracedNode) -> Sizes | None:
         sizes = [old[axis] if size.number == 0 else size for axis, size in enumerate(sizes)]
     total, known = product(old), product(size for size in sizes if size.number != -1)
     if (rest := total.divided_by(known)) is None:
-        left = [
-            name for name in total.symbols if total.symbols.count(name) != known.symbols.count(name)
-        ]
+        left = [n for n in total.symbols if total.symbols.count(n) != known.symbols.count(n)]
         over = [name for name in known.symbols if name not in total.symbols]
         rest = Size.unknown(Size(1, (*left, *over), total.hidden | known.hidden))
     return tuple(rest if size.number == -1 else size for size in sizes)
@@ -190,9 +183,8 @@ def _expand(step: TracedNode) -> Sizes | None:
         return None
     old = step.input(0).shape or ()
     rank = max(len(old), len(sizes))
-    return tuple(
-        map(_broadcast, zip(*([*[ONE] * (rank - len(s)), *s] for s in (old, sizes)), strict=True))
-    )
+    aligned = ([*[ONE] * (rank - len(shape)), *shape] for shape in (old, sizes))
+    return tuple(map(_broadcast, zip(*aligned, strict=True)))
 
 
 def _concat(step: TracedNode) -> Sizes | None:

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from itertools import count
+from operator import mul
 from typing import Any
 
 from onnx import NodeProto
@@ -59,10 +61,7 @@ def as_size(value: "Size | int") -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result = ONE
-    for size in sizes:
-        result *= size
-    return result
+    return reduce(mul, sizes, ONE)
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,11 @@ class TracedTensor:
         if self.value is None or any(isinstance(each, Size) for each in self.value.flat):
             return None
         return list(self.value.ravel().tolist())
+
+    def set_value(self, value: Array) -> None:
+        self.value = value
+        if len(set(self.numbers or ())) == 1:
+            self.uniform = value.ravel()[:1].reshape(())
 
 
 @dataclass

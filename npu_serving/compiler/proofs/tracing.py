@@ -31,21 +31,19 @@ _SIZING = {
 """The input of each that may hold the size itself, since only the result's shape shows it."""
 _BROADCASTS = ("ConstantOfShape", "Expand", "Tile")
 _PRODUCTS = ("Attention", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
-_STRETCHING = axes.ELEMENTWISE | {
-    *_BROADCASTS,
-    *_PRODUCTS,
-    "LayerNormalization",
-    "RMSNormalization",
-}
+_NORMALISATIONS = ("LayerNormalization", "RMSNormalization")
+_STRETCHING = axes.ELEMENTWISE | {*_BROADCASTS, *_PRODUCTS, *_NORMALISATIONS}
 """These repeat an input's axis of one position to the others' size."""
 
 
 class Violation(Enum):
-    MIXES = "mixes"
-    USES_SIZE = "uses size"
-    NUMBERS = "numbers"
-    SIZED_BY_DATA = "sized by data"
-    NOT_UNDERSTOOD = "not understood"
+    """Each value ends a sentence about a node, for the proof of rows."""
+
+    MIXES = "works across the rows"
+    USES_SIZE = "uses the number of rows"
+    NUMBERS = "numbers the rows, and what follows is not known to keep them apart"
+    SIZED_BY_DATA = "has an output shape or a course that depends on the data"
+    NOT_UNDERSTOOD = "is not known to keep rows apart"
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,9 @@ class _Flawed(Exception):
 class Tracer(Generic[Note]):
     """Allows nothing across the positions, which is right for rows. A subclass may allow more."""
 
+    may_number = False
+    """Whether a value may depend on the number of its position."""
+
     def __init__(self, shapes: SymbolicShapes, symbol: str, inputs: dict[str, Trace[Note]]) -> None:
         self.symbol, self.size = symbol, Size(1, (symbol,))
         self.traces = dict(inputs)
@@ -100,10 +101,6 @@ class Tracer(Generic[Note]):
 
     def may_keep(self, step: TracedNode, index: int, along: SizePosition[Note]) -> bool:
         """Whether the node may work across the positions of one input, and keep that axis."""
-        return False
-
-    def may_number(self) -> bool:
-        """Whether a value may depend on the number of its position."""
         return False
 
     def note_for(self, step: TracedNode, sources: dict[int, SizePosition[Note]]) -> Note | None:
@@ -137,13 +134,12 @@ class Tracer(Generic[Note]):
         if maps is None or output.shape is None:
             raise _Flawed(Violation.NOT_UNDERSTOOD)
         if step.kind in ("Flatten", "Reshape"):
-            positions = [
-                self._reshaped(step, each, output.shape) for each in self.positions_in(step, 0)
-            ]
+            given = self.positions_in(step, 0)
+            positions = [self._reshaped(step, each, output.shape) for each in given]
         else:
             positions = self._carried(step, axes.for_output(step, maps, number), output.shape)
         created = self._created(step, output.shape, positions)
-        is_numbered = created and step.kind not in _BROADCASTS and not self.may_number()
+        is_numbered = created and step.kind not in _BROADCASTS and not self.may_number
         uses_size = any(
             self._holds_size(each) and index != _SIZING.get(step.kind)
             for index, each in enumerate(step.inputs)
@@ -214,11 +210,10 @@ class Tracer(Generic[Note]):
                 is_plain = size == self.size or step.kind in _BROADCASTS
                 if step.kind not in (*_BROADCASTS, "Range", "Slice") or not is_plain:
                     raise _Flawed(Violation.USES_SIZE)
-                if is_repeated and not self.may_number() and step.input(0).is_data:
+                if is_repeated and not self.may_number and step.input(0).is_data:
                     raise _Flawed(Violation.MIXES)
-                created.append(
-                    SizePosition(axis, counts=step.kind == "Range", note=self.note_for(step, {}))
-                )
+                note = self.note_for(step, {})
+                created.append(SizePosition(axis, counts=step.kind == "Range", note=note))
         return created
 
     def _count(self, shape: Sizes | list[Size]) -> int:
@@ -235,7 +230,7 @@ class Tracer(Generic[Note]):
         if len(own) != 1 or len(counting) != 1 or own[0].axis >= len(indices.indices):
             return None
         if (step.kind == "Gather" and len(indices.indices) > 1) or (
-            indices.other_columns and self.may_number()  # They could point into the padding.
+            indices.other_columns and self.may_number  # They could point into the padding.
         ):
             return None
         terms = [term for column in indices.indices for term in column]

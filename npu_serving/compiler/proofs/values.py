@@ -27,12 +27,8 @@ def evaluate(step: TracedNode, inputs: list[Any]) -> list[Array] | None:
 def set_values(step: TracedNode) -> None:
     for output, value in zip(step.outputs, _values(step) or (), strict=False):
         if value.size <= MOST_VALUES:
-            output.value, output.shape = (
-                _simplest(value, output.kind),
-                tuple(map(Size, value.shape)),
-            )
-            if output.numbers and len(set(output.numbers)) == 1:
-                output.uniform = output.value.ravel()[:1].reshape(())
+            output.set_value(_simplest(value, output.kind))
+            output.shape = tuple(map(Size, value.shape))
     source, result = step.input(0), step.outputs[0]
     if step.kind in MOVES | {"Slice", "Tile"} and source.uniform is not None:
         result.uniform = source.uniform
@@ -147,9 +143,7 @@ def _indices(step: TracedNode) -> tuple[tuple[Term, ...], ...]:
         return ((Term(as_size(second.value.item()), ONE),),) if second.value is not None else ()
     if step.kind == "Concat" and step.axis(0) == first.rank - 1:
         columns = [step.input(index) for index in range(len(step.inputs))]
-        is_plain = all(
-            len(each.indices) <= 1 and (each.shape or ())[-1:] == (ONE,) for each in columns
-        )
+        is_plain = all(len(c.indices) <= 1 and (c.shape or ())[-1:] == (ONE,) for c in columns)
         if not (is_plain and any(each.indices for each in columns)):
             return ()
         return tuple(each.indices[0] if each.indices else () for each in columns)
@@ -160,7 +154,6 @@ def _indices(step: TracedNode) -> tuple[tuple[Term, ...], ...]:
     if step.kind == "Mul" and second.value is not None and second.value.size == 1:
         by = second.value.item()
         if isinstance(by, Size | int):
-            return (
-                tuple(Term(each.limit, each.stride * as_size(by)) for each in first.indices[0]),
-            )
+            terms = tuple(Term(each.limit, each.stride * as_size(by)) for each in first.indices[0])
+            return (terms,)
     return first.indices if step.kind in MOVES else ()
