@@ -70,7 +70,7 @@ class Build:
     fingerprint: str | None = None
     """Of what a compiler made. With one, its answers are checked against the CPU's."""
     judged_as: str | None = None
-    """The precision that they are held to, if the device falls short of its own."""
+    """The precision that they are checked at, if the device computes with fewer bits."""
     split: Mapping[str, object] | None = None
     """For `/status`, if the end of the graph runs on the host."""
     objection: Objection | None = None

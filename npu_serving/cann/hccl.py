@@ -64,7 +64,7 @@ class HcclGroup:
         self._library.call(Cause.UNAVAILABLE, "HcclGetRootInfo", self._root)
 
     def abort(self) -> None:
-        """Records that a rank has failed. HCCL has no call that tells the others, so they look."""
+        """Records that a rank has failed. HCCL has no call that tells the others, so they poll."""
         self.has_failed = True
 
     def join(self, rank: int) -> "HcclRank":

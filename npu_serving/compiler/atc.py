@@ -91,7 +91,7 @@ def run_atc(toolkit: Toolkit, model: Path, chip: str, flags: Sequence[str], log:
     shortage = _shared_memory_shortage()
     # With no room there, atc says the same as for a full disk.
     check_room(folder, "" if shortage else finished.stdout + finished.stderr)
-    raise _failure(finished, [shortage, _keep(log, command, finished)])
+    raise _failure(finished, [shortage, _write_log(log, command, finished)])
 
 
 def _shared_memory_shortage() -> str:
@@ -101,7 +101,7 @@ def _shared_memory_shortage() -> str:
     return "/dev/shm is full or read-only, and atc needs it (in a container, give --shm-size 1g)"
 
 
-def _keep(log: Path, command: Sequence[str], finished: Finished) -> str:
+def _write_log(log: Path, command: Sequence[str], finished: Finished) -> str:
     """Says where the log is, if there is anywhere to put it."""
     text = f"$ {shlex.join(command)}\n{finished.stdout}{finished.stderr}atc {finished.ending}\n\n"
     with suppress(OSError):
@@ -120,7 +120,7 @@ def _keep(log: Path, command: Sequence[str], finished: Finished) -> str:
 
 def _failure(finished: Finished, remarks: Sequence[str]) -> AtcError:
     output = f"{finished.stdout}\n{finished.stderr}"
-    # A code that ends in 9999 says only "inner error"; a telling one may follow it.
+    # A code that ends in 9999 says only "inner error"; a more specific one may follow it.
     errors = sorted(_ERROR.findall(output), key=lambda error: error[0].endswith("9999"))
     if errors:
         code, text = errors[0]

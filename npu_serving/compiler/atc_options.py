@@ -29,7 +29,7 @@ _EXACT_MODES = ("must_keep_origin_dtype", "origin")
 _FP32_MODES = (*_EXACT_MODES, "force_fp32", "cube_fp16in_fp32out")
 """The last two are one mode, which gives matrix operators fp16 inputs on every chip."""
 _NO_HF32 = "without-hf32.ini"
-"""Stands for the file that `staged` writes, in which each of these operators is held to fp32."""
+"""Stands for the file that `staged` writes, in which each of these operators is forced to fp32."""
 _HF32_OPERATORS = """
     BatchMatMul BatchMatMulV2 Conv2D Conv2DBackpropInput Conv2DBackpropInputD Conv2DTranspose
     Conv2DTransposeD Conv3D DepthwiseConv2D FullyConnection GEMM MatMul MatMulV2

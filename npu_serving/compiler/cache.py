@@ -94,7 +94,7 @@ def note(cache_dir: Path, kind: str, key: Key, name: str, value: object) -> None
 def find(cache_dir: Path, kind: str, key: Key) -> Path | None:
     """The entry's folder, if it exists and is undamaged."""
     folders = (kind_dir / _name(key) for kind_dir in _kind_dirs(cache_dir, kind))
-    return next(filter(_hold_if_whole, folders), None)
+    return next(filter(_hold_if_intact, folders), None)
 
 
 def entries(cache_dir: Path, kind: str) -> list[tuple[dict[str, Any], Path]]:
@@ -182,7 +182,7 @@ def _make_in(kind_dir: Path, key: Key, make: Callable[[Path], None]) -> Path:
             tempfile.TemporaryFile(dir=each).close()
         can_write = True
         with _lock(folder):
-            if not _hold_if_whole(folder):
+            if not _hold_if_intact(folder):
                 _make_entry(folder, key, make)
                 keep(folder)
     except OSError as error:
@@ -227,7 +227,7 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def _hold_if_whole(folder: Path) -> bool:
+def _hold_if_intact(folder: Path) -> bool:
     keep(folder)  # First, or it could go as it is checked.
     if not (manifest := _read_manifest(folder)):
         return False
@@ -245,7 +245,7 @@ def _lock(folder: Path, timeout: float = -1) -> FileLock:
 
 
 def _sweep(kind_dir: Path) -> None:
-    """Remove what killed processes left half made. A living maker holds its lock."""
+    """Remove what killed processes left half made. A running process holds its lock."""
     for partial in _listing(kind_dir):
         if partial.name.endswith(_PARTIAL):
             entry = kind_dir / partial.name.removesuffix(_PARTIAL)

@@ -36,8 +36,8 @@ class CacheLimit:
             if seen != Holds.changes:
                 seen = Holds.changes
                 with suppress(OSError, RuntimeError):  # The latter if no thread can be had now.
-                    for stand_in in temporary_caches.existing(self.cache_dir):
-                        await in_background(trim, stand_in, self.max_bytes)
+                    for temporary_dir in temporary_caches.existing(self.cache_dir):
+                        await in_background(trim, temporary_dir, self.max_bytes)
                     size = await in_background(trim, self.cache_dir, self.max_bytes)
                     if size > self.max_bytes and not has_warned:
                         log.warning(

@@ -92,7 +92,7 @@ def _empty_past(shape: Shape) -> Shape:
 
 
 def candidates(signature: Signature, shapes: Iterable[Shapes]) -> Iterator[list[Tensors]]:
-    """Sets of made-up inputs, the most telling first. A model may refuse any of them."""
+    """Sets of made-up inputs, the most informative first. A model may refuse any of them."""
     has_tokens = any(_TOKENS.search(spec.public_name.lower()) for spec in signature.inputs)
     for each in shapes:
         for vocabulary in VOCABULARIES if has_tokens else VOCABULARIES[-1:]:

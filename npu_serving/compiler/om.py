@@ -28,7 +28,7 @@ _SAME_RESULTS = ("format", "model", "flags")
 """Entries that agree in these differ only in where they run, and in the shapes that they take."""
 _RECIPE = 2
 _IN_RECIPE_1 = {"virtual": False, "exact": False, "recipe": 1, "host_cpu": None}
-"""What the keys of recipe 1 leave unsaid."""
+"""The values of the fields that the keys of recipe 1 lack."""
 _MUST_MATCH_WITH_ATC = ("chip", "virtual", "toolkit", "exact", "shapes")
 _MISREAD_IN_RECIPE_1 = {"GRU", "LSTM", "Mod", "NonMaxSuppression", "Resize", "RoiAlign"}
 """Recipe 1 gave these to `atc` as they were, so its files of such a model may be wrong."""
@@ -39,7 +39,7 @@ def compiled_for(spec: ModelSpec, card: Device, toolkit: Toolkit) -> CompiledMod
     job, key = _recipe(spec, card, toolkit)
     if toolkit.atc is None:
         return _nearest(spec, key, toolkit)
-    for other, compiled in _alike(spec, key, _MUST_MATCH_WITH_ATC):
+    for other, compiled in _entries_like(spec, key, _MUST_MATCH_WITH_ATC):
         may_load = compiled.loads_here or other == key
         if may_load and (compiled.is_proved or _is_sound(spec, compiled)):
             return _proved(spec, compiled)
@@ -115,7 +115,7 @@ def _keys_like(spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()) -> list[K
     return sorted(keys, key=lambda other: [(_IN_RECIPE_1 | other)[p] != key[p] for p in order])
 
 
-def _alike(
+def _entries_like(
     spec: ModelSpec, key: Key, parts: tuple[str, ...] = ()
 ) -> Iterator[tuple[Key, CompiledModel]]:
     """Those of `_keys_like` whose files are undamaged."""
@@ -128,7 +128,7 @@ def _nearest(spec: ModelSpec, key: Key, toolkit: Toolkit) -> CompiledModel:
     """With no `atc`, any sound file is worth a try. The card refuses one that it cannot run."""
     absent = f"{spec.options.cache_dir} has no .om for it with these options"
     found = "its cached .om is damaged" if _keys_like(spec, key) else absent
-    for other, compiled in _alike(spec, key):
+    for other, compiled in _entries_like(spec, key):
         if not compiled.loads_here:
             found = f"its cached .om loads only on a host with an {compiled.host_cpu} processor"
             continue

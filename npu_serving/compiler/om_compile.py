@@ -157,7 +157,7 @@ def _first_success(
 ) -> tuple[CompilePlan, list[Path]]:
     for plan in choices:
         try:
-            return plan, _carry_out(plan, compile_one)
+            return plan, _run_plan(plan, compile_one)
         except AtcError as error:
             if error.is_final or plan is choices[-1]:
                 raise
@@ -165,7 +165,7 @@ def _first_success(
     raise unsupported("this chip needs fixed input sizes for it; list them in --shape_gears")
 
 
-def _carry_out(plan: CompilePlan, compile_one: CompileOne) -> list[Path]:
+def _run_plan(plan: CompilePlan, compile_one: CompileOne) -> list[Path]:
     """The first file must compile. A later one may not, as where a graph has its batch built in."""
     made: list[Path] = []
     for number, shape_flags in enumerate(plan.runs, start=1):

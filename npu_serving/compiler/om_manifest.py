@@ -71,7 +71,7 @@ class CompiledModel:
 
     @property
     def judged_as(self) -> str:
-        """The precision that its answers can be held to."""
+        """The precision that its answers can be checked at."""
         return "fp16" if self.precision == "fp32" and not self.is_exact else self.precision
 
     @property

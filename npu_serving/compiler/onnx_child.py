@@ -85,7 +85,7 @@ def _judge(job: ConverterJob, converted: Run, scratch: Path) -> Verdict:
 
 
 def _convert_alike(job: ConverterJob, scratch: Path, segments: ModelSpec) -> Run:
-    """Segments can speak for a stored file only if converting the model now gives that file."""
+    """Segments can verify a stored file only if converting the model now gives that file."""
     corrects = job.corrects or not paddle_model.is_detector(job.spec)
 
     def converted(spec: ModelSpec) -> onnx.ModelProto:

@@ -83,7 +83,7 @@ class PaddleComparison:
                 if not differing:
                     reason = f"no input made output {constant[0]!r} vary, and {error}"
                     return Verdict("unchecked", reason)
-        # With no converter there are no segments. One sample that agrees must then vouch for ties.
+        # With no converter there are no segments. Ties are then accepted if one sample agrees.
         has_ties = self._is_detector and all(map(_has_same_scores, differing))
         if has_ties and not constant and len(differing) < len(self._samples):
             return Verdict("passed")

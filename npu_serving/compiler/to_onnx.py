@@ -37,7 +37,7 @@ _RECIPE = 3
 """Raise it when the child would make something else of the same Paddle model."""
 _REASON_FILE = "reason.txt"
 _WRONG = "converts to ONNX wrongly"
-_WAYS_OUT = (
+_REMEDIES = (
     "Give real inputs with --accuracy_inputs FILE.npz, or accept it with --accuracy_guard warn "
     "(in a repository: model_warmup, or the parameter accuracy_guard)"
 )
@@ -151,7 +151,7 @@ def _accept(spec: ModelSpec, verdict: Verdict) -> None:
     if verdict.outcome == "unchecked":
         reason = f"has an ONNX form that could not be compared with Paddle: {verdict.reason}"
         if spec.options.accuracy_guard == "enforce":
-            raise _model_error(spec, f"{reason}. {_WAYS_OUT}")
+            raise _model_error(spec, f"{reason}. {_REMEDIES}")
         if spec.options.accuracy_guard == "warn":
             log.warning("model %r %s. It is used all the same", spec.name, reason)
 
@@ -229,16 +229,16 @@ def _is_refusal(folder: Path) -> bool:
 def _read_report(spec: ModelSpec, folder: Path, child: Finished) -> Any:
     ended_by_itself = not child.timed_out and child.status in {0, *_OWN_FAULTS}
     # paddle2onnx 1.3.1 says that it cannot take an operator's settings, and then goes on.
-    has_complained = converters.operators_refused(child.stdout + child.stderr)
-    if ended_by_itself and (folder / REPORT_FILE).exists() and not has_complained:
+    refused_operators = converters.operators_refused(child.stdout + child.stderr)
+    if ended_by_itself and (folder / REPORT_FILE).exists() and not refused_operators:
         return json.loads((folder / REPORT_FILE).read_bytes())
-    reason = _complaint(spec, child)
+    reason = _failure_reason(spec, child)
     # A crash with no word on the model may be the host's fault, such as a broken library.
-    is_the_models = ended_by_itself and converters.blames_the_model(child.stdout + child.stderr)
-    raise _Refused(reason) if is_the_models else _model_error(spec, reason)
+    is_model_fault = ended_by_itself and converters.blames_the_model(child.stdout + child.stderr)
+    raise _Refused(reason) if is_model_fault else _model_error(spec, reason)
 
 
-def _complaint(spec: ModelSpec, child: Finished) -> str:
+def _failure_reason(spec: ModelSpec, child: Finished) -> str:
     output = child.stdout + child.stderr
     ending = f"{child.ending}: {one_line(converters.last_words(output), 300)}"
     if spec.files.format is Format.ONNX:

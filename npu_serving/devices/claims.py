@@ -31,7 +31,7 @@ def try_claim(name: str) -> ExitStack | None:
 
 @contextmanager
 def exclusive_claim(name: str, timeout: float) -> Iterator[None]:
-    """Raises TimeoutError if the turn does not come."""
+    """Raises TimeoutError if the name is not released in time."""
     deadline = time.monotonic() + timeout
     while (claim := try_claim(name)) is None:
         if time.monotonic() > deadline:

@@ -29,7 +29,7 @@ _LONGEST_LINE = 1000
 def parse_npu_smi(output: str, source: str = "npu-smi") -> list[Card]:
     """The chips in printed order. Text around the table is ignored."""
     lines = _COLOUR.sub("", output).splitlines()
-    rows = [row for line in _closed(lines) if (row := _cells(line))]
+    rows = [row for line in _with_closing_bars(lines) if (row := _cells(line))]
     header, body = _split_at_header(rows)
     cards = [_card(fields, source) for fields in _records(header, body, source)]
     if cards:
@@ -39,7 +39,7 @@ def parse_npu_smi(output: str, source: str = "npu-smi") -> list[Card]:
     raise unavailable(f"{source} lists no card: {cause}")
 
 
-def _closed(lines: list[str]) -> Iterator[str]:
+def _with_closing_bars(lines: list[str]) -> Iterator[str]:
     """Restores a row's last bar where the table goes on. In the last line, its loss is a cut."""
     for line, following in zip(lines, [*lines[1:], ""], strict=False):
         is_inside = line.lstrip().startswith("|") and following.lstrip().startswith(("|", "+"))

@@ -45,7 +45,7 @@ def run_in_gear(
             source = model.buffers.get("output", port.index).address
             outputs.append(_receive(model, port, shape, source, port.index not in left_on_card))
     except ServingError:
-        _settle(model)
+        _drain_stream(model)
         raise
     session.wait()
     return outputs
@@ -75,14 +75,14 @@ def run_dynamic(
             ]
             session.wait()
         except ServingError:
-            _settle(model)
+            _drain_stream(model)
             if not layout.gears:
                 model.buffers.free()  # An input that was too large must not keep what it took.
             raise
     return outputs
 
 
-def _settle(model: BufferedOm) -> None:
+def _drain_stream(model: BufferedOm) -> None:
     """Copies that are still queued must not outlive a failed run, and land in the next."""
     with suppress(AclError):
         model.session.wait()

@@ -64,9 +64,9 @@ def _is_mixed() -> bool:
 def load_libraries() -> None:
     """Find CUDA and cuDNN in their pip packages, which are on no library path."""
     if preload := getattr(import_onnxruntime(), "preload_dlls", None):
-        with redirect_stdout(io.StringIO()) as complaints:
+        with redirect_stdout(io.StringIO()) as printed:
             preload()
-        log.debug("loading CUDA: %s", complaints.getvalue() or "done")
+        log.debug("loading CUDA: %s", printed.getvalue() or "done")
 
 
 def check_kernels_run(

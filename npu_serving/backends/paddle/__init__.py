@@ -59,11 +59,11 @@ class PaddleInstance:
         paddle = import_paddle()
         if device.kind == "gpu":
             _check_gpu(paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count(), device)
-        self._on_trial = device.kind == "cpu"
+        self._may_fall_back = device.kind == "cpu"
         try:
             self._predictor = Predictor(spec, device, optimised=True)
         except ServingError as error:
-            if not self._on_trial:
+            if not self._may_fall_back:
                 raise
             self._give_up_optimising(Predictor(spec, device, optimised=False), error)
 
@@ -71,13 +71,13 @@ class PaddleInstance:
         try:
             outputs = self._predictor.run(inputs)
         except ServingError as error:
-            if not self._on_trial:
+            if not self._may_fall_back:
                 raise
             # If the plain predictor fails too, the inputs are at fault and nothing changes.
             plain = Predictor(self._spec, self._device, optimised=False)
             outputs = plain.run(inputs)
             self._give_up_optimising(plain, error)
-        self._on_trial = False
+        self._may_fall_back = False
         if self._is_detector:
             return detectors.with_offsets(self.signature, inputs, outputs)
         return outputs
@@ -91,7 +91,7 @@ class PaddleInstance:
 
     def _give_up_optimising(self, plain: Predictor, error: ServingError) -> None:
         log.warning("%s runs without oneDNN, and so more slowly: %s", self._spec.name, error)
-        self._predictor, self._on_trial = plain, False
+        self._predictor, self._may_fall_back = plain, False
 
 
 def _check_gpu(count: int, device: Device) -> None:

@@ -89,7 +89,7 @@ class _Host:
             responses = self._model.execute(list(requests))
             if inspect.iscoroutine(responses):
                 if self._is_decoupled:
-                    asyncio.run_coroutine_threadsafe(_beside(responses, fail), self._loop)
+                    asyncio.run_coroutine_threadsafe(_run_or_fail(responses, fail), self._loop)
                     return None
                 responses = asyncio.run_coroutine_threadsafe(responses, self._loop).result()
             return self._outcomes(requests, responses)
@@ -136,7 +136,7 @@ class _Host:
                 SERVER.send("ready", was_ready)
 
 
-async def _beside(work: Coroutine[Any, Any, Any], fail: Callable[[Exception], None]) -> None:
+async def _run_or_fail(work: Coroutine[Any, Any, Any], fail: Callable[[Exception], None]) -> None:
     try:
         await work
     except Exception as error:

@@ -71,7 +71,7 @@ def prepare(model: ModelProto, newest_opset: int, refused: Mapping[str, str] = {
     """
     if 0 < opset_of(model) < OLDEST_OPSET:
         model = _in_oldest_opset(model)
-    weights, outline = _apart(model)
+    weights, outline = _weights_and_outline(model)
     opset = min(opset_of(model) or newest_opset, newest_opset)
     results, facts = rewrite(outline, opset), GraphFacts(outline)
     nodes, outputs = [each.original for each in results], [v.name for v in model.graph.output]
@@ -120,7 +120,7 @@ def _in_oldest_opset(model: ModelProto) -> ModelProto:
         ) from None
 
 
-def _apart(model: ModelProto) -> tuple[dict[str, TensorProto], ModelProto]:
+def _weights_and_outline(model: ModelProto) -> tuple[dict[str, TensorProto], ModelProto]:
     """The stored tensors, and an outline without the large ones, which is quick to analyse."""
     graph = model.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}

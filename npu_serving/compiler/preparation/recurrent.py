@@ -114,21 +114,22 @@ class _Direction:
         return [graph.op("Concat", *outputs, axis=0), *last]
 
     def _rnn(self, fed: str, hidden: str) -> list[str]:
-        return [self._gate(0, self._graph.op("Add", fed, self._recalled(hidden)))]
+        return [self._gate(0, self._graph.op("Add", fed, self._hidden_term(hidden)))]
 
     def _gru(self, fed: str, hidden: str) -> list[str]:
         op = self._graph.op
-        new, old = self._parts(fed), self._parts(self._recalled(hidden))
+        new, old = self._parts(fed), self._parts(self._hidden_term(hidden))
         update, reset = (self._gate(0, op("Add", new[n], old[n])) for n in (0, 1))
         if self._settings.get("linear_before_reset"):
-            recalled = op("Mul", reset, old[2])
+            term = op("Mul", reset, old[2])
         else:
-            recalled = self._parts(self._recalled(op("Mul", reset, hidden)))[2]
-        candidate = self._gate(1, op("Add", new[2], recalled))
+            term = self._parts(self._hidden_term(op("Mul", reset, hidden)))[2]
+        candidate = self._gate(1, op("Add", new[2], term))
         return [op("Add", candidate, op("Mul", update, op("Sub", hidden, candidate)))]
 
     def _lstm(self, fed: str, hidden: str, cell: str) -> list[str]:
-        op, sums = self._graph.op, self._parts(self._graph.op("Add", fed, self._recalled(hidden)))
+        op = self._graph.op
+        sums = self._parts(op("Add", fed, self._hidden_term(hidden)))
         peepholes = self._own(7) and self._graph.many(
             "Split", 3, self._own(7), split=[self._width] * 3
         )
@@ -137,13 +138,13 @@ class _Direction:
             seen = op("Add", sums[index], op("Mul", peepholes[index], cell)) if peepholes else None
             return self._gate(0, seen or sums[index])
 
-        admit = gate(0, cell)
+        input_gate = gate(0, cell)
         is_coupled = self._settings.get("input_forget")
-        keep = op("Sub", np.ones((), self._dtype), admit) if is_coupled else gate(2, cell)
-        cell = op("Add", op("Mul", keep, cell), op("Mul", admit, self._gate(1, sums[3])))
+        forget = op("Sub", np.ones((), self._dtype), input_gate) if is_coupled else gate(2, cell)
+        cell = op("Add", op("Mul", forget, cell), op("Mul", input_gate, self._gate(1, sums[3])))
         return [op("Mul", gate(1, cell), self._activations[2](cell)), cell]
 
-    def _recalled(self, hidden: str) -> str:
+    def _hidden_term(self, hidden: str) -> str:
         product = self._graph.op("MatMul", hidden, self._recurrence)
         return self._graph.op("Add", product, self._biases[1])
 
