@@ -10,7 +10,7 @@ import pytest
 from tests.support.emulator import Emulator
 
 PRELUDE = """
-import json, sys
+import json, os, sys
 from npu_serving.core.errors import ServingError
 from npu_serving.devices import discovery, placement, sources
 """
