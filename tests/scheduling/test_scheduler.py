@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,6 +7,8 @@ from hypothesis import strategies as st
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Attempt
+from npu_serving.formats.triton.schema import new_config
+from npu_serving.models.kinds.tensor_runner import BatchJoiner, TensorRunner
 from npu_serving.runtime.runner import NotStarted, WorkerLost
 from npu_serving.scheduling.policy import FifoPolicy, QueueDelay
 from npu_serving.scheduling.scheduler import Scheduler
@@ -157,6 +161,21 @@ def test_a_request_that_shared_a_lost_worker_runs_once_more():
         clock.advance()
 
     assert outcome_of(one) is lost.error
+
+
+def test_a_configs_batch_that_its_deployed_model_refuses_is_not_retried():
+    refusal, sent = ServingError(Cause.UNAVAILABLE, "it has no working device"), []
+    model = SimpleNamespace(name="m", main=None, submit=sent.append)
+    mapping = SimpleNamespace(to_graph=dict, graphs_outputs=tuple)
+    runner = TensorRunner(model, BatchJoiner(new_config()), mapping, ModelStats(), True)
+    requests = [request(1), request(2)]
+    scheduling(*requests, runners=[runner])
+
+    [whole] = sent
+    whole.finish(refusal)
+
+    assert [outcome_of(each) for each in requests] == [refusal, refusal]
+    assert runner.free
 
 
 def test_requests_that_were_not_started_keep_their_turn_and_are_no_retries():

@@ -17,6 +17,9 @@ from npu_serving.models.kinds.tensor_mapping import TensorMapping, batch_input_s
 from npu_serving.runtime.runner import NotStarted, RunDone, as_serving_error
 from npu_serving.scheduling.stats import ModelStats
 
+_REFUSALS = (Cause.UNAVAILABLE, Cause.OVERLOADED, Cause.DEADLINE, Cause.CANCELLED)
+"""No request of the batch is to blame for these, so none is retried."""
+
 
 class BatchJoiner:
     """Joins a batch's inputs and splits its outputs, as the config says."""
@@ -145,7 +148,7 @@ class TensorRunner:
     ) -> None:
         self.busy = 0
         if isinstance(outcome, ServingError):
-            done(outcome)
+            self._failed(batch, done, outcome)
             return
         ran = time.monotonic()
         try:
@@ -157,3 +160,13 @@ class TensorRunner:
             batch, started, ran - joined, "", joined - started, time.monotonic() - ran
         )
         done(shares)
+
+    def _failed(self, batch: list[Request], done: RunDone, error: ServingError) -> None:
+        if error.cause not in _REFUSALS:
+            done(error)
+            return
+        try:
+            for request in batch:
+                request.finish(error)
+        finally:
+            done(None)
