@@ -12,7 +12,7 @@ from npu_serving.transport.brpc_frames import COMPRESSIONS, FrameReader, RpcMeta
 from npu_serving.transport.call import Call
 from npu_serving.transport.connection import Connection, RpcCall, ServerContext, for_caller
 from npu_serving.transport.routes import Routes
-from npu_serving.transport.statuses import STATUS_OF, Statuses, counted
+from npu_serving.transport.statuses import STATUS_OF, Statuses
 
 _NO_KEY = (
     "this server needs an API key, which Paddle Serving's brpc client cannot send; use "
@@ -49,19 +49,15 @@ class BrpcCall(Call):
             self.record_end()
         if len(message) <= LONG_BYTES:
             self._connection.send(success(self._meta.correlation_id, message))
-        else:
-            self._connection.send_long(
-                success(self._meta.correlation_id, b"", len(message)), message
-            )
+        else:  # Joining the head to it would copy the message.
+            self._connection.send(b"")
+            self._connection.write(success(self._meta.correlation_id, b"", len(message)), message)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self.record_end(redacted(error))
         response = {"error_code": statuses[error.cause].brpc, "error_text": error.message}
         meta = RpcMeta(correlation_id=self._meta.correlation_id, response=response)
         self._connection.send(frame(meta))
-
-    def refuse(self, error: Exception) -> None:
-        self.fail(counted(for_caller(error)))
 
 
 class BrpcConnection(Connection):
@@ -93,11 +89,6 @@ class BrpcConnection(Connection):
             self.context.write_soon(self._flush)
         self._unsent.append(answer)
 
-    def send_long(self, head: bytes, message: bytes) -> None:
-        """Joining the two would copy the message."""
-        self.send(b"")
-        self.write(head, message)
-
     def _flush(self) -> None:
         data, self._unsent = b"".join(self._unsent), []
         if data:
@@ -119,9 +110,7 @@ class BrpcConnection(Connection):
 
     def refuse_arrivals(self, reason: ServingError) -> None:
         """Calls that came whole are still answered."""
-        BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).fail(
-            counted(reason)
-        )
+        BrpcCall(self, RpcMeta(correlation_id=self._reader.last_correlation_id)).refuse(reason)
         self._reader, self._has_framing_error = FrameReader(self.context.limits), True
         self.count_buffers()
         self._flush()
@@ -135,7 +124,7 @@ class BrpcConnection(Connection):
             self._check_meta(meta)
             self.check_room(size)
         except ServingError as error:
-            BrpcCall(self, meta).fail(counted(error))
+            BrpcCall(self, meta).refuse(error)
             self._reader.skip_unfinished()
             self.count_buffers()
 

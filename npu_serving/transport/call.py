@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import Fail, offload
@@ -12,7 +11,8 @@ from npu_serving.transport.access import Headers
 from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.budget import Reservation
 from npu_serving.transport.compression import decompress, decompress_if_quick
-from npu_serving.transport.connection import Connection
+from npu_serving.transport.connection import Connection, RpcCall, for_caller
+from npu_serving.transport.statuses import counted
 
 
 class Call:
@@ -77,6 +77,13 @@ class Call:
         self.reserve(size := len(data))
         offload(self, partial(decompress, data, encoding, limit), use_uncounted, fail)
 
+    def fail(self, error: ServingError) -> None:
+        raise NotImplementedError
+
+    def refuse(self, error: Exception) -> None:
+        """Fails a call that has reached no model, and counts it as refused."""
+        self.fail(counted(for_caller(error)))
+
     def record_end(self, error: str | None = None) -> None:
         if self.reservation:
             self.reservation.resize(0)
@@ -88,14 +95,7 @@ class Call:
             )
 
 
-class ManagingCall(Protocol):
-    """Is a call that can say whether its caller may change the server."""
-
-    @property
-    def may_manage(self) -> bool: ...
-
-
-def check_may_manage(call: ManagingCall) -> None:
+def check_may_manage(call: Call | RpcCall) -> None:
     if not call.may_manage:
         raise ServingError(
             Cause.FORBIDDEN,

@@ -133,10 +133,6 @@ class GrpcCall(Call):
         if self.path not in connection.handlers and self.path not in connection.stream_paths:
             raise no_method(self.path)
 
-    def refuse(self, error: ServingError) -> None:
-        """What has still to come of it."""
-        self.fail(counted(error))
-
     def start(self) -> None:
         connection = self._connection
         if connection.checks_entry or b"origin" in self.headers:
@@ -216,7 +212,7 @@ class PartialGrpcCall(GrpcCall):
             use(message)
 
     def _refuse_message(self, error: Exception) -> None:
-        self.refuse(for_caller(error))
+        self.refuse(error)
 
 
 class GrpcStream(PartialGrpcCall):
@@ -250,11 +246,11 @@ class GrpcStream(PartialGrpcCall):
         if self._received or self.has_arrived or self._refusal:
             asyncio.get_running_loop().call_soon(self._go_on)
 
-    def refuse(self, error: ServingError) -> None:
+    def refuse(self, error: Exception) -> None:
         """The messages that were accepted are answered first."""
-        self._refusal, self._received = counted(error), bytearray()
+        self._refusal, self._received = counted(for_caller(error)), bytearray()
         if self.is_idle:
-            self.fail(error)
+            self.fail(self._refusal)
 
     def collect(self, data: bytes) -> None:
         if not self._refusal:

@@ -14,7 +14,6 @@ from npu_serving.transport.http_head import END_OF_HEAD, LONGEST_REMEMBERED, Hea
 from npu_serving.transport.http_parsing import IncrementalParser
 from npu_serving.transport.origins import preflight_lines
 from npu_serving.transport.routes import Routes, path_of
-from npu_serving.transport.statuses import counted
 
 
 class HttpConnection(HttpWriter):
@@ -126,7 +125,7 @@ class HttpConnection(HttpWriter):
             if len(self._calls) > 1 and has_jobs(self._calls[-2]):
                 # Requests reach their models in order, as those of a sequence must.
                 call.reserve(len(call.body) + head_size)
-                offload(call, None, lambda _: self._resume(call, head_size), partial(_fail, call))
+                offload(call, None, lambda _: self._resume(call, head_size), call.refuse)
             elif b"content-encoding" in head.headers:
                 self._inflate(call, head_size)
             else:
@@ -134,7 +133,7 @@ class HttpConnection(HttpWriter):
                     call.reserve(size)
                 self._routes.serve_http(call)
         except Exception as error:
-            _fail(call, error)
+            call.refuse(error)
 
     def _resume(self, call: HttpCall, head_size: int) -> None:
         if call.reservation:
@@ -149,9 +148,7 @@ class HttpConnection(HttpWriter):
             self._routes.serve_http(call)
 
         encoding = call.head.headers.get(b"content-encoding") or b"identity"
-        call.inflate(
-            call.body, encoding.decode("latin-1").strip().lower(), serve, partial(_fail, call)
-        )
+        call.inflate(call.body, encoding.decode("latin-1").strip().lower(), serve, call.refuse)
 
     def _why_not_from_page(self, head: Head) -> ServingError | None:
         """Behind a proxy, our page's requests for its scripts may seem to be another origin's."""
@@ -166,11 +163,9 @@ class HttpConnection(HttpWriter):
             self.send_finished()
             if len(self._calls) >= limits.max_calls_per_connection:
                 return limits.too_many_calls()
-        return (
-            limits.no_room_for(0)
-            if self.buffers.size and not self.context.budget.has_room()
-            else None
-        )
+        if self.buffers.size and not self.context.budget.has_room():
+            return limits.no_room_for(0)
+        return None
 
     def _refuse(self, error: ServingError, head: Head | None = None) -> None:
         """What follows on this connection can no longer be told from the refused request."""
@@ -184,11 +179,7 @@ class HttpConnection(HttpWriter):
         self._parser.forget()
         self.count_buffers()
         self._calls.append(call := HttpCall(self, head, b""))
-        call.fail(counted(error))
-
-
-def _fail(call: HttpCall, error: Exception) -> None:
-    call.fail(counted(for_caller(error)))
+        call.refuse(error)
 
 
 def _is_preflight(head: Head) -> bool:

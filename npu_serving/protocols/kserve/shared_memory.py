@@ -16,7 +16,8 @@ import numpy as np
 from npu_serving.core.datatypes import from_raw
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
 from npu_serving.core.tensors import STRING, Array, Shape
-from npu_serving.transport.call import ManagingCall
+from npu_serving.transport.call import Call
+from npu_serving.transport.connection import RpcCall
 
 _FOLDER = "/dev/shm"
 _MOST_REGIONS = 512
@@ -84,7 +85,7 @@ class Regions:
         self._largest_span = largest_span
         self._regions: dict[str, _Region] = {}
 
-    def as_seen_by(self, call: ManagingCall) -> "Regions":
+    def as_seen_by(self, call: Call | RpcCall) -> "Regions":
         """A region is a local program's memory, which a stranger may neither read nor write."""
         return self if not self._regions or call.may_manage else _NONE
 

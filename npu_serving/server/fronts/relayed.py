@@ -94,7 +94,7 @@ class MainEnd(RelayChannel):
         call.head, call.headers = head, head.headers
         if self._decoding and (earlier := self._decoding.get(connection)) and has_jobs(earlier):
             # Requests reach their models in order, as those of a sequence must.
-            offload(call, None, lambda _: self._routes.serve_http(call), call.fail_for)
+            offload(call, None, lambda _: self._routes.serve_http(call), call.refuse)
         else:
             self._routes.serve_http(call)
         if has_jobs(call):
@@ -176,9 +176,6 @@ class _RelayedCall:
 
 class _RelayedHttp(_RelayedCall, HttpCall):
     streamed = None
-
-    def fail_for(self, error: Exception) -> None:
-        self.fail(counted(for_caller(error)))
 
     def respond(
         self, body: bytes, content_type: bytes = JSON, status: int = 200, extra: bytes = b""
