@@ -64,9 +64,8 @@ class GrpcConnection(GrpcWriter):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        if (
-            self.context.is_winding_down
-        ):  # Not at once, or a client with no other server would spin.
+        if self.context.is_winding_down:
+            # Not at once, or a client with no other server would spin.
             asyncio.get_running_loop().call_later(_GOAWAY_DELAY_SECONDS, self.ask_to_leave)
 
     def ask_to_leave(self) -> None:

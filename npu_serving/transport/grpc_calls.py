@@ -45,20 +45,14 @@ class GrpcWriter(Connection):
         """Those of them that may hold part of a message."""
         self._is_write_due = False
         limits = context.limits
-        self._session = session_type()(
-            stream_paths,
-            Http2Settings(
-                min(limits.max_body_size, limits.max_queued_bytes),
-                limits.max_header_size,
-                limits.max_calls_per_connection,
-            ),
-        )
+        largest_body = min(limits.max_body_size, limits.max_queued_bytes)
+        given = Http2Settings(largest_body, limits.max_header_size, limits.max_calls_per_connection)
+        self._session = session_type()(stream_paths, given)
 
     @property
     def unsent_bytes(self) -> int:
-        return super().unsent_bytes + (
-            0 if self._is_write_due else self._session.unsent(CONNECTION)
-        )
+        held_back = 0 if self._is_write_due else self._session.unsent(CONNECTION)
+        return super().unsent_bytes + held_back
 
     def resume_writing(self) -> None:
         super().resume_writing()
