@@ -76,42 +76,33 @@ def run_child(
 ) -> Finished:
     """Run to the end, with `env` added to ours. Nothing that it started outlives the call."""
     try:
-        return _run(command, timeout, env, cwd)
+        with (
+            # In memory, so that a child can still say that the disk is full.
+            os.fdopen(create_memfd("stdout"), "w+b") as stdout,
+            os.fdopen(create_memfd("stderr"), "w+b") as stderr,
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", _KILL_WITH_PARENT, *command],
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                # For the command alone: its LD_LIBRARY_PATH may lead to another Python's library.
+                env={**os.environ, "_CHILD_ENVIRONMENT": json.dumps(dict(env or {}))},
+                cwd=cwd,
+                start_new_session=True,
+            ) as process,
+        ):
+            timed_out = not _wait(process, timeout)
+            stdout.seek(0)
+            stderr.seek(0)
+            status = process.wait()
+            return Finished(
+                128 - status if 128 < status <= 128 + signal.SIGRTMAX else status,
+                stdout.read().decode(errors="replace"),
+                stderr.read().decode(errors="replace"),
+                timed_out,
+            )
     except OSError as error:
         raise cannot("start a child process", error) from None
-
-
-def _run(
-    command: Sequence[str | Path],
-    timeout: float | None,
-    env: Mapping[str, str] | None,
-    cwd: Path | None,
-) -> Finished:
-    with (
-        # In memory, so that a child can still say that the disk is full.
-        os.fdopen(create_memfd("stdout"), "w+b") as stdout,
-        os.fdopen(create_memfd("stderr"), "w+b") as stderr,
-        subprocess.Popen(
-            [sys.executable, "-I", "-S", _KILL_WITH_PARENT, *command],
-            stdin=subprocess.PIPE,
-            stdout=stdout,
-            stderr=stderr,
-            # For the command alone: its LD_LIBRARY_PATH may lead to another Python's library.
-            env={**os.environ, "_CHILD_ENVIRONMENT": json.dumps(dict(env or {}))},
-            cwd=cwd,
-            start_new_session=True,
-        ) as process,
-    ):
-        timed_out = not _wait(process, timeout)
-        stdout.seek(0)
-        stderr.seek(0)
-        status = process.wait()
-        return Finished(
-            128 - status if 128 < status <= 128 + signal.SIGRTMAX else status,
-            stdout.read().decode(errors="replace"),
-            stderr.read().decode(errors="replace"),
-            timed_out,
-        )
 
 
 def _wait(process: "subprocess.Popen[bytes]", timeout: float | None) -> bool:

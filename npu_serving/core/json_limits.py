@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from npu_serving.core.bounds import BOUNDS, OBJECT_WEIGHT, check_listed, check_nesting
-from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes
+from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, pieces_of
 from npu_serving.core.tensors import Array
 
 _FEW_COMMAS = 1024
@@ -70,5 +70,4 @@ def _count(body: bytes, mark: int, ignored_bits: int = 0) -> int:
 
 
 def _pieces(text: Bytes) -> Iterator[Array]:
-    whole = np.frombuffer(text, np.uint8)
-    return (whole[start : start + _PIECE] for start in range(0, len(whole), _PIECE))
+    return pieces_of(np.frombuffer(text, np.uint8), _PIECE)

@@ -15,7 +15,6 @@ from npu_serving.core.long_json import LongJson, LongList, LongText, Path
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 
 LISTS = (list, LongList)
-TEXTS = (str, LongText)
 
 
 def read_json(body: Bytes, is_tensor: Callable[[Path], bool] = lambda path: False) -> Any:

@@ -7,7 +7,8 @@ import asyncio
 import sys
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.bounds import check_unencoded_size
@@ -108,16 +109,14 @@ def offload(
 
 async def result_of(caller: Caller, work: Callable[[], _Result]) -> _Result:
     """`offload`, for a coroutine."""
-    done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    done: asyncio.Future[_Result] = asyncio.get_running_loop().create_future()
 
-    def end(outcome: object) -> None:
+    def end(set_outcome: Callable[[Any], None], outcome: object) -> None:
         if not done.done():
-            done.set_exception(outcome) if isinstance(outcome, Exception) else done.set_result(
-                outcome
-            )
+            set_outcome(outcome)
 
-    offload(caller, work, end, end)
-    return cast(_Result, await done)
+    offload(caller, work, partial(end, done.set_result), partial(end, done.set_exception))
+    return await done
 
 
 def has_jobs(caller: Caller) -> bool:

@@ -63,9 +63,8 @@ class Pools:
             try:
                 fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, wanted)
             except BlockingIOError:
-                kind, _, at, length, _ = _LOCK.unpack(
-                    fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, wanted)
-                )
+                in_the_way = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, wanted)
+                kind, _, at, length, _ = _LOCK.unpack(in_the_way)
                 start = start if kind == fcntl.F_UNLCK else at + length
             else:
                 return Lease(descriptor)

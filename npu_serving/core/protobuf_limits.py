@@ -64,11 +64,8 @@ def is_heavy(kind: Any, body: Bytes) -> bool:
 
 def weigh(descriptor: Any, data: memoryview, counter: BoundsCounter | None = None) -> int:
     """The weight of the values that the message lists, added to that in `counter`."""
-    fields, tensors, counter = (
-        _fields_that_list(descriptor),
-        Counter[int](),
-        counter or BoundsCounter(),
-    )
+    fields, tensors = _fields_that_list(descriptor), Counter[int]()
+    counter = counter or BoundsCounter()
     for (number, wire_type, value, run), _ in fields_in(data):
         counter.add(max(run, OBJECT_WEIGHT), OBJECT_BYTES)
         if wire_type != DELIMITED or not (field := fields.get(number)):

@@ -34,11 +34,9 @@ port = whole(0, 65535)
 
 
 def seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < 1e9:
             return float(text)
-    except ValueError:
-        pass
     raise _expected("a number of seconds above 0", text)
 
 

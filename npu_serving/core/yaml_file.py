@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core.errors import bad_setup, one_line
 from npu_serving.core.text import read_text, retype_hint, retype_hint_at
 
 # What a web page or a Chinese keyboard puts where YAML needs a plain space, colon or quote.
@@ -26,7 +26,7 @@ def read_mapping(path: Path) -> dict[Any, Any]:
 
     if found := _look_alike_in(text := read_text(path)):
         number, mark = text.count("\n", 0, found.end()) + 1, unicodedata.name(found[0][-1]).lower()
-        raise ServingError(Cause.BAD_SETUP, f"{path}, line {number}: retype the {mark} in ASCII")
+        raise bad_setup(f"{path}, line {number}: retype the {mark} in ASCII")
     try:
         document = load(text, str(path))
     except yaml.MarkedYAMLError as error:
@@ -37,11 +37,11 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         hint = retype_hint_at(text, number) or retype_hint_at(text, opened)
         if "'\\t'" in str(error.problem):
             hint = "; YAML takes spaces here, and no tabs"
-        raise ServingError(Cause.BAD_SETUP, f"{where}: not YAML: {error.problem}{hint}") from None
+        raise bad_setup(f"{where}: not YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-        raise ServingError(Cause.BAD_SETUP, f"{path}: not YAML: {one_line(error)}") from None
+        raise bad_setup(f"{path}: not YAML: {one_line(error)}") from None
     if document is not None and not isinstance(document, dict):
-        raise ServingError(Cause.BAD_SETUP, f"{path}: expected lines of the form `name: value`")
+        raise bad_setup(f"{path}: expected lines of the form `name: value`")
     return document or {}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.core import values
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.core.yaml_file import did_you_mean, read_mapping
 from npu_serving.settings.flags import Flag
 from npu_serving.settings.ignored_flags import ALL_FLAGS
@@ -22,14 +22,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     document = read_mapping(path)
     version = document.pop("format_version", FORMAT_VERSION)
     if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise ServingError(
-            Cause.BAD_SETUP,
+        raise bad_setup(
             f"{path} has format_version {quoted(version)}, but this release reads "
-            f"{FORMAT_VERSION}; upgrade npu-serving",
+            f"{FORMAT_VERSION}; upgrade npu-serving"
         )
     if "dag" in document or isinstance(document.get("op"), dict):
         message = f"{path} is a pipeline script's config; start that with: npu-serving run SCRIPT"
-        raise ServingError(Cause.BAD_SETUP, message)
+        raise bad_setup(message)
     pipeline = {"pipeline": document.pop("pipeline")} if "pipeline" in document else {}
     return parse_settings(document, str(path)) | pipeline
 
@@ -39,13 +38,12 @@ def parse_settings(document: Mapping[Any, Any], source: str) -> dict[str, Any]:
     for key, value in document.items():
         name = str(key).lower().replace("-", "_")
         if name not in ALL_FLAGS:
-            message = f"{source}: unknown setting {quoted(key)}{did_you_mean(name, _KEYS)}"
-            raise ServingError(Cause.BAD_SETUP, message)
+            raise bad_setup(f"{source}: unknown setting {quoted(key)}{did_you_mean(name, _KEYS)}")
         try:
             if value is not None:
                 given[name] = _read(name, ALL_FLAGS[name], value)
         except ArgumentTypeError as error:
-            raise ServingError(Cause.BAD_SETUP, f"{source}: {name}: {error}") from None
+            raise bad_setup(f"{source}: {name}: {error}") from None
     return given
 
 

@@ -12,7 +12,7 @@ from npu_serving.core import values
 from npu_serving.core.bounds import Bounds
 from npu_serving.core.log_handlers import Rotation
 from npu_serving.core.logs import LOG_DEFAULTS
-from npu_serving.core.spec import DEFAULT_THREADS, EngineOptions
+from npu_serving.core.spec import DEFAULT_THREADS, EngineOptions, default_cache_dir
 from npu_serving.core.tensors import Shapes
 from npu_serving.core.values import one_of, truth, whole
 from npu_serving.deployment.plan import QueueConfig
@@ -381,6 +381,10 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
         """Builds a group of options. A field that is not `given` takes the flag of its name."""
         names = (each.name for each in fields(kind))  # type: ignore[arg-type]
         return kind(**{name: getattr(self, name) for name in names if name in FLAGS} | given)
+
+    @property
+    def cache_folder(self) -> Path:
+        return (self.cache_dir or default_cache_dir()).absolute()
 
     @property
     def queue(self) -> QueueConfig:

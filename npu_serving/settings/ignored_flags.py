@@ -37,6 +37,8 @@ _FOR_A_REPOSITORY = """model_control_mode load_model repository_poll_secs strict
     model_config_name model_load_thread_count exit_on_error strict_readiness default_model
     backend_directory backend_config repoagent_directory cache_config response_cache_byte_size
     allow_model_upload"""
+_FOR_A_CARD = "batch_gears shape_gears atc_options aipp_config npu_memory_mb keep_fp32"
+_OF_EACH_MODEL = "model_name use_encryption_model shape_gears aipp_config keep_fp32 accuracy_inputs"
 
 
 def _switch(reason: str) -> Flag:
@@ -87,9 +89,7 @@ def without_effect(
     elif settings.model_repository:
         reasons["lora"] = "in a repository, adapters lie in a version's adapters folder"
     else:
-        own = [
-            each.name for each in fields(LanguageSettings) if each.name != "tokenizer_name_or_path"
-        ]
+        own = {each.name for each in fields(LanguageSettings)} - {"tokenizer_name_or_path"}
         reasons |= dict.fromkeys(own, "it applies to a language model")
     if {op.partition(":")[0] for op in given.get("op", ())} <= _BUILT_IN_OPS:
         reasons["op"] = "these are the steps that every request takes anyway"
@@ -111,9 +111,8 @@ def _unmet(settings: Settings) -> Iterator[tuple[str, str]]:
     on_card = settings.use_ascend_cl or settings.npu_ids or settings.backend == "ascend"
     if not on_card and not settings.model_repository:
         yield "use_lite", "without --use_ascend_cl the model runs on ONNX Runtime"
-        for name in ("batch_gears", "shape_gears", "atc_options", "aipp_config", "npu_memory_mb"):
+        for name in _FOR_A_CARD.split():
             yield name, "it applies to a card; add --use_ascend_cl"
-        yield "keep_fp32", "it applies to a card; add --use_ascend_cl"
     if settings.npu_ids:
         yield "gpu_ids", "--npu_ids chooses the cards"
     if not (on_card or any(settings.gpu_ids)):
@@ -126,14 +125,7 @@ def _unmet(settings: Settings) -> Iterator[tuple[str, str]]:
     if not settings.use_encryption_model:
         yield "encryption_rpc_port", "it needs --use_encryption_model"
     if settings.model_repository:
-        for name in (
-            "model_name",
-            "use_encryption_model",
-            "shape_gears",
-            "aipp_config",
-            "keep_fp32",
-            "accuracy_inputs",
-        ):
+        for name in _OF_EACH_MODEL.split():
             yield name, "in a repository, each model's folder and config decide"
     else:
         yield from ((name, "it needs --model-repository") for name in _FOR_A_REPOSITORY.split())

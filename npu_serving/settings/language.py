@@ -18,12 +18,8 @@ from npu_serving.settings.server_options import server_options
 def language_plan(settings: Settings, path: Path) -> LanguagePlan:
     if len(settings.model) > 1:
         raise bad_setup("a language model is served alone; for several, use --model-repository")
-    [given] = settings.model
-    name = (
-        settings.model_name[0]
-        if settings.model_name
-        else given.absolute().name.removesuffix(".onnx")
-    )
+    default_name = settings.model[0].absolute().name.removesuffix(".onnx")
+    name = settings.model_name[0] if settings.model_name else default_name
     options, placement = engine_options(settings, 0), placement_of(settings, 0)
     return LanguagePlan(name, path, settings.language, options, placement, settings.queue)
 

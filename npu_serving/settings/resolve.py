@@ -10,12 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.log_handlers import Rotation
 from npu_serving.core.logs import change_log_settings, log_to_file
 from npu_serving.core.pools import Pools
 from npu_serving.core.redaction import start_logging_bodies
-from npu_serving.core.spec import EngineOptions, ModelSpec, default_cache_dir
+from npu_serving.core.spec import EngineOptions, ModelSpec
 from npu_serving.deployment.plan import ModelPlan, Placement
 from npu_serving.devices.cpu import usable_cores
 from npu_serving.formats import read_model
@@ -111,7 +111,7 @@ def engine_options(settings: Settings, index: int) -> EngineOptions:
     largest_batch = max(settings.batch_gears or [EngineOptions.max_batch_size])
     return settings.group(
         EngineOptions,
-        cache_dir=(settings.cache_dir or default_cache_dir()).absolute(),
+        cache_dir=settings.cache_folder,
         threads=max(min(settings.thread, usable_cores()) // instances, 1),
         max_batch_size=_nth(settings.batch_infer_size, index, largest_batch),
         reuse_memory=not settings.mem_optim_off,
@@ -136,7 +136,7 @@ def _words(atc_options: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(atc_options))
     except ValueError as error:
-        raise ServingError(Cause.BAD_SETUP, f"--atc_options cannot be read: {error}") from None
+        raise bad_setup(f"--atc_options cannot be read: {error}") from None
 
 
 def placement_of(settings: Settings, index: int) -> Placement:

@@ -10,7 +10,6 @@ from pathlib import Path
 from npu_serving.compiler.cache_limit import CacheLimit
 from npu_serving.core.bounds import BOUNDS
 from npu_serving.core.errors import bad_setup
-from npu_serving.core.spec import default_cache_dir
 from npu_serving.devices.cpu import usable_memory
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.server.server import ServerOptions
@@ -99,8 +98,9 @@ def _taken_from_environment(variable: str) -> Digests:
 
 
 def _limits(settings: Settings) -> TransportLimits:
-    body = inflated = settings.http_max_input_size
-    if not (body and inflated):
+    if settings.http_max_input_size:
+        body = inflated = settings.http_max_input_size
+    else:
         body = max(settings.max_body_size, _SMALLEST_BODY_LIMIT)
         inflated = settings.max_inflated_size
         if body != settings.max_body_size:
@@ -149,9 +149,7 @@ def server_options(settings: Settings) -> ServerOptions:
         hosts=hosts,
         exit_timeout=exit_timeout,
         server_id=settings.id,
-        cache_limit=CacheLimit(
-            (settings.cache_dir or default_cache_dir()).absolute(), settings.cache_max_size
-        ),
+        cache_limit=CacheLimit(settings.cache_folder, settings.cache_max_size),
         allows_shared_memory=settings.allow_client_shm,
         extra_metrics=frozenset(
             each.lower().removesuffix("=true") for each in settings.metrics_config

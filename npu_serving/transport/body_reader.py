@@ -34,11 +34,9 @@ class _Receiver(asyncio.BufferedProtocol):
 
     def _hand_socket_to(self, protocol: asyncio.BaseProtocol) -> None:
         transport = self._connection.transport
-        is_like = isinstance(transport.get_protocol(), _Receiver) and isinstance(
-            protocol, _Receiver
-        )
+        was_receiver = isinstance(transport.get_protocol(), _Receiver)
         transport.set_protocol(protocol)
-        if transport.is_reading() and not is_like:
+        if transport.is_reading() and not (was_receiver and isinstance(protocol, _Receiver)):
             transport.pause_reading()  # uvloop chooses its way of reading only as it starts to.
             transport.resume_reading()
 

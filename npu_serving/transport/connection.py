@@ -330,11 +330,8 @@ class ConnectionWatchdog:
 
 def _follow(connection: Connection, pause: float) -> IdlePeriod | None:
     connection.count_buffers()
-    is_stall, idle_period, bytes_moved = (
-        connection.waits_for_client,
-        connection.idle_period,
-        connection.bytes_moved,
-    )
+    is_stall, bytes_moved = connection.waits_for_client, connection.bytes_moved
+    idle_period = connection.idle_period
     if not (is_stall or connection.is_idle):
         connection.idle_period = None
     elif idle_period and idle_period.is_stall == is_stall and idle_period.lasts_at(bytes_moved):

@@ -7,7 +7,7 @@ unsent. The sniffer, refusals and the limits need those three.
 import asyncio
 import ssl
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -41,8 +41,9 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         if self._has_sent_close:
             return
         pieces: list[bytes] = []
+        encrypted = pieces_of(memoryview(data), _PIECE_BYTES)
         try:
-            has_ended = any(self._decrypt(piece, pieces) for piece in _cut(data))
+            has_ended = any(self._decrypt(piece, pieces) for piece in encrypted)
         except ssl.SSLError as error:
             self._fail(error)
             return
@@ -118,7 +119,8 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         return False
 
     def _send(self, data: bytes | bytearray | memoryview) -> None:
-        self._socket.writelines([self._encrypt(piece) for piece in _cut(data)])
+        pieces = pieces_of(memoryview(data), _PIECE_BYTES)
+        self._socket.writelines([self._encrypt(piece) for piece in pieces])
 
     def _send_more(self) -> None:
         if self._is_paused or not self._unsent or self.is_closing():
@@ -160,8 +162,3 @@ class TlsLayer(asyncio.Transport, asyncio.Protocol):
         self._has_sent_close = True
         self._flush()  # The alert that tells the client.
         self._socket.close()
-
-
-def _cut(data: bytes | bytearray | memoryview) -> Iterator[memoryview]:
-    view = memoryview(data)
-    return (view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES))
