@@ -6,6 +6,7 @@ is paid for once. The rest queue one by one: the model is then the limit, and th
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from npu_serving.core.errors import Cause, ServingError
@@ -21,30 +22,22 @@ from npu_serving.scheduling.rows import has_rows
 from npu_serving.transport.connection import for_caller
 
 
+@dataclass(eq=False, repr=False)
 class GroupRun:
     """Submits calls whose inputs are stacked on a new first axis, and sends their responses."""
 
-    def __init__(
-        self,
-        codec: Codec,
-        responses: ResponseTemplateCache,
-        model: ServedModel,
-        admission: Admission,
-        calls: list[FastCall],
-        stacked: Tensors,
-    ) -> None:
-        self._codec = codec
-        self._responses = responses
-        self._model = model
-        self._admission = admission
-        self._calls = calls
-        self._stacked = stacked
-        self._started = time.monotonic()
+    codec: Codec
+    responses: ResponseTemplateCache
+    model: ServedModel
+    admission: Admission
+    calls: list[FastCall]
+    stacked: Tensors
+    started: float = field(default_factory=time.monotonic)
 
     def start(self) -> bool:
         """False if the model no longer joins such requests."""
-        sample, count, at = self._inputs_of(0), len(self._calls), 0
-        if not (queue := self._model.batching_queue(sample, self._codec.options)):
+        sample, count, at = self._inputs_of(0), len(self.calls), 0
+        if not (queue := self.model.batching_queue(sample, self.codec.options)):
             return False
         while queue and count - at > 1:
             scheduler, layout = queue
@@ -53,39 +46,34 @@ class GroupRun:
             self._send_group(range(at, at + size))
             at += size
             queue = (
-                self._model.batching_queue(sample, self._codec.options) if count - at > 1 else None
+                self.model.batching_queue(sample, self.codec.options) if count - at > 1 else None
             )
         for index in range(at, count):
             self._send_alone(index)
         return True
 
     def _inputs_of(self, index: int) -> Tensors:
-        return {name: each[index] for name, each in self._stacked.items()}
+        return {name: each[index] for name, each in self.stacked.items()}
 
     def _send_group(self, members: range) -> None:
         inputs = {
             name: each[members.start : members.stop].reshape(-1, *each.shape[2:])
-            for name, each in self._stacked.items()
+            for name, each in self.stacked.items()
         }
-        callers = Callers(self._calls[members.start : members.stop])
+        callers = Callers(self.calls[members.start : members.stop])
         finish = partial(self._group_ran, members, len(next(iter(inputs.values()))))
-        request = Request(
-            inputs,
-            callers,
-            finish,
-            self._started + self._admission.patience(None),
-            self._codec.options,
-        )
-        request.count, request.wanted = len(members), self._codec.wanted
-        self._model.submit(request)
+        deadline = self.started + self.admission.patience(None)
+        request = Request(inputs, callers, finish, deadline, self.codec.options)
+        request.count, request.wanted = len(members), self.codec.wanted
+        self.model.submit(request)
 
     def _send_alone(self, index: int, attempt: Attempt = Attempt.FIRST) -> None:
-        call = self._calls[index]
-        deadline = self._started + self._admission.patience(call.timeout)
+        call = self.calls[index]
+        deadline = self.started + self.admission.patience(call.timeout)
         finish = partial(self._ran_alone, call)
-        request = Request(self._inputs_of(index), call, finish, deadline, self._codec.options)
-        request.attempt, request.wanted = attempt, self._codec.wanted
-        self._model.submit(request)
+        request = Request(self._inputs_of(index), call, finish, deadline, self.codec.options)
+        request.attempt, request.wanted = attempt, self.codec.wanted
+        self.model.submit(request)
 
     def _group_ran(self, members: range, rows: int, outcome: Outcome) -> None:
         if not isinstance(outcome, ServingError) and not has_rows(outcome, rows):
@@ -97,17 +85,17 @@ class GroupRun:
             for index in members:
                 self._send_alone(index, attempt)
             return
-        count, wanted = len(members), self._codec.wanted or outcome
+        count, wanted = len(members), self.codec.wanted or outcome
         stacked = {
             name: each.reshape(count, rows // count, *each.shape[1:])
             for name, each in outcome.items()
             if name in wanted
         }
-        calls, send = self._calls[members.start : members.stop], self._codec.send
+        calls, send = self.calls[members.start : members.stop], self.codec.send
         replies = None
-        if not is_slow_to_encode(stacked, self._codec.raw_kinds):
+        if not is_slow_to_encode(stacked, self.codec.raw_kinds):
             with suppress(Exception):  # One caller's outputs may be to blame.
-                replies = self._responses.replies(self._encoder(), stacked, count)
+                replies = self.responses.replies(self._encoder(), stacked, count)
         if replies is None:
             for at, call in enumerate(calls):
                 self._ran_alone(call, {name: each[at] for name, each in stacked.items()})
@@ -121,26 +109,26 @@ class GroupRun:
             self._fail(call, outcome)
             return
         try:
-            if is_slow_to_encode(outcome, self._codec.raw_kinds):
-                encode = self._codec.long_encoder(self._model, time.monotonic() - self._started)
+            if is_slow_to_encode(outcome, self.codec.raw_kinds):
+                encode = self.codec.long_encoder(self.model, time.monotonic() - self.started)
                 send, fail = partial(self._send, call), partial(self._fail, call)
                 offload(call, partial(encode, outcome), send, fail, outcome)
             else:
-                self._codec.send(call, *self._encoder()(outcome))
+                self.codec.send(call, *self._encoder()(outcome))
                 self._count_successes(1)
         except Exception as error:
             self._fail(call, error)
 
     def _send(self, call: FastCall, reply: Encoded) -> None:
-        self._codec.send(call, *reply)
+        self.codec.send(call, *reply)
         self._count_successes(1)
 
     def _fail(self, call: FastCall, error: Exception) -> None:
-        self._admission.stats.failed[(refusal := for_caller(error)).cause] += 1
-        self._codec.fail(call, refusal)
+        self.admission.stats.failed[(refusal := for_caller(error)).cause] += 1
+        self.codec.fail(call, refusal)
 
     def _encoder(self) -> Encode:
-        return self._codec.encoder(self._model, time.monotonic() - self._started)
+        return self.codec.encoder(self.model, time.monotonic() - self.started)
 
     def _count_successes(self, count: int) -> None:
-        self._admission.stats.succeed(time.monotonic() - self._started, count)
+        self.admission.stats.succeed(time.monotonic() - self.started, count)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.pieces import LONG_BYTES
@@ -62,10 +62,7 @@ class FastPath:
         is_new = not any(group.template.match(body) for group in self._groups)
         if is_new and (template := make_template(body, inputs, codec.decode)):
             self._submit_all()  # The oldest template may be about to go.
-            self._groups = [
-                _TemplateGroup(template, codec, ResponseTemplateCache(), [], []),
-                *self._groups,
-            ][:_MOST_TEMPLATES]
+            self._groups = [_TemplateGroup(template, codec), *self._groups][:_MOST_TEMPLATES]
 
     def _submit_all(self) -> None:
         self._is_submit_due = False
@@ -76,9 +73,8 @@ class FastPath:
         calls, fillings, group.calls, group.fillings = group.calls, group.fillings, [], []
         model, stacked = _model_of(group.codec), group.template.read(fillings)
         if model and stacked and self._admission.is_open:
-            if GroupRun(
-                group.codec, group.responses, model, self._admission, calls, stacked
-            ).start():
+            run = GroupRun(group.codec, group.responses, model, self._admission, calls, stacked)
+            if run.start():
                 return
             model = None
         if not model:
@@ -94,9 +90,9 @@ class FastPath:
 class _TemplateGroup:
     template: RequestTemplate
     codec: Codec
-    responses: ResponseTemplateCache
-    calls: list[FastCall]
-    fillings: list[Sequence[bytes]]
+    responses: ResponseTemplateCache = field(default_factory=ResponseTemplateCache)
+    calls: list[FastCall] = field(default_factory=list)
+    fillings: list[Sequence[bytes]] = field(default_factory=list)
 
 
 def _model_of(codec: Codec) -> ServedModel | None:
