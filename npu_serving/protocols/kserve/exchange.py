@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,12 +24,9 @@ from npu_serving.transport.statuses import TRITON_STATUS_OF
 class Exchange(ABC):
     """Runs one inference call. A subclass says how to read the request and write replies."""
 
-    __slots__ = ("_arrived", "_deadline", "control_plane", "infer_request", "served")
+    __slots__ = ("_arrived", "_deadline", "caller", "control_plane", "infer_request", "served")
+    caller: RpcCall | HttpCall
     takes_many_replies = False
-
-    @property
-    @abstractmethod
-    def caller(self) -> "RpcCall | HttpCall": ...
 
     @property
     def gone(self) -> bool:
@@ -49,8 +46,8 @@ class Exchange(ABC):
     @abstractmethod
     def write(self, encoded: Any, is_last: bool) -> None: ...
 
-    @abstractmethod
-    def write_error(self, error: ServingError, is_last: bool) -> None: ...
+    def write_error(self, error: ServingError, is_last: bool) -> None:
+        self.caller.fail(error, TRITON_STATUS_OF)
 
     def start(self, control_plane: ControlPlane, name: str, version: str) -> None:
         self.control_plane = control_plane
@@ -60,9 +57,8 @@ class Exchange(ABC):
         except ServingError as error:
             self._finish(error)
         else:
-            control_plane.registry.open(
-                name, version, partial(self._read_for, name, version), self._finish
-            )
+            read = partial(self._read_for, name, version)
+            control_plane.registry.open(name, version, read, self._finish)
 
     def use(self, served: ServedModel) -> None:
         self.served = served
@@ -83,9 +79,8 @@ class Exchange(ABC):
 
     def _open_again(self, name: str, version: str, infer_request: InferRequest) -> None:
         """The model may have been replaced meanwhile."""
-        self.control_plane.registry.open(
-            name, version, partial(self._submit, infer_request), self._finish
-        )
+        submit = partial(self._submit, infer_request)
+        self.control_plane.registry.open(name, version, submit, self._finish)
 
     def _refuse(self, error: Exception) -> None:
         self.served.stats.finish(0, (refusal := for_caller(error)).cause)
@@ -151,7 +146,7 @@ class KServeCodec(Codec):
     infer_request: InferRequest
 
     def __post_init__(self) -> None:
-        self.infer_request = replace(self.infer_request, inputs={})
+        self.infer_request = self.infer_request.with_inputs({})
         self.options, self.wanted = self.infer_request.options, self.infer_request.options.outputs
         self.raw_kinds = self.infer_request.raw_kinds
 

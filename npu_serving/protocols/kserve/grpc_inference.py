@@ -48,7 +48,8 @@ def receive(call: RpcCall, body: Bytes, start: Callable[[Any, bool], None]) -> N
 class Unary(Exchange):
     """Runs one `ModelInfer` call."""
 
-    __slots__ = ("_call", "_is_slow", "_learn", "_request")
+    __slots__ = ("_is_slow", "_learn", "_request")
+    caller: RpcCall
 
     def __init__(
         self,
@@ -57,11 +58,7 @@ class Unary(Exchange):
         is_slow: bool,
         learn: Callable[[InferRequest], None] | None = None,
     ) -> None:
-        self._call, self._request, self._is_slow, self._learn = call, request, is_slow, learn
-
-    @property
-    def caller(self) -> RpcCall:
-        return self._call
+        self.caller, self._request, self._is_slow, self._learn = call, request, is_slow, learn
 
     def is_slow_to_read(self) -> bool:
         return self._is_slow
@@ -77,20 +74,18 @@ class Unary(Exchange):
         return grpc_codec.encoded(self.served, self.infer_request, outputs)
 
     def write(self, encoded: bytes, is_last: bool) -> None:
-        self._call.reply(encoded)
-
-    def write_error(self, error: ServingError, is_last: bool) -> None:
-        self._call.fail(error, TRITON_STATUS_OF)
+        self.caller.reply(encoded)
 
 
 class Streamed(Unary):
     """Runs one message of a stream. Replies keep their order unless the model is decoupled."""
 
+    caller: "GrpcStream"
     takes_many_replies = True
 
     def __init__(self, stream: "GrpcStream", request: Any, is_slow: bool, order: InOrder) -> None:
         super().__init__(stream, request, is_slow)
-        self._stream, self._id = stream, request.id
+        self._id = request.id
         self._hold: Hold | None = order.take_turn()
 
     def use(self, served: ServedModel) -> None:
@@ -105,32 +100,29 @@ class Streamed(Unary):
             return grpc_codec.encoded(self.served, self.infer_request, outputs, is_last)
         return None
 
-    def write(self, encoded: bytes | None, is_last: bool) -> None:
-        self._in_turn(encoded, is_last)
+    def write(self, encoded: bytes | ServingError | None, is_last: bool) -> None:
+        if self._hold:
+            self._hold(partial(self._send_on_stream, encoded, is_last), is_last)
+        else:
+            self._send_on_stream(encoded, is_last)
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
         """The stream stays open, unless its client asked for errors as statuses."""
-        if self._stream.headers.get(b"triton_grpc_error") == b"true":
-            self._in_turn(error, is_last)
+        if self.caller.headers.get(b"triton_grpc_error") == b"true":
+            self.write(error, is_last)
         else:
             reply = message("ModelStreamInferResponse")(error_message=error.message)
             reply.infer_response.id = self._id
             reply.infer_response.parameters[grpc_codec.FINAL].bool_param = is_last
-            self._in_turn(reply.SerializeToString(), is_last)
-
-    def _in_turn(self, reply: Any, is_last: bool) -> None:
-        if self._hold:
-            self._hold(partial(self._send_on_stream, reply, is_last), is_last)
-        else:
-            self._send_on_stream(reply, is_last)
+            self.write(reply.SerializeToString(), is_last)
 
     def _send_on_stream(self, reply: Any, is_last: bool) -> None:
         if isinstance(reply, ServingError):
-            self._stream.fail(reply, TRITON_STATUS_OF)
+            self.caller.fail(reply, TRITON_STATUS_OF)
         elif reply is not None:
-            self._stream.send(reply)
+            self.caller.send(reply)
         if is_last:
-            self._stream.answered()
+            self.caller.answered()
 
 
 class ModelInferRoute:
@@ -158,16 +150,14 @@ class ModelInferRoute:
         self, where: tuple[ControlPlane, str, str], body: bytes, infer_request: InferRequest
     ) -> None:
         if may_repeat(infer_request):
-            self._fast_path.learn(
-                body, infer_request.inputs, _GrpcCodec(*where, self._take_usual_path, infer_request)
-            )
+            codec = _GrpcCodec(*where, self._take_usual_path, infer_request)
+            self._fast_path.learn(body, infer_request.inputs, codec)
 
 
 class _GrpcCodec(KServeCodec):
     def decode(self, body: bytes) -> Tensors:
-        return grpc_codec.decode(
-            parse("ModelInferRequest", body), self.control_plane.regions
-        ).inputs
+        request = parse("ModelInferRequest", body)
+        return grpc_codec.decode(request, self.control_plane.regions).inputs
 
     def encoder(self, model: ServedModel, seconds: float) -> Encode:
         return lambda outputs: (grpc_codec.encoded(model, self.infer_request, outputs), None)

@@ -53,13 +53,7 @@ class KnownHeaders:
         infer_request, places = known
         views = {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}
         inputs = {name: each if each.flags.aligned else each.copy() for name, each in views.items()}
-        return InferRequest(
-            inputs,
-            infer_request.options,
-            infer_request.wanted,
-            infer_request.is_binary,
-            infer_request.wants_empty_final,
-        )
+        return infer_request.with_inputs(inputs)
 
     def remember(self, header: bytes, binary: memoryview, infer_request: InferRequest) -> None:
         """Only where any bytes are valid, and they hold all the values: no text, no region."""
@@ -69,22 +63,12 @@ class KnownHeaders:
                 return
             places.append(_Place(name, values.shape, values.dtype, end))
             end += values.nbytes
-        if (
-            end != len(binary)
-            or len(header) > _LONGEST_HEADER
-            or any(w.span for w in infer_request.wanted)
-        ):
+        has_region = any(wanted.span for wanted in infer_request.wanted)
+        if end != len(binary) or len(header) > _LONGEST_HEADER or has_region:
             return
         if len(self._known) == _MOST_REMEMBERED:
             self._known.clear()
-        bare = InferRequest(
-            {},
-            infer_request.options,
-            infer_request.wanted,
-            infer_request.is_binary,
-            infer_request.wants_empty_final,
-        )
-        self._known[header, end] = bare, places
+        self._known[header, end] = infer_request.with_inputs({}), places
 
 
 def is_slow_to_decode(body: Bytes, header_length: bytes | None) -> bool:

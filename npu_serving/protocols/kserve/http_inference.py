@@ -39,25 +39,22 @@ def send_reply(call: HttpCall, body: bytes, json_length: int | None) -> None:
 class Infer(Exchange):
     """Runs one `/infer` call."""
 
-    __slots__ = ("_call", "_learn")
+    __slots__ = ("_learn",)
+    caller: HttpCall
 
     def __init__(self, call: HttpCall, learn: Learn | None = None) -> None:
-        self._call = call
+        self.caller = call
         self._learn = learn
 
-    @property
-    def caller(self) -> HttpCall:
-        return self._call
-
     def is_slow_to_read(self) -> bool:
-        call = self._call
+        call = self.caller
         if len(call.body) <= LONG_BYTES:
             return False
         self._learn = None
         return http_codec.is_slow_to_decode(call.body, call.head.headers.get(JSON_LENGTH))
 
     def read(self, regions: Regions) -> InferRequest:
-        call = self._call
+        call = self.caller
         body, call.body = call.body, b""
         length = call.head.headers.get(JSON_LENGTH)
         infer_request = http_codec.decode(body, length, self.served.contract, regions)
@@ -69,10 +66,7 @@ class Infer(Exchange):
         return http_codec.encode(self.served, self.infer_request, outputs)
 
     def write(self, encoded: Any, is_last: bool) -> None:
-        send_reply(self._call, *encoded)
-
-    def write_error(self, error: ServingError, is_last: bool) -> None:
-        self._call.fail(error, TRITON_STATUS_OF)
+        send_reply(self.caller, *encoded)
 
 
 class GenerateStream(Infer):
@@ -82,10 +76,10 @@ class GenerateStream(Infer):
     _streams = True
 
     def is_slow_to_read(self) -> bool:
-        return is_long_json(self._call.body)
+        return is_long_json(self.caller.body)
 
     def read(self, regions: Regions) -> InferRequest:
-        body, self._call.body = self._call.body, b""
+        body, self.caller.body = self.caller.body, b""
         return generate.decode(body, self.served, self._streams)
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes:
@@ -93,15 +87,15 @@ class GenerateStream(Infer):
 
     def write(self, encoded: bytes, is_last: bool) -> None:
         if encoded:
-            self._call.send_event(encoded)
+            self.caller.send_event(encoded)
         if is_last:
-            self._call.end_events()
+            self.caller.end_events()
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
-        if is_last and self._call.streamed is None:
+        if is_last and self.caller.streamed is None:
             super().write_error(error, is_last)
         else:
-            self._call.send_event(orjson.dumps({"error": error.message}))
+            self.caller.send_event(orjson.dumps({"error": error.message}))
             self.write(b"", is_last)
 
 
@@ -130,12 +124,12 @@ class Generate(GenerateStream):
 
     def _answer(self) -> None:
         if isinstance(self._reply_given, ServingError):
-            self._call.fail(self._reply_given, TRITON_STATUS_OF)
+            self.caller.fail(self._reply_given, TRITON_STATUS_OF)
         elif self._replies == 1:
-            self._call.respond(self._reply_given)
+            self.caller.respond(self._reply_given)
         else:
             message = f"/generate needs exactly 1 response, not {self._replies}"
-            self._call.fail(ServingError(Cause.INTERNAL, message))
+            self.caller.fail(ServingError(Cause.INTERNAL, message))
 
 
 class InferRoute:

@@ -89,6 +89,12 @@ class InferRequest:
             return "biufV" * self.is_binary
         return "biufV" * all(each.is_binary and not each.classes for each in self.wanted)
 
+    def with_inputs(self, inputs: dict[str, Array]) -> "InferRequest":
+        """As `dataclasses.replace`, which is several times slower."""
+        return InferRequest(
+            inputs, self.options, self.wanted, self.is_binary, self.wants_empty_final
+        )
+
     def give(self, served: ServedModel, outputs: Tensors) -> list[InferOutput]:
         if not self.wanted:
             return [
@@ -146,10 +152,8 @@ def add_input(inputs: dict[str, Array], name: str, values: Array) -> None:
 
 
 def wanted_output(
-    name: Any, parameters: Mapping[str, Any], is_binary: bool, regions: Regions
+    name: str, parameters: Mapping[str, Any], is_binary: bool, regions: Regions
 ) -> RequestedOutput:
-    if type(name) is not str:
-        raise invalid(f"each output needs a name, but got {quoted(name)}")
     if not parameters:
         return RequestedOutput(name, is_binary)
     span, classes = regions.span(name, parameters), whole(parameters, "classification")
@@ -162,21 +166,16 @@ def wanted_output(
 
 def make_infer_request(
     inputs: dict[str, Array],
-    request_id: Any,
+    request_id: str,
     parameters: Mapping[str, Any],
     wanted: Sequence[RequestedOutput],
 ) -> InferRequest:
-    if type(request_id) is not str:
-        raise invalid(f"a request's id is a string, but got {quoted(request_id)}")
     outputs = tuple([each.name for each in wanted])
     if len(set(outputs)) < len(outputs):
         raise invalid(f"an output is asked for twice, among {quoted(outputs)}")
     if not parameters:
-        return InferRequest(
-            inputs,
-            RequestOptions(request_id, outputs) if request_id or outputs else NO_OPTIONS,
-            wanted,
-        )
+        options = RequestOptions(request_id, outputs) if request_id or outputs else NO_OPTIONS
+        return InferRequest(inputs, options, wanted)
     sequence = parameters.get("sequence_id")
     options = RequestOptions(
         request_id,
@@ -189,9 +188,8 @@ def make_infer_request(
         {name: _scalar(name, value) for name, value in parameters.items() if not _is_ours(name)},
     )
     is_binary = flag(parameters, "binary_data_output")
-    return InferRequest(
-        inputs, options, wanted, is_binary, flag(parameters, "triton_enable_empty_final_response")
-    )
+    wants_empty_final = flag(parameters, "triton_enable_empty_final_response")
+    return InferRequest(inputs, options, wanted, is_binary, wants_empty_final)
 
 
 def whole(parameters: Mapping[str, Any], name: str) -> int:
