@@ -22,8 +22,8 @@ from npu_serving.core.heap import keep_heap_small, use_one_heap
 from npu_serving.core.redaction import log_loop_error
 from npu_serving.core.streams import never_block_server
 from npu_serving.protocols.kserve.control_plane import ControlPlane
-from npu_serving.protocols.kserve.grpc_service import GrpcService
-from npu_serving.protocols.kserve.http_service import HttpService
+from npu_serving.protocols.kserve.grpc_service import add_grpc_service
+from npu_serving.protocols.kserve.http_service import add_http_service
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.server.fronts.pool import Fronts
@@ -145,8 +145,8 @@ class _Server:
             lambda: reports.is_ready,
             options.server_id,
         )
-        HttpService(control_plane).add_to(routes)
-        GrpcService(control_plane).add_to(routes)
+        add_http_service(routes, control_plane)
+        add_grpc_service(routes, control_plane)
         routes.finders.insert(  # Before a pipeline's, which takes any path of two parts.
             0, lambda path: self._openai.find(path) if path.startswith(b"/v1/") else None
         )

@@ -3,21 +3,29 @@
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from npu_serving import __version__
 from npu_serving.core.background import Tasks
 from npu_serving.core.datatypes import name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.core.logs import change_log_settings
+from npu_serving.core.offload import offload
+from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.stats import COMPUTE, ModelStats
-from npu_serving.transport.connection import for_caller
+from npu_serving.transport.call import check_may_manage
+from npu_serving.transport.connection import RpcCall, for_caller
+from npu_serving.transport.http_call import HttpCall
+from npu_serving.transport.statuses import TRITON_STATUS_OF, counted
 
 Document = dict[str, Any]
+Call = HttpCall | RpcCall
 
 _EXTENSIONS = (
     *("classification", "sequence", "model_repository", "model_repository(unload_dependents)"),
@@ -46,12 +54,10 @@ class ControlPlane:
         return not self.admission.is_leaving and self.registry.is_model_ready(name, version)
 
     def model_metadata(self, served: ServedModel, version: str) -> Document:
-        versions = (
-            [served.version] if version else list(map(str, self.registry.versions(served.name)))
-        )
+        versions = [served.version] if version else self.registry.versions(served.name)
         return {
             "name": served.name,
-            "versions": versions,
+            "versions": list(map(str, versions)),
             "platform": served.config.platform or served.config.backend,
             "inputs": list(map(_described, served.contract.inputs.values())),
             "outputs": list(map(_described, served.contract.outputs.values())),
@@ -78,7 +84,7 @@ class ControlPlane:
             if row.state == "READY" or not only_ready
         ]
 
-    def load(self, name: str, parameters: Mapping[str, Any]) -> Awaitable[None]:
+    def _load(self, name: str, parameters: Mapping[str, Any]) -> Awaitable[None]:
         files = {key[5:]: value for key, value in parameters.items() if key.startswith("file:")}
         config = parameters.get("config", "")
         unknown = [key for key in parameters if key != "config" and not key.startswith("file:")]
@@ -90,26 +96,53 @@ class ControlPlane:
         self.admission.deadline(None)
         return self.registry.source.load_for_client(name, config, files)
 
-    def unload(self, name: str, parameters: Mapping[str, Any]) -> Awaitable[None]:
+    def _unload(self, name: str, parameters: Mapping[str, Any]) -> Awaitable[None]:
         if type(with_dependents := parameters.get("unload_dependents", False)) is not bool:
             raise invalid(f"unload_dependents is true or false, but got {quoted(with_dependents)}")
         return self.registry.source.unload_for_client(name, with_dependents)
 
-    def when_done(
+    def control(
         self,
-        work: Awaitable[None],
+        action: str,
+        call: Call,
+        read: Callable[[Bytes], tuple[str, Document]],
         succeed: Callable[[], None],
-        fail: Callable[[ServingError], None],
     ) -> None:
+        """Answers a load or unload call. `read` gives the model's name and the parameters."""
+
+        def start(named: tuple[str, Document]) -> None:
+            act = self._load if action == "load" else self._unload
+            self.when_done(call, act(*named), lambda _: succeed())
+
+        try:
+            check_may_manage(call)
+            body, call.body = call.body, b""
+            if len(body) <= LONG_BYTES:
+                start(read(body))
+            else:
+                offload(call, partial(read, body), start, partial(refuse, call))
+        except ServingError as error:
+            refuse(call, error)
+
+    def when_done(self, call: Call, work: Awaitable[Any], answer: Callable[[Any], None]) -> None:
         async def wait() -> None:
             try:
-                await work
+                answer(await work)
             except Exception as error:
-                fail(for_caller(error))
-            else:
-                succeed()
+                refuse(call, error)
 
         self._tasks.start(wait())
+
+
+def refuse(call: Call, error: Exception) -> None:
+    call.fail(counted(for_caller(error)), TRITON_STATUS_OF)
+
+
+def log_settings(call: Call, changes: Mapping[str, Any]) -> Document:
+    """Anyone may read them."""
+    if changes:
+        check_may_manage(call)
+    return change_log_settings(changes)
 
 
 def unsupported(why: str) -> ServingError:

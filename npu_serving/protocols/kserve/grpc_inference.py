@@ -14,14 +14,14 @@ from npu_serving.fast_path.response_template import Encode
 from npu_serving.fast_path.templates_by_route import FastPath
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve import grpc_codec
-from npu_serving.protocols.kserve.control_plane import ControlPlane
+from npu_serving.protocols.kserve.control_plane import ControlPlane, refuse
 from npu_serving.protocols.kserve.exchange import Exchange, KServeCodec, may_repeat
 from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.ordering import Hold, InOrder
-from npu_serving.transport.connection import RpcCall, for_caller
-from npu_serving.transport.statuses import TRITON_STATUS_OF, counted
+from npu_serving.transport.connection import RpcCall
+from npu_serving.transport.statuses import TRITON_STATUS_OF
 
 if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream
@@ -29,18 +29,15 @@ if TYPE_CHECKING:
 
 def receive(call: RpcCall, body: Bytes, start: Callable[[Any, bool], None]) -> None:
     """Gives `start` the request, and whether that is slow to read. A damaged one fails the call."""
-
-    def fail(error: Exception) -> None:
-        call.fail(counted(for_caller(error)), TRITON_STATUS_OF)
-
     is_long = len(body) > LONG_BYTES
     if is_long and is_heavy(message("ModelInferRequest"), body):
-        offload(call, partial(parse, "ModelInferRequest", body), lambda r: start(r, True), fail)
+        read = partial(parse, "ModelInferRequest", body)
+        offload(call, read, lambda request: start(request, True), partial(refuse, call))
         return
     try:
         request = parse("ModelInferRequest", body)
     except ServingError as error:
-        fail(error)
+        refuse(call, error)
     else:
         start(request, is_long and grpc_codec.has_texts(request))
 

@@ -134,12 +134,6 @@ _SCHEMA: Schema = {
         (3, "uint64", "offset"),
         (4, "uint64", "byte_size"),
     ],
-    "SystemSharedMemoryRegisterRequest": [
-        (1, "string", "name"),
-        (2, "string", "key"),
-        (3, "uint64", "offset"),
-        (4, "uint64", "byte_size"),
-    ],
     "LogSettings": [(1, "LogSetting[string]", "settings")],
     "LogSetting": [
         (1, "bool", "choice.bool_param"),
