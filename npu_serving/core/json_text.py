@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from npu_serving.core.errors import invalid, one_line
+from npu_serving.core.errors import invalid, one_line, quoted
 from npu_serving.core.json_limits import check_json, is_long_json
 from npu_serving.core.long_json import LongJson, LongList, LongText, Path
 from npu_serving.core.pieces import LONG_BYTES, Bytes
@@ -22,6 +22,14 @@ def read_json(body: Bytes, is_tensor: Callable[[Path], bool] = lambda path: Fals
     if len(body) > LONG_BYTES and is_long_json(body):
         return LongJson(body, _parse, is_tensor).read()
     return read_whole_json(body if type(body) is bytes else bytes(body))
+
+
+def read_json_object(
+    body: Bytes, is_tensor: Callable[[Path], bool] = lambda path: False
+) -> dict[str, Any]:
+    if type(document := read_json(body, is_tensor)) is not dict:
+        raise invalid(f"expected a JSON object, but got {quoted(body[:200])}")
+    return document
 
 
 def read_whole_json(body: bytes) -> Any:

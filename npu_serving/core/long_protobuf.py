@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from npu_serving.core.bounds import OBJECT_BYTES, BoundsCounter
+from npu_serving.core.errors import ServingError, invalid
 from npu_serving.core.pieces import LONG_BYTES, MANY_VALUES, Bytes, joined, within_reply_size
 from npu_serving.core.protobuf_limits import (
     DELIMITED,
@@ -38,6 +39,13 @@ def read_message(kind: Any, body: Bytes) -> Any:
     if len(body) > LONG_BYTES and is_heavy(kind, body):
         return read_long_message(kind, body)
     return kind.FromString(body)
+
+
+def damaged(what: str, body: Bytes) -> ServingError:
+    """Returns the caller's error for a DecodeError."""
+    return invalid(
+        f"expected a protobuf {what}, but these {len(body)} bytes are cut off or damaged"
+    )
 
 
 def read_long_message(kind: Any, body: Bytes) -> "LongMessage":

@@ -7,7 +7,7 @@ import orjson
 
 from npu_serving.core.bounds import check_elements
 from npu_serving.core.errors import invalid
-from npu_serving.core.json_text import LISTS
+from npu_serving.core.json_text import LISTS, read_json_object
 from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.spec import TensorSpec
@@ -15,13 +15,15 @@ from npu_serving.core.tensors import OPEN, Array, Tensors
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.http_codec import head_of
 from npu_serving.protocols.kserve.inference import InferRequest, make_infer_request
-from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
+from npu_serving.protocols.kserve.json_tensors import from_json, member, to_json
 
 
 def decode(body: Bytes, served: ServedModel, streams: bool) -> InferRequest:
     contract = served.contract
     numbers = {(name,) for name, spec in contract.inputs.items() if not spec.dtype.hasobject}
-    document = read_object(body, (set() if served.kind.generates_text else numbers).__contains__)
+    document = read_json_object(
+        body, (set() if served.kind.generates_text else numbers).__contains__
+    )
     request_id = member(document, "id", str) if "id" not in contract.inputs else ""
     given = {**member(document, "parameters", dict), **document}
     if served.kind.generates_text:
@@ -45,7 +47,7 @@ def decode(body: Bytes, served: ServedModel, streams: bool) -> InferRequest:
 
 
 def _object(value: Any) -> dict[str, Any]:
-    return read_object(value.encode() if type(value) is str else dumps(value))
+    return read_json_object(value.encode() if type(value) is str else dumps(value))
 
 
 def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:

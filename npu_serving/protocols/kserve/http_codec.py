@@ -10,7 +10,7 @@ from npu_serving.core.bounds import check_elements, check_reply_size, check_tens
 from npu_serving.core.datatypes import from_raw, name_of, raw_view, text_array
 from npu_serving.core.errors import invalid, quoted
 from npu_serving.core.json_limits import is_long_json
-from npu_serving.core.json_text import LISTS
+from npu_serving.core.json_text import LISTS, read_json_object
 from npu_serving.core.json_writing import dumps
 from npu_serving.core.pieces import LONG_BYTES, LONG_RAW_BYTES, Bytes, as_bytes, joined
 from npu_serving.core.request import NO_OPTIONS
@@ -26,7 +26,7 @@ from npu_serving.protocols.kserve.inference import (
     wanted_output,
     whole,
 )
-from npu_serving.protocols.kserve.json_tensors import from_json, member, read_object, to_json
+from npu_serving.protocols.kserve.json_tensors import from_json, member, to_json
 from npu_serving.protocols.kserve.shared_memory import Regions
 
 _LONGEST_HEADER = 2048
@@ -98,7 +98,7 @@ def decode(
 
 
 def _read(header: Bytes, binary: memoryview, regions: Regions) -> InferRequest:
-    document = read_object(header, _IS_TENSOR)
+    document = read_json_object(header, _IS_TENSOR)
     if type(document.get("inputs")) not in LISTS:
         raise invalid(
             f'expected a JSON object with an "inputs" list, but got {quoted(header[:200])}'

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import orjson
 
 from npu_serving.core.errors import ServingError, invalid, quoted
-from npu_serving.core.json_text import pieces_in
+from npu_serving.core.json_text import pieces_in, read_json_object
 from npu_serving.core.long_json import Path
 from npu_serving.core.pieces import LONG_BYTES, Bytes, from_base64
 from npu_serving.formats.triton.schema import as_document
@@ -24,7 +24,7 @@ from npu_serving.protocols.kserve.control_plane import (
 )
 from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream, InferRoute
 from npu_serving.protocols.kserve.inference import check_short
-from npu_serving.protocols.kserve.json_tensors import member, read_object
+from npu_serving.protocols.kserve.json_tensors import member
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Methods, Routes
@@ -139,7 +139,7 @@ def _body(call: HttpCall) -> dict[str, Any]:
 
 
 def _document(body: Bytes, is_file: Callable[[Path], bool]) -> dict[str, Any]:
-    return read_object(body, is_file) if bytes(body[:LONG_BYTES]).strip() else {}
+    return read_json_object(body, is_file) if bytes(body[:LONG_BYTES]).strip() else {}
 
 
 def _tells(handle: Callable[[HttpCall], object]) -> Callable[[HttpCall], None]:

@@ -3,7 +3,7 @@
 import array
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -14,23 +14,14 @@ from npu_serving.core.bounds import check_listed, check_strings
 from npu_serving.core.checks import MAX_RANK
 from npu_serving.core.datatypes import name_of, text_array
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.json_text import read_json
 from npu_serving.core.json_writing import number_list, text_list
-from npu_serving.core.long_json import LongList, Path
-from npu_serving.core.pieces import Bytes, is_utf8
+from npu_serving.core.long_json import LongList
+from npu_serving.core.pieces import is_utf8
 from npu_serving.core.tensors import Array, Shape
 
 _LISTS = frozenset({list})
 _FEW_VALUES = 1024
 """In so few, it is quicker to look for NaN in the text."""
-
-
-def read_object(
-    body: Bytes, is_tensor: Callable[[Path], bool] = lambda path: False
-) -> dict[str, Any]:
-    if type(document := read_json(body, is_tensor)) is not dict:
-        raise invalid(f"expected a JSON object, but got {quoted(body[:200])}")
-    return document
 
 
 def member(document: Any, key: str, kind: type) -> Any:

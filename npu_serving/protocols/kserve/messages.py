@@ -8,8 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from npu_serving.core.errors import invalid
-from npu_serving.core.long_protobuf import read_message
+from npu_serving.core.long_protobuf import damaged, read_message
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.protobuf import Schema, message_classes
 
@@ -157,9 +156,7 @@ def parse(kind: str, body: Bytes) -> Any:
     try:
         return read_message(message(kind), body)
     except DecodeError:
-        raise invalid(
-            f"expected a protobuf request, but these {len(body)} bytes are cut off or damaged"
-        ) from None
+        raise damaged("request", body) from None
 
 
 def values_of(parameters: Any) -> dict[str, Any]:

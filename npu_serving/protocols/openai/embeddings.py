@@ -17,7 +17,7 @@ from npu_serving.generation.embedding.modules import EmbeddingModules, read_sett
 from npu_serving.generation.embedding.tokenizer import EncoderTokenizer
 from npu_serving.generation.parameters import TokenLimits, refusal
 from npu_serving.models.served_model import ServedModel
-from npu_serving.protocols.openai.requests import given_in
+from npu_serving.protocols.openai.requests import given_in, prompts_in
 
 _TAKES = {"input_ids", "attention_mask", "token_type_ids"}
 _POOLED = "sentence_embedding"
@@ -70,11 +70,8 @@ class Embedder:
         self, document: Mapping[str, Any], caller: Caller, deadline: float
     ) -> dict[str, Any]:
         given = given_in(document)
-        texts, form, size = (
-            given.pop("input", None),
-            given.pop("encoding_format", "float"),
-            given.pop("dimensions", None),
-        )
+        texts, size = given.pop("input", None), given.pop("dimensions", None)
+        form = given.pop("encoding_format", "float")
         prompt = self._prompt(given.pop("prompt_name", self._usual_prompt))
         if given:
             name = min(given)
@@ -105,11 +102,8 @@ class Embedder:
             for at, each in enumerate(vectors)
         ]
         used = sum(map(len, coded))
-        return {
-            "object": "list",
-            "data": data,
-            "usage": {"prompt_tokens": used, "total_tokens": used},
-        }
+        usage = {"prompt_tokens": used, "total_tokens": used}
+        return {"object": "list", "data": data, "usage": usage}
 
     def _prompt(self, name: Any) -> str:
         if name not in (None, *self._prompts):
@@ -118,7 +112,7 @@ class Embedder:
         return self._prompts.get(name, "")
 
     def _tokens(self, texts: Any, prompt: str) -> list[list[int]]:
-        listed = texts if type(texts) is list and texts and type(texts[0]) is not int else [texts]
+        listed = prompts_in(texts)
         if len(listed) > _MOST_TEXTS or not all(
             each and type(each) in (str, list) for each in listed
         ):
@@ -163,11 +157,12 @@ class Embedder:
             for name, spec in self._served.contract.inputs.items()
         }
         done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._served.submit(
-            Request(
-                inputs, caller, lambda got: None if done.done() else done.set_result(got), deadline
-            )
-        )
+
+        def finish(outcome: Outcome) -> None:
+            if not done.done():
+                done.set_result(outcome)
+
+        self._served.submit(Request(inputs, caller, finish, deadline))
         if isinstance(outputs := await done, ServingError):
             raise outputs
         states: Array = outputs[self._output][0]

@@ -75,10 +75,8 @@ class Answer:
         choice = self._choices[index]
         choice.pieces.append(piece)
         if self._asked.streams and (piece.text or piece.finish_reason or not choice.sent):
-            self._send(
-                choices=[self._unsent(index)],
-                **({"usage": None} if self._asked.tells_usage else {}),
-            )
+            usage = {"usage": None} if self._asked.tells_usage else {}
+            self._send(choices=[self._unsent(index)], **usage)
         self._unfinished -= bool(piece.finish_reason)
         if self._unfinished:
             return
@@ -119,11 +117,8 @@ class Answer:
 
     def _unsent(self, index: int) -> Document:
         choice, asked = self._choices[index], self._asked
-        pieces, is_first, choice.sent = (
-            choice.pieces[choice.sent :],
-            not choice.sent,
-            len(choice.pieces),
-        )
+        pieces, is_first = choice.pieces[choice.sent :], not choice.sent
+        choice.sent = len(choice.pieces)
         text = "".join(piece.text for piece in pieces)
         document: Document = {
             "index": index,
@@ -164,12 +159,8 @@ class Answer:
         return {"content": long_list(filter(None, map(entries, pieces_of(pieces, _FEW_PIECES))))}
 
     def _text_odds(self, choice: _Choice, pieces: list[Piece]) -> Document:
-        columns: Document = {
-            "tokens": [],
-            "token_logprobs": [],
-            "top_logprobs": [],
-            "text_offset": [],
-        }
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        columns: Document = {name: [] for name in names}
         for piece in pieces:
             for token, odds in zip(piece.tokens, piece.odds, strict=False):
                 likeliest = {

@@ -57,7 +57,7 @@ def read_completion(document: Mapping[str, Any], is_chat: bool) -> Completion:
         for name, value in given_in(document).items()
         if value not in _NEUTRAL.get(name, ()) and not (name == "logprobs" and value is False)
     }
-    prompts = [_chat(given)] if is_chat else _prompts(given.pop("prompt", None))
+    prompts = [_chat(given)] if is_chat else prompts_in(given.pop("prompt", None))
     choices, streams = given.pop("n", 1), _switch(given, "stream")
     if type(choices) is not int or not 1 <= choices * len(prompts) <= _MOST_CHOICES:
         raise refusal(
@@ -91,7 +91,7 @@ def _chat(given: dict[str, Any]) -> Chat:
     return Chat(given.pop("messages", None), switches)
 
 
-def _prompts(prompt: Any) -> list[Any]:
+def prompts_in(prompt: Any) -> list[Any]:
     """A text, a list of tokens, or a list of either."""
     is_several = type(prompt) is list and prompt and type(prompt[0]) is not int
     return list(prompt) if is_several else [prompt]

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import orjson
 
 from npu_serving.core.background import Tasks, in_background
-from npu_serving.core.errors import Cause, ServingError, invalid, quoted
+from npu_serving.core.errors import Cause, ServingError, quoted
 from npu_serving.core.json_limits import is_long_json
-from npu_serving.core.json_text import read_json
+from npu_serving.core.json_text import read_json_object
 from npu_serving.core.json_writing import dumps, long_list
 from npu_serving.core.offload import result_of
 from npu_serving.core.pieces import pieces_of
@@ -100,12 +100,9 @@ class OpenAiService:
             served.stats.finish(0, error.cause)
             raise
         reply = partial(Answer, call, asked, name)
+        text = TextRequest(asked.prompts, asked.parameters, adapter, asked.choices, deadline, reply)
         try:
-            await served.generate(
-                TextRequest(
-                    asked.prompts, asked.parameters, adapter, asked.choices, deadline, reply
-                )
-            )
+            await served.generate(text)
         except BadParameter as error:
             error.parameter = as_called_in(document, error.parameter)
             raise
@@ -181,11 +178,8 @@ class OpenAiService:
 
 async def _document_in(call: HttpCall) -> Document:
     body, call.body = call.body, b""
-    is_long = is_long_json(body)
-    document = await result_of(call, partial(read_json, body)) if is_long else read_json(body)
-    if type(document) is not dict:
-        raise invalid(f"expected a JSON object, but got {quoted(body[:200])}")
-    return document
+    read = partial(read_json_object, body)
+    return await result_of(call, read) if is_long_json(body) else read()
 
 
 def _unknown(name: str, names: dict[str, Any]) -> ServingError:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from npu_serving.core.bounds import check_tensor_count
 from npu_serving.core.datatypes import raw_view, text_array
 from npu_serving.core.errors import invalid, quoted
-from npu_serving.core.long_protobuf import delimited, read_long_message
+from npu_serving.core.long_protobuf import damaged, delimited, read_long_message
 from npu_serving.core.pieces import (
     LONG_BYTES,
     LONG_RAW_BYTES,
@@ -56,9 +56,7 @@ def decode_request(body: Bytes) -> Envelope:
             repacked = EXACT["Request"].FromString(body).SerializeToString()
             tensors = [read_tensor(tensor) for tensor in _Request.FromString(repacked).tensor]
     except DecodeError:
-        raise invalid(
-            f"expected a protobuf Request, but these {len(body)} bytes are cut off or damaged"
-        ) from None
+        raise damaged("Request", body) from None
     return Envelope(tensors, tuple(fetch), message.profile_server, message.log_id)
 
 

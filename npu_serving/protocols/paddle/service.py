@@ -115,9 +115,8 @@ class GeneralModelService:
             if inputs is None:
                 inputs = binding.inputs(envelope.tensors)
             steps = self._steps * envelope.profile
-            reply_spec = ReplySpec(
-                binding.fetches(envelope.fetch), self._engine_name, steps, envelope.log_id
-            )
+            fetches = binding.fetches(envelope.fetch)
+            reply_spec = ReplySpec(fetches, self._engine_name, steps, envelope.log_id)
             if body and self._fast_path[form].should_learn(body):
                 codec = _PaddleCodec(self, form, envelope, binding, reply_spec)
                 self._fast_path[form].learn(bytes(body), inputs, codec)
@@ -146,12 +145,8 @@ class GeneralModelService:
                 send = partial(self._send, call, form, seconds)
                 offload(call, work, send, partial(self._fail, call), outcome)
             else:
-                self._send(
-                    call,
-                    form,
-                    seconds,
-                    form.encode(reply_spec.reply(outcome, reply_spec.times(seconds))),
-                )
+                reply = reply_spec.reply(outcome, reply_spec.times(seconds))
+                self._send(call, form, seconds, form.encode(reply))
         except Exception as error:
             self._fail(call, error)
 

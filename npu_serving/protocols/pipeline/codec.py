@@ -15,7 +15,7 @@ from npu_serving.core.json_limits import has_many_values
 from npu_serving.core.json_text import LISTS, read_json
 from npu_serving.core.json_writing import dumps, long_text
 from npu_serving.core.long_json import LongList, LongText
-from npu_serving.core.long_protobuf import delimited, read_long_message
+from npu_serving.core.long_protobuf import damaged, delimited, read_long_message
 from npu_serving.core.pieces import (
     LONG_BYTES,
     LONG_RAW_BYTES,
@@ -111,9 +111,7 @@ def query_from_protobuf(body: Bytes) -> Query:
             return _long_query(memoryview(body))
         return Query.taken_from(Request.FromString(body))
     except DecodeError:
-        raise invalid(
-            f"expected a protobuf Request, but these {len(body)} bytes are cut off or damaged"
-        ) from None
+        raise damaged("Request", body) from None
 
 
 def _long_query(body: memoryview) -> Query:
