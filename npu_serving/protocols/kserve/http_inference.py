@@ -106,21 +106,16 @@ class Generate(GenerateStream):
     _replies = 0
     _reply_given: bytes | ServingError = b""
 
-    def write(self, encoded: bytes, is_last: bool) -> None:
+    def write(self, encoded: bytes | ServingError, is_last: bool) -> None:
         if encoded:
-            self._keep(encoded)
+            self._replies += 1
+            if not isinstance(self._reply_given, ServingError):
+                self._reply_given = encoded
         if is_last:
             self._answer()
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
-        self._keep(error)
-        if is_last:
-            self._answer()
-
-    def _keep(self, reply: bytes | ServingError) -> None:
-        self._replies += 1
-        if not isinstance(self._reply_given, ServingError):
-            self._reply_given = reply
+        self.write(error, is_last)
 
     def _answer(self) -> None:
         if isinstance(self._reply_given, ServingError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import unquote
 
 import orjson
@@ -20,6 +20,7 @@ from npu_serving.transport.http_call import JSON, HttpCall
 from npu_serving.transport.routes import Methods, Routes
 from npu_serving.transport.statuses import STATUS_OF
 
+Call = HttpCall | RpcCall
 Finish = Callable[[PipelineReply | ServingError], None]
 
 
@@ -37,7 +38,7 @@ class PipelineService:
         self._admission = admission
 
     def add_to(self, routes: Routes) -> None:
-        routes.rpc[RPC_PATH] = partial(self._serve, None, _send_rpc)
+        routes.rpc[RPC_PATH] = partial(self._serve, None)
         routes.finders.append(self._find)
         if usual := self._find(path := f"/{self._name}/prediction".encode()):
             routes.http[path] = usual
@@ -45,11 +46,11 @@ class PipelineService:
     def _find(self, path: bytes) -> Methods | None:
         match [unquote(word) for word in path.split(b"/")]:
             case ["", name, method] if name:
-                return {b"POST": partial(self._serve, (name, method), _send_http)}
+                return {b"POST": partial(self._serve, (name, method))}
         return None
 
-    def _serve(self, words: tuple[str, str] | None, send: Any, call: HttpCall | RpcCall) -> None:
-        finish = partial(self._finish, call, send, self._admission.now())
+    def _serve(self, words: tuple[str, str] | None, call: Call) -> None:
+        finish = partial(self._finish, call, self._admission.now())
         body, call.body = call.body, b""
         if words:
             decode = partial(codec.query_from_json, body, *words)
@@ -73,13 +74,7 @@ class PipelineService:
         else:
             self._pipeline.submit(query, call, deadline, finish)
 
-    def _finish(
-        self,
-        call: HttpCall | RpcCall,
-        send: Any,
-        arrived: float,
-        answer: PipelineReply | ServingError,
-    ) -> None:
+    def _finish(self, call: Call, arrived: float, answer: PipelineReply | ServingError) -> None:
         stats = self._admission.stats
         if isinstance(answer, ServingError):
             stats.failed[answer.cause] += 1
@@ -88,34 +83,29 @@ class PipelineService:
         else:
             stats.succeed(self._admission.now() - arrived)
         if isinstance(answer, PipelineError):
-            answer = PipelineReply([], [], answer.err_no, answer.message)
-        send(call, answer)
+            _send(call, PipelineReply([], [], answer.err_no, answer.message))
+        elif isinstance(answer, ServingError):
+            _fail(call, answer)
+        else:
+            _send(call, answer)
 
 
-def _send_rpc(call: RpcCall, answer: PipelineReply | ServingError) -> None:
-    if isinstance(answer, ServingError):
-        call.fail(answer)
+def _send(call: Call, reply: PipelineReply) -> None:
+    send: Callable[[bytes], None]
+    if isinstance(call, HttpCall):
+        encode, send = codec.reply_as_json, call.respond
     else:
-        _encode_and_send(call, answer, codec.reply_as_protobuf, call.reply, _send_rpc)
+        encode, send = codec.reply_as_protobuf, call.reply
+    if codec.is_slow_to_encode(reply):
+        offload(call, partial(encode, reply), send, lambda error: _fail(call, for_caller(error)))
+    else:
+        send(encode(reply))
 
 
-def _send_http(call: HttpCall, answer: PipelineReply | ServingError) -> None:
-    if isinstance(answer, ServingError):
-        status, text = STATUS_OF[answer.cause], answer.message
+def _fail(call: Call, error: ServingError) -> None:
+    if isinstance(call, HttpCall):
+        status, text = STATUS_OF[error.cause], error.message
         body = {"error": text, "code": status.grpc, "message": text, "details": []}
         call.respond(orjson.dumps(body), JSON, status.http)
     else:
-        _encode_and_send(call, answer, codec.reply_as_json, call.respond, _send_http)
-
-
-def _encode_and_send(
-    call: Caller,
-    reply: PipelineReply,
-    encode: Callable[[PipelineReply], bytes],
-    send: Callable[[bytes], None],
-    refuse: Callable[[Any, ServingError], None],
-) -> None:
-    if codec.is_slow_to_encode(reply):
-        offload(call, partial(encode, reply), send, lambda error: refuse(call, for_caller(error)))
-    else:
-        send(encode(reply))
+        call.fail(error)
