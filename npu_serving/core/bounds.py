@@ -99,7 +99,7 @@ def size_of_tensors(tensors: Tensors) -> int:
 
 
 def check_output_size(size: int) -> None:
-    """A worker asks, so that too much never reaches the server's process."""
+    """A worker calls this, so that outputs that are too large never reach the server's process."""
     if size > BOUNDS.max_body_size:
         raise _past("max_body_size", f"the outputs take {size} bytes")
 

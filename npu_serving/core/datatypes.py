@@ -84,7 +84,7 @@ def raw_view(values: Array) -> Bytes:
 
 
 def text_array(texts: list[bytes], shape: Shape) -> Array:
-    """Without a stop at fixed-width text, which would lose trailing NULs."""
+    """Avoids NumPy's fixed-width strings, which would lose trailing NULs."""
     values = np.empty(len(texts), STRING)
     values[:] = texts
     return values.reshape(shape)

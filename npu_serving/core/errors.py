@@ -31,11 +31,11 @@ class Cause(Enum):
     FORBIDDEN = auto()
     UNAUTHENTICATED = auto()
     TOO_SLOW = auto()
-    """The client is, to send or to read."""
+    """The client is too slow to send or to read."""
     ALREADY_EXISTS = auto()
     CANCELLED = auto()
     UNKNOWN = auto()
-    """A user's model says so."""
+    """A user's model reported an error with this code."""
 
 
 class ServingError(Exception):

@@ -14,7 +14,7 @@ from pathlib import Path
 _IGNORE_SIGNALS = 'trap "" TERM INT HUP; '
 # A compiler may take a moment longer to end.
 _REMOVE = _IGNORE_SIGNALS + 'read -r _; rm -rf -- "$1"; sleep 1; rm -rf -- "$1"'
-# Each line lists all the groups. It leaves our family, so that it never counts as a worker.
+# Each line lists all the groups. It detaches itself, so that it never counts as a worker.
 _KILL = (
     _IGNORE_SIGNALS + "exec 3<&0; "
     "(while read -r line <&3; do groups=$line; done; "

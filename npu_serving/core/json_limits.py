@@ -30,7 +30,7 @@ def has_many_values(body: Bytes) -> bool:
 
 
 def check_json(body: bytes) -> None:
-    """Marks are first counted wherever they stand, which clears nearly every body."""
+    """Brackets and commas are first counted even inside strings. Nearly every body passes that."""
     may_be_heavy = len(body) * OBJECT_WEIGHT > BOUNDS.max_listed_values
     if len(body) < _SHORT:
         opens = body.count(b"[") + body.count(b"{")

@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 def log_failed_batch(
     model: str, device: str, batch: Sequence[Request], error: ServingError
 ) -> None:
-    """What a CPU engine refuses is the caller's to hear, and no news for an operator."""
-    # A barred input's crashes are in the log already, and an overflow is answered in fp32.
+    """An input that a CPU engine refuses is reported to its caller, and is not logged."""
+    # A quarantined input's crashes are in the log already, and an overflow is answered in fp32.
     if isinstance(error, Quarantined | WrongOnCard):
         return
     if error.cause in (Cause.CRASH, Cause.DEVICE) or (

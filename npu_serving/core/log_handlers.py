@@ -51,7 +51,7 @@ class SharedFile(_Handler):
     Here a record is one appending write, and one that races a rotation lands in the backup.
     """
 
-    _told_of: ClassVar[set[tuple[Path, int | None]]] = set()
+    _warned_of: ClassVar[set[tuple[Path, int | None]]] = set()
 
     def __init__(self, path: Path, rotation: Rotation, falls_back: bool = True) -> None:
         """If it `falls_back`, what the file will not take goes to standard error."""
@@ -68,7 +68,7 @@ class SharedFile(_Handler):
 
     def close(self) -> None:
         if self._queue.is_idle:
-            self._let_go()
+            self._close_file()
         super().close()
 
     def _write(self, lines: Sequence[bytes]) -> None:
@@ -79,7 +79,7 @@ class SharedFile(_Handler):
             try:
                 self._append(b"\n" * self._is_mid_line + piece)
             except OSError as error:
-                self._tell_once(error)
+                self._warn_once(error)
                 if self._falls_back:
                     to_stderr(piece)
 
@@ -96,7 +96,7 @@ class SharedFile(_Handler):
 
     def _current(self) -> int:
         if self._descriptor is None or not self._is_at_path(self._descriptor):
-            self._let_go()
+            self._close_file()
             with suppress(FileExistsError):  # The open then names the fault better.
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
@@ -112,7 +112,7 @@ class SharedFile(_Handler):
             # Unlike flock's, this lock is not shared with forked workers.
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            return  # Another process is at it.
+            return  # Another process is rotating it.
         try:
             if self._is_at_path(descriptor):
                 for number in range(self._rotation.backups, 1, -1):
@@ -122,15 +122,15 @@ class SharedFile(_Handler):
         finally:
             fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
-    def _let_go(self) -> None:
+    def _close_file(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             with suppress(OSError):
                 os.close(descriptor)
 
-    def _tell_once(self, error: OSError) -> None:
-        if (fault := (self.path.parent, error.errno)) not in self._told_of:
-            self._told_of.add(fault)
+    def _warn_once(self, error: OSError) -> None:
+        if (fault := (self.path.parent, error.errno)) not in self._warned_of:
+            self._warned_of.add(fault)
             message = (
                 f"cannot write the log {self.path}: {error.strerror}. Serving goes on, and logs "
                 "to standard error until that is mended"

@@ -54,7 +54,7 @@ class LogQueue:
             if was_idle and keeps_pace:
                 self.wait(_LONGEST_WAIT_SECONDS)
             elif was_idle:
-                _allowance.spend(self.wait)
+                _wait_budget.spend(self.wait)
             elif self._wakeups.empty():
                 self.wait(0)
 
@@ -91,7 +91,7 @@ class LogQueue:
         self._bytes_put = self._bytes_written = self._dropped = 0
 
 
-class _Allowance:
+class _WaitBudget:
     """The time that this process may still spend waiting for its logs."""
 
     def __init__(self) -> None:
@@ -128,6 +128,6 @@ def _reset_after_fork() -> None:
         queue._reset()
 
 
-_allowance = _Allowance()
+_wait_budget = _WaitBudget()
 _queues: weakref.WeakSet[LogQueue] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_reset_after_fork)

@@ -155,7 +155,7 @@ def rotation_of_logs() -> Rotation:
 
 
 def change_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives them all, as they then stand."""
+    """Applies the changes, and returns all the settings."""
     for name, value in changes.items():
         if name == "log_file":
             raise invalid("log file location can not be updated through network protocol")
@@ -168,7 +168,7 @@ def change_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
     if "log_verbose_level" in changes:
         _logger.setLevel(logging.DEBUG if changes["log_verbose_level"] else logging.INFO)
     if changes:
-        _adopt_the_loops_log()
+        _share_handlers_with_asyncio()
         _export_settings()
     return dict(_settings)
 
@@ -186,14 +186,14 @@ def _open_handlers() -> None:
         handler.addFilter(lambda record: _settings.get(_SWITCH_OF.get(record.levelno, ""), True))
     _logger.handlers[:] = handlers
     _logger.propagate = False
-    _adopt_the_loops_log()
+    _share_handlers_with_asyncio()
 
 
-def _adopt_the_loops_log() -> None:
+def _share_handlers_with_asyncio() -> None:
     """Its reports of failed callbacks would otherwise miss the file, or break a JSON stream."""
     if _settings["log_file"] or _settings["log_format"] == "json":
-        loops = logging.getLogger("asyncio")
-        loops.handlers, loops.propagate = _logger.handlers, False
+        asyncio_logger = logging.getLogger("asyncio")
+        asyncio_logger.handlers, asyncio_logger.propagate = _logger.handlers, False
 
 
 def _export_settings() -> None:

@@ -76,7 +76,7 @@ class LongList:
         return f"[{str(first[:100], errors='replace') if type(first) is memoryview else ''}...]"
 
 
-class _Stretch(NamedTuple):
+class _Run(NamedTuple):
     """Whole items of one list or object, up to a comma or the closing bracket."""
 
     text: bytes
@@ -95,7 +95,7 @@ class LongJson:
     ) -> None:
         """`parse` reads a short text."""
         self._body, self._parse, self._is_tensor = memoryview(body), parse, is_tensor
-        self._tally = BoundsCounter()
+        self._counter = BoundsCounter()
         self._at = len(codecs.BOM_UTF8) * (bytes(self._body[:3]) == codecs.BOM_UTF8)
 
     def read(self) -> Any:
@@ -107,7 +107,7 @@ class LongJson:
     def _value(self, path: Path, depth: int) -> Any:
         mark = self._next_mark()
         # Each level of a long value is scanned anew, so deep ones count for more.
-        self._tally.add(OBJECT_WEIGHT, OBJECT_BYTES * max(depth * depth // 16, 1))
+        self._counter.add(OBJECT_WEIGHT, OBJECT_BYTES * max(depth * depth // 16, 1))
         if mark == b'"':
             return self._text(self._is_tensor(path))
         if mark in (b"[", b"{"):
@@ -136,7 +136,7 @@ class LongJson:
             members[key] = self._value((*path, key), depth)
         return members
 
-    def _runs(self, closing: bytes, depth: int, is_tensor: bool) -> Iterator[_Stretch | None]:
+    def _runs(self, closing: bytes, depth: int, is_tensor: bool) -> Iterator[_Run | None]:
         """None stands for one long item. The caller moves past each."""
         is_over = self._next_mark() == closing
         self._at += is_over
@@ -146,7 +146,7 @@ class LongJson:
             if run := _first_run(self._ahead(), depth):
                 size = (run.values - 1) * NUMBER_BYTES + run.objects * (OBJECT_BYTES - NUMBER_BYTES)
                 kept = 0 if is_tensor else size + _size_as_str(run.text)
-                self._tally.add(run.values + (OBJECT_WEIGHT - 1) * run.objects, kept)
+                self._counter.add(run.values + (OBJECT_WEIGHT - 1) * run.objects, kept)
             yield run
             is_over = self._step_over(b"," + closing) == closing
 
@@ -161,7 +161,7 @@ class LongJson:
         self._at += 1
         if is_tensor:
             return text if size else ""
-        self._tally.add(0, size * (4 if is_wide else 1))
+        self._counter.add(0, size * (4 if is_wide else 1))
         return "".join(text.pieces())
 
     def _ahead(self) -> bytes:
@@ -193,13 +193,13 @@ class LongJson:
         return invalid(f"expected JSON, but the body is malformed: byte {self._at} is not {wanted}")
 
 
-def _first_run(text: bytes, depth: int) -> _Stretch | None:
+def _first_run(text: bytes, depth: int) -> _Run | None:
     """None if the first item does not end in `text`."""
     codes = np.frombuffer(_without_escaped_quotes(text), np.uint8)
     is_comma = codes == ord(",")
     if not any(mark in text for mark in b'"[]{}'):
         count = int(np.count_nonzero(is_comma))
-        return _Stretch(text[: text.rfind(b",")], count, count) if count else None
+        return _Run(text[: text.rfind(b",")], count, count) if count else None
     braces = codes | 0x20
     is_mark = is_comma | (codes == ord('"')) | (braces == ord("{")) | (braces == ord("}"))
     marks = codes[places := np.flatnonzero(is_mark)]
@@ -216,7 +216,7 @@ def _first_run(text: bytes, depth: int) -> _Stretch | None:
     check_nesting(depth + levels[:last].max(initial=0), "the JSON")
     objects = np.count_nonzero((steps[:last] > 0) | (marks[:last] == ord('"')))
     values = np.count_nonzero(is_comma[:last]) + 1
-    return _Stretch(text[: places[last]], len(ends), int(values), int(objects))
+    return _Run(text[: places[last]], len(ends), int(values), int(objects))
 
 
 def _whole_characters(text: bytes) -> int:

@@ -49,23 +49,25 @@ def damaged(what: str, body: Bytes) -> ServingError:
 
 
 def read_long_message(kind: Any, body: Bytes) -> "LongMessage":
-    weigh(kind.DESCRIPTOR, data := memoryview(body), tally := BoundsCounter())
-    return LongMessage(kind.DESCRIPTOR, [data], tally)
+    weigh(kind.DESCRIPTOR, data := memoryview(body), counter := BoundsCounter())
+    return LongMessage(kind.DESCRIPTOR, [data], counter)
 
 
 class LongMessage:
     """Reads like a message. Its lists of numbers are arrays, and long bytes are views."""
 
-    def __init__(self, descriptor: Any, parts: Iterable[memoryview], tally: BoundsCounter) -> None:
+    def __init__(
+        self, descriptor: Any, parts: Iterable[memoryview], counter: BoundsCounter
+    ) -> None:
         """The parts are merged, as protobuf does with a message that comes more than once."""
-        self._descriptor, self._tally = descriptor, tally
+        self._descriptor, self._counter = descriptor, counter
         self._rest = GetMessageClass(descriptor)()
         found: dict[Any, list[Any]] = defaultdict(list)
         for sent, data in (each for part in parts for each in fields_in(part)):
             if sent.wire_type in _GROUP_WIRE_TYPES:
                 raise DecodeError
             field = descriptor.fields_by_number.get(sent.number)
-            if field and (value := self._lifted(field, sent, data)) is not None:
+            if field and (value := self._read_apart(field, sent, data)) is not None:
                 found[field].append(value)
         self._long = {field.name: self._merged(field, each) for field, each in found.items()}
 
@@ -82,7 +84,7 @@ class LongMessage:
                 listed[fields[name]] = value
         return sorted(listed.items(), key=lambda pair: pair[0].number)
 
-    def _lifted(self, field: Any, sent: ScannedField, data: memoryview) -> Any:
+    def _read_apart(self, field: Any, sent: ScannedField, data: memoryview) -> Any:
         """None for what the library has read."""
         value = sent.value
         if field.type in _DTYPES and _is_list(field) and field.name not in _STRUCTURE:
@@ -93,8 +95,8 @@ class LongMessage:
         if is_nested and (len(value) > LONG_BYTES or not _is_map(field)):
             return value
         if field.name in _STRUCTURE:
-            self._tally.add(0, OBJECT_BYTES * (sent.run or varint_count(value)))
-        self._tally.add(0, 4 * len(value))  # One wide character makes each take four bytes.
+            self._counter.add(0, OBJECT_BYTES * (sent.run or varint_count(value)))
+        self._counter.add(0, 4 * len(value))  # One wide character makes each take four bytes.
         self._rest.MergeFromString(bytes(data))
         return None
 
@@ -106,8 +108,8 @@ class LongMessage:
         if not (inner := field.message_type):
             return values if _is_list(field) else values[-1]
         if not _is_list(field):
-            return LongMessage(inner, values, self._tally)
-        items = [LongMessage(inner, [each], self._tally) for each in values]
+            return LongMessage(inner, values, self._counter)
+        items = [LongMessage(inner, [each], self._counter) for each in values]
         if not _is_map(field):
             return items
         return {**getattr(self._rest, field.name), **{each.key: each.value for each in items}}

@@ -67,7 +67,7 @@ class Snapshot:
         self.holds.close()
 
     def _copy(self, cache_dir: Path, size: int) -> None:
-        """The last stand-in is memory, which a spare copy is not worth."""
+        """Skips the last temporary cache, since a spare copy is not worth its memory."""
         for root in chain([cache_dir], islice(temporary_caches.candidates(cache_dir), 1)):
             try:
                 self._copy_under(root.absolute() / FOLDER, size)
@@ -109,7 +109,7 @@ def _remove(folder: Path, lock: int, owner: int) -> None:
 
 
 def sweep(parent: Path) -> None:
-    """Removes the copies that killed servers left. A living one locks its folder, then fills it."""
+    """Removes the copies that killed servers left. A live one locks its folder, then fills it."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             lock = os.open(folder, os.O_RDONLY)

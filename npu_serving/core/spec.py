@@ -118,7 +118,7 @@ class EngineOptions:
     accuracy_tolerance: float | None = None
     accuracy_inputs: Path | None = None
     spins: bool = False
-    """Idle threads wait hot, which pays only in a process that does nothing else."""
+    """Idle threads busy-wait, which pays only in a process that does nothing else."""
     keeps_cpu_arena: bool = False
     """ONNX Runtime's arena never shrinks, which suits only runs that are alike, as a decoder's."""
     scratch: Path | None = None

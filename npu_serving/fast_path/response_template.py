@@ -19,7 +19,7 @@ Encoded = tuple[bytes, int | None]
 """A reply, and the length of its JSON if bytes follow that."""
 Encode = Callable[[Tensors], Encoded]
 
-_FEWEST_WORTH_A_BLANK = 3
+_FEWEST_FOR_A_TEMPLATE = 3
 _LARGEST_REPLY = 64 << 10
 
 
@@ -48,7 +48,7 @@ class ResponseTemplateCache:
 
     def replies(self, encode: Encode, stacked: Tensors, count: int) -> list[Encoded]:
         """One for each index of the outputs' first axis."""
-        if count >= _FEWEST_WORTH_A_BLANK and (filled := self._fill(encode, stacked)):
+        if count >= _FEWEST_FOR_A_TEMPLATE and (filled := self._fill(encode, stacked)):
             return filled
         return [encode({name: each[at] for name, each in stacked.items()}) for at in range(count)]
 

@@ -35,7 +35,7 @@ from npu_serving.server.status import model_outline
 from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
 from npu_serving.transport.acceptor import Acceptor
-from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.certificates import ServerTls
 from npu_serving.transport.connection import (
     LINGER_SECONDS,
     SLOW_READER_SECONDS,
@@ -65,7 +65,7 @@ class ServerOptions:
     """A further port, for `/metrics` and health alone. It never takes TLS."""
     metrics_host: str
     rules: TransportConfig
-    tls: TlsFiles | None
+    tls: ServerTls | None
     plain_ports: frozenset[str]
     """Those that `tls` leaves out."""
     request_timeout: float

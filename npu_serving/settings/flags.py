@@ -285,7 +285,7 @@ class Settings(TritonSettings, LanguageSettings, GuardSettings):
     )
 
     use_ascend_cl: bool = stock(False, None, "run on an Ascend card")
-    use_lite: bool = stock(False, None, "on a card, take the .om route alone")
+    use_lite: bool = stock(False, None, "on a card, run only compiled .om models")
     npu_ids: tuple[str, ...] = setting(
         (), str, "cards, by the N of /dev/davinciN: 4,6 4-7 all auto"
     )

@@ -16,7 +16,7 @@ from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
 from npu_serving.transport.acceptor import EXTRA_CONNECTIONS
 from npu_serving.transport.access import AccessRules, Secrets
-from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.certificates import ServerTls
 from npu_serving.transport.connection import TransportConfig
 from npu_serving.transport.limits import TransportLimits
 from npu_serving.transport.secrets import Digests, digests_in_variable
@@ -57,7 +57,7 @@ def transport_config(settings: Settings, access: AccessRules) -> TransportConfig
     return TransportConfig(_limits(settings), access, settings.log_requests)
 
 
-def tls_files(settings: Settings) -> TlsFiles | None:
+def tls_files(settings: Settings) -> ServerTls | None:
     if is_tls_for_grpc_alone(settings):
         is_mutual = settings.grpc_use_ssl_mutual
         if not settings.grpc_server_cert or (is_mutual and not settings.grpc_root_cert):
@@ -70,7 +70,7 @@ def tls_files(settings: Settings) -> TlsFiles | None:
         raise bad_setup("--tls_key and --tls_client_ca need --tls_cert")
     else:
         return None
-    files = TlsFiles(
+    files = ServerTls(
         certificate.absolute(), (key or certificate).absolute(), authority and authority.absolute()
     )
     files.read()  # So that a dry run finds a mistake too.

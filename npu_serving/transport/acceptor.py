@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.transport.brpc import BrpcConnection
-from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.certificates import ServerTls
 from npu_serving.transport.connection import Connection, ServerContext
 from npu_serving.transport.http import HttpConnection
 from npu_serving.transport.routes import Routes
@@ -63,7 +63,7 @@ class Sniffer(Connection):
         context = self.context
         if self._tls:
             return ServingError(Cause.UNAUTHENTICATED, "this port takes only TLS; use https://")
-        self.idle_period = None  # It has just spoken, and so is not the one to go.
+        self.idle_period = None  # It has just sent data, so it must not be dropped as idle.
         if (
             len(context.connections) > context.limits.max_connections
             and not context.watchdog.drop_idle()
@@ -97,7 +97,9 @@ def _connection_type(opening: bytes) -> Callable[[ServerContext, Routes], Connec
 class Acceptor:
     """Takes accepted sockets, as long as `--max_connections` leaves room for them."""
 
-    def __init__(self, context: ServerContext, routes: Routes, tls: TlsFiles | None = None) -> None:
+    def __init__(
+        self, context: ServerContext, routes: Routes, tls: ServerTls | None = None
+    ) -> None:
         self.context = context
         self._routes = routes
         self._tls_context = FromFiles(tls.read, tls.paths) if tls else None
@@ -118,7 +120,7 @@ class Acceptor:
         tls_context = self._tls_context
         tls = (lambda: tls_context.value) if is_secure and tls_context else None
         try:
-            with suppress(OSError):  # It has hung up already.
+            with suppress(OSError):  # The client has already closed it.
                 sniffer = partial(Sniffer, self.context, self._routes, tls)
                 await asyncio.get_running_loop().connect_accepted_socket(sniffer, client)
         finally:

@@ -24,7 +24,7 @@ OPEN_METHODS = {
 }
 # A browser names the page that made it call, and a proxy the client that it calls for.
 # native/receive.c lists these too.
-_FOR_ANOTHER = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip")
+_INDIRECT = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip")
 # Any other name is a proxy's, or one that a web page has pointed at loopback (DNS rebinding).
 _OWN_NAME = re.compile(
     rb"(|[\d.]+|\[.*\]|([\w.-]+\.)?localhost\.?|%b)(:\d*)?"
@@ -97,7 +97,7 @@ def is_page_file(method: bytes, path: bytes) -> bool:
 
 
 def _is_direct(headers: Headers) -> bool:
-    return headers.keys().isdisjoint(_FOR_ANOTHER) and _is_own_name(headers.get(b"host", b"")[:300])
+    return headers.keys().isdisjoint(_INDIRECT) and _is_own_name(headers.get(b"host", b"")[:300])
 
 
 @lru_cache(maxsize=16)

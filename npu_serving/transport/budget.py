@@ -11,7 +11,7 @@ class ByteBudget:
     """Keeps the total within `--max_queued_bytes`."""
 
     def __init__(self, limits: TransportLimits, drop_stalled: Callable[[], bool]) -> None:
-        """`drop_stalled` hangs up on a stalled client that holds bytes, if there is one."""
+        """`drop_stalled` disconnects a stalled client that holds bytes, if there is one."""
         self.held = 0
         self._limits = limits
         self._drop_stalled = drop_stalled
@@ -22,7 +22,7 @@ class ByteBudget:
         return self.held > 2 * self._limits.max_queued_bytes
 
     def can_spare(self, size: int) -> bool:
-        """Whether room may be set aside for bytes that are only promised."""
+        """Whether memory may be reserved for a body that is announced but has not arrived."""
         return self.held + size <= self._limits.max_queued_bytes // _SPARE_SHARE
 
     def has_room(self, size: int = 0) -> bool:

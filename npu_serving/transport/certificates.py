@@ -15,7 +15,7 @@ _PREFERRED_FIRST = ["http/1.1", "h2"]
 
 
 @dataclass(frozen=True)
-class TlsFiles:
+class ServerTls:
     """Names the server's certificate and key, and the authority for clients' certificates."""
 
     certificate: Path

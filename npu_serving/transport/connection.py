@@ -209,7 +209,7 @@ class Connection(asyncio.Protocol):
             self._abort()
 
     def drop(self, reason: ServingError) -> None:
-        """Hangs up now, and says why if the client is at a point where it could be told."""
+        """Disconnects now, and says why if the client is at a point where it could be told."""
         if not self.closed:
             self.context.access_log.note_drop(self.client, reason)
             if self.is_mid_request and not self.unsent_bytes:
@@ -217,7 +217,7 @@ class Connection(asyncio.Protocol):
         self._abort()
 
     def refuse_arrivals(self, reason: ServingError) -> None:
-        """Writes at once."""
+        """Fails the requests that are still arriving, and writes those errors at once."""
 
     def ask_to_leave(self) -> None:
         self.is_draining = True
@@ -287,7 +287,7 @@ class ConnectionWatchdog:
         self._stalled: list[Connection] = []
 
     def start(self) -> None:
-        """It goes on while there are connections."""
+        """Starts the scans, which repeat while there are connections."""
         if not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_later(_USUAL_PAUSE, self._tick)
@@ -316,7 +316,7 @@ class ConnectionWatchdog:
         pause, self._scanned_at = min(now - self._scanned_at, _USUAL_PAUSE), now
         ranked = []
         for connection in list(self._connections):
-            if not (idle_period := _follow(connection, pause)):
+            if not (idle_period := _update_idle_period(connection, pause)):
                 continue
             if idle_period.is_stall and idle_period.seconds >= timeout:
                 connection.drop(self._limits.too_slow())
@@ -328,7 +328,7 @@ class ConnectionWatchdog:
         )
 
 
-def _follow(connection: Connection, pause: float) -> IdlePeriod | None:
+def _update_idle_period(connection: Connection, pause: float) -> IdlePeriod | None:
     connection.count_buffers()
     is_stall, bytes_moved = connection.waits_for_client, connection.bytes_moved
     idle_period = connection.idle_period
@@ -352,7 +352,7 @@ def _drop_last(candidates: list[Connection], reason: ServingError) -> bool:
 
 
 def _unsent_in_kernel(transport: asyncio.Transport) -> int:
-    """It holds megabytes, and takes more only once much of that has been read."""
+    """The kernel holds megabytes, and takes more only once much of that has been read."""
     answer = array("i", [0])
     with suppress(OSError, ValueError, AttributeError):
         fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, answer)

@@ -238,7 +238,7 @@ class GrpcStream(PartialGrpcCall):
         if (size := self._open_sizes.popleft()) and self.reservation:
             self.reservation.resize(max(self.reservation.size - size, 0))
         if self._received or self.has_arrived or self._refusal:
-            asyncio.get_running_loop().call_soon(self._go_on)
+            asyncio.get_running_loop().call_soon(self._take_messages)
 
     def refuse(self, error: Exception) -> None:
         """The messages that were accepted are answered first."""
@@ -249,7 +249,7 @@ class GrpcStream(PartialGrpcCall):
     def collect(self, data: bytes) -> None:
         if not self._refusal:
             super().collect(data)
-            self._go_on()
+            self._take_messages()
 
     def abandon(self) -> None:
         super().abandon()
@@ -257,9 +257,9 @@ class GrpcStream(PartialGrpcCall):
         self.on_message = lambda message: None
 
     def complete(self) -> None:
-        self._go_on()
+        self._take_messages()
 
-    def _go_on(self) -> None:
+    def _take_messages(self) -> None:
         try:
             while not (self.gone or self._is_inflating) and self._take_next():
                 pass
@@ -297,7 +297,7 @@ class GrpcStream(PartialGrpcCall):
         """The messages that follow wait for it."""
         super().inflate(data, encoding, use, fail)
         if self._is_inflating:
-            offload(self, None, lambda _: self._go_on(), fail)
+            offload(self, None, lambda _: self._take_messages(), fail)
 
     def _end_if_due(self) -> None:
         if self._refusal:

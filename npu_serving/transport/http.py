@@ -64,7 +64,7 @@ class HttpConnection(HttpWriter):
 
     def _check_head(self, head: Head) -> None:
         """Before a body is taken in, so that one without a key costs no memory."""
-        if head.is_from_browser and (refusal := self._why_not_from_page(head)):
+        if head.is_from_browser and (refusal := self._origin_refusal(head)):
             raise refusal
         if self.checks_entry:
             is_open = not head.body_size and (
@@ -108,10 +108,10 @@ class HttpConnection(HttpWriter):
 
     def _begin(self, call: HttpCall, head_size: int = 0) -> None:
         head, context = call.head, self.context
-        if self._calls and (refusal := self._why_no_more()):
+        if self._calls and (refusal := self._pipelining_refusal()):
             self._refuse(refusal, head)
             return
-        if head.is_from_browser and (refusal := self._why_not_from_page(head)):
+        if head.is_from_browser and (refusal := self._origin_refusal(head)):
             self._refuse(refusal, head)  # As it would be if its body had not come yet.
             return
         self._takes_more, self.idle_period = head.keeps_alive, None
@@ -150,13 +150,13 @@ class HttpConnection(HttpWriter):
         encoding = call.head.headers.get(b"content-encoding") or b"identity"
         call.inflate(call.body, encoding.decode("latin-1").strip().lower(), serve, call.refuse)
 
-    def _why_not_from_page(self, head: Head) -> ServingError | None:
+    def _origin_refusal(self, head: Head) -> ServingError | None:
         """Behind a proxy, our page's requests for its scripts may seem to be another origin's."""
         if is_page_file(head.method, head.url):
             return None
         return self.context.access.origins.refusal(head.method, head.headers)
 
-    def _why_no_more(self) -> ServingError | None:
+    def _pipelining_refusal(self) -> ServingError | None:
         """Small requests in a pipeline may ask for large answers."""
         limits = self.context.limits
         if len(self._calls) >= limits.max_calls_per_connection:

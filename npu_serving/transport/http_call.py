@@ -125,7 +125,7 @@ class HttpCall(Call):
         elif self.reservation:
             self.record_end()
         if len(body) >= _SMALLEST_COMPRESSED_REPLY and self._wants_gzip():
-            self._finish_packed(_head(status, content_type), extra, body, b"gzip")
+            self._finish_encoded(_head(status, content_type), extra, body, b"gzip")
         else:
             self._finish(_head(status, content_type), extra, body)
 
@@ -135,7 +135,7 @@ class HttpCall(Call):
             self.record_end()
         accepted = self.head.headers.get(b"accept-encoding")
         if accepted and (encoding := preferred_encoding(accepted[:200])):
-            self._finish_packed(_head(200, content_type), extra, body, encoding)
+            self._finish_encoded(_head(200, content_type), extra, body, encoding)
         else:
             self._finish(_head(200, content_type), extra, body)
 
@@ -166,19 +166,19 @@ class HttpCall(Call):
         data, self.streamed = bytes(self.streamed or b""), bytearray()
         return data
 
-    def _finish_packed(self, opening: bytes, extra: bytes, body: bytes, encoding: bytes) -> None:
-        pack = partial(gzip if encoding == b"gzip" else deflate, body)
+    def _finish_encoded(self, opening: bytes, extra: bytes, body: bytes, encoding: bytes) -> None:
+        compress = partial(gzip if encoding == b"gzip" else deflate, body)
         finish = partial(self._finish, opening, extra + b"Content-Encoding: %b\r\n" % encoding)
         if len(body) <= LONG_BYTES:
-            finish(pack())
+            finish(compress())
             return
 
-        def finish_uncounted(packed: bytes) -> None:
+        def finish_uncounted(compressed: bytes) -> None:
             share.resize(0)
-            finish(packed)
+            finish(compressed)
 
         (share := Reservation(self._connection.context.budget)).resize(len(body))
-        offload(self, pack, finish_uncounted, lambda error: self._finish(opening, extra, body))
+        offload(self, compress, finish_uncounted, lambda error: self._finish(opening, extra, body))
 
     def _finish(self, opening: bytes, extra: bytes, body: bytes) -> None:
         connection, size = self._connection, len(body)

@@ -56,7 +56,7 @@ class FromFiles(Generic[_Value]):
         self.value = read()
         if self._paths:
             threading.Thread(
-                target=_follow, args=[weakref.ref(self)], name="npu_serving-secrets", daemon=True
+                target=_watch, args=[weakref.ref(self)], name="npu_serving-secrets", daemon=True
             ).start()
 
     def _refresh(self) -> None:
@@ -76,14 +76,14 @@ class FromFiles(Generic[_Value]):
         return list(map(_stamp, self._paths))
 
 
-def _follow(reference: "weakref.ref[FromFiles[_Value]]") -> None:
+def _watch(reference: "weakref.ref[FromFiles[_Value]]") -> None:
     """In a thread, so that no request waits for the disk."""
-    while followed := reference():
+    while watched := reference():
         try:
-            followed._refresh()
+            watched._refresh()
         except OSError as error:
             log.debug("cannot look at the keys or certificates: %s", error)
-        del followed
+        del watched
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 

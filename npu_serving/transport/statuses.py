@@ -8,9 +8,9 @@ import orjson
 
 from npu_serving.core.errors import Cause, ServingError
 
-_OPENAIS_ROUTES = b"/v1/"
+_OPENAI_PREFIX = b"/v1/"
 REFUSALS: Counter[Cause] = Counter()
-"""This process's. A front end hands its own to the main process."""
+"""The calls that this process refused. A front end hands its own to the main process."""
 
 
 class Status(NamedTuple):
@@ -55,7 +55,7 @@ TRITON_STATUS_OF = STATUS_OF | {
 
 def error_body(url: bytes, status: int, message: str) -> bytes:
     """OpenAI's clients show a message only if it comes in their own shape."""
-    if url.startswith(_OPENAIS_ROUTES):
+    if url.startswith(_OPENAI_PREFIX):
         return openai_error_body(status, message)
     return orjson.dumps({"error": message})
 

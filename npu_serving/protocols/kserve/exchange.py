@@ -126,7 +126,7 @@ class Exchange(ABC):
 
 
 def may_repeat(infer_request: InferRequest) -> bool:
-    """Whether it asks only for what a stranger's rows beside its own would not change."""
+    """Whether it asks for nothing that would keep it out of a group with other requests."""
     options = infer_request.options
     is_special = options.priority or options.timeout or options.parameters
     is_in_sequence = options.sequence or options.starts or options.ends

@@ -51,20 +51,20 @@ def add_grpc_service(routes: Routes, plane: ControlPlane) -> None:
 
     metadata = plane.server_metadata()
     handlers: dict[str, _Handler] = {
-        "ServerLive": _tells("Empty", "ServerLiveResponse", lambda _: {"live": True}),
-        "ServerReady": _tells("Empty", "ReadyResponse", ready),
-        "ServerMetadata": _tells("Empty", "ServerMetadataResponse", lambda _: metadata),
-        "ModelReady": _tells("Named", "ReadyResponse", model_ready),
+        "ServerLive": _query("Empty", "ServerLiveResponse", lambda _: {"live": True}),
+        "ServerReady": _query("Empty", "ReadyResponse", ready),
+        "ServerMetadata": _query("Empty", "ServerMetadataResponse", lambda _: metadata),
+        "ModelReady": _query("Named", "ReadyResponse", model_ready),
         "ModelMetadata": _takes("Named", partial(_metadata, plane)),
         "ModelConfig": _takes("Named", partial(_config, plane)),
-        "ModelStatistics": _tells("Named", "ModelStatisticsResponse", statistics),
+        "ModelStatistics": _query("Named", "ModelStatisticsResponse", statistics),
         "RepositoryIndex": _takes("RepositoryIndexRequest", partial(_index, plane)),
         "SystemSharedMemoryStatus": _takes("Named", partial(_regions, plane.regions)),
         "SystemSharedMemoryRegister": _takes("SystemRegion", partial(_register, plane.regions)),
         "SystemSharedMemoryUnregister": _takes("Named", partial(_unregister, plane.regions)),
-        "CudaSharedMemoryStatus": _tells("Empty", "Empty", lambda _: {}),
+        "CudaSharedMemoryStatus": _query("Empty", "Empty", lambda _: {}),
         "CudaSharedMemoryRegister": _refuses(NO_CUDA_MEMORY),
-        "CudaSharedMemoryUnregister": _tells("Empty", "Empty", lambda _: {}),
+        "CudaSharedMemoryUnregister": _query("Empty", "Empty", lambda _: {}),
         "TraceSetting": _refuses(NO_TRACES),
         "LogSettings": _takes("LogSettings", _log_settings),
         "RepositoryModelLoad": partial(_control, plane, "load"),
@@ -72,7 +72,7 @@ def add_grpc_service(routes: Routes, plane: ControlPlane) -> None:
         "ModelInfer": ModelInferRoute(plane),
     }
     routes.rpc |= {f"/{SERVICE}/{name}": handler for name, handler in handlers.items()}
-    routes.rpc["/grpc.health.v1.Health/Check"] = _tells("Empty", "HealthResponse", health)
+    routes.rpc["/grpc.health.v1.Health/Check"] = _query("Empty", "HealthResponse", health)
     routes.streams[f"/{SERVICE}/ModelStreamInfer"] = partial(_open_stream, plane)
 
 
@@ -160,7 +160,8 @@ def _takes(kind: str, method: Callable[[RpcCall, Any], None]) -> _Handler:
     return handle
 
 
-def _tells(takes: str, gives: str, document: Callable[[Any], Document]) -> _Handler:
+def _query(takes: str, gives: str, document: Callable[[Any], Document]) -> _Handler:
+    """Makes a handler that replies at once, with a message that has the document's fields."""
     return _takes(takes, lambda call, request: _reply(call, gives, document(request)))
 
 

@@ -41,12 +41,12 @@ _LONGEST_PATH = 2000
 def add_http_service(routes: Routes, plane: ControlPlane) -> None:
     """Adds KServe's HTTP routes to a server's routes."""
     routes.http |= {
-        b"/v2": {b"GET": _tells(lambda call: plane.server_metadata())},
-        b"/v2/models/stats": {b"GET": _tells(lambda call: plane.statistics("", ""))},
+        b"/v2": {b"GET": _as_json(lambda call: plane.server_metadata())},
+        b"/v2/models/stats": {b"GET": _as_json(lambda call: plane.statistics("", ""))},
         b"/v2/repository/index": {b"POST": partial(_guarded, partial(_index, plane))},
         b"/v2/logging": {
-            b"GET": _tells(lambda call: log_settings(call, {})),
-            b"POST": _tells(lambda call: log_settings(call, _body(call))),
+            b"GET": _as_json(lambda call: log_settings(call, {})),
+            b"POST": _as_json(lambda call: log_settings(call, _body(call))),
         },
         b"/v2/trace/setting": _refuses(NO_TRACES),
     }
@@ -75,7 +75,7 @@ def _model(plane: ControlPlane, name: str, version: str, action: str) -> Methods
 
         plane.registry.open(name, version, use, partial(refuse, call))
 
-    def tell_ready(call: HttpCall) -> None:
+    def answer_ready(call: HttpCall) -> None:
         is_ready = plane.is_model_ready(name, version)
         body = orjson.dumps({"name": name, "ready": is_ready})
         call.respond(body, status=200 if is_ready else 400)
@@ -83,8 +83,8 @@ def _model(plane: ControlPlane, name: str, version: str, action: str) -> Methods
     actions: dict[str, Methods] = {
         "": {b"GET": partial(describe, lambda served: plane.model_metadata(served, version))},
         "config": {b"GET": partial(describe, lambda served: as_document(served.config))},
-        "ready": {b"GET": tell_ready},
-        "stats": {b"GET": _tells(lambda call: plane.statistics(name, version))},
+        "ready": {b"GET": answer_ready},
+        "stats": {b"GET": _as_json(lambda call: plane.statistics(name, version))},
         "trace/setting": _refuses(NO_TRACES),
     }
     return actions.get(action)
@@ -118,7 +118,7 @@ def _memory(plane: ControlPlane, kind: str, name: str, action: str) -> Methods:
     def status(call: HttpCall) -> object:
         return [] if is_cuda else regions.as_seen_by(call).status(name)
 
-    return {b"GET": _tells(status)} if action == "status" else {b"POST": _tells(change)}
+    return {b"GET": _as_json(status)} if action == "status" else {b"POST": _as_json(change)}
 
 
 def _control_parameters(body: Bytes) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def _document(body: Bytes, is_file: Callable[[Path], bool]) -> dict[str, Any]:
     return read_json_object(body, is_file) if bytes(body[:LONG_BYTES]).strip() else {}
 
 
-def _tells(handle: Callable[[HttpCall], object]) -> Callable[[HttpCall], None]:
+def _as_json(handle: Callable[[HttpCall], object]) -> Callable[[HttpCall], None]:
     """Makes a handler that responds with what `handle` returns, as JSON."""
 
     def answer(call: HttpCall) -> None:

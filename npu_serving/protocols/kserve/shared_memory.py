@@ -86,7 +86,7 @@ class Regions:
         self._regions: dict[str, _Region] = {}
 
     def as_seen_by(self, call: Call | RpcCall) -> "Regions":
-        """A region is a local program's memory, which a stranger may neither read nor write."""
+        """A region is a local program's memory, which other callers may neither read nor write."""
         return self if not self._regions or call.may_manage else _NONE
 
     def register(self, name: str, key: Any, offset: Any, size: Any) -> None:

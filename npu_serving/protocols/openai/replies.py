@@ -127,7 +127,9 @@ class Answer:
         }
         if "logprobs" in asked.parameters:
             document["logprobs"] = (
-                self._chat_odds(pieces) if asked.is_chat else self._text_odds(choice, pieces)
+                self._chat_logprobs(pieces)
+                if asked.is_chat
+                else self._text_logprobs(choice, pieces)
             )
         if not asked.is_chat:
             echo = choice.echo if is_first else ""
@@ -136,10 +138,10 @@ class Answer:
         role = {"role": "assistant"} if is_first else {}
         return {**document, "delta" if asked.streams else "message": {**role, "content": text}}
 
-    def _chat_odds(self, pieces: list[Piece]) -> Document:
+    def _chat_logprobs(self, pieces: list[Piece]) -> Document:
         def described(token: int, log: float) -> Document:
             return {
-                "token": self._spelt(token),
+                "token": self._token_text(token),
                 "logprob": log,
                 "bytes": list(self._tokenizer.bytes_of(token)),
             }
@@ -158,21 +160,22 @@ class Answer:
             return {"content": entries(pieces)}
         return {"content": long_list(filter(None, map(entries, pieces_of(pieces, _FEW_PIECES))))}
 
-    def _text_odds(self, choice: _Choice, pieces: list[Piece]) -> Document:
+    def _text_logprobs(self, choice: _Choice, pieces: list[Piece]) -> Document:
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         columns: Document = {name: [] for name in names}
         for piece in pieces:
             for token, odds in zip(piece.tokens, piece.odds, strict=False):
                 likeliest = {
-                    self._spelt(each): log for each, log in [*odds.likeliest, (token, odds.chosen)]
+                    self._token_text(each): log
+                    for each, log in [*odds.likeliest, (token, odds.chosen)]
                 }
-                row = (self._spelt(token), odds.chosen, likeliest, choice.offset)
+                row = (self._token_text(token), odds.chosen, likeliest, choice.offset)
                 for column, value in zip(columns.values(), row, strict=True):
                     column.append(value)
             choice.offset += len(piece.text)
         return columns
 
-    def _spelt(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._tokenizer.bytes_of(token).decode(errors="backslashreplace")
 
     def _usage(self) -> Document:

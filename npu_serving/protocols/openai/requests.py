@@ -109,10 +109,10 @@ def _parameters(given: dict[str, Any], is_chat: bool) -> dict[str, Any]:
         if name in given:
             parameters["max_new_tokens"] = checked("max_new_tokens", given.pop(name), name)
     if is_chat:
-        wants_odds, count = _switch(given, "logprobs"), given.pop("top_logprobs", 0)
-        if count and not wants_odds:
+        wants_logprobs, count = _switch(given, "logprobs"), given.pop("top_logprobs", 0)
+        if count and not wants_logprobs:
             raise refusal("top_logprobs", "top_logprobs needs logprobs to be true")
-        if wants_odds:
+        if wants_logprobs:
             parameters["logprobs"] = checked("logprobs", count, "top_logprobs")
     elif not {"max_new_tokens", "max_length"} & {*parameters, *given}:
         given["max_new_tokens"] = _COMPLETIONS_USUAL_TOKENS

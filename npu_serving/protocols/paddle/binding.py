@@ -26,8 +26,8 @@ class Binding:
         self._by_name = {spec.name: index for index, spec in enumerate(self._inputs)}
         self._by_alias = {spec.public_name: index for index, spec in enumerate(self._inputs)}
         # Callers repeat the same few shapes and fetch lists, so each is worked out once.
-        self._shape_of = lru_cache(maxsize=1024)(self._work_out_shape)
-        self.fetches = lru_cache(maxsize=64)(self._work_out_fetches)
+        self._shape_of = lru_cache(maxsize=1024)(self._compute_shape)
+        self.fetches = lru_cache(maxsize=64)(self._compute_fetches)
 
     def inputs(self, tensors: list[SentTensor]) -> dict[str, Array]:
         inputs: dict[str, Array] = {}
@@ -68,7 +68,7 @@ class Binding:
         label = quoted(sent.alias or sent.name or position)
         raise invalid(f"unknown input {label}: model {self._model!r} takes {list(self._by_alias)}")
 
-    def _work_out_shape(self, index: int, claimed: Shape, count: int) -> Shape:
+    def _compute_shape(self, index: int, claimed: Shape, count: int) -> Shape:
         spec = self._inputs[index]
         check_elements(spec.public_name, claimed)
         check_elements(spec.public_name, [count])
@@ -84,7 +84,7 @@ class Binding:
             f"but got {count} values{wanted}"
         )
 
-    def _work_out_fetches(self, names: tuple[str, ...]) -> tuple[Fetch, ...]:
+    def _compute_fetches(self, names: tuple[str, ...]) -> tuple[Fetch, ...]:
         outputs = self.signature.outputs
         known = {spec.name: spec for spec in outputs} | {spec.public_name: spec for spec in outputs}
         for name in names:

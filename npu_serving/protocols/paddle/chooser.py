@@ -44,14 +44,14 @@ class _Chooser:
     def __init__(self, registry: ModelRegistry, default: str | None) -> None:
         self._registry = registry
         self._default = default
-        self._fitting = lru_cache(maxsize=256)(self._work_out_fitting)
+        self._fitting = lru_cache(maxsize=256)(self._compute_fitting)
 
     def choose(self, envelope: Envelope) -> str:
         names = tuple([(tensor.name, tensor.alias) for tensor in envelope.tensors])
         is_short = (
             sum(map(len, chain(envelope.fetch, *names))) + len(names) < _MOST_REMEMBERED_LETTERS
         )
-        find_fitting = self._fitting if is_short else self._work_out_fitting
+        find_fitting = self._fitting if is_short else self._compute_fitting
         fitting = find_fitting(names, envelope.fetch, self._registry.changes)
         if self._default and (self._default in fitting or not fitting):
             return self._default
@@ -69,7 +69,7 @@ class _Chooser:
             Cause.INVALID_INPUT if self._registry.served() else Cause.UNAVAILABLE, message
         )
 
-    def _work_out_fitting(self, names: _Names, fetch: tuple[str, ...], as_of: int) -> list[str]:
+    def _compute_fitting(self, names: _Names, fetch: tuple[str, ...], as_of: int) -> list[str]:
         latest = {each.name: each for each in self._registry.served()}
         return [name for name, each in latest.items() if _takes(each, names, fetch)]
 

@@ -57,13 +57,13 @@ def decode_request(body: Bytes) -> Envelope:
 
 def _read_many(items: LongList) -> list[SentTensor]:
     """What is bounded in one tensor is bounded in their sum."""
-    tensors, tally = [], BoundsCounter()
+    tensors, counter = [], BoundsCounter()
     for item in items:
         tensors.append(sent := read_tensor(item))
         texts = sent.values if isinstance(sent.values, np.ndarray) else None
         count = texts.size if texts is not None and texts.dtype.hasobject else 0
         names = 4 * (len(sent.name) + len(sent.alias))
-        tally.add(0, OBJECT_BYTES * (count + len(sent.shape) + len(sent.lod)) + names)
+        counter.add(0, OBJECT_BYTES * (count + len(sent.shape) + len(sent.lod)) + names)
     return tensors
 
 
@@ -184,10 +184,10 @@ def _long_values(field: str, values: Array) -> Any:
         return long_base64(raw_view(values))
     if field == "data":
         return text_list(values, "replace")
-    return number_list(json_values(field, values), _spelt)
+    return number_list(json_values(field, values), _with_named_non_finite)
 
 
-def _spelt(flat: Array) -> Any:
+def _with_named_non_finite(flat: Array) -> Any:
     """orjson writes NaN and the infinities as null; protobuf's JSON names them."""
     if np.isfinite(flat).all():
         return flat

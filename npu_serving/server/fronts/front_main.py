@@ -26,7 +26,7 @@ from npu_serving.server.fronts.relayed import SECURE, WIND_DOWN, CallerInfo, Rel
 from npu_serving.server.preloading import preload
 from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.call import Call
-from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.certificates import ServerTls
 from npu_serving.transport.connection import (
     SLOW_READER_SECONDS,
     ServerContext,
@@ -88,7 +88,11 @@ class _FrontEnd(RelayChannel, Routes):
         self.relay(item, len(body))
 
     def _set_up(
-        self, rules: TransportConfig, tls: TlsFiles | None, methods: list[str], streams: list[str]
+        self,
+        rules: TransportConfig,
+        tls: ServerTls | None,
+        methods: list[str],
+        streams: list[str],
     ) -> None:
         self.rpc = {path: partial(self._serve_rpc, path) for path in methods}
         self.streams = {path: partial(self._open_stream, path) for path in streams}

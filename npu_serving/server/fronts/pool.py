@@ -9,7 +9,7 @@ from dataclasses import replace
 from npu_serving.runtime.supervisor import Supervisor, stopped_on_error
 from npu_serving.runtime.worker_process import WorkerProcess
 from npu_serving.server.fronts.relayed import PLAIN, SECURE, WIND_DOWN, MainEnd
-from npu_serving.transport.certificates import TlsFiles
+from npu_serving.transport.certificates import ServerTls
 from npu_serving.transport.connection import TransportConfig
 from npu_serving.transport.routes import Routes
 
@@ -23,7 +23,7 @@ class _Front(WorkerProcess):
         self._sockets.setblocking(False)
         self.channel.descriptors = (self._far_sockets.fileno(),)
 
-    async def start(self, rules: TransportConfig, tls: TlsFiles | None) -> None:
+    async def start(self, rules: TransportConfig, tls: ServerTls | None) -> None:
         with self._far_sockets:
             await self._spawn("npu_serving.server.fronts.front_main", [self.channel], {})
         self.channel.relay((rules, tls, list(self._routes.rpc), list(self._routes.streams)))
@@ -45,7 +45,7 @@ class _Front(WorkerProcess):
 class Fronts:
     """Keeps a number of front ends running, each under a supervisor."""
 
-    def __init__(self, routes: Routes, rules: TransportConfig, tls: TlsFiles | None) -> None:
+    def __init__(self, routes: Routes, rules: TransportConfig, tls: ServerTls | None) -> None:
         self._routes, self._rules, self._tls = routes, rules, tls
         self._supervisors: deque[Supervisor[_Front]] = deque()
 

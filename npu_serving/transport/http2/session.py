@@ -47,7 +47,7 @@ class Http2Settings(NamedTuple):
     frame_size: int = 1 << 20
 
 
-class Session(Protocol):
+class Http2Session(Protocol):
     def receive(self, data: bytes, /) -> list[Event]: ...
 
     def send(self, stream: int, message: bytes | None, trailers: Trailers | None, /) -> None:
@@ -69,5 +69,5 @@ class Session(Protocol):
         """Puts a GOAWAY at the end of the output."""
 
 
-NewSession: TypeAlias = Callable[[Container[str], Http2Settings], Session]
+NewSession: TypeAlias = Callable[[Container[str], Http2Settings], Http2Session]
 """Takes the paths that stream, whose requests must not be held back."""
