@@ -34,9 +34,9 @@ def _served(*inputs, language=None):
         for name, kind, dims in inputs
     )
     config = text_format.Parse(f"max_batch_size: 4 {listed}", new_config())
-    engine = SimpleNamespace(language=language)
+    kind = SimpleNamespace(generates_text=bool(language))
     contract = Contract(config, True, ())
-    return SimpleNamespace(name="m", version="1", labels={}, contract=contract, engine=engine)
+    return SimpleNamespace(name="m", version="1", labels={}, contract=contract, kind=kind)
 
 
 _NUMBERS, _TEXT = ("x", "FP32", [-1, 2]), ("text", "STRING", [1])
