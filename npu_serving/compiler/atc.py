@@ -46,9 +46,9 @@ class AtcError(ServingError):
         super().__init__(cause, message)
         self.names = names
         """What `atc` put in brackets, among which are the nodes that it refused."""
-        self.is_the_hosts = code in (*PYTHON_TROUBLE, _DID_NOT_RUN)
+        self.is_host_fault = code in (*PYTHON_TROUBLE, _DID_NOT_RUN)
         """Whether it would fail with any model."""
-        self.is_final = self.is_the_hosts or code in _BEFORE_SHAPES
+        self.is_final = self.is_host_fault or code in _BEFORE_SHAPES
 
 
 @contextmanager

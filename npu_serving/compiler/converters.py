@@ -79,7 +79,7 @@ def _download(folder: Path) -> None:
     if installer.status != 0:
         raise unavailable(
             f"cannot install {PIR_CONVERTER}: the installer {installer.ending}: "
-            + one_line(last_words(installer.stderr))
+            + one_line(error_line(installer.stderr))
         )
 
 
@@ -118,7 +118,7 @@ def blames_the_model(output: str) -> bool:
     return bool(re.search(r"\[ERROR\]|unsupported operator|not supported yet", output))
 
 
-def last_words(output: str) -> str:
+def error_line(output: str) -> str:
     """The line of a failed program's output that most likely says why."""
     before_the_signal = _PADDLES_SIGNAL_REPORT.sub("", output)
     lines = [line.strip() for line in before_the_signal.splitlines() if line.strip()]

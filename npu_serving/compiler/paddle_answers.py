@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from npu_serving.compiler.converters import CHILD_ENVIRONMENT, last_words
+from npu_serving.compiler.converters import CHILD_ENVIRONMENT, error_line
 from npu_serving.compiler.examples import Example, first_taken
 from npu_serving.compiler.paddle_install import require_paddle
 from npu_serving.compiler.paddle_predictor import Predictor
@@ -30,7 +30,7 @@ def paddle_answers(spec: ModelSpec, sets: Iterable[list[Tensors]]) -> list[Examp
         command = python_module("npu_serving.compiler.paddle_answers", str(exchange))
         child = run_child(command, timeout=_TIMEOUT_SECONDS, env=CHILD_ENVIRONMENT)
         if child.status:
-            ending = f"{child.ending}: {one_line(last_words(child.stderr), 300)}"
+            ending = f"{child.ending}: {one_line(error_line(child.stderr), 300)}"
             raise unsupported(f"on model {spec.name!r}, Paddle {ending}")
         outcome: list[Example] | ServingError = pickle.loads(exchange.read_bytes())
     if isinstance(outcome, ServingError):

@@ -240,7 +240,7 @@ def _read_report(spec: ModelSpec, folder: Path, child: Finished) -> Any:
 
 def _failure_reason(spec: ModelSpec, child: Finished) -> str:
     output = child.stdout + child.stderr
-    ending = f"{child.ending}: {one_line(converters.last_words(output), 300)}"
+    ending = f"{child.ending}: {one_line(converters.error_line(output), 300)}"
     if spec.files.format is Format.ONNX:
         return f"does not load in ONNX Runtime, which {ending}"
     if operators := converters.operators_refused(output):

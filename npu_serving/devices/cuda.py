@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup, quoted, unavailable
-from npu_serving.devices.probe import ask, folders, own_words
+from npu_serving.devices.probe import ask, folders, output_tail
 
 PROBE_SECONDS = 60.0
 
@@ -29,7 +29,9 @@ class Gpu:
 
 
 def describe_gpu(ordinal: int) -> Gpu:
-    found = ask("CUDA", _PROBE, "describe", str(ordinal), timeout=PROBE_SECONDS, explain=own_words)
+    found = ask(
+        "CUDA", _PROBE, "describe", str(ordinal), timeout=PROBE_SECONDS, explain=output_tail
+    )
     major, minor, driver = found
     return Gpu((major, minor), (driver // 1000, driver % 1000 // 10))
 
@@ -66,7 +68,7 @@ def every_gpu() -> list[Device]:
 def _try_gpus(ordinals: Sequence[int]) -> tuple[int, dict[int, str | None]]:
     """How many GPUs there are, and what is wrong with each that was tried."""
     label = f"CUDA{_filter_note()}"
-    found = ask(label, _PROBE, *map(str, ordinals), timeout=PROBE_SECONDS, explain=own_words)
+    found = ask(label, _PROBE, *map(str, ordinals), timeout=PROBE_SECONDS, explain=output_tail)
     if not found["count"]:
         raise unavailable(f"{label} sees no GPU")
     return found["count"], dict(found["tried"])

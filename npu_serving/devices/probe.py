@@ -56,10 +56,10 @@ def known_cause(output: str) -> str | None:
 
 def explain_ascend(output: str) -> str:
     """The cause and its fix where we know them, or else the tool's own words."""
-    return known_cause(output) or own_words(output)
+    return known_cause(output) or output_tail(output)
 
 
-def own_words(output: str) -> str:
+def output_tail(output: str) -> str:
     return one_line(output[-1000:]) or "it printed nothing"
 
 

@@ -4,7 +4,7 @@ import os
 import re
 
 from npu_serving.cann.toolkit import find_toolkit
-from npu_serving.compiler.converters import last_words
+from npu_serving.compiler.converters import error_line
 from npu_serving.core.children import Finished, python_module, run_child
 from npu_serving.core.device import Device
 from npu_serving.core.errors import ServingError, one_line, unsupported
@@ -46,7 +46,7 @@ def _probe(environment: dict[str, str]) -> Finished:
 def _check_sees(device: Device, probe: Finished) -> None:
     if not (answer := re.search(r"^npu cards: (\d+)$", probe.stdout, re.MULTILINE)):
         output = probe.stdout + probe.stderr
-        why = known_cause(output) or one_line(last_words(output))
+        why = known_cause(output) or one_line(error_line(output))
         raise _plugin_error(f"{probe.ending} as it started: {why}")
     if not (cards := int(answer[1])):
         raise _plugin_error(

@@ -14,7 +14,7 @@ from npu_serving.cann.releases import release
 from npu_serving.cann.toolkit import Toolkit
 from npu_serving.core.children import Finished, run_child
 from npu_serving.core.errors import one_line
-from npu_serving.devices.probe import own_words
+from npu_serving.devices.probe import output_tail
 from npu_serving.tools.doctor.check import DoctorCheck
 
 _SECONDS = 60.0
@@ -51,7 +51,9 @@ def check_atc(toolkit: Toolkit | None) -> DoctorCheck:
     finished = _run(toolkit, [toolkit.atc, "--help"])
     # Only these statuses show that it did not start; one for `--help` is not documented.
     if finished.timed_out or finished.status < 0 or finished.status in _CANNOT_RUN:
-        detail = f"{toolkit.atc} {finished.ending}: {own_words(finished.stdout + finished.stderr)}"
+        detail = (
+            f"{toolkit.atc} {finished.ending}: {output_tail(finished.stdout + finished.stderr)}"
+        )
         fix = "install what it names, or the CANN toolkit again"
         return DoctorCheck("atc", "fail", detail, fix)
     operators = toolkit.environment()["ASCEND_OPP_PATH"]
@@ -69,7 +71,7 @@ def check_atc_python(toolkit: Toolkit | None) -> DoctorCheck:
         return DoctorCheck(_PYTHON, "fail", "there is no python3 on PATH", _OTHER_PYTHON)
     finished = _run(toolkit, [path, _PROBE, *_MODULES])
     if not (report := re.search(r"^report: (\{.*\})$", finished.stdout, re.MULTILINE)):
-        detail = f"{path} {finished.ending}: {own_words(finished.stderr)}"
+        detail = f"{path} {finished.ending}: {output_tail(finished.stderr)}"
         return DoctorCheck(_PYTHON, "fail", detail, _OTHER_PYTHON)
     return judge_interpreter(Interpreter(path, **json.loads(report[1])), toolkit.version)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_serving.cann.releases import FEATURES, is_cann_release
 from npu_serving.cann.toolkit import UNKNOWN_VERSION, Toolkit
 from npu_serving.core.errors import ServingError
-from npu_serving.devices.probe import ask, folders, own_words
+from npu_serving.devices.probe import ask, folders, output_tail
 from npu_serving.devices.sources import RUNTIME_SECONDS
 from npu_serving.tools.doctor import check
 from npu_serving.tools.doctor.check import DoctorCheck, Status
@@ -55,7 +55,7 @@ def check_libraries(toolkit: Toolkit | None) -> DoctorCheck:
         return DoctorCheck(_NAME, "skip", "there is no CANN")
     module, env = "npu_serving.tools.doctor.library_probe", toolkit.environment()
     try:
-        found = ask("loading", module, timeout=RUNTIME_SECONDS, env=env, explain=own_words)
+        found = ask("loading", module, timeout=RUNTIME_SECONDS, env=env, explain=output_tail)
     except ServingError as error:
         return DoctorCheck(_NAME, "fail", error.message, _load_fix(error.message, toolkit))
     if found["lacking"]:

@@ -13,7 +13,7 @@ from npu_serving.compiler import paddle_install
 from npu_serving.compiler.converters import NO_PLUGINS
 from npu_serving.core.errors import ServingError
 from npu_serving.devices import cuda
-from npu_serving.devices.probe import ask, own_words
+from npu_serving.devices.probe import ask, output_tail
 from npu_serving.tools.doctor.check import DoctorCheck
 
 _LEAST_SHM_MIB = 32
@@ -85,7 +85,7 @@ def check_gpu() -> DoctorCheck:
         return DoctorCheck("GPU", "warn", error.message, _DRIVER_FIX)
     try:
         ordinal = str(device.runtime_id)
-        ask("ONNX Runtime", _GPU_PROBE, ordinal, timeout=cuda.PROBE_SECONDS, explain=own_words)
+        ask("ONNX Runtime", _GPU_PROBE, ordinal, timeout=cuda.PROBE_SECONDS, explain=output_tail)
     except ServingError as error:
         from npu_serving.backends.onnxruntime.gpu import install_advice
 
@@ -103,7 +103,11 @@ def check_paddle() -> DoctorCheck:
         return DoctorCheck("Paddle", "warn", detail, paddle_install.gpu_build_advice())
     try:
         version = ask(
-            "its import", _PADDLE_PROBE, timeout=_PADDLE_SECONDS, env=NO_PLUGINS, explain=own_words
+            "its import",
+            _PADDLE_PROBE,
+            timeout=_PADDLE_SECONDS,
+            env=NO_PLUGINS,
+            explain=output_tail,
         )
     except ServingError as error:
         detail, _, fix = error.message.partition("; ")

@@ -59,7 +59,7 @@ def judge(inspected: InspectedModel, chip: str | None) -> TargetVerdict:
     try:
         cut = _compile(inspected, chip, toolkit)
     except AtcError as error:
-        if error.is_the_hosts or "soc_version" in error.message:
+        if error.is_host_fault or "soc_version" in error.message:
             raise
         return TargetVerdict(_TARGET, source, _explained(model, error.message))
     except ServingError as error:

@@ -98,8 +98,8 @@ def _by_parser(model: ModelProto, path: Path) -> TargetVerdict:
     command = python_module("npu_serving.tools.inspect.tensorrt_child", str(path))
     child = run_child(command, timeout=_TIMEOUT_SECONDS)
     if child.status:
-        last_words = one_line((child.stderr.strip().splitlines() or [child.ending])[-1], 200)
-        return _by_table(model, f"TensorRT is installed, but its parser failed: {last_words}")
+        error_line = one_line((child.stderr.strip().splitlines() or [child.ending])[-1], 200)
+        return _by_table(model, f"TensorRT is installed, but its parser failed: {error_line}")
     answer = json.loads(child.stdout.splitlines()[-1])
     refused: dict[tuple[str | None, str], list[str]] = {}
     for index, text in answer["errors"]:

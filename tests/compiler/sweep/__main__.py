@@ -39,7 +39,7 @@ def outcome_of(case, corrects):
     return (
         outcome
         if outcome.startswith(("same", "WRONG"))
-        else f"{outcome}: {converters.last_words(log)}"
+        else f"{outcome}: {converters.error_line(log)}"
     )
 
 
