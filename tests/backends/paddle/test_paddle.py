@@ -5,7 +5,7 @@ from npu_serving.backends import paddle
 from npu_serving.core.device import CPU, Device
 from npu_serving.core.errors import Cause
 from tests.support import paddle_models as models
-from tests.support.engines import refusal, run_isolated, save_onnx, spec_of
+from tests.support.engines import refusal, run_isolated, save_onnx, spec_of, use_pir_converter
 from tests.support.real_models import lac_model, lac_words, paddle_reference
 
 
@@ -103,10 +103,12 @@ def test_a_failed_run_gives_one_line_and_harms_nothing():
         (models.boxes_model, "NonZero"),
         (models.lod_model, "LoD"),
         (models.unconvertible_model, "cannot be proved"),
-        (models.widened_model, None),
+        pytest.param(models.widened_model, None, marks=pytest.mark.slow),
     ],
 )
 def test_only_a_graph_that_keeps_rows_apart_may_be_batched(model, reason):
+    if model is models.widened_model:
+        use_pir_converter()
     objection = paddle.build(spec_of(model()), CPU).why_not_batch
 
     assert reason in objection if reason else objection is None
