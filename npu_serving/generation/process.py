@@ -21,6 +21,7 @@ from npu_serving.runtime.worker_process import WorkerProcess
 
 log = logging.getLogger(__name__)
 
+_MAIN = "npu_serving.generation.worker.main"
 _LOAD_SECONDS = 1800
 _AFTER_A_FAULT_SECONDS = 3
 
@@ -40,28 +41,24 @@ class ModelProcess(WorkerProcess):
         self._run_timeout = run_timeout
         self._on_events = on_events
         self._channel = Channel(self._take, self._end)
-        self._answered = asyncio.Event()
+        self._measuring = asyncio.Lock()
         self._jobs: set[int] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self._watchdog: asyncio.TimerHandle | None = None
 
     async def load(self) -> None:
-        load_plan = self.load_plan
-        await self._spawn(
-            "npu_serving.generation.worker.main",
-            [self._channel],
-            load_plan.environment,
-            load_plan.devices,
-        )
+        plan = self.load_plan
+        await self._spawn(_MAIN, [self._channel], plan.environment, plan.devices)
         watchdog = self._watch(_LOAD_SECONDS, "loading")
         try:
-            await self._command("load", self.load_plan.open)
+            self.vocabulary, self.memory = await self._ask(self._channel, plan.open)
         finally:
             watchdog.cancel()
 
     async def measure_memory(self) -> dict[str, int]:
-        await self._command("memory", None)
+        async with self._measuring:  # A channel takes one question at a time.
+            self.memory = dict(await self._ask(self._channel, ("memory",)))
         return self.memory
 
     def add(self, job: GenerationJob) -> None:
@@ -91,14 +88,6 @@ class ModelProcess(WorkerProcess):
         if are_due and not self._watchdog:
             self._watchdog = self._watch(self._run_timeout, "a step (--run_timeout)")
 
-    async def _command(self, verb: str, argument: object) -> None:
-        self._answered.clear()
-        if not self.failed.done():
-            self._channel.send((verb, argument))
-            await self._answered.wait()
-        if self.failed.done():
-            raise self.failed.result()
-
     def _take(self, message: tuple[Any, ...]) -> None:
         kind, *rest = message
         if kind == "events":
@@ -110,20 +99,17 @@ class ModelProcess(WorkerProcess):
         elif kind == "failed":
             self._fail_open_runs(*rest)
             self._end(rest[0], patience=_AFTER_A_FAULT_SECONDS)
-        elif kind == "loaded":
-            self.vocabulary, self.memory = rest
-            self._expect_steps(False)
-            self._answered.set()
         else:
-            [self.memory] = rest
-            self._answered.set()
+            if kind == "loaded":
+                self._expect_steps(False)
+            self._channel.answer(*rest)
 
     def _fail_open_runs(self, reason: ServingError) -> None:
         if not self.failed.done():
             self.failed.set_result(reason)
         self._expect_steps(False)
         self._idle.set()
-        self._answered.set()
+        super()._fail_open_runs(reason)
 
 
 class ProcessStarter:

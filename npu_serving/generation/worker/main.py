@@ -52,12 +52,13 @@ def _listen(channel: BlockingChannel, inbox: "SimpleQueue[tuple[Any, ...]]") -> 
 def _live(channel: BlockingChannel) -> None:
     cause = Cause.UNSUPPORTED
     try:
-        with closing(channel.receive()[1]()) as decoder:
+        open_decoder = channel.receive()
+        with closing(open_decoder()) as decoder:
             try:
                 for trial in (StepRow(0, [0, 0], 0, None), StepRow(0, [0], 2, None)):
                     channel.send(("trying",))
                     logits = decoder.start([trial]).result()
-                channel.send(("loaded", logits.shape[1], decoder.memory_used()))
+                channel.send(("loaded", (logits.shape[1], decoder.memory_used())))
                 cause = Cause.INTERNAL
                 _serve(channel, decoder)
             except ConnectionError:
