@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def built_for_onnxruntime(
 ) -> Path:
     def make(folder: Path) -> None:
         with working(f"building the graph of {name}"):
-            build_into(folder, folder, checkpoint, layout, None)
+            DecoderBuilder(folder, folder, checkpoint, layout).build()
 
     key = key_of(checkpoint, layout)
     as_good = [] if layout.is_half else earlier_keys(key, layout)
@@ -70,96 +70,78 @@ def built_for_onnxruntime(
     return earlier or cache.cached(cache_dir, KIND, key, make)
 
 
-def build_into(
-    folder: Path,
-    scratch: Path,
-    checkpoint: Checkpoint,
-    layout: DecoderLayout,
-    compile: Compile | None,
-    is_static: bool = False,
-    is_exact: bool = True,
-) -> None:
-    """`is_static` says that `compile` makes a file for each gear, which must not hold weights.
+@dataclass
+class DecoderBuilder:
+    """Writes a decoder's graphs, embedding and manifest into a cache entry's folder."""
 
-    `is_exact` says that the result multiplies float32 matrices without rounding them.
-    """
-    checkpoint.check_unchanged()
-    builder = _Builder(folder, scratch, checkpoint, layout, compile, is_static, is_exact)
-    shards: Shards = [
-        [builder.shard(stage, rank) for rank in range(layout.ranks)]
-        for stage in range(layout.stages)
-    ]
-    _write_embedding(folder / manifest.EMBEDDING_FILE, checkpoint, layout)
-    checkpoint.check_unchanged()  # Or the entry would hold other weights than its key says.
-    manifest.write_manifest(folder, shards)
+    folder: Path
+    scratch: Path
+    checkpoint: Checkpoint
+    layout: DecoderLayout
+    compile: Compile | None = None
+    is_static: bool = False
+    """`compile` makes a file for each gear, which must not hold weights."""
+    is_exact: bool = True
+    """The result multiplies float32 matrices without rounding them."""
+    _made: dict[bytes, str] = field(default_factory=dict)
 
+    def build(self) -> None:
+        self.checkpoint.check_unchanged()
+        shards: Shards = [
+            [self._shard(stage, rank) for rank in range(self.layout.ranks)]
+            for stage in range(self.layout.stages)
+        ]
+        _write_embedding(self.folder / manifest.EMBEDDING_FILE, self.checkpoint, self.layout)
+        self.checkpoint.check_unchanged()  # Or the entry would not hold what its key says.
+        manifest.write_manifest(self.folder, shards)
 
-class _Builder:
-    def __init__(
-        self,
-        folder: Path,
-        scratch: Path,
-        checkpoint: Checkpoint,
-        layout: DecoderLayout,
-        compile: Compile | None,
-        is_static: bool,
-        is_exact: bool,
-    ) -> None:
-        self._folder, self._scratch, self._compile = folder, scratch, compile
-        self._checkpoint, self._layout, self._is_exact = checkpoint, layout, is_exact
+    @property
+    def _weights_are_inputs(self) -> bool:
         # Every layer then runs the same two graphs, so there are three compiles and not hundreds.
         # And atc would widen int8 constants, whereas inputs stay as they are.
-        self._weights_are_inputs = (
-            is_static or layout.ranks > 1 or bool(compile and layout.precision == "int8")
-        )
-        self._made: dict[bytes, str] = {}
+        compiles_int8 = self.compile is not None and self.layout.precision == "int8"
+        return self.is_static or self.layout.ranks > 1 or compiles_int8
 
-    def shard(self, stage: int, rank: int) -> list[BuiltSegment]:
-        shard = WeightShard(self._checkpoint, rank, self._layout.ranks)
+    def _shard(self, stage: int, rank: int) -> list[BuiltSegment]:
+        shard = WeightShard(self.checkpoint, rank, self.layout.ranks)
         return [
             self._built_segment(f"{stage}-{rank}-{index}", shard, sublayers)
             for index, sublayers in enumerate(self._segments(stage))
         ]
 
     def _segments(self, stage: int) -> list[list[Sublayer]]:
-        layout = self._layout
+        layout = self.layout
         count = layout.shape.layers // layout.stages
         layers = range(stage * count, (stage + 1) * count)
         sublayers = [Sublayer(kind, layer) for layer in layers for kind in ("attention", "mlp")]
         head = [Sublayer("head", layout.shape.layers)] * (stage == layout.stages - 1)
-        if not self._weights_are_inputs and not (
-            self._compile and layout.weight_bytes > _LARGEST_FOR_ATC
-        ):
+        if self._weights_are_inputs:
+            size = 1
+        elif self.compile and layout.weight_bytes > _LARGEST_FOR_ATC:
+            size = max(2 * (_LARGEST_FOR_ATC // layout.layer_bytes), 1)
+        else:
             return [sublayers + head]
-        size = (
-            1 if self._weights_are_inputs else max(2 * (_LARGEST_FOR_ATC // layout.layer_bytes), 1)
-        )
-        return [
-            *(sublayers[at : at + size] for at in range(0, len(sublayers), size)),
-            *filter(None, [head]),
-        ]
+        body = [sublayers[at : at + size] for at in range(0, len(sublayers), size)]
+        return [*body, head] if head else body
 
     def _built_segment(
         self, stem: str, shard: WeightShard, sublayers: list[Sublayer]
     ) -> BuiltSegment:
-        layout, are_inputs = self._layout, self._weights_are_inputs
+        layout, are_inputs = self.layout, self._weights_are_inputs
         is_int8 = layout.precision == "int8"
-        data, graph = (
-            (self._folder if are_inputs else self._scratch) / f"{stem}.data",
-            self._scratch / f"{stem}.onnx",
-        )
+        data = (self.folder if are_inputs else self.scratch) / f"{stem}.data"
+        graph = self.scratch / f"{stem}.onnx"
+        opset = _OPSET_OF_INT8_BLOCKS if is_int8 and not are_inputs else _OPSET
         with data.open("wb") as file:
-            builder = GraphBuilder(
-                file, _OPSET_OF_INT8_BLOCKS if is_int8 and not are_inputs else _OPSET, are_inputs
-            )
+            builder = GraphBuilder(file, opset, are_inputs)
             arithmetic = Arithmetic(
-                builder, layout.is_half, is_int8, layout.shape.epsilon, self._is_exact
+                builder, layout.is_half, is_int8, layout.shape.epsilon, self.is_exact
             )
             segment = DecoderSegment(builder, arithmetic, shard, sublayers)
             segment.build()
         builder.save(graph)
         name = self._finished(graph, builder, segment.lanes)
-        if self._compile and not are_inputs:
+        if self.compile and not are_inputs:
             data.unlink()
         return BuiltSegment(
             name, list(builder.inputs), builder.outputs, segment.lanes, data.name, builder.stored
@@ -170,10 +152,10 @@ class _Builder:
         digest = hashlib.sha256(graph.read_bytes()).digest()
         if digest in self._made:
             graph.unlink()
-        elif self._compile:
-            made = self._compile(graph, builder, lanes)
+        elif self.compile:
+            made = self.compile(graph, builder, lanes)
             self._made[digest] = graph.stem + made.suffix
-            shutil.move(made, self._folder / self._made[digest])
+            shutil.move(made, self.folder / self._made[digest])
         else:
             self._made[digest] = graph.name
         return self._made[digest]
@@ -181,10 +163,8 @@ class _Builder:
 
 def _write_embedding(path: Path, checkpoint: Checkpoint, layout: DecoderLayout) -> None:
     """The host looks tokens up, so that no card spends memory on the table."""
-    name, shape = (
-        f"{checkpoint.naming.module('embedding')}.weight",
-        (layout.shape.vocabulary, layout.shape.width),
-    )
+    name = f"{checkpoint.naming.module('embedding')}.weight"
+    shape = layout.shape.vocabulary, layout.shape.width
     checkpoint.tensors.check(name, shape)
     dtype = np.dtype(np.float32 if layout.precision == "fp32" else np.float16)
     with path.open("wb") as file:

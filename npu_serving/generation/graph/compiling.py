@@ -19,7 +19,7 @@ from npu_serving.core.spec import EngineOptions
 from npu_serving.core.tensors import OPEN
 from npu_serving.generation.checkpoint.weights import Checkpoint
 from npu_serving.generation.graph.builder import Axes, GraphBuilder
-from npu_serving.generation.graph.building import KIND, build_into, earlier_keys, key_of
+from npu_serving.generation.graph.building import KIND, DecoderBuilder, earlier_keys, key_of
 from npu_serving.generation.graph.layout import DecoderLayout, Gear
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,9 @@ class _Compiler:
                 return files
 
             is_exact = flags != self.flags
-            build_into(folder, scratch, self.checkpoint, self.layout, compile, is_static, is_exact)
+            DecoderBuilder(
+                folder, scratch, self.checkpoint, self.layout, compile, is_static, is_exact
+            ).build()
 
 
 def _shapes(builder: GraphBuilder, layout: DecoderLayout, lanes: int) -> dict[str, Axes]:
@@ -169,9 +171,5 @@ def _input_shape(shapes: Mapping[str, Axes], sizes: Sequence[int] = ()) -> Flags
 
 def _sizes(gear: Gear, layout: DecoderLayout) -> dict[str, int]:
     queries = gear.tokens * layout.shape.heads // layout.shape.kv_heads
-    return {
-        **gear._asdict(),
-        "blocks": gear.span,
-        "queries": queries,
-        "keys": gear.span + gear.tokens,
-    }
+    keys = gear.span + gear.tokens
+    return {**gear._asdict(), "blocks": gear.span, "queries": queries, "keys": keys}
