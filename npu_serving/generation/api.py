@@ -64,9 +64,8 @@ def from_pretrained(
         fallback=not no_fallback,
     )
     name = Path(model).absolute().name
-    return Generator(
-        LanguagePlan(name, fetch(model), LanguageOptions(**language), options, placement)
-    )
+    plan = LanguagePlan(name, fetch(model), LanguageOptions(**language), options, placement)
+    return Generator(plan)
 
 
 @cache
@@ -126,20 +125,16 @@ class Generator:
     ) -> Iterator[Piece]:
         """A piece for each token. Closing the iterator frees the request's slot."""
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        return self._run(
-            wait_for(self._model.prepare(Chat(prompt) if is_chat else prompt, parameters, adapter))
-        )
+        given = Chat(prompt) if is_chat else prompt
+        return self._run(wait_for(self._model.prepare(given, parameters, adapter)))
 
     def score(self, text: str | Sequence[int], *, adapter: str | None = None) -> list[float]:
         """The natural logarithm of each token's probability, after the first."""
         prepared = wait_for(self._model.prepare(text, {"logprobs": 0, "ignore_eos": True}, adapter))
         first, *rest = prepared.job.prompt
         job = replace(prepared.job, prompt=[first], forced=rest, most_tokens=len(rest))
-        return (
-            [piece.odds[0].chosen for piece in self._run(replace(prepared, job=job))]
-            if rest
-            else []
-        )
+        pieces = self._run(replace(prepared, job=job)) if rest else ()
+        return [piece.odds[0].chosen for piece in pieces]
 
     def memory(self) -> dict[str, int]:
         """Bytes that the model holds on each device."""

@@ -101,13 +101,12 @@ class DecoderLoader:
 
     def prepare(self, kind: str, devices: list[Device] | None = None) -> LoadPlan:
         """`devices` is one of `choices`, by default the first."""
-        plan = self._plan
-        options = replace(plan.options, spins=self._devices == 1)
         if self._export:
             return self._prepare_export(kind, devices)
         layout = self._layout(kind)
         devices = devices or self.choices(kind, {})[0]
         self._check_room(layout, devices)
+        options = replace(self._plan.options, spins=self._devices == 1, precision=layout.precision)
         if kind == "cpu":
             options = replace(options, threads=max(options.threads // layout.ranks, 1))
         folder, environment, discard = self._build(layout, devices)
@@ -121,17 +120,8 @@ class DecoderLoader:
                     work += hccl_bytes(environment)
             layout = replace(layout, work_bytes=work)
             self._check_room(layout, devices, host)
-        adapters = len(self._checkpoint.adapters)
-        opener = partial(
-            BuiltDecoder,
-            plan.name,
-            replace(options, precision=layout.precision),
-            folder,
-            layout,
-            adapters,
-            devices,
-            cards,
-        )
+        name, adapters = self._plan.name, len(self._checkpoint.adapters)
+        opener = partial(BuiltDecoder, name, options, folder, layout, adapters, devices, cards)
         explain = partial(self._explain, layout, devices)
         return LoadPlan(
             opener, devices, layout.precision, layout.context, environment, explain, discard
@@ -203,15 +193,8 @@ class DecoderLoader:
         sizes = (language.tensor_model_parallel_size, language.pipeline_model_parallel_size)
         is_half = precision == "fp16" or (precision == "int8" and kind != "cpu")
         ranks, stages = sizes if kind == self.wanted else (1, 1)
-        return DecoderLayout(
-            shape,
-            precision,
-            is_half,
-            ranks,
-            stages,
-            language.max_streams,
-            self._context(shape.context),
-        )
+        slots, context = language.max_streams, self._context(shape.context)
+        return DecoderLayout(shape, precision, is_half, ranks, stages, slots, context)
 
     def _check_room(
         self, layout: DecoderLayout, devices: list[Device], host: Survey | None = None
@@ -250,26 +233,19 @@ class DecoderLoader:
         from npu_serving.generation.graph import building, compiling
 
         name, options = self._plan.name, self._plan.options
+        checkpoint = self._checkpoint
         if devices[0].kind != "npu":
-            return (
-                building.built_for_onnxruntime(name, self._checkpoint, layout, options.cache_dir),
-                _huge_pages(),
-                None,
-            )
+            folder = building.built_for_onnxruntime(name, checkpoint, layout, options.cache_dir)
+            return folder, _huge_pages(), None
         toolkit, chips = find_toolkit(), {each.chip for each in devices}
         if toolkit is None or len(chips) != 1 or not devices[0].chip:
             why = (
                 "the cards' chips are unknown or differ" if toolkit else "no CANN toolkit was found"
             )
             raise ServingError(Cause.UNSUPPORTED, f"{why}; run npu-serving doctor")
-        folder = compiling.built_for_card(
-            name, self._checkpoint, layout, options, devices[0], toolkit
-        )
-        return (
-            folder,
-            toolkit.environment(),
-            partial(cache.discard, folder) if toolkit.atc else None,
-        )
+        folder = compiling.built_for_card(name, checkpoint, layout, options, devices[0], toolkit)
+        discard = partial(cache.discard, folder) if toolkit.atc else None
+        return folder, toolkit.environment(), discard
 
 
 def _huge_pages() -> dict[str, str]:

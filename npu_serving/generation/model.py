@@ -169,9 +169,8 @@ class LanguageModel:
             listen(ServingError(Cause.OVERLOADED, message))
         else:
             job = replace(prepared.job, key=next(self._keys), tenant=tenant_of(caller))
-            text = TextStream(
-                self.tokenizer, prepared.stops, job.prompt if prepared.continues_text else ()
-            )
+            before = job.prompt if prepared.continues_text else ()
+            text = TextStream(self.tokenizer, prepared.stops, before)
             self._open[job.key] = _Open(job, text, caller, deadline, listen, time.monotonic())
             if not self.is_up:
                 self._sweep_later()
@@ -340,10 +339,8 @@ class LanguageModel:
             return
         if event.ending == "overflow":
             precision = (each.process or self.process).load_plan.precision
-            message = f"model {self.name!r} overflowed {precision}"
-            self._end(
-                each, ServingError(Cause.INTERNAL, f"{message}; serve it with --precision fp32")
-            )
+            message = f"model {self.name!r} overflowed {precision}; serve it with --precision fp32"
+            self._end(each, ServingError(Cause.INTERNAL, message))
             return
         if not each.has_begun:
             each.has_begun, each.deadline = True, math.inf
@@ -357,9 +354,8 @@ class LanguageModel:
         text = "" if event.ending == "stop" else each.text.add(event.token)
         ending = "stop" if each.text.has_stopped else event.ending
         odds = [event.odds] if event.odds and event.ending != "stop" else []
-        piece = Piece(
-            text + (each.text.end() if ending else ""), [event.token], ending, odds, event.reused
-        )
+        text += each.text.end() if ending else ""
+        piece = Piece(text, [event.token], ending, odds, event.reused)
         self._end(each, piece) if ending else each.listen(piece)
 
     def _end(self, each: _Open, last: Piece | ServingError) -> None:

@@ -1,7 +1,7 @@
 """Checks a request's generation parameters, and fills in the model's own defaults."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,11 +102,9 @@ def read_parameters(
         "logit_bias": _biases(chosen.get("logit_bias", {}), limits)
         | dict.fromkeys(suppressed, -math.inf),
     }
-    ends = set(
-        limits.tokens("eos_token_id", asked["eos_token_id"])
-        if "eos_token_id" in asked
-        else limits.end_tokens
-    )
+    ends: Iterable[int] = limits.end_tokens
+    if "eos_token_id" in asked:
+        ends = limits.tokens("eos_token_id", asked["eos_token_id"])
     further = limits.tokens("stop_token_ids", asked.get("stop_token_ids", []))
     return Parameters(
         Sampling(**sampling),
@@ -120,9 +118,8 @@ def checked(name: str, value: Any, called: str | None = None) -> Any:
     """`called` is the caller's own name for it."""
     called = called or name
     if name not in NAMES:
-        raise refusal(
-            called, f"the parameter {quoted(called)} is not supported", "unsupported_parameter"
-        )
+        message = f"the parameter {quoted(called)} is not supported"
+        raise refusal(called, message, "unsupported_parameter")
     if name in _SWITCHES and type(value) is not bool:
         raise refusal(called, f"{called} is true or false, but got {quoted(value)}")
     if isinstance(value, list | dict) and len(value) > _MOST_LISTED.get(name, math.inf):
@@ -131,9 +128,8 @@ def checked(name: str, value: Any, called: str | None = None) -> Any:
         kind, lowest, highest = _RANGES[name]
         if type(value) not in (int, kind) or not lowest <= value <= highest:
             what = "a whole number" if kind is int else "a number"
-            raise refusal(
-                called, f"{called} is {what} from {lowest} to {highest}, but got {quoted(value)}"
-            )
+            message = f"{called} is {what} from {lowest} to {highest}, but got {quoted(value)}"
+            raise refusal(called, message)
     return value
 
 
@@ -145,11 +141,8 @@ def _most_tokens(asked: Mapping[str, Any], limits: TokenLimits, prompt_length: i
         return min(limits.context - prompt_length, own)
     count: int = asked[name] - (prompt_length if name == "max_length" else 0)
     if count < 1:
-        raise refusal(
-            name,
-            f"max_length is {asked[name]}, but the prompt alone has {prompt_length} tokens",
-            "context_length_exceeded",
-        )
+        message = f"max_length is {asked[name]}, but the prompt alone has {prompt_length} tokens"
+        raise refusal(name, message, "context_length_exceeded")
     if prompt_length + count > limits.context:
         raise limits.too_long(
             f"the prompt has {prompt_length} and {count} more are asked for", name
@@ -176,10 +169,8 @@ def _biases(value: Any, limits: TokenLimits) -> dict[int, float]:
     except (AttributeError, TypeError, ValueError, OverflowError):
         biases = {0: math.nan}
     if not all(-100 <= bias <= 100 for bias in biases.values()):
-        raise refusal(
-            "logit_bias",
-            f"logit_bias maps tokens to numbers from -100 to 100, but got {quoted(value)}",
-        )
+        message = f"logit_bias maps tokens to numbers from -100 to 100, but got {quoted(value)}"
+        raise refusal("logit_bias", message)
     limits.tokens("logit_bias", list(biases))
     return biases
 

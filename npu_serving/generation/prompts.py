@@ -36,9 +36,8 @@ def tokens_of(
     elif isinstance(prompt, list | tuple):
         tokens = list(prompt)
     else:
-        raise refusal(
-            parameter, f"a prompt is a text or a list of tokens, but got {quoted(prompt)}"
-        )
+        message = f"a prompt is a text or a list of tokens, but got {quoted(prompt)}"
+        raise refusal(parameter, message)
     limits.check_prompt(len(tokens), parameter)
     return limits.tokens(parameter, tokens)
 
@@ -47,14 +46,11 @@ def _chat_tokens(
     chat: Chat, tokenizer: Tokenizer, template: Template | None, limits: TokenLimits
 ) -> list[int]:
     if template is None:
-        raise refusal(
-            "messages",
-            "this model has no chat template; give --chat_template or --dialogue_template",
-        )
+        message = "this model has no chat template; give --chat_template or --dialogue_template"
+        raise refusal("messages", message)
     if not (isinstance(chat.messages, list | tuple) and chat.messages):
-        raise refusal(
-            "messages", f"messages is a list of one or more, but got {quoted(chat.messages)}"
-        )
+        message = f"messages is a list of one or more, but got {quoted(chat.messages)}"
+        raise refusal("messages", message)
     if len(chat.messages) > limits.context:
         raise limits.too_long(f"there are {len(chat.messages)} messages", "messages")
     read = [_message(f"messages[{at}]", each) for at, each in enumerate(chat.messages)]
@@ -74,17 +70,12 @@ def _chat_tokens(
 def _message(place: str, message: Any) -> tuple[str, str]:
     role = message.get("role") if isinstance(message, dict) else None
     if type(role) is not str or role not in _ROLES:
-        raise refusal(
-            place, f"{place} needs a role, one of {', '.join(_ROLES)}, but got {quoted(message)}"
-        )
-    if others := [
-        key for key, value in message.items() if value and key not in ("role", "content")
-    ]:
-        raise refusal(
-            place,
-            f"{place} has {quoted(others[0])}, which is not supported",
-            "unsupported_parameter",
-        )
+        problem = f"{place} needs a role, one of {', '.join(_ROLES)}, but got {quoted(message)}"
+        raise refusal(place, problem)
+    others = [key for key, value in message.items() if value and key not in ("role", "content")]
+    if others:
+        problem = f"{place} has {quoted(others[0])}, which is not supported"
+        raise refusal(place, problem, "unsupported_parameter")
     content = message.get("content")
     if isinstance(content, list) and all(map(_is_text, content)):
         content = "\n".join(part["text"] for part in content)

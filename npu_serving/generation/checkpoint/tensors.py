@@ -25,12 +25,9 @@ _ROWS_AT_ONCE = 4096
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
     shards = read_object(folder, f"{stem}.safetensors.index.json").get("weight_map") or {}
-    files = [folder / Path(str(name)).name for name in sorted(set(shards.values()))]
-    files = (
-        files
-        or list(folder.glob(f"{stem}.safetensors"))
-        or sorted(folder.glob("[!.]*.safetensors"))
-    )
+    listed = [folder / Path(str(name)).name for name in sorted(set(shards.values()))]
+    single = list(folder.glob(f"{stem}.safetensors"))
+    files = listed or single or sorted(folder.glob("[!.]*.safetensors"))
     for file in files or [folder / f"{stem}.safetensors"]:
         if not file.is_file():
             raise bad_setup(f"{folder} lacks {file.name}; copy or download it again")

@@ -99,9 +99,8 @@ class WeightNames:
         fused = [each for each in self._sizes if self._names[each] == self._names[role]]
         rows = [self._sizes[each][0] for each in fused]
         count, inputs = self._sizes[role]
-        return WeightRows(
-            self.module(role, layer), sum(rows[: fused.index(role)]), count, (sum(rows), inputs)
-        )
+        start = sum(rows[: fused.index(role)])
+        return WeightRows(self.module(role, layer), start, count, (sum(rows), inputs))
 
 
 class Checkpoint:
@@ -193,10 +192,9 @@ class WeightShard:
 
         def read(start: int, end: int) -> Array:
             columns = slice(first + start, first + end)
-            names = (f"{cut.part.module}.weight" for cut in cuts)
             parts = [
-                cut.of(self._tensors.read(n, cut.rows, columns))
-                for cut, n in zip(cuts, names, strict=True)
+                cut.of(self._tensors.read(f"{cut.part.module}.weight", cut.rows, columns))
+                for cut in cuts
             ]
             return np.concatenate(parts).T
 
@@ -217,25 +215,20 @@ class WeightShard:
         end = min(start + count, part.length)  # A vocabulary need not divide.
         order: Array | slice = ALL
         if role in ("q", "k"):
-            order = (
-                np.arange(0, count, self.shape.head_size)[:, None] + self.shape.head_order
-            ).ravel()
-        return _WeightSlice(
-            part, slice(part.start + start, part.start + end), order, start + count - end
-        )
+            heads = np.arange(0, count, self.shape.head_size)
+            order = (heads[:, None] + self.shape.head_order).ravel()
+        rows = slice(part.start + start, part.start + end)
+        return _WeightSlice(part, rows, order, start + count - end)
 
     def _bias(self, cuts: list[_WeightSlice], widths: list[int]) -> Array | None:
         names = [f"{cut.part.module}.bias" for cut in cuts]
         if not any(name in self._tensors for name in names):
             return None
-        return np.concatenate(
-            [
-                cut.of(self._tensors.read(name, cut.rows))
-                if name in self._tensors
-                else np.zeros(width)
-                for cut, name, width in zip(cuts, names, widths, strict=True)
-            ]
-        )
+        parts = [
+            cut.of(self._tensors.read(name, cut.rows)) if name in self._tensors else np.zeros(width)
+            for cut, name, width in zip(cuts, names, widths, strict=True)
+        ]
+        return np.concatenate(parts)
 
     def _low_rank(
         self, cuts: list[_WeightSlice], widths: list[int], columns: slice

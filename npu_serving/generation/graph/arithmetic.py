@@ -43,10 +43,8 @@ class Arithmetic:
         """RMSNorm, from float32 to float32. With no weight there is none."""
         if weight is None:
             return value
-        op, rms = (
-            self._builder.op,
-            self._half_rms(value) if self.is_half else self._rms(value),
-        )
+        op = self._builder.op
+        rms = self._half_rms(value) if self.is_half else self._rms(value)
         return op("Mul", op("Div", value, rms), self._builder.weight(weight, np.float32))
 
     def project(self, value: str, projection: Projection) -> str:
@@ -97,9 +95,8 @@ class Arithmetic:
             scale = builder.weight(np.concatenate(scales)[:, 0], self.dtype)
             return builder.op("DequantizeLinear", whole, scale, axis=0, block_size=block)
         blocks = builder.reshape(builder.cast(whole, self.dtype), -1, block, projection.outputs)
-        return builder.reshape(
-            builder.op("Mul", blocks, builder.weight(np.concatenate(scales), self.dtype)), *shape
-        )
+        scale = builder.weight(np.concatenate(scales), self.dtype)
+        return builder.reshape(builder.op("Mul", blocks, scale), *shape)
 
 
 def _parts(projection: Projection) -> Iterator[Array]:

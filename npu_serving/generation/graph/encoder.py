@@ -64,9 +64,8 @@ def _check(folder: Path, config: dict[str, Any], tensors: TensorReader) -> None:
         )
     check_keys(folder / "config.json", config, _ONLY_VALUES)
     check_has_no_adapter(folder)
-    if (
-        type(layers := config.get("num_hidden_layers")) is int
-    ):  # `build_encoder` reports another type.
+    layers = config.get("num_hidden_layers")
+    if type(layers) is int:  # `build_encoder` reports another type.
         found = filter(None, map(_MODULE.fullmatch, tensors.names))
         tensors.check_all_used({each[0] for each in found if int(each[1] or -1) < layers}, _IGNORED)
 
@@ -87,35 +86,25 @@ class _Encoder:
         self, builder: GraphBuilder, config: dict[str, Any], tensors: TensorReader
     ) -> None:
         self._builder, self._op, self._config, self._tensors = builder, builder.op, config, tensors
-        self._prefix = next(
-            (
-                p
-                for p in ("bert.", "roberta.")
-                if f"{p}embeddings.word_embeddings.weight" in tensors
-            ),
-            "",
-        )
+        words = "embeddings.word_embeddings.weight"
+        self._prefix = next((each for each in ("bert.", "roberta.") if each + words in tensors), "")
 
     def build(self) -> None:
         builder, op = self._builder, self._op
-        ids, mask = (
-            builder.input(name, np.int64, _AXES) for name in ("input_ids", "attention_mask")
-        )
+        ids = builder.input("input_ids", np.int64, _AXES)
+        mask = builder.input("attention_mask", np.int64, _AXES)
         hidden = op("Gather", self._weight("embeddings.word_embeddings.weight"), ids)
-        hidden = op(
-            "Add", hidden, self._weight("embeddings.token_type_embeddings.weight", slice(1))
-        )
+        first_type = self._weight("embeddings.token_type_embeddings.weight", slice(1))
+        hidden = op("Add", hidden, first_type)
         hidden = op("Add", hidden, self._positions(ids))
         hidden = self._norm(hidden, "embeddings")
         hidden_places = op("Sub", self._number(1), builder.cast(mask, np.float32))
-        bias = op(
-            "Unsqueeze", op("Mul", hidden_places, self._number(_MASKED)), builder.constant([1, 2])
-        )
+        masked = op("Mul", hidden_places, self._number(_MASKED))
+        bias = op("Unsqueeze", masked, builder.constant([1, 2]))
         for layer in range(self._config["num_hidden_layers"]):
             hidden = self._layer(hidden, bias, f"encoder.layer.{layer}")
-        builder.output(
-            hidden, "last_hidden_state", np.float32, (*_AXES, self._config["hidden_size"])
-        )
+        axes = (*_AXES, self._config["hidden_size"])
+        builder.output(hidden, "last_hidden_state", np.float32, axes)
 
     def _positions(self, ids: str) -> str:
         builder, op = self._builder, self._op
@@ -125,9 +114,8 @@ class _Encoder:
             return op("Slice", table, builder.constant([0]), tokens)
         # RoBERTa counts on from its padding token's number, and skips that token in a text too.
         padding = builder.constant(self._config.get("pad_token_id", 1), np.int32)
-        counts = builder.cast(
-            op("Not", op("Equal", builder.cast(ids, np.int32), padding)), np.int32
-        )
+        is_padding = op("Equal", builder.cast(ids, np.int32), padding)
+        counts = builder.cast(op("Not", is_padding), np.int32)
         counted = op("Mul", op("CumSum", counts, builder.constant(1, np.int32)), counts)
         return op("Gather", table, op("Add", counted, padding))
 
@@ -151,9 +139,8 @@ class _Encoder:
         hidden = self._add_and_norm(hidden, mixed, f"{at}.attention.output")
         inner = self._dense(hidden, f"{at}.intermediate.dense")
         share = op("Add", op("Erf", op("Div", inner, self._number(math.sqrt(2)))), self._number(1))
-        return self._add_and_norm(
-            hidden, op("Mul", op("Mul", inner, share), self._number(0.5)), f"{at}.output"
-        )
+        gelu = op("Mul", op("Mul", inner, share), self._number(0.5))
+        return self._add_and_norm(hidden, gelu, f"{at}.output")
 
     def _add_and_norm(self, hidden: str, value: str, at: str) -> str:
         return self._norm(self._op("Add", self._dense(value, f"{at}.dense"), hidden), at)
@@ -168,15 +155,12 @@ class _Encoder:
     def _norm(self, value: str, at: str) -> str:
         op, reduce = self._op, self._builder.reduce
         is_old = f"{self._prefix}{at}.LayerNorm.gamma" in self._tensors
-        scale, shift = (
-            self._weight(f"{at}.LayerNorm.{n}")
-            for n in (("gamma", "beta") if is_old else ("weight", "bias"))
-        )
+        names = ("gamma", "beta") if is_old else ("weight", "bias")
+        scale, shift = (self._weight(f"{at}.LayerNorm.{name}") for name in names)
         centred = op("Sub", value, reduce("ReduceMean", value))
         variance = reduce("ReduceMean", op("Pow", centred, self._number(2)))
-        spread = op(
-            "Sqrt", op("Add", variance, self._number(self._config.get("layer_norm_eps", 1e-12)))
-        )
+        epsilon = self._number(self._config.get("layer_norm_eps", 1e-12))
+        spread = op("Sqrt", op("Add", variance, epsilon))
         return op("Add", op("Mul", op("Div", centred, spread), scale), shift)
 
     def _weight(self, name: str, rows: slice = slice(None)) -> str:

@@ -72,9 +72,8 @@ class DecoderSegment:
 
     def _mlp(self, normed: str, layer: int) -> str:
         op, both = self._op, self._shard.projection(["gate", "up"], layer)
-        gate, up = self._builder.split(
-            self._math.project(normed, both), 2, *[both.outputs // 2] * 2
-        )
+        half = both.outputs // 2
+        gate, up = self._builder.split(self._math.project(normed, both), 2, half, half)
         inner = op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
         return self._math.project(inner, self._shard.projection(["down"], layer))
 
@@ -96,10 +95,8 @@ class DecoderSegment:
         weights = math.narrow(op("Softmax", scores, axis=-1))
         to_past, to_new = builder.many("Split", 2, weights, self._lengths, axis=3)
         mixed = op("Add", op("MatMul", to_past, past_values), op("MatMul", to_new, values))
-        return math.project(
-            self._by_token(builder.reshape(mixed, 0, heads, -1, size)),
-            self._shard.projection("o", layer),
-        )
+        by_token = self._by_token(builder.reshape(mixed, 0, heads, -1, size))
+        return math.project(by_token, self._shard.projection("o", layer))
 
     def _by_token(self, by_head: str) -> str:
         return self._builder.reshape(self._builder.transpose(by_head, 0, 2, 1, 3), 0, 0, -1)

@@ -4,8 +4,9 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from npu_serving.core.errors import ServingError, bad_setup, invalid, missing_extra, one_line
 from npu_serving.core.text import read_text
@@ -18,16 +19,7 @@ _FIELD = re.compile(r"\{(system|user|assistant|round)\}")
 _TRAINING_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
-class Template(Protocol):
-    """Renders messages as a prompt."""
-
-    adds_specials: bool
-    """Whether the tokenizer's own opening tokens are still to be added."""
-
-    def render(self, messages: Messages, switches: Mapping[str, bool]) -> str: ...
-
-
-def template_for(options: LanguageOptions, tokenizer: Tokenizer) -> Template | None:
+def template_for(options: LanguageOptions, tokenizer: Tokenizer) -> "Template | None":
     if options.dialogue_template is not None:
         return _Plain(options.system_template or "", options.dialogue_template)
     file = options.chat_template or file_named(tokenizer.folder, "chat_template.jinja")
@@ -44,6 +36,7 @@ def _filled(template: str, **values: object) -> str:
 
 class _Plain:
     adds_specials = True
+    """Whether the tokenizer's own opening tokens are still to be added."""
 
     def __init__(self, system: str, dialogue: str) -> None:
         if "{user}" not in dialogue.partition("{assistant}")[0]:
@@ -60,14 +53,12 @@ class _Plain:
         parts = [_filled(self._system, system=system) if system and has_field else system]
         if not (system or has_field):
             parts = [self._system]
+        unanswered = self._dialogue.partition("{assistant}")[0]
         for at in range(0, len(turns), 2):
+            user = turns[at]["content"]
             answer = turns[at + 1]["content"] if at + 1 < len(turns) else None
-            template = (
-                self._dialogue.partition("{assistant}")[0] if answer is None else self._dialogue
-            )
-            parts.append(
-                _filled(template, user=turns[at]["content"], assistant=answer, round=at // 2 + 1)
-            )
+            template = unanswered if answer is None else self._dialogue
+            parts.append(_filled(template, user=user, assistant=answer, round=at // 2 + 1))
         return "".join(parts)
 
 
@@ -82,14 +73,9 @@ class _Jinja:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **how: json.dumps(
-            value, **{"ensure_ascii": False, **how}
-        )
-        tokens = {
-            role: tokenizer.named(role)
-            for role in ("bos_token", "eos_token", "unk_token", "pad_token")
-        }
-        known: dict[str, Any] = {role: token for role, token in tokens.items() if token}
+        sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        roles = ("bos_token", "eos_token", "unk_token", "pad_token")
+        known: dict[str, Any] = {role: token for role in roles if (token := tokenizer.named(role))}
         known |= {"raise_exception": _refuse, "strftime_now": time.strftime, "tools": None}
         # `generation` only marks text for training.
         source = _TRAINING_TAG.sub(
@@ -107,14 +93,17 @@ class _Jinja:
             listed.insert(0, {"role": "system", "content": _filled(self._system)})
         elif self._system and "{system}" in self._system:
             listed[0]["content"] = _filled(self._system, system=listed[0]["content"])
+        values = {**switches, "messages": listed, "add_generation_prompt": True}
         try:
-            return self._template.render(
-                {**switches, "messages": listed, "add_generation_prompt": True}
-            )
+            return self._template.render(values)
         except ServingError:
             raise
         except Exception as error:
             raise invalid(f"the model's chat template failed: {one_line(error)}") from None
+
+
+Template = _Plain | _Jinja
+"""Renders messages as a prompt."""
 
 
 def _refuse(message: str) -> NoReturn:

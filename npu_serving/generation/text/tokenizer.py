@@ -39,9 +39,8 @@ class Tokenizer:
                 f"{path} has no tokenizer.json; name one with --tokenizer-name-or-path. "
                 "docs/generation.md says how to convert a SentencePiece tokenizer.model"
             )
-        self.config = read_object(self.folder, "special_tokens_map.json") | read_object(
-            self.folder, "tokenizer_config.json"
-        )
+        self.config = read_object(self.folder, "special_tokens_map.json")
+        self.config |= read_object(self.folder, "tokenizer_config.json")
         self._inner = self._read(file)
         added = self._inner.get_added_tokens_decoder()
         self.specials = {token.content: number for number, token in added.items() if token.special}
@@ -86,16 +85,14 @@ class Tokenizer:
         parts = self._controls.split(rendered)
         whole = self._encode(self._inner, self.unescape(rendered), False)
         controls = set(self._control.values())
-        if [each for each in whole if each in controls] != [
-            self._control[each] for each in parts[1::2]
-        ]:
+        expected = [self._control[each] for each in parts[1::2]]
+        if [each for each in whole if each in controls] != expected:
             whole = []
             for at, part in enumerate(parts):
                 text = self.unescape(part)
                 whole += [self._control[part]] if at % 2 else self._encode(self._plain, text, False)
-        return (
-            [*self._opening, *whole] if adds_specials and whole[:1] != self._opening[:1] else whole
-        )
+        lacks_opening = adds_specials and whole[:1] != self._opening[:1]
+        return [*self._opening, *whole] if lacks_opening else whole
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=True))

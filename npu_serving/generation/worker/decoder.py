@@ -56,9 +56,8 @@ class BuiltDecoder:
             _all(shard.submit(shard.open, name, options) for shard in self._shards)
             for stage in self._stages if layout.ranks > 1 else ():
                 self._connect(stage, cards)
-            self._feeds = Feeds(
-                folder, layout, adapters, self._shards[0].place.block, devices[0].kind == "npu"
-            )
+            block, has_gears = self._shards[0].place.block, devices[0].kind == "npu"
+            self._feeds = Feeds(folder, layout, adapters, block, has_gears)
             segments = [shard for stage in read_manifest(folder) for shard in stage]
             blocks = self._feeds.blocks
             _all(
@@ -82,9 +81,8 @@ class BuiltDecoder:
             runs += last
 
         def join() -> Array:
-            return np.concatenate([each.result() for each in last], axis=1)[
-                : len(rows), : self._vocabulary
-            ]
+            logits = np.concatenate([each.result() for each in last], axis=1)
+            return logits[: len(rows), : self._vocabulary]
 
         return _when_done(runs, join)
 

@@ -47,9 +47,8 @@ class Feeds:
         }
         if self._adapters:
             chosen = np.array([-1 if each is None else each for each in adapters])
-            inputs["adapters"] = (np.arange(self._adapters) == chosen[:, None, None]).astype(
-                self._dtype
-            )
+            one_hot = np.arange(self._adapters) == chosen[:, None, None]
+            inputs["adapters"] = one_hot.astype(self._dtype)
         size = self._blocks_a_slot * self._block
         spans = [
             TokenSpan(at, len(row.tokens), row.slot * size + row.position)
@@ -72,10 +71,8 @@ class Feeds:
     def _rotations(self, starts: Array, gear: Gear) -> dict[str, Array]:
         """They scale queries and keys too, each by the root of attention's usual factor."""
         positions = (starts[:, None] + np.arange(gear.tokens)).astype(np.float32)
-        angles, scale = (
-            positions[:, None, :, None] * self._frequencies,
-            self._shape.head_size**-0.25,
-        )
+        angles = positions[:, None, :, None] * self._frequencies
+        scale = self._shape.head_size**-0.25
         cos, sin = np.cos(angles) * scale, np.sin(angles) * scale
         cos, sin = np.concatenate([cos, cos], axis=3), np.concatenate([-sin, sin], axis=3)
         # The graphs that an earlier release stored take them in the cache's type.

@@ -40,9 +40,8 @@ class LogProbs(NamedTuple):
 class Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
-        self._random = np.random.default_rng(
-            None if sampling.seed is None else sampling.seed % 2**64
-        )
+        seed = None if sampling.seed is None else sampling.seed % 2**64
+        self._random = np.random.default_rng(seed)
         self._seen = set(prompt)
         self._counts: dict[int, int] = {}
 
@@ -58,22 +57,19 @@ class Sampler:
             return None
         shifted = logits.astype(np.float64) - logits.max()
         logs = shifted - np.log(np.exp(shifted).sum())
-        return LogProbs(
-            float(logs[token]), [(int(each), float(logs[each])) for each in _highest(logs, count)]
-        )
+        likeliest = [(int(each), float(logs[each])) for each in _highest(logs, count)]
+        return LogProbs(float(logs[token]), likeliest)
 
     def _penalised(self, logits: Array) -> Array:
         sampling, scores = self._sampling, logits.astype(np.float64)
         if (penalty := sampling.repetition_penalty) != 1:
             seen = list(self._seen)
-            scores[seen] = np.where(
-                scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty
-            )
+            old = scores[seen]
+            scores[seen] = np.where(old < 0, old * penalty, old / penalty)
         if self._counts and (sampling.presence_penalty or sampling.frequency_penalty):
             counts = np.array(list(self._counts.values()))
-            scores[list(self._counts)] -= (
-                sampling.presence_penalty + sampling.frequency_penalty * counts
-            )
+            penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+            scores[list(self._counts)] -= penalties
         for token, bias in sampling.logit_bias.items():
             scores[token] += bias
         return scores

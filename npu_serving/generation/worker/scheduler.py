@@ -86,10 +86,8 @@ class TokenScheduler:
         self._free.remove(slot)
         del slot.tokens[kept[slot] :]
         slot.adapter, slot.tenant = job.adapter, job.tenant
-        sampler = Sampler(job.sampling, job.prompt)
-        self._running[job.key] = _Running(
-            job, slot, sampler, list(job.prompt[kept[slot] :]), kept[slot]
-        )
+        sampler, unread = Sampler(job.sampling, job.prompt), list(job.prompt[kept[slot] :])
+        self._running[job.key] = _Running(job, slot, sampler, unread, kept[slot])
 
     def _keeps(self, slot: _CacheSlot, job: GenerationJob) -> int:
         """The prompt's last token always runs, since its logits are needed."""
@@ -102,11 +100,10 @@ class TokenScheduler:
         step, chunk = DecodeStep([], []), self._decoder.chunk
         for each in batch:
             tokens, each.unread = each.unread[:chunk], each.unread[chunk:]
-            step.rows.append(
-                StepRow(each.slot.number, tokens, len(each.slot.tokens), each.job.adapter)
-            )
+            slot = each.slot
+            step.rows.append(StepRow(slot.number, tokens, len(slot.tokens), each.job.adapter))
             step.choosers.append(None if each.unread else each)
-            each.slot.tokens += tokens
+            slot.tokens += tokens
         return step
 
     def _choose(self, running: _Running, logits: Array) -> Event:
@@ -118,13 +115,8 @@ class TokenScheduler:
         token = job.forced[running.made] if job.forced else running.sampler.choose(logits)
         running.made += 1
         running.unread = [token]
-        ending = (
-            "stop"
-            if token in job.end_tokens
-            else "length"
-            if running.made == job.most_tokens
-            else None
-        )
+        is_full = running.made == job.most_tokens
+        ending = "stop" if token in job.end_tokens else "length" if is_full else None
         if ending:
             self.cancel(job.key)
         return Event(job.key, token, running.sampler.odds(logits, token), ending, running.reused)

@@ -81,28 +81,19 @@ class Shard:
                 name: place.keep(_stored(folder / segment.data, *rest))
                 for name, *rest in segment.stored
             }
-            cache = (
-                place.new_cache(blocks, segment.lanes, layout.shape.head_size, dtype)
-                if segment.lanes
-                else None
-            )
-            self._segments.append(
-                _Loaded(
-                    segment,
-                    graphs[segment.graph],
-                    own | ({"cache": cache.tensor} if cache else {}),
-                    cache,
-                )
-            )
+            cache = None
+            if segment.lanes:
+                cache = place.new_cache(blocks, segment.lanes, layout.shape.head_size, dtype)
+                own["cache"] = cache.tensor
+            self._segments.append(_Loaded(segment, graphs[segment.graph], own, cache))
         self._needs = {name for each in self._segments for name in each.segment.inputs}
 
     def run(self, inputs: Tensors, spans: Sequence[TokenSpan], before: "Future[Any] | None") -> Any:
         """The last stage gives its share of the logits, and another what the next one takes."""
         try:
             given = {**inputs, **(before.result() if before else {})}
-            return self._run(
-                {n: self.place.put(n, each) for n, each in given.items() if n in self._needs}, spans
-            )
+            held = {n: self.place.put(n, each) for n, each in given.items() if n in self._needs}
+            return self._run(held, spans)
         except BaseException:
             self.on_failure()
             raise
@@ -113,17 +104,14 @@ class Shard:
 
     def _run(self, held: dict[str, DeviceTensor], spans: Sequence[TokenSpan]) -> Any:
         for segment, graph, own, cache in self._segments:
-            results = graph.run(
-                {name: own[name] if name in own else held[name] for name in segment.inputs}
-            )
+            inputs = {name: own[name] if name in own else held[name] for name in segment.inputs}
+            results = graph.run(inputs)
             if cache:
                 cache.write(results["fresh"], spans)
             if "logits" in results:
                 return self.place.get(results["logits"])[:, 0]
-            held["hidden"], held["delta"] = (
-                results["next_hidden"],
-                self.add_up(results["next_delta"]),
-            )
+            held["hidden"] = results["next_hidden"]
+            held["delta"] = self.add_up(results["next_delta"])
         return None if self.rank else {name: self.place.get(held[name]) for name in _CARRIED}
 
 
