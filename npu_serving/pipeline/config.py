@@ -8,7 +8,7 @@ from numbers import Real
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
-from npu_serving.core.errors import Cause, ServingError, quoted
+from npu_serving.core.errors import ServingError, bad_setup, quoted
 from npu_serving.core.text import retype_hint
 from npu_serving.core.yaml_file import did_you_mean
 from npu_serving.pipeline.launch import IGNORED_KEYS
@@ -174,7 +174,7 @@ class ConfigReader:
         return value
 
     def wrong(self, path: str, problem: str) -> ServingError:
-        return ServingError(Cause.BAD_SETUP, f"{self.source}: {path}: {problem}")
+        return bad_setup(f"{self.source}: {path}: {problem}")
 
 
 def device_flags(local: LocalConfig) -> dict[str, Any]:

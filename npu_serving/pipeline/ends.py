@@ -44,9 +44,8 @@ class ResponseOp(Op):
     def pack_response_package(self, channeldata: ChannelData) -> Any:
         """Gives a Response."""
         if channeldata.prod_error_code is not None:
-            reply = PipelineReply(
-                [], [], channeldata.prod_error_code, channeldata.prod_error_info or ""
-            )
+            message = channeldata.prod_error_info or ""
+            reply = PipelineReply([], [], channeldata.prod_error_code, message)
         elif channeldata.error_code:
             reply = PipelineReply([], [], channeldata.error_code, channeldata.error_info or "")
         else:

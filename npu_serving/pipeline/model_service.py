@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_serving.core.errors import Cause, ServingError, invalid
+from npu_serving.core.errors import bad_setup, invalid
 from npu_serving.core.json_text import read_whole_json
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.pipeline import launch
@@ -48,7 +48,7 @@ class ModelService:
         folders = [given] if isinstance(given, str | Path) else list(given)
         if len(folders) != 1:
             message = "a WebService takes one model; for a chain, use `serve --model A B` or ops"
-            raise ServingError(Cause.BAD_SETUP, message)
+            raise bad_setup(message)
         log_to_stderr()
         self._flags["model"] = str(folders[0])
         settings = launch.model_settings({"model": self._flags["model"]}, "WebService")
@@ -77,7 +77,7 @@ class ModelService:
 
     def run_web_service(self) -> None:
         if "model" not in self._flags:
-            raise ServingError(Cause.BAD_SETUP, "call load_model_config() before run_web_service()")
+            raise bad_setup("call load_model_config() before run_web_service()")
         settings = launch.model_settings(self._flags, "WebService")
         model = ModelRef(settings)
         copy_for = partial(_copy_for, self, model)
@@ -103,9 +103,8 @@ class ModelService:
             if len(feed) == 0:
                 raise ValueError("empty input")
             fetched = self.client.predict(feed=feed, fetch=fetch, batch=is_batch)
-            return {
-                "result": self.postprocess(feed=document["feed"], fetch=fetch, fetch_map=fetched)
-            }
+            result = self.postprocess(feed=document["feed"], fetch=fetch, fetch_map=fetched)
+            return {"result": result}
         except ValueError as error:
             return {"result": str(error)}
 
@@ -115,9 +114,8 @@ class ModelService:
         for name, variable in self.feed_vars.items():
             if not all(isinstance(item, dict) and name in item for item in feed):
                 raise invalid(f'expected each item of "feed" to have {name!r}')
-            stacked[name] = np.stack(
-                [np.reshape(item[name], variable.shape or -1) for item in feed]
-            )
+            rows = [np.reshape(item[name], variable.shape or -1) for item in feed]
+            stacked[name] = np.stack(rows)
         return stacked, fetch, True
 
     def postprocess(self, feed: Any = (), fetch: Any = (), fetch_map: Any = None) -> Any:

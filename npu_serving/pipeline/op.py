@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.pipeline.client import PipelineClient
 from npu_serving.protocols.pipeline.codes import ChannelDataErrcode
 
@@ -123,7 +123,7 @@ class Op:
         for op in listed:
             if not isinstance(op, Op):
                 message = f"op {self.name!r}: expected {argument} to hold Op objects, not {op!r}"
-                raise ServingError(Cause.BAD_SETUP, message)
+                raise bad_setup(message)
         return listed
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.yaml_file import did_you_mean
 from npu_serving.pipeline import launch
 from npu_serving.pipeline.config import ConfigReader, DagConfig, OpConfig, TopConfig, TracerConfig
@@ -14,7 +14,14 @@ from npu_serving.pipeline.ends import RequestOp, ResponseOp
 from npu_serving.pipeline.log_files import log_folder
 from npu_serving.pipeline.nodes import NodeMaker
 from npu_serving.pipeline.op import Op
-from npu_serving.pipeline.plan import MESSAGE, OpNode, PipelinePlan, WorkerPlan, op_threads
+from npu_serving.pipeline.plan import (
+    MESSAGE,
+    OpNode,
+    PipelinePlan,
+    ReplicaIndex,
+    WorkerPlan,
+    op_threads,
+)
 from npu_serving.pipeline.worker.handlers import PACKER, UNPACKER, pack_with, unpack_with
 from npu_serving.scheduling.graph import in_order
 from npu_serving.server.server import ServerOptions
@@ -74,17 +81,17 @@ def _ops_in_order(response: ResponseOp) -> tuple[Op, list[Op]]:
             by_name[op.name] = op
             unseen += op.get_input_ops()
         elif by_name[op.name] is not op:
-            raise _bad_graph(f"two ops are named {op.name!r}; each needs a name of its own")
+            raise bad_setup(f"two ops are named {op.name!r}; each needs a name of its own")
     follows = {name: [each.name for each in op.get_input_ops()] for name, op in by_name.items()}
     ordered = [by_name[name] for name in in_order(follows, "ops")]
     for op in ordered:
         if not op.get_input_ops() and not isinstance(op, RequestOp):
-            raise _bad_graph(f"op {op.name!r} has no input_ops; give it the request's op")
+            raise bad_setup(f"op {op.name!r} has no input_ops; give it the request's op")
         for target in op.get_jump_to_ops():
             if by_name.get(target.name) is not target:
-                raise _bad_graph(f"op {op.name!r} jumps to {target.name!r}, which is not in use")
+                raise bad_setup(f"op {op.name!r} jumps to {target.name!r}, which is not in use")
     if len(ordered) < 2:
-        raise _bad_graph("there is no op between the request and the response")
+        raise bad_setup("there is no op between the request and the response")
     return ordered[0], ordered[1:]
 
 
@@ -118,14 +125,8 @@ def _workers(
 ) -> list[WorkerPlan]:
     if top.build_dag_each_worker:
         nodes = [*ends, *(node for node, _ in ops)]
-        return [
-            [
-                thread
-                for node in nodes
-                for thread in op_threads(node, 1, None if dag.is_thread_op else index)
-            ]
-            for index in range(top.worker_num)
-        ]
+        processes = [None if dag.is_thread_op else index for index in range(top.worker_num)]
+        return [[(node, ReplicaIndex(each, is_first=True)) for node in nodes] for each in processes]
     count = min(top.worker_num, _MOST_OP_THREADS_AN_END)
     shared = [thread for end in ends for thread in op_threads(end, count)]
     own: list[WorkerPlan] = []
@@ -153,7 +154,3 @@ def _options(
     if dag.enable_prometheus and dag.prometheus_port is not None:
         return replace(options, metrics_port=dag.prometheus_port, metrics_host=settings.host)
     return options
-
-
-def _bad_graph(problem: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, problem)

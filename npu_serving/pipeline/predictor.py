@@ -64,9 +64,8 @@ def _as_array(spec: TensorSpec, given: Any) -> Array:
             texts = np.array(given, object, ndmin=1)
             encoded = [text if isinstance(text, bytes) else str.encode(text) for text in texts.flat]
             return np.array(encoded, STRING).reshape(texts.shape)
-        values = np.asarray(
-            parse_array(given) if isinstance(given, str) else given, spec.dtype, "C"
-        )
+        parsed = parse_array(given) if isinstance(given, str) else given
+        values = np.asarray(parsed, spec.dtype, "C")
     except (TypeError, ValueError, OverflowError) as error:
         message = f"input {spec.public_name!r} takes {type_name(spec.dtype)}: {one_line(error)}"
         raise PipelineError(ChannelDataErrcode.TYPE_ERROR, message) from None
@@ -140,9 +139,8 @@ class LocalPredictor:
         if model_calls.has_server():
             signature = self._ensure_loaded().signature
         else:
-            signature = (
-                model_plans(order.settings)[0].spec.signature or self._ensure_loaded().signature
-            )
+            plan = model_plans(order.settings)[0]
+            signature = plan.spec.signature or self._ensure_loaded().signature
             launch.CURRENT.early_models.append(order)
         self.feed_names_ = [spec.public_name for spec in signature.inputs]
         self.fetch_names_ = [spec.public_name for spec in signature.outputs]

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import bad_setup
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.yaml_file import read_mapping
 from npu_serving.pipeline import launch
@@ -30,16 +30,16 @@ class PipelineServer:
 
     def set_response_op(self, response_op: ResponseOp) -> None:
         if not isinstance(response_op, ResponseOp) or len(response_op.get_input_ops()) != 1:
-            raise _misuse("set_response_op() takes a ResponseOp with one input op")
+            raise bad_setup("set_response_op() takes a ResponseOp with one input op")
         self._response_op = response_op
 
     def prepare_server(
         self, yml_file: str | Path | None = None, yml_dict: Mapping[str, Any] | None = None
     ) -> None:
         if self._response_op is None:
-            raise _misuse("call set_response_op() before prepare_server()")
+            raise bad_setup("call set_response_op() before prepare_server()")
         if (yml_file is None) == (yml_dict is None):
-            raise _misuse("a pipeline's config is either yml_file or yml_dict")
+            raise bad_setup("a pipeline's config is either yml_file or yml_dict")
         log_to_stderr()
         apply_log_settings(as_settings(launch.CURRENT.flags))
         document = yml_dict or {} if yml_file is None else read_mapping(Path(yml_file))
@@ -49,12 +49,8 @@ class PipelineServer:
     def run_server(self) -> None:
         """Returns after SIGTERM or SIGINT, once the accepted requests are answered."""
         if self._prepared is None:
-            raise _misuse("a pipeline needs its config before it can run")
+            raise bad_setup("a pipeline needs its config before it can run")
         serve_pipeline(*self._prepared, partial(add_pipeline_service, self._name))
-
-
-def _misuse(message: str) -> ServingError:
-    return ServingError(Cause.BAD_SETUP, message)
 
 
 class WebService(ModelService):
@@ -74,7 +70,7 @@ class WebService(ModelService):
         last = self.get_pipeline_response(RequestOp())
         if not isinstance(last, Op):
             message = f"expected get_pipeline_response() to return the last Op, but got {last!r}"
-            raise ServingError(Cause.BAD_SETUP, message)
+            raise bad_setup(message)
         self._server.set_response_op(ResponseOp(last))
         self._server.prepare_server(yml_file, yml_dict)
 

@@ -15,7 +15,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from npu_serving.core.children import describe_exit, die_with_parent
 from npu_serving.core.framing import BlockingChannel
@@ -28,15 +28,6 @@ Ended = Callable[[int | None, str], None]
 """Takes a worker's token, or None for all of them, and how it ended."""
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-class WorkerStarter(Protocol):
-    """Starts and kills op workers, each known by a token."""
-
-    async def open(self, on_end: Ended) -> None: ...
-    def start(self, host: int, token: int) -> None: ...
-    def kill(self, token: int) -> None: ...
-    def close(self) -> None: ...
 
 
 class ForkServer:
@@ -96,6 +87,10 @@ class ThreadStarter:
 
     def close(self) -> None:
         pass
+
+
+WorkerStarter = ForkServer | ThreadStarter
+"""Starts and kills op workers, each known by a token."""
 
 
 class _Parent:

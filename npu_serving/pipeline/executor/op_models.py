@@ -75,9 +75,8 @@ class OpModels:
             name = plan.spec.name
             while name in self.registry.entries:
                 name = f"{name}_{len(self.registry.entries)}"
-            plan = replace(
-                plan, spec=replace(plan.spec, name=name), max_queue_delay=ref.max_queue_delay
-            )
+            spec = replace(plan.spec, name=name)
+            plan = replace(plan, spec=spec, max_queue_delay=ref.max_queue_delay)
             await self.registry.serve(DirectKind(model := DeployedModel(plan)))
         except BaseException:
             del self._loads[key]
@@ -100,9 +99,8 @@ class OpModels:
     async def _answer_load(self, channel: Channel, ref: ModelRef) -> None:
         try:
             model = await self.load(ref)
-            channel.send_soon(
-                (self._models.index(model), model.signature, _opener_of_copies(model))
-            )
+            number = self._models.index(model)
+            channel.send_soon((number, model.signature, _opener_of_copies(model)))
         except Exception as error:
             channel.send_soon(for_caller(error))
 

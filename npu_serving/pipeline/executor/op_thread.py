@@ -9,7 +9,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
@@ -56,17 +56,15 @@ class Occupancy:
     has_suspect: bool = False
 
 
+@dataclass(eq=False)
 class OpRunner:
     """Runs an op's requests on the threads of one worker, and of each that replaces it."""
 
-    def __init__(
-        self, label: str, wake: Callable[[], None], occupancy: Occupancy, quarantine: Quarantine
-    ) -> None:
-        self.quarantine = quarantine
-        self.label = label
-        self.wake = wake
-        self.occupancy = occupancy
-        self.threads: list[OpThread] = []
+    label: str
+    wake: Callable[[], None]
+    occupancy: Occupancy
+    quarantine: Quarantine
+    threads: list["OpThread"] = field(default_factory=list)
 
     @property
     def busy(self) -> int:
@@ -94,12 +92,7 @@ class OpThread:
     """Tracks the jobs of one thread in a worker, and watches the one that is running."""
 
     def __init__(
-        self,
-        node: OpNode,
-        runner: OpRunner,
-        label: str,
-        token: int,
-        on_hang: Callable[[str], None],
+        self, node: OpNode, runner: OpRunner, label: str, token: int, on_hang: Callable[[str], None]
     ) -> None:
         self.runner = runner
         self.jobs: deque[_Job] = deque()

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from npu_serving.core.background import Tasks
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.pipeline.executor.fork_server import WorkerStarter
 from npu_serving.pipeline.executor.op_thread import OpRunner, OpThread
 from npu_serving.pipeline.plan import OpNode, WorkerPlan
@@ -81,7 +81,7 @@ class OpWorker:
         for thread in asyncio.as_completed([thread.is_set_up for thread in self.threads]):
             if failure := await thread:
                 self._starter.kill(self._token)
-                raise ServingError(Cause.BAD_SETUP, failure.message)
+                raise bad_setup(failure.message)
         for each in self.threads:
             each.enter_service()
 
@@ -104,10 +104,7 @@ class OpWorker:
             await asyncio.sleep(_POLL_SECONDS)
         self._starter.kill(self._token)
         for _ in range(_LAST_ANSWER_POLLS):  # An answer may still be on its way.
-            if any(
-                thread.jobs and thread.channel and not thread.channel.gone
-                for thread in self.threads
-            ):
+            if any(each.jobs and each.channel and not each.channel.gone for each in self.threads):
                 await asyncio.sleep(_POLL_SECONDS)
         running = [thread for thread in self.threads if thread.jobs]
         for thread in running:

@@ -71,8 +71,7 @@ def add_json_service(
             call.respond(body)
         else:
             admission.stats.failed[body.cause] += 1
-            call.fail(
-                ServingError(Cause.INTERNAL, str(body)) if body.cause is Cause.ENGINE else body
-            )
+            is_ops_error = body.cause is Cause.ENGINE
+            call.fail(ServingError(Cause.INTERNAL, str(body)) if is_ops_error else body)
 
     routes.http[quote(f"/{name}/prediction").encode()] = {b"POST": serve}

@@ -6,7 +6,7 @@ import threading
 from contextvars import copy_context
 
 from npu_serving.core.streams import never_block_server
-from npu_serving.pipeline.executor.fork_server import ForkServer, ThreadStarter, WorkerStarter
+from npu_serving.pipeline.executor.fork_server import ForkServer, ThreadStarter
 from npu_serving.pipeline.executor.listener import new_address
 from npu_serving.pipeline.executor.workload import AddRoutes, RunningPipeline
 from npu_serving.pipeline.log_files import log_users_lines_to_files
@@ -30,9 +30,7 @@ def serve_pipeline(plan: PipelinePlan, options: ServerOptions, add_routes: AddRo
     def run_worker(worker: int, token: int) -> None:
         context.copy().run(work, plan.workers[worker], address, token)
 
-    starter: WorkerStarter = (
-        ThreadStarter(run_worker) if _needs_scripts_threads(plan) else ForkServer(run_worker)
-    )
+    starter = ThreadStarter(run_worker) if _needs_scripts_threads(plan) else ForkServer(run_worker)
     try:
         serve(options, lambda: RunningPipeline(plan, starter, address, add_routes))
     finally:

@@ -50,18 +50,16 @@ class TraceFile:
             self._end(error)
 
     def _events(self, context: RequestContext) -> Iterator[dict[str, Any]]:
+        spans = context.spans or ()
         ids = {"pid": 1, "args": {"log_id": context.log_id, "data_id": context.data_id}}
-        waits = [
-            (f"wait for {each.op}", each.queued, each.marks[0]) for each in context.spans or ()
-        ]
-        for at, (name, *times) in enumerate(
-            [("request", context.arrived, time.monotonic()), *waits]
-        ):
+        waits = [(f"wait for {each.op}", each.queued, each.marks[0]) for each in spans]
+        whole = "request", context.arrived, time.monotonic()
+        for at, (name, *times) in enumerate([whole, *waits]):
             # These overlap, so each is an asynchronous slice with an id of its own.
             common = {"name": name, "cat": "request", "id": context.data_id << 8 | at, "tid": 0}
             for edge, moment in zip("be", times, strict=True):
                 yield {"ph": edge, "ts": moment * 1e6, **common, **ids}
-        for span in context.spans or ():
+        for span in spans:
             if span.thread not in self._tracks:
                 self._tracks[span.thread] = len(self._tracks) + 1
                 named = {"name": "thread_name", "args": {"name": span.thread}}

@@ -73,11 +73,9 @@ class RunningPipeline(Workload):
     ) -> None:
         self._plan = plan
         self._add_routes = add_routes
-        self._op_models, self._listener, self._workers = (
-            OpModels(),
-            WorkerListener(address),
-            Workers(starter),
-        )
+        self._op_models = OpModels()
+        self._listener = WorkerListener(address)
+        self._workers = Workers(starter)
         super().__init__(self._op_models.registry)
         threads = Counter(node for worker in plan.workers for node, _ in worker)
         size = max(plan.queue.max_queue_size, plan.in_flight)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ _WIDEST_PIXELS = 300
 @dataclass
 class Item:
     value: Any
-    mask: Array | None = field(default=None)
+    mask: Array | None = None
     """Of the tokens that are not padding."""
 
 
@@ -62,11 +62,8 @@ def _expected(what: str, value: object) -> ValueError:
 
 
 def decode_image() -> Step:
-    from_text, from_bytes, to_rgb = (
-        readers.Base64ToImage(),
-        readers.String2Image(),
-        readers.BGR2RGB(),
-    )
+    from_text, from_bytes = readers.Base64ToImage(), readers.String2Image()
+    to_rgb = readers.BGR2RGB()
 
     def step(item: Item) -> Any:
         given = item.value
