@@ -12,10 +12,7 @@ from npu_serving.core.backoff import RESTART_SECONDS, growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.shortages import cannot
 from npu_serving.runtime.quarantine import Quarantine
-from npu_serving.runtime.runner import (
-    RunnerState,
-    as_serving_error,
-)
+from npu_serving.runtime.runner import RunnerState, as_serving_error
 
 log = logging.getLogger(__name__)
 

@@ -163,9 +163,8 @@ async def _hang_up(context: ServerContext) -> None:
     """A large gRPC reply leaves only as its client opens the window."""
     give_up = time.monotonic() + SLOW_READER_SECONDS
     while context.connections and time.monotonic() < give_up:
-        for connection in [
-            each for each in context.connections if each.is_idle and not each.closed
-        ]:
+        idle = [each for each in context.connections if each.is_idle and not each.closed]
+        for connection in idle:
             connection.close()
         await asyncio.sleep(0.01)
 

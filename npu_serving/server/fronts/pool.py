@@ -64,9 +64,8 @@ class Fronts:
         """In turn: the kernel would leave most lasting connections with whichever woke first."""
         self._supervisors.rotate()
         tag = SECURE if is_secure else PLAIN
-        if is_taken := any(
-            each.worker.hand_over(tag, client.fileno()) for each in self._supervisors
-        ):
+        is_taken = any(each.worker.hand_over(tag, client.fileno()) for each in self._supervisors)
+        if is_taken:
             client.close()
         return is_taken
 

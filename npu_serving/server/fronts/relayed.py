@@ -136,28 +136,18 @@ _TAKE: dict[str, Callable[..., None]] = {
 
 class _RelayedCall:
     timeout: float | None = None
+    # These hide the properties of `HttpCall`, which ask a connection that only the front end has.
+    may_manage, request_id, tenant = False, "", b""
 
     def __init__(self, channel: MainEnd, number: int, caller: CallerInfo, body: bytes) -> None:
         self._channel = channel
         self._number = number
-        self._caller = caller
+        self.may_manage, self.request_id, self.tenant = caller
         self.body: Bytes = body
 
     @property
     def gone(self) -> bool:
         return self._number not in self._channel.calls
-
-    @property
-    def may_manage(self) -> bool:
-        return self._caller[0]
-
-    @property
-    def request_id(self) -> str:
-        return self._caller[1]
-
-    @property
-    def tenant(self) -> bytes:
-        return self._caller[2]
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self._end("fail", (error, statuses))
