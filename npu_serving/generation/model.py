@@ -51,7 +51,7 @@ class PreparedPrompt:
 
 
 @dataclass
-class _Open:
+class _OpenRequest:
     job: GenerationJob
     text: TextStream
     caller: Caller
@@ -78,13 +78,13 @@ class LanguageModel:
         self.name, self.plan = plan.name, plan
         self.adapters = list(plan.language.lora)
         self.counts: Counter[str] = Counter()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenRequest] = {}
         self._keys = itertools.count()
         self._stats: ModelStats | None = None
         self._sweep_is_due = False
         subject, timeout = f"model {self.name!r}", plan.queue.run_timeout
         self.supervisor = Supervisor(subject, self._restart, run_timeout=timeout)
-        self.supervisor.on_change = self._follow
+        self.supervisor.on_change = self._on_worker_change
         self._quarantine = self.supervisor.quarantine
         self._retiring = Tasks()
         self._has_suspects = self._is_unloaded = False
@@ -171,11 +171,13 @@ class LanguageModel:
             job = replace(prepared.job, key=next(self._keys), tenant=tenant_of(caller))
             before = job.prompt if prepared.continues_text else ()
             text = TextStream(self.tokenizer, prepared.stops, before)
-            self._open[job.key] = _Open(job, text, caller, deadline, listen, time.monotonic())
+            self._open[job.key] = _OpenRequest(
+                job, text, caller, deadline, listen, time.monotonic()
+            )
             if not self.is_up:
                 self._sweep_later()
             elif not self._has_suspects:
-                self._order(self._open[job.key])
+                self._send(self._open[job.key])
 
     def _read(self) -> DecoderLoader:
         loader = DecoderLoader(self.plan, keeps_files=True)
@@ -195,25 +197,25 @@ class LanguageModel:
             raise bad_setup(f"an adapter cannot have its model's name, {self.name!r}")
         return loader
 
-    def _order(self, each: _Open) -> None:
+    def _send(self, each: _OpenRequest) -> None:
         if self._quarantine.culprits:
-            prompt, terms = _input_of(each.job)
-            if refusal := self._quarantine.refusal([prompt], terms):
+            prompt, options = _input_of(each.job)
+            if refusal := self._quarantine.refusal([prompt], options):
                 self._end(each, refusal)
                 return
         each.process = self.process
         each.process.add(replace(each.job, most_tokens=1) if each.is_suspect else each.job)
 
-    def _order_waiting(self) -> None:
+    def _send_waiting(self) -> None:
         """Suspects go first, one at a time, so that a bad prompt ends no other's second try."""
         for each in [each for each in self._open.values() if each.is_suspect]:
             if not each.process:
-                self._order(each)
+                self._send(each)
             if each.process:
                 return
         self._has_suspects = False
         for each in [each for each in self._open.values() if not each.process]:
-            self._order(each)
+            self._send(each)
 
     def _sweep_later(self) -> None:
         if not self._sweep_is_due:
@@ -255,7 +257,7 @@ class LanguageModel:
         finally:
             await process.stop()
 
-    def _follow(self) -> None:
+    def _on_worker_change(self) -> None:
         load_plan, fault = self.process.load_plan, self.supervisor.fault
         if self.supervisor.state is RunnerState.STARTING:
             self._starter.note_fault(self.process)
@@ -271,15 +273,15 @@ class LanguageModel:
     def _hand_over(self) -> None:
         """The new worker takes those that waited for a restart, or for a slot in the old one."""
         self._end_unwanted(time.monotonic())
-        ordered = [each for each in self._open.values() if each.process]
-        for each in ordered[self.plan.language.max_streams :]:
+        sent = [each for each in self._open.values() if each.process]
+        for each in sent[self.plan.language.max_streams :]:
             if each.process and not each.has_begun:
                 each.process.remove(each.job)
                 # A new key, so that a token still on its way from the old worker is dropped.
                 del self._open[each.job.key]
                 each.job, each.process = replace(each.job, key=next(self._keys)), None
                 self._open[each.job.key] = each
-        self._order_waiting()
+        self._send_waiting()
 
     def _take_back(self, fault: ServingError) -> None:
         """A failed worker's requests wait for the next worker, unless the restart has failed."""
@@ -301,17 +303,21 @@ class LanguageModel:
         else:
             self._sweep_later()
 
-    def _retry_or_fail(self, each: _Open, process: ModelProcess, error: ServingError) -> None:
+    def _retry_or_fail(
+        self, each: _OpenRequest, process: ModelProcess, error: ServingError
+    ) -> None:
         each.workers_lost += 1
         if not each.has_begun and error.cause is not Cause.DEVICE:
-            prompt, terms = _input_of(each.job)
-            self._quarantine.blame(prompt, process.pid, error, terms)
+            prompt, options = _input_of(each.job)
+            self._quarantine.blame(prompt, process.pid, error, options)
         if each.has_begun or each.is_suspect or each.workers_lost == _MOST_WORKERS_LOST:
             self._end(each, error)
         else:
             each.is_suspect = self._has_suspects = True
 
-    def _log_fault(self, fault: ServingError, process: ModelProcess, lost: list[_Open]) -> None:
+    def _log_fault(
+        self, fault: ServingError, process: ModelProcess, lost: list[_OpenRequest]
+    ) -> None:
         devices = ",".join(process.load_plan.device_names)
         shapes = {"prompts": [len(each.job.prompt) for each in lost]}
         log_failed_run(self.name, devices, shapes, [each.caller for each in lost], fault)
@@ -326,12 +332,12 @@ class LanguageModel:
                 self._pass_on(each, event, now)
         self._end_unwanted(now)
         if self._has_suspects and self.is_up:
-            self._order_waiting()
+            self._send_waiting()
 
-    def _pass_on(self, each: _Open, event: Event, now: float) -> None:
+    def _pass_on(self, each: _OpenRequest, event: Event, now: float) -> None:
         if self._quarantine.culprits and not each.has_begun:
-            prompt, terms = _input_of(each.job)
-            self._quarantine.pardon([prompt], terms)
+            prompt, options = _input_of(each.job)
+            self._quarantine.pardon([prompt], options)
         if each.is_suspect and each.process:
             # Its token is dropped, so that it can still run again if the next suspect is bad.
             each.process.remove(each.job)
@@ -358,7 +364,7 @@ class LanguageModel:
         piece = Piece(text, [event.token], ending, odds, event.reused)
         self._end(each, piece) if ending else each.listen(piece)
 
-    def _end(self, each: _Open, last: Piece | ServingError) -> None:
+    def _end(self, each: _OpenRequest, last: Piece | ServingError) -> None:
         if self._open.pop(each.job.key, None):
             if each.process:
                 each.process.remove(each.job)
@@ -366,7 +372,7 @@ class LanguageModel:
 
 
 def _input_of(job: GenerationJob) -> tuple[Tensors, str]:
-    """Returns the prompt and the other terms by which the quarantine knows a job."""
+    """Returns the prompt and the other options by which the quarantine knows a job."""
     return {"prompt": np.array([job.prompt])}, repr(replace(job, key=0, prompt=(), most_tokens=0))
 
 

@@ -142,12 +142,12 @@ class ConfigReader:
         """
         inner = f"{path}local_service_conf"
         only_local = set(_keys_of(LocalConfig)) - set(_keys_of(OpConfig))
-        slipped = {key: value for key, value in document.items() if key in only_local}
-        op = self.read(OpConfig, {k: v for k, v in document.items() if k not in slipped}, path)
-        for key in slipped:
+        misplaced = {key: value for key, value in document.items() if key in only_local}
+        op = self.read(OpConfig, {k: v for k, v in document.items() if k not in misplaced}, path)
+        for key in misplaced:
             fate = "ignored" if key in op.local_service_conf else "read as if it were there"
             log.warning("%s: %s%s belongs under %s, and is %s", self.source, path, key, inner, fate)
-        return op, self.read(LocalConfig, slipped | op.local_service_conf, f"{inner}.")
+        return op, self.read(LocalConfig, misplaced | op.local_service_conf, f"{inner}.")
 
     def _value(self, path: str, declared: Any, value: Any) -> Any:
         declared = get_args(declared)[0] if isinstance(declared, UnionType) else declared

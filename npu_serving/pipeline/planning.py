@@ -32,7 +32,7 @@ from npu_serving.settings.server_options import server_options
 
 log = logging.getLogger(__name__)
 
-_MOST_OP_THREADS_AN_END = 8
+_MOST_THREADS_PER_END_OP = 8
 
 
 def plan_pipeline(
@@ -127,7 +127,7 @@ def _workers(
         nodes = [*ends, *(node for node, _ in ops)]
         processes = [None if dag.is_thread_op else index for index in range(top.worker_num)]
         return [[(node, ReplicaIndex(each, is_first=True)) for node in nodes] for each in processes]
-    count = min(top.worker_num, _MOST_OP_THREADS_AN_END)
+    count = min(top.worker_num, _MOST_THREADS_PER_END_OP)
     shared = [thread for end in ends for thread in op_threads(end, count)]
     own: list[WorkerPlan] = []
     for node, config in ops:

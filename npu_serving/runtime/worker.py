@@ -198,14 +198,14 @@ class SupervisedRunner(DeviceRunner):
             # A bad token id faults a kernel just as a bad card does. A good input tells which.
             self._count_error()
             log.warning("a run on %s failed: %s", self.label, outcome)
-            judge = partial(self._judge, worker, channel, parts, done, outcome)
-            worker.run(channel, [self._known_good], judge)
+            on_result = partial(self._on_check_result, worker, channel, parts, done, outcome)
+            worker.run(channel, [self._known_good], on_result)
             return
         elif outcome.cause in (Cause.CRASH, Cause.DEVICE):
             self._lose(worker, parts, outcome)
         self._release(worker, channel, done, outcome)
 
-    def _judge(
+    def _on_check_result(
         self,
         worker: Worker,
         channel: ArenaChannel,

@@ -34,7 +34,7 @@ _SMALL_BYTES = 1 << 20
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(Failed|Fail|Unable|can't) (to )?alloc")
 
 
-def _host_instance(channel: BlockingChannel, inputs: Arena, outputs: Arena) -> None:
+def _run_instance(channel: BlockingChannel, inputs: Arena, outputs: Arena) -> None:
     with suppress(ConnectionError):
         # The parent asks one thread at a time, so no two imports or loads overlap.
         command = channel.receive_bytes()
@@ -115,10 +115,10 @@ def _failure(error: Exception, is_bounded: bool) -> ServingError:
     return as_serving_error(error, Cause.ENGINE)
 
 
-def _host_or_exit(descriptors: str) -> None:
+def _run_instance_or_exit(descriptors: str) -> None:
     channel, inputs, outputs = map(int, descriptors.split(","))
     try:
-        _host_instance(BlockingChannel(channel), Arena(inputs), Arena(outputs))
+        _run_instance(BlockingChannel(channel), Arena(inputs), Arena(outputs))
     except BaseException as error:
         # Left alone, this would end one thread and leave the worker half alive.
         if not isinstance(error, SystemExit):
@@ -136,10 +136,10 @@ def end_only_with_parent(parent: int) -> None:
 def main(parent: str, first: str, *others: str) -> None:
     end_only_with_parent(int(parent))
     log_to_stderr()
-    threads = [threading.Thread(target=_host_or_exit, args=(each,)) for each in others]
+    threads = [threading.Thread(target=_run_instance_or_exit, args=(each,)) for each in others]
     for thread in threads:
         thread.start()
-    _host_or_exit(first)
+    _run_instance_or_exit(first)
     for thread in threads:
         thread.join()
 

@@ -52,7 +52,7 @@ class DecoderSegment:
         axes = (ROWS, TOKENS, shard.shape.width)
         hidden, delta = (builder.input(name, np.float32, axes) for name in ("hidden", "delta"))
         for kind, layer in self._sublayers:
-            hidden = self._op("Add", hidden, self._settled(delta, kind, layer))
+            hidden = self._op("Add", hidden, self._post_norm(delta, kind, layer))
             if kind != "head":
                 normed = math.narrow(math.norm(hidden, shard.norm(f"{kind}_norm", layer)))
                 delta = math.widen((self._mlp if kind == "mlp" else self._attention)(normed, layer))
@@ -65,7 +65,7 @@ class DecoderSegment:
             builder.output(hidden, "next_hidden", np.float32, axes)
             builder.output(delta, "next_delta", np.float32, axes)
 
-    def _settled(self, delta: str, kind: str, layer: int) -> str:
+    def _post_norm(self, delta: str, kind: str, layer: int) -> str:
         """GLM-4 norms what each sublayer gives. Before the first, that is zeros."""
         role, of = ("after_attention", layer) if kind == "mlp" else ("after_mlp", max(layer - 1, 0))
         return self._math.norm(delta, self._shard.norm(role, of))

@@ -36,18 +36,18 @@ class TextStream:
             del self._window[0]
         self._fresh = 0
         """How many of the window's last tokens have come since it was last cut."""
-        self._told = len(tokenizer.decode(self._window))
+        self._sent = len(tokenizer.decode(self._window))
         self._held = ""
 
     def add(self, token: int) -> str:
         self._window.append(token)
         self._fresh += 1
         whole = self._tokenizer.decode(self._window)
-        text = whole.rstrip(_BROKEN)[self._told :]
-        self._told += len(text)
+        text = whole.rstrip(_BROKEN)[self._sent :]
+        self._sent += len(text)
         if text and not whole.endswith(_BROKEN):
             self._window, self._fresh = self._window[-self._fresh :], 0
-            self._told = len(self._tokenizer.decode(self._window))
+            self._sent = len(self._tokenizer.decode(self._window))
         return self._release(text)
 
     def end(self) -> str:

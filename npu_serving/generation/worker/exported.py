@@ -17,7 +17,7 @@ from npu_serving.formats.onnx_graph import read_graph
 from npu_serving.generation.checkpoint.files import PAST
 from npu_serving.generation.graph.layout import PREFILL_CHUNK
 from npu_serving.generation.worker.jobs import StepRow
-from npu_serving.generation.worker.shard import open_place
+from npu_serving.generation.worker.shard import open_device
 
 _PRESENT = re.compile(r"present\w*\.(\d+)\.(key|value)")
 _KNOWN = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
@@ -83,7 +83,7 @@ class ExportedDecoder:
         # With no mask, a graph is causal only on an empty past.
         self._has_mask = "attention_mask" in export.inputs
         self.chunk = PREFILL_CHUNK if self._has_mask else 1 << 30
-        self._place = open_place(name, options, device)
+        self._place = open_device(name, options, device)
         self._graph = self._place.load(export.path, [export.logits.name, *export.pasts])
         self._pasts: dict[int, dict[str, DeviceTensor]] = {}
 

@@ -49,7 +49,7 @@ def _listen(channel: BlockingChannel, inbox: "SimpleQueue[tuple[Any, ...]]") -> 
     inbox.put(_HUNG_UP)
 
 
-def _live(channel: BlockingChannel) -> None:
+def _load_and_serve(channel: BlockingChannel) -> None:
     cause = Cause.UNSUPPORTED
     try:
         open_decoder = channel.receive()
@@ -73,7 +73,7 @@ def _live(channel: BlockingChannel) -> None:
 def main(parent: str, descriptor: str) -> None:
     end_only_with_parent(int(parent))
     log_to_stderr()
-    _live(BlockingChannel(int(descriptor)))
+    _load_and_serve(BlockingChannel(int(descriptor)))
 
 
 if __name__ == "__main__":

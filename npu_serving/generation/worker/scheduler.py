@@ -44,7 +44,7 @@ class TokenScheduler:
         """The longest unused first."""
         self._waiting: deque[GenerationJob] = deque()
         self._running: dict[int, _Running] = {}
-        self._read_a_prompt = False
+        self._last_was_prefill = False
 
     def add(self, job: GenerationJob) -> None:
         self._waiting.append(job)
@@ -60,16 +60,16 @@ class TokenScheduler:
         """Chunks of prompts and new tokens take turns, so that a long prompt stalls nobody."""
         while self._waiting and self._free:
             self._admit(self._waiting.popleft())
-        reading = [each for each in self._running.values() if len(each.unread) > 1]
-        writing = [each for each in self._running.values() if len(each.unread) == 1]
-        self._read_a_prompt = bool(reading) and not (writing and self._read_a_prompt)
-        if self._read_a_prompt:
-            return self._step(reading[:1])
+        prefilling = [each for each in self._running.values() if len(each.unread) > 1]
+        decoding = [each for each in self._running.values() if len(each.unread) == 1]
+        self._last_was_prefill = bool(prefilling) and not (decoding and self._last_was_prefill)
+        if self._last_was_prefill:
+            return self._step(prefilling[:1])
         # As many batches as there are stages keep them all busy.
         share = min(-(-len(self._running) // self._decoder.stages), self._decoder.most_rows)
-        for each in writing[:share]:
+        for each in decoding[:share]:
             self._running[each.job.key] = self._running.pop(each.job.key)
-        return self._step(writing[:share]) if writing else None
+        return self._step(decoding[:share]) if decoding else None
 
     def finish(self, step: DecodeStep, logits: Array) -> list[Event]:
         return [
@@ -79,7 +79,7 @@ class TokenScheduler:
         ]
 
     def _admit(self, job: GenerationJob) -> None:
-        kept = {slot: self._keeps(slot, job) for slot in self._free}
+        kept = {slot: self._reusable_tokens(slot, job) for slot in self._free}
         # Every chat begins alike. That is no reason to write over another chat's history.
         continued = [slot for slot in self._free if 2 * kept[slot] > len(slot.tokens)]
         slot = max(continued, key=kept.__getitem__, default=self._free[0])
@@ -89,7 +89,7 @@ class TokenScheduler:
         sampler, unread = Sampler(job.sampling, job.prompt), list(job.prompt[kept[slot] :])
         self._running[job.key] = _Running(job, slot, sampler, unread, kept[slot])
 
-    def _keeps(self, slot: _CacheSlot, job: GenerationJob) -> int:
+    def _reusable_tokens(self, slot: _CacheSlot, job: GenerationJob) -> int:
         """The prompt's last token always runs, since its logits are needed."""
         is_own = (slot.adapter, slot.tenant) == (job.adapter, job.tenant)
         count = min(len(slot.tokens), len(job.prompt) - 1) if is_own else 0

@@ -25,7 +25,7 @@ from npu_serving.generation.graph.manifest import BuiltSegment
 _CARRIED = ("hidden", "delta")
 
 
-def open_place(name: str, options: EngineOptions, device: Device) -> ResidentDevice:
+def open_device(name: str, options: EngineOptions, device: Device) -> ResidentDevice:
     if device.kind == "npu":
         from npu_serving.backends.ascend.resident import ResidentCard
 
@@ -67,7 +67,7 @@ class Shard:
         self._segments: list[_Loaded] = []
 
     def open(self, name: str, options: EngineOptions) -> None:
-        self.place = open_place(name, options, self.device)
+        self.place = open_device(name, options, self.device)
 
     def load(
         self, folder: Path, segments: Sequence[BuiltSegment], layout: DecoderLayout, blocks: int

@@ -23,7 +23,7 @@ from npu_serving.core.streams import STDERR, STDOUT, flush_streams, for_workers
 from npu_serving.runtime.channel import Channel
 
 Work = Callable[[int, int], None]
-"""A worker's whole life, given its host's index and its own token."""
+"""Runs a worker until it exits, given its index in the plan and its token."""
 Ended = Callable[[int | None, str], None]
 """Takes a worker's token, or None for all of them, and how it ended."""
 
@@ -54,10 +54,10 @@ class ForkServer:
         self._channel.socket = self._socket.dup()
         await self._channel.connect()
 
-    def start(self, host: int, token: int) -> None:
+    def start(self, index: int, token: int) -> None:
         if self._channel.gone:
             raise OSError("the process that forks workers was killed; restart the server")
-        self._channel.send_soon((token, host))
+        self._channel.send_soon((token, index))
 
     def kill(self, token: int) -> None:
         self._channel.send_soon((token, None))
@@ -79,8 +79,8 @@ class ThreadStarter:
     async def open(self, on_end: Ended) -> None:
         self._on_end = on_end
 
-    def start(self, host: int, token: int) -> None:
-        threading.Thread(target=self._work, args=[host, token], daemon=True).start()
+    def start(self, index: int, token: int) -> None:
+        threading.Thread(target=self._work, args=[index, token], daemon=True).start()
 
     def kill(self, token: int) -> None:
         self._on_end(token, "was abandoned")
@@ -109,12 +109,12 @@ class _Parent:
         try:
             with suppress(ConnectionError):
                 while True:
-                    self._take_turn()
+                    self._poll()
         finally:
             for pid in self._pids.values():
                 _kill_with_children(pid)
 
-    def _take_turn(self) -> None:
+    def _poll(self) -> None:
         readable, _, _ = select.select([self._server.socket.fileno(), self._woken], [], [])
         if self._woken in readable:
             os.read(self._woken, 4096)
@@ -124,22 +124,22 @@ class _Parent:
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 self._server.send((token, describe_exit(status)))
         if self._server.socket.fileno() in readable:
-            token, host = self._server.receive()
-            if host is not None:
-                self._fork(host, token)
+            token, index = self._server.receive()
+            if index is not None:
+                self._fork(index, token)
             elif token in self._pids:
                 _kill_with_children(self._pids[token])
 
-    def _fork(self, host: int, token: int) -> None:
+    def _fork(self, index: int, token: int) -> None:
         try:
             self._pids[token] = os.fork()
         except OSError as error:
             self._server.send((token, f"could not be forked ({error.strerror})"))
             return
         if self._pids[token] == 0:
-            _exit_after(lambda: self._become_worker(host, token))
+            _exit_after(lambda: self._become_worker(index, token))
 
-    def _become_worker(self, host: int, token: int) -> None:
+    def _become_worker(self, index: int, token: int) -> None:
         os.setsid()
         die_with_parent(os.getppid())
         signal.set_wakeup_fd(-1)
@@ -150,7 +150,7 @@ class _Parent:
         os.register_at_fork(after_in_child=lambda: _handle([signal.SIGTERM], signal.SIG_DFL))
         with suppress(AttributeError):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        self._work(host, token)
+        self._work(index, token)
 
 
 def _handle(numbers: list[signal.Signals], handler: Callable[..., None] | int) -> None:

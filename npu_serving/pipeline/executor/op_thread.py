@@ -121,7 +121,7 @@ class OpThread:
 
     def enter_service(self) -> None:
         if self.channel and not self.channel.gone:
-            self.channel.on_message = self._heard
+            self.channel.on_message = self._on_result
             self.runner.threads.append(self)
             self.runner.wake()
 
@@ -166,7 +166,7 @@ class OpThread:
         for job in jobs[1:]:
             job.give_back()
 
-    def _heard(self, message: Any) -> None:
+    def _on_result(self, message: Any) -> None:
         if message is None:
             self._watchdog.alive_at = time.monotonic()
             return

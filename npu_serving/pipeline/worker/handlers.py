@@ -85,7 +85,7 @@ class OpHandler:
     """The last op's name, unless a user's ResponseOp follows it."""
 
     def __call__(self, job: OpJob) -> Mapping[str, Any]:
-        op, inputs, hook = self.op, _opened(job), "preprocess"
+        op, inputs, hook = self.op, _unpickled_inputs(job), "preprocess"
         try:
             feed, skips, code, text = _call(op, hook, inputs, job.data_id, job.log_id)
             if code is not None:
@@ -104,7 +104,7 @@ class OpHandler:
             names = self._jumps(job, result) or [op.name]
         except BaseException as error:
             raise failure_of(error, op.name, hook) from None
-        return self._hand_on(names, result)
+        return self._outputs(names, result)
 
     def _process_all(self, job: OpJob, feed: object) -> Any:
         if isinstance(feed, dict):
@@ -149,11 +149,11 @@ class OpHandler:
         jumps = self.op.check_jumping({job.data_id: ChannelData(job.data_id, job.log_id, result)})
         return [target.name for target in targets] if jumps else []
 
-    def _hand_on(self, names: list[str], result: dict[str, Any]) -> Mapping[str, Any]:
+    def _outputs(self, names: list[str], result: dict[str, Any]) -> Mapping[str, Any]:
         try:
             if self.packs_for and self.packs_for in names:
                 return {self.packs_for: tuple(pack(result))}
-            return dict.fromkeys(names, _closed(self.op.name, result))
+            return dict.fromkeys(names, _pickled(self.op.name, result))
         except Exception as error:
             hook = "handing on its result"
             raise failure_of(error, self.op.name, hook, Code.RPC_PACKAGE_ERROR) from None
@@ -168,7 +168,7 @@ def unpack_with(op: RequestOp, job: OpJob) -> Mapping[str, Any]:
         if not isinstance(data, dict):
             raise _wrong_type("a dict", data)
         job.log_id = int(log_id or 0)
-        return {UNPACKER: _closed(REQUEST_NAME, data)}
+        return {UNPACKER: _pickled(REQUEST_NAME, data)}
     except BaseException as error:
         raise failure_of(error, type(op).__name__, hook, Code.RPC_PACKAGE_ERROR) from None
 
@@ -186,11 +186,11 @@ def pack_with(op: ResponseOp, job: OpJob) -> Mapping[str, Any]:
         raise failure_of(error, type(op).__name__, hook, Code.RPC_PACKAGE_ERROR) from None
 
 
-def _closed(name: str, data: dict[str, Any]) -> tuple[str, bytes]:
+def _pickled(name: str, data: dict[str, Any]) -> tuple[str, bytes]:
     return name, pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
 
 
-def _opened(job: OpJob) -> dict[str, Any]:
+def _unpickled_inputs(job: OpJob) -> dict[str, Any]:
     inputs = {}
     for name, value in job.values.items():
         if name != MESSAGE:
