@@ -76,7 +76,7 @@ class LongList:
         return f"[{str(first[:100], errors='replace') if type(first) is memoryview else ''}...]"
 
 
-class _Run(NamedTuple):
+class _Items(NamedTuple):
     """Whole items of one list or object, up to a comma or the closing bracket."""
 
     text: bytes
@@ -136,7 +136,7 @@ class LongJson:
             members[key] = self._value((*path, key), depth)
         return members
 
-    def _runs(self, closing: bytes, depth: int, is_tensor: bool) -> Iterator[_Run | None]:
+    def _runs(self, closing: bytes, depth: int, is_tensor: bool) -> Iterator[_Items | None]:
         """None stands for one long item. The caller moves past each."""
         is_over = self._next_mark() == closing
         self._at += is_over
@@ -193,13 +193,13 @@ class LongJson:
         return invalid(f"expected JSON, but the body is malformed: byte {self._at} is not {wanted}")
 
 
-def _first_run(text: bytes, depth: int) -> _Run | None:
+def _first_run(text: bytes, depth: int) -> _Items | None:
     """None if the first item does not end in `text`."""
     codes = np.frombuffer(_without_escaped_quotes(text), np.uint8)
     is_comma = codes == ord(",")
     if not any(mark in text for mark in b'"[]{}'):
         count = int(np.count_nonzero(is_comma))
-        return _Run(text[: text.rfind(b",")], count, count) if count else None
+        return _Items(text[: text.rfind(b",")], count, count) if count else None
     braces = codes | 0x20
     is_mark = is_comma | (codes == ord('"')) | (braces == ord("{")) | (braces == ord("}"))
     marks = codes[places := np.flatnonzero(is_mark)]
@@ -216,7 +216,7 @@ def _first_run(text: bytes, depth: int) -> _Run | None:
     check_nesting(depth + levels[:last].max(initial=0), "the JSON")
     objects = np.count_nonzero((steps[:last] > 0) | (marks[:last] == ord('"')))
     values = np.count_nonzero(is_comma[:last]) + 1
-    return _Run(text[: places[last]], len(ends), int(values), int(objects))
+    return _Items(text[: places[last]], len(ends), int(values), int(objects))
 
 
 def _whole_characters(text: bytes) -> int:

@@ -46,8 +46,8 @@ class BatchLayout:
     """Says how a request's inputs can share a batch."""
 
     rows: int = 1
-    kind: Hashable | None = None
-    """Requests of one kind can be joined along their first axis. None runs alone."""
+    batch_key: Hashable | None = None
+    """Requests with one key can be joined along their first axis. None runs alone."""
     max_rows: int = 1
 
 
@@ -69,12 +69,12 @@ class RequestOptions:
     starts: bool = False
     ends: bool = False
     parameters: Parameters = field(default_factory=dict)
-    is_bound: bool = False
+    fits_signature: bool = False
     """The inputs have been matched to the model's `signature`, as Paddle Serving's are."""
 
 
 NO_OPTIONS = RequestOptions()
-BOUND = RequestOptions(is_bound=True)
+FITS_SIGNATURE = RequestOptions(fits_signature=True)
 
 
 class Reply(dict[str, Array]):
@@ -128,7 +128,7 @@ class Request:
     """The outputs that will be read; empty is all. The rest may come with rows but no values."""
     count: int = 1
     """How many requests it holds. More than one is a group, whose inputs are already joined."""
-    is_step: bool = False
+    is_subrequest: bool = False
     """It is part of the work for another request, and so has no caller of its own."""
     arrived_at: float = 0.0
     """When it reached its `ServedModel`; 0 for one that is not counted, such as a warm-up."""
@@ -136,7 +136,7 @@ class Request:
     def derive(self, inputs: Tensors, finish: Callable[[Outcome], None]) -> "Request":
         """One step of this request's work, with the same caller, deadline and options."""
         step = Request(inputs, self.caller, finish, self.deadline, self.options)
-        step.is_step, step.arrived_at = True, self.arrived_at
+        step.is_subrequest, step.arrived_at = True, self.arrived_at
         return step
 
 

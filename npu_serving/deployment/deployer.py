@@ -18,7 +18,7 @@ from npu_serving.deployment.deployment import Deployment
 from npu_serving.deployment.fallback import Refuse
 from npu_serving.deployment.guard import AccuracyCheck, Inaccurate, in_fp32
 from npu_serving.deployment.plan import ModelPlan
-from npu_serving.deployment.routes import Route
+from npu_serving.deployment.routes import DeviceRoute
 from npu_serving.deployment.spread import spread
 from npu_serving.formats import portable
 from npu_serving.formats.folder import file_named
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 class Deployer:
     """Tries a tensor model's routes, each again in fp32 or after room is made if that may help."""
 
-    routes: Sequence[Route]
+    routes: Sequence[DeviceRoute]
     stats: ModelStats
     on_change: Callable[[], None]
     checks: list[AccuracyCheck] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Deployer:
         return await self._try_route(plan, last, devices, refuse)
 
     async def _try_route(
-        self, plan: ModelPlan, route: Route, devices: dict[Device, int], refuse: Refuse
+        self, plan: ModelPlan, route: DeviceRoute, devices: dict[Device, int], refuse: Refuse
     ) -> Deployment:
         """In fp32, if the precision that was asked for proves inaccurate."""
         try:
@@ -63,11 +63,11 @@ class Deployer:
         return await self._start_making_room(exact, route, devices)
 
     async def _start_making_room(
-        self, plan: ModelPlan, route: Route, devices: dict[Device, int]
+        self, plan: ModelPlan, route: DeviceRoute, devices: dict[Device, int]
     ) -> Deployment:
-        if not plan.engine:
+        if not plan.fixed_backend:
             await in_background(route.load_backend)  # Its first import reads the disk.
-        async with plan.files_at_hand():
+        async with plan.readable_files():
             while True:
                 deployment = Deployment(plan, route, self.stats)
                 try:
@@ -80,7 +80,9 @@ class Deployer:
                     self.checks += deployment.checks
 
 
-def without(step: Transform, plan: ModelPlan, routes: list[Route]) -> tuple[ModelPlan, list[Route]]:
+def without(
+    step: Transform, plan: ModelPlan, routes: list[DeviceRoute]
+) -> tuple[ModelPlan, list[DeviceRoute]]:
     """Returns the plan and routes for a model once an audit finds that a step changes its answers.
 
     No routes are left if the model's devices cannot do without that step.
@@ -106,9 +108,9 @@ def with_snapshot(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
     snapshot = Snapshot(filter(Path.is_file, paths), cache_dir)
 
     @asynccontextmanager
-    async def files_at_hand() -> AsyncIterator[None]:
+    async def readable_files() -> AsyncIterator[None]:
         await in_background(snapshot.check)
-        async with plan.files_at_hand():
+        async with plan.readable_files():
             with snapshot.holds.collecting():
                 yield
 
@@ -118,7 +120,9 @@ def with_snapshot(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
         weights=tuple(map(snapshot.path_of, files.weights)),
         compiled=tuple(map(snapshot.path_of, files.compiled)),
     )
-    return replace(plan, spec=replace(plan.spec, files=own), files_at_hand=files_at_hand), snapshot
+    return replace(
+        plan, spec=replace(plan.spec, files=own), readable_files=readable_files
+    ), snapshot
 
 
 def _companions(graph: Path, form: Format) -> list[Path]:

@@ -19,7 +19,7 @@ from npu_serving.deployment.guard import AccuracyCheck, AccuracyGuard, Inaccurat
 from npu_serving.deployment.layouts import Layouts
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.deployment.probe import find_known_good, may_pad_rows, signature_objection
-from npu_serving.deployment.routes import Route
+from npu_serving.deployment.routes import DeviceRoute
 from npu_serving.runtime.runner import DeviceRunner, Loaded, RunnerState, as_serving_error
 from npu_serving.runtime.threads import ThreadRunner
 from npu_serving.runtime.worker import SupervisedRunner
@@ -48,7 +48,7 @@ class Deployment:
     loaded: Loaded
     layouts: Layouts
 
-    def __init__(self, plan: ModelPlan, route: Route, stats: ModelStats) -> None:
+    def __init__(self, plan: ModelPlan, route: DeviceRoute, stats: ModelStats) -> None:
         self.route = route
         self.runners: list[DeviceRunner] = []
         self._queue = FifoPolicy(
@@ -136,7 +136,7 @@ class Deployment:
         on_change()
 
     async def _load_and_probe(self, devices: dict[Device, int]) -> Tensors | None:
-        backend = self._plan.engine or self.route.load_backend()
+        backend = self._plan.fixed_backend or self.route.load_backend()
         for device in devices:
             if device.chip not in self._builds:
                 self._builds[device.chip] = await _in_thread(backend.build, self._plan.spec, device)
@@ -187,10 +187,10 @@ class Deployment:
     def _new_runner(self, device: Device, instances: int) -> DeviceRunner:
         build, plan = self._builds[device.chip], self._plan
         kind = SupervisedRunner if build.isolated else ThreadRunner
-        return kind(build, device, instances, plan.queue.run_timeout, plan.files_at_hand)
+        return kind(build, device, instances, plan.queue.run_timeout, plan.readable_files)
 
     async def _probe(self, build: Build) -> Tensors | None:
-        if self._plan.engine:  # It may be a user's own code, or keep state.
+        if self._plan.fixed_backend:  # It may be a user's own code, or keep state.
             self.why_not_batch = "its config decides"
             return None
         runners = self.runners_up
@@ -211,7 +211,7 @@ class Deployment:
         self.mixes_rows = is_shown or plan.why_not_batch is not None
         # A config is trusted, unless the graph shows that it is wrong.
         doubt = None if plan.rows_are_declared and not is_shown else build.why_not_batch
-        unfit = plan.why_not_batch or signature_objection(loaded.signature, loaded.answers_each)
+        unfit = plan.why_not_batch or signature_objection(loaded.signature, loaded.splits_outputs)
         self.why_not_batch = unfit or doubt
         self._pads_rows = self.why_not_batch is None
         if doubt and not unfit and build.objection is Objection.NO_GRAPH:

@@ -15,7 +15,7 @@ from npu_serving.runtime.runner import as_serving_error
 
 log = logging.getLogger(__name__)
 
-PASSING_CAUSES = (Cause.UNAVAILABLE, Cause.DEVICE, Cause.CRASH)
+TRANSIENT_CAUSES = (Cause.UNAVAILABLE, Cause.DEVICE, Cause.CRASH)
 """Causes of a failed load that may not hold later, or on another device."""
 RETRY_SECONDS = 2, 60
 """The first and the longest wait before a kind of device is tried again."""
@@ -64,7 +64,7 @@ class DeviceFallback(Generic[_Loaded]):
     async def load(self) -> _Loaded:
         """Raises ServingError if no kind takes it. A restart skips those that it waits for."""
         kinds = self.kinds[self.kinds.index(self.kind) :] if self.may_move else self.kinds
-        self.stay()
+        self.cancel_move()
         if (loaded := await self.try_load(kinds)) is None:
             hint = "" if self._placement.fallback else " (--no_fallback is set)"
             message = f"cannot serve model {self._name!r}{hint}: {self.reasons}"
@@ -96,14 +96,14 @@ class DeviceFallback(Generic[_Loaded]):
         if self._worth_trying:
             self._moving = self._tasks.start(self._keep_trying(on_move))
 
-    def stay(self) -> None:
+    def cancel_move(self) -> None:
         """Stops trying better kinds."""
         if self._moving:
             self._moving.cancel()
         self._moving = None
 
     async def stop(self) -> None:
-        self.stay()
+        self.cancel_move()
         await self._tasks.wait()
 
     def warn(self, kind: str, reason: str) -> None:
@@ -119,7 +119,7 @@ class DeviceFallback(Generic[_Loaded]):
     @property
     def _worth_trying(self) -> list[str]:
         """Kinds that have taken the model before, and cards that were only busy, full or faulty."""
-        may_pass = any(error.cause in PASSING_CAUSES for error in self._refusals.get("npu", ()))
+        may_pass = any(error.cause in TRANSIENT_CAUSES for error in self._refusals.get("npu", ()))
         hopeful = self._has_loaded_on | ({"npu"} if may_pass else set())
         return [kind for kind in self._better if kind in hopeful]
 

@@ -42,7 +42,7 @@ class Layouts:
         self._inputs = loaded.signature.inputs
         self._names = [spec.name for spec in self._inputs]
         self._coverage = coverage = loaded.coverage
-        self._independent, self._answers_each = rows_are_independent, loaded.answers_each
+        self._independent, self._answers_each = rows_are_independent, loaded.splits_outputs
         self.max_rows = min(max_batch_size, coverage.max_rows) if coverage else max_batch_size
         self._cached = lru_cache(maxsize=1024)(self._decide)
 

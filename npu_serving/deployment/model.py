@@ -23,7 +23,7 @@ from npu_serving.deployment.fallback import DeviceFallback, Refuse
 from npu_serving.deployment.guard import AccuracyCheck, Inaccurate
 from npu_serving.deployment.layouts import Misfit, Oversized
 from npu_serving.deployment.plan import ModelPlan
-from npu_serving.deployment.routes import Route, routes_for, wanted_kind
+from npu_serving.deployment.routes import DeviceRoute, routes_for, wanted_kind
 from npu_serving.deployment.standby import Standby
 from npu_serving.scheduling.rows import SplitRequest
 from npu_serving.scheduling.scheduler import BatchingQueue
@@ -116,7 +116,7 @@ class DeployedModel:
     async def load(self) -> None:
         self.plan, self._snapshot = await in_background(with_snapshot, self.plan)
         fallback = self._device_fallback
-        async with self.plan.files_at_hand():
+        async with self.plan.readable_files():
             deployment = await fallback.load()
         self._make_main(deployment)
         if not self.plan.spec.options.aipp_config:
@@ -244,7 +244,7 @@ class DeployedModel:
                 self._device_fallback.warn(serving.route.kind, main.faults)
 
     def _fallback_over(
-        self, routes: list[Route], in_fp32: bool = False
+        self, routes: list[DeviceRoute], in_fp32: bool = False
     ) -> DeviceFallback[Deployment]:
         deployer = Deployer(routes, self.stats, self._reroute)
 
@@ -276,7 +276,7 @@ class DeployedModel:
         framework = own_framework(self.plan)
         if takes_same_inputs and framework and not self._in_fp32.is_possible:
             # Even under --no_fallback, and in the model's own framework, which the audit trusts.
-            fallback = self._fallback_over([Route("cpu", framework)], in_fp32=True)
+            fallback = self._fallback_over([DeviceRoute("cpu", framework)], in_fp32=True)
             self._in_fp32 = Standby(self.plan, fallback, self._reroute)
         self._auditor = Auditor(self.plan, deployment, self.findings, self._turn_off)
         self._log_any_move()
@@ -300,7 +300,7 @@ class DeployedModel:
         """Meanwhile, and for good if it fails, the CPU answers in fp32."""
         assert self.main and self._auditor
         await self._auditor.stop()
-        self._device_fallback.stay()
+        self._device_fallback.cancel_move()
         self.plan, self._routes = without(step, self.plan, self._routes)
         old = [self.main, *filter(None, [self.standby.deployment])]
         for each in old:
@@ -332,8 +332,8 @@ class DeployedModel:
 
 def _takes_group(deployment: Deployment, fit: object) -> bool:
     """A split model takes none, since it must know where each request begins."""
-    is_batched = isinstance(fit, BatchLayout) and fit.kind is not None
-    return is_batched and not deployment.loaded.answers_each
+    is_batched = isinstance(fit, BatchLayout) and fit.batch_key is not None
+    return is_batched and not deployment.loaded.splits_outputs
 
 
 def _describe(deployment: Deployment, plan: ModelPlan) -> str:

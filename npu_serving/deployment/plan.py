@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from npu_serving.backends.interface import Backend
 from npu_serving.core.spec import ModelSpec
-from npu_serving.runtime.runner import FilesAtHand, MakeRoom
+from npu_serving.runtime.runner import MakeRoom, ReadableFiles
 from npu_serving.scheduling.policy import QueueDelay
 
 
@@ -60,7 +60,7 @@ class ModelPlan:
     """A config says that the first axis holds independent rows."""
     why_not_batch: str | None = None
     """What an audit has found."""
-    engine: Backend | None = None
+    fixed_backend: Backend | None = None
     """The one backend that reads Format.OTHER."""
-    files_at_hand: FilesAtHand = nullcontext
+    readable_files: ReadableFiles = nullcontext
     make_room: MakeRoom | None = None

@@ -45,8 +45,8 @@ async def may_pad_rows(runner: DeviceRunner, loaded: Loaded, known_good: Tensors
     return True
 
 
-def signature_objection(signature: Signature, answers_each: bool = False) -> str | None:
-    joined = signature.inputs if answers_each else (*signature.inputs, *signature.outputs)
+def signature_objection(signature: Signature, splits_outputs: bool = False) -> str | None:
+    joined = signature.inputs if splits_outputs else (*signature.inputs, *signature.outputs)
     if any(spec.has_lod for spec in joined):
         return "it has sequences (LoD)"
     for spec in signature.inputs:

@@ -14,7 +14,7 @@ _FORMATS = {
     "onnxruntime": {Format.PADDLE, Format.PIR, Format.ONNX},
     "paddle": {Format.PADDLE, Format.PIR},
 }
-_ENGINES_ON = {
+_BACKENDS_ON = {
     "npu": ("ascend", "paddle"),
     "gpu": ("onnxruntime", "paddle"),
     "cpu": ("onnxruntime", "paddle"),
@@ -22,7 +22,7 @@ _ENGINES_ON = {
 
 
 @dataclass(frozen=True)
-class Route:
+class DeviceRoute:
     """Names one way to run a model: a kind of device and a backend."""
 
     kind: str
@@ -39,16 +39,16 @@ def wanted_kind(plan: ModelPlan) -> str:
     return "gpu" if placement.use_gpu else "cpu"
 
 
-def routes_for(plan: ModelPlan) -> list[Route]:
+def routes_for(plan: ModelPlan) -> list[DeviceRoute]:
     placement, form = plan.placement, plan.spec.files.format
-    kinds = list(_ENGINES_ON)
+    kinds = list(_BACKENDS_ON)
     kinds = kinds[kinds.index(wanted_kind(plan)) :][: None if placement.fallback else 1]
-    if plan.engine:
-        return [Route(kind, str(placement.backend)) for kind in kinds]
+    if plan.fixed_backend:
+        return [DeviceRoute(kind, str(placement.backend)) for kind in kinds]
     routes = [
-        Route(kind, backend)
+        DeviceRoute(kind, backend)
         for kind in kinds
-        for backend in _ENGINES_ON[kind]
+        for backend in _BACKENDS_ON[kind]
         if form in _FORMATS[backend] and _is_allowed(backend, kind, placement)
     ]
     if not routes or routes[0].kind != kinds[0]:

@@ -10,7 +10,7 @@ from npu_serving.core.backoff import growing_delays
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Request
 from npu_serving.deployment.deployment import Deployment, LoopClock
-from npu_serving.deployment.fallback import PASSING_CAUSES, RETRY_SECONDS, DeviceFallback
+from npu_serving.deployment.fallback import RETRY_SECONDS, TRANSIENT_CAUSES, DeviceFallback
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.runtime.runner import as_serving_error
 from npu_serving.scheduling.policy import FifoPolicy
@@ -60,7 +60,7 @@ class Standby:
         try:
             self.deployment = await fallback.try_load()
             if self.deployment is None:
-                may_pass = any(error.cause in PASSING_CAUSES for error in fallback.refusals)
+                may_pass = any(error.cause in TRANSIENT_CAUSES for error in fallback.refusals)
                 cause = Cause.UNAVAILABLE if may_pass else Cause.UNSUPPORTED
                 raise ServingError(cause, fallback.reasons)
         except Exception as failure:

@@ -62,14 +62,14 @@ class GroupRun:
         }
         callers = Callers(self.calls[members.start : members.stop])
         finish = partial(self._group_ran, members, len(next(iter(inputs.values()))))
-        deadline = self.started + self.admission.patience(None)
+        deadline = self.started + self.admission.timeout_for(None)
         request = Request(inputs, callers, finish, deadline, self.codec.options)
         request.count, request.wanted = len(members), self.codec.wanted
         self.model.submit(request)
 
     def _send_alone(self, index: int, attempt: Attempt = Attempt.FIRST) -> None:
         call = self.calls[index]
-        deadline = self.started + self.admission.patience(call.timeout)
+        deadline = self.started + self.admission.timeout_for(call.timeout)
         finish = partial(self._ran_alone, call)
         request = Request(self._inputs_of(index), call, finish, deadline, self.codec.options)
         request.attempt, request.wanted = attempt, self.codec.wanted

@@ -34,14 +34,14 @@ class RequestTemplate:
         self._read = _read_text if is_text else _read_raw
         gaps = [rb"([^\]]*)" if is_text else b"(.{%d})" % each.nbytes for each in inputs.values()]
         self.match = re.compile(weave(list(map(re.escape, pieces)), gaps), re.DOTALL).fullmatch
-        """Its groups are a body's fillings: the bytes that it has in the holes."""
+        """Its groups are a body's hole_values: the bytes that it has in the holes."""
 
-    def read(self, fillings: Sequence[Sequence[bytes]]) -> dict[str, Array] | None:
+    def read(self, hole_values: Sequence[Sequence[bytes]]) -> dict[str, Array] | None:
         """Many bodies' tensors, each stacked on a new first axis. None if any has a bad number."""
         try:
             return {
                 hole.name: self._read(hole, column).reshape(len(column), *hole.shape)
-                for hole, column in zip(self._holes, zip(*fillings, strict=True), strict=True)
+                for hole, column in zip(self._holes, zip(*hole_values, strict=True), strict=True)
             }
         except (ValueError, OverflowError, struct.error):
             return None
@@ -69,8 +69,8 @@ def pieces_around(whole: bytes, spans: Sequence[Span]) -> list[bytes]:
     return [whole[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
-def weave(pieces: Sequence[bytes], fillings: Sequence[bytes]) -> bytes:
-    return b"".join(map(bytes.__add__, pieces, [*fillings, b""]))
+def weave(pieces: Sequence[bytes], hole_values: Sequence[bytes]) -> bytes:
+    return b"".join(map(bytes.__add__, pieces, [*hole_values, b""]))
 
 
 def _fillings(tensors: Tensors, is_text: bool) -> list[bytes]:

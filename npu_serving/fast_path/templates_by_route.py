@@ -37,7 +37,7 @@ class FastPath:
         for group in self._groups if len(call.body) <= LONG_BYTES else ():
             if match := group.template.match(call.body):
                 group.calls.append(call)
-                group.fillings.append(match.groups())
+                group.hole_values.append(match.groups())
                 return True
         return False
 
@@ -70,8 +70,8 @@ class FastPath:
             self._submit(group)
 
     def _submit(self, group: "_TemplateGroup") -> None:
-        calls, fillings, group.calls, group.fillings = group.calls, group.fillings, [], []
-        model, stacked = _model_of(group.codec), group.template.read(fillings)
+        calls, hole_values, group.calls, group.hole_values = group.calls, group.hole_values, [], []
+        model, stacked = _model_of(group.codec), group.template.read(hole_values)
         if model and stacked and self._admission.is_open:
             run = GroupRun(group.codec, group.responses, model, self._admission, calls, stacked)
             if run.start():
@@ -92,7 +92,7 @@ class _TemplateGroup:
     codec: Codec
     responses: ResponseTemplateCache = field(default_factory=ResponseTemplateCache)
     calls: list[FastCall] = field(default_factory=list)
-    fillings: list[Sequence[bytes]] = field(default_factory=list)
+    hole_values: list[Sequence[bytes]] = field(default_factory=list)
 
 
 def _model_of(codec: Codec) -> ServedModel | None:

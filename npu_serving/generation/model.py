@@ -108,14 +108,14 @@ class LanguageModel:
         is_down = self.supervisor.state is RunnerState.DOWN
         return ServingError(Cause.UNAVAILABLE, str(self.supervisor.fault)) if is_down else None
 
-    def count_in(self, stats: ModelStats) -> None:
+    def attach_stats(self, stats: ModelStats) -> None:
         """A batch is a step of the decoder, and its rows are the streams that get a token."""
         stats.first_token_seconds = stats.first_token_seconds or Histogram()
         self._stats = stats
 
     async def load(self) -> None:
         self._loader = await in_background(self._read)
-        self._starter = starter = ProcessStarter(self.plan, self._loader, self._take)
+        self._starter = starter = ProcessStarter(self.plan, self._loader, self._on_events)
         self.fallback = DeviceFallback(
             self.name,
             self.plan.placement,
@@ -132,7 +132,7 @@ class LanguageModel:
         for each in list(self._open.values()):
             self._end(each, ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
         if hasattr(self, "fallback"):
-            self.fallback.stay()
+            self.fallback.cancel_move()
             await asyncio.gather(self.supervisor.stop(), self._retiring.wait())
             await self.fallback.stop()
             await in_background(self._loader.close)
@@ -253,7 +253,7 @@ class LanguageModel:
         try:
             await process.drain()
             if process.failed.done():
-                self._take_back(process.failed.result())
+                self._requeue_lost(process.failed.result())
         finally:
             await process.stop()
 
@@ -262,7 +262,7 @@ class LanguageModel:
         if self.supervisor.state is RunnerState.STARTING:
             self._starter.note_fault(self.process)
         if fault:
-            self._take_back(self._refusal or fault)
+            self._requeue_lost(self._refusal or fault)
             return
         log.info(
             "model %r runs on %s (%s), with a context of %d",
@@ -283,7 +283,7 @@ class LanguageModel:
                 self._open[each.job.key] = each
         self._send_waiting()
 
-    def _take_back(self, fault: ServingError) -> None:
+    def _requeue_lost(self, fault: ServingError) -> None:
         """A failed worker's requests wait for the next worker, unless the restart has failed."""
         error = ServingError(Cause.CRASH, fault.message) if fault.cause is Cause.ENGINE else fault
         lost = [each for each in self._open.values() if each.process and each.process.failed.done()]
@@ -322,22 +322,22 @@ class LanguageModel:
         shapes = {"prompts": [len(each.job.prompt) for each in lost]}
         log_failed_run(self.name, devices, shapes, [each.caller for each in lost], fault)
 
-    def _take(self, events: list[Event]) -> None:
+    def _on_events(self, events: list[Event]) -> None:
         now = time.monotonic()
         self.counts["steps"] += 1
         if events and self._stats:
             self._stats.batch_rows.add(len(events))
         for event in events:
             if each := self._open.get(event.key):
-                self._pass_on(each, event, now)
+                self._emit(each, event, now)
         self._end_unwanted(now)
         if self._has_suspects and self.is_up:
             self._send_waiting()
 
-    def _pass_on(self, each: _OpenRequest, event: Event, now: float) -> None:
+    def _emit(self, each: _OpenRequest, event: Event, now: float) -> None:
         if self._quarantine.culprits and not each.has_begun:
             prompt, options = _input_of(each.job)
-            self._quarantine.pardon([prompt], options)
+            self._quarantine.release([prompt], options)
         if each.is_suspect and each.process:
             # Its token is dropped, so that it can still run again if the next suspect is bad.
             each.process.remove(each.job)

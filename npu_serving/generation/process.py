@@ -10,7 +10,7 @@ from npu_serving.core.background import in_background
 from npu_serving.core.children import Interrupted
 from npu_serving.core.device import Device
 from npu_serving.core.errors import Cause, NoRoom, ServingError
-from npu_serving.deployment.fallback import PASSING_CAUSES
+from npu_serving.deployment.fallback import TRANSIENT_CAUSES
 from npu_serving.generation.loader import DecoderLoader, LoadPlan
 from npu_serving.generation.options import LanguagePlan
 from npu_serving.generation.worker.jobs import Event, GenerationJob
@@ -132,7 +132,7 @@ class ProcessStarter:
                 try:
                     return await self._start_on(kind, devices, is_served)
                 except ServingError as error:
-                    if error.cause not in PASSING_CAUSES or isinstance(error, Interrupted):
+                    if error.cause not in TRANSIENT_CAUSES or isinstance(error, Interrupted):
                         raise
                     names = ", ".join(map(str, devices))
                     log.warning("model %r does not load on %s: %s", self._plan.name, names, error)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.request import BOUND, Request
+from npu_serving.core.request import FITS_SIGNATURE, Request
 from npu_serving.core.spec import Signature
 from npu_serving.models.custom_metrics import CustomMetrics
 from npu_serving.models.kinds.base import ModelKind
@@ -202,7 +202,7 @@ class ModelRegistry:
         """Serves exactly these versions from now on. The tasks end when the others are unloaded."""
         entry = self.entries[name]
         if self._cache and versions != entry.served:
-            self._cache.forget()
+            self._cache.clear()
         old = [each for number, each in entry.served.items() if versions.get(number) is not each]
         for each in old:  # A call that holds it may still submit, under its successor's keys.
             each.cache = None
@@ -270,7 +270,7 @@ class ModelHandle:
 
     def submit(self, request: Request) -> None:
         """Its inputs must fit `signature`."""
-        request.options, request.is_step = BOUND, True
+        request.options, request.is_subrequest = FITS_SIGNATURE, True
         self.registry.submit(self.name, "", request)
 
 

@@ -16,11 +16,11 @@ class ReplyCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = self._room = max_bytes
         self._replies: OrderedDict[bytes, Tensors] = OrderedDict()
-        self._era = 0
+        self._generation = 0
 
     def key_of(self, request: Request, scope: object) -> bytes:
         """Each API key has its own replies, or a quick one would tell what another had asked."""
-        digest = hashlib.sha256(repr((self._era, tenant_of(request.caller), scope)).encode())
+        digest = hashlib.sha256(repr((self._generation, tenant_of(request.caller), scope)).encode())
         for name, array in sorted(request.inputs.items()):
             digest.update(repr((name, array.dtype.str, array.shape)).encode())
             is_text = array.dtype == STRING
@@ -41,9 +41,9 @@ class ReplyCache:
             while self._room < 0:
                 self._room += _size(self._replies.popitem(last=False)[1])
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         """Replies that are still on their way have old keys, which nothing will ask for."""
-        self._era += 1
+        self._generation += 1
         self._replies.clear()
         self._room = self._max_bytes
 

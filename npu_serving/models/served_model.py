@@ -78,7 +78,7 @@ class ServedModel:
                 draining.submit(request)
                 return
         request.wanted = options.outputs or request.wanted
-        callers = 0 if request.is_step else request.count
+        callers = 0 if request.is_subrequest else request.count
         request.arrived_at = now = self._admit(callers)
         admitted = _Admitted(request.finish, request.wanted, now, callers, request.count)
         request.finish = partial(self._finish, admitted)
@@ -88,7 +88,9 @@ class ServedModel:
             except ServingError as error:
                 request.finish(error)
                 return
-        elif request.is_step:  # A chain's own reply is cached, and its steps' would crowd it out.
+        elif (
+            request.is_subrequest
+        ):  # A chain's own reply is cached, and its steps' would crowd it out.
             cache = None
         if not (cache and self._answer_from(cache, request, admitted)):
             if admitted.is_checked:
@@ -114,7 +116,7 @@ class ServedModel:
         if not self._is_checked(options):
             return self.kind.models[0].batching_queue(inputs) if self.kind.models else None
         try:
-            if (layout := self.contract.layout_of(inputs)).kind is None:
+            if (layout := self.contract.layout_of(inputs)).batch_key is None:
                 return None
             return self.kind.batching_queue(self.contract.for_model(inputs), layout)
         except ServingError:
@@ -136,7 +138,7 @@ class ServedModel:
 
     def _is_checked(self, options: RequestOptions) -> bool:
         """A made-up config is only for KServe. It must not limit what Paddle's clients may send."""
-        return self.kind.has_config or not options.is_bound
+        return self.kind.has_config or not options.fits_signature
 
     def _admit(self, callers: int) -> float:
         self.in_flight += 1

@@ -76,7 +76,7 @@ class VersionLoader:
         copy = LoadedVersion(definition, definition.fingerprint(version), decrypted, Holds())
         served = None
         try:
-            async with context.files_at_hand():
+            async with context.readable_files():
                 with copy.holds.collecting():
                     kind = await in_background(self._kind, context)
                     served = await self.registry.load(kind, version)
@@ -104,7 +104,7 @@ class VersionLoader:
         options, private_dir = context.defaults.options, self.options.private_dir
         key = key_for(context.files, definition.agents.key_file or self.options.model_key_file)
         decrypted = decrypted_model_for(context.files, key, options.cache_dir, private_dir)
-        context.files, context.files_at_hand = decrypted.files, decrypted.opened
+        context.files, context.readable_files = decrypted.files, decrypted.opened
         context.defaults = replace(context.defaults, options=decrypted.confine(options))
         return decrypted
 

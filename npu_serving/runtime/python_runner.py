@@ -108,7 +108,7 @@ class PythonRunner:
             return
         if self._quarantine.culprits and self._worker.is_alive:
             for request in batch:
-                self._quarantine.pardon([request.inputs], _options_of(request))
+                self._quarantine.release([request.inputs], _options_of(request))
         self._record_batch(batch, started, time.monotonic() - started)
         done(None)
 

@@ -30,13 +30,13 @@ class _Culprit:
     blamed_at: float
 
     @property
-    def bar_seconds(self) -> int:
+    def block_seconds(self) -> int:
         """It grows, or an input that hangs would hold its worker for half of the time."""
         return min(SECONDS << (self.strikes - 2), _MOST_SECONDS) if self.strikes > 1 else 0
 
     @property
     def barred_until(self) -> float:
-        return self.blamed_at + self.bar_seconds
+        return self.blamed_at + self.block_seconds
 
 
 class Quarantine:
@@ -62,7 +62,7 @@ class Quarantine:
         if len(self.culprits) > _MOST_CULPRITS:
             del self.culprits[next(iter(self.culprits))]
 
-    def pardon(self, parts: Sequence[Tensors], options: str = "") -> None:
+    def release(self, parts: Sequence[Tensors], options: str = "") -> None:
         for digest in set(self._found_in(parts, options)):
             del self.culprits[digest]
 
@@ -74,7 +74,7 @@ class Quarantine:
                 return Quarantined(
                     Cause.CRASH,
                     f"this input has ended {count} workers, so it is not run for "
-                    f"{culprit.bar_seconds} s: {culprit.fault}",
+                    f"{culprit.block_seconds} s: {culprit.fault}",
                 )
         return None
 

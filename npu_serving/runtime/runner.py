@@ -21,7 +21,7 @@ from npu_serving.core.tensors import Tensors
 log = logging.getLogger(__name__)
 
 Done: TypeAlias = Callable[[BatchOutcome], None]
-FilesAtHand: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
+ReadableFiles: TypeAlias = Callable[[], AbstractAsyncContextManager[object]]
 """Holds a model's files in place while they are read. An encrypted model's are otherwise absent."""
 MakeRoom: TypeAlias = Callable[[Collection[Device]], Awaitable[bool]]
 """Frees some memory on these devices; False if it cannot."""
@@ -46,7 +46,7 @@ class Loaded:
 
     signature: Signature
     coverage: Coverage | None
-    answers_each: bool = False
+    splits_outputs: bool = False
     """It gives each request's outputs apart, so they need not have a row for each input row."""
 
     @classmethod

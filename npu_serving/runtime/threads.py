@@ -21,8 +21,8 @@ from npu_serving.core.tensors import Tensors
 from npu_serving.runtime.runner import (
     DeviceRunner,
     Done,
-    FilesAtHand,
     Loaded,
+    ReadableFiles,
     RunnerState,
     as_serving_error,
     run_once,
@@ -56,7 +56,7 @@ class ThreadRunner(DeviceRunner):
         device: Device,
         instances: int,
         run_timeout: float,
-        files_at_hand: FilesAtHand = nullcontext,
+        readable_files: ReadableFiles = nullcontext,
     ) -> None:
         self.label = str(device)
         self.errors = 0
@@ -70,7 +70,7 @@ class ThreadRunner(DeviceRunner):
         self._may_run_on_loop = device.kind == "cpu" and build.why_not_batch is None
         self._largest_quick_bytes = -1
         self._new_worker = partial(Worker, build, device, 1, run_timeout)
-        self._files_at_hand = files_at_hand
+        self._readable_files = readable_files
         self._tasks = Tasks()
 
     @property
@@ -134,7 +134,7 @@ class ThreadRunner(DeviceRunner):
     async def _run_in_worker(self, slot: _Slot, inputs: Tensors, done: Done) -> None:
         try:
             if not (slot.worker and slot.worker.is_alive):
-                async with self._files_at_hand():
+                async with self._readable_files():
                     slot.worker = self._new_worker()
                     await slot.worker.load()
             outcome = await run_once(partial(slot.worker.run, slot.worker.idle[0]), inputs)

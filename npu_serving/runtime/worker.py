@@ -22,8 +22,8 @@ from npu_serving.runtime.runner import (
     ERRORS_BY_DEVICE,
     DeviceRunner,
     Done,
-    FilesAtHand,
     Loaded,
+    ReadableFiles,
     RunnerState,
     run_once,
 )
@@ -131,12 +131,12 @@ class SupervisedRunner(DeviceRunner):
         device: Device,
         instances: int,
         run_timeout: float,
-        files_at_hand: FilesAtHand = nullcontext,
+        readable_files: ReadableFiles = nullcontext,
     ) -> None:
         self.label = str(device)
         self.instances = instances
         self.errors = 0
-        self._files_at_hand = files_at_hand
+        self._readable_files = readable_files
         self._new_worker = partial(Worker, build, device, instances, run_timeout)
         self._known_good: Tensors | None = None
         self._notify: Callable[[], None] | None = None
@@ -193,7 +193,7 @@ class SupervisedRunner(DeviceRunner):
         if not isinstance(outcome, ServingError):
             worker.has_worked = True
             if self._quarantine.culprits:
-                self._quarantine.pardon(parts)
+                self._quarantine.release(parts)
         elif outcome.cause is Cause.CRASH and worker.is_alive and self._known_good:
             # A bad token id faults a kernel just as a bad card does. A good input tells which.
             self._count_error()
@@ -235,7 +235,7 @@ class SupervisedRunner(DeviceRunner):
         done(outcome)
 
     async def _start_worker(self) -> Worker:
-        async with stopped_on_error(self._new_worker()) as worker, self._files_at_hand():
+        async with stopped_on_error(self._new_worker()) as worker, self._readable_files():
             self._loaded = await worker.load()
         return worker
 

@@ -22,9 +22,9 @@ class Admission:
         """Raises ServingError once the server is shutting down."""
         if not self.is_open:
             raise ServingError(Cause.UNAVAILABLE, "the server is shutting down")
-        return self.now() + self.patience(callers_timeout)
+        return self.now() + self.timeout_for(callers_timeout)
 
-    def patience(self, callers_timeout: float | None) -> float:
+    def timeout_for(self, callers_timeout: float | None) -> float:
         """The seconds that a call may take."""
         if callers_timeout is None or callers_timeout > self.request_timeout:
             return self.request_timeout

@@ -80,7 +80,7 @@ class BatchRule:
     delay: float = 0.0
 
     def leaving_at_once(self, rows: int, count: int) -> int:
-        """What `form` gives for `count` new requests of one kind and size."""
+        """What `form` gives for `count` new requests of one key and size."""
         preferred = self.preferred or (self.max_rows,)
         fitting = min(count, self.max_rows // rows)
         counts = [size // rows for size in preferred if size % rows == 0]
@@ -93,15 +93,15 @@ class BatchRule:
         preferred = self.preferred or (self.max_rows,)
         largest = max(preferred)
         count = rows = preferred_count = count_under_largest = 0
-        kind, oldest, is_stopped = None, math.inf, False
+        key, oldest, is_stopped = None, math.inf, False
         for request in waiting:
             layout = request.layout
-            if count and (layout.kind != kind or rows + layout.rows > self.max_rows):
+            if count and (layout.batch_key != key or rows + layout.rows > self.max_rows):
                 is_stopped = True
                 break
-            if layout.kind is None:
+            if layout.batch_key is None:
                 return 1, now
-            kind, oldest = layout.kind, min(oldest, request.queued_at)
+            key, oldest = layout.batch_key, min(oldest, request.queued_at)
             count, rows = count + 1, rows + layout.rows
             if rows in preferred:
                 preferred_count = count
@@ -179,26 +179,26 @@ class FifoPolicy(Policy):
 
     def _leaves_at(self, delay: QueueDelay) -> float:
         oldest = self.waiting[0]
-        is_full = len(self.waiting) >= delay.requests or oldest.layout.kind is None
+        is_full = len(self.waiting) >= delay.requests or oldest.layout.batch_key is None
         return -math.inf if is_full else oldest.queued_at + delay.seconds
 
     def _next_batch(self) -> list[Request]:
-        """The oldest request, and those of its kind that fit beside it."""
+        """The oldest request, and those of its key that fit beside it."""
         waiting = self.waiting
         batch = [waiting.popleft()]
         layout = batch[0].layout
-        if layout.kind is None:
+        if layout.batch_key is None:
             return batch
         room = layout.max_rows - layout.rows
-        other_kinds = []
+        others = []
         while waiting and room > 0:
             layout_here = waiting[0].layout
-            if layout_here.kind != layout.kind:
-                other_kinds.append(waiting.popleft())
+            if layout_here.batch_key != layout.batch_key:
+                others.append(waiting.popleft())
             elif layout_here.rows <= room:
                 room -= layout_here.rows
                 batch.append(waiting.popleft())
             else:
                 break  # Overtaking would starve large requests.
-        waiting.extendleft(reversed(other_kinds))
+        waiting.extendleft(reversed(others))
         return batch

@@ -183,7 +183,7 @@ class Scheduler:
         self, runner: Runner, batch: list[Request], started: float, outputs: Outputs
     ) -> None:
         first = batch[0]
-        is_joined = len(batch) > 1 or (first.count > 1 and first.layout.kind is not None)
+        is_joined = len(batch) > 1 or (first.count > 1 and first.layout.batch_key is not None)
         if is_joined and not (isinstance(outputs, list) or has_rows(outputs, rows_of(batch))):
             self.on_rows_mismatch()
             error = ServingError(Cause.ENGINE, "the rows do not match")
@@ -218,7 +218,7 @@ class Scheduler:
 
     def _run_again(self, request: Request, attempt: Attempt) -> None:
         if attempt in _RETRIES:
-            request.layout = replace(request.layout, kind=None)
+            request.layout = replace(request.layout, batch_key=None)
         if attempt is Attempt.SUSPECT:
             request.attempt = attempt
         elif request.attempt is Attempt.APART:  # Or it could pass every other queue's bound.

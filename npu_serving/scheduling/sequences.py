@@ -263,7 +263,7 @@ class SequencePolicy(Policy):
         request = sequence.waiting[0]
         if request.options.starts:
             sequence.state = self._controls.first_state()
-        if sequence.state and request.layout.kind is not None:
+        if sequence.state and request.layout.batch_key is not None:
             tensors = sorted({**request.inputs, **sequence.state}.items())
             request.layout = BatchLayout(1, tuple((name, each.shape) for name, each in tensors))
 
@@ -275,7 +275,9 @@ class SequencePolicy(Policy):
 
     def _by_slot(self, ready: list[_Sequence], now: float) -> list[Request]:
         oldest = ready[0].waiting[0]
-        alike = [each for each in ready if each.waiting[0].layout.kind == oldest.layout.kind]
+        alike = [
+            each for each in ready if each.waiting[0].layout.batch_key == oldest.layout.batch_key
+        ]
         due = oldest.queued_at + self._rule.batches.delay
         if len(alike) < self._rule.least_rows and now < due:
             self._delayed_until = min(self._delayed_until, due)

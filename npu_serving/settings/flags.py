@@ -189,7 +189,7 @@ class LanguageSettings:
 
 
 @dataclass(frozen=True)
-class GuardSettings:
+class SecuritySettings:
     """Holds the flags that limit requests, and that say who may call the server."""
 
     max_body_size: int = stock(
@@ -263,7 +263,7 @@ class GuardSettings:
 
 
 @dataclass(frozen=True)
-class Settings(TritonSettings, LanguageSettings, GuardSettings):
+class Settings(TritonSettings, LanguageSettings, SecuritySettings):
     """Holds the value of every flag.
 
     A flag whose default is `()` takes several values. Most of those take one for each model.

@@ -87,7 +87,7 @@ def model_plans(
             spec,
             placement_of(settings, index),
             settings.queue,
-            files_at_hand=decrypted.opened if (decrypted := own_decrypted[index]) else nullcontext,
+            readable_files=decrypted.opened if (decrypted := own_decrypted[index]) else nullcontext,
         )
         for index, spec in enumerate(_with_distinct_names(specs))
     ]

@@ -17,8 +17,8 @@ COUNT = 12
 
 def paddle(form, dtype):
     specs = tuple(TensorSpec(name, np.dtype(dtype), None) for name in "ab")
-    wish = ReplySpec(Binding("model", Signature((), specs)).fetches(("b", "a")), "engine", 0, 0)
-    return lambda outputs: (form.encode(wish.reply(outputs, [1, 2])), None)
+    spec = ReplySpec(Binding("model", Signature((), specs)).fetches(("b", "a")), "engine", 0, 0)
+    return lambda outputs: (form.encode(spec.reply(outputs, [1, 2])), None)
 
 
 def kserve_http(*wanted, is_binary=False):

@@ -28,7 +28,7 @@ def test_an_input_is_barred_only_once_it_has_ended_two_different_workers():
 def test_a_good_run_between_two_crashes_clears_it():
     quarantine = Quarantine()
     quarantine.blame(BAD, 1, FAULT)
-    quarantine.pardon([BAD])
+    quarantine.release([BAD])
     quarantine.blame(BAD, 2, FAULT)
 
     assert quarantine.refusal([BAD]) is None

@@ -152,7 +152,7 @@ def test_each_request_is_answered_once_with_its_own_rows_within_the_batch_limit(
     assert sum(map(len, batches)) == len(bench.served)
     for batch in batches:
         assert sum(each.layout.rows for each in batch) <= MOST_ROWS
-        assert len({each.layout.kind for each in batch}) == 1
+        assert len({each.layout.batch_key for each in batch}) == 1
 
 
 @seeded

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from npu_serving.core.request import BOUND, InternalCaller, Request
+from npu_serving.core.request import FITS_SIGNATURE, InternalCaller, Request
 from npu_serving.core.spec import EngineOptions
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
@@ -94,7 +94,7 @@ def test_a_group_that_reaches_a_deployment_that_does_not_batch_is_counted_once(t
     )
     rows = {"x": np.float32([[[500]], [[501]], [[502]]])}
     codec = SimpleNamespace(
-        options=BOUND,
+        options=FITS_SIGNATURE,
         wanted=(),
         raw_kinds="",
         encoder=lambda model, seconds: lambda outputs: (outputs["y"].item(), None),
@@ -108,7 +108,7 @@ def test_a_group_that_reaches_a_deployment_that_does_not_batch_is_counted_once(t
         await registry.serve(DirectKind(model))
         served = registry.find("m")
         # The group is formed for a deployment that batches, as it is just before a card fails.
-        queue = served.batching_queue({"x": rows["x"][0]}, BOUND)
+        queue = served.batching_queue({"x": rows["x"][0]}, FITS_SIGNATURE)
         served.batching_queue = lambda inputs, options: queue
         model.main.stop_batching("it is a fallback")
         calls = [SimpleNamespace(gone=False, timeout=None) for _ in range(3)]

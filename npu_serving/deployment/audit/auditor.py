@@ -156,7 +156,7 @@ class Auditor:
         spec = self._plan.spec
         if spec.options.accuracy_guard == "off":
             return "--accuracy_guard is off"
-        if self._plan.engine:
+        if self._plan.fixed_backend:
             return "it runs in its own framework, as its config says"
         if not (self._framework and spec.signature):
             return "it has no source to compare with"
@@ -182,7 +182,7 @@ class Auditor:
         lone_samples = sum(not each.was_batched for each in samples)
         if is_lone and (not self._changes_lone_requests or lone_samples >= _MOST_SAMPLES_OF_A_KIND):
             return
-        has_rows = not (deployment.why_not_batch or deployment.loaded.answers_each)
+        has_rows = not (deployment.why_not_batch or deployment.loaded.splits_outputs)
         for sample in samples_of(batch, outcome, has_rows):
             is_changed = sample.was_batched or self._changes_lone_requests
             has_room = sample.size + sum(each.size for each in samples) <= _MOST_BYTES
@@ -204,7 +204,7 @@ class Auditor:
                     references[backend] = await workers.enter_async_context(opening)
                 return references[backend]
 
-            async with plan.files_at_hand():
+            async with plan.readable_files():
                 are_boxes = await in_background(detectors.gives_boxes, plan.spec)
             comparer = Comparer(are_boxes, plan.spec.options.accuracy_tolerance)
             own = await engine(str(self._framework))

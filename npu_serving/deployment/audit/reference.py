@@ -14,7 +14,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.spec import Format
 from npu_serving.core.tensors import Tensors
 from npu_serving.deployment.plan import ModelPlan, Placement
-from npu_serving.deployment.routes import Route
+from npu_serving.deployment.routes import DeviceRoute
 from npu_serving.runtime.runner import run_once
 from npu_serving.runtime.worker import Worker
 
@@ -52,8 +52,8 @@ async def opened(
     spec = replace(spec, options=replace(spec.options, threads=1))
     worker = None
     try:
-        async with plan.files_at_hand():
-            engine = await in_background(Route("cpu", backend).load_backend)
+        async with plan.readable_files():
+            engine = await in_background(DeviceRoute("cpu", backend).load_backend)
             build = await in_background(engine.build, spec, CPU)
             build = replace(build, open=partial(_at_low_priority, build.open))
             worker = Worker(build, CPU, 1, _RUN_SECONDS)

@@ -33,7 +33,7 @@ class _Running:
 @dataclass
 class DecodeStep:
     rows: list[StepRow]
-    choosers: list[_Running | None]
+    sampled_jobs: list[_Running | None]
     """None for a chunk that does not end its prompt."""
 
 
@@ -74,7 +74,7 @@ class TokenScheduler:
     def finish(self, step: DecodeStep, logits: Array) -> list[Event]:
         return [
             self._choose(each, own)
-            for each, own in zip(step.choosers, logits, strict=True)
+            for each, own in zip(step.sampled_jobs, logits, strict=True)
             if each and each.job.key in self._running
         ]
 
@@ -102,7 +102,7 @@ class TokenScheduler:
             tokens, each.unread = each.unread[:chunk], each.unread[chunk:]
             slot = each.slot
             step.rows.append(StepRow(slot.number, tokens, len(slot.tokens), each.job.adapter))
-            step.choosers.append(None if each.unread else each)
+            step.sampled_jobs.append(None if each.unread else each)
             slot.tokens += tokens
         return step
 

@@ -56,7 +56,7 @@ class DirectKind(ModelKind):
             await model.unload()
 
     def submit(self, request: Request) -> None:
-        if not request.options.is_bound:
+        if not request.options.fits_signature:
             try:
                 request.inputs = self._mapping.to_graph(request.inputs)
             except ServingError as error:

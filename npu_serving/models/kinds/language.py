@@ -84,7 +84,7 @@ class LanguageKind(ModelKind):
         }
 
     async def load(self) -> None:
-        self._model.count_in(self.stats)
+        self._model.attach_stats(self.stats)
         await self._model.load()
 
     async def unload(self) -> None:

@@ -11,7 +11,7 @@ from npu_serving.deployment.plan import Placement, QueueConfig
 from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.schema import Config
 from npu_serving.generation.options import LanguageOptions
-from npu_serving.runtime.runner import FilesAtHand, MakeRoom
+from npu_serving.runtime.runner import MakeRoom, ReadableFiles
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class LoadContext:
     files: Path
     """The version's folder, or its decrypted copy."""
     defaults: Defaults
-    files_at_hand: FilesAtHand = nullcontext
+    readable_files: ReadableFiles = nullcontext
     make_room: MakeRoom | None = None
     ignored: dict[str, str] = field(default_factory=dict)
     """The config's fields that have no effect, each with the reason."""

@@ -64,7 +64,7 @@ class PythonKind(ScheduledKind):
 
     async def load(self) -> None:
         # Python reads its files whenever it likes.
-        await self._files.enter_async_context(self._context.files_at_hand())
+        await self._files.enter_async_context(self._context.readable_files())
         if "EXECUTION_ENV_PATH" in self.config.parameters:
             why = "models run in the server's own Python, so install their packages there"
             self._context.ignored["parameter EXECUTION_ENV_PATH"] = why

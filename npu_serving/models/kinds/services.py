@@ -57,7 +57,7 @@ class PythonServices:
         if options.sequence:  # It is the model's own, whichever tenants its steps are for.
             caller = Callers([caller])
         request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, options)
-        request.is_step = True
+        request.is_subrequest = True
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
         self._registry.submit(name, version, request)

@@ -192,8 +192,8 @@ class TensorKind(ScheduledKind):
             replace(context.defaults.queue, max_queue_size=QueueConfig.max_queue_size),
             joins_requests=False,
             rows_are_declared=self._declares_rows or context.parameters.get("static_model") == "1",
-            engine=self._backend,
-            files_at_hand=context.files_at_hand,
+            fixed_backend=self._backend,
+            readable_files=context.readable_files,
             make_room=context.make_room,
         )
 
@@ -201,7 +201,7 @@ class TensorKind(ScheduledKind):
         main = self.models[0].main
         if not (main and main.mixes_rows and self._asks_for_batches):
             return
-        if main.build.objection is Objection.NO_ROWS and not main.loaded.answers_each:
+        if main.build.objection is Objection.NO_ROWS and not main.loaded.splits_outputs:
             remedy = "remove dynamic_batching, and set max_batch_size to 0"
             raise ConfigError(("dynamic_batching",), f"{main.build.why_not_batch}; {remedy}")
         log.warning("model %r runs each request alone: %s", self.config.name, main.why_not_batch)

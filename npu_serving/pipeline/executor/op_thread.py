@@ -184,7 +184,7 @@ class OpThread:
         if len(self.jobs) > _JOBS_WORTH_GATHERING and self.channel:
             self.channel.let_messages_gather()
         if self.runner.quarantine.culprits:  # Even an error shows that the worker outlived it.
-            self.runner.quarantine.pardon([_as_tensors(job.request.inputs)], self.runner.label)
+            self.runner.quarantine.release([_as_tensors(job.request.inputs)], self.runner.label)
         job.done(outcome)
 
     def _recall_soon(self) -> asyncio.TimerHandle:

@@ -125,7 +125,7 @@ class Exchange(ABC):
         self.control_plane.admission.stats.failed[refusal.cause] += is_last
 
 
-def may_repeat(infer_request: InferRequest) -> bool:
+def may_use_fast_path(infer_request: InferRequest) -> bool:
     """Whether it asks for nothing that would keep it out of a group with other requests."""
     options = infer_request.options
     is_special = options.priority or options.timeout or options.parameters

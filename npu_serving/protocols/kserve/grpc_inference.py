@@ -15,7 +15,7 @@ from npu_serving.fast_path.templates_by_route import FastPath
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve import grpc_codec
 from npu_serving.protocols.kserve.control_plane import ControlPlane, refuse
-from npu_serving.protocols.kserve.exchange import Exchange, KServeCodec, may_repeat
+from npu_serving.protocols.kserve.exchange import Exchange, KServeCodec, may_use_fast_path
 from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.messages import message, parse
 from npu_serving.protocols.kserve.shared_memory import Regions
@@ -146,7 +146,7 @@ class ModelInferRoute:
     def _learn(
         self, where: tuple[ControlPlane, str, str], body: bytes, infer_request: InferRequest
     ) -> None:
-        if may_repeat(infer_request):
+        if may_use_fast_path(infer_request):
             codec = _GrpcCodec(*where, self._take_usual_path, infer_request)
             self._fast_path.learn(body, infer_request.inputs, codec)
 

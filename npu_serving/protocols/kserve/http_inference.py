@@ -16,7 +16,7 @@ from npu_serving.fast_path.templates_by_route import FastPath
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve import generate, http_codec
 from npu_serving.protocols.kserve.control_plane import ControlPlane
-from npu_serving.protocols.kserve.exchange import Exchange, KServeCodec, may_repeat
+from npu_serving.protocols.kserve.exchange import Exchange, KServeCodec, may_use_fast_path
 from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.transport.http_call import JSON, HttpCall
@@ -150,7 +150,7 @@ class InferRoute:
             if len(self._fast_path) == _MOST_JSON_LENGTHS:
                 del self._fast_path[next(iter(self._fast_path))]
             self._fast_path[length] = FastPath(self._where[0].admission)
-        if self._fast_path[length].should_learn(body) and may_repeat(infer_request):
+        if self._fast_path[length].should_learn(body) and may_use_fast_path(infer_request):
             codec = _HttpCodec(*self._where, self._take_usual_path, infer_request, length)
             self._fast_path[length].learn(bytes(body), infer_request.inputs, codec)
 

@@ -9,7 +9,7 @@ from functools import partial
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import is_slow_to_encode, offload
 from npu_serving.core.pieces import LONG_BYTES
-from npu_serving.core.request import BOUND, Outcome, Request
+from npu_serving.core.request import FITS_SIGNATURE, Outcome, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec
 from npu_serving.fast_path.response_template import Encode
@@ -124,7 +124,9 @@ class GeneralModelService:
             self._fail(call, error)
             return
         finish = partial(self._finish, call, form, reply_spec, arrived)
-        served.submit(Request(inputs, call, finish, deadline, BOUND, wanted=reply_spec.outputs))
+        served.submit(
+            Request(inputs, call, finish, deadline, FITS_SIGNATURE, wanted=reply_spec.outputs)
+        )
 
     def _binding_of(self, model: ServedModel) -> Binding:
         binding, signature = self._bindings.get(model.name), model.signature
@@ -172,7 +174,7 @@ class _PaddleCodec(Codec):
     reply_spec: ReplySpec
 
     def __post_init__(self) -> None:
-        self.options = BOUND
+        self.options = FITS_SIGNATURE
         self.wanted, self.raw_kinds = self.reply_spec.outputs, self.form.raw_kinds
 
     def find_model(self) -> ServedModel | None:

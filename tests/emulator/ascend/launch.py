@@ -10,8 +10,8 @@ from pathlib import Path
 
 from .build import HERE, SetupError, target_arch, tools_python
 from .install import ARCH_VARIABLE, install
-from .keeper import Keeper
 from .machine import RUN_VARIABLE, STATE_VARIABLE, Machine
+from .sidecar import Sidecar
 from .supervise import end_like, supervise
 
 FAULT_FOUND = 70
@@ -40,7 +40,7 @@ def _run(options):
         options.state.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="ascend-", dir=options.state)).absolute()
     os.environ[STATE_VARIABLE] = str((options.state or folder).absolute())
-    with Keeper(folder, python, options.cann) as keeper:
+    with Sidecar(folder, python, options.cann) as sidecar:
         machine = Machine.create(options.state or folder, options.cards, options.memory_mb)
         _apply(options, machine)
         environment = {
@@ -49,7 +49,7 @@ def _run(options):
             RUN_VARIABLE: str(folder),
             "PYTHONPATH": f"{os.environ.get('PYTHONPATH', '')}:{HERE / 'site'}".lstrip(":"),
         }
-        status = supervise(command, environment, keeper)
+        status = supervise(command, environment, sidecar)
         findings = machine.findings(str(folder))
     for finding, count in Counter(findings).items():
         print(f"emulator: {finding}" + (f" ({count} times)" * (count > 1)), file=sys.stderr)

@@ -7,12 +7,12 @@ import signal
 import subprocess
 import sys
 
-from .keeper import PASSED_ON
+from .sidecar import PASSED_ON
 
 _PR_SET_PDEATHSIG = 1
 
 
-def supervise(command, environment, keeper):
+def supervise(command, environment, sidecar):
     """The command's status, negative for a signal."""
     awaited = {*PASSED_ON, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -33,7 +33,7 @@ def supervise(command, environment, keeper):
         if number == signal.SIGCHLD:
             continue
         # One that went to the whole group, as Ctrl-C does, has reached the command already.
-        if not keeper.also_got(number) or os.getpgid(child.pid) != os.getpgrp():
+        if not sidecar.also_got(number) or os.getpgid(child.pid) != os.getpgrp():
             child.send_signal(number)
     return child.returncode
 

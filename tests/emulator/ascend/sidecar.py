@@ -19,7 +19,7 @@ PASSED_ON = {
 }
 
 
-class Keeper:
+class Sidecar:
     def __init__(self, folder, python, version):
         self._line, their_line = socket.socketpair()
         listener = _listen(folder)
