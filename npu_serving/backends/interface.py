@@ -32,7 +32,11 @@ class Coverage(Protocol):
 
 
 class Instance(Protocol):
-    """Is one loaded copy of a model on one device, opened, run and closed by one thread."""
+    """Is one loaded copy of a model on one device, opened, run and closed by one thread.
+
+    It may also have `run_for(inputs, wanted)`, to fetch only some outputs; `run_each(inputs,
+    rows)`, to give each request's outputs apart; and `release_memory()`, which is called when idle.
+    """
 
     @property
     def signature(self) -> Signature:

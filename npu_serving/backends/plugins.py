@@ -14,6 +14,8 @@ from npu_serving.core.plugins import find_plugin, import_plugin
 from npu_serving.core.spec import ModelSpec
 
 ENTRY_POINTS = "npu_serving.backends"
+BUILT_IN = {"pytorch": "torchscript", "openvino": "openvino"}
+"""Our own backends that are loaded as plug-ins are: the name in a config, and the module."""
 
 
 @dataclass(frozen=True)

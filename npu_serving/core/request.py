@@ -108,7 +108,6 @@ class Request:
     """Carries one inference from a protocol to a runner, with the callback for its outcome."""
 
     inputs: Tensors
-    """Already checked against the signature."""
     caller: Caller
     finish: Callable[[Outcome], None]
     """Called exactly once, on the event loop. A callback costs a tenth of a future."""

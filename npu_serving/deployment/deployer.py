@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from npu_serving.backends.plugins import BUILT_IN
 from npu_serving.compiler.om_manifest import TAIL_FILE
 from npu_serving.core.background import in_background
 from npu_serving.core.device import Device
@@ -102,7 +103,7 @@ def with_snapshot(plan: ModelPlan) -> tuple[ModelPlan, Snapshot | None]:
     if is_private(files.graph):  # An encrypted model keeps its own, still encrypted.
         return plan, None
     # A third-party backend may find further files by the path that it is given.
-    is_ours = files.format is not Format.OTHER or plan.placement.backend in ("openvino", "pytorch")
+    is_ours = files.format is not Format.OTHER or plan.placement.backend in BUILT_IN
     paths = [files.graph, *files.weights, *files.compiled, *_companions(files.graph, files.format)]
     cache_dir = plan.spec.options.cache_dir if is_ours else None
     snapshot = Snapshot(filter(Path.is_file, paths), cache_dir)

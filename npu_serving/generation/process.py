@@ -125,7 +125,7 @@ class ProcessStarter:
         self._failed_at |= dict.fromkeys(process.load_plan.device_names, time.monotonic())
 
     async def start(self, kind: str, is_served: bool) -> ModelProcess:
-        """A model that `is_served` elsewhere meanwhile evicts no other."""
+        """If it `is_served` on another device already, no other model is evicted to make room."""
         try:
             *others, last = await in_background(self._loader.choices, kind, dict(self._failed_at))
             for devices in others:

@@ -189,7 +189,7 @@ class ModelRegistry:
                 raise
 
     def reload_triggers(self) -> dict[ReloadTrigger, str]:
-        """Holds no model, which would keep its claims on cards after it was replaced."""
+        """Gives names, since a reference to a replaced model would keep its cards claimed."""
         return {each.trigger: each.name for each in self.served() if each.trigger}
 
     async def serve(self, kind: ModelKind, trigger: ReloadTrigger | None = None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from npu_serving.backends.interface import Backend
-from npu_serving.backends.plugins import find_backend, installed
+from npu_serving.backends.plugins import BUILT_IN, find_backend, installed
 from npu_serving.core.background import in_background
 from npu_serving.core.cache_holds import Holds
 from npu_serving.core.errors import ServingError, bad_setup
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
     from npu_serving.encryption.decrypted_model import DecryptedModel
 
 log = logging.getLogger(__name__)
-
-_MODULE_OF = {"pytorch": "torchscript", "openvino": "openvino"}
 
 
 @dataclass(eq=False)
@@ -120,7 +118,7 @@ class VersionLoader:
             return LanguageKind(language_plan(context), config)
         if name == "python":
             return PythonKind(context, detection.model_path(context), self.services)
-        is_ours = name in detection.OWN_FORMATS or name in _MODULE_OF
+        is_ours = name in detection.OWN_FORMATS or name in BUILT_IN
         if not is_ours and (script := find_plugin(directory, name, "model.py", alone=False)):
             return PythonKind(context, script, self.services)
         if config.model_transaction_policy.decoupled:
@@ -132,11 +130,11 @@ class VersionLoader:
 def _backend(name: str, directory: Path | None) -> Backend | None:
     if name in detection.OWN_FORMATS:
         return None
-    if name in _MODULE_OF:
-        return cast(Backend, import_module(f"npu_serving.backends.{_MODULE_OF[name]}"))
+    if name in BUILT_IN:
+        return cast(Backend, import_module(f"npu_serving.backends.{BUILT_IN[name]}"))
     if plugin := find_backend(name, directory):
         return plugin
-    known = ", ".join([*detection.OWN_FORMATS, "python", "llm", *_MODULE_OF, *sorted(installed())])
+    known = ", ".join([*detection.OWN_FORMATS, "python", "llm", *BUILT_IN, *sorted(installed())])
     unknown = f"{name!r} is none of {known}, and --backend-directory has no {name}/backend.py"
     raise ConfigError(("backend",), detection.ADVICE.get(name, unknown))
 

@@ -77,7 +77,6 @@ class Trimmer:
     """Gives back what an instance's runs have left, and less often if each run takes it again."""
 
     def __init__(self, instance: Instance) -> None:
-        # An engine has `release_memory` if it keeps buffers between runs.
         self._release = getattr(instance, "release_memory", lambda: None)
         self._seconds = _LEAST_SECONDS
         self._least = 0

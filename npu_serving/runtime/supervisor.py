@@ -1,4 +1,4 @@
-"""Keeps a worker running: replaces one that fails, at growing intervals if its successors do."""
+"""Keeps a worker running: restarts one that fails, with exponential back-off."""
 
 import asyncio
 import logging
@@ -110,7 +110,7 @@ class Supervisor(Generic[_Worker]):
             await self._restart()
 
     async def _wait_for_failure(self) -> bool:
-        """Returns whether to restart at once. A worker that ends by itself might do so again."""
+        """Returns False, to back off, if a restarted worker failed soon and without serving."""
         steady_at = time.monotonic() + _STEADY_SECONDS
         fault = await asyncio.shield(self.worker.failed)
         log.warning("%s is out of service, and its worker restarts: %s", self._subject, fault)

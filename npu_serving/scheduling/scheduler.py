@@ -221,7 +221,7 @@ class Scheduler:
             request.layout = replace(request.layout, batch_key=None)
         if attempt is Attempt.SUSPECT:
             request.attempt = attempt
-        elif request.attempt is Attempt.APART:  # Or it could pass every other queue's bound.
+        elif request.attempt is Attempt.APART:  # Reset, since a retry skips queues' limits.
             request.attempt = Attempt.FIRST
         self.retries.waiting.append(request)
         self.wake()

@@ -98,7 +98,7 @@ class ModelStats:
         return sum(rows * int(each[0]) for rows, each in self.by_size.items())
 
     def finish(self, seconds: float, failure: Cause | None = None, requests: int = 1) -> None:
-        """Counts the end of a request, or of a group. Nothing else counts successes or failures."""
+        """Counts the end of a request, or of a group, as a success or a failure."""
         if failure is None:
             self.phases["success"].add(seconds, requests)
             self.request_seconds.add(seconds, requests)

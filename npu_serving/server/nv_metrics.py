@@ -121,7 +121,7 @@ def _first_replies(models: _Labelled) -> Family:
 
 
 def _cards(devices: Sequence[Document]) -> Iterator[Family]:
-    """Cards stand where a dashboard looks for GPUs."""
+    """Exports cards as `nv_gpu_*`, which is what Triton's dashboards read."""
     for name, key, scale in [
         ("utilization", "aicore_percent", 0.01),
         ("memory_total_bytes", "memory_total_mb", 1 << 20),

@@ -80,7 +80,7 @@ class TokenScheduler:
 
     def _admit(self, job: GenerationJob) -> None:
         kept = {slot: self._reusable_tokens(slot, job) for slot in self._free}
-        # Every chat begins alike. That is no reason to write over another chat's history.
+        # All chats share their first tokens, so a slot is preferred only if most of it matches.
         continued = [slot for slot in self._free if 2 * kept[slot] > len(slot.tokens)]
         slot = max(continued, key=kept.__getitem__, default=self._free[0])
         self._free.remove(slot)

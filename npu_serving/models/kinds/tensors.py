@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from npu_serving.backends.interface import Backend
+from npu_serving.backends.plugins import BUILT_IN
 from npu_serving.core import values
 from npu_serving.core.background import in_background
 from npu_serving.core.batching import Objection
@@ -155,7 +156,7 @@ class TensorKind(ScheduledKind):
             raise ConfigError(
                 ("input",), f"a Paddle model has no optional input, as {optional[0].name!r} is"
             )
-        is_plugin = bool(self._backend) and self.config.backend not in ("pytorch", "openvino")
+        is_plugin = bool(self._backend) and self.config.backend not in BUILT_IN
         return replace(
             spec,
             options=tuned(draft, None if changes_inputs else spec.signature, is_plugin),
