@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -30,6 +29,7 @@ from benchmarks.processes import (
 from benchmarks.results import Role
 from benchmarks.rounds import Turn
 from tests.support.namespace import Namespace
+from tests.support.server import free_ports
 
 T = TypeVar("T")
 _START_SECONDS = 180
@@ -100,7 +100,7 @@ class RunningServer:
 
     def _start(self, job: Job) -> None:
         contender, enter = self.contender, self._stack.enter_context
-        setup = ServerSetup(job, Path(enter(tempfile.TemporaryDirectory())), *_free_ports())
+        setup = ServerSetup(job, Path(enter(tempfile.TemporaryDirectory())), *free_ports())
         posts = [contender.codec.write(setup.port, feed, job.fetch) for feed in job.feeds]
         self.post = replace(posts[0], other_bodies=[post.body for post in posts[1:]])
         self._namespace = enter(Namespace()) if contender.confined else None
@@ -143,11 +143,6 @@ def _first_replies(pid: int, posts: Sequence[Post], mark: bytes) -> tuple[float,
             last = str(error)
         time.sleep(0.01)
     raise RuntimeError(f"it gave no answer: {last}")
-
-
-def _free_ports() -> tuple[int, int]:
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return a.getsockname()[1], b.getsockname()[1]
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

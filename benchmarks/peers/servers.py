@@ -1,10 +1,7 @@
 """How each peer is set up: one worker, no access log, loopback alone."""
 
 import json
-import os
 import shutil
-import sys
-import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +14,7 @@ from benchmarks.job import NAME
 from benchmarks.payloads import Codec
 from benchmarks.peers.environments import environment
 from benchmarks.running import Contender, Launch, ServerSetup
+from tests.support.real_triton import RealTriton
 from tests.support.stock import stock_server_environment
 from tests.support.triton import Repository
 
@@ -110,11 +108,6 @@ def _scripted(peer: str, raw: bool, batching: Batching, setup: ServerSetup) -> L
 
 
 def _triton(is_grpc: bool, batching: Batching, setup: ServerSetup) -> Launch:
-    venv, python = environment("triton"), "{}.{}".format(*sys.version_info)
-    home = venv / f"lib/python{python}/site-packages/pytriton/tritonserver"
-    if not (stub := home / "backends/python/triton_python_backend_stub").exists():
-        shutil.copy(home / "python_backend_stubs" / python / stub.name, stub)
-
     config = setup.job.config(batching.rows, "y") + 'backend: "python"\n'
     config += "instance_group { kind: KIND_CPU }\n"
     if batching.is_on:
@@ -125,26 +118,10 @@ def _triton(is_grpc: bool, batching: Batching, setup: ServerSetup) -> Launch:
     shutil.copy(_SCRIPTS / "triton_model.py", version / "model.py")
     shutil.copy(_SCRIPTS / "onnx_model.py", version)
 
-    http, grpc = _http_and_grpc(setup, is_grpc)
-    region = f"npu_serving_bench_{setup.folder.name}"
-    command = [
-        home / "bin/tritonserver",
-        f"--model-repository={repository.root}",
-        f"--backend-directory={home / 'backends'}",
-        f"--backend-config=python,shm-region-prefix-name={region}",
-        *[f"--http-address={_HOST}", f"--http-port={http}", f"--allow-http={not is_grpc}"],
-        *[f"--grpc-address={_HOST}", f"--grpc-port={grpc}", f"--allow-grpc={is_grpc}"],
-        "--allow-metrics=false",
-    ]
-
-    def clean_up() -> None:
-        for left in Path("/dev/shm").glob(f"{region}*"):
-            left.unlink()
-
-    # The stub finds its packages by the first python on PATH, and links to libpython.
-    path, libraries = f"{venv / 'bin'}:{os.environ['PATH']}", sysconfig.get_config_var("LIBDIR")
-    launch = _launch(setup, batching, command, PATH=path, LD_LIBRARY_PATH=libraries)
-    return replace(launch, clean_up=clean_up)
+    server = RealTriton(environment("triton"))
+    command = server.command(repository.root, *_http_and_grpc(setup, is_grpc))
+    command += [f"--allow-http={not is_grpc}", f"--allow-grpc={is_grpc}"]
+    return replace(_launch(setup, batching, command, **server.env), clean_up=server.clean_up)
 
 
 def _mlserver(is_grpc: bool, batching: Batching, setup: ServerSetup) -> Launch:

@@ -8,6 +8,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,11 @@ def wait_until(condition, seconds=60, what="the condition"):
         assert time.monotonic() < give_up, f"{what} did not come about in {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        return a.getsockname()[1], b.getsockname()[1]
 
 
 class RefusedError(Exception):

@@ -17,7 +17,7 @@ from tests.support import onnx_models
 from tests.support.server import serving, wait_until
 
 TRANSPORTS = ("http", "grpc")
-_HTTP_STATUS_OF = {
+HTTP_STATUS_OF = {
     "UNAUTHENTICATED": 401,
     "INVALID_ARGUMENT": 400,
     "ALREADY_EXISTS": 400,
@@ -198,7 +198,7 @@ def refused(status, *fragments):
     with pytest.raises(InferenceServerException) as caught:
         yield
     got, message = caught.value.status(), caught.value.message()
-    assert int(_HTTP_STATUS_OF.get(got.removeprefix("StatusCode."), got)) == status, message
+    assert int(HTTP_STATUS_OF.get(got.removeprefix("StatusCode."), got)) == status, message
     for fragment in fragments:
         assert fragment in message
 

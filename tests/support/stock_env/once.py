@@ -1,7 +1,9 @@
 """Making a folder under CACHE once, however many test processes ask for it."""
 
+import hashlib
 import shutil
 import subprocess
+import sys
 
 import pytest
 from filelock import FileLock
@@ -34,6 +36,18 @@ def built_once(name, build, *, is_quick=False):
     if name in _unavailable:
         pytest.skip(_unavailable[name])
     return folder
+
+
+def pinned_environment(name, pins, *options):
+    """A virtual environment of this Python with `pins`. `options` go to `uv pip install`."""
+
+    def install(folder):
+        uv, python = [sys.executable, "-m", "uv"], folder / "bin/python"
+        set_up("make an environment", *uv, "venv", "--python", sys.executable, folder)
+        set_up(f"install {pins[0]}", *uv, "pip", "install", "--python", python, *options, *pins)
+
+    digest = hashlib.sha256(repr([pins, sys.version_info[:2]]).encode()).hexdigest()[:8]
+    return built_once(f"peers/{name}-{digest}", install)
 
 
 def _build_into_place(folder, build):
