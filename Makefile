@@ -1,11 +1,11 @@
 # Each target sets up what it needs in .venv. ARGS goes to the program that it runs.
 BIN := .venv/bin
 
-.PHONY: help demo test test-all example bench fuzz soak lint bundle image lock bytecode base tools dev
+.PHONY: help demo test test-all example bench differential fuzz soak lint bundle image lock bytecode base tools dev
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 15
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 19
 
 demo: base ## serve a small model, query it and exit
 	@$(BIN)/npu-serving demo $(ARGS)
@@ -27,6 +27,9 @@ example: dev ## build, serve and query a pipeline: NAME=resnet50, bert or ocr
 
 bench: dev ## measure the server beside its peers and the bare engine
 	$(BIN)/python -m benchmarks $(ARGS)
+
+differential: dev ## compare 2,000 generated cases with the real Triton's answers
+	$(BIN)/python -m tests.differential $(ARGS)
 
 fuzz: dev ## fuzz each of our parsers for ten minutes
 	$(BIN)/python -m tests.fuzz $(ARGS)

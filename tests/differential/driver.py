@@ -1,0 +1,90 @@
+"""Runs a family's cases on both servers, and sorts them into equal, listed and unlisted."""
+
+import random
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tests.differential.peer import Peer
+from tests.support.real_triton import real_triton
+from tests.support.triton import Repository
+
+
+@dataclass(frozen=True)
+class Case:
+    """One or more calls. `run` returns what it saw, and that is compared with `==`."""
+
+    name: str
+    run: Callable[[Peer], Any] = field(repr=False)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """How it was made, for a `Difference` and for the reader of a report."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A difference that we accept."""
+
+    reason: str
+    """Words of docs/from-triton.md, which say what we do and what users gain."""
+    covers: Callable[[Case, Any, Any], bool]
+    """Takes a case, what Triton gave, and what we gave. It checks all three."""
+
+
+@dataclass
+class Report:
+    equal: int = 0
+    listed: Counter[str] = field(default_factory=Counter)
+    unlisted: list[str] = field(default_factory=list)
+
+    def add(self, case, tritons, ours, differences):
+        if tritons == ours:
+            self.equal += 1
+        elif known := next((d for d in differences if d.covers(case, tritons, ours)), None):
+            self.listed[known.reason] += 1
+        else:
+            self.unlisted.append(f"{case}\n  Triton: {tritons}\n  ours:   {ours}")
+
+
+def compare(family, count, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        ours = Repository(folder)
+        cases = family.generate(random.Random(seed), ours, count)
+        copy = shutil.copytree(ours.root, Path(folder, "triton", ours.root.name), symlinks=True)
+        with (
+            real_triton(copy, *family.FLAGS) as triton,
+            ours.serving(*family.FLAGS) as server,
+            ThreadPoolExecutor(2) as pool,
+        ):
+            triton.wait_until_ready()
+            first = pool.submit(_run, cases, triton, triton.grpc_port, copy)
+            second = pool.submit(_run, cases, server, server.port, ours.root)
+            seen = list(zip(cases, first.result(), second.result(), strict=True))
+    report = Report()
+    for each in seen:
+        report.add(*each, family.LISTED)
+    return report
+
+
+def assert_like_triton(family, count, seed=1):
+    report = compare(family, count, seed)
+    assert not report.unlisted, "\n".join(report.unlisted)
+    assert report.equal
+
+
+def _run(cases, server, grpc_port, root):
+    seen = []
+    with closing(Peer(server, grpc_port, root)) as peer:
+        for case in cases:
+            try:
+                seen.append(case.run(peer))
+                assert server.process.poll() is None, "the server ended"
+            except Exception as error:
+                log = f"The log of {server.process.args[0]} ends:\n{server.log[-3000:]}"
+                raise AssertionError(f"{case} could not run. {log}") from error
+    return seen
