@@ -46,7 +46,8 @@ def wanted_shapes(signature: Signature, options: EngineOptions) -> WantedGears:
     if not most_open:
         return WantedGears(graph, (graph,))
     hinted = {spec.name: _hinted(spec, graph[spec.name]) for spec in signature.inputs}
-    named = () if any(OPEN in shape[1:] for shape in hinted.values()) else (hinted,)
+    named = tuple(_completed(gear, signature, graph) for gear in options.likely_shapes)
+    named = named or (() if any(OPEN in shape[1:] for shape in hinted.values()) else (hinted,))
     sizes = _SEQUENCE_LENGTHS if most_open == 1 else () if named else _IMAGE_SIDES
     guessed = [{name: _filled(shape, size) for name, shape in graph.items()} for size in sizes]
     return WantedGears(graph, named, tuple(g for g in guessed if g not in named), most_open)

@@ -107,6 +107,8 @@ class EngineOptions:
     """Batch sizes to compile for a card. Empty: chosen from `max_batch_size`."""
     shape_gears: tuple[Shapes, ...] = ()
     """Input shapes to compile for a card, by name or alias, with the batch axis left OPEN."""
+    likely_shapes: tuple[Shapes, ...] = ()
+    """As `shape_gears`, but other sizes come too, so a card that can take any size does."""
     atc_options: tuple[str, ...] = ()
     aipp_config: Path | None = None
     npu_memory_mb: int | None = None

@@ -48,7 +48,9 @@ ADVICE = {
     "torch_aoti": "a .pt2 package is compiled for one device. Convert the model with "
     "torch.onnx.export, or save it with torch.jit.save",
 }
-OWN_FORMATS = ("onnxruntime", "paddle", "ascend", "npu_ge")
+OWN_FORMATS = ("onnxruntime", "paddle", "fastdeploy", "ascend", "npu_ge")
+_FASTDEPLOY_FILES = ("model.onnx", "model.pdmodel")
+"""The first that is there is read, whatever `default_model_filename` says."""
 
 
 def complete_backend(context: LoadContext) -> None:
@@ -79,6 +81,9 @@ def complete_backend(context: LoadContext) -> None:
 def model_path(context: LoadContext) -> Path:
     """A file, or a folder for the backend to look in."""
     config, folder = context.config, context.files
+    if config.backend == "fastdeploy":
+        for path in filter(None, (file_named(folder, name) for name in _FASTDEPLOY_FILES)):
+            return path
     usual = [name for name, backend in _USUAL_FILES.items() if backend == config.backend]
     if name := config.default_model_filename:
         check_is_inside(("default_model_filename",), name)

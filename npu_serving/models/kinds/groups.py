@@ -12,11 +12,12 @@ from npu_serving.deployment.spread import spread
 from npu_serving.devices.cuda import has_driver
 from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import SCHEMA, Config, enum_name
+from npu_serving.models.kinds.fastdeploy import xpu_device
 from npu_serving.models.kinds.load_context import LoadContext
 
 log = logging.getLogger(__name__)
 
-_COMPILED = ("onnxruntime", "paddle", "ascend", "npu_ge")
+_COMPILED = ("onnxruntime", "paddle", "fastdeploy", "ascend", "npu_ge")
 _CARDS_ONLY = ("ascend", "npu_ge")
 
 
@@ -28,7 +29,11 @@ def complete_groups(context: LoadContext) -> None:
         config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{config.name}_{index}"
+        if (xpu := xpu_device(config)) is not None and enum_name(group, "kind") == "KIND_CPU":
+            group.kind = kinds["KIND_AUTO"]
         group.kind = kinds[kind := _kind_of(context, group)]
+        if xpu is not None and kind in ("KIND_NPU", "KIND_GPU") and not group.gpus:
+            group.gpus.append(xpu)
         if config.backend == "npu_ge" and kind == "KIND_NPU" and not group.gpus:
             group.gpus.extend(_huaweis_cards(context))
         is_pair = (kind, config.backend) == ("KIND_CPU", "onnxruntime") or (

@@ -112,13 +112,15 @@ def _check_match(
     if spec.dtype != own.dtype and (place[0] != "output" or spec.dtype != own.public_dtype):
         why = f"{spec.name!r} is {config_name_of(own.dtype)} in the model"
         raise ConfigError((*place, "data_type"), f"{why}, not {config_name_of(spec.dtype)}")
-    if spec.shape is None or own.shape is None:
+    # FastDeploy compares no shapes, so its users' configs are loose where that does no harm.
+    is_loose = config.backend == "fastdeploy"
+    if spec.shape is None or own.shape is None or (is_loose and place[0] == "output"):
         return own
     if not fits(own.shape, spec.shape):
         batch = ", with the batch axis that max_batch_size adds" if config.max_batch_size else ""
         why = f"{spec.name!r} is {list(own.shape)} in the model, but {list(spec.shape)} here{batch}"
         raise ConfigError((*place, "dims"), why)
-    if place[0] == "input" and config.max_batch_size > 1 and own.shape[0] != OPEN:
+    if place[0] == "input" and config.max_batch_size > 1 and own.shape[0] != OPEN and not is_loose:
         why = f"the model's {spec.name!r} is {list(own.shape)}, whose first axis cannot be a batch"
         raise ConfigError(("max_batch_size",), why)
     return own

@@ -11,6 +11,7 @@ from npu_serving.core.spec import EngineOptions, Signature
 from npu_serving.core.tensors import OPEN, Shapes
 from npu_serving.formats.triton.reading import ConfigError, FieldPath
 from npu_serving.formats.triton.schema import Config, enum_name
+from npu_serving.models.kinds import fastdeploy
 from npu_serving.models.kinds.completion import by_any_name
 from npu_serving.models.kinds.load_context import LoadContext, check_is_inside
 from npu_serving.models.kinds.tensor_mapping import inputs_of
@@ -53,7 +54,11 @@ def tuned(context: LoadContext, graph: Signature | None, reads_parameters: bool)
     changes["threads"] = max(base.threads // _cpu_instances(config), 1)
     if graph and (gear := _shapes_from_dims(config, graph)):
         changes["shape_gears"] = (gear,)
-    changes |= _from_optimization(context)
+    changes |= _from_graph_level(context)
+    if config.backend == "fastdeploy":
+        changes |= fastdeploy.engine_options(context, graph)
+    else:
+        changes |= _from_accelerators(context)
     for name, text in parameters.items():
         if name in _PARAMETERS:
             changes |= _read(("parameters",), _PARAMETERS, name, text)
@@ -100,13 +105,19 @@ def _shapes_from_dims(config: Config, graph: Signature) -> Shapes:
     return shapes if narrows else {}
 
 
-def _from_optimization(context: LoadContext) -> dict[str, object]:
+def _from_graph_level(context: LoadContext) -> dict[str, object]:
+    config = context.config
+    if not config.optimization.HasField("graph"):
+        return {}
+    is_on_cards = all(enum_name(group, "kind") == "KIND_NPU" for group in config.instance_group)
+    if is_on_cards or config.backend not in ("onnxruntime", "paddle", "fastdeploy"):
+        context.ignored["optimization.graph"] = "it is ONNX Runtime's"
+    return {"graph_level": _GRAPH_LEVELS.get(config.optimization.graph.level, "all")}
+
+
+def _from_accelerators(context: LoadContext) -> dict[str, object]:
     optimization, changes = context.config.optimization, dict[str, object]()
     kinds = {enum_name(group, "kind") for group in context.config.instance_group}
-    if optimization.HasField("graph"):
-        changes["graph_level"] = _GRAPH_LEVELS.get(optimization.graph.level, "all")
-        if kinds == {"KIND_NPU"} or context.config.backend not in ("onnxruntime", "paddle"):
-            context.ignored["optimization.graph"] = "it is ONNX Runtime's"
     place = ("optimization", "execution_accelerators")
     accelerators = optimization.execution_accelerators
     for each in (*accelerators.gpu_execution_accelerator, *accelerators.cpu_execution_accelerator):
