@@ -82,8 +82,9 @@ def model_path(context: LoadContext) -> Path:
     """A file, or a folder for the backend to look in."""
     config, folder = context.config, context.files
     if config.backend == "fastdeploy":
-        for path in filter(None, (file_named(folder, name) for name in _FASTDEPLOY_FILES)):
-            return path
+        for each in _FASTDEPLOY_FILES:
+            if path := file_named(folder, each):
+                return path
     usual = [name for name, backend in _USUAL_FILES.items() if backend == config.backend]
     if name := config.default_model_filename:
         check_is_inside(("default_model_filename",), name)

@@ -43,7 +43,7 @@ def engine_options(context: LoadContext, graph: Signature | None) -> dict[str, o
     """The changes to `EngineOptions`. What has no effect goes to `context.ignored`."""
     config, changes = context.config, dict[str, object]()
     kinds = {enum_name(group, "kind") for group in config.instance_group}
-    accelerators, profile = config.optimization.execution_accelerators, {}
+    accelerators, profile = config.optimization.execution_accelerators, dict[str, Shapes]()
     for each in accelerators.gpu_execution_accelerator:
         if each.name in _PROFILE and "KIND_NPU" in kinds:
             profile[each.name] = {n: _read(_sizes, n, text) for n, text in each.parameters.items()}
