@@ -267,6 +267,22 @@ def test_bad_pseudo_headers_never_reach_a_handler(peer, fields):
     assert (peer.errors(), peer.held) == ([PROTOCOL_ERROR], [])
 
 
+@pytest.mark.parametrize("value", ["5S ", " 5S", "\t 5S \t"])
+def test_spaces_around_a_value_of_metadata_are_dropped(peer, value):
+    peer.send(peer.call(1, "/hold", HELLO, ("x-note", " "), ("grpc-timeout", value)))
+    peer.send(peer.headers(3, "/stream", ("x-note", value)))
+
+    call, stream = peer.held
+    assert (call.timeout, stream.headers[b"x-note"], peer.errors()) == (5, b"5S", [])
+
+
+@pytest.mark.parametrize("field", [("x-note", "a\nb "), ("x-note", " \0"), ("x note", "a ")])
+def test_other_illegal_characters_in_metadata_never_reach_a_handler(peer, field):
+    peer.send(peer.call(1, "/hold", HELLO, field))
+
+    assert (peer.errors(), peer.held) == ([PROTOCOL_ERROR], [])
+
+
 def test_a_header_bomb_ends_the_connection(peer):
     block = peer.encode(request("/hold", *[("big", "x" * 3000)] * 5000))
 

@@ -8,6 +8,7 @@ from h2 import events, settings
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.exceptions import ProtocolError
+from hpack import Decoder, HeaderTuple
 
 from npu_serving.transport.grpc_messages import wrap
 from npu_serving.transport.http2.session import (
@@ -37,6 +38,13 @@ class _Stream:
     trailers: Trailers | None = None
 
 
+class _TrimmingDecoder(Decoder):
+    """HTTP/2 forbids spaces around a value, but gRPC allows them in metadata, as in "Bearer "."""
+
+    def decode(self, data: bytes, raw: bool = False) -> list[HeaderTuple]:
+        return [HeaderTuple(name, value.strip(b" \t")) for name, value in super().decode(data, raw)]
+
+
 class H2Session:
     def __init__(self, stream_paths: Container[str], given: Http2Settings, /) -> None:
         self._streams: dict[int, _Stream] = {}
@@ -61,7 +69,7 @@ class H2Session:
             },
         )
         h2.max_inbound_frame_size = given.frame_size
-        h2.decoder.max_header_list_size = given.max_header_size * HEADER_LEEWAY
+        h2.decoder = _TrimmingDecoder(given.max_header_size * HEADER_LEEWAY)
         h2.initiate_connection()
         h2.increment_flow_control_window(given.window)
 

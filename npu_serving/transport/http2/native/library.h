@@ -21,6 +21,7 @@ enum {
     NG_NO_ERROR = 0,
     NG_PROTOCOL_ERROR = 1,
     NG_ENHANCE_YOUR_CALM = 11,
+    NG_ERR_TEMPORAL_CALLBACK_FAILURE = -521,
     NG_ERR_PAUSE = -526,
     NG_ERR_CALLBACK_FAILURE = -902,
     NG_ERR_BAD_CLIENT_MAGIC = -903,
@@ -51,6 +52,8 @@ typedef struct { ng_data_source source; NG_READER(read_callback); } ng_data_prov
     NG_SETTER(F, on_begin_headers, const ng_frame *) \
     NG_SETTER(F, on_header, const ng_frame *, const uint8_t *, size_t, const uint8_t *, size_t, \
               uint8_t) \
+    NG_SETTER(F, on_invalid_header, const ng_frame *, const uint8_t *, size_t, const uint8_t *, \
+              size_t, uint8_t) \
     NG_SETTER(F, on_data_chunk_recv, uint8_t, int32_t, const uint8_t *, size_t) \
     NG_SETTER(F, on_frame_recv, const ng_frame *) \
     NG_SETTER(F, on_frame_send, const ng_frame *) \
@@ -70,6 +73,8 @@ typedef struct { ng_data_source source; NG_READER(read_callback); } ng_data_prov
       const ng_nv *, size_t, void *) \
     F(int, submit_data, ng_session *, uint8_t, int32_t, const ng_data_provider *) \
     F(int, submit_rst_stream, ng_session *, uint8_t, int32_t, uint32_t) \
+    F(int, check_header_name, const uint8_t *, size_t) \
+    F(int, check_header_value, const uint8_t *, size_t) \
     F(const char *, strerror, int)
 
 #define NG_POINTER(result, name, ...) result (*name)(__VA_ARGS__);

@@ -136,6 +136,21 @@ static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *
     return 0;
 }
 
+static bool is_blank(uint8_t character) { return character == ' ' || character == '\t'; }
+
+/* HTTP/2 forbids spaces around a value, but gRPC allows them in metadata, as in "Bearer ". */
+static int on_invalid_header(ng_session *session, const ng_frame *frame, const uint8_t *name,
+                             size_t name_size, const uint8_t *value, size_t size, uint8_t flags,
+                             void *user) {
+    if (!ng.check_header_name(name, name_size) || !ng.check_header_value(value, size))
+        return NG_ERR_TEMPORAL_CALLBACK_FAILURE;
+    size_t padded = size;
+    while (size && is_blank(*value)) value++, size--;
+    while (size && is_blank(value[size - 1])) size--;
+    ((Session *)user)->header_cost += padded - size;
+    return on_header(session, frame, name, name_size, value, size, flags, user);
+}
+
 static int on_data(ng_session *session, uint8_t flags, int32_t id, const uint8_t *data, size_t size,
                    void *user) {
     Session *self = user;
@@ -178,6 +193,7 @@ static int on_close(ng_session *session, int32_t id, uint32_t error, void *user)
 void set_receiving_callbacks(ng_session_callbacks *callbacks) {
     ng.session_callbacks_set_on_begin_headers_callback(callbacks, on_begin_headers);
     ng.session_callbacks_set_on_header_callback(callbacks, on_header);
+    ng.session_callbacks_set_on_invalid_header_callback(callbacks, on_invalid_header);
     ng.session_callbacks_set_on_data_chunk_recv_callback(callbacks, on_data);
     ng.session_callbacks_set_on_frame_recv_callback(callbacks, on_frame);
     ng.session_callbacks_set_on_stream_close_callback(callbacks, on_close);
