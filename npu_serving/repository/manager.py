@@ -93,8 +93,12 @@ class RepositoryManager(ModelSource):
     async def load_for_client(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
         self._check_control(name)
         override = await in_background(override_from, name, config, files, self.options)
-        # In a task of ours, so that a shutdown ends it, and a caller that leaves does not.
-        await asyncio.shield(self.tasks.start(self.load(name, override)))
+        try:
+            # In a task of ours, so that a shutdown ends it, and a caller that leaves does not.
+            await asyncio.shield(self.tasks.start(self.load(name, override)))
+        except ServingError as error:
+            exists = bool(files or await in_background(self.stamp_of, name))
+            raise _for_client(error, exists) from None
 
     async def unload_for_client(self, name: str, with_dependents: bool) -> None:
         self._check_control(name)
@@ -275,6 +279,15 @@ class RepositoryManager(ModelSource):
         if old and old.agents.are_listed:
             retiring.append(self._telling_agents.start(_tell_agents_of_unload(old, list(retiring))))
         return retiring
+
+
+def _for_client(error: ServingError, exists: bool) -> ServingError:
+    """The status of a failed load call says whether another try could succeed."""
+    if tells_of_shortage(error):
+        return ServingError(Cause.UNAVAILABLE, error.message)
+    if error.cause is Cause.BAD_SETUP:
+        return ServingError(Cause.INVALID_INPUT if exists else Cause.NOT_FOUND, error.message)
+    return error
 
 
 async def _tell_agents_of_unload(

@@ -74,7 +74,7 @@ def test_a_load_fails_with_the_cause_and_the_others_serve_on(starved):
         with starved.with_spare(spare):
             status, error = starved.load("later")
 
-            assert status in (500, 503) and SHORTAGE in error
+            assert status == 503 and SHORTAGE in error
             assert starved.infer("cpu")[0] == 200
     assert starved.load("later")[0] == 200
 

@@ -211,7 +211,7 @@ def manage(in_repository):
         leave = {"parameters": {"unload_dependents": False}}
         in_repository.call(f"{repository}/models/encoder/unload", leave, key=TOKEN)
         in_repository.call(f"{repository}/models/encoder/load", {}, key=TOKEN)
-    in_repository.call("/v2/repository/models/broken/load", {}, 500, key=TOKEN)
+    in_repository.call("/v2/repository/models/broken/load", {}, 400, key=TOKEN)
     in_repository.call("/v2/logging", {"log_info": True}, key=TOKEN)
     in_repository.call(
         "/v2/logging", {"log_info": True}, 403, headers={"Origin": "http://a.example"}

@@ -144,7 +144,7 @@ def test_the_checksum_agent_refuses_a_changed_file(repository, kind):
         client = Client(server, "http")
         repository.scale("m", 3)
 
-        with refused(500, f"Mismatched {kind} hash for file 1/model.onnx"):
+        with refused(400, f"Mismatched {kind} hash for file 1/model.onnx"):
             client.load_model("m")
         assert client.run("m", {"x": row(1)})["y"][0, 0] == 2
 
@@ -162,7 +162,7 @@ def test_an_agent_may_put_another_folder_in_place_and_hears_how_it_ends(reposito
         assert client.run("m", {"x": row(1)})["y"][0, 0] == 9
         client.unload_model("m")
         (repository.root / "real" / "1" / "model.onnx").unlink()
-        with refused(500):
+        with refused(400):
             client.load_model("m")
 
     actions = ["load", "load_complete", "unload", "unload_complete", "load", "load_fail"]

@@ -62,7 +62,7 @@ def test_a_reload_under_traffic_fails_no_request_and_a_broken_copy_changes_nothi
         assert factor(client) == 3
 
         file.write_bytes(b"not a model")
-        with refused(500, "failed to load 'm'", "damaged"):
+        with refused(400, "failed to load 'm'", "damaged"):
             client.load_model("m")
         assert factor(client) == 3
         assert client.is_server_ready()
@@ -97,7 +97,7 @@ def test_explicit_control_loads_and_unloads_on_request(repository, transport):
         assert client.is_server_ready() and not client.is_model_ready("m")
         with refused(503, "is not at ready state"):
             factor(client, model_version="1")
-        with refused(500, "failed to load 'absent', failed to poll from model repository"):
+        with refused(404, "failed to load 'absent', failed to poll from model repository"):
             client.load_model("absent")
 
 
@@ -370,7 +370,7 @@ def test_a_load_tries_a_failed_member_again_and_a_later_unload_wins(repository, 
     repository.add("m", x_to_y() + ensemble(("member", {"x": "x"}, {"y": "y"})))
     with repository.serving("--model-control-mode=explicit") as server:
         client = Client(server, "http")
-        with refused(500, "FileNotFoundError"):
+        with refused(400, "FileNotFoundError"):
             client.load_model("m")
         (tmp_path / "needed").touch()
 

@@ -259,7 +259,8 @@ def test_generate_takes_and_gives_flat_objects(server):
         8,
     ]
     assert server.post_json({"x": "a"}, "/v2/models/spell/generate")[1]["y"] == "a"
-    assert server.post_json({"x": "ab"}, "/v2/models/spell/generate")[0] == 500
+    assert server.post_json({"x": "ab"}, "/v2/models/spell/generate")[0] == 400
+    assert server.post_json({"x": ""}, "/v2/models/spell/generate")[0] == 400
 
 
 def test_generate_stream_sends_an_event_for_each_reply_and_for_a_late_error(server):

@@ -63,7 +63,7 @@ def test_a_failure_at_the_start_counts_until_that_model_is_loaded_or_unloaded(re
 
         client.unload_model("member")
         damage(repository, "member")
-        with refused(500, "damaged"):
+        with refused(400, "damaged"):
             client.load_model("member")
         assert server.is_ready() and not ready_among(server, "member", "ensemble")
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import orjson
 
-from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.errors import ServingError, invalid
 from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.pieces import LONG_BYTES
+from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
 from npu_serving.fast_path.templates_by_route import FastPath
@@ -83,7 +84,9 @@ class GenerateStream(Infer):
         return generate.decode(body, self.served, self._streams)
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes:
-        return generate.encode(self.served, self.infer_request, outputs) if outputs else b""
+        if outputs or isinstance(outputs, Reply) or not self.served.contract.is_decoupled:
+            return generate.encode(self.served, self.infer_request, outputs)
+        return b""
 
     def write(self, encoded: bytes, is_last: bool) -> None:
         if encoded:
@@ -123,8 +126,11 @@ class Generate(GenerateStream):
         elif self._replies == 1:
             self.caller.respond(self._reply_given)
         else:
-            message = f"/generate needs exactly 1 response, not {self._replies}"
-            self.caller.fail(ServingError(Cause.INTERNAL, message))
+            message = (
+                f"/generate needs exactly 1 response, but model {self.served.name!r} gave "
+                f"{self._replies}; call /generate_stream"
+            )
+            self.caller.fail(invalid(message))
 
 
 class InferRoute:
