@@ -32,7 +32,8 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from npu_serving.compat import names, numpy_1
+    from npu_serving.compat import names
+    from npu_serving.core import numpy_1
     from npu_serving.pipeline import launch
 
     if not args.script.is_file():
