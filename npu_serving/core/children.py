@@ -1,6 +1,5 @@
 """Runs child programs that can abort, hang or spawn others: converters, compilers and probes."""
 
-import ctypes
 import json
 import os
 import signal
@@ -15,7 +14,6 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.memfd import create_memfd
 from npu_serving.core.shortages import cannot
 
-_PR_SET_PDEATHSIG = 1
 _KILL_WITH_PARENT = Path(__file__).with_name("kill_with_parent.py")
 _PACKAGE_PARENT = Path(__file__).parents[2]
 # `python -m` would put the current folder first on the path, where a user's file can shadow ours.
@@ -58,13 +56,6 @@ def describe_exit(status: int) -> str:
 def python_module(module: str, *arguments: str) -> list[str]:
     """The command line that runs one of our modules in this interpreter."""
     return [sys.executable, "-c", _RUN_MODULE, str(_PACKAGE_PARENT), module, *arguments]
-
-
-def die_with_parent(parent: int) -> None:
-    """Even if the parent is ended by SIGKILL."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def run_child(

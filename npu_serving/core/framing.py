@@ -10,21 +10,22 @@ from collections.abc import Iterator
 from typing import Any
 
 _LENGTH = struct.Struct("!i")
+_PROTOCOL = 5  # A Python model's worker may have any Python from 3.8.
 
 
 def framed(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    data = pickle.dumps(message, _PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 
 
-class _Parts(list[bytes]):
+class _Parts(list):  # type: ignore[type-arg]
     def write(self, part: Any) -> None:
         self.append(part if type(part) is bytes else bytes(part))
 
 
 def framed_parts(message: object) -> list[bytes]:
     """As `framed`, but a long `bytes` in the message is a part of its own, and is not copied."""
-    pickle.dump(message, parts := _Parts(), pickle.HIGHEST_PROTOCOL)
+    pickle.dump(message, parts := _Parts(), _PROTOCOL)
     return [_LENGTH.pack(sum(map(len, parts))), *parts]
 
 

@@ -39,7 +39,7 @@ def redacted(error: BaseException) -> str:
 def redacted_traceback(error: BaseException) -> str:
     """It has the frames of the error and of its causes, and none of their messages."""
     if logs_bodies():
-        return "".join(traceback.format_exception(error)).rstrip()
+        return "".join(traceback.format_exception(type(error), error, error.__traceback__)).rstrip()
     parts: dict[int, str] = {}
     link: BaseException | None = error
     while link is not None and id(link) not in parts:

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from npu_serving.models.kinds.load_context import check_is_inside
 from npu_serving.repository import folders
 from npu_serving.repository.agents import Agents
 from npu_serving.repository.options import RepositoryOptions
+from npu_serving.runtime.python_environment import PARAMETER, archive_stamp, environment_path
 
 
 class Upload:
@@ -53,6 +55,8 @@ class ModelDefinition:
     stamp: folders.Stamp
     agents: Agents
     override: Override | None
+    environment: object = None
+    """The stamp of a Python environment's archive, which may lie outside the folder."""
 
     @property
     def members(self) -> list[str]:
@@ -62,7 +66,7 @@ class ModelDefinition:
         """A version whose fingerprint has not changed needs no reload."""
         config = copy_of(self.config)
         config.ClearField("version_policy")
-        return self.folder, config, folders.part_for(version, self.stamp)
+        return self.folder, config, self.environment, folders.part_for(version, self.stamp)
 
 
 def read_definition(
@@ -73,6 +77,8 @@ def read_definition(
     folder = Path(upload.name, name) if upload else folders.locate(options.roots, name)
     stamp = folders.stamp_of(folder)
     config, source = _config_of(folder, options, override)
+    if override and not options.allow_model_upload:
+        _check_environment(config, folder, options)
     try:
         agents = Agents(config, options.repoagent_directory)
         if (substitute := agents.before_load(folder)) != folder:
@@ -85,7 +91,22 @@ def read_definition(
     config.name = name
     if not config.version_policy.WhichOneof("choice"):
         config.version_policy.latest.num_versions = 1
-    return ModelDefinition(folder, config, source, stamp, agents, override)
+    path = environment_path(config, folder)
+    return ModelDefinition(
+        folder, config, source, stamp, agents, override, path and archive_stamp(path)
+    )
+
+
+def _check_environment(config: Config, folder: Path, options: RepositoryOptions) -> None:
+    """An environment is code, so a load call may not choose one from anywhere on the host."""
+    path = environment_path(config, folder)
+    if not path or (path.is_relative_to(folder.absolute()) and ".." not in path.parts):
+        return
+    with suppress(ServingError):
+        if path == environment_path(_config_of(folder, options, None)[0], folder):
+            return
+    message = f"a load call needs --allow_model_upload to name a new {PARAMETER} outside the model"
+    raise ServingError(Cause.FORBIDDEN, message)
 
 
 def _config_of(

@@ -67,7 +67,7 @@ class PythonRunner:
 
     async def read_script(self) -> None:
         await self._worker.start()
-        await self._worker.command("read", *self._script)
+        await self._worker.command("read", *map(str, self._script))
 
     async def complete(self, config: str) -> str | None:
         completed: str | None = await self._worker.command("complete", config)

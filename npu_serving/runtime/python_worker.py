@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from npu_serving.core.bounds import BOUNDS
+from npu_serving.backends.python.messages import pack_tensors, unpack_error
+from npu_serving.core.bounds import BOUNDS, OBJECT_BYTES
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Outcome, Request
-from npu_serving.core.tenants import common_tenant, is_shared
+from npu_serving.core.tenants import WITHHELD, common_tenant, is_shared
 from npu_serving.runtime.channel import Channel
+from npu_serving.runtime.python_environment import PythonEnvironment
+from npu_serving.runtime.python_messages import pack_answer, pack_options, unpack_outcome
 from npu_serving.runtime.worker_process import CLEAN_EXIT_SECONDS, WorkerProcess
 
 _ABANDONED_SECONDS = 300
@@ -34,10 +37,17 @@ class _Question:
 class PythonWorker(WorkerProcess):
     """Sends commands to one Python model's process, and handles its replies and calls."""
 
-    def __init__(self, name: str, services: Services, run_timeout: float | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        services: Services,
+        run_timeout: float | None,
+        environment: PythonEnvironment | None,
+    ) -> None:
         super().__init__(f"the Python process of {name}")
         self.says_it_is_ready = True
         self._services = services
+        self._environment = environment
         self.run_timeout = run_timeout
         self._channel = Channel(self._take, self._end)
         self._keys = itertools.count()
@@ -47,8 +57,10 @@ class PythonWorker(WorkerProcess):
         self._questions: dict[int, _Question] = {}
 
     async def start(self) -> None:
-        environment = {"PYTHONUNBUFFERED": "1"}
-        await self._spawn("npu_serving.backends.python.host", [self._channel], environment)
+        variables = {"PYTHONUNBUFFERED": "1"}
+        if self._environment:
+            variables |= self._environment.variables
+        await self._spawn("npu_serving.backends.python.host", [self._channel], variables)
         self._watchdog = self._new_watchdog(self.run_timeout or _ABANDONED_SECONDS)
 
     async def command(self, *message: object) -> Any:
@@ -59,13 +71,15 @@ class PythonWorker(WorkerProcess):
         keys = [next(self._keys) for _ in batch]
         self._open.update(zip(keys, batch, strict=True))
         sent = [
-            (key, dict(each.inputs), each.options) for key, each in zip(keys, batch, strict=True)
+            (key, pack_tensors(each.inputs.items()), pack_options(each.options))
+            for key, each in zip(keys, batch, strict=True)
         ]
         self._watchdog.start(
             None if self.run_timeout else lambda: not all(each.caller.gone for each in batch)
         )
+        limits = BOUNDS.max_body_size, OBJECT_BYTES
         self._channel.ask(
-            ("execute", sent, is_shared(batch), BOUNDS.max_body_size),
+            ("execute", sent, WITHHELD if is_shared(batch) else "", limits),
             partial(self._executed, keys, executed),
         )
         if self.ended.done():
@@ -81,12 +95,18 @@ class PythonWorker(WorkerProcess):
             self.kill(ServingError(Cause.UNAVAILABLE, "the model was unloaded"))
         await super().stop()
 
+    def _command_line(self, module: str, *arguments: str) -> list[str]:
+        if self._environment:
+            return self._environment.command(module, *arguments)
+        return super()._command_line(module, *arguments)
+
     def _take(self, message: tuple[Any, ...]) -> None:
         kind, *rest = message
         if kind == "done":
-            self._channel.answer(*rest)
+            self._channel.answer(unpack_error(rest[0]))
         elif kind == "reply":
-            self._reply(*rest)
+            key, packed, is_last = rest
+            self._reply(key, unpack_outcome(packed), is_last)
         elif kind == "ask":
             self._asked(*rest)
         else:
@@ -96,16 +116,17 @@ class PythonWorker(WorkerProcess):
         self,
         keys: list[int],
         executed: Executed,
-        outcomes: list[Outcome | None] | ServingError | None,
+        outcomes: list[object] | ServingError | None,
     ) -> None:
         self._watchdog.stop()
         lost = []
         if isinstance(outcomes, ServingError) and outcomes.cause is Cause.CRASH:
             lost = [self._open.pop(k) for k in keys if k in self._open and k not in self._begun]
         for index, key in enumerate(keys):
-            outcome = outcomes[index] if isinstance(outcomes, list) else outcomes
-            if outcome is not None:
-                self._reply(key, outcome, True)
+            if isinstance(outcomes, ServingError):
+                self._reply(key, outcomes, True)
+            elif outcomes and outcomes[index] is not None:
+                self._reply(key, unpack_outcome(outcomes[index]), True)
         executed(lost)
 
     def _reply(self, key: int, outcome: Outcome, is_last: bool) -> None:
@@ -134,7 +155,7 @@ class PythonWorker(WorkerProcess):
         if number is not None:
             if is_last:
                 self._questions.pop(number, None)
-            self._channel.send(("answer", number, value, is_last))
+            self._channel.send(("answer", number, pack_answer(value), is_last))
 
     def _fail_open_runs(self, reason: ServingError) -> None:
         for question in self._questions.values():

@@ -21,10 +21,10 @@ import numpy as np
 
 from npu_serving.backends.interface import Instance
 from npu_serving.core.bounds import BOUNDS, check_output_size, size_of_tensors
-from npu_serving.core.children import die_with_parent
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.framing import BlockingChannel
 from npu_serving.core.logs import log_to_stderr
+from npu_serving.core.parent import die_with_parent
 from npu_serving.core.tensors import Array
 from npu_serving.runtime.arena import Arena
 from npu_serving.runtime.memory import RUN_LIMITS, Trimmer, bound_heap, keep_freed_memory

@@ -67,6 +67,9 @@ class WorkerProcess:
         for channel in self._channels:
             channel.answer(reason)
 
+    def _command_line(self, module: str, *arguments: str) -> list[str]:
+        return python_module(module, *arguments)
+
     async def _spawn(
         self,
         module: str,
@@ -86,7 +89,7 @@ class WorkerProcess:
                     groups.append((far_ends.enter_context(far).fileno(), *channel.descriptors))
                 arguments = [",".join(map(str, group)) for group in groups]
                 self._process = subprocess.Popen(
-                    python_module(module, str(os.getpid()), *arguments),
+                    self._command_line(module, str(os.getpid()), *arguments),
                     stdin=subprocess.DEVNULL,
                     stdout=for_workers(STDOUT),
                     stderr=for_workers(STDERR),

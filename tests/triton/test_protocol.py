@@ -30,7 +30,7 @@ SPELL = """
             sender = request.get_response_sender()
             for letter in get(request).item().decode():
                 error = pb.InferenceResponse(error=pb.TritonError("no digits"))
-                sender.send(error if letter.isdigit() else reply(y=[letter]))
+                sender.send(error if letter.isdigit() else reply(y=[letter.encode()]))
             sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
 X = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.triton import GATED, Client, Repository, refused, row, stream
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 TELLS = tensor("input", "x", dims=[-1, 4]) + tensor("output", "y", "STRING", [1])
+PAIRS = "dynamic_batching { max_queue_delay_microseconds: 60000000 }"
 SCRIPTS = {
     "curious": (
         """
@@ -120,6 +122,70 @@ SCRIPTS = {
         """,
         x_to_y() + DECOUPLED,
     ),
+    "refiller": (
+        """
+        def execute(self, requests):
+            text, wide, made = np.empty((1, 1), object), np.zeros((1, 8), np.float32), []
+            for r in requests:
+                text[:], wide[:] = b"for %d" % get(r)[0, 0], get(r)[0, 0]
+                made.append(reply(text=text, y=wide[:, ::2]))
+            return made
+        """,
+        x_to_y(rows=2) + tensor("output", "text", "STRING", [1]) + PAIRS,
+    ),
+    "halves": (
+        """
+        def execute(self, requests):
+            import torch
+            x = torch.from_dlpack(requests[0].inputs()[0].to_dlpack())
+            assert x.dtype == torch.bfloat16
+            return [pb.InferenceResponse([pb.Tensor.from_dlpack("y", -x)])]
+        """,
+        x_to_y("BF16"),
+    ),
+    "meeting": (
+        """
+        waiting = []
+
+        def execute(self, requests):
+            '''Replies only once as many requests wait as the last one names.'''
+            self.waiting += requests
+            if len(self.waiting) >= get(requests[0])[0, 0]:
+                for request in self.waiting:
+                    request.get_response_sender().send(reply(y=get(request)), flags=1)
+                self.waiting.clear()
+        """,
+        x_to_y() + DECOUPLED,
+    ),
+    "overlapper": (
+        """
+        async def execute(self, requests):
+            [request] = requests
+            call = pb.InferenceRequest("", 0, request.inputs(), ["y"], "meeting")
+            for each in await call.async_exec(decoupled=True):
+                request.get_response_sender().send(each, flags=1)
+        """,
+        x_to_y() + DECOUPLED,
+    ),
+    "async_gatherer": (
+        """
+        async def execute(self, requests):
+            call = pb.InferenceRequest("", 0, requests[0].inputs(), ["y"], "threaded")
+            answers = [each async for each in await call.async_exec(decoupled=True)]
+            return [reply(y=sum(each.output_tensors()[0].as_numpy() for each in answers))]
+        """,
+        x_to_y(),
+    ),
+    "old": (
+        """
+        async def execute(self, requests):
+            x = np.asfarray([[1, 3]])
+            x.itemset(1, 4)
+            said = [np.NINF, np.float_(2), x.ptp(), np.trapz(x[0]), np.in1d(x, [4]).sum()]
+            return [reply(y=np.array([str(said)], np.string_))]
+        """,
+        TELLS,
+    ),
     "measured": (
         """
         def initialize(self, arguments):
@@ -211,8 +277,36 @@ def test_a_failure_reaches_its_caller_once_and_the_next_request_is_served(
 def test_a_model_calls_others_and_gets_their_errors_inside_the_response(client):
     assert client.run("caller", {"x": row(1)}, parameters={"model": "double"})["y"][0, 0] == 6
     assert client.run("gatherer", {"x": row(1)})["y"][0, 0] == 6
-    with refused(404, "Request for unknown model: 'absent'"):
+    with refused(500, "Request for unknown model: 'absent'"):
         client.run("caller", {"x": row(1)}, parameters={"model": "absent"})
+
+
+def test_a_model_that_refills_one_array_gives_each_caller_its_own_values(client):
+    answers = client.run_together("refiller", [{"x": row(1)}, {"x": row(2)}])
+
+    assert [(a["text"][0, 0], a["y"][0, 0]) for a in answers] == [(b"for 1", 1), (b"for 2", 2)]
+
+
+def test_bf16_reaches_pytorch_and_comes_back_by_dlpack(server):
+    x = row(1.5, dtype=ml_dtypes.bfloat16)
+
+    assert Client(server, "grpc").run("halves", {"x": x})["y"].tolist() == [[-1.5] * 4]
+
+
+def test_more_async_calls_overlap_than_a_thread_pool_would_hold(server):
+    with streaming(server) as (send, receive):
+        for _ in range(40):
+            send("overlapper", {"x": row(40)})
+
+        assert [receive()[0].as_numpy("y")[0, 0] for _ in range(40)] == [40] * 40
+
+
+def test_a_stream_from_another_model_can_be_read_with_async_for(client):
+    assert client.run("async_gatherer", {"x": row(1)})["y"][0, 0] == 6
+
+
+def test_a_model_written_for_numpy_1_finds_its_names_and_its_printing(client):
+    assert client.run("old", {"x": row(1)})["y"][0] == b"[-inf, 2.0, 3.0, 2.5, 1]"
 
 
 def test_a_decoupled_model_may_reply_from_another_thread(server):

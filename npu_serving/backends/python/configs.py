@@ -3,24 +3,22 @@
 import json
 from typing import Any
 
-Document = dict[str, Any]
-
 _TENSOR_KEYS = {"name", "data_type", "dims"}
 
 
-def get_input_config_by_name(model_config: Document, name: str) -> Document | None:
+def get_input_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | None:
     return _named(model_config.get("input", []), name)
 
 
-def get_output_config_by_name(model_config: Document, name: str) -> Document | None:
+def get_output_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | None:
     return _named(model_config.get("output", []), name)
 
 
-def using_decoupled_model_transaction_policy(model_config: Document) -> bool:
+def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bool:
     return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
 
 
-def _named(tensors: list[Document], name: str) -> Document | None:
+def _named(tensors: list[dict[str, Any]], name: str) -> dict[str, Any] | None:
     return next((each for each in tensors if each["name"] == name), None)
 
 
@@ -28,12 +26,12 @@ class ModelConfig:
     """Is given to `auto_complete_config`, which may add to `config.pbtxt` but not contradict it."""
 
     def __init__(self, model_config: str) -> None:
-        self._model_config: Document = json.loads(model_config)
+        self._model_config: dict[str, Any] = json.loads(model_config)
 
     def __str__(self) -> str:
         return json.dumps(self._model_config)
 
-    def as_dict(self) -> Document:
+    def as_dict(self) -> dict[str, Any]:
         return self._model_config
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
@@ -49,20 +47,20 @@ class ModelConfig:
                 raise ValueError(f"the config has {other}, so dynamic_batching cannot be set")
         self._model_config.setdefault("dynamic_batching", {})
 
-    def set_model_transaction_policy(self, transaction_policy_dict: Document) -> None:
+    def set_model_transaction_policy(self, transaction_policy_dict: dict[str, Any]) -> None:
         if set(transaction_policy_dict) - {"decoupled"}:
             raise ValueError("a transaction policy has only the key 'decoupled'")
         given = self._model_config.setdefault("model_transaction_policy", transaction_policy_dict)
         if transaction_policy_dict and given != transaction_policy_dict:
             raise ValueError(f"the config has the transaction policy {given}")
 
-    def add_input(self, input: Document) -> None:
+    def add_input(self, input: dict[str, Any]) -> None:
         self._add("input", input, {"optional"})
 
-    def add_output(self, output: Document) -> None:
+    def add_output(self, output: dict[str, Any]) -> None:
         self._add("output", output, set())
 
-    def _add(self, side: str, tensor: Document, may_have: set[str]) -> None:
+    def _add(self, side: str, tensor: dict[str, Any], may_have: set[str]) -> None:
         if not _TENSOR_KEYS <= set(tensor) <= _TENSOR_KEYS | may_have:
             keys = sorted(_TENSOR_KEYS | may_have)
             raise ValueError(f"an {side} has the keys {keys}, but got {sorted(tensor)}")
@@ -71,7 +69,7 @@ class ModelConfig:
         if listed is None:
             self._model_config[side].append(tensor)
             return
-        for key in ("data_type", "dims"):
+        for key in sorted(tensor.keys() & listed.keys()):
             if listed[key] not in ("TYPE_INVALID", [], tensor[key]):
                 raise ValueError(
                     f"the config gives {side} {tensor['name']!r} the {key} {listed[key]}, but the "

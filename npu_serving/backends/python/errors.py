@@ -2,13 +2,9 @@
 
 from enum import IntEnum
 
+from npu_serving.backends.python import arguments
+from npu_serving.backends.python.messages import pack_error
 from npu_serving.core.errors import Cause, ServingError
-
-
-def as_text(value: object) -> str:
-    """Triton takes bytes wherever it takes text, and models pass it a tensor's elements."""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return text.encode(errors="replace").decode()
 
 
 class TritonModelException(Exception):
@@ -28,7 +24,8 @@ class _Code(IntEnum):
 
 
 _CAUSE_OF = {code: Cause[code.name.replace("ARG", "INPUT")] for code in _Code}
-_CODE_OF = {cause: code for code, cause in _CAUSE_OF.items()} | {
+_CODE_OF = {
+    **{cause: code for code, cause in _CAUSE_OF.items()},
     Cause.OVERLOADED: _Code.UNAVAILABLE,
     Cause.DEADLINE: _Code.UNAVAILABLE,
 }
@@ -38,23 +35,23 @@ class TritonError:
     (UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG) = list(_Code)[:4]
     (UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED) = list(_Code)[4:]
 
-    def __init__(self, message: str, code: int = _Code.INTERNAL) -> None:
-        self._message, self._code = as_text(message), _Code(code)
+    def __init__(self, message: str, code: _Code = _Code.INTERNAL) -> None:
+        if not isinstance(code, _Code):
+            raise arguments.wrong_type("an error's code", "such as TritonError.INTERNAL", code)
+        self._message, self._code = arguments.text("an error's message", message), code
 
     def message(self) -> str:
         return self._message
 
-    def code(self) -> int:
+    def code(self) -> _Code:
         return self._code
 
     def __str__(self) -> str:
         return self._message
 
 
-def for_server(error: TritonError | object) -> ServingError:
-    """Models also pass plain text and exceptions as a response's error."""
-    cause = _CAUSE_OF[_Code(error.code())] if isinstance(error, TritonError) else Cause.INTERNAL
-    return ServingError(cause, as_text(error))
+def for_server(error: TritonError) -> dict[str, str]:
+    return pack_error(_CAUSE_OF[error._code], error._message)
 
 
 def for_model(error: ServingError) -> TritonError:

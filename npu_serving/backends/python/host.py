@@ -17,24 +17,21 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from npu_serving.backends.python import utils
+from npu_serving.backends.python import arguments, utils
 from npu_serving.backends.python.configs import (
     ModelConfig,
     using_decoupled_model_transaction_policy,
 )
-from npu_serving.backends.python.errors import as_text
+from npu_serving.backends.python.messages import pack_error
 from npu_serving.backends.python.requests import IncomingRequest
-from npu_serving.backends.python.responses import as_outcome
+from npu_serving.backends.python.responses import InferenceResponse, pack_response
 from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.backends.python.services import Logger
-from npu_serving.core.bounds import BOUNDS
-from npu_serving.core.children import die_with_parent
-from npu_serving.core.errors import Cause, ServingError, one_line
+from npu_serving.core import numpy_1
+from npu_serving.core.errors import Cause, one_line
+from npu_serving.core.parent import die_with_parent
 from npu_serving.core.redaction import redacted_traceback
-from npu_serving.core.request import Outcome, RequestOptions
 from npu_serving.core.streams import never_block_worker
-from npu_serving.core.tenants import WITHHELD
-from npu_serving.core.tensors import Tensors
 
 _READY_POLL_SECONDS = 0.2
 
@@ -43,12 +40,13 @@ class _Host:
     def __init__(self) -> None:
         self._class: Any = None
         self._model: Any = None
+        self._name_and_version = ("", "")
         self._outputs: list[str] = []
         self._is_decoupled = False
 
-    def read(self, file: Path, version_folder: Path, folder: Path) -> None:
-        SERVER.model_folder = str(version_folder)
-        sys.path += [str(file.parent), str(folder)]
+    def read(self, script: str, version_folder: str, folder: str) -> None:
+        file, SERVER.model_folder = Path(script), version_folder
+        sys.path += [str(file.parent), folder]
         spec = importlib.util.spec_from_file_location(
             file.stem, file, submodule_search_locations=[str(file.parent)]
         )
@@ -62,38 +60,47 @@ class _Host:
 
     def complete(self, config: str) -> str | None:
         if complete := getattr(self._class, "auto_complete_config", None):
-            given = ModelConfig(config)
-            return str(complete(given) or given)
+            completed = complete(ModelConfig(config))
+            return str(
+                arguments.instance("what auto_complete_config returns", completed, ModelConfig)
+            )
         return None
 
-    def initialize(self, arguments: dict[str, str]) -> None:
-        config = json.loads(arguments["model_config"])
+    def initialize(self, given: dict[str, str]) -> None:
+        config = json.loads(given["model_config"])
+        self._name_and_version = given["model_name"], given["model_version"]
         self._outputs = [each["name"] for each in config["output"]]
         self._is_decoupled = using_decoupled_model_transaction_policy(config)
         model = self._class()
         if hasattr(model, "initialize"):
-            model.initialize(arguments)
+            model.initialize(given)
         self._model = model
         if hasattr(model, "is_ready"):
             SERVER.send("ready", is_ready := self._is_ready())
             threading.Thread(target=self._watch_readiness, args=(is_ready,), daemon=True).start()
 
     def execute(
-        self, batch: list[tuple[int, Tensors, RequestOptions]], is_shared: bool, most_bytes: int
-    ) -> list[Outcome | None] | None:
-        """None stands for a reply that goes by a sender. A shared batch is for several API keys."""
-        BOUNDS.max_body_size = most_bytes
-        requests = [IncomingRequest(*each, self._outputs, self._is_decoupled) for each in batch]
-        fail = partial(_fail, requests, is_shared)
+        self, batch: list[tuple[int, Any, Any]], withheld: str, limits: tuple[int, int]
+    ) -> list[object] | None:
+        """None stands for a reply that goes by a sender.
+
+        If the batch is for several API keys, `withheld` takes the place of an exception's text.
+        """
+        SERVER.most_bytes, SERVER.string_bytes = limits
+        requests = [
+            IncomingRequest(*each, self._name_and_version, self._outputs, self._is_decoupled)
+            for each in batch
+        ]
+        fail = partial(_fail, requests, withheld)
         try:
             responses = self._model.execute(list(requests))
             if inspect.iscoroutine(responses):
-                if self._is_decoupled:
-                    asyncio.run_coroutine_threadsafe(_run_or_fail(responses, fail), self._loop)
-                    return None
-                responses = asyncio.run_coroutine_threadsafe(responses, self._loop).result()
-            return self._outcomes(requests, responses)
-        except Exception as error:
+                running = asyncio.run_coroutine_threadsafe(
+                    _run_or_fail(responses, fail), self._loop
+                )
+                responses = None if self._is_decoupled else running.result()
+            return None if responses is None else self._packed(requests, responses)
+        except BaseException as error:  # As in Triton, not even `sys.exit` ends the process.
             fail(error)
             return None
 
@@ -101,24 +108,21 @@ class _Host:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
-    def _outcomes(
-        self, requests: list[IncomingRequest], responses: Any
-    ) -> list[Outcome | None] | None:
-        if responses is None and all(request._sender for request in requests):
-            return None
+    def _packed(self, requests: list[IncomingRequest], responses: Any) -> list[object]:
         if self._is_decoupled:
             raise TypeError("a decoupled model's execute must return None, and reply by senders")
-        if not isinstance(responses, list | tuple) or len(responses) != len(requests):
-            got = len(responses) if isinstance(responses, list | tuple) else type(responses)
+        if not isinstance(responses, list) or len(responses) != len(requests):
+            got = len(responses) if isinstance(responses, list) else type(responses)
             raise TypeError(f"execute must return a list of {len(requests)} responses, not {got}")
-        return [
-            None if response is None and request._sender else as_outcome(response)
-            for request, response in zip(requests, responses, strict=True)
-        ]
+        for request, response in zip(requests, responses):
+            if response is not None:
+                arguments.instance("each response", response, InferenceResponse)
+                request._sender._count(has_response=True, is_final=True)
+        return [None if each is None else pack_response(each) for each in responses]
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop := asyncio.new_event_loop())
         threading.Thread(target=loop.run_forever, daemon=True).start()
         return loop
 
@@ -136,29 +140,31 @@ class _Host:
                 SERVER.send("ready", was_ready)
 
 
-async def _run_or_fail(work: Coroutine[Any, Any, Any], fail: Callable[[Exception], None]) -> None:
+async def _run_or_fail(
+    work: Coroutine[Any, Any, Any], fail: Callable[[BaseException], None]
+) -> Any:
     try:
-        await work
-    except Exception as error:
+        return await work
+    except (Exception, asyncio.CancelledError, SystemExit, KeyboardInterrupt) as error:
         fail(error)
+        return None
 
 
-def _fail(requests: list[IncomingRequest], is_shared: bool, error: Exception) -> None:
+def _fail(requests: list[IncomingRequest], withheld: str, error: BaseException) -> None:
     Logger.log_error(redacted_traceback(error))
-    failure = _failure(error, WITHHELD if is_shared else error)
+    failure = _failure(error, withheld or error)
     for request in requests:
-        if request._sender:
-            request._sender._is_closed = True
+        request._sender._is_closed = True
         SERVER.send("reply", request._key, failure, True)
 
 
-def _failure(error: Exception, message: object) -> ServingError:
+def _failure(error: BaseException, message: object) -> dict[str, str]:
     """The traceback goes to the log. The caller learns only what was raised."""
     text = f"{type(error).__name__}: {one_line(message, 2000)}"
-    return ServingError(Cause.INTERNAL, as_text(text))
+    return pack_error(Cause.INTERNAL, arguments.text("an error's message", text))
 
 
-def main(parent: str, descriptor: str) -> None:
+def main(parent: str, descriptor: str, has_own_numpy: bool = False) -> None:
     die_with_parent(int(parent))
     # systemd signals every process of a service. A handler, unlike SIG_IGN, is not inherited.
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -167,15 +173,18 @@ def main(parent: str, descriptor: str) -> None:
     sys.dont_write_bytecode = True  # It would look like a change to the repository.
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
     del sys.argv[1:]
+    numpy_1.restore_names()
+    if not has_own_numpy:  # Otherwise the model's authors chose how its numbers print.
+        numpy_1.restore_printing()
     SERVER.open(int(descriptor))
     host = _Host()
-    for command, *arguments in iter(SERVER.commands.get, None):
+    for command, *given in iter(SERVER.commands.get, None):
         try:
-            SERVER.send("done", getattr(host, command)(*arguments))
+            SERVER.send("done", getattr(host, command)(*given))
         except Exception as error:
-            Logger.log_error("".join(traceback.format_exception(error)).rstrip())
+            Logger.log_error(traceback.format_exc().rstrip())
             SERVER.send("done", _failure(error, error))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], sys.argv[2])

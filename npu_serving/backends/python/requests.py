@@ -3,22 +3,23 @@
 import asyncio
 import json
 from collections.abc import Iterable
-from dataclasses import replace
-from functools import partial
+from concurrent.futures import Future
 from typing import Any
 
-from npu_serving.backends.python.errors import TritonModelException, as_text
+from npu_serving.backends.python import arguments
+from npu_serving.backends.python.errors import TritonModelException
+from npu_serving.backends.python.messages import Options
 from npu_serving.backends.python.responses import (
     InferenceResponse,
     InferenceResponseSender,
     ResponseIterator,
-    as_response,
-    plain_parameters,
+    checked_parameters,
+    compact_json,
+    unpack_response,
 )
-from npu_serving.backends.python.server_proxy import SERVER
-from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
-from npu_serving.core.request import RequestOptions
-from npu_serving.core.tensors import Tensors
+from npu_serving.backends.python.server_proxy import SERVER, running_future
+from npu_serving.backends.python.services import PreferredMemory
+from npu_serving.backends.python.tensors import Tensor, as_tensors, checked_tensors, packed_tensors
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -48,20 +49,27 @@ class InferenceRequest:
         trace: object = None,
         parameters: Any = None,
     ) -> None:
-        self._inputs = list(inputs)
-        self._model = (as_text(model_name), str(model_version) if int(model_version) >= 0 else "")
-        is_named = isinstance(correlation_id, str | bytes)
-        self._options = RequestOptions(
-            as_text(request_id),
-            tuple(map(as_text, requested_output_names)),
-            timeout=int(timeout) / 1e6,
-            sequence=as_text(correlation_id) if is_named else int(correlation_id),
-            parameters=plain_parameters(parameters),
+        if preferred_memory is not None:
+            arguments.instance("preferred_memory", preferred_memory, PreferredMemory)
+        if trace is not None:
+            arguments.instance("trace", trace, InferenceTrace)
+        self._inputs = checked_tensors("inputs", inputs)
+        version = arguments.integer("model_version", model_version, -(2**63), 2**63)
+        self._model = (
+            arguments.text("model_name", model_name),
+            "" if version == -1 else str(version),
         )
-        self.set_flags(flags)
+        self._options = Options(
+            arguments.text("request_id", request_id),
+            _checked_outputs(requested_output_names),
+            arguments.integer("timeout", timeout, 0, 2**64),
+            _checked_sequence(correlation_id),
+            arguments.integer("flags", flags, 0, 2**32),
+            checked_parameters(parameters),
+        )
 
     def inputs(self) -> list[Tensor]:
-        return self._inputs
+        return self._inputs[:]
 
     def request_id(self) -> str:
         return self._options.id
@@ -70,16 +78,16 @@ class InferenceRequest:
         return self._options.sequence
 
     def flags(self) -> int:
-        return self._options.starts + 2 * self._options.ends
+        return self._options.flags
 
     def set_flags(self, flags: int) -> None:
-        self._options = replace(self._options, starts=bool(flags & 1), ends=bool(flags & 2))
+        self._options = self._options._replace(flags=arguments.integer("flags", flags, 0, 2**32))
 
     def timeout(self) -> int:
-        return round(self._options.timeout * 1e6)
+        return self._options.timeout
 
     def parameters(self) -> str:
-        return json.dumps(self._options.parameters, separators=(",", ":"), ensure_ascii=False)
+        return json.dumps(self._options.parameters)
 
     def requested_output_names(self) -> set[str]:
         return set(self._options.outputs)
@@ -88,40 +96,70 @@ class InferenceRequest:
         return InferenceTrace()
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        call = (*self._model, as_arrays(self._inputs), self._options, bool(decoupled))
-        number, answers = SERVER.ask_for_many("infer", *call)
-        return ResponseIterator(number, answers) if decoupled else as_response(answers.get()[0])
+        return self._call(decoupled).result()
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
-        return asyncio.get_running_loop().run_in_executor(None, partial(self.exec, decoupled))
+        """No thread waits for the call, so any number of them overlap."""
+        loop = asyncio.get_running_loop()
+        return asyncio.wrap_future(self._call(decoupled), loop=loop)
+
+    def _call(self, decoupled: object) -> Future[InferenceResponse | ResponseIterator]:
+        """As in Triton, a stream's iterator comes with its first response."""
+        streams, result = arguments.flag("decoupled", decoupled), running_future()
+        call = (*self._model, packed_tensors(self._inputs), tuple(self._options), streams)
+        if streams:
+            responses = ResponseIterator(call)
+            responses._responses[0].add_done_callback(lambda _: result.set_result(responses))
+        else:
+            SERVER.ask_for_many(
+                lambda packed, _: result.set_result(unpack_response(packed)), "infer", *call
+            )
+        return result
+
+
+def _checked_outputs(given: object) -> tuple[str, ...]:
+    listed = arguments.listed("requested_output_names", given)
+    if not all(names := [arguments.text("a requested output's name", each) for each in listed]):
+        raise TritonModelException("a requested output's name should not be empty")
+    return tuple(dict.fromkeys(names))
+
+
+def _checked_sequence(given: object) -> int | str:
+    if isinstance(given, str):
+        return arguments.text("correlation_id", given)
+    if given is not None and not isinstance(given, int):
+        raise TritonModelException("Correlation ID must be integer or string")
+    return arguments.integer("correlation_id", given, 0, 2**64)
 
 
 class IncomingRequest(InferenceRequest):
     def __init__(
         self,
         key: int,
-        inputs: Tensors,
-        options: RequestOptions,
+        inputs: list[Any],
+        options: tuple[Any, ...],
+        model: tuple[str, str],
         outputs: list[str],
         is_decoupled: bool,
     ) -> None:
-        self._key, self._inputs, self._options = key, as_tensors(inputs), options
-        self._all_outputs = outputs
-        self._sender = InferenceResponseSender(key, True) if is_decoupled else None
+        self._key, self._inputs, self._options = key, as_tensors(inputs), Options(*options)
+        self._model, self._all_outputs = model, outputs
+        self._sender = InferenceResponseSender(key, is_decoupled)
+
+    def parameters(self) -> str:
+        return compact_json(self._options.parameters)
 
     def requested_output_names(self) -> set[str]:
         return set(self._options.outputs or self._all_outputs)
 
     def get_response_sender(self) -> InferenceResponseSender:
-        if self._sender is None:
-            self._sender = InferenceResponseSender(self._key, False)
         return self._sender
 
     def is_cancelled(self) -> bool:
-        return bool(SERVER.ask("is_cancelled", self._key))
+        return self._sender.is_cancelled()
 
     def set_release_flags(self, flags: int) -> None:
-        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+        if arguments.integer("flags", flags, 0, 2**32) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
             raise TritonModelException(
                 "a request cannot be rescheduled: there are no iterative sequences"
             )

@@ -1,17 +1,24 @@
 """Defines `InferenceResponse`, and the sender and iterator for a stream of responses."""
 
 import _thread
+import asyncio
 import json
+import threading
 from collections.abc import Iterable
-from queue import SimpleQueue
+from concurrent.futures import Future
 from typing import Any
 
-from npu_serving.backends.python.errors import TritonModelException, for_model, for_server
-from npu_serving.backends.python.server_proxy import SERVER
-from npu_serving.backends.python.tensors import Tensor, as_arrays, as_tensors
-from npu_serving.core.bounds import check_output_size, size_of_tensors
+from npu_serving.backends.python import arguments
+from npu_serving.backends.python.errors import (
+    TritonError,
+    TritonModelException,
+    for_model,
+    for_server,
+)
+from npu_serving.backends.python.messages import pack_error, unpack_error
+from npu_serving.backends.python.server_proxy import SERVER, running_future
+from npu_serving.backends.python.tensors import Tensor, as_tensors, checked_tensors, packed_tensors
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Outcome, Parameters, Reply
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -20,96 +27,154 @@ class InferenceResponse:
     def __init__(
         self, output_tensors: Iterable[Tensor] = (), error: Any = None, parameters: Any = None
     ) -> None:
-        self._tensors = list(output_tensors or ())
-        if not all(isinstance(each, Tensor) for each in self._tensors):
-            raise TritonModelException("output_tensors must be a list of pb_utils.Tensor")
-        self._error = error
-        self._parameters = plain_parameters(parameters)
+        self._tensors = checked_tensors("output_tensors", output_tensors)
+        self._error = None if error is None else arguments.instance("error", error, TritonError)
+        self._parameters = checked_parameters(parameters)
+        self._is_received = False
 
     def output_tensors(self) -> list[Tensor]:
-        return self._tensors
+        return self._tensors[:]
 
     def has_error(self) -> bool:
         return self._error is not None
 
-    def error(self) -> Any:
+    def error(self) -> TritonError | None:
         return self._error
 
     def parameters(self) -> str:
-        return json.dumps(self._parameters) if self._parameters else ""
+        return (compact_json if self._is_received else json.dumps)(self._parameters)
 
 
-def plain_parameters(parameters: Any) -> Parameters:
-    given = json.loads(parameters or "{}") if isinstance(parameters, str) else parameters or {}
-    for name, value in given.items():
-        if type(name) is not str or type(value) not in (bool, int, float, str):
-            raise TritonModelException(f"parameter {name!r} must be a bool, an int or a str")
-    return dict(given)
+def compact_json(parameters: dict[str, Any]) -> str:
+    """As Triton writes the parameters that a model receives."""
+    return json.dumps(parameters, separators=(",", ":"), ensure_ascii=False)
 
 
-def as_outcome(response: InferenceResponse) -> Outcome:
-    if not isinstance(response, InferenceResponse):
-        raise TritonModelException(f"expected an InferenceResponse, but got {type(response)}")
-    if response.has_error():
-        return for_server(response.error())
-    outputs = as_arrays(response.output_tensors())
-    try:
-        check_output_size(size_of_tensors(outputs))
-    except ServingError as error:
-        return error.with_traceback(None)
-    if outputs and not response._parameters:
-        return outputs
-    reply = Reply(outputs)
-    reply.parameters = response._parameters
-    return reply
+def checked_parameters(parameters: Any) -> dict[str, Any]:
+    if parameters is None:
+        return {}
+    if not isinstance(parameters, dict):
+        raise TritonModelException(f"parameters must be a dict, not {type(parameters).__name__}")
+    for name, value in parameters.items():
+        is_number = isinstance(value, int) and -(2**63) <= value < 2**63
+        if not (isinstance(name, str) and (is_number or isinstance(value, str))):
+            raise TritonModelException(
+                f"parameter {name!r} needs a str as its name, and a bool, a 64-bit int or a str "
+                "as its value"
+            )
+    # This drops the model's own subclasses, and what UTF-8 cannot hold.
+    plain: dict[str, Any] = json.loads(arguments.text("parameters", compact_json(parameters)))
+    return plain
 
 
-def as_response(outcome: Outcome) -> InferenceResponse:
-    if isinstance(outcome, ServingError):
-        return InferenceResponse(error=for_model(outcome))
-    return InferenceResponse(as_tensors(outcome), None, getattr(outcome, "parameters", None))
+def pack_response(response: InferenceResponse) -> object:
+    if response._error is not None:
+        return for_server(response._error)
+    # Outputs that are too large must never reach the server's process.
+    if (size := sum(map(_size_of, response._tensors))) > SERVER.most_bytes:
+        limit = f"past the limit of {SERVER.most_bytes} (--max_body_size)"
+        return pack_error(Cause.TOO_LARGE, f"the outputs take {size} bytes, {limit}")
+    return packed_tensors(response._tensors), response._parameters
+
+
+def _size_of(tensor: Tensor) -> int:
+    if (data := tensor._data).dtype.hasobject:
+        return int(SERVER.string_bytes * data.size + sum(map(len, data.flat)))
+    return int(data.nbytes)
+
+
+def unpack_response(packed: Any) -> InferenceResponse:
+    """None is a final flag that came alone."""
+    response = InferenceResponse()
+    response._is_received = True
+    if isinstance(error := unpack_error(packed), ServingError):
+        response._error = for_model(error)
+    elif packed:
+        response._tensors, response._parameters = as_tensors(packed[0]), packed[1]
+    return response
 
 
 class InferenceResponseSender:
+    _counting = threading.Lock()
+
     def __init__(self, key: int, is_decoupled: bool) -> None:
         self._key, self._is_decoupled = key, is_decoupled
-        self._is_closed = False
+        self._has_responded = self._is_closed = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        if self._is_closed:
-            raise TritonModelException("Unable to send response. Response sender has been closed.")
+        if response is not None:
+            arguments.instance("response", response, InferenceResponse)
+        if (flags := arguments.integer("flags", flags, 0, 2**32)) > 1:
+            raise TritonModelException("Unable to send response. Unsupported flag provided.")
         if response is None and not flags:
             raise TritonModelException("send needs a response, or the final flag")
-        outcome = {} if response is None else as_outcome(response)
-        self._is_closed = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        SERVER.send("reply", self._key, outcome, self._is_closed or not self._is_decoupled)
+        self._count(response is not None, is_final=bool(flags))
+        packed = None if response is None else pack_response(response)
+        SERVER.send("reply", self._key, packed, bool(flags) or not self._is_decoupled)
 
     def is_cancelled(self) -> bool:
         return bool(SERVER.ask("is_cancelled", self._key))
 
+    def _count(self, has_response: bool, is_final: bool) -> None:
+        """Raises unless this may follow what was sent before."""
+        with self._counting:
+            if not self._is_decoupled and has_response == self._has_responded:
+                fault = "more than one response" if has_response else "the final flag first"
+                raise TritonModelException(
+                    f"Unable to send response. Non-decoupled model cannot send {fault}."
+                )
+            if self._is_closed:
+                raise TritonModelException(
+                    "Unable to send response. Response sender has been closed."
+                )
+            self._has_responded, self._is_closed = True, is_final
+
     def __del__(self) -> None:
         if not self._is_closed:
             message = "the model dropped the request without sending its final response"
-            reply = ("reply", self._key, ServingError(Cause.INTERNAL, message), True)
+            reply = ("reply", self._key, pack_error(Cause.INTERNAL, message), True)
             # This thread may be in the middle of sending something else.
             _thread.start_new_thread(SERVER.send, reply)
 
 
 class ResponseIterator:
-    """As in Triton, the last response is empty if the model sent its final flag alone."""
+    """Gives the responses of a call to another model, to `for` or to `async for`.
 
-    def __init__(self, number: int, answers: SimpleQueue[tuple[Any, bool]]) -> None:
-        self._number, self._answers = number, answers
-        self._is_over = False
+    As in Triton, the last response is empty if the model sent its final flag alone, and a loop
+    that begins after the last response starts again from the first.
+    """
+
+    def __init__(self, call: tuple[object, ...]) -> None:
+        self._responses: list[Future[InferenceResponse]] = [running_future()]
+        """Until the stream ends, the last of these is still to come."""
+        self._at = 0
+        self._number = SERVER.ask_for_many(self._take, "infer", *call)
 
     def __iter__(self) -> "ResponseIterator":
+        if self._at == len(self._responses):
+            self._at = 0
         return self
 
     def __next__(self) -> InferenceResponse:
-        if self._is_over:
+        if self._at == len(self._responses):
             raise StopIteration
-        outcome, self._is_over = self._answers.get()
-        return as_response(outcome)
+        response = self._responses[self._at].result()
+        self._at += 1
+        return response
+
+    __aiter__ = __iter__
+
+    async def __anext__(self) -> InferenceResponse:
+        if self._at == len(self._responses):
+            raise StopAsyncIteration
+        await asyncio.wrap_future(self._responses[self._at])
+        return next(self)
 
     def cancel(self) -> None:
         SERVER.tell("cancel", self._number)
+
+    def _take(self, packed: object, is_last: bool) -> None:
+        awaited = self._responses[-1]
+        if not is_last:
+            self._responses.append(running_future())
+        awaited.set_result(unpack_response(packed))

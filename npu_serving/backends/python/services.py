@@ -1,17 +1,18 @@
 """Gives a Python model the server's logs and metrics, and lets it load other models."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from enum import IntEnum
+from collections.abc import Mapping
+from enum import Enum, IntEnum
 from typing import Any
 
-from npu_serving.backends.python.errors import TritonModelException, as_text
+from npu_serving.backends.python import arguments
+from npu_serving.backends.python.errors import TritonModelException
 from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.core.errors import ServingError
 
 
-def _ask(verb: str, *arguments: object) -> Any:
-    if isinstance(answer := SERVER.ask(verb, *arguments), ServingError):
+def _ask(verb: str, *given: object) -> Any:
+    if isinstance(answer := SERVER.ask(verb, *given), ServingError):
         raise TritonModelException(answer.message)
     return answer
 
@@ -20,16 +21,28 @@ def get_model_dir() -> str:
     return SERVER.model_folder
 
 
-def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
-    _ask("load", as_text(model_name), as_text(config), dict(files or {}))
+def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
+    name, config = arguments.text("model_name", model_name), arguments.text("config", config)
+    if not (files is None or isinstance(files, dict)):
+        raise TritonModelException(f"failed to load model {name!r}: files must be a dict")
+    contents = {
+        arguments.text("a file's path", path): bytes(arguments.instance("a file", content, bytes))
+        for path, content in (files or {}).items()
+    }
+    _ask("load", name, config, contents)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    _ask("unload", as_text(model_name), unload_dependents)
+    with_dependents = arguments.flag("unload_dependents", unload_dependents)
+    _ask("unload", arguments.text("model_name", model_name), with_dependents)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(_ask("is_ready", as_text(model_name), as_text(model_version)))
+    name = arguments.text("model_name", model_name)
+    version = arguments.text("model_version", model_version)
+    if version and not version.isdecimal():
+        raise TritonModelException(f"a model's version is a whole number, not {version!r}")
+    return bool(_ask("is_ready", name, version))
 
 
 class LogLevel(IntEnum):
@@ -44,7 +57,8 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
-        SERVER.tell("log", int(level), as_text(message))
+        number = int(arguments.instance("level", level, LogLevel))
+        SERVER.tell("log", number, arguments.text("a log's message", message))
 
     @staticmethod
     def log_verbose(message: str) -> None:
@@ -65,48 +79,67 @@ class Logger:
 
 class Metric:
     def __init__(self, family: str, kind: str, labels: Mapping[str, str], buckets: Any) -> None:
-        self._kind = kind
-        self._key = (family, tuple(sorted((str(k), str(v)) for k, v in labels.items())))
-        _ask("add_metric", *self._key, None if buckets is None else list(map(float, buckets)))
+        is_text = isinstance(labels, dict) and all(isinstance(v, str) for v in labels.values())
+        if not is_text:
+            raise TritonModelException(f"metric {family!r}: labels must be a dict of str values")
+        if buckets is not None:
+            if not isinstance(buckets, list):
+                raise TritonModelException(f"metric {family!r}: buckets must be a list")
+            buckets = [arguments.real("a bucket", each) for each in buckets]
+        pairs = sorted((str(k), arguments.text("a label", v)) for k, v in labels.items())
+        self._kind, self._key = kind, (family, tuple(pairs))
+        _ask("add_metric", *self._key, buckets)
 
     def increment(self, value: float) -> None:
+        value = arguments.real("value", value)
         is_allowed = self._kind == "gauge" or (self._kind == "counter" and value >= 0)
         self._change("increment", value, is_allowed)
 
     def set(self, value: float) -> None:
-        self._change("set", value, self._kind == "gauge")
+        self._change("set", arguments.real("value", value), self._kind == "gauge")
 
     def observe(self, value: float) -> None:
-        self._change("observe", value, self._kind == "histogram")
+        self._change("observe", arguments.real("value", value), self._kind == "histogram")
 
     def value(self) -> float:
+        if self._kind == "histogram":
+            raise TritonModelException("a histogram has no single value")
         return float(_ask("read_metric", *self._key))
 
     def _change(self, how: str, value: float, is_allowed: bool) -> None:
         if not is_allowed:
             raise TritonModelException(f"a {self._kind} does not take {how}({value})")
-        SERVER.tell("change_metric", *self._key, how, float(value))
+        SERVER.tell("change_metric", *self._key, how, value)
+
+
+class _MetricKind(Enum):
+    COUNTER = "counter"
+    GAUGE = "gauge"
+    HISTOGRAM = "histogram"
 
 
 class MetricFamily:
-    COUNTER, GAUGE, HISTOGRAM = "counter", "gauge", "histogram"
+    COUNTER, GAUGE, HISTOGRAM = _MetricKind
 
-    def __init__(self, name: str, description: str, kind: str) -> None:
-        self._name, self._kind = name, kind
-        _ask("add_metric_family", name, description, kind)
+    def __init__(self, name: str, description: str, kind: _MetricKind) -> None:
+        self._name = arguments.text("name", name)
+        self._kind = arguments.instance("kind", kind, _MetricKind).value
+        _ask(
+            "add_metric_family", self._name, arguments.text("description", description), self._kind
+        )
 
     def Metric(
-        self, labels: Mapping[str, str] | None = None, buckets: Iterable[float] | None = None
+        self, labels: Mapping[str, str] | None = None, buckets: list[float] | None = None
     ) -> Metric:
-        return Metric(self._name, self._kind, labels or {}, buckets)
+        return Metric(self._name, self._kind, {} if labels is None else labels, buckets)
 
 
 class PreferredMemory:
     """Accepted, for models that ask: tensors are always in the host's memory."""
 
     def __init__(self, preferred_memory_type: int = 0, preferred_device_id: int = 0) -> None:
-        self.preferred_memory_type = preferred_memory_type
-        self.preferred_device_id = preferred_device_id
+        self.preferred_memory_type = arguments.integer("the type", preferred_memory_type, 0, 2)
+        self.preferred_device_id = arguments.integer("the id", preferred_device_id, -1, 2**63)
 
 
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1

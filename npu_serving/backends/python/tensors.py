@@ -1,116 +1,111 @@
-"""Defines a Python model's `Tensor`, and the helpers that convert its data types."""
+"""Defines a Python model's `Tensor`."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from npu_serving.backends.python.errors import TritonModelException, as_text
-from npu_serving.core import datatypes
-from npu_serving.core.tensors import STRING, Array, Tensors
-
-_TYPES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BYTES BF16"
-_NUMBER_OF = {name: number for number, name in enumerate(_TYPES.split(), start=1)}
-_CPU = (1, 0)
+from npu_serving.backends.python import arguments, datatypes, dlpack
+from npu_serving.backends.python.errors import TritonModelException
+from npu_serving.backends.python.messages import BF16, pack_tensors, text_array, unpack_tensors
 
 
 class Tensor:
-    def __init__(self, name: str, array: Array) -> None:
-        if not isinstance(array, np.ndarray | np.generic):
-            raise TritonModelException(f"tensor {name!r} needs a NumPy array, not {type(array)}")
-        if array.dtype.kind not in "OSU" and not datatypes.name_of(array.dtype):
-            raise TritonModelException(f"tensor {name!r} is {array.dtype}, which cannot be sent")
-        self._name, self._array = as_text(name), np.asarray(array)
+    """A named array. It shares and copies memory exactly where Triton's does.
+
+    Text and non-contiguous arrays are copied when the tensor is made. Other arrays are read when
+    it is sent. For a tensor that was not made from an array, `as_numpy` gives a copy.
+    """
+
+    def __init__(self, name: str, array: Any) -> None:
+        if not isinstance(array, np.ndarray):
+            raise arguments.wrong_type(f"the values of tensor {name!r}", "a NumPy array", array)
+        self._name = _checked_name(name)
+        self._array: Any = np.asarray(array, order="C")
+        self._data = self._array
+        if array.dtype.kind in "OS":
+            self._data = text_array(datatypes.texts_of(self._array)).reshape(array.shape)
+        elif array.dtype not in datatypes.NUMBER_OF:
+            if array.dtype.name != "bfloat16":
+                advice = "; for text, use dtype=object" if array.dtype.kind in "UT" else ""
+                raise TritonModelException(
+                    f"NumPy dtype is not supported: tensor {name!r} is {array.dtype}{advice}"
+                )
+            self._data = self._array.view(np.uint16).view(BF16)
 
     def name(self) -> str:
         return self._name
 
-    def as_numpy(self) -> Array:
-        if not self._array.flags.writeable:
-            self._array = self._array.copy()
+    def as_numpy(self) -> Any:
+        if self._array is None:
+            self._array = self._numpy_view().copy()
         return self._array
 
     def shape(self) -> list[int]:
-        return list(self._array.shape)
+        return list(self._data.shape)
 
     def triton_dtype(self) -> int:
-        return numpy_to_triton_type(self._array.dtype)
+        return datatypes.NUMBER_OF.get(self._data.dtype, datatypes.BF16_NUMBER)
 
     def is_cpu(self) -> bool:
         return True
 
     def to_dlpack(self) -> Any:
-        return self.__dlpack__()
+        if not self._data.flags.writeable:
+            self._data = self._data.copy()
+        return dlpack.to_capsule(self._data)
 
-    def __dlpack__(self, stream: object = None, **options: Any) -> Any:
-        return self.as_numpy().__dlpack__(**options)
+    def __dlpack__(self, stream: object = None, **options: object) -> Any:
+        return self.to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU
+        return dlpack.CPU
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
-        """A tensor on a device is brought to the host, by way of the PyTorch that made it."""
-        if torch := sys.modules.get("torch"):
-            is_torch = isinstance(source, torch.Tensor)
-            source = (source if is_torch else torch.from_dlpack(source)).detach().cpu()
-        exporter = source if hasattr(source, "__dlpack__") else _Capsule(source)
-        return Tensor(name, np.from_dlpack(exporter))
+        name, data = _checked_name(name), dlpack.to_array(source)
+        if data.dtype not in datatypes.NUMBER_OF and data.dtype != BF16:
+            raise TritonModelException(f"tensor {name!r} is {data.dtype}, which cannot be sent")
+        if data.ndim > 1 and not data[:1].flags.c_contiguous:
+            raise TritonModelException(f"DLPack tensor is not contiguous: {name!r} needs C order")
+        return _holding(name, np.asarray(data, order="C"))
+
+    def _numpy_view(self) -> Any:
+        if self._data.dtype != BF16:
+            return self._data
+        if kind := datatypes.bfloat16():
+            return self._data.view(np.uint16).view(kind)
+        raise TritonModelException(
+            f"tensor {self._name!r} is BF16, which NumPy lacks; use to_dlpack(), or install "
+            "ml_dtypes in the model's environment"
+        )
 
 
-class _Capsule:
-    def __init__(self, capsule: object) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **options: object) -> Any:
-        return self._capsule
+def _checked_name(name: object) -> str:
+    if not (checked := arguments.text("a tensor's name", name)):
+        raise TritonModelException("Tensor name cannot be an empty string.")
+    return checked
 
 
-def as_tensors(arrays: Tensors) -> list[Tensor]:
-    return [Tensor(name, array) for name, array in arrays.items()]
+def _holding(name: str, data: Any) -> Tensor:
+    tensor = Tensor.__new__(Tensor)
+    tensor._name, tensor._data, tensor._array = name, data, None
+    return tensor
 
 
-def as_arrays(tensors: Iterable[Tensor]) -> dict[str, Array]:
-    """Text becomes plain bytes, so that none of the model's own classes reaches the server."""
-    return {tensor.name(): _plain(tensor._array) for tensor in tensors}
+def checked_tensors(what: str, given: object) -> list[Tensor]:
+    tensors = arguments.listed(what, given)
+    for each in tensors:
+        if each is None:
+            raise TritonModelException(f"a tensor of {what} should not be empty, but is None")
+        if not isinstance(each, Tensor):
+            raise arguments.wrong_type(f"each of {what}", "a Tensor", each)
+    return tensors
 
 
-def _plain(array: Array) -> Array:
-    if array.dtype.kind not in "OSU":
-        return array
-    texts = [bytes(x) if isinstance(x, bytes) else str(x).encode() for x in array.flat]
-    return datatypes.text_array(texts, array.shape)
+def as_tensors(packed: list[Any]) -> list[Tensor]:
+    return [_holding(name, data) for name, data in unpack_tensors(packed).items()]
 
 
-def triton_string_to_numpy(triton_type_string: str) -> Any:
-    return datatypes.dtype_in_config(triton_type_string).type
-
-
-TRITON_STRING_TO_NUMPY = {
-    name: triton_string_to_numpy(name)
-    for name in (f"TYPE_{each}".replace("BYTES", "STRING") for each in _TYPES.split()[:-1])
-}
-
-
-def triton_to_numpy_type(data_type: int) -> Any:
-    dtype = datatypes.dtype_named(_TYPES.split()[data_type - 1])
-    return None if dtype is None else dtype.type
-
-
-def numpy_to_triton_type(data_type: Any) -> int:
-    dtype = np.dtype(data_type)
-    return _NUMBER_OF[datatypes.name_of(STRING if dtype.kind in "SU" else dtype)]
-
-
-def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    return datatypes.to_raw(_plain(input_tensor))
-
-
-def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
-    texts, at = [], 0
-    while at < len(encoded_tensor):
-        start = at + 4
-        at = start + int.from_bytes(encoded_tensor[at:start], "little")
-        texts.append(bytes(encoded_tensor[start:at]))
-    return datatypes.text_array(texts, (len(texts),))
+def packed_tensors(tensors: Iterable[Tensor]) -> list[Any]:
+    return pack_tensors([(tensor._name, tensor._data) for tensor in tensors])

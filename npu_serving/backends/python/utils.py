@@ -7,6 +7,14 @@ from npu_serving.backends.python.configs import (
     get_output_config_by_name,
     using_decoupled_model_transaction_policy,
 )
+from npu_serving.backends.python.datatypes import (
+    TRITON_STRING_TO_NUMPY,
+    deserialize_bytes_tensor,
+    numpy_to_triton_type,
+    serialize_byte_tensor,
+    triton_string_to_numpy,
+    triton_to_numpy_type,
+)
 from npu_serving.backends.python.errors import TritonError, TritonModelException
 from npu_serving.backends.python.requests import (
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
@@ -36,12 +44,4 @@ from npu_serving.backends.python.services import (
     load_model,
     unload_model,
 )
-from npu_serving.backends.python.tensors import (
-    TRITON_STRING_TO_NUMPY,
-    Tensor,
-    deserialize_bytes_tensor,
-    numpy_to_triton_type,
-    serialize_byte_tensor,
-    triton_string_to_numpy,
-    triton_to_numpy_type,
-)
+from npu_serving.backends.python.tensors import Tensor

@@ -15,12 +15,18 @@ from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.request import Request
 from npu_serving.core.snapshot import Snapshot
 from npu_serving.core.temporary_caches import is_private
-from npu_serving.formats.triton.reading import config_from_json
+from npu_serving.formats.triton.reading import ConfigError, config_from_json
 from npu_serving.formats.triton.rules import check_whole
 from npu_serving.formats.triton.schema import as_document, enum_name
 from npu_serving.models.kinds import groups
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.scheduled import ScheduledKind
+from npu_serving.runtime.python_environment import (
+    PARAMETER,
+    PythonEnvironment,
+    environment_at,
+    environment_path,
+)
 from npu_serving.runtime.python_runner import PythonRunner
 from npu_serving.runtime.python_worker import PythonWorker, Services
 from npu_serving.runtime.runner import RunnerState
@@ -65,11 +71,8 @@ class PythonKind(ScheduledKind):
     async def load(self) -> None:
         # Python reads its files whenever it likes.
         await self._files.enter_async_context(self._context.readable_files())
-        if "EXECUTION_ENV_PATH" in self.config.parameters:
-            why = "models run in the server's own Python, so install their packages there"
-            self._context.ignored["parameter EXECUTION_ENV_PATH"] = why
         await in_background(groups.complete_groups, self._context)
-        await self._place()
+        await self._place(await self._open_environment())
         await self._all(each.runner.read_script() for each in self._instances)
         if self._context.defaults.completes_configs:
             await self._all([self._complete()])
@@ -84,7 +87,21 @@ class PythonKind(ScheduledKind):
         await asyncio.gather(*(each.runner.stop() for each in self._instances))
         await self._files.aclose()
 
-    async def _place(self) -> None:
+    async def _open_environment(self) -> PythonEnvironment | None:
+        context, private_dir = self._context, None
+        if not (path := environment_path(self.config, context.folder)):
+            return None
+        version = context.folder.absolute() / str(context.version)
+        if is_private(context.files) and path.is_relative_to(version):
+            path, private_dir = context.files / path.relative_to(version), context.files.parent
+        try:
+            return await self._files.enter_async_context(environment_at(path, private_dir))
+        except ServingError as error:
+            if error.cause is not Cause.BAD_SETUP:
+                raise
+            raise ConfigError(("parameters",), f"{PARAMETER}: {error}") from None
+
+    async def _place(self, environment: PythonEnvironment | None) -> None:
         context = self._context
         snapshot = await in_background(_snapshot_of, context)
         self._files.push_async_callback(in_background, snapshot.close)
@@ -97,7 +114,7 @@ class PythonKind(ScheduledKind):
             for number, device in enumerate(devices):
                 name = f"{group.name}_{number % group.count}"
                 new_worker = partial(
-                    PythonWorker, name, self._services, context.defaults.python_timeout
+                    PythonWorker, name, self._services, context.defaults.python_timeout, environment
                 )
                 runner = PythonRunner(
                     context.name, str(device), self.stats.record_batch, new_worker, snapshot, *paths
@@ -147,10 +164,13 @@ class PythonKind(ScheduledKind):
 
 
 def _snapshot_of(context: LoadContext) -> Snapshot:
-    """Of this version's files, and of those that all versions share."""
+    """Of this version's files, and of those that all versions share. An environment is left out."""
     if is_private(context.files):  # Its decrypted files stay in memory for as long as it serves.
         return Snapshot([], None)
     shared = (each for each in context.folder.iterdir() if not each.name.isdecimal())
     paths = (path for top in (context.files, *shared) for path in (top, *top.rglob("*")))
+    environment = environment_path(context.config, context.folder)
+    if environment and not context.files.absolute().is_relative_to(environment):
+        paths = (path for path in paths if not path.absolute().is_relative_to(environment))
     files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
     return Snapshot(files, context.defaults.options.cache_dir, context.folder)

@@ -7,13 +7,15 @@ from typing import Any
 
 from npu_serving.core.background import Tasks
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Caller, Callers, Request, RequestOptions
-from npu_serving.core.tensors import Tensors
+from npu_serving.core.request import Caller, Callers, Outcome, Request
 from npu_serving.models.registry import ModelRegistry
+from npu_serving.runtime.python_messages import unpack_options, unpack_tensors
 from npu_serving.runtime.python_worker import Answer
 from npu_serving.runtime.runner import as_serving_error
 
 log = logging.getLogger("npu_serving.python_models")
+
+_MISTAKES = (Cause.INVALID_INPUT, Cause.NOT_FOUND, Cause.UNSUPPORTED)
 
 
 class PythonServices:
@@ -49,18 +51,30 @@ class PythonServices:
         answer: Answer,
         name: str,
         version: str,
-        inputs: Tensors,
-        options: RequestOptions,
+        packed_inputs: list[Any],
+        packed_options: tuple[Any, ...],
         streams: bool,
     ) -> None:
+        inputs, options = unpack_tensors(packed_inputs), unpack_options(packed_options)
+        if len(inputs) < len(packed_inputs):
+            raise ServingError(Cause.INTERNAL, "two inputs of the request have the same name")
+        is_accepted = False
+
+        def finish(outcome: Outcome) -> None:
+            # As in Triton, a call that is refused is the calling model's fault, not its client's.
+            if not is_accepted and isinstance(outcome, ServingError) and outcome.cause in _MISTAKES:
+                outcome = ServingError(Cause.INTERNAL, outcome.message)
+            answer(outcome, True)
+
         deadline = time.monotonic() + self._request_timeout
         if options.sequence:  # It is the model's own, whichever tenants its steps are for.
             caller = Callers([caller])
-        request = Request(inputs, caller, lambda outcome: answer(outcome, True), deadline, options)
+        request = Request(inputs, caller, finish, deadline, options)
         request.is_subrequest = True
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
         self._registry.submit(name, version, request)
+        is_accepted = True
 
 
 def _log(level: int, text: str) -> None:

@@ -17,8 +17,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from npu_serving.core.children import describe_exit, die_with_parent
+from npu_serving.core.children import describe_exit
 from npu_serving.core.framing import BlockingChannel
+from npu_serving.core.parent import die_with_parent
 from npu_serving.core.streams import STDERR, STDOUT, flush_streams, for_workers
 from npu_serving.runtime.channel import Channel
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.client.address import Address
-from npu_serving.core.children import describe_exit, die_with_parent, python_module
+from npu_serving.core.children import describe_exit, python_module
 from npu_serving.core.errors import ServingError, bad_setup, one_line
+from npu_serving.core.parent import die_with_parent
 from npu_serving.tools.bench.inputs import InputOptions, prepare
 from npu_serving.tools.bench.load import Clients, Timing
 from npu_serving.tools.bench.results import LoadStep, fastest_within
