@@ -58,7 +58,7 @@ def compare(family, count, seed):
         copy = shutil.copytree(ours.root, Path(folder, "triton", ours.root.name), symlinks=True)
         with (
             real_triton(copy, *family.FLAGS) as triton,
-            ours.serving(*family.FLAGS) as server,
+            ours.serving(*family.FLAGS, *getattr(family, "OUR_FLAGS", ())) as server,
             ThreadPoolExecutor(2) as pool,
         ):
             triton.wait_until_ready()

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
+import grpc
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
@@ -67,6 +68,14 @@ class Peer:
             return Answer(value=getattr(client, method)(*arguments, **options))
         except InferenceServerException as error:
             return _refusal(error)
+
+    def send(self, request, headers=()):
+        """A `ModelInferRequest` as it is, even one that the client would not build."""
+        try:
+            reply = self._grpc._client_stub.ModelInfer(request, _SECONDS, tuple(headers))
+        except grpc.RpcError as error:
+            return Answer(error.code().name, message=error.details())
+        return _answer_of(tritonclient.grpc.InferResult(reply))
 
     def infer(self, transport, model, inputs, outputs=(), **options):
         """`inputs` has arrays by name, or pairs of a datatype and an array, as BF16 needs.
