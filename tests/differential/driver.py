@@ -8,12 +8,16 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from tests.differential.peer import Peer
 from tests.support.real_triton import real_triton
 from tests.support.triton import Repository
+
+CRASHED = "the server crashed"
+"""What a case saw, if so."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,12 @@ def compare(family, count, seed):
         ours = Repository(folder)
         cases = family.generate(random.Random(seed), ours, count)
         copy = shutil.copytree(ours.root, Path(folder, "triton", ours.root.name), symlinks=True)
-        with (
-            real_triton(copy, *family.FLAGS) as triton,
-            ours.serving(*family.FLAGS, *getattr(family, "OUR_FLAGS", ())) as server,
-            ThreadPoolExecutor(2) as pool,
-        ):
-            triton.wait_until_ready()
-            first = pool.submit(_run, cases, triton, triton.grpc_port, copy)
-            second = pool.submit(_run, cases, server, server.port, ours.root)
-            seen = list(zip(cases, first.result(), second.result(), strict=True))
+        with ThreadPoolExecutor(1) as pool:
+            tritons = pool.submit(_ask_triton, cases, copy, family.FLAGS)
+            with ours.serving(*family.FLAGS, *getattr(family, "OUR_FLAGS", ())) as server:
+                answers = list(_ask(cases, server, server.port, ours.root))
+                assert CRASHED not in answers, f"our server ended:\n{server.log[-3000:]}"
+            seen = list(zip(cases, tritons.result(), answers, strict=True))
     report = Report()
     for each in seen:
         report.add(*each, family.LISTED)
@@ -77,14 +78,34 @@ def assert_like_triton(family, count, seed=1):
     assert report.equal
 
 
-def _run(cases, server, grpc_port, root):
+def _ask_triton(cases, root, flags):
+    """It is started again after a crash."""
     seen = []
+    while len(seen) < len(cases):
+        with real_triton(root, *flags) as triton:
+            triton.wait_until_ready()
+            seen += _ask(cases[len(seen) :], triton, triton.grpc_port, root)
+    return seen
+
+
+def _ask(cases, server, grpc_port, root):
+    """What each case saw, until the server ends."""
     with closing(Peer(server, grpc_port, root)) as peer:
         for case in cases:
             try:
-                seen.append(case.run(peer))
-                assert server.process.poll() is None, "the server ended"
+                seen = case.run(peer)
             except Exception as error:
-                log = f"The log of {server.process.args[0]} ends:\n{server.log[-3000:]}"
-                raise AssertionError(f"{case} could not run. {log}") from error
-    return seen
+                if _is_alive(server):
+                    log = f"The log of {server.process.args[0]} ends:\n{server.log[-3000:]}"
+                    raise AssertionError(f"{case} could not run. {log}") from error
+            if not _is_alive(server):
+                yield CRASHED
+                return
+            yield seen
+
+
+def _is_alive(server):
+    try:
+        return server.request("GET", "/v2/health/live")[0] > 0
+    except (OSError, HTTPException):
+        return False
