@@ -117,6 +117,8 @@ class Request:
     on_reply: Callable[[Outcome], None] | None = None
     """Set if the caller takes any number of replies. It gets all but the last, which is `{}` if
     the model only says that it has no more."""
+    room: Callable[[], float] | None = None
+    """Says how many more replies `on_reply` can take now. A model that can wait does so below 1."""
     layout: BatchLayout = ALONE
     queued_at: float = 0.0
     """Set only by a queue that needs it."""
@@ -129,6 +131,8 @@ class Request:
     """How many requests it holds. More than one is a group, whose inputs are already joined."""
     is_subrequest: bool = False
     """It is part of the work for another request, and so has no caller of its own."""
+    is_mid_stream: bool = False
+    """It carries on a reply of a stream, so a full queue must take it. `room` limits these."""
     arrived_at: float = 0.0
     """When it reached its `ServedModel`; 0 for one that is not counted, such as a warm-up."""
 
@@ -136,6 +140,7 @@ class Request:
         """One step of this request's work, with the same caller, deadline and options."""
         step = Request(inputs, self.caller, finish, self.deadline, self.options)
         step.is_subrequest, step.arrived_at = True, self.arrived_at
+        step.is_mid_stream = self.is_mid_stream
         return step
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_serving.core.datatypes import dtype_in_config, name_of
 from npu_serving.core.errors import Cause, ServingError, invalid, quoted
-from npu_serving.core.request import ALONE, BatchLayout, with_parameters_of
+from npu_serving.core.request import ALONE, BatchLayout, Reply, with_parameters_of
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Shape, Tensors
 from npu_serving.formats.triton.schema import Config, enum_name
@@ -85,6 +85,9 @@ class Contract:
     def for_caller(self, outputs: Tensors, asked: Iterable[str]) -> Tensors:
         """Only what was asked for: a sequence's state, for one, stays in the server."""
         kept = {name: outputs[name] for name in asked or self.outputs if name in outputs}
+        if outputs and not kept and not isinstance(outputs, Reply):
+            outputs = Reply()  # It is still a reply, and `{}` would only end a stream.
+            outputs.parameters = {}
         try:
             reshaped = _reshaped(kept, self._outward) if self._outward else kept
             return with_parameters_of(outputs, reshaped)

@@ -71,6 +71,9 @@ class ServedModel:
             _for_paddle(self.contract.outputs, graph.outputs),
         )
 
+    def labels_of(self, output: str) -> Labels | None:
+        return self.labels[output] if output in self.labels else self.kind.labels_of(output)
+
     def submit(self, request: Request) -> None:
         options, cache = request.options, self.cache
         for draining in self.draining_versions:

@@ -110,7 +110,7 @@ class VersionLoader:
         detection.complete_backend(context)
         config, directory = context.config, context.defaults.backend_directory
         if not (name := config.backend):
-            return EnsembleKind(config, self.registry)
+            return EnsembleKind(config, self.registry, context.defaults.queue.max_queue_size)
         if name == "llm":
             from npu_serving.models.kinds.language import LanguageKind
             from npu_serving.models.kinds.language_plan import language_plan

@@ -1,5 +1,6 @@
 """Runs steps that feed each other. Each starts as soon as the values that it needs exist."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,8 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from npu_serving.core.errors import Cause, ServingError, bad_setup
-from npu_serving.core.request import Outcome, Request
+from npu_serving.core.request import Caller, Outcome, Request
+from npu_serving.core.tenants import tenant_of
 from npu_serving.core.tensors import Tensors
 from npu_serving.scheduling.ordering import InOrder
 
@@ -21,8 +23,9 @@ class GraphStep:
     """Its outcome names the values that it gives. A step that never gets its own is skipped."""
     gives: tuple[str, ...] = ()
     """Needed only in a graph that forks."""
-    forks: bool = False
-    """It gives many replies, to `on_reply`. The steps after it run once for each."""
+    window: Callable[[], float] | None = None
+    """Set if it forks: it gives many replies, to `on_reply`, and the steps after it run once for
+    each. This says how many of them may be under way before the step must wait."""
 
 
 def in_order(follows: Mapping[str, Sequence[str]], kind: str) -> list[str]:
@@ -43,7 +46,7 @@ class Graph:
     def __init__(self, steps: Sequence[GraphStep], results: Sequence[str]) -> None:
         self.steps = steps
         self.results = results
-        fork = next((step for step in steps if step.forks), None)
+        fork = next((step for step in steps if step.window), None)
         self._parts = fork and self._split_at(fork)
 
     def submit(self, request: Request) -> None:
@@ -61,7 +64,7 @@ class Graph:
             if forked.intersection(step.needs):
                 after.append(step)
                 forked.update(step.gives)
-            elif step.forks and step is not fork:
+            elif step.window and step is not fork:
                 raise bad_setup("decoupled steps must follow one another, not run side by side")
             elif step is not fork:
                 before.append(step)
@@ -116,13 +119,33 @@ class _Run:
         self._request.finish(outcome)
 
 
+class _ForkCaller:
+    """Stands for the caller of a forked run, who has also gone once the run has failed."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.tenant = tenant_of(caller)
+        self.has_failed = False
+        self._caller = caller
+
+    @property
+    def gone(self) -> bool:
+        return self.has_failed or self._caller.gone
+
+
 class _ForkedRun:
+    """Runs a branch for each of a fork's replies. Branches end in the order that they began.
+
+    The first error ends the request, after the replies of the branches before it.
+    """
+
     def __init__(self, request: Request, fork: GraphStep, after: Graph) -> None:
         self._request = request
+        self._caller = _ForkCaller(request.caller)
         self._fork = fork
         self._after = after
         self._values: Tensors = request.inputs
         self._order = InOrder()
+        self._open_branches = 0
 
     def start(self, before: Graph) -> None:
         before.submit(self._request.derive(self._values, self._reach_fork))
@@ -133,20 +156,41 @@ class _ForkedRun:
             return
         self._values = {**self._values, **outcome}
         call = self._request.derive(self._values, partial(self._branch, True))
-        call.on_reply = partial(self._branch, False)
+        call.caller, call.on_reply = self._caller, partial(self._branch, False)
+        call.room = self._room
         self._fork.submit(call)
 
+    def _room(self) -> float:
+        assert self._fork.window
+        room = self._fork.window() - self._open_branches
+        return min(room, self._request.room()) if self._request.room else room
+
     def _branch(self, is_last: bool, outcome: Outcome) -> None:
-        """Branches end in the order that they began, so the last one's end is the request's."""
-        branch = self._request.derive(self._values, self._request.finish if is_last else self._send)
-        branch.on_reply = self._send
+        if self._caller.has_failed or (self._caller.gone and not is_last):
+            return
+        self._open_branches += 1
+        branch = self._request.derive(self._values, partial(self._end_branch, is_last))
         self._order.keep_order_of([branch])
         if isinstance(outcome, ServingError) or not outcome:
             branch.finish(outcome)
+            return
+        branch.inputs = {**self._values, **outcome}
+        # A later fork's replies leave as they come. To hold them in order would take any amount
+        # of memory, and to make their model wait for its turn could deadlock.
+        branch.caller, branch.on_reply, branch.room = self._caller, self._send, self._request.room
+        branch.is_mid_stream, branch.deadline = True, math.inf
+        self._after.submit(branch)
+
+    def _end_branch(self, is_last: bool, outcome: Outcome) -> None:
+        self._open_branches -= 1
+        if self._caller.has_failed:
+            return
+        self._caller.has_failed = isinstance(outcome, ServingError)
+        if is_last or self._caller.has_failed:
+            self._request.finish(outcome)
         else:
-            branch.inputs = {**self._values, **outcome}
-            self._after.submit(branch)
+            self._send(outcome)
 
     def _send(self, outcome: Outcome) -> None:
-        if outcome and self._request.on_reply:
+        if outcome and self._request.on_reply and not self._caller.has_failed:
             self._request.on_reply(outcome)

@@ -143,7 +143,7 @@ class FifoPolicy(Policy):
         return len(self.waiting)
 
     def add(self, request: Request, now: float) -> None:
-        if len(self.waiting) >= self._capacity:
+        if len(self.waiting) >= self._capacity and not request.is_mid_stream:
             raise ServingError(
                 Cause.OVERLOADED,
                 f"{self.subject} is overloaded: {self._capacity} requests are already "

@@ -70,7 +70,7 @@ class PriorityPolicy(Policy):
             level = _Level(rules.own.get(number, rules.usual))
             in_use = {each: kept for each, kept in self._levels.items() if kept}
             self._levels = dict(sorted({**in_use, number: level}.items()))
-        if len(level) >= level.rule.capacity:
+        if len(level) >= level.rule.capacity and not request.is_mid_stream:
             raise ServingError(
                 Cause.OVERLOADED,
                 f"Exceeds maximum queue size: {len(level)} requests already wait for "

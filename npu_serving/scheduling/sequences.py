@@ -209,7 +209,7 @@ class SequencePolicy(Policy):
             message = f"{subject}: sequence {quoted(options.sequence)} is in use; choose another id"
             raise ServingError(Cause.ALREADY_EXISTS, message)
         self._controls.check(options, self._model)
-        if self._count >= self._rule.capacity:
+        if self._count >= self._rule.capacity and not request.is_mid_stream:
             raise ServingError(
                 Cause.OVERLOADED,
                 f"Exceeds maximum queue size: {self._count} requests already wait for model "

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 LINGER_SECONDS = 2
 SLOW_READER_SECONDS = 10
 """How long a server that stops waits for its last replies to be read."""
+STREAM_BYTES = 1 << 20
+"""How much of a stream may wait for its reader before its model is made to wait."""
 _SMALLEST_COUNTED_BODY = 1024
 _MIN_PROGRESS_BYTES = 64 << 10
 """Less than this is no progress, so that a trickle cannot hold a connection for ever."""
@@ -193,6 +195,11 @@ class Connection(asyncio.Protocol):
         if not self.transport.is_closing():
             self.transport.pause_reading()
             asyncio.get_running_loop().call_soon(resume)
+
+    def is_behind(self, more: int) -> bool:
+        """Whether a stream should wait for its client, who also has `more` bytes to read."""
+        unread = more + self.transport.get_write_buffer_size()
+        return unread > min(STREAM_BYTES, self.context.limits.max_body_size // 4)
 
     def drop_if_far_behind(self, more: int) -> None:
         """Replies keep coming, whether or not their client reads them."""

@@ -72,6 +72,9 @@ class GrpcWriter(Connection):
             self._is_write_due = True
             self.context.write_soon(self._write)
 
+    def unsent_on(self, stream: int) -> int:
+        return self._session.unsent(stream)
+
     def check_backlog(self, stream: int) -> None:
         # What has waited only for the end of the turn is not the client's fault.
         if self._session.unsent(stream) > self.context.limits.max_body_size // 2:
@@ -229,6 +232,11 @@ class GrpcStream(PartialGrpcCall):
     @property
     def is_mid_request(self) -> bool:
         return bool(self._received)
+
+    @property
+    def is_behind(self) -> bool:
+        connection = self._connection
+        return not self.gone and connection.is_behind(connection.unsent_on(self.stream))
 
     def send(self, message: bytes) -> None:
         self._connection.send(self.stream, message, None)

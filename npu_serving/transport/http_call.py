@@ -116,6 +116,11 @@ class HttpCall(Call):
         line = b"%b %b" % (self.head.method, self.head.url.partition(b"?")[0])
         return line.decode(errors="replace").strip() or "a request"
 
+    @property
+    def is_behind(self) -> bool:
+        """Its client has many events to read."""
+        return not self.gone and self._connection.is_behind(len(self.streamed or b""))
+
     def respond(
         self, body: bytes, content_type: bytes = JSON, status: int = 200, extra: bytes = b""
     ) -> None:

@@ -47,3 +47,45 @@ def test_a_graph_that_can_go_no_further_fails_and_does_not_hang():
     given["b"][0].finish({"b": 2})
 
     assert "no step gave ['c']" in outcome_of(whole).message
+
+
+def forked(window=2):
+    """x feeds a step that forks, and each of its replies feeds another step."""
+    forks, afters, replies, whole = [], [], [], request(1)
+    whole.on_reply = replies.append
+    fork = GraphStep(("x",), forks.append, ("a",), lambda: window)
+    Graph([fork, GraphStep(("a",), afters.append, ("b",))], ["b"]).submit(whole)
+    return whole, forks[0], afters, replies
+
+
+def test_a_forks_room_returns_only_as_its_replies_leave_in_order():
+    _, fork, afters, replies = forked(window=2)
+    fork.on_reply({"a": 1})
+    fork.on_reply({"a": 2})
+
+    afters[1].finish({"b": 2})
+    assert (fork.room(), replies) == (0, [])
+    afters[0].finish({"b": 1})
+    assert (fork.room(), replies) == (2, [{"b": 1}, {"b": 2}])
+
+
+def test_a_fork_has_no_room_while_its_caller_has_none():
+    whole, fork, _, _ = forked()
+    whole.room = lambda: 0
+
+    assert fork.room() == 0
+
+
+def test_an_error_ends_a_stream_after_the_earlier_replies_and_cancels_the_rest():
+    whole, fork, afters, replies = forked()
+    for number in range(3):
+        fork.on_reply({"a": number})
+
+    afters[2].finish({"b": 2})
+    afters[1].finish(error := invalid("no"))
+    afters[0].finish({"b": 0})
+    fork.on_reply({"a": 3})
+    fork.finish({})
+
+    assert replies == [{"b": 0}] and outcome_of(whole) is error
+    assert fork.caller.gone and len(afters) == 3

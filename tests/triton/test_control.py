@@ -154,7 +154,7 @@ def test_an_ensemble_brings_its_members_and_may_take_them_away(repository):
         assert factor(client) == 10
         client.unload_model("member")
         assert not client.is_model_ready("m")
-        with refused(503, "member"):
+        with refused(404, "its member is missing"):
             factor(client)
 
         client.load_model("m")
@@ -395,7 +395,7 @@ def test_an_ensemble_is_unavailable_while_a_member_does_not_fit_it(repository):
             repository.scale("member", width=width)
             client.load_model("member")
             assert client.is_model_ready("m") == is_ready
-            with nullcontext() if is_ready else refused(503, "no longer fits its members"):
+            with nullcontext() if is_ready else refused(404, "no longer fits its members"):
                 factor(client)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from npu_serving.core.errors import ServingError
+from npu_serving.core.labels import Labels
 from npu_serving.core.request import BatchLayout, Caller, Request
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Tensors
@@ -52,6 +53,8 @@ class ModelKind(ABC):
     adapters: Sequence[str] = ()
     open_sequences: Collection[int | str] = ()
     """The ids of the sequences whose last request has not come."""
+    followers: Sequence[tuple[str, Sequence[str]]] = ()
+    """For an ensemble, each decoupled member with the members that its replies pass through."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -77,6 +80,15 @@ class ModelKind(ABC):
     @property
     def queued(self) -> int:
         return sum(model.queued for model in self.models)
+
+    @property
+    def calls(self) -> Collection[str]:
+        """The other models whose responses it may be waiting for."""
+        return ()
+
+    def labels_of(self, output: str) -> Labels | None:
+        """For an output whose config names no labels."""
+        return None
 
     def status(self) -> dict[str, Any]:
         """For `/status`, what its `models` cannot tell."""

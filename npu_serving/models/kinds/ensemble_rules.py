@@ -62,7 +62,8 @@ def _check_step(place: FieldPath, step: Config, member: Contract, rows: int) -> 
     for name, spec in member.inputs.items():
         why = f"nothing is mapped to input {name!r} of model {member.name!r}"
         require(spec.optional or name in step.input_map, (*place, "input_map"), why)
-    require(step.output_map, (*place, "output_map"), "a step needs one")
+    for field in ("input_map", "output_map"):
+        require(getattr(step, field), (*place, field), "a step needs one")
     why = f"it is {rows}, but model {member.name!r} takes batches of at most {member.max_rows}"
     require(not 0 < member.max_rows < rows, ("max_batch_size",), why)
 

@@ -28,7 +28,6 @@ _WHY_IGNORED = {
     "optimization.eager_batching": _TENSORRT,
     "sequence_batching.state.use_same_buffer_for_input_output": "state is kept on the host",
     "sequence_batching.state.use_growable_memory": "state is kept on the host",
-    "ensemble_scheduling.max_inflight_requests": "each member's own queue bounds its step",
     "ensemble_scheduling.step.model_namespace": "there are no namespaces",
 }
 

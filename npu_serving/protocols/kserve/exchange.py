@@ -1,5 +1,6 @@
 """Runs one KServe inference, from finding its model to its last reply, on either transport."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -93,8 +94,12 @@ class Exchange(ABC):
         )
         if self.takes_many_replies:
             request.on_reply = partial(self._finish, is_last=False)
+            request.room = self._room
         infer_request.inputs = {}
         served.submit(request)
+
+    def _room(self) -> float:
+        return 0 if has_jobs(self) or getattr(self.caller, "is_behind", False) else math.inf
 
     def _finish(self, outcome: Outcome, is_last: bool = True) -> None:
         """Replies that follow one that is being encoded wait behind it."""

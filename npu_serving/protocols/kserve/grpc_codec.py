@@ -128,4 +128,6 @@ def encoded(
 
 def set_parameters(owner: Any, parameters: dict[str, Any]) -> None:
     for name, value in parameters.items():
-        setattr(owner.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+        is_unsigned = type(value) is int and value >= 1 << 63  # As a sequence's id may be.
+        field = "uint64_param" if is_unsigned else _PARAMETER_FIELDS[type(value)]
+        setattr(owner.parameters[name], field, value)

@@ -108,7 +108,7 @@ class InferRequest:
 
 def _given(served: ServedModel, wanted: RequestedOutput, values: Array) -> InferOutput:
     if wanted.classes:
-        labels = served.labels.get(wanted.name)
+        labels = served.labels_of(wanted.name)
         values = classify(wanted.name, values, wanted.classes, labels, served.contract.max_rows > 0)
     if wanted.span:
         return InferOutput(wanted, values, wanted.span.write(wanted.name, to_raw(values)))

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from npu_serving.transport.grpc_calls import GrpcStream
 
 _SWEEP_SECONDS = 0.05
+_HOLD_SECONDS = 0.005
 _REPORT_SECONDS = 0.2
 _FOR_EVER = 1e6  # None would make the socket block for the event loop too.
 _STOPPING = "the server is shutting down"
@@ -57,6 +58,8 @@ class _FrontEnd(RelayChannel, Routes):
         self.acceptor: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
         self.has_closed = asyncio.Event()
         self._calls: dict[int, Any] = {}
+        self._behind: set[int] = set()
+        """The streams that the main process has been told to hold."""
         self._numbers = count()
         self._sweep_is_due = False
 
@@ -70,6 +73,19 @@ class _FrontEnd(RelayChannel, Routes):
                     getattr(call, method)(*arguments)
                 except Exception as error:
                     call.fail(for_caller(error))
+                if not is_last and number not in self._behind and call.is_behind:
+                    self._hold(number)
+
+    def _hold(self, number: int) -> None:
+        """Tells the main process that this client is behind, and again once it has caught up."""
+        if (call := self._calls.get(number)) and call.is_behind:
+            if number not in self._behind:
+                self._behind.add(number)
+                self.relay(("behind", number, True))
+            asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._hold, number)
+        else:
+            self._behind.discard(number)
+            self.relay(("behind", number, False))
 
     def write(self, parts: list[bytes]) -> None:
         """Waits for a busy main process, so that TCP holds the clients back as it does with one."""

@@ -15,7 +15,7 @@ from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import Bytes
 from npu_serving.runtime.channel import Channel
 from npu_serving.transport.access import Headers
-from npu_serving.transport.connection import for_caller
+from npu_serving.transport.connection import STREAM_BYTES, for_caller
 from npu_serving.transport.http_call import JSON, HttpCall
 from npu_serving.transport.http_head import Head
 from npu_serving.transport.routes import Routes
@@ -120,6 +120,10 @@ class MainEnd(RelayChannel):
     def _gone(self, number: int) -> None:
         self.calls.pop(number, None)
 
+    def _behind(self, number: int, is_behind: bool) -> None:
+        if call := self.calls.get(number):
+            call.is_client_behind = is_behind
+
     def _refused(self, number: int, counts: Counter[Cause]) -> None:
         REFUSALS.update(counts)
 
@@ -130,6 +134,7 @@ _TAKE: dict[str, Callable[..., None]] = {
     "open": MainEnd._open,
     "message": MainEnd._message,
     "gone": MainEnd._gone,
+    "behind": MainEnd._behind,
     "refused": MainEnd._refused,
 }
 
@@ -138,6 +143,7 @@ class _RelayedCall:
     timeout: float | None = None
     # These hide the properties of `HttpCall`, which ask a connection that only the front end has.
     may_manage, request_id, tenant = False, "", b""
+    is_client_behind = False
 
     def __init__(self, channel: MainEnd, number: int, caller: CallerInfo, body: bytes) -> None:
         self._channel = channel
@@ -148,6 +154,12 @@ class _RelayedCall:
     @property
     def gone(self) -> bool:
         return self._number not in self._channel.calls
+
+    @property
+    def is_behind(self) -> bool:
+        transport = self._channel.transport
+        unsent = transport.get_write_buffer_size() if transport and not self.gone else 0
+        return self.is_client_behind or unsent > STREAM_BYTES
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
         self._end("fail", (error, statuses))
