@@ -31,15 +31,16 @@ def with_offsets(signature: Signature, inputs: Tensors, outputs: Tensors) -> Ten
     images, added = count_images(inputs), {}
     for tensor in signature.outputs:
         if tensor.has_lod and outputs[tensor.name].ndim:
-            counts = _counts(len(outputs[tensor.name]), images, outputs)
+            counts = _counts(outputs[tensor.name], images, outputs)
             if counts is not None:
                 added[lod_key(tensor.name)] = np.cumsum([0, *counts], dtype=np.int32)
     return {**added, **outputs}
 
 
-def _counts(boxes: int, images: int, outputs: Tensors) -> Array | None:
+def _counts(boxes: Array, images: int, outputs: Tensors) -> Array | None:
     """The boxes of each image, which a detector gives as one more output."""
     if images == 1:
-        return np.array([boxes])
+        return np.array([len(boxes)])
+    rows = 0 if boxes.size == 1 else len(boxes)  # With no box in any image, some give a lone -1.
     vectors = (v for v in outputs.values() if v.shape == (images,) and v.dtype.kind == "i")
-    return next((vector for vector in vectors if vector.sum() == boxes), None)
+    return next((vector for vector in vectors if vector.sum() == rows), None)

@@ -23,6 +23,7 @@ from npu_serving.core.progress import working
 from npu_serving.core.shortages import check_room
 from npu_serving.core.spec import Format, ModelSpec, Signature
 from npu_serving.formats import paddle_model
+from npu_serving.formats.boxes import has_counted_boxes
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ def _choose_entry(spec: ModelSpec) -> tuple[int, Path]:
     if spec.files.format is Format.OM or spec.signature is None:
         raise _model_error(spec, "is an .om, which runs only on an Ascend card")
     is_detector = paddle_model.is_detector(spec)
-    if not is_detector:
+    if not (is_detector or has_counted_boxes(spec)):
         _refuse_offsets(spec, spec.signature)
     key, first = _key(spec, _RECIPE), _key(spec, FIRST_RECIPE)
     if spec.files.format is Format.ONNX:

@@ -6,6 +6,7 @@ from pathlib import Path
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature
 from npu_serving.formats import folder, onnx_graph, paddle_weights, portable, prototxt
+from npu_serving.formats.boxes import with_box_offsets
 from npu_serving.formats.damage import check_is_there
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.formats.prototxt import overlay
@@ -15,6 +16,7 @@ def read_model(path: Path, name: str | None, options: EngineOptions) -> ModelSpe
     """`path` is a model's folder, or its graph file. Every failure is Cause.BAD_SETUP."""
     # Links stay as they are: a hub's cache links each file to a blob with no suffix.
     path = Path(os.path.normpath(path.expanduser().absolute()))
+    marked: set[str] = set()
     try:
         files, signature = _read_files(path)
         if config_path := folder.file_named(files.graph.parent, prototxt.SERVER_CONFIG):
@@ -22,9 +24,11 @@ def read_model(path: Path, name: str | None, options: EngineOptions) -> ModelSpe
             signature = (
                 overlay(signature, config, config_path, files.format) if signature else config
             )
+            marked = {fetch.public_name for fetch in config.outputs if fetch.has_lod}
     except OSError as error:
         raise cannot_read(error.filename or path, error) from None
-    return ModelSpec(name or _default_name(path), files, signature, options)
+    spec = ModelSpec(name or _default_name(path), files, signature, options)
+    return with_box_offsets(spec, marked)
 
 
 def _read_files(path: Path) -> tuple[ModelFiles, Signature | None]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_serving.backends.ascend.detector import AscendDetector
+from npu_serving.backends.ascend.detector import AscendDetector, OneImageDetector
 from npu_serving.backends.ascend.instance import AscendInstance
 from npu_serving.backends.ascend.split import SplitInstance
 from npu_serving.backends.interface import Build, Instance, with_proof
@@ -24,6 +24,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import bad_setup, unsupported
 from npu_serving.core.spec import Format, ModelFiles, ModelSpec
 from npu_serving.formats import paddle_model
+from npu_serving.formats.boxes import has_counted_boxes
 from npu_serving.formats.portable import read_portable
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ def _build_of(spec: ModelSpec, compiled: CompiledModel, toolkit: Toolkit) -> Bui
         log.info("model %r is split: %s", spec.name, compiled.cut)
         open_instance = partial(SplitInstance, spec, compiled)
     elif paddle_model.is_detector(spec):
+        open_instance = partial(OneImageDetector, open_instance)
+    elif has_counted_boxes(spec):
         open_instance = partial(AscendDetector, open_instance)
     first, *others = compiled.all_files
     built = Build(

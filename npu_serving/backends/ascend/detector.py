@@ -1,7 +1,4 @@
-"""Runs a Paddle detector whose NMS is inside its `.om`, as in a user's own file.
-
-Such a file takes one image a run and gives no offsets.
-"""
+"""Runs a detector that is wholly inside its `.om`, which gives no offsets for the boxes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,19 +32,25 @@ class OneImage:
 class AscendDetector:
     """Runs such a file, and adds the offsets (LoD) of its boxes."""
 
-    coverage: Coverage | None
-
     def __init__(self, open_files: Callable[[Device], Instance], device: Device) -> None:
         self._files = files = open_files(device)
-        self.signature = files.signature
-        example = files.coverage.example if files.coverage else next(likely_shapes(self.signature))
-        self.coverage = OneImage(files.coverage, example)
+        self.signature, self.coverage = files.signature, files.coverage
 
     def run(self, inputs: Tensors) -> Tensors:
         return detectors.with_offsets(self.signature, inputs, self._files.run(inputs))
 
     def close(self) -> None:
         self._files.close()
+
+
+class OneImageDetector(AscendDetector):
+    """Runs a file with NMS inside, as a user's own may be. It takes one image a run."""
+
+    def __init__(self, open_files: Callable[[Device], Instance], device: Device) -> None:
+        super().__init__(open_files, device)
+        files = self.coverage
+        example = files.example if files else next(likely_shapes(self.signature))
+        self.coverage = OneImage(files, example)
 
 
 def _has_several(shapes: Shapes) -> bool:

@@ -12,6 +12,7 @@ from npu_serving.core.device import Device
 from npu_serving.core.errors import unsupported
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.formats import paddle_model
+from npu_serving.formats.boxes import has_counted_boxes
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def build(spec: ModelSpec, device: Device) -> Build:
     # A user's own file runs as it is, even if the cache has it in another opset.
     path = spec.files.graph if spec.files.format is Format.ONNX else model.path
     precision = _precision(spec, model, device)
-    detector = None
+    detector = OnnxDetector if has_counted_boxes(spec) else None
     if paddle_model.is_detector(spec):
         # A cache that an earlier release filled has the converter's own NMS, with no loop.
         detector = OnnxDetector if "Loop" in model.operators else OneImageInstance

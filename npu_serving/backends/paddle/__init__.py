@@ -15,6 +15,7 @@ from npu_serving.core.errors import ServingError, unavailable, unsupported
 from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.core.tensors import Tensors
 from npu_serving.formats import paddle_model
+from npu_serving.formats.boxes import has_counted_boxes
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class PaddleInstance:
         assert spec.signature
         self.signature = spec.signature
         self._spec, self._device = spec, device
-        self._is_detector = paddle_model.is_detector(spec)
+        self._is_detector = paddle_model.is_detector(spec) or has_counted_boxes(spec)
         paddle = import_paddle()
         if device.kind == "gpu":
             _check_gpu(paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count(), device)
