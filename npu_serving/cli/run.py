@@ -26,8 +26,10 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
     """Normalises only the flags before the script. The rest belong to the script."""
     at = 0
     while at < len(arguments) and arguments[at].startswith("-"):
-        flag = ALL_FLAGS.get(command_line.spell_out([arguments[at]])[0][2:])
-        at += 2 if (flag and flag.read) or arguments[at] == "--config" else 1
+        [name] = command_line.spell_out([arguments[at]])
+        flag, following = ALL_FLAGS.get(name[2:]), "".join(arguments[at + 1 : at + 2])
+        has_value = (flag and flag.read) or name == "--config"
+        at += 2 if has_value or command_line.is_stray_word(name, following) else 1
     return [*command_line.spell_out(arguments[:at]), *arguments[at:]]
 
 

@@ -12,9 +12,8 @@ from npu_serving.pipeline import launch
 from npu_serving.settings.chain import serve_models
 from npu_serving.settings.config_file import parse_settings
 from npu_serving.settings.ignored_flags import ALL_FLAGS
+from npu_serving.settings.stock_ops import WITH_A_MODEL, check_is_built_in
 
-_WITH_A_MODEL = ("GeneralInferOp", "GeneralDetectionOp")
-_WITHOUT = ("GeneralReaderOp", "GeneralResponseOp", "GeneralCopyOp")
 _FLAG_OF_SETTER = {
     "num_threads": "thread",
     "gpuid": "gpu_ids",
@@ -48,9 +47,7 @@ class OpMaker:
         outputs: object = (),
         addresses: object = (),
     ) -> _Node:
-        if node_type not in (known := _WITH_A_MODEL + _WITHOUT):
-            message = f"npu_serving does not provide the op {node_type}; it has {', '.join(known)}"
-            raise bad_setup(message)
+        check_is_built_in(node_type)
         name = engine_name or f"{node_type}_{next(self._numbers[node_type])}"
         return _Node(name, node_type, tuple(node.name for node in inputs))
 
@@ -97,7 +94,7 @@ class Server:
         return set_flag
 
     def set_op_sequence(self, op_seq: list[_Node]) -> None:
-        self._nodes = [node for node in op_seq if node.kind in _WITH_A_MODEL]
+        self._nodes = [node for node in op_seq if node.kind in WITH_A_MODEL]
 
     set_op_graph = set_op_sequence
 
@@ -138,7 +135,7 @@ class Server:
         if not self._flags.get("model"):
             raise bad_setup("call load_model_config() before run_server()")
         given = parse_settings(self._flags, "Server") | launch.CURRENT.flags
-        if any(node.kind == "GeneralDetectionOp" for node in self._nodes):
+        if any(node.kind != "GeneralInferOp" for node in self._nodes):
             given["op"] = [node.kind for node in self._nodes]
         serve_models(given)
         if given.get("dry_run"):

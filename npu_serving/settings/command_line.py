@@ -1,6 +1,7 @@
 """Reads settings from the command line, in the spellings of Paddle Serving and Triton."""
 
 import argparse
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from typing import Any
@@ -9,10 +10,15 @@ from npu_serving.core import values
 from npu_serving.settings.flags import FLAGS, Flag, Settings, TritonSettings
 from npu_serving.settings.ignored_flags import ALL_FLAGS, IGNORED_FLAGS
 
+log = logging.getLogger(__name__)
+
 _WHAT_TO_SERVE = {"model", "model_repository"}
+_TRUE_WORDS, _FALSE_WORDS = {"true", "on", "1"}, {"false", "off", "0"}
 _SYNONYMS = {
     "lora_modules": "lora",
     "max_model_len": "max_context",
+    "op_max_batch": "batch_infer_size",
+    "op_num": "runtime_thread_num",
     "model_store": "model_repository",
     "disable_auto_complete_config": "strict_model_config=true",
 }
@@ -72,6 +78,13 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         if spelt[-1:] == ["--atc_options"]:  # Its value looks like a flag.
             spelt[-1] += f"={argument}"
+        elif spelt and is_stray_word(spelt[-1], argument):
+            if argument.lower() in _FALSE_WORDS:
+                log.warning(
+                    "%s is on although %r follows it, as in Paddle Serving; to turn it off, "
+                    "remove both",
+                    *(spelt[-1], argument),
+                )
         elif argument.startswith("--") and len(argument) > 2:
             name, equals, value = argument[2:].partition("=")
             name = name.replace("-", "_")
@@ -79,6 +92,13 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
         else:
             spelt.append(argument)
     return spelt
+
+
+def is_stray_word(switch: str, word: str) -> bool:
+    """As in `--ir_optim True`. Paddle Serving ignores a word after a switch."""
+    flag = ALL_FLAGS.get(switch[2:]) if switch.startswith("--") else None
+    is_switch = flag is not None and flag.is_stock and flag.read is None
+    return is_switch and word.lower() in _TRUE_WORDS | _FALSE_WORDS
 
 
 def _full_name(name: str) -> str:

@@ -11,7 +11,6 @@ from npu_serving.settings.flags import FLAGS, Flag, LanguageSettings, Settings
 _ONE_HOST = "a model is not split over hosts here"
 _NO_BAIDU = "there is no Baidu authentication"
 _LATENCIES = re.compile(r"(summary|histogram)_latencies=(true|false)")
-_BUILT_IN_OPS = {"GeneralReaderOp", "GeneralInferOp", "GeneralResponseOp"}
 _TRITONS = {
     "one event loop serves every connection": "http_thread_count grpc_infer_thread_count "
     "grpc_infer_allocation_pool_size grpc_max_response_pool_size buffer_manager_thread_count "
@@ -52,7 +51,10 @@ def _value(reason: str, many: bool = False) -> Flag:
 IGNORED_FLAGS = {
     "workdir": _value("no configuration files are generated"),
     "device": _value("--use_ascend_cl and --gpu_ids choose the device, as in Paddle Serving"),
-    "op": _value("models chain in the order of --model, and C++ ops are not loaded", many=True),
+    "op": _value(
+        "models chain in the order of --model, and only OCR has ops of its own", many=True
+    ),
+    "use_multilang": Flag(None, "gRPC is always served"),
     "use_xpu": _switch("Kunlun cards are not supported"),
     "use_mkl": _switch("the CPU engines choose their own kernels"),
     "use_calib": _switch("int8 is not calibrated on live requests"),
@@ -91,8 +93,6 @@ def without_effect(
     else:
         own = {each.name for each in fields(LanguageSettings)} - {"tokenizer_name_or_path"}
         reasons |= dict.fromkeys(own, "it applies to a language model")
-    if {op.partition(":")[0] for op in given.get("op", ())} <= _BUILT_IN_OPS:
-        reasons["op"] = "these are the steps that every request takes anyway"
     if is_ocr(given):
         del reasons["op"]
     return {name: reasons[name] for name in given if name in reasons and given[name] is not False}
