@@ -20,7 +20,6 @@ IGNORED_KEYS = {
     "mkldnn_cache_capacity": _OWN_KERNELS,
     "mkldnn_op_list": _OWN_KERNELS,
     "mkldnn_bf16_op_list": _OWN_KERNELS,
-    "dynamic_shape_info": "shapes are taken as they come, or from shape_gears",
     "channel_size": "worker_num bounds the requests between ops",
     "channel_recv_frist_arrive": "ops always take requests as they arrive",
     "grpc_gateway_port": "there is no gateway; see http_port",

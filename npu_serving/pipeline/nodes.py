@@ -42,7 +42,6 @@ class NodeMaker:
             raise self.reader.wrong(path[:-1], "expected lines of the form `name: value`")
         arguments = {key: value for key, value in op._arguments.items() if value is not None}
         config, local = self.reader.read_op(document | arguments, path)
-        self.reader.ignored[f"{path}dynamic_shape_info"] = op.dynamic_shape_info
         if config.server_endpoints:
             model, connect = None, self._remote(config, path)
         else:
@@ -50,6 +49,7 @@ class NodeMaker:
             connect = partial(_local_client, model)
             config.fetch_list = local.fetch_list or config.fetch_list
         run_timeout = config.timeout / 1000 + _GRACE_SECONDS
+        shapes = op.dynamic_shape_info or {}
         node = OpNode(
             op.name,
             needs,
@@ -57,6 +57,7 @@ class NodeMaker:
             run_timeout if config.timeout > 0 else self.request_timeout,
             model,
             config.server_endpoints or (),
+            [shapes.get(f"{end}_input_shape") or {} for end in ("min", "max")],
         )
         return node, config
 

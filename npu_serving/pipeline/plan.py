@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from npu_serving.core.tensors import Shapes
 from npu_serving.deployment.plan import QueueConfig
 from npu_serving.pipeline.worker.job import OpJob
 from npu_serving.scheduling.policy import QueueDelay
@@ -45,6 +46,8 @@ class OpNode:
     """Seconds without a sign of life after which it counts as hung."""
     model: ModelRef | None = None
     endpoints: Sequence[str] = ()
+    input_shapes: Sequence[Shapes] = ()
+    """The smallest and the largest that the op says it will feed its model."""
 
 
 WorkerPlan: TypeAlias = Sequence[tuple[OpNode, ReplicaIndex]]

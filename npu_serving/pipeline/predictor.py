@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from npu_serving.backends.interface import Instance
+from npu_serving.compiler.resizing import takes_images
 from npu_serving.core.checks import check_lod, fitted_shape
 from npu_serving.core.device import CPU
 from npu_serving.core.errors import ServingError, invalid, one_line
@@ -51,7 +53,7 @@ def with_open_images(signature: Signature) -> Signature:
     """With any height and width for each input that is a batch of images, channels first."""
     inputs = tuple(
         replace(spec, shape=(*spec.shape[:2], OPEN, OPEN))
-        if spec.shape and len(spec.shape) == 4 and spec.shape[1] in (1, 3)
+        if spec.shape and takes_images(spec)
         else spec
         for spec in signature.inputs
     )
@@ -97,6 +99,7 @@ class LocalPredictor:
         self.fetch_names_: list[str] = []
         self._model: ModelRef | None = None
         self._loaded: _LoadedModel | None = None
+        self._resized: list[_LoadedModel] = []
         self._in_paddle: _LoadedModel | None = None
 
     def __deepcopy__(self, _: object) -> "LocalPredictor":
@@ -171,7 +174,8 @@ class LocalPredictor:
             raise invalid("call load_model_config() before predict()")
         address = model_calls.address()
         if self._loaded is None or self._loaded.address != address:
-            self._loaded, self._in_paddle = _load_in_server(address, self._model), None
+            self._loaded = _load_in_server(address, self._model)
+            self._resized, self._in_paddle = [], None
         return self._loaded
 
     def _at_any_image_size(
@@ -182,24 +186,32 @@ class LocalPredictor:
             inputs = checked_inputs(with_open_images(loaded.signature), feed, batch)
         except ServingError:
             raise refusal from None
-        if self._in_paddle is None:
-            assert self._model
-            settings = self._model.settings
-            on_cpu = replace(
-                settings, backend="paddle", use_ascend_cl=False, npu_ids=(), gpu_ids=()
-            )
-            is_paddle = model_plans(settings)[0].spec.files.format in (Format.PADDLE, Format.PIR)
-            if settings.no_fallback or not is_paddle:
-                raise refusal from None
-            log.warning(
-                "%s. Only Paddle takes that, so it falls back to Paddle on the CPU", refusal
-            )
-            self._in_paddle = _load_in_server(loaded.address, ModelRef(on_cpu))
+        for copy in self._resized:
+            with suppress(ServingError):
+                return copy, checked_inputs(copy.signature, inputs, batch=True)
+        shapes = {name: values.shape for name, values in inputs.items()}
+        if answer := model_calls.ask(loaded.address, ("resize", loaded.number, shapes)):
+            self._resized.append(copy := _as_loaded(loaded.address, *answer))
+            return copy, inputs
+        self._in_paddle = self._in_paddle or self._load_in_paddle(loaded.address, refusal)
         return self._in_paddle, inputs
+
+    def _load_in_paddle(self, address: str, refusal: ServingError) -> _LoadedModel:
+        assert self._model
+        settings = self._model.settings
+        is_paddle = model_plans(settings)[0].spec.files.format in (Format.PADDLE, Format.PIR)
+        if settings.no_fallback or not is_paddle:
+            raise refusal from None
+        log.warning("%s. With no copy for that size, it falls back to Paddle on the CPU", refusal)
+        on_cpu = replace(settings, backend="paddle", use_ascend_cl=False, npu_ids=(), gpu_ids=())
+        return _load_in_server(address, ModelRef(on_cpu))
 
 
 def _load_in_server(address: str, model: ModelRef) -> _LoadedModel:
-    number, signature, open_copy = model_calls.ask(address, ("load", model))
+    return _as_loaded(address, *model_calls.ask(address, ("load", model)))
+
+
+def _as_loaded(address: str, number: int, signature: Signature, open_copy: Any) -> _LoadedModel:
     return _LoadedModel(address, number, signature, open_copy and open_copy(CPU))
 
 

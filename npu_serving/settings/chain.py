@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from npu_serving.compiler.resizing import resized, takes_images
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import Cause, ServingError
+from npu_serving.core.spec import Format
+from npu_serving.core.tensors import OPEN
 from npu_serving.deployment.plan import ModelPlan
 from npu_serving.encryption.keys import decrypted_model_for, key_for
 from npu_serving.formats.folder import is_encrypted
@@ -19,12 +23,14 @@ from npu_serving.settings.flags import Settings
 from npu_serving.settings.ignored_flags import is_ocr
 from npu_serving.settings.resolve import apply_settings, engine_options, model_plans
 from npu_serving.settings.server_options import server_options
+from npu_serving.settings.stock_ops import check_ops
 
 if TYPE_CHECKING:
     from npu_serving.encryption.decrypted_model import DecryptedModel
 
 
 def serve_models(given: Mapping[str, Any]) -> None:
+    check_ops(given.get("op", ()), len(given["model"]))
     for path in map(fetch, given["model"]):
         if classify(path)[0] in (Kind.DECODER, Kind.EXPORTED):
             from npu_serving.settings.language import serve_language_model
@@ -32,7 +38,7 @@ def serve_models(given: Mapping[str, Any]) -> None:
             serve_language_model(given, path)
             return
     settings = apply_settings(given)
-    reader = _PlanReader(settings)
+    reader = _PlanReader(settings, is_ocr(given))
     workload = partial(
         ChainWorkload,
         settings.model,
@@ -45,8 +51,8 @@ def serve_models(given: Mapping[str, Any]) -> None:
 
 
 class _PlanReader:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, for_ocr: bool) -> None:
+        self._settings, self._for_ocr = settings, for_ocr
         has_key = settings.use_encryption_model or settings.model_key_file
         self._encrypted = [path for path in settings.model if has_key and is_encrypted(path)]
         # Read now, so that a mistake in them stops the start before any port opens.
@@ -59,12 +65,21 @@ class _PlanReader:
     async def read_plans(self) -> list[ModelPlan]:
         first, self._first = self._first, None
         if first:
-            return first
+            return await self._adapted(first)
         decrypted_models = await in_background(self._decrypt_all)
         async with AsyncExitStack() as opened:
             for decrypted in decrypted_models.values():
                 await opened.enter_async_context(decrypted.opened())
-            return await in_background(model_plans, self._settings, decrypted_models)
+            plans = await in_background(model_plans, self._settings, decrypted_models)
+            return await self._adapted(plans)
+
+    async def _adapted(self, plans: list[ModelPlan]) -> list[ModelPlan]:
+        """For OCR, the detector must take any page, and the recogniser any width of line."""
+        if not self._for_ocr:
+            return plans
+        return [
+            await in_background(_with_open_sides, *each) for each in zip(plans, (2, 1), strict=True)
+        ]
 
     async def _try_key(self, key: bytes) -> None:
         decrypted = await in_background(self._decrypt, self._encrypted[0], key)
@@ -85,3 +100,16 @@ class _PlanReader:
     def _decrypt(self, path: Path, key: bytes | None) -> "DecryptedModel":
         cache_dir = engine_options(self._settings, 0).cache_dir
         return decrypted_model_for(path, key, cache_dir, self._settings.private_dir)
+
+
+def _with_open_sides(plan: ModelPlan, sides: int) -> ModelPlan:
+    """Opens an image's last axes. PP-OCRv2's recogniser declares a width of 100, and takes any."""
+    spec = plan.spec
+    if spec.files.format is not Format.PADDLE or spec.signature is None or spec.files.compiled:
+        return plan
+    shapes = {
+        each.name: (*each.shape[:-sides], *[OPEN] * sides)
+        for each in spec.signature.inputs
+        if each.shape and takes_images(each) and set(each.shape[-sides:]) != {OPEN}
+    }
+    return replace(plan, spec=resized(spec, shapes)) if shapes else plan

@@ -2,6 +2,7 @@ import argparse
 
 import pytest
 
+from npu_serving.cli import run
 from npu_serving.cli.main import main
 from npu_serving.core.errors import ServingError
 from npu_serving.settings.command_line import add_flags, given_in, spell_out
@@ -14,7 +15,7 @@ from tests.support.server import serving
 # Paddle Serving 0.9.0's flags, each with a value that is not its default.
 STOCK_FLAGS = """
     port=1 thread=1 gpu_ids=0 use_ascend_cl use_lite use_xpu device=gpu runtime_thread_num=3
-    batch_infer_size=7 op=GeneralDistKVInferOp workdir=w precision=fp16 use_trt use_calib
+    batch_infer_size=7 op=GeneralInferOp workdir=w precision=fp16 use_trt use_calib
     gpu_multi_stream min_subgraph_size=9 ir_optim mem_optim_off use_mkl gpu_memory_mb=9
     cpu_math_thread_num=2 trt_workspace_size=9 trt_use_static max_body_size=99999999
     request_cache_size=9 enable_prometheus prometheus_port=1 use_encryption_model
@@ -73,11 +74,43 @@ def test_all_the_flags_with_no_effect_share_one_warning(warnings):
         ("--max 5", "--max_body_size 5"),
         ("--batch 5", "--batch_infer_size 5"),
         ("--precision FP16", "--precision fp16"),
+        ("--ir_optim True --use_trt", "--ir_optim --use_trt"),
+        ("--use_asc true", "--use_ascend_cl"),
+        ("--op_num 4 8 --op_max_batch 2", "--runtime_thread_num 4 8 --batch_infer_size 2"),
         ("--atc_options --log=error", "--atc_options=--log=error"),
     ],
 )
 def test_flags_may_be_spelt_as_users_spell_them(typed, meant):
     assert given(*typed.split()) == given(*meant.split())
+
+
+def test_false_after_a_stock_switch_leaves_it_on_and_says_so(warnings):
+    assert given("--ir_optim", "False") == {"ir_optim": True}
+    assert "--ir_optim is on although 'False' follows it" in warnings()[0]
+
+
+def test_run_does_not_take_the_word_after_a_switch_for_its_script():
+    typed = ["--ir_optim", "True", "--use-trt", "a.py", "--ir_optim", "True"]
+
+    assert run.spell_out(typed) == ["--ir_optim", "--use_trt", "a.py", "--ir_optim", "True"]
+
+
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+@pytest.mark.parametrize(
+    ("models", "ops", "complaint"),
+    [
+        (2, "GeneralPicodetOp GeneralFeatureExtractOp", "GeneralPicodetOp is a custom C++ op"),
+        (1, "GeneralInferOp MyOp:0", "MyOp is a custom C++ op"),
+        (1, "GeneralInferOp GeneralInferOp", "has 2 for 1"),
+        (1, "GeneralDetectionOp", "a detector and a recogniser"),
+        (2, "GeneralInferOp GeneralDetectionOp", "a detector and a recogniser"),
+    ],
+)
+def test_ops_that_cannot_run_are_refused(affine_model, capsys, dry_run, models, ops, complaint):
+    arguments = ["--model", *[str(affine_model)] * models, "--op", *ops.split(), *dry_run]
+
+    assert main(["serve", "--host", "127.0.0.1", "--port", "0", *arguments]) == 1
+    assert complaint in capsys.readouterr().err
 
 
 def test_a_short_list_repeats_over_the_models(affine_model):
@@ -97,7 +130,11 @@ def test_in_a_chain_a_gear_goes_to_the_model_that_has_its_input(affine_model, tm
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--port", "70000"], ["--thread", "0"], ["--shape_gears", "x"], ["--gpu_ids", "a"]],
+    [
+        *([], ["--port", "70000"], ["--thread", "0"], ["--shape_gears", "x"], ["--gpu_ids", "a"]),
+        *(["--model", "m", "--ir_optin", "True"], ["--model", "m", "--ir_optim", "Ture"]),
+        ["--model", "m", "--no_fallback", "False"],
+    ],
 )
 def test_wrong_usage_exits_2_with_two_lines(flags, capsys):
     with pytest.raises(SystemExit) as ending:

@@ -93,6 +93,14 @@ def detector_model():
     return _built("detector")
 
 
+def line_model():
+    """A text recogniser that declares `x` [N, 3, 12, 20], and gives `steps` [N, W / 2, 4].
+
+    Paddle runs it at a height of 8 too, and at any width. Padding would change every result.
+    """
+    return _built("line")
+
+
 def complex_model():
     """complex64 `z` [N, 2] gives float32 `size`, its absolute value."""
     return _built("complex")
@@ -282,6 +290,19 @@ def _detector():
     return [boxes, scores], {"found": made["Out"], "counts": made["NmsRoisNum"]}
 
 
+def _line():
+    import paddle
+    from paddle.nn import functional
+
+    x = paddle.static.data("x", [-1, 3, 12, 20], "float32")
+    kernel = _parameter("kernel", np.random.default_rng(0).normal(0, 0.5, (4, 3, 4, 3)))
+    rows = functional.conv2d(x, kernel, stride=(4, 1), padding=(0, 1))
+    # As in PP-OCRv4, the window is higher than what is left of a lower image.
+    row = functional.avg_pool2d(rows, (3, 2)).squeeze(2)
+    centred = row - row.mean(axis=2, keepdim=True)
+    return [x], {"steps": functional.softmax(centred.transpose([0, 2, 1]))}
+
+
 def _complex():
     import paddle
 
@@ -326,7 +347,7 @@ def _save_all(root):
         return
     _save_legacy_linear(root)
     _save(root / "doubling", _doubling, config=False)
-    for make in (_many_types, _boxes, _lod, _lookup, _unconvertible, _detector, _complex):
+    for make in (_many_types, _boxes, _lod, _lookup, _unconvertible, _detector, _complex, _line):
         _save(root / make.__name__.lstrip("_"), make)
 
 

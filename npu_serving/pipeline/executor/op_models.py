@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import threading
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,13 @@ import uvloop
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.logs import log_to_stderr
 from npu_serving.core.request import Request
+from npu_serving.core.tensors import Shapes
 from npu_serving.deployment.model import DeployedModel
+from npu_serving.deployment.plan import ModelPlan
+from npu_serving.formats.boxes import with_box_offsets
 from npu_serving.models.kinds.direct import DirectKind
 from npu_serving.models.registry import ModelHandle, ModelRegistry
+from npu_serving.pipeline.executor.image_sizes import ResizedCopies
 from npu_serving.pipeline.executor.listener import WorkerListener, new_address
 from npu_serving.pipeline.plan import ModelRef
 from npu_serving.runtime.channel import Channel
@@ -42,6 +47,7 @@ class OpModels:
         self._models: list[DeployedModel] = []
         """Workers name each by its place here."""
         self._loads: dict[str, asyncio.Task[DeployedModel]] = {}
+        self._resized: dict[DeployedModel, ResizedCopies] = {}
         self._tasks = Tasks()
 
     def greet(self, channel: Channel) -> None:
@@ -57,6 +63,10 @@ class OpModels:
             self._loads[key] = self._tasks.start(self._load(key, ref))
         return await asyncio.shield(self._loads[key])
 
+    async def prepare_for(self, ref: ModelRef, shapes: Sequence[Shapes]) -> None:
+        """Loads the copy that images of these shapes will need, if any."""
+        await self._resized[await self.load(ref)].find(shapes, must_wait=True)
+
     async def unload(self) -> None:
         await self._tasks.cancel()
         await self.registry.close()
@@ -69,17 +79,27 @@ class OpModels:
         stats.finish(seconds)
 
     async def _load(self, key: str, ref: ModelRef) -> DeployedModel:
-        name = ""
         try:
             [plan] = await in_background(model_plans, ref.settings)
-            name = plan.spec.name
-            while name in self.registry.entries:
-                name = f"{name}_{len(self.registry.entries)}"
-            spec = replace(plan.spec, name=name)
-            plan = replace(plan, spec=spec, max_queue_delay=ref.max_queue_delay)
-            await self.registry.serve(DirectKind(model := DeployedModel(plan)))
+            # The stock predictor gives the boxes' offsets whatever the model's config says.
+            spec = await in_background(with_box_offsets, plan.spec)
+            model = await self._deploy(
+                replace(plan, spec=spec, max_queue_delay=ref.max_queue_delay)
+            )
         except BaseException:
             del self._loads[key]
+            raise
+        self._resized[model] = ResizedCopies(model, self._deploy, self._tasks)
+        return model
+
+    async def _deploy(self, plan: ModelPlan) -> DeployedModel:
+        name = plan.spec.name
+        while name in self.registry.entries:
+            name = f"{name}_{len(self.registry.entries)}"
+        model = DeployedModel(replace(plan, spec=replace(plan.spec, name=name)))
+        try:
+            await self.registry.serve(DirectKind(model))
+        except BaseException:
             self.registry.entries.pop(name, None)
             raise
         self._models.append(model)
@@ -93,14 +113,19 @@ class OpModels:
             ModelHandle(self.registry, self._models[number].name).submit(request)
         elif message[0] == "may use copy":
             channel.send_soon(self._models[message[1]].may_run_elsewhere)
+        elif message[0] == "resize":
+            _, number, shapes = message
+            finding = self._resized[self._models[number]].find([shapes])
+            self._tasks.start(self._answer_load(channel, finding))
         else:
-            self._tasks.start(self._answer_load(channel, message[1]))
+            self._tasks.start(self._answer_load(channel, self.load(message[1])))
 
-    async def _answer_load(self, channel: Channel, ref: ModelRef) -> None:
+    async def _answer_load(self, channel: Channel, load: Awaitable[DeployedModel | None]) -> None:
         try:
-            model = await self.load(ref)
-            number = self._models.index(model)
-            channel.send_soon((number, model.signature, _opener_of_copies(model)))
+            model = await load
+            channel.send_soon(
+                model and (self._models.index(model), model.signature, _opener_of_copies(model))
+            )
         except Exception as error:
             channel.send_soon(for_caller(error))
 

@@ -128,6 +128,9 @@ class RunningPipeline(Workload):
         await workers.starter.open(workers.on_end)
         for model in [*(node.model for node in plan.nodes if node.model), *plan.other_models]:
             await self._op_models.load(model)
+        for node in plan.nodes:
+            if node.model:
+                await self._op_models.prepare_for(node.model, node.input_shapes)
         await asyncio.gather(*(each.load() for each in self._supervisors))
         for each in self._supervisors:
             await each.watch()

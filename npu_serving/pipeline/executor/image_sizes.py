@@ -1,0 +1,99 @@
+"""Keeps a model on its card or GPU when a script's images are not of the size that it declares.
+
+Padding such an image, or cutting it, would change the answer. So a copy of the model is loaded
+for that size, and a side that comes in a second size is left open in the next copy.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from npu_serving.compiler.gears import common_shape, format_shapes
+from npu_serving.compiler.resizing import resized, takes_images
+from npu_serving.core.background import Tasks, in_background
+from npu_serving.core.errors import ServingError
+from npu_serving.core.spec import Format
+from npu_serving.core.tensors import OPEN, Shapes
+from npu_serving.deployment.model import DeployedModel
+from npu_serving.deployment.plan import ModelPlan
+
+log = logging.getLogger(__name__)
+
+_MOST_COPIES = 4
+_SECONDS_TO_WAIT = 5
+"""Enough to load a copy that is cached. While one is compiled, Paddle answers on the CPU."""
+
+
+class _Copy(NamedTuple):
+    shapes: Shapes
+    load: asyncio.Task[DeployedModel | None]
+    waited_for_until: float
+
+    @property
+    def has_failed(self) -> bool:
+        return self.load.done() and self.load.result() is None
+
+
+class ResizedCopies:
+    """Loads and holds one model's copies for other image sizes."""
+
+    def __init__(
+        self,
+        model: DeployedModel,
+        deploy: Callable[[ModelPlan], Awaitable[DeployedModel]],
+        tasks: Tasks,
+    ) -> None:
+        self._model, self._deploy, self._tasks = model, deploy, tasks
+        self._copies: list[_Copy] = []
+
+    async def find(self, fed: Sequence[Shapes], must_wait: bool = False) -> DeployedModel | None:
+        """A copy that takes all these input shapes, or None if there is none yet."""
+        main, wanted = self._model.main, self._wanted(fed)
+        is_resizable = self._model.plan.spec.files.format is Format.PADDLE
+        if not (main and main.route.kind != "cpu" and is_resizable and wanted):
+            return None
+        if (copy := self._copy_for(wanted)) is None:
+            return None
+        has_choice = self._model.plan.placement.fallback and not must_wait
+        seconds = max(copy.waited_for_until - time.monotonic(), 0) if has_choice else None
+        await asyncio.wait([copy.load], timeout=seconds)
+        return copy.load.result() if copy.load.done() else None
+
+    def _wanted(self, fed: Sequence[Shapes]) -> Shapes:
+        """The shapes that its image inputs need. Empty if it declares those already."""
+        declared = {e.name: e.shape or () for e in self._model.signature.inputs if takes_images(e)}
+        wanted = dict(declared)
+        for name, own in declared.items():
+            if sizes := [shapes[name][2:] for shapes in fed if len(shapes.get(name, ())) == 4]:
+                sides = zip(own[2:], common_shape(sizes), strict=True)
+                wanted[name] = (*own[:2], *(OPEN if old == OPEN else new for old, new in sides))
+        return wanted if wanted != declared else {}
+
+    def _copy_for(self, wanted: Shapes) -> _Copy | None:
+        for copy in self._copies:
+            if not copy.has_failed:
+                wanted = {n: common_shape([wanted[n], copy.shapes[n]]) for n in wanted}
+                if wanted == copy.shapes:
+                    return copy
+        if len(self._copies) == _MOST_COPIES or any(e.shapes == wanted for e in self._copies):
+            return None
+        load = self._tasks.start(self._load(wanted))
+        self._copies.append(_Copy(wanted, load, time.monotonic() + _SECONDS_TO_WAIT))
+        return self._copies[-1]
+
+    async def _load(self, shapes: Shapes) -> DeployedModel | None:
+        plan, name = self._model.plan, self._model.name
+        log.info("model %r gets a copy for the shapes %s", name, format_shapes(shapes))
+        try:
+            async with plan.readable_files():
+                spec = await in_background(resized, plan.spec, shapes)
+            # These two were given for the size that the model declares.
+            options = replace(spec.options, shape_gears=(), accuracy_inputs=None)
+            spec = replace(spec, name=f"{name}_resized", options=options)
+            return await self._deploy(replace(plan, spec=spec))
+        except ServingError as error:
+            log.warning("model %r has no copy for %s: %s", name, format_shapes(shapes), error)
+            return None
