@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from npu_serving import readers
+from npu_serving.core.spec import default_cache_dir
 
 PACKAGES = ("paddle_serving_server", "paddle_serving_client", "paddle_serving_app")
 STOCK_VERSION = "0.9.0"
@@ -22,8 +23,10 @@ def _from(module: str, names: str) -> dict[str, tuple[str, str]]:
 
 _OPS = _from("pipeline", "Op RequestOp ResponseOp")
 _CODES = _from("pipeline", "ChannelDataErrcode ProductErrCode CustomException")
+_ANALYST = _from("compat.analyst", "Analyst")
 _PIPELINE = {
-    "": _OPS | _from("pipeline", "PipelineServer PipelineClient LocalServiceHandler"),
+    "": _OPS | _ANALYST | _from("pipeline", "PipelineServer PipelineClient LocalServiceHandler"),
+    ".analyse": _ANALYST,
     ".operator": _OPS | _CODES,
     ".channel": _CODES | _from("pipeline", "ChannelData ChannelDataType"),
     ".error_catch": _CODES | _from("pipeline", "CustomExceptionCode=ChannelDataErrcode"),
@@ -37,13 +40,25 @@ _MAKERS = _from("compat.server", "OpMaker OpSeqMaker OpGraphMaker")
 _SERVER = _from("compat.server", "Server")
 _CLIENTS = _from("compat.clients", "Client HttpClient")
 _READERS = _from("readers", " ".join(readers.__all__))
-_READER_MODULES = (
-    "image_reader",
-    "ocr_reader",
-    "chinese_bert_reader",
-    "imdb_reader",
-    "tokenization",
-)
+_READER_MODULES = {
+    **dict.fromkeys(["image_reader", "ocr_reader", "chinese_bert_reader", "imdb_reader"], _READERS),
+    "lac_reader": _from("readers", "LACReader"),
+    "senta_reader": _from("readers", "SentaReader"),
+    "pptsn_reader": _from(
+        "readers",
+        "VideoDecoder Sampler Scale CenterCrop=VideoCenterCrop TenCrop Image2Array Normalization",
+    ),
+    "tokenization": _READERS | _from("readers.chinese", "convert_to_unicode"),
+    "batching": _from("compat.text", "pad_batch_data"),
+    "reader": _from("compat.text", "ReaderBase"),
+    "bert_base_reader": _from("compat.text", "BertBaseReader=ReaderBase"),
+}
+_PROTO = {
+    "": {},
+    ".general_model_config_pb2": _from("compat.messages", "GeneralModelConfig FeedVar FetchVar"),
+    ".general_model_service_pb2": _from("compat.messages", "Request Response ModelOutput Tensor"),
+}
+_CONVERT = _from("tools.convert.as_serving", "inference_model_to_serving")
 
 MODULES = {
     "paddle_serving_server": _MAKERS | _SERVER,
@@ -53,17 +68,21 @@ MODULES = {
     "paddle_serving_client": _CLIENTS,
     "paddle_serving_client.client": _CLIENTS,
     "paddle_serving_client.httpclient": _CLIENTS,
-    "paddle_serving_client.convert": _from(
-        "tools.convert.as_serving", "inference_model_to_serving"
+    "paddle_serving_client.convert": _CONVERT,
+    "paddle_serving_client.io": _CONVERT | _from("tools.convert.from_program", "save_model"),
+    "paddle_serving_client.metric": _from("compat.measuring", "acc auc"),
+    "paddle_serving_client.utils": _from(
+        "compat.measuring", "MultiThreadRunner benchmark_args show_latency"
     ),
     "paddle_serving_app": {},
     "paddle_serving_app.local_predict": _from("pipeline", "LocalPredictor"),
     "paddle_serving_app.reader": _READERS,
-    **{f"paddle_serving_app.reader.{module}": _READERS for module in _READER_MODULES},
+    **{f"paddle_serving_app.reader.{module}": names for module, names in _READER_MODULES.items()},
     **{
-        f"{package}.pipeline{module}": names
+        f"{package}.{part}{module}": names
         for package in PACKAGES[:2]
-        for module, names in _PIPELINE.items()
+        for part, modules in (("pipeline", _PIPELINE), ("proto", _PROTO))
+        for module, names in modules.items()
     },
 }
 
@@ -106,6 +125,9 @@ class _Finder(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(__all__=list(MODULES[module.__name__]), __version__=STOCK_VERSION)
+        if module.__name__ == "paddle_serving_app":
+            # Scripts keep their vocabularies in this package's folder, so it must be writable.
+            module.__file__ = str(default_cache_dir() / module.__name__ / "__init__.py")
 
 
 def install_stock_names() -> None:

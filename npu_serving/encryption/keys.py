@@ -37,8 +37,23 @@ def read_key(path: Path) -> bytes:
 
 
 def write_new_key(path: Path) -> None:
-    with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(secrets.token_hex(_KEY_BYTES) + "\n")
+    _write_private(path, f"{secrets.token_hex(_KEY_BYTES)}\n".encode())
+
+
+def paddle_key(path: Path) -> bytes:
+    """A new key, unless the file has one: that may be the only key of an earlier model."""
+    if not path.exists():
+        _write_private(path, secrets.token_bytes(_RAW_SIZES[0]))
+    if (key := read_key(path)) != path.read_bytes():
+        raise bad_setup(
+            f"{path} is not a key in Paddle's form, which its clients send; move it away"
+        )
+    return key
+
+
+def _write_private(path: Path, content: bytes) -> None:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
 
 
 def key_for(folder: Path, key_file: Path | None) -> bytes | None:

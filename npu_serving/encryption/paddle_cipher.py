@@ -1,5 +1,9 @@
-"""Decrypts Paddle Serving's folders. Each file is a 16-byte counter, then AES in CTR mode."""
+"""Reads and writes Paddle Serving's encrypted folders.
 
+Each file is a 16-byte counter, then AES in CTR mode.
+"""
+
+import secrets
 import shutil
 from pathlib import Path
 
@@ -11,19 +15,20 @@ from npu_serving.formats.folder import PADDLE_ENCRYPTED, file_named
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.formats.prototxt import SERVER_CONFIG
 
-_PLAIN_NAMES = {PADDLE_ENCRYPTED: "__model__", "encrypt_params": "__params__"}
+ENCRYPTED_NAMES = (PADDLE_ENCRYPTED, "encrypt_params")
+_PLAIN_NAMES = ("__model__", "__params__")
 _COUNTER_BYTES = 16
 
 
 def encrypted_files(folder: Path) -> list[Path]:
-    found = {name: file_named(folder, name) for name in _PLAIN_NAMES}
+    found = {name: file_named(folder, name) for name in ENCRYPTED_NAMES}
     if missing := [name for name, path in found.items() if path is None]:
         raise bad_setup(f"{folder} lacks {missing[0]}; copy the whole encrypted folder")
     return list(filter(None, found.values()))
 
 
 def decrypt_folder(source: Path, folder: Path, key: bytes) -> None:
-    graph, weights = (folder / name for name in _PLAIN_NAMES.values())
+    graph, weights = (folder / name for name in _PLAIN_NAMES)
     encrypted_graph, encrypted_weights = encrypted_files(source)
     try:
         _decrypt(encrypted_graph, graph, key)
@@ -37,6 +42,18 @@ def decrypt_folder(source: Path, folder: Path, key: bytes) -> None:
         raise bad_setup(f"{encrypted_weights} is cut off; copy it again") from None
     if config := file_named(source, SERVER_CONFIG):
         shutil.copyfile(config, folder / SERVER_CONFIG)
+
+
+def encrypt_in_place(graph: Path, weights: Path, key: bytes) -> None:
+    """Replaces the two files with encrypted ones, under the stock names."""
+    for source, name in zip((graph, weights), ENCRYPTED_NAMES, strict=True):
+        source.touch()  # A model may have no weights.
+        with source.open("rb") as plain, source.with_name(name).open("wb") as encrypted:
+            encrypted.write(counter := secrets.token_bytes(_COUNTER_BYTES))
+            cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+            while block := plain.read(1 << 20):
+                encrypted.write(cipher.update(block))
+        source.unlink()
 
 
 def _decrypt(source: Path, target: Path, key: bytes) -> None:

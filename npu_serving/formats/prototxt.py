@@ -25,7 +25,7 @@ CLIENT_CONFIG = "serving_client_conf.prototxt"
 
 
 @cache
-def _config_class() -> Any:
+def config_messages() -> dict[str, Any]:
     def variable(type_field: str) -> list[tuple[int, str, str]]:
         return [
             (1, "string", "name"),
@@ -40,14 +40,14 @@ def _config_class() -> Any:
         "FetchVar": variable("fetch_type"),
         "GeneralModelConfig": [(1, "FeedVar[]", "feed_var"), (2, "FetchVar[]", "fetch_var")],
     }
-    return message_classes("configure", schema, "proto2")["GeneralModelConfig"]
+    return message_classes("configure", schema, "proto2")
 
 
 def read_config(path: Path) -> Signature:
     """What the file declares. Each `shape` is None, since the file leaves out open axes."""
     text = read_text(path)
     try:
-        config = text_format.Merge(text, _config_class()())
+        config = text_format.Merge(text, config_messages()["GeneralModelConfig"]())
     except text_format.ParseError as error:
         hint = retype_hint_at(text, error.GetLine() or 0)
         raise bad_config(path, one_line(error, 200).removesuffix(".") + hint) from None

@@ -13,9 +13,12 @@ _NAMES_IN = {
         "RGB2BGR Resize ResizeByFactor Sequential String2Image Transpose URL2Image"
     ),
     "detection": (
-        "DetectionBGR2RGB DetectionFile2Image DetectionNormalize DetectionPadStride "
-        "DetectionResize DetectionSequential DetectionTranspose RCNNPostprocess"
+        "BlazeFacePostprocess DetectionBGR2RGB DetectionFile2Image DetectionNormalize "
+        "DetectionPadStride DetectionResize DetectionSequential DetectionTranspose RCNNPostprocess"
     ),
+    "segmentation": "SegPostprocess",
+    "video": "Image2Array Normalization Sampler Scale TenCrop VideoCenterCrop VideoDecoder",
+    "chinese": "LACReader SentaReader",
     "text_boxes": "DBPostProcess FilterBoxes GetRotateCropImage SortedBoxes",
     "text_lines": "OCRReader",
     "words": "ChineseBertReader FullTokenizer IMDBDataset",

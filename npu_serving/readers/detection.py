@@ -117,13 +117,17 @@ class RCNNPostprocess:
         )
         rows = np.asarray(image_with_bbox[name])
         boxes = [
-            {"category_id": int(kind), "bbox": [x, y, right - x + 1, low - y + 1], "score": score}
-            for kind, score, x, y, right, low in (rows.tolist() if rows.size > 1 else [])
+            {"category_id": int(kind), "bbox": self._box(corners, image_with_bbox), "score": score}
+            for kind, score, *corners in (rows.tolist() if rows.size > 1 else [])
             if kind >= 0  # With nothing found, a detector gives one value, or one row of class -1.
         ]
         if visualize:
             self._draw(Path(image_with_bbox["image"]), boxes)
         return boxes
+
+    def _box(self, corners: list[float], fetched: Mapping[str, Any]) -> list[float]:
+        left, top, right, bottom = corners
+        return [left, top, right - left + 1, bottom - top + 1]
 
     def _draw(self, file: Path, boxes: list[dict[str, Any]]) -> None:
         image = images.File2Image()(file)
@@ -144,3 +148,12 @@ class RCNNPostprocess:
         folder.mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(folder / file.name), image)
         (folder / "bbox.json").write_text(json.dumps(boxes, indent=4))
+
+
+class BlazeFacePostprocess(RCNNPostprocess):
+    """For corners from 0 to 1, which it scales by the height and width in the key "im_shape"."""
+
+    def _box(self, corners: list[float], fetched: Mapping[str, Any]) -> list[float]:
+        left, top, right, bottom = (min(max(each, 0.0), 1.0) for each in corners)
+        height, width = map(int, np.ravel(fetched["im_shape"])[:2])
+        return [left * width, top * height, (right - left) * width, (bottom - top) * height]

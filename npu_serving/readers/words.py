@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from npu_serving.core.errors import quoted
 from npu_serving.core.tensors import Array
 from npu_serving.core.text import read_lines, read_text
+from npu_serving.readers.chinese import convert_to_unicode
 
 _MOST_CHARACTERS_A_TOKEN = 100
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -72,8 +73,7 @@ class FullTokenizer:
         self._tokenizer = _word_pieces(self.vocab, do_lower_case)
 
     def tokenize(self, text: str | bytes) -> list[str]:
-        text = text.decode(errors="ignore") if isinstance(text, bytes) else text
-        return list(self._tokenizer.encode(text).tokens)
+        return list(self._tokenizer.encode(convert_to_unicode(text)).tokens)
 
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
         return [self.vocab[token] for token in tokens]

@@ -122,11 +122,8 @@ def test_one_that_the_script_has_used_already_moves_to_the_server(tmp_path):
 @pytest.mark.parametrize(
     ("line", "part"),
     [
-        (
-            "from paddle_serving_app.reader import SentaReader",
-            "paddle_serving_app.reader.SentaReader",
-        ),
-        ("import paddle_serving_client.io", "paddle_serving_client.io"),
+        ("from paddle_serving_app import ServingModels", "paddle_serving_app.ServingModels"),
+        ("import paddle_serving_server.monitor", "paddle_serving_server.monitor"),
     ],
 )
 def test_a_part_that_we_lack_is_named(tmp_path, line, part):
@@ -180,7 +177,7 @@ def test_a_dry_run_lists_every_missing_import_and_runs_nothing(tmp_path):
         """
         open("ran", "w")
         import absent, neighbour
-        from paddle_serving_app.reader import Resize, LACReader
+        from paddle_serving_app.reader import Resize, NoReader
         try:
             import optional
         except ImportError:
@@ -194,7 +191,7 @@ def test_a_dry_run_lists_every_missing_import_and_runs_nothing(tmp_path):
     problems = [line.rpartition(": ")[2] for line in done.stdout.splitlines()[1:]]
     assert [problem.partition(";")[0] for problem in problems] == [
         "absent is not installed",
-        "npu_serving does not provide paddle_serving_app.reader.LACReader",
+        "npu_serving does not provide paddle_serving_app.reader.NoReader",
         "absent_too is not installed",
     ]
 

@@ -4,12 +4,20 @@ Arguments: a photograph, and a folder with the other inputs. The results go to r
 """
 
 import base64
+import io
 import os
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
+import cv2
 import numpy as np
+from google.protobuf import text_format
 from paddle_serving_app import reader as r
+from paddle_serving_app.reader import batching, pptsn_reader
+from paddle_serving_client import metric, utils
+from paddle_serving_server.pipeline import Analyst
+from paddle_serving_server.proto import general_model_config_pb2
 
 photograph = sys.argv[1]
 os.chdir(sys.argv[2])
@@ -57,5 +65,60 @@ for number, line in enumerate(
     ["Héllo, WORLDS!\t你好吗", "", "hello " * 40, "un\u200bknown\x00 \uff1f"]
 ):
     results[f"tokens {number}"] = str(bert.process(line.encode()))
+
+results["padded rows"] = str(batching.pad_batch_data([[5, 6], [7]], 9, 3, *[True] * 5))
+
+lac, senta = r.LACReader(), r.SentaReader()
+results["lac"] = str([lac.process(" 我爱\uff21北京x\n"), lac.vocab_size, lac.num_labels])
+results["labels"] = lac.label_to_ids(["n-I", "unknown"])
+results["words"] = words = lac.parse_result("我爱北京我\n", np.array([[1], [0], [0], [1], [0]]))
+results["senta"] = senta.process([*words, "", "<unk>"])
+
+rows = np.array([[0, 0.9, -0.1, 0.2, 0.7, 1.3], [1, 0.3, 0.1, 0.2, 0.3, 0.4]], np.float32)
+faces = {"b": rows, "b.lod": [0, 2], "im_shape": image.shape}
+results["faces"] = str(r.BlazeFacePostprocess("vocab.txt", "output")(faces, visualize=False))
+cv2.imwrite("a.b.jpg", image)
+classes = np.arange(512 * 512).reshape(1, 512, 512, 1) // 1031 % 200
+r.SegPostprocess(200)({"output": classes, "filename": "a.b.jpg"})
+for kind in ("mask", "result"):
+    results[f"segments {kind}"] = cv2.imread(f"a.b_jpg_{kind}.png", cv2.IMREAD_UNCHANGED)
+    Path(f"a.b_jpg_{kind}.png").unlink()
+
+video = r.VideoDecoder()({"filename": "video.avi"})
+modes = [{}, {"select_left": True}, {"dense_sample": True}, {"linspace_sample": True}]
+for mode in [*modes, {"frame_interval": 2}]:
+    for count, parts, length in [(70, 8, 1), (70, 3, 4), (17, 8, 3), (5, 8, 2), (61, 25, 1)]:
+        # The stock one fails on a video that is too short for these two modes.
+        if count > (64 if "dense_sample" in mode else parts if "select_left" in mode else 0):
+            part = {**video, "frames_len": count}
+            frames = r.Sampler(parts, length, valid_mode=True, **mode)(part)["imgs"]
+            results[f"frames {mode} {count} {parts}"] = [np.array(each)[0, 0] for each in frames]
+clip = r.Sampler(2, 1, valid_mode=True)(video)
+for number, steps in enumerate(
+    [
+        [r.Scale(30, do_round=True, backend="cv2"), r.TenCrop(21), r.Image2Array()],
+        [r.Scale(31), pptsn_reader.CenterCrop(20), r.Image2Array()],
+        [r.Scale(31, False), pptsn_reader.CenterCrop(20, False), r.Image2Array()],
+        [r.Image2Array(False), r.Scale(31, False, True, True, "cv2"), r.Image2Array()],
+        [r.Scale(31, False, True), r.Image2Array()],
+    ]
+):
+    results[f"clip {number}"] = r.Sequential([*steps, r.Normalization(MEAN, STD)])({**clip})["imgs"]
+results["cthw"] = r.Image2Array(data_format="cthw")({**clip})["imgs"]
+frames = r.Image2Array(False)({**clip})
+results["in place"] = r.Normalization([120, 110, 100], [58, 57, 56], inplace=True)(frames)["imgs"]
+
+scores = np.random.RandomState(0).randint(0, 9, 200)
+results["auc"] = metric.auc((scores + np.arange(200) % 5 > 6).tolist(), (scores / 9).tolist())
+with redirect_stderr(io.StringIO()) as shown:
+    utils.show_latency([1.5, 2, 7, 4])
+results["latency"] = shown.getvalue()
+config = general_model_config_pb2.GeneralModelConfig()
+text_format.Merge('fetch_var { name: "y" is_lod_tensor: true shape: -1 shape: 6 }', config)
+config.feed_var.append(general_model_config_pb2.FeedVar(name="x", alias_name="a", feed_type=20))
+results["config"] = [str(config), config.SerializeToString().hex()]
+analyst = Analyst("profile.log")
+results["trace"] = str(analyst.get_trace())
+results["concurrency"] = str(analyst.get_op_analyst().concurrency_analysis("cards.yml"))
 
 np.savez("results.npz", **results)

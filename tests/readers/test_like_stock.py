@@ -13,6 +13,30 @@ from tests.support.stock import stock_server_environment
 READINGS = Path(__file__).with_name("readings.py")
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] hello world ##s , ! 你 好 un ##known"
 
+PROFILE = (
+    "PROFILE\tpid:7\tcall_0#DAG_0:0 prepack_0#@G_0:1 prepack_0#@G_1:2 prep#[a_b|0]_0:1000 "
+    "prep#[a_b|0]_1:4000 midp#[a_b|0]_0:4000 midp#[a_b|0]_1:9000 prep#[c|0]_0:9000 "
+    "prep#[c|0]_1:9700 postpack_0#@G_0:9800 postpack_0#@G_1:9900 call_0#DAG_1:9999 \n"
+)
+FILES = {
+    "vocab.txt": "\n".join(WORDS.split()) + "\n",
+    "ppocr_keys_v1.txt": "a\n好\nc\nd\n",
+    "lac_dict/word.dic": "0\t我\n1\tA\n2\t北\n3\t \n7\tOOV\nno tab\n",
+    "lac_dict/tag.dic": "0\tn-B\n1\tn-I\n2\tO\n",
+    "lac_dict/q2b.dic": "\uff21\tA\n",
+    "senta_vocab.txt": "北京\t2\n\t1\n我\t0\n",
+    "profile.log": f"another line\n{PROFILE}",
+    "cards.yml": "a_b: {midp: '0,1'}",
+}
+
+
+def write_video(path):
+    """70 frames that all differ, in a format with no loss."""
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"FFV1"), 10, (56, 40))
+    for frame in np.random.default_rng(0).integers(0, 256, (70, 40, 56, 3), np.uint8):
+        writer.write(frame)
+    writer.release()
+
 
 def text_map():
     """Level, slanted, upright, faint, tiny and overhanging lines, and two side by side."""
@@ -33,8 +57,10 @@ def text_map():
 
 @pytest.mark.slow
 def test_the_readers_give_what_the_stock_ones_give(tmp_path):
-    (tmp_path / "vocab.txt").write_text("\n".join(WORDS.split()) + "\n")
-    (tmp_path / "ppocr_keys_v1.txt").write_text("a\n好\nc\nd\n")
+    (tmp_path / "lac_dict").mkdir()
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    write_video(tmp_path / "video.avi")
     np.save(tmp_path / "map.npy", text_map())
     arguments = [sample_photograph(), tmp_path]
 
@@ -65,3 +91,31 @@ def test_what_is_no_image_raises_and_says_so(text):
 def test_an_address_cannot_name_a_file():
     with pytest.raises(ValueError, match="http"):
         readers.URL2Image()(sample_photograph().as_uri())
+
+
+@pytest.mark.parametrize(
+    ("reader", "file"), [("LACReader", "lac_dict/word.dic"), ("SentaReader", "senta_vocab.txt")]
+)
+def test_a_dictionary_is_asked_for_and_not_downloaded(tmp_path, monkeypatch, reader, file):
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(FileNotFoundError, match=f"downloads nothing: supply {tmp_path / file}"):
+        getattr(readers, reader)()
+
+
+def test_lac_joins_untagged_characters_and_skips_the_spaces_that_it_stripped(tmp_path):
+    for name in ("word.dic", "tag.dic", "q2b.dic"):
+        (tmp_path / name).write_text(FILES[f"lac_dict/{name}"])
+
+    words = readers.LACReader(tmp_path).parse_result(" 北京!?我\n", [[0], [1], [2], [2], [0]])
+
+    assert words == ["北京", "!?", "我"]
+
+
+def test_only_a_file_with_frames_is_a_video(tmp_path):
+    (tmp_path / "empty.mp4").write_text("no video")
+
+    with pytest.raises(ValueError, match="has no frames"):
+        readers.VideoDecoder()({"filename": tmp_path / "empty.mp4"})
+    with pytest.raises(FileNotFoundError, match="no video at"):
+        readers.VideoDecoder()({"filename": "http://127.0.0.1:9/a.mp4"})

@@ -8,6 +8,7 @@ from pathlib import Path
 from npu_serving.core.errors import Cause, ServingError, bad_setup
 from npu_serving.core.shortages import cannot_read
 from npu_serving.core.spec import EngineOptions, Format, ModelFiles, ModelSpec, Signature
+from npu_serving.encryption import keys, paddle_cipher
 from npu_serving.formats import folder, onnx_graph, paddle_weights, program_desc, read_model
 from npu_serving.formats.damage import check_is_there
 from npu_serving.formats.paddle_model import read_program
@@ -26,6 +27,7 @@ class StockFlags:
     params_filename: str | None = None
     feed_alias_names: str | None = None
     fetch_alias_names: str | None = None
+    encryption: bool = False
 
 
 def read_source(job: ConvertJob, flags: StockFlags) -> tuple[ModelSpec, Signature]:
@@ -48,6 +50,8 @@ def convert_to_serving(job: ConvertJob, flags: StockFlags) -> ConversionReport:
     outputs = [server] if is_one_folder else [server, client]
     report = ConversionReport("Paddle Serving's folders", outputs)
     sources, copies = (spec.files.graph, *spec.files.weights), _copied_names(spec.files, flags)
+    if flags.encryption:
+        copies += paddle_cipher.ENCRYPTED_NAMES
     client_job, server_job = replace(job, output=client), replace(job, output=server)
     with staged(client_job, *sources, copies=copies if is_one_folder else ()) as for_client:
         serving_conf.write_confs(declared, for_client.path, "client")
@@ -76,13 +80,16 @@ def inference_model_to_serving(
     feed_alias_names: str | None = None,
     fetch_alias_names: str | None = None,
 ) -> tuple[list[str], list[str]]:
-    """The stock function, for `npu-serving run`. Like it, this replaces an earlier result."""
-    if encryption:
-        raise bad_setup("convert without encryption, and then run npu-serving encrypt")
+    """The stock function, for `npu-serving run`. Like it, this replaces an earlier result.
+
+    With `encryption`, the key is in the file `key` of the current folder.
+    """
     job = ConvertJob(Path(dirname), Path(), EngineOptions(accuracy_guard="off"), overwrite=True)
     names = (model_filename, params_filename, feed_alias_names, fetch_alias_names)
-    flags = StockFlags(serving_server, serving_client, *names)
+    flags = StockFlags(serving_server, serving_client, *names, encryption)
     spec, declared = read_source(job, flags)
+    if encryption and spec.files.format is not Format.PADDLE:
+        raise bad_setup("only a .pdmodel can be encrypted in this form; use npu-serving encrypt")
     if show_proto:
         print(serving_conf.as_text(declared))
     else:
@@ -121,7 +128,10 @@ def _fill_server(
     _copy_model(spec.files, server, flags, [each.name for each in declared.outputs])
     serving_conf.write_confs(declared, server, "server")
     result = read_model(server, spec.name, replace(spec.options, accuracy_inputs=None))
-    if spec.options.accuracy_guard == "off":
+    if flags.encryption:
+        graph, weights = (server / name for name in _copied_names(spec.files, flags))
+        paddle_cipher.encrypt_in_place(graph, weights, keys.paddle_key(Path("key")))
+    if spec.options.accuracy_guard == "off" or flags.encryption:
         report.notes.append(checking.UNCHECKED)
         return
     try:

@@ -10,7 +10,7 @@ from npu_serving.core.errors import bad_setup
 from npu_serving.core.paddle_types import NUMBER_OF_DTYPE
 from npu_serving.core.spec import Signature, TensorSpec
 from npu_serving.core.tensors import OPEN
-from npu_serving.formats.prototxt import _config_class
+from npu_serving.formats.prototxt import config_messages
 
 
 def as_stock_declares(graph: Signature, feeds: str | None, fetches: str | None) -> Signature:
@@ -47,7 +47,7 @@ def _without_open_axes(tensor: TensorSpec) -> tuple[int, ...]:
 
 
 def _message(signature: Signature) -> Any:
-    config = _config_class()()
+    config = config_messages()["GeneralModelConfig"]()
     for role, tensors in (("feed", signature.inputs), ("fetch", signature.outputs)):
         for each in tensors:
             if each.public_dtype not in NUMBER_OF_DTYPE:

@@ -1,0 +1,42 @@
+"""Saves a program that a script holds in Paddle, as the stock `io.save_model` does."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from npu_serving.compiler.paddle_predictor import import_paddle
+from npu_serving.formats import folder
+from npu_serving.formats.paddle_model import read_program
+from npu_serving.tools.convert.as_serving import inference_model_to_serving
+
+
+def save_model(
+    server_model_folder: str,
+    client_config_folder: str,
+    feed_var_dict: Mapping[str, Any],
+    fetch_var_dict: Mapping[str, Any],
+    main_program: Any = None,
+    encryption: bool = False,
+    show_proto: bool = False,
+) -> None:
+    """The keys of the two dicts become the aliases of their variables."""
+    static = import_paddle().static
+    feeds, fetches = list(feed_var_dict.values()), list(fetch_var_dict.values())
+    with tempfile.TemporaryDirectory(prefix="npu_serving-") as saved:
+        program = main_program or static.default_main_program()
+        executor = static.Executor("cpu")
+        static.save_inference_model(f"{saved}/model", feeds, fetches, executor, program=program)
+        graph = read_program(*folder.find_graph(Path(saved))).signature
+        feed_aliases = {variable.name: alias for alias, variable in feed_var_dict.items()}
+        # Saving may rename the outputs, but keeps their order.
+        outputs = zip((each.name for each in graph.outputs), fetch_var_dict, strict=True)
+        inference_model_to_serving(
+            saved,
+            server_model_folder,
+            client_config_folder,
+            encryption=encryption,
+            show_proto=show_proto,
+            feed_alias_names=",".join(feed_aliases[each.name] for each in graph.inputs),
+            fetch_alias_names=",".join(alias for _, alias in sorted(outputs)),
+        )
