@@ -65,6 +65,15 @@ class PythonRunner:
     def is_ready(self) -> bool:
         return self.supervisor.is_ready and self._worker.says_it_is_ready
 
+    @property
+    def calls(self) -> set[str]:
+        return self._worker.calls
+
+    @property
+    def working_since(self) -> float:
+        """As `busy_since`, but a wait for the reader of a stream starts it again."""
+        return max(self.busy_since, self._worker.held_at)
+
     async def read_script(self) -> None:
         await self._worker.start()
         await self._worker.command("read", *map(str, self._script))

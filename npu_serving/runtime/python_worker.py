@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from npu_serving.runtime.worker_process import CLEAN_EXIT_SECONDS, WorkerProcess
 
 _ABANDONED_SECONDS = 300
 """With no `--run_timeout`, how long `execute` may go on after all of its callers have gone."""
+_MOST_ROOM = 256
+"""How many replies a sender may send before it asks for room again."""
 
 Answer: TypeAlias = Callable[[Any, bool], None]
 """Takes a value, and whether it is the last."""
@@ -32,6 +35,8 @@ Executed: TypeAlias = Callable[[list[Request]], None]
 class _Question:
     tenant: bytes = b""
     gone: bool = False
+    model: str = ""
+    """The one that it calls, if any."""
 
 
 class PythonWorker(WorkerProcess):
@@ -46,6 +51,8 @@ class PythonWorker(WorkerProcess):
     ) -> None:
         super().__init__(f"the Python process of {name}")
         self.says_it_is_ready = True
+        self.held_at = 0.0
+        """When a sender last waited for its reader. Such a wait is not the model's fault."""
         self._services = services
         self._environment = environment
         self.run_timeout = run_timeout
@@ -55,6 +62,11 @@ class PythonWorker(WorkerProcess):
         self._begun: set[int] = set()
         """Open requests that have had a reply."""
         self._questions: dict[int, _Question] = {}
+
+    @property
+    def calls(self) -> set[str]:
+        """The models whose responses it is waiting for."""
+        return {question.model for question in self._questions.values() if question.model}
 
     async def start(self) -> None:
         variables = {"PYTHONUNBUFFERED": "1"}
@@ -143,13 +155,29 @@ class PythonWorker(WorkerProcess):
         if verb == "is_cancelled":
             request = self._open.get(arguments[0])
             answer(bool(request and request.caller.gone), True)
+        elif verb == "room":
+            self._give_room(arguments[0], answer, time.monotonic())
         elif verb == "cancel":
             self._questions.get(arguments[0], _Question()).gone = True
         else:
-            question = _Question(common_tenant(self._open.values()) if verb == "infer" else b"")
+            question = _Question()
+            if verb == "infer":
+                question.tenant, question.model = common_tenant(self._open.values()), arguments[0]
             if number is not None:
                 self._questions[number] = question
             self._services(verb, arguments, question, answer)
+
+    def _give_room(self, key: int, answer: Answer, asked_at: float) -> None:
+        """Answers once there is some. It looks less often the longer the sender has waited."""
+        request, room = self._open.get(key), _MOST_ROOM
+        if request and request.room and not request.caller.gone:
+            room = int(min(request.room(), room))
+        if room > 0:
+            answer(room, True)
+            return
+        self.held_at = self._watchdog.alive_at = now = time.monotonic()
+        pause = min(max((now - asked_at) / 10, 0.001), 0.05)
+        asyncio.get_running_loop().call_later(pause, self._give_room, key, answer, asked_at)
 
     def _answer(self, number: int | None, value: object, is_last: bool) -> None:
         if number is not None:

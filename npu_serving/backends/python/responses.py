@@ -21,6 +21,8 @@ from npu_serving.backends.python.tensors import Tensor, as_tensors, checked_tens
 from npu_serving.core.errors import Cause, ServingError
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+_BYTES_AHEAD = 1 << 20
+"""How much a sender sends before it asks the server for room again."""
 
 
 class InferenceResponse:
@@ -100,6 +102,7 @@ class InferenceResponseSender:
     def __init__(self, key: int, is_decoupled: bool) -> None:
         self._key, self._is_decoupled = key, is_decoupled
         self._has_responded = self._is_closed = False
+        self._room, self._sent_bytes = 1, 0
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         if response is not None:
@@ -110,10 +113,20 @@ class InferenceResponseSender:
             raise TritonModelException("send needs a response, or the final flag")
         self._count(response is not None, is_final=bool(flags))
         packed = None if response is None else pack_response(response)
+        if response is not None and self._is_decoupled:
+            self._wait_for_room(sum(map(_size_of, response._tensors)))
         SERVER.send("reply", self._key, packed, bool(flags) or not self._is_decoupled)
 
     def is_cancelled(self) -> bool:
         return bool(SERVER.ask("is_cancelled", self._key))
+
+    def _wait_for_room(self, size: int) -> None:
+        """The server answers once the next step, or the client, can take more responses."""
+        if self._room < 1 or self._sent_bytes > min(_BYTES_AHEAD, SERVER.most_bytes // 4):
+            room = SERVER.ask("room", self._key)
+            self._room, self._sent_bytes = room if isinstance(room, int) else 1, 0
+        self._room -= 1
+        self._sent_bytes += size
 
     def _count(self, has_response: bool, is_final: bool) -> None:
         """Raises unless this may follow what was sent before."""

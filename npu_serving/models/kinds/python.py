@@ -55,8 +55,13 @@ class PythonKind(ScheduledKind):
         """A user's `execute` may never return."""
         long_ago = time.monotonic() - self._context.defaults.queue.request_timeout
         return any(
-            each.runner.is_ready and each.runner.busy_since > long_ago for each in self._instances
+            each.runner.is_ready and each.runner.working_since > long_ago
+            for each in self._instances
         )
+
+    @property
+    def calls(self) -> set[str]:
+        return {name for each in self._instances for name in each.runner.calls}
 
     def status(self) -> dict[str, Any]:
         devices = dict.fromkeys(str(each.device) for each in self._instances if each.runner.is_up)
