@@ -3,11 +3,14 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.spec import Signature
 from npu_serving.core.tensors import Array, Tensors
+
+if TYPE_CHECKING:
+    from npu_serving.tracing.span import Span
 
 Outcome: TypeAlias = Tensors | ServingError
 Outputs: TypeAlias = Tensors | list[Tensors]
@@ -71,6 +74,8 @@ class RequestOptions:
     parameters: Parameters = field(default_factory=dict)
     fits_signature: bool = False
     """The inputs have been matched to the model's `signature`, as Paddle Serving's are."""
+    trace: str = ""
+    """If it is traced, its span's context. A worker sends that back with its calls to models."""
 
 
 NO_OPTIONS = RequestOptions()
@@ -135,12 +140,14 @@ class Request:
     """It carries on a reply of a stream, so a full queue must take it. `room` limits these."""
     arrived_at: float = 0.0
     """When it reached its `ServedModel`; 0 for one that is not counted, such as a warm-up."""
+    span: "Span | None" = None
+    """Set if it is traced: the parent of the spans of its further work."""
 
     def derive(self, inputs: Tensors, finish: Callable[[Outcome], None]) -> "Request":
         """One step of this request's work, with the same caller, deadline and options."""
         step = Request(inputs, self.caller, finish, self.deadline, self.options)
         step.is_subrequest, step.arrived_at = True, self.arrived_at
-        step.is_mid_stream = self.is_mid_stream
+        step.is_mid_stream, step.span = self.is_mid_stream, self.span
         return step
 
 

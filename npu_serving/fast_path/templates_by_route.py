@@ -13,6 +13,7 @@ from npu_serving.fast_path.request_template import RequestTemplate, make_templat
 from npu_serving.fast_path.response_template import ResponseTemplateCache
 from npu_serving.models.served_model import ServedModel
 from npu_serving.scheduling.admission import Admission
+from npu_serving.tracing.tracer import TRACING, Tracer
 from npu_serving.transport.connection import for_caller
 
 _LARGEST_BODY = 64 << 10
@@ -70,6 +71,10 @@ class FastPath:
             self._submit(group)
 
     def _submit(self, group: "_TemplateGroup") -> None:
+        if TRACING.tracer:
+            _set_traced_apart(group, TRACING.tracer)
+            if not group.calls:
+                return
         calls, hole_values, group.calls, group.hole_values = group.calls, group.hole_values, [], []
         model, stacked = _model_of(group.codec), group.template.read(hole_values)
         if model and stacked and self._admission.is_open:
@@ -80,10 +85,7 @@ class FastPath:
         if not model:
             self._groups, self._misses = [each for each in self._groups if each is not group], 0
         for call in calls:
-            try:
-                group.codec.take_usual_path(call)
-            except Exception as error:
-                group.codec.fail(call, for_caller(error))
+            _take_usual_path(group.codec, call)
 
 
 @dataclass(slots=True)
@@ -93,6 +95,26 @@ class _TemplateGroup:
     responses: ResponseTemplateCache = field(default_factory=ResponseTemplateCache)
     calls: list[FastCall] = field(default_factory=list)
     hole_values: list[Sequence[bytes]] = field(default_factory=list)
+
+
+def _take_usual_path(codec: Codec, call: FastCall) -> None:
+    try:
+        codec.take_usual_path(call)
+    except Exception as error:
+        codec.fail(call, for_caller(error))
+
+
+def _set_traced_apart(group: _TemplateGroup, tracer: Tracer) -> None:
+    """A group is one request, which could have only one trace. The other calls stay in it."""
+    if not (model := _model_of(group.codec)):
+        return
+    calls, hole_values, group.calls, group.hole_values = group.calls, group.hole_values, [], []
+    for call, values in zip(calls, hole_values, strict=True):
+        if tracer.span_of(call, model.name):
+            _take_usual_path(group.codec, call)
+        else:
+            group.calls.append(call)
+            group.hole_values.append(values)
 
 
 def _model_of(codec: Codec) -> ServedModel | None:

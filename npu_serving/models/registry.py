@@ -9,7 +9,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from npu_serving.core.background import Tasks
@@ -270,7 +270,8 @@ class ModelHandle:
 
     def submit(self, request: Request) -> None:
         """Its inputs must fit `signature`."""
-        request.options, request.is_subrequest = FITS_SIGNATURE, True
+        trace, request.is_subrequest = request.options.trace, True
+        request.options = replace(FITS_SIGNATURE, trace=trace) if trace else FITS_SIGNATURE
         self.registry.submit(self.name, "", request)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -17,6 +17,7 @@ from npu_serving.models.kinds.base import ModelKind, TextRequest
 from npu_serving.models.reloading import ReloadTrigger
 from npu_serving.models.reply_cache import ReplyCache
 from npu_serving.scheduling.scheduler import BatchingQueue
+from npu_serving.tracing.tracer import TRACING
 
 _Send = Callable[[Outcome], None]
 
@@ -80,6 +81,8 @@ class ServedModel:
             if not options.starts and options.sequence in draining.kind.open_sequences:
                 draining.submit(request)
                 return
+        if TRACING.tracer:
+            TRACING.tracer.enter_model(request, self.name, self.version)
         request.wanted = options.outputs or request.wanted
         callers = 0 if request.is_subrequest else request.count
         request.arrived_at = now = self._admit(callers)
@@ -103,8 +106,11 @@ class ServedModel:
     async def generate(self, request: TextRequest) -> None:
         """Generates text from prompts that are not tensors. Raises ServingError."""
         admitted = _Admitted(lambda outcome: None, (), self._admit(1), 1, failure=Cause.INTERNAL)
+        tracer = TRACING.tracer
+        traced = tracer and tracer.generating(request.caller, self.name, self.version)
         try:
-            await self.kind.generate(request, admitted.arrived)
+            with traced or nullcontext() as span:
+                await self.kind.generate(request._replace(span=span), admitted.arrived)
             admitted.failure = None
         except ServingError as error:
             admitted.failure = error.cause

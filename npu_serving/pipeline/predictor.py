@@ -219,7 +219,8 @@ def _run(loaded: _LoadedModel, inputs: Tensors) -> Tensors:
     job = CURRENT_JOB.get()
     give_up_at = job.give_up_at if job else None
     if give_up_at or (own_copy := loaded.usable_copy()) is None:
-        question = ("run", loaded.number, inputs, job.request_id if job else "")
+        ids = (job.request_id, job.trace) if job else ("", "")
+        question = ("run", loaded.number, inputs, *ids)
         outputs: Tensors = model_calls.ask(loaded.address, question, give_up_at)
         return outputs
     started = time.monotonic()

@@ -15,7 +15,15 @@ from npu_serving.core.tensors import Array
 def pack_options(options: RequestOptions) -> tuple[Any, ...]:
     """The fields are those of `messages.Options`."""
     timeout, flags = round(options.timeout * 1e6), options.starts + 2 * options.ends
-    return options.id, options.outputs, timeout, options.sequence, flags, options.parameters
+    return (
+        options.id,
+        options.outputs,
+        timeout,
+        options.sequence,
+        flags,
+        options.parameters,
+        options.trace,
+    )
 
 
 def unpack_options(packed: tuple[Any, ...]) -> RequestOptions:
@@ -28,6 +36,7 @@ def unpack_options(packed: tuple[Any, ...]) -> RequestOptions:
         starts=bool(given.flags & 1),
         ends=bool(given.flags & 2),
         parameters=given.parameters,
+        trace=given.trace,
     )
 
 

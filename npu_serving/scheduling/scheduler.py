@@ -16,6 +16,8 @@ from npu_serving.scheduling.policy import FifoPolicy, Policy
 from npu_serving.scheduling.retries import RunApart, next_attempt
 from npu_serving.scheduling.rows import has_rows, rows_of, share_out
 from npu_serving.scheduling.stats import ModelStats
+from npu_serving.tracing.requests import trace_batch
+from npu_serving.tracing.tracer import TRACING
 
 _TIMER_SLACK_SECONDS = 0.001  # uvloop's timers round to this, and so can fire early.
 _RETRIES = (Attempt.APART, Attempt.SUSPECT)
@@ -67,6 +69,8 @@ class Scheduler:
         if request.attempt in _RETRIES:
             self._run_again(request, request.attempt)
             return
+        if request.span:
+            request.span.enter_queue()
         try:
             self._add(request)
         except ServingError as error:
@@ -148,7 +152,10 @@ class Scheduler:
             if batch:
                 if batch[0].attempt is Attempt.SUSPECT:
                     self._reserved.add(runner)
-                runner.run(batch, partial(self._ran, runner, batch, now))
+                done = partial(self._ran, runner, batch, now)
+                runner.run(
+                    batch, trace_batch(batch, runner.label, done) if TRACING.tracer else done
+                )
                 return True
         return False
 
@@ -223,6 +230,8 @@ class Scheduler:
             request.attempt = attempt
         elif request.attempt is Attempt.APART:  # Reset, since a retry skips queues' limits.
             request.attempt = Attempt.FIRST
+        if request.span:
+            request.span.enter_queue()
         self.retries.waiting.append(request)
         self.wake()
 

@@ -17,6 +17,7 @@ from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, STRING, Array, Tensors
 from npu_serving.scheduling.chain import INPUTS, OUTPUTS, Chain, model_step
 from npu_serving.scheduling.graph import GraphStep
+from npu_serving.tracing.requests import trace_step
 from npu_serving.transport.connection import for_caller
 
 _USUAL_LINE_HEIGHT = 32
@@ -46,11 +47,13 @@ class OcrChain(Chain):
                 raise bad_setup(f"for OCR, model {model.name!r} must take one batch of images")
         [pixels] = self._detector.signature.inputs
         return (TensorSpec(pixels.name, STRING, (1,), alias=pixels.alias),), [
-            GraphStep((INPUTS,), partial(self._in_thread, self._decode)),
+            GraphStep((INPUTS,), partial(self._in_thread, "decode", self._decode)),
             model_step(self._detector, "pixels", "detected"),
-            GraphStep(("detected", "image"), partial(self._in_thread, self._cut_lines)),
+            GraphStep(
+                ("detected", "image"), partial(self._in_thread, "cut_lines", self._cut_lines)
+            ),
             GraphStep(("batches",), lambda request: self._recognise(request, [])),
-            GraphStep(("recognised", "places"), partial(self._in_thread, _joined)),
+            GraphStep(("recognised", "places"), partial(self._in_thread, "join_lines", _joined)),
         ]
 
     def submit(self, request: Request) -> None:
@@ -70,7 +73,7 @@ class OcrChain(Chain):
             self.submit(self._waiting.popleft())
         finish(outcome)
 
-    def _in_thread(self, work: Callable[..., Any], request: Request) -> None:
+    def _in_thread(self, name: str, work: Callable[..., Any], request: Request) -> None:
         def finish(done: asyncio.Future[Any]) -> None:
             try:
                 outcome = done.result()
@@ -78,6 +81,7 @@ class OcrChain(Chain):
                 outcome = for_caller(error)
             request.finish(outcome)
 
+        trace_step(request, name)
         loop, values = asyncio.get_running_loop(), request.inputs.values()
         loop.run_in_executor(self._threads, work, *values).add_done_callback(finish)
 

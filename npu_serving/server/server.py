@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import math
+import re
 import socket
 import threading
 import time
@@ -22,6 +23,7 @@ from npu_serving.core.heap import keep_heap_small, use_one_heap
 from npu_serving.core.redaction import log_loop_error
 from npu_serving.core.streams import never_block_server
 from npu_serving.protocols.kserve.control_plane import ControlPlane
+from npu_serving.protocols.kserve.forwarding import HeaderForwarding
 from npu_serving.protocols.kserve.grpc_service import add_grpc_service
 from npu_serving.protocols.kserve.http_service import add_http_service
 from npu_serving.protocols.kserve.shared_memory import Regions
@@ -34,6 +36,8 @@ from npu_serving.server.running_servers import registered
 from npu_serving.server.status import model_outline
 from npu_serving.server.stop_deadline import STOP_SIGNALS, StopDeadline
 from npu_serving.server.workload import Workload
+from npu_serving.tracing.options import TraceOptions
+from npu_serving.tracing.tracer import TRACING, Tracer
 from npu_serving.transport.acceptor import Acceptor
 from npu_serving.transport.certificates import ServerTls
 from npu_serving.transport.connection import (
@@ -81,6 +85,9 @@ class ServerOptions:
     workers: int
     """Processes that hold the clients' sockets. One is this process itself."""
     cache_limit: CacheLimit | None
+    tracing: TraceOptions | None
+    forwarded_headers: tuple[re.Pattern[str] | None, re.Pattern[str] | None]
+    """The patterns for HTTP and for gRPC."""
 
     @property
     def seconds_to_answer(self) -> float:
@@ -99,6 +106,7 @@ def serve(options: ServerOptions, make_workload: Callable[[], Workload]) -> None
         else:
             use_one_heap()
             never_block_server()
+            TRACING.tracer = Tracer(options.tracing) if options.tracing else None
             await _Server(options, make_workload()).run(deadline)
 
     uvloop.run(run())
@@ -138,12 +146,14 @@ class _Server:
     def _add_common_services(self, routes: Routes) -> None:
         options, reports = self._options, self._reports
         regions = Regions(options.allows_shared_memory, options.rules.limits.max_body_size)
+        patterns = options.forwarded_headers
         control_plane = ControlPlane(
             self._workload.registry,
             self._admission,
             regions,
             lambda: reports.is_ready,
             options.server_id,
+            HeaderForwarding(*patterns, self._context.access) if any(patterns) else None,
         )
         add_http_service(routes, control_plane)
         add_grpc_service(routes, control_plane)
@@ -172,6 +182,8 @@ class _Server:
                 await self._cache_cleanup.cancel()
                 await self._workload.unload()
                 await end_background_work(_CLEAN_UP_SECONDS)
+                if TRACING.tracer:
+                    await TRACING.tracer.close()
                 await self._close_connections()
                 await self._fronts.stop()
         log.info("stopped")

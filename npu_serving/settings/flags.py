@@ -158,6 +158,22 @@ class TritonSettings(LogSettings):
 
 
 @dataclass(frozen=True)
+class TraceSettings:
+    """Holds Triton's flags for traces and forwarded headers, which need no repository."""
+
+    trace_config: tuple[str, ...] = repeated(
+        str, "mode=opentelemetry, level=TIMESTAMPS, rate=N, count=N, opentelemetry,url=URL, ..."
+    )
+    trace_level: tuple[str, ...] = repeated(str, "the older form of --trace-config level=")
+    trace_rate: tuple[str, ...] = repeated(str, "the older form of --trace-config rate=")
+    trace_count: tuple[str, ...] = repeated(str, "the older form of --trace-config count=")
+    http_header_forward_pattern: tuple[str, ...] = repeated(
+        str, "a regular expression; the headers that it matches become a request's parameters"
+    )
+    grpc_header_forward_pattern: tuple[str, ...] = repeated(str, "the same, for gRPC's metadata")
+
+
+@dataclass(frozen=True)
 class LanguageSettings:
     """Holds the flags of a language model."""
 
@@ -263,7 +279,7 @@ class SecuritySettings:
 
 
 @dataclass(frozen=True)
-class Settings(TritonSettings, LanguageSettings, SecuritySettings):
+class Settings(TritonSettings, TraceSettings, LanguageSettings, SecuritySettings):
     """Holds the value of every flag.
 
     A flag whose default is `()` takes several values. Most of those take one for each model.

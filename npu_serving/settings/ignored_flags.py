@@ -7,6 +7,7 @@ from typing import Any
 
 from npu_serving.formats.folder import is_encrypted
 from npu_serving.settings.flags import FLAGS, Flag, LanguageSettings, Settings
+from npu_serving.settings.tracing import asks_for_traces
 
 _ONE_HOST = "a model is not split over hosts here"
 _NO_BAIDU = "there is no Baidu authentication"
@@ -24,8 +25,7 @@ _TRITONS = {
     "allow_cpu_metrics metrics_interval_ms",
     "a model that fails is tried again when its files change": "model_load_retry_count",
     "there is no rate limiter": "rate_limit rate_limit_resource",
-    "requests are not traced": "trace_config trace_level trace_rate trace_count",
-    "headers do not become parameters": "http_header_forward_pattern grpc_header_forward_pattern",
+    "Triton's own trace files are not written": "trace_log_frequency",
     "it is for NVIDIA's own backends": "min_supported_compute_capability model_load_gpu_limit "
     "cuda_virtual_address_size enable_peer_access host_policy cache_directory",
     "a name in two repositories is an error": "model_namespacing",
@@ -138,6 +138,9 @@ def _unmet(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "grpc_server_key", "it needs --grpc-use-ssl"
     if not settings.grpc_use_ssl_mutual:
         yield "grpc_root_cert", "it needs --grpc-use-ssl-mutual"
+    if not asks_for_traces(settings):
+        for name in ("trace_config", "trace_level", "trace_rate", "trace_count"):
+            yield name, "requests are traced only with --trace-config mode=opentelemetry"
     yield "trace_file", "it applies to a pipeline"
     if not settings.enable_prometheus:
         yield "prometheus_port", "it needs --enable_prometheus; /metrics is always on --port"

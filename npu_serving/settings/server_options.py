@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import resource
 from dataclasses import fields
 from functools import cache
@@ -9,11 +10,12 @@ from pathlib import Path
 
 from npu_serving.compiler.cache_limit import CacheLimit
 from npu_serving.core.bounds import BOUNDS
-from npu_serving.core.errors import bad_setup
+from npu_serving.core.errors import bad_setup, quoted
 from npu_serving.devices.cpu import usable_memory
 from npu_serving.runtime.memory import RUN_LIMITS
 from npu_serving.server.server import ServerOptions
 from npu_serving.settings.flags import PADDLES_PORT, Settings
+from npu_serving.settings.tracing import trace_options
 from npu_serving.transport.acceptor import EXTRA_CONNECTIONS
 from npu_serving.transport.access import AccessRules, Secrets
 from npu_serving.transport.certificates import ServerTls
@@ -54,7 +56,8 @@ def take_access_rules(settings: Settings) -> AccessRules:
 
 def transport_config(settings: Settings, access: AccessRules) -> TransportConfig:
     """For the descriptors that the process has now."""
-    return TransportConfig(_limits(settings), access, settings.log_requests)
+    forwards = any(settings.grpc_header_forward_pattern)
+    return TransportConfig(_limits(settings), access, settings.log_requests, forwards)
 
 
 def tls_files(settings: Settings) -> ServerTls | None:
@@ -150,11 +153,25 @@ def server_options(settings: Settings) -> ServerOptions:
         exit_timeout=exit_timeout,
         server_id=settings.id,
         cache_limit=CacheLimit(settings.cache_folder, settings.cache_max_size),
+        tracing=trace_options(settings),
+        forwarded_headers=(_forward_pattern(settings, "http"), _forward_pattern(settings, "grpc")),
         allows_shared_memory=settings.allow_client_shm,
         extra_metrics=frozenset(
             each.lower().removesuffix("=true") for each in settings.metrics_config
         ),
     )
+
+
+def _forward_pattern(settings: Settings, transport: str) -> re.Pattern[str] | None:
+    """As in Triton, the last one counts, and it ignores case unless it starts with `(?-i)`."""
+    given: tuple[str, ...] = getattr(settings, f"{transport}_header_forward_pattern")
+    text = given[-1] if given else ""
+    flags = 0 if text.startswith("(?-i)") else re.IGNORECASE
+    try:
+        return re.compile(text.removeprefix("(?-i)"), flags) if text else None
+    except re.error as error:
+        flag = f"--{transport}-header-forward-pattern"
+        raise bad_setup(f"{flag} {quoted(text)} is no regular expression: {error}") from None
 
 
 def _ports(settings: Settings) -> tuple[dict[str, int], dict[str, str]]:

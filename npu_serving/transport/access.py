@@ -31,6 +31,7 @@ _OWN_NAME = re.compile(
     % re.escape(socket.gethostname().encode()),
     re.IGNORECASE,
 )
+_LONG_WORD = re.compile(rb"[^\s,;\"]{16,}")
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,20 @@ class Access:
         if self._has_tokens:
             return _bearer(headers) in self._tokens.value
         return is_loopback and self._trusts_loopback and _is_direct(headers)
+
+    def is_secret(self, value: bytes, headers: Headers) -> bool:
+        """Whether the value of one of a call's headers holds a key or token of this server."""
+        if not (self.needs_key or self._has_tokens):
+            return False
+        # The call's own key counts even if it has just been taken out of the file.
+        own = headers.get(b"authorization", b"").partition(b" ")[2].strip()
+        if self.needs_key and own and own in value:
+            return True
+        words = _LONG_WORD.findall(value)
+        found = {digest(part) for word in words for part in (word, word.partition(b"=")[2])}
+        if own in value:
+            found.add(digest(own))
+        return not (found.isdisjoint(self._keys.value) and found.isdisjoint(self._tokens.value))
 
     def tenant(self, headers: Headers) -> bytes:
         return (self.needs_key and _bearer(headers)) or b""

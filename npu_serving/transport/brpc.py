@@ -54,7 +54,7 @@ class BrpcCall(Call):
             self._connection.write(success(self._meta.correlation_id, b"", len(message)), message)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.record_end(redacted(error))
+        self.record_end(redacted(error), error.cause.name.lower())
         response = {"error_code": statuses[error.cause].brpc, "error_text": error.message}
         meta = RpcMeta(correlation_id=self._meta.correlation_id, response=response)
         self._connection.send(frame(meta))

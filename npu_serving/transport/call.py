@@ -7,6 +7,7 @@ from functools import partial
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.offload import Fail, offload
 from npu_serving.core.pieces import Bytes
+from npu_serving.tracing.tracer import TRACING, TracedCall
 from npu_serving.transport.access import Headers
 from npu_serving.transport.access_log import ID_HEADER
 from npu_serving.transport.budget import Reservation
@@ -15,13 +16,12 @@ from npu_serving.transport.connection import Connection, RpcCall, for_caller
 from npu_serving.transport.statuses import counted
 
 
-class Call:
+class Call(TracedCall):
     """Is the base of every transport's call. Its class-level defaults cost a small call nothing."""
 
     _connection: Connection
     headers: Headers
     reservation: Reservation | None = None
-    _began: float | None = None
     _id = ""
 
     @property
@@ -59,7 +59,7 @@ class Call:
         if size and not connection.context.budget.has_room(size):
             raise connection.context.limits.no_room_for(size)
         if self.reservation is None:
-            self.reservation, self._began = Reservation(connection.context.budget), time.monotonic()
+            self.reservation, self.began = Reservation(connection.context.budget), time.monotonic()
         self.reservation.resize(self.reservation.size + size)
 
     def inflate(self, data: Bytes, encoding: str, use: Callable[[Bytes], None], fail: Fail) -> None:
@@ -84,12 +84,15 @@ class Call:
         """Fails a call that has reached no model, and counts it as refused."""
         self.fail(counted(for_caller(error)))
 
-    def record_end(self, error: str | None = None) -> None:
+    def record_end(self, error: str | None = None, kind: str | None = None) -> None:
+        """`error` is for the log. `kind` is its cause or status alone, for a trace."""
+        if TRACING.tracer:
+            TRACING.tracer.end_call(self, kind)
         if self.reservation:
             self.reservation.resize(0)
         access_log = self._connection.context.access_log
         if access_log.notes_all if error is None else access_log.takes_a_failure():
-            seconds = None if self._began is None else round(time.monotonic() - self._began, 6)
+            seconds = None if self.began is None else round(time.monotonic() - self.began, 6)
             access_log.note_call(
                 self.request_id, self._connection.client, self.route, seconds, error
             )

@@ -16,6 +16,7 @@ from typing import Protocol, cast
 from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.pieces import Bytes
 from npu_serving.core.redaction import redacted_traceback
+from npu_serving.tracing.tracer import TRACING
 from npu_serving.transport.access import Access, AccessRules, Headers
 from npu_serving.transport.access_log import AccessLog
 from npu_serving.transport.budget import ByteBudget, Reservation
@@ -43,6 +44,8 @@ class TransportConfig:
     limits: TransportLimits = field(default_factory=TransportLimits)
     access: AccessRules = field(default_factory=AccessRules)
     log_requests: str = "failed"
+    keeps_grpc_headers: bool = False
+    """Handlers get every header of a unary call, and not only the few that we read."""
 
 
 class ServerContext:
@@ -55,7 +58,9 @@ class ServerContext:
         self.connections: set[Connection] = set()
         self.watchdog = ConnectionWatchdog(self.limits, self.connections)
         self.budget = self.watchdog.budget
-        self.min_reserved_size = 0 if self.access_log.notes_all else _SMALLEST_COUNTED_BODY
+        self.keeps_grpc_headers = rules.keeps_grpc_headers
+        times_every_call = self.access_log.notes_all or TRACING.tracer
+        self.min_reserved_size = 0 if times_every_call else _SMALLEST_COUNTED_BODY
         """A call with a smaller body reserves no bytes. The queues bound their number."""
         self.is_winding_down = False
         self._due: list[Callable[[], None]] = []

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from npu_serving.core.errors import ServingError, invalid
 from npu_serving.core.offload import Fail, offload
@@ -35,7 +35,7 @@ class GrpcWriter(Connection):
         self,
         context: ServerContext,
         handlers: Mapping[str, Callable[[RpcCall], None]],
-        stream_paths: Container[str],
+        stream_paths: Collection[str],
     ) -> None:
         super().__init__(context)
         self.handlers, self.stream_paths = handlers, stream_paths
@@ -47,7 +47,9 @@ class GrpcWriter(Connection):
         limits = context.limits
         largest_body = min(limits.max_body_size, limits.max_queued_bytes)
         given = Http2Settings(largest_body, limits.max_header_size, limits.max_calls_per_connection)
-        self._session = session_type()(stream_paths, given)
+        # A session gives every header of a call that it does not hold back.
+        not_held_back = {*handlers, *stream_paths} if context.keeps_grpc_headers else stream_paths
+        self._session = session_type()(not_held_back, given)
 
     @property
     def unsent_bytes(self) -> int:
@@ -147,7 +149,7 @@ class GrpcCall(Call):
         self._connection.send(self.stream, message, _OK + self._id_trailer() if is_named else _OK)
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self.record_end(redacted(error))
+        self.record_end(redacted(error), error.cause.name.lower())
         trailers = error_trailers(error, statuses) + self._id_trailer()
         self._connection.send(self.stream, None, trailers)
 

@@ -217,7 +217,8 @@ class HttpCall(Call):
             return b""
         if not logs_bodies():
             reason = redacted(self._error) if self._error else HTTPStatus(status).phrase
-        self.record_end(f"{status} {reason}")
+        kind = self._error.cause.name.lower() if self._error else str(status)
+        self.record_end(f"{status} {reason}", kind)
         lines = b"" if ID_HEADER in self.headers else self._id_line()
         return lines + b"WWW-Authenticate: Bearer\r\n" * (status == 401)
 

@@ -1,6 +1,6 @@
 """Parses a request's line and headers. A client repeats its own, so the result is cached."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -21,6 +21,8 @@ class Head:
     """Names are in lower case."""
     keeps_alive: bool
     body_size: int = 0
+    names: Sequence[bytes] = ()
+    """The headers' names, as the client spelt them."""
     is_from_browser: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,6 +47,7 @@ class _HeadParser:
         self.parser = httptools.HttpRequestParser(self)
         self.url = b""
         self.headers: dict[bytes, bytes] = {}
+        self.names: list[bytes] = []
         self.head: Head | None = None
 
     def on_url(self, url: bytes) -> None:
@@ -52,6 +55,7 @@ class _HeadParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
+        self.names.append(name)
 
     def on_body(self, chunk: bytes) -> None:
         raise ValueError("the parser found an earlier end to the head")
@@ -61,5 +65,10 @@ class _HeadParser:
             raise ValueError("the parser found two heads")
         parser, size = self.parser, int(self.headers.get(b"content-length", 0))
         self.head = Head(
-            parser.get_method(), self.url, self.headers, parser.should_keep_alive(), size
+            parser.get_method(),
+            self.url,
+            self.headers,
+            parser.should_keep_alive(),
+            size,
+            self.names,
         )

@@ -36,7 +36,7 @@ class IncrementalParser:
         """As far as it has come."""
         parser = self._parser
         method = parser.get_method() if self._url else b""
-        return Head(method, self._url, self._headers, parser.should_keep_alive())
+        return Head(method, self._url, self._headers, parser.should_keep_alive(), 0, self._names)
 
     def feed(self, data: bytes) -> None:
         """Raises ServingError if the stream can no longer be followed."""
@@ -57,6 +57,7 @@ class IncrementalParser:
     def forget(self) -> None:
         self._url, self._body = b"", bytearray()
         self._headers: dict[bytes, bytes] = {}
+        self._names: list[bytes] = []
         self._head_size = self._unparsed_size = 0
         self.is_mid_request = False
 
@@ -72,6 +73,7 @@ class IncrementalParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         self._count_head(len(name) + len(value) + _HEADER_OVERHEAD)
         self._headers[name.lower()] = value
+        self._names.append(name)
 
     def on_headers_complete(self) -> None:
         self._unparsed_size = 0
@@ -108,6 +110,7 @@ class IncrementalParser:
         if self._headers.pop(b"upgrade", None) is None:
             raise invalid("CONNECT is not supported")
         self._headers.pop(b"expect", None)
+        spelling = {name.lower(): name for name in self._names}
         lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url)]
-        lines += [b"%b: %b" % header for header in self._headers.items()]
+        lines += [b"%b: %b" % (spelling[name], value) for name, value in self._headers.items()]
         return b"\r\n".join([*lines, b"", b""])

@@ -63,6 +63,7 @@ def servers(tmp_path_factory):
     script = pipelines.write_script(folder, PIPELINE)
     stored = ["--model-repository", repository.root, "--model-control-mode=explicit"]
     stored += ["--load-model=*", "--exit-on-error=false", "--strict-readiness=false"]
+    stored += ["--trace-config=mode=opentelemetry"]  # Its level stays off, so nothing is sent.
     secrets = {"NPU_SERVING_API_KEYS": API_KEY, "NPU_SERVING_ADMIN_TOKEN": TOKEN}
     commands = {
         "in_repository": (["serve", *ON_LOOPBACK, *stored, "--allow-client-shm=true"], secrets),
@@ -157,13 +158,12 @@ def test_every_operation_has_real_replies_that_fit_it(servers, document):
         [event] = in_repository.call(f"{model}/generate_stream", {"x": X["data"]})
         check(document, {"$ref": "#/components/schemas/GenerateReply"}, event)
         in_repository.call(f"{model}/GeneralModelService/inference", paddle)
-        in_repository.call(f"{model}/trace/setting", {}, 501)
+        in_repository.call(f"{model}/trace/setting", {"trace_rate": "5"}, key=TOKEN)
     for method, template in operations_of(document):
         if method == "GET" and "region" not in template:
-            in_repository.call(
-                template.format(**SAMPLES), status=501 if "trace" in template else 200
-            )
-    in_repository.call("/v2/trace/setting", {}, 501)
+            in_repository.call(template.format(**SAMPLES))
+    in_repository.call("/v2/trace/setting", {"trace_count": None}, key=TOKEN)
+    pipeline.call("/v2/trace/setting", status=501)
     in_repository.call("/v2/models/whole/infer", {"inputs": [X], "outputs": [CLASSES]})
     in_repository.call("/v2/models/twice/infer", {"inputs": []}, 400)
     in_repository.call("/v2/models/absent", status=404)

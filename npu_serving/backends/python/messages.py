@@ -26,6 +26,8 @@ class Options(NamedTuple):
     sequence: "int | str"
     flags: int
     parameters: "dict[str, Any]"
+    trace: str
+    """The context of its span, or empty if it is not traced."""
 
 
 def pack_tensors(arrays: Iterable[tuple[str, Any]]) -> list[Any]:

@@ -28,10 +28,13 @@ TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 
 
 class InferenceTrace:
-    """Requests are not traced, but models pass this from one request to the next."""
+    """Stands for a request's span. A call that is given it joins the request's trace."""
 
-    def get_context(self) -> None:
-        return None
+    _context = ""
+
+    def get_context(self) -> str | None:
+        """The W3C headers of the span, as a JSON object. None if the request is not traced."""
+        return self._context or None
 
 
 class InferenceRequest:
@@ -66,6 +69,7 @@ class InferenceRequest:
             _checked_sequence(correlation_id),
             arguments.integer("flags", flags, 0, 2**32),
             checked_parameters(parameters),
+            trace._context if isinstance(trace, InferenceTrace) else "",
         )
 
     def inputs(self) -> list[Tensor]:
@@ -93,7 +97,9 @@ class InferenceRequest:
         return set(self._options.outputs)
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        trace = InferenceTrace()
+        trace._context = self._options.trace
+        return trace
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         return self._call(decoupled).result()

@@ -14,6 +14,7 @@ from npu_serving.deployment.model import DeployedModel
 from npu_serving.formats.triton.schema import Config
 from npu_serving.scheduling.scheduler import BatchingQueue
 from npu_serving.scheduling.stats import ModelStats
+from npu_serving.tracing.span import Span
 
 if TYPE_CHECKING:
     from npu_serving.generation.text.stream import Piece
@@ -39,6 +40,9 @@ class TextRequest(NamedTuple):
     deadline: float
     start_reply: Callable[["Tokenizer", Sequence[Sequence[int]]], TextReply]
     """Called with the prompts' tokens, once every prompt has been checked."""
+    caller: Caller
+    span: Span | None = None
+    """Set if it is traced."""
 
 
 class ModelKind(ABC):

@@ -102,6 +102,8 @@ class LanguageKind(ModelKind):
         ]
         reply = request.start_reply(model.tokenizer, [each.job.prompt for each in prepared])
         started = time.monotonic()
+        if request.span:
+            request.span.start_compute()
         for index in range(len(prepared) * choices):
             each, nth = prepared[index // choices], index % choices
             if nth and (seed := each.job.sampling.seed) is not None:
@@ -125,6 +127,8 @@ class LanguageKind(ModelKind):
             request.finish(as_serving_error(error, Cause.INTERNAL))
             return
         unsent, started = [text] * echoes, time.monotonic()
+        if request.span:
+            request.span.start_compute()
 
         def listen(piece: Piece | ServingError) -> None:
             if isinstance(piece, ServingError):

@@ -16,6 +16,8 @@ from npu_serving.formats.triton.schema import Config, enum_name
 from npu_serving.models.kinds.tensor_mapping import TensorMapping, batch_input_specs
 from npu_serving.runtime.runner import NotStarted, RunDone, as_serving_error
 from npu_serving.scheduling.stats import ModelStats
+from npu_serving.tracing.requests import take_batch_span
+from npu_serving.tracing.tracer import TRACING
 
 _REFUSALS = (Cause.UNAVAILABLE, Cause.OVERLOADED, Cause.DEADLINE, Cause.CANCELLED)
 """No request of the batch is to blame for these, so none is retried."""
@@ -140,6 +142,8 @@ class TensorRunner:
         whole.attempt = batch[0].attempt if whole.count == 1 else Attempt.ONLY
         if self._joiner.may_leave_out_outputs:
             whole.wanted = self._mapping.graphs_outputs(wanted_by(batch))
+        if TRACING.tracer:
+            whole.span = take_batch_span(batch)
         self.busy = 1
         self.model.submit(whole)
 

@@ -13,7 +13,7 @@ import uvloop
 
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.logs import log_to_stderr
-from npu_serving.core.request import Request
+from npu_serving.core.request import NO_OPTIONS, Request, RequestOptions
 from npu_serving.core.tensors import Shapes
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
@@ -107,9 +107,10 @@ class OpModels:
 
     def _handle(self, channel: Channel, message: Any) -> None:
         if message[0] == "run":
-            _, number, inputs, request_id = message
+            _, number, inputs, request_id, trace = message
             caller = _OpCaller(channel, request_id)
-            request = Request(inputs, caller, channel.send_soon, math.inf)
+            options = RequestOptions(trace=trace) if trace else NO_OPTIONS
+            request = Request(inputs, caller, channel.send_soon, math.inf, options)
             ModelHandle(self.registry, self._models[number].name).submit(request)
         elif message[0] == "may use copy":
             channel.send_soon(self._models[message[1]].may_run_elsewhere)

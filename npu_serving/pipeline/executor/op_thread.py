@@ -147,9 +147,8 @@ class OpThread:
         self.runner.occupancy.jobs += 1
         assert self.channel
         context = job.span.context
-        self.channel.send_soon(
-            (context.data_id, context.log_id, context.request_id, request.inputs, job.begin_by)
-        )
+        ids = context.data_id, context.log_id, context.request_id, request.options.trace
+        self.channel.send_soon((*ids, request.inputs, job.begin_by))
 
     def fail(self, error: ServingError, was_shared: bool = False) -> None:
         """The running job is lost with its worker. Those sent ahead go back to the queue."""

@@ -19,6 +19,8 @@ from npu_serving.runtime.runner import RunnerState
 from npu_serving.runtime.supervisor import Supervisor
 from npu_serving.scheduling.policy import FifoPolicy
 from npu_serving.scheduling.scheduler import Scheduler
+from npu_serving.tracing.requests import trace_step
+from npu_serving.tracing.span import Span
 
 
 @dataclass(slots=True)
@@ -66,6 +68,9 @@ class Stage:
 
     def submit(self, request: Request) -> None:
         span = OpSpan(cast(RequestContext, request.caller), self.node.name, time.monotonic())
+        if request.span:
+            trace_step(request, self.node.name)
+            request.finish = partial(_trace_phases, span, request.span, request.finish)
         request.caller = span
         request.finish = partial(self._count, span, request.finish)
         self._scheduler.submit(request)
@@ -89,3 +94,11 @@ class Stage:
             if span.context.spans is not None:
                 span.context.spans.append(span)
         finish(outcome)
+
+
+def _trace_phases(
+    times: OpSpan, op: Span, finish: Callable[[Outcome], None], outcome: Outcome
+) -> None:
+    for phase, (start, end) in zip(PHASES, pairwise(times.marks), strict=False):
+        op.child(phase, at=start).end(at=end)
+    finish(outcome)

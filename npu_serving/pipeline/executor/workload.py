@@ -31,6 +31,8 @@ from npu_serving.scheduling.policy import FifoPolicy
 from npu_serving.scheduling.scheduler import Scheduler
 from npu_serving.scheduling.stats import ModelStats
 from npu_serving.server.workload import Samples, Workload
+from npu_serving.tracing.requests import failure_in
+from npu_serving.tracing.tracer import TRACING
 from npu_serving.transport.routes import Routes
 
 AddRoutes = Callable[["RunningPipeline", Routes, Admission], None]
@@ -187,7 +189,10 @@ class RunningPipeline(Workload):
         context = RequestContext(next(self._data_ids), log_id, caller, time.monotonic(), spans)
         inputs: dict[str, Any] = {MESSAGE: message}
         self._stats.in_flight += 1
-        self._enter(Request(inputs, context, partial(self._end, context, answer), deadline))
+        request = Request(inputs, context, partial(self._end, context, answer), deadline)
+        if TRACING.tracer:
+            TRACING.tracer.enter_pipeline(request, caller, self._plan.name)
+        self._enter(request)
 
     def _attempt(self, whole: Request, attempt: int = 1) -> None:
         request = whole.derive(whole.inputs, partial(self._attempted, whole, attempt))
@@ -200,6 +205,8 @@ class RunningPipeline(Workload):
                 return
         elif isinstance(outcome, ServingError):
             outcome = _for_reply(outcome)
+        if whole.span:  # A packer makes a reply of an op's error.
+            whole.span.failure = failure_in(outcome)
         packer = self._plan.packer
         if packer and isinstance(outcome, dict | PipelineError):
             last: Any = outcome if isinstance(outcome, dict) else {self._result: outcome}

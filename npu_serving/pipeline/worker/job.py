@@ -17,6 +17,8 @@ class OpJob:
     data_id: int
     log_id: int
     request_id: str
+    trace: str
+    """The context of the op's span, if the request is traced."""
     values: dict[str, Any]
     show_life: Callable[[], None]
     """Restarts the server's watch for a hang."""

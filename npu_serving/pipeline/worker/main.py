@@ -53,11 +53,11 @@ class _OpLoop:
     def _do_jobs(self, handler: Handler) -> None:
         channel, show_life = self._channel, partial(self._channel.send, None)
         while True:
-            data_id, log_id, request_id, values, begin_by = channel.receive()
+            data_id, log_id, request_id, trace, values, begin_by = channel.receive()
             if time.monotonic() > begin_by:
                 channel.send(TOO_LATE)
                 continue
-            job = OpJob(data_id, log_id, request_id, values, show_life, self._replace_worker)
+            job = OpJob(data_id, log_id, request_id, trace, values, show_life, self._replace_worker)
             CURRENT_JOB.set(job)
             job.mark()
             try:

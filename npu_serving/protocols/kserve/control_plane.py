@@ -16,9 +16,11 @@ from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.spec import TensorSpec
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.models.served_model import ServedModel
+from npu_serving.protocols.kserve.forwarding import HeaderForwarding
 from npu_serving.protocols.kserve.shared_memory import Regions
 from npu_serving.scheduling.admission import Admission
 from npu_serving.scheduling.stats import COMPUTE, ModelStats
+from npu_serving.tracing.tracer import TRACING
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import RpcCall, for_caller
 from npu_serving.transport.http_call import HttpCall
@@ -33,7 +35,6 @@ _EXTENSIONS = (
     *("parameters", "statistics", "logging"),
 )
 NO_CUDA_MEMORY = "CUDA shared memory is not supported; use system shared memory"
-NO_TRACES = "requests are not traced here; /metrics and the statistics have the times"
 
 
 @dataclass
@@ -45,10 +46,12 @@ class ControlPlane:
     regions: Regions
     is_ready: Callable[[], bool]
     server_id: str
+    forwarding: HeaderForwarding | None = None
     _tasks: Tasks = field(default_factory=Tasks)
 
     def server_metadata(self) -> Document:
-        return {"name": self.server_id, "version": __version__, "extensions": _EXTENSIONS}
+        extensions = (*_EXTENSIONS, "trace") if TRACING.tracer else _EXTENSIONS
+        return {"name": self.server_id, "version": __version__, "extensions": extensions}
 
     def is_model_ready(self, name: str, version: str) -> bool:
         return not self.admission.is_leaving and self.registry.is_model_ready(name, version)

@@ -89,9 +89,14 @@ class Exchange(ABC):
 
     def _submit(self, infer_request: InferRequest, served: ServedModel) -> None:
         self.infer_request, self.served = infer_request, served
-        request = Request(
-            infer_request.inputs, self.caller, self._finish, self._deadline, infer_request.options
-        )
+        options, forwarding = infer_request.options, self.control_plane.forwarding
+        if forwarding and not served.kind.generates_text:  # Its parameters say how to sample.
+            try:
+                options = forwarding.added_to(options, self.caller)
+            except ServingError as error:
+                self._refuse(error)
+                return
+        request = Request(infer_request.inputs, self.caller, self._finish, self._deadline, options)
         if self.takes_many_replies:
             request.on_reply = partial(self._finish, is_last=False)
             request.room = self._room

@@ -130,7 +130,8 @@ class ModelInferRoute:
         self._fast_path = FastPath(control_plane.admission)
 
     def __call__(self, call: RpcCall) -> None:
-        if not self._fast_path.take(call):
+        forwarding = self._control_plane.forwarding
+        if (forwarding and forwarding.applies_to(call)) or not self._fast_path.take(call):
             self._take_usual_path(call)
 
     def _take_usual_path(self, call: RpcCall) -> None:

@@ -10,7 +10,6 @@ from npu_serving.core.pieces import Bytes, as_bytes
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.control_plane import (
     NO_CUDA_MEMORY,
-    NO_TRACES,
     ControlPlane,
     Document,
     log_settings,
@@ -21,6 +20,7 @@ from npu_serving.protocols.kserve.grpc_inference import ModelInferRoute, Streame
 from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.messages import SERVICE, message, parse, values_of
 from npu_serving.protocols.kserve.shared_memory import Regions
+from npu_serving.protocols.kserve.trace_settings import trace_settings
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.connection import RpcCall
@@ -65,7 +65,7 @@ def add_grpc_service(routes: Routes, plane: ControlPlane) -> None:
         "CudaSharedMemoryStatus": _query("Empty", "Empty", lambda _: {}),
         "CudaSharedMemoryRegister": _refuses(NO_CUDA_MEMORY),
         "CudaSharedMemoryUnregister": _query("Empty", "Empty", lambda _: {}),
-        "TraceSetting": _refuses(NO_TRACES),
+        "TraceSetting": _takes("TraceSettings", partial(_trace_settings, plane)),
         "LogSettings": _takes("LogSettings", _log_settings),
         "RepositoryModelLoad": partial(_control, plane, "load"),
         "RepositoryModelUnload": partial(_control, plane, "unload"),
@@ -144,6 +144,12 @@ def _log_settings(call: RpcCall, request: Any) -> None:
     now = log_settings(call, values_of(request.settings))
     settings = {name: {_SETTING_FIELDS[type(value)]: value} for name, value in now.items()}
     _reply(call, "LogSettings", {"settings": settings})
+
+
+def _trace_settings(plane: ControlPlane, call: RpcCall, request: Any) -> None:
+    changes = {name: list(each.value) for name, each in request.settings.items()}
+    now = trace_settings(plane, call, request.model_name, changes)
+    _reply(call, "TraceSettings", {"settings": {name: {"value": now[name]} for name in now}})
 
 
 def _takes(kind: str, method: Callable[[RpcCall, Any], None]) -> _Handler:

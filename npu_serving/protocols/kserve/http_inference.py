@@ -143,6 +143,8 @@ class InferRoute:
 
     def __call__(self, call: HttpCall) -> None:
         fast_path = self._fast_path.get(call.head.headers.get(JSON_LENGTH))
+        if (forwarding := self._where[0].forwarding) and forwarding.applies_to(call):
+            fast_path = None
         if not (fast_path and fast_path.take(call)):
             self._take_usual_path(call)
 

@@ -16,7 +16,6 @@ from npu_serving.formats.triton.schema import as_document
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.control_plane import (
     NO_CUDA_MEMORY,
-    NO_TRACES,
     ControlPlane,
     log_settings,
     refuse,
@@ -25,6 +24,7 @@ from npu_serving.protocols.kserve.control_plane import (
 from npu_serving.protocols.kserve.http_inference import Generate, GenerateStream, InferRoute
 from npu_serving.protocols.kserve.inference import check_short
 from npu_serving.protocols.kserve.json_tensors import member
+from npu_serving.protocols.kserve.trace_settings import trace_settings
 from npu_serving.transport.call import check_may_manage
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.routes import Methods, Routes
@@ -48,7 +48,7 @@ def add_http_service(routes: Routes, plane: ControlPlane) -> None:
             b"GET": _as_json(lambda call: log_settings(call, {})),
             b"POST": _as_json(lambda call: log_settings(call, _body(call))),
         },
-        b"/v2/trace/setting": _refuses(NO_TRACES),
+        b"/v2/trace/setting": _trace_settings(plane, ""),
     }
     routes.finders.append(partial(_methods_at, plane))
 
@@ -85,7 +85,7 @@ def _model(plane: ControlPlane, name: str, version: str, action: str) -> Methods
         "config": {b"GET": partial(describe, lambda served: as_document(served.config))},
         "ready": {b"GET": answer_ready},
         "stats": {b"GET": _as_json(lambda call: plane.statistics(name, version))},
-        "trace/setting": _refuses(NO_TRACES),
+        "trace/setting": _trace_settings(plane, name),
     }
     return actions.get(action)
 
@@ -121,6 +121,17 @@ def _memory(plane: ControlPlane, kind: str, name: str, action: str) -> Methods:
     return {b"GET": _as_json(status)} if action == "status" else {b"POST": _as_json(change)}
 
 
+def _trace_settings(plane: ControlPlane, model: str) -> Methods:
+    def document(call: HttpCall, changes: dict[str, Any]) -> object:
+        now = trace_settings(plane, call, model, changes)
+        return {name: texts if name == "trace_level" else texts[-1] for name, texts in now.items()}
+
+    return {
+        b"GET": _as_json(lambda call: document(call, {})),
+        b"POST": _as_json(lambda call: document(call, _body(call))),
+    }
+
+
 def _control_parameters(body: Bytes) -> dict[str, Any]:
     document = _document(body, lambda path: len(path) == 2 and path[1].startswith("file:"))
     parameters: dict[str, Any] = member(document, "parameters", dict)
@@ -150,10 +161,6 @@ def _as_json(handle: Callable[[HttpCall], object]) -> Callable[[HttpCall], None]
         call.respond(b"" if document is None else orjson.dumps(document))
 
     return partial(_guarded, answer)
-
-
-def _refuses(why: str) -> Methods:
-    return dict.fromkeys([b"GET", b"POST"], lambda call: refuse(call, unsupported(why)))
 
 
 def _guarded(handle: Callable[[HttpCall], None], call: HttpCall) -> None:

@@ -185,7 +185,7 @@ def make_infer_request(
         sequence if type(sequence) is str else whole(parameters, "sequence_id"),
         flag(parameters, "sequence_start"),
         flag(parameters, "sequence_end"),
-        {name: _scalar(name, value) for name, value in parameters.items() if not _is_ours(name)},
+        {name: _scalar(name, value) for name, value in parameters.items() if not is_reserved(name)},
     )
     is_binary = flag(parameters, "binary_data_output")
     wants_empty_final = flag(parameters, "triton_enable_empty_final_response")
@@ -208,7 +208,7 @@ def flag(parameters: Mapping[str, Any], name: str, default: bool = False) -> boo
     return value
 
 
-def _is_ours(name: str) -> bool:
+def is_reserved(name: str) -> bool:
     return name.startswith("triton_") or name in (
         *("sequence_id", "sequence_start", "sequence_end"),
         *("priority", "timeout", "binary_data_output"),

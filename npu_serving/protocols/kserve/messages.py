@@ -133,6 +133,8 @@ _SCHEMA: Schema = {
         (3, "uint64", "offset"),
         (4, "uint64", "byte_size"),
     ],
+    "TraceSettings": [(1, "TraceSetting[string]", "settings"), (2, "string", "model_name")],
+    "TraceSetting": [(1, "string[]", "value")],
     "LogSettings": [(1, "LogSetting[string]", "settings")],
     "LogSetting": [
         (1, "bool", "choice.bool_param"),

@@ -100,7 +100,9 @@ class OpenAiService:
             served.stats.finish(0, error.cause)
             raise
         reply = partial(Answer, call, asked, name)
-        text = TextRequest(asked.prompts, asked.parameters, adapter, asked.choices, deadline, reply)
+        text = TextRequest(
+            asked.prompts, asked.parameters, adapter, asked.choices, deadline, reply, call
+        )
         try:
             await served.generate(text)
         except BadParameter as error:

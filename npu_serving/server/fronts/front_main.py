@@ -123,7 +123,8 @@ class _FrontEnd(RelayChannel, Routes):
 
     def _serve_rpc(self, path: str, call: Any) -> None:
         body, call.body = bytes(call.body), b""
-        self.relay(("rpc", self._keep(call), _caller(call), path, call.timeout, body), len(body))
+        item = "rpc", self._keep(call), _caller(call), path, call.timeout, call.headers, body
+        self.relay(item, len(body))
 
     def _open_stream(self, path: str, stream: "GrpcStream") -> Callable[[Bytes], None]:
         number = self._keep(stream)

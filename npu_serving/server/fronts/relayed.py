@@ -4,6 +4,7 @@ What a handler does to a proxy is sent back, and done to the real call.
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -14,6 +15,7 @@ from npu_serving.core.framing import framed, framed_parts
 from npu_serving.core.offload import has_jobs, offload
 from npu_serving.core.pieces import Bytes
 from npu_serving.runtime.channel import Channel
+from npu_serving.tracing.tracer import TRACING, TracedCall
 from npu_serving.transport.access import Headers
 from npu_serving.transport.connection import STREAM_BYTES, for_caller
 from npu_serving.transport.http_call import JSON, HttpCall
@@ -100,16 +102,24 @@ class MainEnd(RelayChannel):
         if has_jobs(call):
             self._decoding[connection] = call
 
-    def _rpc(self, number: int, caller: CallerInfo, path: str, timeout: float, body: bytes) -> None:
+    def _rpc(
+        self,
+        number: int,
+        caller: CallerInfo,
+        path: str,
+        timeout: float,
+        headers: Headers,
+        body: bytes,
+    ) -> None:
         self.calls[number] = call = _RelayedRpc(self, number, caller, body)
-        call.timeout = timeout
+        call.path, call.timeout, call.headers = path, timeout, headers
         self._routes.rpc[path](call)
 
     def _open(
         self, number: int, caller: CallerInfo, path: str, timeout: float, headers: Headers
     ) -> None:
         self.calls[number] = stream = _RelayedStream(self, number, caller, b"")
-        stream.timeout, stream.headers = timeout, headers
+        stream.path, stream.timeout, stream.headers = path, timeout, headers
         stream.on_message = self._routes.streams[path](cast("GrpcStream", stream))
 
     def _message(self, number: int, body: bytes) -> None:
@@ -139,7 +149,7 @@ _TAKE: dict[str, Callable[..., None]] = {
 }
 
 
-class _RelayedCall:
+class _RelayedCall(TracedCall):
     timeout: float | None = None
     # These hide the properties of `HttpCall`, which ask a connection that only the front end has.
     may_manage, request_id, tenant = False, "", b""
@@ -150,6 +160,8 @@ class _RelayedCall:
         self._number = number
         self.may_manage, self.request_id, self.tenant = caller
         self.body: Bytes = body
+        if TRACING.tracer:
+            self.began = time.monotonic()
 
     @property
     def gone(self) -> bool:
@@ -162,17 +174,22 @@ class _RelayedCall:
         return self.is_client_behind or unsent > STREAM_BYTES
 
     def fail(self, error: ServingError, statuses: Statuses = STATUS_OF) -> None:
-        self._end("fail", (error, statuses))
+        self._end("fail", (error, statuses), failure=error.cause.name.lower())
 
     def _do(self, method: str, arguments: tuple[object, ...]) -> None:
         if not self.gone:
             self._channel.relay((self._number, method, arguments, False))
 
-    def _end(self, method: str, arguments: tuple[object, ...], size: int = 0) -> None:
+    def _end(
+        self, method: str, arguments: tuple[object, ...], size: int = 0, failure: str | None = None
+    ) -> None:
         if size > _LARGEST_REPLY:
             message = f"a reply of {size} bytes is past the {_LARGEST_REPLY} that --workers relays"
             self.fail(ServingError(Cause.TOO_LARGE, message))
-        elif self._channel.calls.pop(self._number, None):
+            return
+        if TRACING.tracer:
+            TRACING.tracer.end_call(self, failure)
+        if self._channel.calls.pop(self._number, None):
             self._channel.relay((self._number, method, arguments, True), size)
 
 
@@ -182,7 +199,8 @@ class _RelayedHttp(_RelayedCall, HttpCall):
     def respond(
         self, body: bytes, content_type: bytes = JSON, status: int = 200, extra: bytes = b""
     ) -> None:
-        self._end("respond", (body, content_type, status, extra), len(body))
+        failure = str(status) if status >= 400 else None
+        self._end("respond", (body, content_type, status, extra), len(body), failure)
 
     def respond_as_accepted(self, body: bytes, content_type: bytes, extra: bytes) -> None:
         self._end("respond_as_accepted", (body, content_type, extra), len(body))
@@ -196,12 +214,17 @@ class _RelayedHttp(_RelayedCall, HttpCall):
 
 
 class _RelayedRpc(_RelayedCall):
+    path: str
+
+    @property
+    def route(self) -> str:
+        return f"RPC {self.path}"
+
     def reply(self, message: bytes) -> None:
         self._end("reply", (message,), len(message))
 
 
-class _RelayedStream(_RelayedCall):
-    headers: Headers
+class _RelayedStream(_RelayedRpc):
     on_message: Callable[[Bytes], None]
     unanswered = 0
 

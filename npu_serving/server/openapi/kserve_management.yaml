@@ -117,16 +117,25 @@ paths:
       refusals: [400, 401, 403, 413]
 
   /v2/trace/setting:
-    get: &untraced
+    get: &read_traces
       operationId: traceSettings
-      summary: Always refused, since requests are not traced
-      responses: {}
-      refusals: [401, 501]
-    post: {<<: *untraced, operationId: changeTraceSettings}
+      summary: Which requests are traced. It needs `--trace-config mode=opentelemetry`
+      responses: &traces
+        "200":
+          description: The settings as they stand.
+          content: &trace {application/json: {schema: {$ref: "#/components/schemas/TraceSettings"}}}
+      refusals: [400, 401, 403, 501]
+    post: &change_traces
+      operationId: changeTraceSettings
+      summary: Change the level, the rate or the count. Null takes a change back
+      security: *admin
+      requestBody: {content: *trace}
+      responses: *traces
+      refusals: [400, 401, 403, 413, 501]
   /v2/models/{model}/trace/setting:
     parameters: [*model]
-    get: {<<: *untraced, operationId: modelTraceSettings}
-    post: {<<: *untraced, operationId: changeModelTraceSettings}
+    get: {<<: *read_traces, operationId: modelTraceSettings}
+    post: {<<: *change_traces, operationId: changeModelTraceSettings}
 
 schemas:
   IndexRow:
@@ -170,3 +179,15 @@ schemas:
       log_error: *switch
       log_verbose_level: {type: integer, minimum: 0, maximum: 4294967295}
       log_format: {enum: [default, ISO8601, json]}
+  TraceSettings:
+    type: object
+    properties:
+      trace_level: {type: [array, "null"], items: {enum: ["OFF", TIMESTAMPS, TENSORS]}}
+      trace_rate: {type: [string, integer, "null"], description: One request in so many is traced.}
+      trace_count: {type: [string, integer, "null"], description: How many more; -1 is no limit.}
+      trace_mode: {const: opentelemetry, readOnly: true}
+      url: &shown {type: string, readOnly: true}
+      resource: *shown
+      bsp_max_queue_size: *shown
+      bsp_schedule_delay: *shown
+      bsp_max_export_batch_size: *shown

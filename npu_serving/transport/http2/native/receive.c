@@ -6,8 +6,8 @@ enum { HEADER_OVERHEAD = 32, HEADER_LEEWAY = 4, GROWTH = 8 };
 
 /* All that Python reads of a unary call's headers. ../../access.py names the last four. */
 static const char *const NOTED[] = {
-    "grpc-timeout", "grpc-encoding", "authorization",   "x-request-id",
-    "origin",       "forwarded",     "x-forwarded-for", "x-real-ip",
+    "grpc-timeout", "grpc-encoding", "authorization", "x-request-id",    "traceparent",
+    "tracestate",   "origin",        "forwarded",     "x-forwarded-for", "x-real-ip",
 };
 
 #define IS(text) (name_size == strlen(text) && !memcmp(name, text, name_size))

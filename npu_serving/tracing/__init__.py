@@ -1,0 +1,1 @@
+"""OpenTelemetry traces of requests. Only `sdk.py` imports the optional SDK."""
