@@ -56,7 +56,8 @@ class Member(NamedTuple):
     inputs: dict[str, Form]
     """`x`, and perhaps `w`, which is optional."""
     outputs: dict[str, Form]
-    is_decoupled: bool = False
+    forks: int = 0
+    """How many decoupled steps it has."""
     models: frozenset[str] = frozenset()
     """The Python models in it."""
     exposed: frozenset[tuple[str, str]] = frozenset()
@@ -106,18 +107,18 @@ class Ensemble:
     @property
     def may_fail(self):
         """Triton 2.51 can hang if a nested ensemble fails while another step is under way."""
-        return not self.is_nested or (len(self.steps) == 1 and not self.member.is_decoupled)
+        return not self.is_nested or (len(self.steps) == 1 and not self.member.forks)
 
     @property
     def member(self):
         """As a later ensemble's step sees it."""
         inside = [step[0] for step in self.steps]
         models = frozenset().union(*(each.models for each in inside))
-        streams = any(each.is_decoupled for each in inside)
+        forks = sum(each.forks for each in inside)
         exposed = frozenset().union(*(each.exposed for each in inside))
         for each, _, gives in self.steps:
             exposed |= {(each.name, own) for own, name in gives.items() if name in self.outputs}
-        return Member(self.name, self.inputs, self.outputs, streams, models, exposed)
+        return Member(self.name, self.inputs, self.outputs, forks, models, exposed)
 
     @property
     def config(self):
@@ -142,7 +143,7 @@ def draw_ensemble(rng, name, members, streams):
 
     for number in range(rng.randint(1, 4)):
         forks = streams and rng.random() < 0.4
-        able = [each for each in members if each.is_decoupled == forks]
+        able = [each for each in members if bool(each.forks) == forks]
         member = rng.choice(rng.choice([able, [m for m in able if m.name in m.models]]))
         if not (sources := [each for each in joining(member.inputs["x"]) if each != "w"]):
             continue

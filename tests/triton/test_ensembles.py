@@ -135,6 +135,10 @@ def settled_tally(server, path):
     return sizes[-1]
 
 
+def queued(server):
+    return server.metric("nv_inference_pending_request_count", model="step")
+
+
 def is_idle(server):
     names = ("nv_inference_pending_request_count", "npu_serving_requests_in_flight")
     return not any(map(server.metric, names))
@@ -195,7 +199,7 @@ def test_max_inflight_requests_is_shared_by_all_callers(server, told, tmp_path):
         wait_until(lambda: server.metric(in_flight, model="limited_plain") == 6)
 
         # One runs, one is in the member's queue, and four wait in the ensemble.
-        assert server.metric("nv_inference_pending_request_count", model="step") == 1
+        assert queued(server) == 1
         (tmp_path / "gate").touch()
         assert numbers(receive, 6) == list(range(6))
 
@@ -209,9 +213,21 @@ def test_a_caller_that_leaves_frees_the_sender_and_the_queues(server, told, tmp_
     with streaming(server) as (send, receive):
         send("count", x(1))
         assert numbers(receive, 1) == [0]
-    wait_until(lambda: not server.metric("nv_inference_pending_request_count", model="step"))
+    wait_until(lambda: not queued(server))
     (tmp_path / "gate").touch()
     wait_until(lambda: is_idle(server))
+
+
+def test_new_streams_are_refused_while_a_step_has_too_many_replies(server, told, tmp_path):
+    with streaming(server) as (send, receive):
+        for streams in range(1, 9):
+            send("stream", x(32), parameters=told)
+            wait_until(lambda n=streams: queued(server) == 32 * n - 1)
+        send("stream", x(1))
+
+        assert "Exceeds maximum queue size" in receive()[1].message()
+        (tmp_path / "gate").touch()
+        assert numbers(receive, 256) == list(range(32)) * 8
 
 
 def test_a_model_whose_replies_come_back_to_it_does_not_deadlock(server):

@@ -49,7 +49,8 @@ def _request_case(rng, made):
     inputs = {name: _values(rng, rows, made.inputs[name].dims, made.may_fail) for name in names}
     asked = rng.sample(list(made.outputs), rng.randint(0, len(made.outputs)))
     outputs = {name: rng.choice([0, 0, 1, 5]) for name in asked}
-    told = {"replies": rng.choice([0, 1, 2, 3]), "ends_on_a_reply": rng.random() < 0.5}
+    replies = rng.choice([n for n in range(4) if n**member.forks < 100])
+    told = {"replies": replies, "ends_on_a_reply": rng.random() < 0.5}
     if made.may_fail and rng.random() < 0.5:
         model = rng.choice(sorted(member.models))
         # Triton 2.51 crashes if an ensemble lacks an output. Later releases leave it out.
@@ -66,16 +67,21 @@ def _request_case(rng, made):
         # Triton crashes if a nested ensemble answers with a sequence whose id is a string.
         options["sequence_id"] = rng.choice([7, 7 if made.is_nested else "seven"])
         options |= {"sequence_start": rng.random() < 0.5, "sequence_end": rng.random() < 0.5}
-    transport = rng.choice([*UNARY, *["stream"] * (20 if member.is_decoupled else 1)])
+    transport = rng.choice([*UNARY, *["stream"] * (20 if member.forks else 1)])
+    may_prune = 0 < len(asked) < len(made.outputs)
 
     def run(peer):
         call = (made.name, inputs, outputs)
         if transport != "stream":
-            return peer.infer(transport, *call, **options)
+            answer = peer.infer(transport, *call, **options)
+            if may_prune and answer.is_ok:  # Triton often fails these, so check them another way.
+                everything = dict.fromkeys(made.outputs, 0) | outputs
+                whole = peer.infer(transport, made.name, inputs, everything, **options)
+                assert not whole.is_ok or answer.outputs == {n: whole.outputs[n] for n in outputs}
+            return answer
         answers = peer.stream(*call, **options, enable_empty_final_response=True)
-        return _replies_of(answers) if member.is_decoupled else answers
+        return _replies_of(answers) if member.forks else answers
 
-    may_prune = 0 < len(asked) < len(made.outputs)
     sent = {name: each.tolist() for name, each in inputs.items()}
     facts = {"transport": transport, "inputs": sent, "outputs": outputs, **options}
     return Case(made.name, run, facts | {"may_prune": may_prune, "config": made.config})
