@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -139,7 +140,8 @@ class _FewWarnings(logging.Handler):
         is_about_sending = record.name.startswith(("opentelemetry.sdk", "opentelemetry.exporter"))
         if is_about_sending and time.monotonic() >= self._due:
             self._due = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            log.warning("spans may be lost, and serving goes on: %s", one_line(record.getMessage()))
+            text = re.sub(r"\?\S+", "", record.getMessage())  # A URL's query may hold a key.
+            log.warning("spans may be lost, and serving goes on: %s", one_line(text))
 
 
 def _take_over_sdks_log() -> None:

@@ -289,8 +289,12 @@ def test_the_settings_are_read_and_changed_with_tritons_client(server, collector
 
     usual = settings("get_trace_settings")
     assert usual == {
-        "trace_level": "TIMESTAMPS", "trace_rate": "0", "trace_count": "-1",
-        "trace_mode": "opentelemetry", "url": collector.url, "resource": "team=vision",
+        "trace_level": "TIMESTAMPS",
+        "trace_rate": "0",
+        "trace_count": "-1",
+        "trace_mode": "opentelemetry",
+        "url": collector.url,
+        "resource": "team=vision",
         "bsp_max_queue_size": "2048",
         "bsp_schedule_delay": "10",
         "bsp_max_export_batch_size": "512",

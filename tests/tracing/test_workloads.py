@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,20 @@ def test_a_collector_that_hangs_fails_no_request_and_does_not_hold_up_a_stop(aff
         assert not collector.spans
     assert server.log.count("spans may be lost") == 1
     assert "did not take the last spans" in server.log and "Traceback" not in server.log
+
+
+def test_a_collector_that_is_down_is_logged_without_the_secrets_of_its_url(affine_model, collector):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}/v1/traces"
+        flags = collector.flags("rate=1", f"opentelemetry,url=http://me:s3cret@{address}?k=s3cret")
+        env = {"OTEL_EXPORTER_OTLP_TIMEOUT": "1.5"}
+        with serving("--model", affine_model, *flags, env=env) as server:
+            assert server.predict(X)["negated"].sum() == -10
+            server.wait_for(lambda: "spans may be lost" in server.log)
+            settings = json.loads(server.request("GET", "/v2/trace/setting")[1])
+
+    assert settings["url"] == f"http://{address}" and "s3cret" not in server.log
 
 
 def test_variables_and_tritons_own_mode_send_nothing_and_import_nothing(affine_model, tmp_path):
