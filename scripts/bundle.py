@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 GLIBC_MINOR = 28
 ARCHES = ("aarch64", "x86_64")
 PYTHONS = ("3.10", "3.11", "3.12")
-EXTRAS = ("paddle", "llm", "examples", "atc")
+EXTRAS = ("paddle", "llm", "examples", "tracing", "atc")
 """`atc` is no extra of the package: it stands for what Huawei's compiler imports."""
 _NEED_NUMPY_2 = re.compile(r"^(numpy|scipy|ml-dtypes)==.*", re.MULTILINE)
 

@@ -32,7 +32,7 @@ fi
 
 wheel=$($prefix/bin/python scripts/build_wheel.py "$scratch" ${flags:+"$flags"})
 $prefix/bin/pip install --quiet --only-binary :all: --constraint "$scratch/constraints.txt" \
-    "${wheel}[llm,readers]" "$@"
+    "${wheel}[llm,readers,tracing]" "$@"
 $prefix/bin/npu-serving install-converter --cache_dir $prefix/share/npu_serving
 
 # Here alone, never in the wheel, where they would shadow the stock package.
