@@ -141,8 +141,6 @@ def _local_client(model: ModelRef | None) -> LocalPredictor | None:
 
 def _remote_client(config: OpConfig) -> Any:
     client: Any = PipelineClient() if config.client_type == "pipeline_grpc" else Client()
-    if config.timeout > 0:
-        client.set_timeout_ms(max(config.timeout, 1))
     if config.client_config and isinstance(client, Client):
         client.load_client_config(config.client_config)
     if config.use_encryption_model and isinstance(client, Client):
@@ -150,4 +148,6 @@ def _remote_client(config: OpConfig) -> Any:
         client.connect(config.server_endpoints, encryption=True)
     else:
         client.connect(config.server_endpoints)
+    if config.timeout > 0:  # Only now: a server that is sent its key loads its model first.
+        client.set_timeout_ms(max(config.timeout, 1))
     return client

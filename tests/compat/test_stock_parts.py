@@ -9,6 +9,7 @@ from npu_serving.core.errors import ServingError
 from npu_serving.tools.convert.as_serving import inference_model_to_serving
 from tests.compat.test_run import printed
 from tests.support.paddle_models import linear_answer, linear_model
+from tests.support.pipelines import running_script, write_script
 from tests.support.server import serving
 from tests.support.stock import stock_server_environment
 
@@ -55,10 +56,14 @@ def test_an_encrypted_folder_opens_in_paddle_and_here_and_keeps_its_key(tmp_path
     assert (tmp_path / "key").read_bytes() == key and not list(tmp_path.glob("server/*.pd*"))
     done = stock_server_environment().run(DECRYPT, source / "model.pdiparams", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    with serving(
-        "--model", "server", "--model_key_file", "key", "--backend", "paddle", cwd=tmp_path
-    ) as server:
-        [price] = server.predict({"x": x}).values()
+    # The key's answer comes once the model has loaded, which takes longer than the op's timeout.
+    flags = ["--model", "server", "--use_encryption_model", "--backend", "paddle"]
+    with serving(*flags, cwd=tmp_path, wait=False) as server:
+        remote = {"server_endpoints": [f"127.0.0.1:{server.port}"], "client_type": "brpc"}
+        remote |= {"use_encryption_model": True, "encryption_key": "key", "timeout": 200}
+        script = write_script(tmp_path, f"serve(Op('a', [read]), op={{'a': {remote}}})")
+        with running_script(script):
+            [price] = server.predict({"x": x}).values()
     assert price == pytest.approx(linear_answer(x))
 
 
