@@ -21,9 +21,10 @@ class LACReader:
         files = [Path(dict_folder or "lac_dict", f"{name}.dic") for name in ("word", "tag", "q2b")]
         for file in files:
             _check_supplied(file, "LACReader", "the folder of word.dic, tag.dic and q2b.dic")
-        self.id2word_dict, self.id2label_dict, self.word_replace_dict = map(_read_pairs, files)
-        self.word2id_dict = _by_name(files[0], self.id2word_dict, "OOV")
-        self.label2id_dict = _by_name(files[1], self.id2label_dict, "O")
+        words, labels, replacements = map(_read_pairs, files)
+        self.id2word_dict, self.word2id_dict = dict(words), _by_name(files[0], words, "OOV")
+        self.id2label_dict, self.label2id_dict = dict(labels), _by_name(files[1], labels, "O")
+        self.word_replace_dict = dict(replacements)
         self.vocab_size = max(self.word2id_dict.values()) + 1
         self.num_labels = max(self.label2id_dict.values()) + 1
 
@@ -79,15 +80,17 @@ def _check_supplied(file: Path, reader: str, argument: str) -> None:
         )
 
 
-def _read_pairs(file: Path) -> dict[str, str]:
+def _read_pairs(file: Path) -> list[tuple[str, str]]:
     rows = (line.split("\t") for line in read_lines(file))
-    return {row[0]: row[1] for row in rows if len(row) == 2}
+    return [(row[0], row[1]) for row in rows if len(row) == 2]
 
 
-def _by_name(file: Path, names: dict[str, str], for_unknown: str) -> dict[str, int]:
-    if for_unknown not in names.values():
+def _by_name(file: Path, pairs: list[tuple[str, str]], for_unknown: str) -> dict[str, int]:
+    """Several names may share a number."""
+    numbers = {name: _number(file, number) for number, name in pairs}
+    if for_unknown not in numbers:
         raise ValueError(f"{file} has no line with a number, a tab and {for_unknown}")
-    return {name: _number(file, number) for number, name in names.items()}
+    return numbers
 
 
 def _number(file: Path, text: str) -> int:

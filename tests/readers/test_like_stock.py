@@ -112,6 +112,13 @@ def test_lac_joins_untagged_characters_and_skips_the_spaces_that_it_stripped(tmp
     assert words == ["北京", "!?", "我"]
 
 
+def test_lacs_tags_may_share_a_number_as_in_its_own_package(tmp_path):
+    for name in ("word.dic", "tag.dic", "q2b.dic"):
+        (tmp_path / name).write_text(FILES[f"lac_dict/{name}"] + "0\tPER-B\n")
+
+    assert readers.LACReader(tmp_path).label_to_ids(["n-B", "PER-B"]) == [0, 0]
+
+
 def test_only_a_file_with_frames_is_a_video(tmp_path):
     (tmp_path / "empty.mp4").write_text("no video")
 
