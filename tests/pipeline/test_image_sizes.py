@@ -1,6 +1,7 @@
 """Stock scripts feed images of other sizes than their models declare, as the OCR pipeline does."""
 
 import base64
+import re
 from functools import cache
 
 import cv2
@@ -73,6 +74,18 @@ def test_other_sizes_get_a_copy_on_the_card_when_they_come(tmp_path):
 
         assert places(server) == [(["npu:0"], 1), (["npu:0"], 1), (["npu:0"], 2)]
         assert "[-1, 3, 12, 20]" in ask(server, {"x": np.ones((1, 4, 8, 8)).tolist()})["err_msg"]
+
+
+def test_on_a_310_listed_widths_run_on_the_card_and_others_are_not_padded_to_them(tmp_path):
+    script = write_script(tmp_path, SCRIPT % ({}, str(line_model())))
+    gears = ["--batch_gears", "2", "--shape_gears", "x:-1,3,8,14", "--shape_gears", "x:-1,3,8,90"]
+    host = Emulator(tmp_path / "host", "310:0")
+
+    with running_script(script, *gears, prefix=host.prefix) as server:
+        assert_like_paddle(server)
+
+        assert [devices for devices, _ in places(server)] == [["npu:0"]] * 2
+        assert re.findall(r"(\S+) fits no gear", server.log) == ["x:2,3,8,37"]
 
 
 def test_the_ocr_chain_gives_a_recogniser_lines_of_any_width(tmp_path):

@@ -15,7 +15,7 @@ from npu_serving.compiler.gears import common_shape, format_shapes
 from npu_serving.compiler.resizing import resized, takes_images
 from npu_serving.core.background import Tasks, in_background
 from npu_serving.core.errors import ServingError
-from npu_serving.core.spec import Format
+from npu_serving.core.spec import Format, ModelSpec
 from npu_serving.core.tensors import OPEN, Shapes
 from npu_serving.deployment.model import DeployedModel
 from npu_serving.deployment.plan import ModelPlan
@@ -37,40 +37,57 @@ class _Copy(NamedTuple):
         return self.load.done() and self.load.result() is None
 
 
+def with_fitting_gears(spec: ModelSpec, gears: Sequence[Shapes]) -> ModelSpec:
+    """Leaves out the gears for other image sizes, which belong to another copy of the model."""
+    if spec.files.format is Format.PADDLE:
+        gears = [gear for gear in gears if not _shapes_for(spec, [gear])]
+    return replace(spec, options=replace(spec.options, shape_gears=tuple(gears)))
+
+
+def _shapes_for(spec: ModelSpec, fed: Sequence[Shapes]) -> Shapes:
+    """The shapes that its image inputs need to take all these. Empty if it has those already."""
+    images = list(filter(takes_images, spec.signature.inputs if spec.signature else ()))
+    declared = {each.name: each.shape or () for each in images}
+    wanted = dict(declared)
+    for each in images:
+        given = (shapes.get(each.name) or shapes.get(each.public_name, ()) for shapes in fed)
+        if sizes := [shape[2:] for shape in given if len(shape) == 4]:
+            own = declared[each.name]
+            sides = zip(own[2:], common_shape(sizes), strict=True)
+            wanted[each.name] = (*own[:2], *(OPEN if old == OPEN else new for old, new in sides))
+    return wanted if wanted != declared else {}
+
+
 class ResizedCopies:
     """Loads and holds one model's copies for other image sizes."""
 
     def __init__(
         self,
         model: DeployedModel,
+        gears: Sequence[Shapes],
         deploy: Callable[[ModelPlan], Awaitable[DeployedModel]],
         tasks: Tasks,
     ) -> None:
-        self._model, self._deploy, self._tasks = model, deploy, tasks
+        """`gears` are all that the user lists, for any size."""
+        self._model, self._gears, self._deploy, self._tasks = model, gears, deploy, tasks
         self._copies: list[_Copy] = []
+
+    async def prepare_for(self, fed: Sequence[Shapes]) -> None:
+        """Loads the copy that these shapes and the listed gears need, if any."""
+        await self.find([*fed, *self._gears], must_wait=True)
 
     async def find(self, fed: Sequence[Shapes], must_wait: bool = False) -> DeployedModel | None:
         """A copy that takes all these input shapes, or None if there is none yet."""
-        main, wanted = self._model.main, self._wanted(fed)
-        is_resizable = self._model.plan.spec.files.format is Format.PADDLE
-        if not (main and main.route.kind != "cpu" and is_resizable and wanted):
+        main, spec = self._model.main, self._model.plan.spec
+        if not (main and main.route.kind != "cpu" and spec.files.format is Format.PADDLE):
             return None
-        if (copy := self._copy_for(wanted)) is None:
+        wanted = _shapes_for(spec, fed)
+        if not (wanted and (copy := self._copy_for(wanted))):
             return None
         has_choice = self._model.plan.placement.fallback and not must_wait
         seconds = max(copy.waited_for_until - time.monotonic(), 0) if has_choice else None
         await asyncio.wait([copy.load], timeout=seconds)
         return copy.load.result() if copy.load.done() else None
-
-    def _wanted(self, fed: Sequence[Shapes]) -> Shapes:
-        """The shapes that its image inputs need. Empty if it declares those already."""
-        declared = {e.name: e.shape or () for e in self._model.signature.inputs if takes_images(e)}
-        wanted = dict(declared)
-        for name, own in declared.items():
-            if sizes := [shapes[name][2:] for shapes in fed if len(shapes.get(name, ())) == 4]:
-                sides = zip(own[2:], common_shape(sizes), strict=True)
-                wanted[name] = (*own[:2], *(OPEN if old == OPEN else new for old, new in sides))
-        return wanted if wanted != declared else {}
 
     def _copy_for(self, wanted: Shapes) -> _Copy | None:
         for copy in self._copies:
@@ -90,9 +107,9 @@ class ResizedCopies:
         try:
             async with plan.readable_files():
                 spec = await in_background(resized, plan.spec, shapes)
-            # These two were given for the size that the model declares.
-            options = replace(spec.options, shape_gears=(), accuracy_inputs=None)
+            options = replace(spec.options, accuracy_inputs=None)  # They have the declared size.
             spec = replace(spec, name=f"{name}_resized", options=options)
+            spec = with_fitting_gears(spec, self._gears)
             return await self._deploy(replace(plan, spec=spec))
         except ServingError as error:
             log.warning("model %r has no copy for %s: %s", name, format_shapes(shapes), error)

@@ -20,7 +20,7 @@ from npu_serving.deployment.plan import ModelPlan
 from npu_serving.formats.boxes import with_box_offsets
 from npu_serving.models.kinds.direct import DirectKind
 from npu_serving.models.registry import ModelHandle, ModelRegistry
-from npu_serving.pipeline.executor.image_sizes import ResizedCopies
+from npu_serving.pipeline.executor.image_sizes import ResizedCopies, with_fitting_gears
 from npu_serving.pipeline.executor.listener import WorkerListener, new_address
 from npu_serving.pipeline.plan import ModelRef
 from npu_serving.runtime.channel import Channel
@@ -65,7 +65,7 @@ class OpModels:
 
     async def prepare_for(self, ref: ModelRef, shapes: Sequence[Shapes]) -> None:
         """Loads the copy that images of these shapes will need, if any."""
-        await self._resized[await self.load(ref)].find(shapes, must_wait=True)
+        await self._resized[await self.load(ref)].prepare_for(shapes)
 
     async def unload(self) -> None:
         await self._tasks.cancel()
@@ -83,13 +83,14 @@ class OpModels:
             [plan] = await in_background(model_plans, ref.settings)
             # The stock predictor gives the boxes' offsets whatever the model's config says.
             spec = await in_background(with_box_offsets, plan.spec)
+            spec = with_fitting_gears(spec, gears := spec.options.shape_gears)
             model = await self._deploy(
                 replace(plan, spec=spec, max_queue_delay=ref.max_queue_delay)
             )
         except BaseException:
             del self._loads[key]
             raise
-        self._resized[model] = ResizedCopies(model, self._deploy, self._tasks)
+        self._resized[model] = ResizedCopies(model, gears, self._deploy, self._tasks)
         return model
 
     async def _deploy(self, plan: ModelPlan) -> DeployedModel:
