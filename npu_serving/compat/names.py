@@ -11,7 +11,9 @@ from typing import Any
 from npu_serving import readers
 from npu_serving.core.spec import default_cache_dir
 
-PACKAGES = ("paddle_serving_server", "paddle_serving_client", "paddle_serving_app")
+_OLD_SERVER = "paddle_serving_server_gpu"
+"""The server's name in earlier GPU releases, which PaddleOCR's scripts still import."""
+PACKAGES = ("paddle_serving_server", "paddle_serving_client", "paddle_serving_app", _OLD_SERVER)
 STOCK_VERSION = "0.9.0"
 
 
@@ -87,6 +89,10 @@ MODULES = {
 }
 
 
+def _names_in(module: str) -> dict[str, tuple[str, str]] | None:
+    return MODULES.get(module.replace(_OLD_SERVER, PACKAGES[0]))
+
+
 class MissingPart(ImportError):
     """Reports the import of a part of a stock package that we do not provide."""
 
@@ -99,11 +105,11 @@ class _View(ModuleType):
     """Lazy, so that a script pays for OpenCV only if it uses it."""
 
     def __getattr__(self, name: str) -> Any:
-        names, whole_name = MODULES[self.__name__], f"{self.__name__}.{name}"
+        names, whole_name = _names_in(self.__name__) or {}, f"{self.__name__}.{name}"
         if name in names:
             module, ours = names[name]
             return getattr(import_module(module), ours)
-        if whole_name in MODULES:
+        if _names_in(whole_name) is not None:
             return import_module(whole_name)
         # Libraries probe every loaded module with `hasattr`, which takes no other exception.
         # A `from` import goes on to look for a module of that name, and meets MissingPart.
@@ -116,7 +122,7 @@ class _Finder(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if name.partition(".")[0] not in PACKAGES:
             return None
-        if name not in MODULES:
+        if _names_in(name) is None:
             raise MissingPart(name)
         return ModuleSpec(name, self, is_package=True)
 
@@ -124,7 +130,8 @@ class _Finder(MetaPathFinder, Loader):
         return _View(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(__all__=list(MODULES[module.__name__]), __version__=STOCK_VERSION)
+        names = list(_names_in(module.__name__) or ())
+        vars(module).update(__all__=names, __version__=STOCK_VERSION)
         if module.__name__ == "paddle_serving_app":
             # Scripts keep their vocabularies in this package's folder, so it must be writable.
             module.__file__ = str(default_cache_dir() / module.__name__ / "__init__.py")

@@ -52,6 +52,12 @@ def test_the_stock_names_exist_in_no_other_process(tmp_path):
     assert printed(tmp_path, text) == "1"
 
 
+def test_the_gpu_packages_older_name_works_too(tmp_path):
+    text = "from paddle_serving_server_gpu.web_service import Op; print(Op.__module__)"
+
+    assert printed(tmp_path, text) == "npu_serving.pipeline.op"
+
+
 def test_a_stock_client_gives_none_when_a_call_fails(tmp_path):
     text = (
         "from paddle_serving_client import Client\n"
