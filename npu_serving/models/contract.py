@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -159,7 +160,8 @@ def _reshaped(tensors: Tensors, reshapes: _Reshapes) -> dict[str, Array]:
     for name, (old, new) in reshapes.items():
         # A Python model may already give the shape that its callers get.
         if name in result and (fits(old, result[name].shape) or not fits(new, result[name].shape)):
-            pairs = zip(old, result[name].shape, strict=True)
+            # As in Triton, an output of another rank will do if it has the right number of values.
+            pairs = zip(old, chain(result[name].shape, repeat(1)), strict=False)
             sizes = iter([size for declared, size in pairs if declared == OPEN])
             result[name] = result[name].reshape([next(sizes) if s == OPEN else s for s in new])
     return result

@@ -7,10 +7,14 @@ from contextlib import closing
 import grpc
 import numpy as np
 import pytest
+from google.protobuf import text_format
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
+from npu_serving.core.errors import ServingError
+from npu_serving.formats.triton.schema import new_config
+from npu_serving.models.contract import Contract
 from tests.support.server import wait_until
 from tests.support.triton import (
     Client,
@@ -283,3 +287,12 @@ def test_a_slow_client_holds_the_sender_and_loses_nothing(
     assert next(replies) == 0
     assert settled_tally(server, tally) < 400
     assert list(replies) == list(range(1, 400))
+
+
+def test_an_outputs_reshape_needs_only_the_right_number_of_values():
+    text = tensor("output", "y", dims=[2, 2], more="reshape { shape: [4] }")
+    contract = Contract(text_format.Parse(text, new_config()), True, ())
+
+    assert contract.for_caller({"y": np.zeros((4, 1))}, ())["y"].shape == (2, 2)
+    with pytest.raises(ServingError, match="reshape does not fit"):
+        contract.for_caller({"y": np.zeros((4, 4))}, ())

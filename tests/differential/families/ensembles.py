@@ -138,13 +138,26 @@ def _triton_lets_an_optional_input_stand_in(case, tritons, ours):
 def _triton_sends_a_damaged_tensor(case, tritons, ours):
     tensors = [each for answer in _answers(tritons) for each in answer.outputs.values()]
     is_whole = all(t.bits is not None for each in _answers(ours) for t in each.outputs.values())
-    is_made_up = _says(ours, "reshape does not fit") and any(0 in t.shape for t in tensors)
-    return is_made_up or (is_whole and any(each.bits is None for each in tensors))
+    may_hide_it = any(0 in each.shape or each.datatype == "BYTES" for each in tensors)
+    if may_hide_it and _says(ours, "reshape does not fit"):
+        return True
+    return is_whole and any(each.bits is None for each in tensors)
+
+
+def _triton_loses_a_sequences_flags(case, tritons, ours):
+    """`probe` sees the loss, so values differ too."""
+
+    def shapes(seen):
+        return [(a.status, {n: t.shape for n, t in a.outputs.items()}) for a in _answers(seen)]
+
+    has_flags = case.facts.get("sequence_start") or case.facts.get("sequence_end")
+    has_gap = has_flags and {"no y", "no z"} & set(case.facts["parameters"].values())
+    return has_gap and shapes(tritons) == shapes(ours)
 
 
 def _labels_may_be_shifted(case, tritons, ours):
     is_answered = all(each.is_ok for each in _answers(tritons))
-    return is_answered and _says(ours, "has 4 lines, but the model has 1 classes")
+    return is_answered and _says(ours, "has 4 lines, but the model has")
 
 
 def _triton_drops_replies_before_an_error(case, tritons, ours):
@@ -168,6 +181,7 @@ LISTED = [
     Difference("release 2.51 does not know `max_inflight_requests`", _only_we_load("limited")),
     Difference("Any subset of the outputs can be asked for", _triton_skips_a_needed_step),
     Difference("even if an optional one was sent", _triton_lets_an_optional_input_stand_in),
+    Difference("The flags reach every step", _triton_loses_a_sequences_flags),
     Difference("An output's data always fills its shape", _triton_sends_a_damaged_tensor),
     Difference("the replies before an error all arrive", _triton_drops_replies_before_an_error),
 ]
