@@ -59,6 +59,8 @@ SCRIPTS = {
                 raise KeyError("lost")
             if mood == 2:
                 return []
+            if mood == 5:
+                raise SystemExit(7)
             if mood == 3:
                 os._exit(0)
             error = pb.TritonError("not so", pb.TritonError.INVALID_ARG) if mood == 4 else None
@@ -260,6 +262,7 @@ def test_a_model_may_complete_its_own_config(client):
         (2, 500, "must return a list of 1 responses"),
         (3, 500, "exited with status 0"),
         (4, 400, "not so"),
+        (5, 500, "SystemExit: 7"),
     ],
 )
 def test_a_failure_reaches_its_caller_once_and_the_next_request_is_served(
@@ -277,6 +280,8 @@ def test_a_failure_reaches_its_caller_once_and_the_next_request_is_served(
 def test_a_model_calls_others_and_gets_their_errors_inside_the_response(client):
     assert client.run("caller", {"x": row(1)}, parameters={"model": "double"})["y"][0, 0] == 6
     assert client.run("gatherer", {"x": row(1)})["y"][0, 0] == 6
+    with refused(400, "not so"):
+        client.run("caller", {"x": row(4)}, parameters={"model": "moody"})
     with refused(500, "Request for unknown model: 'absent'"):
         client.run("caller", {"x": row(1)}, parameters={"model": "absent"})
 

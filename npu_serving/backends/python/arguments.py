@@ -1,6 +1,5 @@
 """Checks the arguments that a model passes to the API. It refuses those that Triton refuses."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -27,9 +26,9 @@ def text(what: str, value: object) -> str:
 
 
 def integer(what: str, value: Any, least: int, end: int) -> int:
-    if not hasattr(value, "__index__"):
+    if isinstance(value, (float, str, bytes)) or not hasattr(value, "__int__"):
         raise wrong_type(what, "an int", value)
-    if not least <= (number := operator.index(value)) < end:
+    if not least <= (number := int(value)) < end:
         raise TypeError(f"{what} must be from {least} to {end - 1}, not {number}")
     return number
 

@@ -101,6 +101,9 @@ class InferenceRequest:
         trace._context = self._options.trace
         return trace
 
+    def get_response_sender(self) -> InferenceResponseSender:
+        raise TritonModelException("only a request that execute was given has a response sender")
+
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         return self._call(decoupled).result()
 

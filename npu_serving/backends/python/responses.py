@@ -72,11 +72,14 @@ def checked_parameters(parameters: Any) -> dict[str, Any]:
 def pack_response(response: InferenceResponse) -> object:
     if response._error is not None:
         return for_server(response._error)
+    outputs: dict[str, Tensor] = {}
+    for each in response._tensors:
+        outputs.setdefault(each._name, each)  # Of two with one name, the first counts.
     # Outputs that are too large must never reach the server's process.
-    if (size := sum(map(_size_of, response._tensors))) > SERVER.most_bytes:
+    if (size := sum(map(_size_of, outputs.values()))) > SERVER.most_bytes:
         limit = f"past the limit of {SERVER.most_bytes} (--max_body_size)"
         return pack_error(Cause.TOO_LARGE, f"the outputs take {size} bytes, {limit}")
-    return packed_tensors(response._tensors), response._parameters
+    return packed_tensors(outputs.values()), response._parameters
 
 
 def _size_of(tensor: Tensor) -> int:

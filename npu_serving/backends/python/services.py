@@ -83,8 +83,10 @@ class Metric:
         if not is_text:
             raise TritonModelException(f"metric {family!r}: labels must be a dict of str values")
         if buckets is not None:
-            if not isinstance(buckets, list):
-                raise TritonModelException(f"metric {family!r}: buckets must be a list")
+            if kind != "histogram" or not isinstance(buckets, list):
+                raise TritonModelException(
+                    f"metric {family!r}: only a histogram takes buckets, in a list"
+                )
             buckets = [arguments.real("a bucket", each) for each in buckets]
         pairs = sorted((str(k), arguments.text("a label", v)) for k, v in labels.items())
         self._kind, self._key = kind, (family, tuple(pairs))

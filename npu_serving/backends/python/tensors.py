@@ -18,8 +18,8 @@ class Tensor:
     """
 
     def __init__(self, name: str, array: Any) -> None:
-        if not isinstance(array, np.ndarray):
-            raise arguments.wrong_type(f"the values of tensor {name!r}", "a NumPy array", array)
+        if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+            raise arguments.wrong_type(f"tensor {name!r}", "a plain NumPy array", array)
         self._name = _checked_name(name)
         self._array: Any = np.asarray(array, order="C")
         self._data = self._array

@@ -62,7 +62,8 @@ class PythonServices:
 
         def finish(outcome: Outcome) -> None:
             # As in Triton, a call that is refused is the calling model's fault, not its client's.
-            if not is_accepted and isinstance(outcome, ServingError) and outcome.cause in _MISTAKES:
+            is_refused = not (is_accepted and request.arrived_at)
+            if is_refused and isinstance(outcome, ServingError) and outcome.cause in _MISTAKES:
                 outcome = ServingError(Cause.INTERNAL, outcome.message)
             answer(outcome, True)
 
