@@ -276,6 +276,13 @@ def test_spaces_around_a_value_of_metadata_are_dropped(peer, value):
     assert (call.timeout, stream.headers[b"x-note"], peer.errors()) == (5, b"5S", [])
 
 
+@pytest.mark.parametrize("name", ["connection", "keep-alive", "transfer-encoding", "host"])
+def test_the_headers_of_http_1_may_come_as_metadata(peer, name):
+    peer.send(peer.call(1, "/echo", HELLO, (name, "close")))
+
+    assert (peer.body(1), peer.status(1), peer.errors()) == (HELLO, "0", [])
+
+
 @pytest.mark.parametrize("field", [("x-note", "a\nb "), ("x-note", " \0"), ("x note", "a ")])
 def test_other_illegal_characters_in_metadata_never_reach_a_handler(peer, field):
     peer.send(peer.call(1, "/hold", HELLO, field))

@@ -18,7 +18,7 @@ FIELDS = {
     "data_provider": ["source", "read_callback"],
     "frame": ["hd"],
 }
-OPAQUE = ["session", "session_callbacks", "priority_spec"]
+OPAQUE = ["session", "session_callbacks", "option", "priority_spec"]
 
 
 def complaints(source):

@@ -27,6 +27,8 @@ from npu_serving.transport.http2.session import (
 )
 
 _HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
+_OF_HTTP_1 = (b"connection", b"proxy-connection", b"keep-alive", b"transfer-encoding", b"upgrade")
+"""They come from a client that passes on the headers of its own callers."""
 
 
 @dataclass
@@ -38,11 +40,14 @@ class _Stream:
     trailers: Trailers | None = None
 
 
-class _TrimmingDecoder(Decoder):
-    """HTTP/2 forbids spaces around a value, but gRPC allows them in metadata, as in "Bearer "."""
+class _MetadataDecoder(Decoder):
+    """Removes what gRPC allows in metadata and h2 refuses, such as the space in "Bearer "."""
 
     def decode(self, data: bytes, raw: bool = False) -> list[HeaderTuple]:
-        return [HeaderTuple(name, value.strip(b" \t")) for name, value in super().decode(data, raw)]
+        fields = list(super().decode(data, raw))
+        has_authority = any(name == b":authority" for name, _ in fields)
+        unwanted = (*_OF_HTTP_1, b"host") if has_authority else _OF_HTTP_1
+        return [HeaderTuple(n, value.strip(b" \t")) for n, value in fields if n not in unwanted]
 
 
 class H2Session:
@@ -69,7 +74,7 @@ class H2Session:
             },
         )
         h2.max_inbound_frame_size = given.frame_size
-        h2.decoder = _TrimmingDecoder(given.max_header_size * HEADER_LEEWAY)
+        h2.decoder = _MetadataDecoder(given.max_header_size * HEADER_LEEWAY)
         h2.initiate_connection()
         h2.increment_flow_control_window(given.window)
 

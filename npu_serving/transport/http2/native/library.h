@@ -21,7 +21,6 @@ enum {
     NG_NO_ERROR = 0,
     NG_PROTOCOL_ERROR = 1,
     NG_ENHANCE_YOUR_CALM = 11,
-    NG_ERR_TEMPORAL_CALLBACK_FAILURE = -521,
     NG_ERR_PAUSE = -526,
     NG_ERR_CALLBACK_FAILURE = -902,
     NG_ERR_BAD_CLIENT_MAGIC = -903,
@@ -29,6 +28,7 @@ enum {
 
 typedef struct ng_session ng_session;
 typedef struct ng_session_callbacks ng_session_callbacks;
+typedef struct ng_option ng_option;
 typedef struct ng_priority_spec ng_priority_spec;
 
 typedef struct { size_t length; int32_t stream_id; uint8_t type, flags, reserved; } ng_frame_hd;
@@ -52,14 +52,15 @@ typedef struct { ng_data_source source; NG_READER(read_callback); } ng_data_prov
     NG_SETTER(F, on_begin_headers, const ng_frame *) \
     NG_SETTER(F, on_header, const ng_frame *, const uint8_t *, size_t, const uint8_t *, size_t, \
               uint8_t) \
-    NG_SETTER(F, on_invalid_header, const ng_frame *, const uint8_t *, size_t, const uint8_t *, \
-              size_t, uint8_t) \
     NG_SETTER(F, on_data_chunk_recv, uint8_t, int32_t, const uint8_t *, size_t) \
     NG_SETTER(F, on_frame_recv, const ng_frame *) \
     NG_SETTER(F, on_frame_send, const ng_frame *) \
     NG_SETTER(F, on_stream_close, int32_t, uint32_t) \
     NG_SETTER(F, send_data, ng_frame *, const uint8_t *, size_t, ng_data_source *) \
-    F(int, session_server_new, ng_session **, const ng_session_callbacks *, void *) \
+    F(int, option_new, ng_option **) \
+    F(void, option_set_no_http_messaging, ng_option *, int) \
+    F(int, session_server_new2, ng_session **, const ng_session_callbacks *, void *, \
+      const ng_option *) \
     F(void, session_del, ng_session *) \
     F(ssize_t, session_mem_recv, ng_session *, const uint8_t *, size_t) \
     F(ssize_t, session_mem_send, ng_session *, const uint8_t **) \

@@ -2,6 +2,7 @@
 #include "session.h"
 
 static ng_session_callbacks *callbacks;
+static ng_option *option;
 
 static PyObject *session_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     Session *self = (Session *)PyType_GenericAlloc(type, 0);
@@ -19,7 +20,7 @@ static PyObject *session_new(PyTypeObject *type, PyObject *arguments, PyObject *
         {NG_SETTINGS_MAX_HEADER_LIST_SIZE, self->max_header_size},
     };
     if (!(self->events = PyList_New(0)) ||
-        check(ng.session_server_new(&self->ng, callbacks, self)) ||
+        check(ng.session_server_new2(&self->ng, callbacks, self, option)) ||
         check(ng.submit_settings(self->ng, 0, settings, sizeof settings / sizeof *settings)) ||
         check(ng.submit_window_update(self->ng, 0, 0, window)))
         goto failed;
@@ -130,7 +131,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nghttp2", .m
 PyMODINIT_FUNC PyInit__nghttp2(void) {
     const char *why_not = load_library();
     if (why_not) return PyErr_Format(PyExc_ImportError, "%s", why_not);
-    if (check(ng.session_callbacks_new(&callbacks))) return NULL;
+    if (check(ng.session_callbacks_new(&callbacks)) || check(ng.option_new(&option))) return NULL;
+    /* HTTP's rules for headers refuse metadata that gRPC allows, so receive.c checks them. */
+    ng.option_set_no_http_messaging(option, 1);
     set_receiving_callbacks(callbacks);
     set_sending_callbacks(callbacks);
 

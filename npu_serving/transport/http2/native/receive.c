@@ -3,6 +3,9 @@
 #include "session.h"
 
 enum { HEADER_OVERHEAD = 32, HEADER_LEEWAY = 4, GROWTH = 8 };
+/* The kinds of header. A request has each of the first three once, and its metadata comes last. */
+enum { METHOD = 1, SCHEME = 2, PATH = 4, AUTHORITY = 8, METADATA = 16, MALFORMED = 32 };
+enum { REQUIRED = METHOD | SCHEME | PATH };
 
 /* All that Python reads of a unary call's headers. ../../access.py names the last four. */
 static const char *const NOTED[] = {
@@ -109,10 +112,22 @@ static int note(Stream *stream, const char *name, const char *value, size_t size
 
 static int on_begin_headers(ng_session *session, const ng_frame *frame, void *user) {
     Session *self = user;
-    self->headers.size = self->header_cost = 0;
+    self->headers.size = self->header_cost = self->seen = 0;
     int32_t id = frame->hd.stream_id;
     return outcome(!find_stream(self, id) && !new_stream(self, id));
 }
+
+static unsigned kind_of(unsigned seen, const uint8_t *name, size_t name_size, const uint8_t *value,
+                        size_t size) {
+    if (!ng.check_header_name(name, name_size) || !ng.check_header_value(value, size))
+        return MALFORMED;
+    if (*name != ':') return METADATA;
+    unsigned kind = IS(":method") * METHOD | IS(":scheme") * SCHEME | IS(":path") * PATH |
+                    IS(":authority") * AUTHORITY;
+    return kind && size && !(seen & (kind | METADATA)) ? kind : MALFORMED;
+}
+
+static bool is_blank(char character) { return character == ' ' || character == '\t'; }
 
 static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *name,
                      size_t name_size, const uint8_t *bytes, size_t size, uint8_t flags,
@@ -124,6 +139,10 @@ static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *
         return NG_ERR_CALLBACK_FAILURE;
     Stream *stream = find_stream(self, frame->hd.stream_id);
     if (!stream || stream->has_headers) return 0; /* A caller's trailers mean nothing. */
+    self->seen |= kind_of(self->seen, name, name_size, bytes, size);
+    /* gRPC allows spaces around a value, as in "Bearer ". They go, as in HTTP/1.1. */
+    while (size && is_blank(*value)) value++, size--;
+    while (size && is_blank(value[size - 1])) size--;
 
     size_t sizes[] = {name_size, size};
     if (append(&self->headers, sizes, sizeof sizes) || append(&self->headers, name, name_size) ||
@@ -134,21 +153,6 @@ static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *
     for (size_t i = 0; i < sizeof NOTED / sizeof *NOTED; i++)
         if (IS(NOTED[i])) return outcome(note(stream, NOTED[i], value, size));
     return 0;
-}
-
-static bool is_blank(uint8_t character) { return character == ' ' || character == '\t'; }
-
-/* HTTP/2 forbids spaces around a value, but gRPC allows them in metadata, as in "Bearer ". */
-static int on_invalid_header(ng_session *session, const ng_frame *frame, const uint8_t *name,
-                             size_t name_size, const uint8_t *value, size_t size, uint8_t flags,
-                             void *user) {
-    if (!ng.check_header_name(name, name_size) || !ng.check_header_value(value, size))
-        return NG_ERR_TEMPORAL_CALLBACK_FAILURE;
-    size_t padded = size;
-    while (size && is_blank(*value)) value++, size--;
-    while (size && is_blank(value[size - 1])) size--;
-    ((Session *)user)->header_cost += padded - size;
-    return on_header(session, frame, name, name_size, value, size, flags, user);
 }
 
 static int on_data(ng_session *session, uint8_t flags, int32_t id, const uint8_t *data, size_t size,
@@ -175,6 +179,10 @@ static int on_frame(ng_session *session, const ng_frame *frame, void *user) {
     if (!stream) return 0;
     if (!stream->has_headers) {
         if (frame->hd.type != NG_HEADERS) return 0;
+        if ((((Session *)user)->seen & (REQUIRED | MALFORMED)) != REQUIRED) {
+            stream->has_headers = stream->is_finished = true;
+            return outcome(check(ng.submit_rst_stream(session, 0, stream->id, NG_PROTOCOL_ERROR)));
+        }
         if (end_headers(user, stream)) return NG_ERR_CALLBACK_FAILURE;
         stream->has_headers = true;
     }
@@ -193,7 +201,6 @@ static int on_close(ng_session *session, int32_t id, uint32_t error, void *user)
 void set_receiving_callbacks(ng_session_callbacks *callbacks) {
     ng.session_callbacks_set_on_begin_headers_callback(callbacks, on_begin_headers);
     ng.session_callbacks_set_on_header_callback(callbacks, on_header);
-    ng.session_callbacks_set_on_invalid_header_callback(callbacks, on_invalid_header);
     ng.session_callbacks_set_on_data_chunk_recv_callback(callbacks, on_data);
     ng.session_callbacks_set_on_frame_recv_callback(callbacks, on_frame);
     ng.session_callbacks_set_on_stream_close_callback(callbacks, on_close);

@@ -51,6 +51,7 @@ typedef struct {
     Py_ssize_t max_header_size, max_body_size;
     Buffer headers;     /* One serves all streams, since header blocks never interleave. */
     size_t header_cost; /* As SETTINGS_MAX_HEADER_LIST_SIZE counts it. */
+    unsigned seen;      /* The kinds of header in the block so far, as receive.c names them. */
     Buffer output;
     size_t unsent;
     bool is_over, is_busy;
