@@ -55,10 +55,13 @@ class Controls:
     states: Sequence[SequenceState] = ()
 
     def check(self, options: RequestOptions, model: str) -> None:
-        if self.id_input and self.id_input[1] != STRING and isinstance(options.sequence, str):
+        """5 and "5" are two sequences, which a model could not tell apart by its control input."""
+        is_text = isinstance(options.sequence, str)
+        if self.id_input and (self.id_input[1] == STRING) != is_text:
+            wanted, given = ("number", "string") if is_text else ("string", "number")
             raise invalid(
                 f"sequence batching control {self.id_input[0]!r} of model {model!r} takes a "
-                "number, but the request's sequence_id is a string"
+                f"{wanted}, but the request's sequence_id is a {given}"
             )
 
     def first_state(self) -> dict[str, Array]:

@@ -306,7 +306,7 @@ def test_a_stranger_cannot_see_or_use_a_registered_region(server, transport):
         client.register_system_shared_memory("mine", memory.name, 16, headers=local)
 
         assert client.infer("double", [given], headers=local).as_numpy("y").shape == (1, 4)
-        with refused(400, "Unable to find system shared memory region"):
+        with refused(404, "Unable to find system shared memory region"):
             client.infer("double", [given], headers=stranger)
         assert not client.document("get_system_shared_memory_status", headers=stranger)
     finally:

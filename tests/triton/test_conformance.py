@@ -391,7 +391,7 @@ def test_a_shared_range_that_does_not_fit_is_refused(client, region):
         through_memory(client, name, 17)
     with refused(400, "should be at least 16 bytes"):
         through_memory(client, name, 15)
-    with refused(400, "Unable to find"):
+    with refused(404, "Unable to find"):
         through_memory(client, "another", 16)
     with refused(400, "already in manager"):
         client.register_system_shared_memory(name, f"/{name}", 32)

@@ -16,6 +16,7 @@ import pytest
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import triton_to_np_dtype
 
+from npu_serving.protocols.kserve.inference import classify
 from tests.support.namespace import Namespace
 from tests.support.server import SERVE, running, serving
 from tests.support.triton import GATED, Client, Repository, refused, row, streaming, tensor, x_to_y
@@ -167,7 +168,9 @@ def test_a_tensor_of_twelve_mebibytes_is_served(client):
         ({"inputs": [X], "parameters": {"priority": -1}}, "'priority' is a whole number"),
         ({"inputs": [X], "parameters": {"mine": {}}}, "a bool, a number or a string"),
         ({"inputs": [X], "id": 5}, "'id'"),
-        ({"inputs": [{**BARE, "parameters": {"shared_memory_region": "r"}}]}, "Unable to find"),
+        ({"inputs": [X], "parameters": {"triton_mine": 1}}, "are reserved"),
+        ({"inputs": [X], "parameters": {"sequence_id": "s" * 129}}, "longer than 128"),
+        ({"inputs": [{**X, "datatype": "BOOL", "data": [0, 1, 2, 1]}]}, "expected BOOL values"),
     ],
 )
 def test_a_bad_request_gets_400_with_the_cause(server, document, words):
@@ -244,6 +247,24 @@ def test_a_stream_ends_with_a_status_if_its_client_asks(server):
         send("absent", {"x": row(1)})
 
         assert receive()[1].status() == "StatusCode.NOT_FOUND"
+
+
+def test_an_output_that_is_named_comes_once_and_as_json(server):
+    mixed, binary_for_all = {**X, "data": [1, [2, [3]], 4]}, {"binary_data_output": True}
+
+    _, reply = infer(server, inputs=[mixed], outputs=[{"name": "y"}] * 2, parameters=binary_for_all)
+
+    assert [each["data"] for each in reply["outputs"]] == [[2, 4, 6, 8]]
+
+
+def test_an_empty_output_has_its_rows_and_no_classes():
+    assert classify("y", np.zeros((2, 0), "f"), 3, None, has_rows=True).shape == (2, 0)
+
+
+def test_generate_fills_the_batch_axis_if_no_other_is_open(server):
+    _, reply = server.post_json({"x": [1] * 8, "priority": "high"}, "/v2/models/double/generate")
+
+    assert reply["y"] == [2] * 8
 
 
 def test_generate_takes_and_gives_flat_objects(server):

@@ -10,7 +10,7 @@ from typing import Any
 
 from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import has_jobs, is_slow_to_encode, offload
-from npu_serving.core.request import Outcome, Request
+from npu_serving.core.request import Outcome, Reply, Request
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.codec import Codec
 from npu_serving.models.served_model import ServedModel
@@ -46,6 +46,10 @@ class Exchange(ABC):
 
     @abstractmethod
     def write(self, encoded: Any, is_last: bool) -> None: ...
+
+    def is_a_reply(self, outputs: Tensors) -> bool:
+        """Not if a decoupled model only says that it has finished."""
+        return bool(outputs) or isinstance(outputs, Reply) or not self.served.contract.is_decoupled
 
     def write_error(self, error: ServingError, is_last: bool) -> None:
         self.caller.fail(error, TRITON_STATUS_OF)

@@ -34,7 +34,7 @@ class HeaderForwarding:
         """A header wins over a parameter of its name, since a trusted proxy may have set it."""
         added = {}
         for name, value in self._matches(call):
-            if is_reserved(name) or name == "headers":
+            if is_reserved(name):
                 raise invalid(
                     f"Header {quoted(name)} is reserved for Triton usage and cannot be forwarded."
                 )

@@ -1,5 +1,6 @@
 """Reads and writes the bodies of `/generate`: flat JSON objects, keyed by tensor names."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,12 @@ from npu_serving.core.spec import TensorSpec
 from npu_serving.core.tensors import OPEN, Array, Tensors
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.http_codec import head_of
-from npu_serving.protocols.kserve.inference import InferRequest, make_infer_request
+from npu_serving.protocols.kserve.inference import (
+    SCHEDULING,
+    InferRequest,
+    make_infer_request,
+    scalar,
+)
 from npu_serving.protocols.kserve.json_tensors import from_json, member, to_json
 
 
@@ -25,40 +31,44 @@ def decode(body: Bytes, served: ServedModel, streams: bool) -> InferRequest:
         body, (set() if served.kind.generates_text else numbers).__contains__
     )
     request_id = member(document, "id", str) if "id" not in contract.inputs else ""
-    given = {**member(document, "parameters", dict), **document}
+    nested, given = member(document, "parameters", dict), dict[str, Any]()
+    for name, value in document.items():  # Of two values for a name, the later one counts.
+        given.update(nested if name == "parameters" else {name: value})
     if served.kind.generates_text:
         # A request's parameters cannot hold a list, such as `stop`, but this input can.
         given = {"stream": streams, **_object(given.pop("sampling_parameters", {})), **given}
         if given["stream"] is True and not streams:
             raise invalid("/generate gives one reply; to stream, call /generate_stream")
         own = {
-            name: given.pop(name)
-            for name in list(given)
-            if name not in (*contract.inputs, "id", "parameters")
+            name: given.pop(name) for name in list(given) if name not in (*contract.inputs, "id")
         }
         given["sampling_parameters"] = own
     inputs = {
-        name: _tensor(spec, given.pop(name), contract.max_rows > 0)
+        name: _tensor(spec, given.pop(name))
         for name, spec in contract.inputs.items()
         if name in given
     }
-    parameters = {name: value for name, value in given.items() if name not in ("id", "parameters")}
-    return make_infer_request(inputs, request_id, parameters, ())
+    # Triton reserves no name here, so the model gets even those that our scheduler reads.
+    parameters = {name: scalar(name, value) for name, value in given.items() if name != "id"}
+    scheduling = {n: v for n, v in parameters.items() if type(v) in SCHEDULING.get(n, ())}
+    infer_request = make_infer_request(inputs, request_id, scheduling, ())
+    infer_request.options = replace(infer_request.options, parameters=parameters)
+    return infer_request
 
 
 def _object(value: Any) -> dict[str, Any]:
     return read_json_object(value.encode() if type(value) is str else dumps(value))
 
 
-def _tensor(spec: TensorSpec, value: Any, has_rows: bool) -> Array:
-    """One row. The last open axis takes the values that the fixed ones leave."""
+def _tensor(spec: TensorSpec, value: Any) -> Array:
+    """The last open axis, which may be the batch, takes the values that the fixed ones leave."""
     data = value if type(value) in LISTS else [value]
     if spec.dtype.hasobject:
         data = [orjson.dumps(each).decode() if type(each) is dict else each for each in data]
     declared = list(spec.shape or ())
     shape = [abs(size) for size in declared]
-    if open_axes := [at for at in range(has_rows, len(shape)) if declared[at] == OPEN]:
-        shape[open_axes[-1]] = len(data) // int(np.prod(shape))
+    if open_axes := [at for at, size in enumerate(declared) if size == OPEN]:
+        shape[open_axes[-1]] = len(data) // int(np.prod(shape)) or int(bool(data))
     check_elements(spec.name, shape)
     return from_json(spec.name, spec.dtype, tuple(shape), data)
 

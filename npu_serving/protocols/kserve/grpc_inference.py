@@ -8,7 +8,6 @@ from npu_serving.core.errors import ServingError
 from npu_serving.core.offload import offload
 from npu_serving.core.pieces import LONG_BYTES, Bytes
 from npu_serving.core.protobuf_limits import is_heavy
-from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
 from npu_serving.fast_path.templates_by_route import FastPath
@@ -92,8 +91,7 @@ class Streamed(Unary):
             hold(lambda: None, True)
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes | None:
-        is_a_reply = outputs or isinstance(outputs, Reply) or not self.served.contract.is_decoupled
-        if is_a_reply or (is_last and self.infer_request.wants_empty_final):
+        if self.is_a_reply(outputs) or (is_last and self.infer_request.wants_empty_final):
             return grpc_codec.encoded(self.served, self.infer_request, outputs, is_last)
         return None
 

@@ -19,6 +19,7 @@ from npu_serving.models.contract import Contract
 from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.inference import (
     InferRequest,
+    RequestedOutput,
     add_input,
     checked_tensor,
     flag,
@@ -109,13 +110,17 @@ def _read(header: Bytes, binary: memoryview, regions: Regions) -> InferRequest:
     inputs = _inputs(document["inputs"], binary, regions)
     parameters = member(document, "parameters", dict)
     is_binary = flag(parameters, "binary_data_output")
-    wanted = [
-        wanted_output(
-            member(each, "name", str), member(each, "parameters", dict), is_binary, regions
-        )
-        for each in asked
-    ]
-    return make_infer_request(inputs, member(document, "id", str), parameters, wanted)
+    parameters.pop("binary_data_output", None)
+    wanted = [_wanted(each, regions) for each in asked]
+    infer_request = make_infer_request(inputs, member(document, "id", str), parameters, wanted)
+    infer_request.is_binary = is_binary
+    return infer_request
+
+
+def _wanted(item: Any, regions: Regions) -> RequestedOutput:
+    """As in Triton, `binary_data_output` does not reach an output that is named."""
+    name, parameters = member(item, "name", str), member(item, "parameters", dict)
+    return wanted_output(name, parameters, flag(parameters, "binary_data"), regions)
 
 
 def _json_length(header: bytes, whole_length: int) -> int:

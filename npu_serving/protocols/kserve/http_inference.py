@@ -10,7 +10,6 @@ import orjson
 from npu_serving.core.errors import ServingError, invalid
 from npu_serving.core.json_limits import is_long_json
 from npu_serving.core.pieces import LONG_BYTES
-from npu_serving.core.request import Reply
 from npu_serving.core.tensors import Tensors
 from npu_serving.fast_path.response_template import Encode
 from npu_serving.fast_path.templates_by_route import FastPath
@@ -84,7 +83,7 @@ class GenerateStream(Infer):
         return generate.decode(body, self.served, self._streams)
 
     def encode(self, outputs: Tensors, is_last: bool) -> bytes:
-        if outputs or isinstance(outputs, Reply) or not self.served.contract.is_decoupled:
+        if self.is_a_reply(outputs):
             return generate.encode(self.served, self.infer_request, outputs)
         return b""
 

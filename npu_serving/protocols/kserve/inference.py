@@ -21,6 +21,16 @@ _MOST_CLASSES = 1_000_000
 _LONGEST_NAME = 4096
 _NUMBERS = frozenset({int})
 _SCALARS = (bool, int, float, str)
+_LONGEST_ID = 128
+_EMPTY_FINAL = "triton_enable_empty_final_response"
+SCHEDULING: dict[str, tuple[type, ...]] = {
+    "sequence_id": (int, str),
+    "sequence_start": (bool,),
+    "sequence_end": (bool,),
+    "priority": (int,),
+    "timeout": (int,),
+}
+"""The parameters that are for the scheduler, with their types."""
 
 
 def classify(name: str, values: Array, count: int, labels: Labels | None, has_rows: bool) -> Array:
@@ -30,9 +40,7 @@ def classify(name: str, values: Array, count: int, labels: Labels | None, has_ro
             f"class result not available for output {name!r}, which is {name_of(values.dtype)}"
         )
     has_rows = has_rows and values.ndim > 0
-    rows = (
-        values.reshape(len(values) if has_rows else 1, -1) if values.size else values.reshape(0, 0)
-    )
+    rows = values.reshape(len(values) if has_rows else 1, -1 if values.size else 0)
     if rows.shape[1] > _MOST_CLASSES:
         raise invalid(f"output {name!r} has {rows.shape[1]} classes; the limit is {_MOST_CLASSES}")
     names = labels.names(rows.shape[1]) if labels and rows.size else []
@@ -161,7 +169,7 @@ def wanted_output(
         raise invalid(
             f"output {quoted(name)} can't set both 'shared_memory_region' and 'classification'"
         )
-    return RequestedOutput(name, flag(parameters, "binary_data", is_binary), classes, span)
+    return RequestedOutput(name, is_binary, classes, span)
 
 
 def make_infer_request(
@@ -172,24 +180,31 @@ def make_infer_request(
 ) -> InferRequest:
     outputs = tuple([each.name for each in wanted])
     if len(set(outputs)) < len(outputs):
-        raise invalid(f"an output is asked for twice, among {quoted(outputs)}")
+        first = {each.name: each for each in reversed(wanted)}
+        outputs = tuple(dict.fromkeys(outputs))
+        wanted = [first[name] for name in outputs]
     if not parameters:
         options = RequestOptions(request_id, outputs) if request_id or outputs else NO_OPTIONS
         return InferRequest(inputs, options, wanted)
-    sequence = parameters.get("sequence_id")
     options = RequestOptions(
         request_id,
         outputs,
         whole(parameters, "priority"),
         whole(parameters, "timeout") / 1e6,
-        sequence if type(sequence) is str else whole(parameters, "sequence_id"),
+        _sequence_id(parameters),
         flag(parameters, "sequence_start"),
         flag(parameters, "sequence_end"),
-        {name: _scalar(name, value) for name, value in parameters.items() if not is_reserved(name)},
+        {name: scalar(name, value) for name, value in parameters.items() if _is_for_model(name)},
     )
-    is_binary = flag(parameters, "binary_data_output")
-    wants_empty_final = flag(parameters, "triton_enable_empty_final_response")
-    return InferRequest(inputs, options, wanted, is_binary, wants_empty_final)
+    return InferRequest(inputs, options, wanted, wants_empty_final=flag(parameters, _EMPTY_FINAL))
+
+
+def _sequence_id(parameters: Mapping[str, Any]) -> int | str:
+    if type(sequence := parameters.get("sequence_id")) is not str:
+        return whole(parameters, "sequence_id")
+    if len(sequence) > _LONGEST_ID:
+        raise invalid(f"string correlation ID cannot be longer than {_LONGEST_ID} characters")
+    return sequence
 
 
 def whole(parameters: Mapping[str, Any], name: str) -> int:
@@ -201,21 +216,24 @@ def whole(parameters: Mapping[str, Any], name: str) -> int:
     return value
 
 
-def flag(parameters: Mapping[str, Any], name: str, default: bool = False) -> bool:
-    value = parameters.get(name, default)
+def flag(parameters: Mapping[str, Any], name: str) -> bool:
+    value = parameters.get(name, False)
     if type(value) is not bool:
         raise invalid(f"parameter {name!r} is true or false, but got {quoted(value)}")
     return value
 
 
 def is_reserved(name: str) -> bool:
-    return name.startswith("triton_") or name in (
-        *("sequence_id", "sequence_start", "sequence_end"),
-        *("priority", "timeout", "binary_data_output"),
-    )
+    return name.startswith("triton_") or name in (*SCHEDULING, "binary_data_output", "headers")
 
 
-def _scalar(name: str, value: Any) -> Any:
+def _is_for_model(name: str) -> bool:
+    if name.startswith("triton_") and name != _EMPTY_FINAL:
+        raise invalid(f"parameter keys starting with 'triton_' are reserved, as {quoted(name)} is")
+    return name not in SCHEDULING and name != _EMPTY_FINAL
+
+
+def scalar(name: str, value: Any) -> Any:
     if type(value) not in _SCALARS:
         raise invalid(
             f"parameter {quoted(name)} is a bool, a number or a string, not {quoted(value)}"

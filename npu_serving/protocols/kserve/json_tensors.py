@@ -38,16 +38,17 @@ def member(document: Any, key: str, kind: type) -> Any:
 def from_json(name: str, dtype: np.dtype[Any], shape: Shape, data: Any) -> Array:
     """`data` is flat or nested."""
     if type(data) is list:
-        _check_count(name, shape, len(data := _flat(data)))
-        return _converted(name, dtype, data).reshape(shape)
+        _check_count(name, shape, len(values := _converted(name, dtype, _flat(data))))
+        return values.reshape(shape)
     if type(data) is not LongList:
         raise invalid(f"input {quoted(name)} needs its values as a list in 'data', or as binary")
     size, count = math.prod(shape), 0
     check_strings(size) if dtype.hasobject else check_listed(size)
     values = np.empty(size, dtype)
     for piece in _flat_pieces(data):
-        if (count := count + len(piece)) <= size:
-            values[count - len(piece) : count] = _converted(name, dtype, piece)
+        part = _converted(name, dtype, piece) if count <= size else piece
+        if (count := count + len(part)) <= size:
+            values[count - len(part) : count] = part
     _check_count(name, shape, count)
     return values.reshape(shape)
 
@@ -73,18 +74,24 @@ def _check_count(name: str, shape: Shape, count: int) -> None:
         )
 
 
-def _converted(name: str, dtype: np.dtype[Any], data: list[Any]) -> Array:
+def _converted(name: str, dtype: np.dtype[Any], data: list[Any], depth: int = 0) -> Array:
     """Unlike NumPy, `array` refuses text, null, fractions and overflow."""
     try:
         if dtype.kind == "O":
             return text_array([text.encode() for text in data], (len(data),))
         if dtype.kind == "b":
-            return np.array(array.array("B", data), dtype)
+            if max(truths := array.array("B", data), default=0) > 1:
+                raise ValueError
+            return np.array(truths, dtype)
         if dtype.kind in "iu" or dtype.itemsize > 2:
             return np.frombuffer(array.array(dtype.char, data), dtype)
         with np.errstate(over="ignore"):
             return np.array(array.array("d", data)).astype(dtype)
     except (AttributeError, TypeError, ValueError, OverflowError):
+        # Lists beside values are rare, so they are looked for only now.
+        if depth < MAX_RANK and list in map(type, data):
+            opened = chain.from_iterable(each if type(each) is list else [each] for each in data)
+            return _converted(name, dtype, list(opened), depth + 1)
         message = (
             f"input {quoted(name)}: expected {name_of(dtype)} values, but got {quoted(data[:20])}"
         )

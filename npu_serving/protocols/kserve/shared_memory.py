@@ -108,13 +108,13 @@ class Regions:
     def status(self, name: str) -> list[dict[str, Any]]:
         return [
             {"name": each.name, "key": each.key, "offset": each.offset, "byte_size": each.size}
-            for each in ([self._find(name, Cause.NOT_FOUND)] if name else self._regions.values())
+            for each in ([self._find(name)] if name else self._regions.values())
         ]
 
     def span(self, tensor: str, parameters: Mapping[str, Any]) -> RegionSpan | None:
         if (name := parameters.get("shared_memory_region")) is None:
             return None
-        region = self._find(name, Cause.INVALID_INPUT)
+        region = self._find(name)
         offset = parameters.get("shared_memory_offset", 0)
         size: Any = parameters.get("shared_memory_byte_size")
         if not (_is_size(offset) and _is_size(size)) or offset + size > region.size:
@@ -137,9 +137,10 @@ class Regions:
             )
         return from_raw(tensor, dtype, shape, span.read())
 
-    def _find(self, name: Any, cause: Cause) -> _Region:
+    def _find(self, name: Any) -> _Region:
         if type(name) is not str or name not in self._regions:
-            raise ServingError(cause, f"Unable to find system shared memory region: {quoted(name)}")
+            message = f"Unable to find system shared memory region: {quoted(name)}"
+            raise ServingError(Cause.NOT_FOUND, message)
         return self._regions[name]
 
 
