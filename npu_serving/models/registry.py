@@ -51,6 +51,8 @@ class ModelEntry:
     loading: list[str] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
     """Why each version that has been tried is unavailable. The empty version is the whole model."""
+    unloaded: set[str] = field(default_factory=set)
+    """The versions that have ever been unloaded, which stay in the index."""
 
     def rows(self) -> list[IndexRow]:
         states = {version: ("UNAVAILABLE", why) for version, why in self.reasons.items()}
@@ -206,8 +208,8 @@ class ModelRegistry:
         old = [each for number, each in entry.served.items() if versions.get(number) is not each]
         for each in old:  # A call that holds it may still submit, under its successor's keys.
             each.cache = None
-        unloaded = [version for version, why in entry.reasons.items() if why == _UNLOADED]
-        entry.reasons = dict.fromkeys([*unloaded, *(each.version for each in old)], _UNLOADED)
+        entry.unloaded |= {each.version for each in old}
+        entry.reasons = dict.fromkeys(entry.unloaded, _UNLOADED)
         entry.served = versions
         entry.leaving += old
         entry.find_draining_versions()

@@ -22,7 +22,7 @@ from npu_serving.formats.triton.reading import ConfigError
 from npu_serving.formats.triton.schema import copy_of
 from npu_serving.models.kinds.base import ModelKind
 from npu_serving.models.kinds.ensemble import EnsembleKind
-from npu_serving.models.kinds.ignored_fields import ignored_fields
+from npu_serving.models.kinds.ignored_fields import ignored_fields, show_pinned_memory
 from npu_serving.models.kinds.load_context import LoadContext
 from npu_serving.models.kinds.python import PythonKind
 from npu_serving.models.kinds.tensors import TensorKind
@@ -68,6 +68,7 @@ class VersionLoader:
         self, definition: ModelDefinition, version: int, files: Path
     ) -> tuple[ServedModel, LoadedVersion]:
         config = copy_of(definition.config)
+        show_pinned_memory(config)
         context = LoadContext(config, version, definition.folder, files, self.options.defaults)
         context.ignored, context.make_room = ignored_fields(config), self.make_room
         decrypted = await in_background(self._open_if_encrypted, context, definition)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from npu_serving.core.background import in_background
 from npu_serving.core.errors import ServingError
@@ -54,8 +53,7 @@ async def _follow(manager: RepositoryManager, name: str, stamp: folders.Stamp) -
             return  # It is still being copied.
     except ServingError:
         return  # The next poll tries again.
-    was_served = manager.registry.versions(name)
-    if not stamp or (was_served and not await in_background(_has_versions, manager, name)):
+    if not stamp:
         await manager.unload(name)
         if name in manager.states:
             manager.states[name].tried = stamp
@@ -69,9 +67,3 @@ async def _follow(manager: RepositoryManager, name: str, stamp: folders.Stamp) -
     for state in manager.states.values():
         if state.failure and f"its member {name!r}" in state.failure.message:
             state.tried = None
-
-
-def _has_versions(manager: RepositoryManager, name: str) -> bool:
-    with suppress(ServingError):
-        return bool(folders.versions_in(folders.locate(manager.options.roots, name)))
-    return True

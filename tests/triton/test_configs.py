@@ -12,6 +12,9 @@ from tests.support.triton import GATED, Client, Repository, ensemble, row, tenso
 
 X, Y = tensor("input", "x"), tensor("output", "y")
 ROWS = "max_batch_size: 8\n"
+CONTROL = (
+    "control_input { name: 'c' control { kind: CONTROL_SEQUENCE_%s fp32_false_true: [0, 1] } }"
+)
 STEP = ("fine", {"x": "x"}, {"y": "y"})
 
 # Each is a config, and what its error must hold after "config.pbtxt".
@@ -58,6 +61,10 @@ MISTAKES = {
     "contradiction": (
         'platform: "onnxruntime_onnx"\nbackend: "python"',
         ":2: backend: it contradicts",
+    ),
+    "one_name_for_two_controls": (
+        x_to_y() + f"sequence_batching {{\n{CONTROL % 'START'}\n{CONTROL % 'END'} }}",
+        ":6: sequence_batching.control_input[1]: an earlier one has the same name",
     ),
     "cached_sequence": (
         x_to_y() + "sequence_batching {}\nresponse_cache { enable: true }",

@@ -100,6 +100,13 @@ def test_explicit_control_loads_and_unloads_on_request(repository, transport):
         with refused(404, "failed to load 'absent', failed to poll from model repository"):
             client.load_model("absent")
 
+        with refused(400, "cannot be read"):
+            client.load_model("m", config="{")
+        repository.scale("m", version=2)
+        client.load_model("m")
+        assert client.state("m") == ["UNAVAILABLE", "READY"]
+        assert client.config("m")["optimization"]["input_pinned_memory"] == {"enable": True}
+
 
 def test_an_unload_lets_accepted_requests_finish(repository, gate):
     repository.python("m", GATED, x_to_y())
@@ -205,6 +212,9 @@ def test_polling_follows_versions_configs_and_models(repository):
             assert factor(client, model_version="1") == 1
             shutil.rmtree(repository.root / "m" / "2")
             wait_until(lambda: factor(client) == 1)
+            shutil.rmtree(repository.root / "m" / "1")  # Its successor may be on its way.
+            server.wait_for(lambda: "at least one version" in server.log)
+            assert factor(client) == 1
         assert server.log.count("model 'm' version 2 is ready") == 1
 
         repository.scale("new", 5)

@@ -156,6 +156,8 @@ def _check_sequences(batching: Config, most: int) -> None:
         require(each.name and len(each.control) == 1, field_path, "it needs a name and one control")
         require(each.control[0].kind not in kinds, field_path, "an earlier one has the same kind")
         kinds.append(each.control[0].kind)
+        names = [earlier.name for earlier in batching.control_input[:index]]
+        require(each.name not in names, field_path, "an earlier one has the same name")
         _check_control((*field_path, "control"), each.control[0])
     for index, state in enumerate(batching.state):
         _check_state((here, "state", index), state)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from npu_serving.formats.triton.schema import Config
 
 _TENSORRT = "it is for TensorRT plans"
-_PINNED = "--pinned-memory-pool-byte-size decides"
+_PINNED_FIELDS = ("input_pinned_memory", "output_pinned_memory")
 _WHY_IGNORED = {
     "runtime": "each backend has one",
     "cc_model_filenames": "it is for CUDA compute capabilities",
@@ -22,8 +22,6 @@ _WHY_IGNORED = {
     "instance_group.host_policy": "there are no host policies",
     "optimization.priority": "it is for CUDA streams",
     "optimization.cuda": "CUDA graphs are not captured",
-    "optimization.input_pinned_memory": _PINNED,
-    "optimization.output_pinned_memory": _PINNED,
     "optimization.gather_kernel_buffer_threshold": "batches are joined on the host",
     "optimization.eager_batching": _TENSORRT,
     "sequence_batching.state.use_same_buffer_for_input_output": "state is kept on the host",
@@ -33,7 +31,18 @@ _WHY_IGNORED = {
 
 
 def ignored_fields(config: Config) -> dict[str, str]:
-    return {name: _WHY_IGNORED[name] for name in _set_fields(config, "") if name in _WHY_IGNORED}
+    ignored = {name: _WHY_IGNORED[name] for name in _set_fields(config, "") if name in _WHY_IGNORED}
+    for name in filter(config.optimization.HasField, _PINNED_FIELDS):
+        if not getattr(config.optimization, name).enable:
+            ignored[f"optimization.{name}"] = "--pinned-memory-pool-byte-size decides"
+    return ignored
+
+
+def show_pinned_memory(config: Config) -> None:
+    """Triton's `/config` always has these fields, so its clients may read them."""
+    for name in () if config.HasField("ensemble_scheduling") else _PINNED_FIELDS:
+        if not config.optimization.HasField(name):
+            getattr(config.optimization, name).enable = True
 
 
 def _set_fields(message: Config, prefix: str) -> Iterator[str]:
