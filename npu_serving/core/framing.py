@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _LENGTH = struct.Struct("!i")
+_LONG_BYTES = 1 << 16  # A second write then costs less than a copy.
 _PROTOCOL = 5  # A Python model's worker may have any Python from 3.8.
 
 
@@ -57,7 +58,10 @@ class BlockingChannel:
         return channel
 
     def send(self, message: object) -> None:
-        self.socket.sendall(framed(message))
+        data = pickle.dumps(message, _PROTOCOL)
+        head = _LENGTH.pack(len(data))
+        for part in (head + data,) if len(data) < _LONG_BYTES else (head, data):
+            self.socket.sendall(part)
 
     def receive(self) -> Any:
         return pickle.loads(self.receive_bytes())
