@@ -20,10 +20,10 @@ class BadArchive(Exception):
 
 def unpack(archive: Path, folder: Path, is_wanted: Callable[[], bool] = lambda: True) -> None:
     """`folder` must be empty. After BadArchive or OSError, it may hold a part."""
-    if not tarfile.is_tarfile(archive):
-        raise BadArchive("it is not a tar file, plain or compressed with gzip, bzip2 or xz")
     links: dict[Path, str] = {}
     try:
+        if not tarfile.is_tarfile(archive):
+            raise BadArchive("it is not a tar file, plain or compressed with gzip, bzip2 or xz")
         with tarfile.open(archive) as tar:
             for entry in tar:
                 if not is_wanted():

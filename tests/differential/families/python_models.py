@@ -292,8 +292,9 @@ def _mended(case, tritons, ours):
             if is_alone and case.facts["by"] == "stream":
                 head["parameters"] = {"triton_final_response": True}
             outputs = dict(answer.outputs)
-            if "T('y', A[0]), T('y'" in _source(case) and "y" in outputs:
-                outputs["y"] = own.outputs["y"] if own.outputs["y"].values == [0, 1, 2] else None
+            is_first = "y" in own.outputs and own.outputs["y"].values == [0, 1, 2]
+            if "T('y', A[0]), T('y'" in _source(case) and "y" in outputs and is_first:
+                outputs["y"] = own.outputs["y"]
             answer = replace(answer, value=head, outputs=outputs)
         yield answer
 
