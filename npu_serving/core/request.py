@@ -17,6 +17,9 @@ Outputs: TypeAlias = Tensors | list[Tensors]
 """A batch's outputs: joined along their first axis, or a list with those of each request."""
 BatchOutcome: TypeAlias = Outputs | ServingError
 Parameters: TypeAlias = dict[str, bool | int | float | str]
+Room: TypeAlias = Callable[[bool], float]
+"""Says how many more replies a stream can take now. It is told whether that is urgent, because the
+wait delays other callers. Only the server's own work may then still leave no room."""
 
 
 class Caller(Protocol):
@@ -122,8 +125,8 @@ class Request:
     on_reply: Callable[[Outcome], None] | None = None
     """Set if the caller takes any number of replies. It gets all but the last, which is `{}` if
     the model only says that it has no more."""
-    room: Callable[[], float] | None = None
-    """Says how many more replies `on_reply` can take now. A model that can wait does so below 1."""
+    room: Room | None = None
+    """Set with `on_reply`. A model that can wait does so while it is below 1."""
     layout: BatchLayout = ALONE
     queued_at: float = 0.0
     """Set only by a queue that needs it."""

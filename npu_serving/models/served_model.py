@@ -16,6 +16,7 @@ from npu_serving.models.contract import Contract, has_complex_types
 from npu_serving.models.kinds.base import ModelKind, TextRequest
 from npu_serving.models.reloading import ReloadTrigger
 from npu_serving.models.reply_cache import ReplyCache
+from npu_serving.scheduling.back_pressure import OpenStreams
 from npu_serving.scheduling.scheduler import BatchingQueue
 from npu_serving.tracing.tracer import TRACING
 
@@ -60,6 +61,7 @@ class ServedModel:
         self.used_at = time.monotonic()
         self.draining_versions: list[ServedModel] = []
         """Copies that this has replaced, which see their own sequences to the end."""
+        self._streams = OpenStreams()
 
     @cached_property
     def signature(self) -> Signature:
@@ -161,6 +163,7 @@ class ServedModel:
             request.on_reply = None
         elif request.on_reply:
             request.on_reply = partial(self._reply, admitted, request.on_reply)
+            self._streams.watch(request)
         elif not self.kind.generates_text:
             raise ServingError(
                 Cause.UNSUPPORTED,

@@ -171,7 +171,7 @@ class PythonWorker(WorkerProcess):
         """Answers once there is some. It looks less often the longer the sender has waited."""
         request, room = self._open.get(key), _MOST_ROOM
         if request and request.room and not request.caller.gone:
-            room = int(min(request.room(), room))
+            room = int(min(request.room(False), room))
         if room > 0:
             answer(room, True)
             return

@@ -160,10 +160,10 @@ class _ForkedRun:
         call.room = self._room
         self._fork.submit(call)
 
-    def _room(self) -> float:
+    def _room(self, is_urgent: bool) -> float:
         assert self._fork.window
-        room = self._fork.window() - self._open_branches
-        return min(room, self._request.room()) if self._request.room else room
+        room = self._request.room(is_urgent) if self._request.room else math.inf
+        return room and min(room, self._fork.window() - self._open_branches)
 
     def _branch(self, is_last: bool, outcome: Outcome) -> None:
         if self._caller.has_failed or (self._caller.gone and not is_last):

@@ -64,16 +64,16 @@ def test_a_forks_room_returns_only_as_its_replies_leave_in_order():
     fork.on_reply({"a": 2})
 
     afters[1].finish({"b": 2})
-    assert (fork.room(), replies) == (0, [])
+    assert (fork.room(True), replies) == (0, [])
     afters[0].finish({"b": 1})
-    assert (fork.room(), replies) == (2, [{"b": 1}, {"b": 2}])
+    assert (fork.room(False), replies) == (2, [{"b": 1}, {"b": 2}])
 
 
 def test_a_fork_has_no_room_while_its_caller_has_none():
     whole, fork, _, _ = forked()
-    whole.room = lambda: 0
+    whole.room = lambda is_urgent: 9 if is_urgent else 0
 
-    assert fork.room() == 0
+    assert (fork.room(False), fork.room(True)) == (0, 2)
 
 
 def test_an_error_ends_a_stream_after_the_earlier_replies_and_cancels_the_rest():

@@ -289,6 +289,22 @@ def test_a_slow_client_holds_the_sender_and_loses_nothing(
     assert list(replies) == list(range(1, 400))
 
 
+@pytest.mark.parametrize("replies_of", [events_of, messages_of])
+@pytest.mark.parametrize(("which", "model"), [("server", "outer"), ("with_front_ends", "count")])
+def test_a_client_that_stops_reading_stalls_no_other_and_loses_nothing(
+    request, tmp_path, replies_of, which, model
+):
+    server, tally = request.getfixturevalue(which), tmp_path / "tally"
+    tally.touch()
+    replies = replies_of(server, model, 200, {"width": 1 << 15, "tally": str(tally)})
+    assert next(replies) == 0
+
+    with streaming(server) as (send, receive):
+        send("count", x(2))
+        assert numbers(receive, 2) == [0, 1]
+    assert list(replies) == list(range(1, 200))
+
+
 def test_an_outputs_reshape_needs_only_the_right_number_of_values():
     text = tensor("output", "y", dims=[2, 2], more="reshape { shape: [4] }")
     contract = Contract(text_format.Parse(text, new_config()), True, ())

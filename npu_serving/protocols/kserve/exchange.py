@@ -1,6 +1,5 @@
 """Runs one KServe inference, from finding its model to its last reply, on either transport."""
 
-import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from npu_serving.models.served_model import ServedModel
 from npu_serving.protocols.kserve.control_plane import ControlPlane
 from npu_serving.protocols.kserve.inference import InferRequest
 from npu_serving.protocols.kserve.shared_memory import Regions
+from npu_serving.scheduling.back_pressure import ReaderRoom
 from npu_serving.transport.connection import RpcCall, for_caller
 from npu_serving.transport.http_call import HttpCall
 from npu_serving.transport.statuses import TRITON_STATUS_OF
@@ -103,12 +103,13 @@ class Exchange(ABC):
         request = Request(infer_request.inputs, self.caller, self._finish, self._deadline, options)
         if self.takes_many_replies:
             request.on_reply = partial(self._finish, is_last=False)
-            request.room = self._room
+            request.room = partial(self._room, ReaderRoom())
         infer_request.inputs = {}
         served.submit(request)
 
-    def _room(self) -> float:
-        return 0 if has_jobs(self) or getattr(self.caller, "is_behind", False) else math.inf
+    def _room(self, client: ReaderRoom, is_urgent: bool) -> float:
+        room = client.given(getattr(self.caller, "is_behind", False), is_urgent)
+        return 0 if has_jobs(self) else room
 
     def _finish(self, outcome: Outcome, is_last: bool = True) -> None:
         """Replies that follow one that is being encoded wait behind it."""
