@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from npu_serving.backends.python.messages import pack_tensors, unpack_error
 from npu_serving.core.bounds import BOUNDS, OBJECT_BYTES
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import Caller, Outcome, Request
+from npu_serving.core.request import Outcome, Request
 from npu_serving.core.tenants import WITHHELD, common_tenant, is_shared
 from npu_serving.runtime.channel import Channel
 from npu_serving.runtime.python_environment import PythonEnvironment
@@ -25,18 +25,22 @@ _MOST_ROOM = 256
 
 Answer: TypeAlias = Callable[[Any, bool], None]
 """Takes a value, and whether it is the last."""
-Services: TypeAlias = Callable[[str, tuple[Any, ...], Caller, Answer], None]
+Services: TypeAlias = Callable[[str, tuple[Any, ...], "Question", Answer], None]
 """Does what a model asks of the server: a verb and its arguments."""
 Executed: TypeAlias = Callable[[list[Request]], None]
 """Takes the requests that a crash left with no reply at all, which it must finish."""
 
 
 @dataclass
-class _Question:
+class Question:
+    """Stands for a model that has asked the server something, and is the caller of that work."""
+
     tenant: bytes = b""
     gone: bool = False
     model: str = ""
     """The one that it calls, if any."""
+    is_behind: bool = False
+    """Many responses of its stream are unread."""
 
 
 class PythonWorker(WorkerProcess):
@@ -61,7 +65,7 @@ class PythonWorker(WorkerProcess):
         self._open: dict[int, Request] = {}
         self._begun: set[int] = set()
         """Open requests that have had a reply."""
-        self._questions: dict[int, _Question] = {}
+        self._questions: dict[int, Question] = {}
 
     @property
     def calls(self) -> set[str]:
@@ -158,9 +162,11 @@ class PythonWorker(WorkerProcess):
         elif verb == "room":
             self._give_room(arguments[0], answer, time.monotonic())
         elif verb == "cancel":
-            self._questions.get(arguments[0], _Question()).gone = True
+            self._questions.get(arguments[0], Question()).gone = True
+        elif verb == "behind":
+            self._questions.get(arguments[0], Question()).is_behind = arguments[1]
         else:
-            question = _Question()
+            question = Question()
             if verb == "infer":
                 question.tenant, question.model = common_tenant(self._open.values()), arguments[0]
             if number is not None:

@@ -3,6 +3,7 @@
 import http.client
 import json
 from contextlib import closing
+from functools import partial
 
 import grpc
 import numpy as np
@@ -60,6 +61,18 @@ STEP = """
             return [pb.InferenceResponse([y], parameters={"sequence_id": 9, "sequence_end": True})]
         return [reply(y=x)]
 """
+# It reads a stream of `count`, after the gate has opened. It may read only the first response.
+READER = """
+    def execute(self, requests):
+        [request] = requests
+        told = json.loads(request.parameters())
+        call = pb.InferenceRequest("", 0, request.inputs(), ["y"], "count", parameters=told)
+        streams = [call.exec(decoupled=True) for _ in range(told.get("streams", 1))]
+        while "gate" in told and not os.path.exists(told["gate"]):
+            time.sleep(0.005)
+        read = [next(streams[0])] if "drops" in told else [r for s in streams for r in s]
+        return [reply(y=[t.as_numpy()[0] for r in read for t in r.output_tensors()])]
+"""
 
 
 def chain(*names, limit=0):
@@ -73,6 +86,7 @@ def add_models(models):
     models.python("count", COUNT, ENDS + DECOUPLED)
     labelled = ENDS.replace('name: "y"', 'name: "y" label_filename: "names"')
     (models.python("step", STEP, labelled + Z).parents[1] / "names").write_text("cat\ndog\n")
+    models.python("reader", READER, ENDS)
     models.add("plain", chain("step"))
     models.add("nested", chain("plain", "plain"))
     models.add("stream", chain("count", "step"))
@@ -303,6 +317,28 @@ def test_a_client_that_stops_reading_stalls_no_other_and_loses_nothing(
         send("count", x(2))
         assert numbers(receive, 2) == [0, 1]
     assert list(replies) == list(range(1, 200))
+
+
+def test_a_model_that_reads_a_stream_slowly_holds_its_sender(server, told, tmp_path):
+    with streaming(server) as (send, receive):
+        send("reader", x(200), parameters=told | {"width": 1 << 15})
+        wait_until(lambda: (tmp_path / "tally").stat().st_size >= 60)
+
+        assert settled_tally(server, tmp_path / "tally") < 200
+        (tmp_path / "gate").touch()
+        assert arrays_of(receive()[0])["y"].tolist() == list(range(200))
+
+
+def test_a_stream_that_a_model_does_not_read_holds_nothing_for_ever(server):
+    client, wide = Client(server, "grpc"), {"width": 1 << 15}
+    successes = partial(client.count, "count", "success")
+    wait_until(lambda: is_idle(server))
+    before = successes()
+
+    both = client.run("reader", x(200), parameters=wide | {"streams": 2})
+    assert both["y"].tolist() == list(range(200)) * 2
+    assert client.run("reader", x(200), parameters=wide | {"drops": True})["y"].tolist() == [0]
+    wait_until(lambda: successes() == before + 3)
 
 
 def test_an_outputs_reshape_needs_only_the_right_number_of_values():

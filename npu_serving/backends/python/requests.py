@@ -9,10 +9,10 @@ from typing import Any
 from npu_serving.backends.python import arguments
 from npu_serving.backends.python.errors import TritonModelException
 from npu_serving.backends.python.messages import Options
+from npu_serving.backends.python.response_iterator import IncomingStream, ResponseIterator
 from npu_serving.backends.python.responses import (
     InferenceResponse,
     InferenceResponseSender,
-    ResponseIterator,
     checked_parameters,
     compact_json,
     unpack_response,
@@ -117,8 +117,7 @@ class InferenceRequest:
         streams, result = arguments.flag("decoupled", decoupled), running_future()
         call = (*self._model, packed_tensors(self._inputs), tuple(self._options), streams)
         if streams:
-            responses = ResponseIterator(call)
-            responses._responses[0].add_done_callback(lambda _: result.set_result(responses))
+            IncomingStream(call, result)
         else:
             SERVER.ask_for_many(
                 lambda packed, _: result.set_result(unpack_response(packed)), "infer", *call

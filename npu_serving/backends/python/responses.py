@@ -1,11 +1,9 @@
-"""Defines `InferenceResponse`, and the sender and iterator for a stream of responses."""
+"""Defines `InferenceResponse`, and the sender for a stream of responses."""
 
 import _thread
-import asyncio
 import json
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
 from typing import Any
 
 from npu_serving.backends.python import arguments
@@ -16,7 +14,7 @@ from npu_serving.backends.python.errors import (
     for_server,
 )
 from npu_serving.backends.python.messages import pack_error, unpack_error
-from npu_serving.backends.python.server_proxy import SERVER, running_future
+from npu_serving.backends.python.server_proxy import SERVER
 from npu_serving.backends.python.tensors import Tensor, as_tensors, checked_tensors, packed_tensors
 from npu_serving.core.errors import Cause, ServingError
 
@@ -76,10 +74,14 @@ def pack_response(response: InferenceResponse) -> object:
     for each in response._tensors:
         outputs.setdefault(each._name, each)  # Of two with one name, the first counts.
     # Outputs that are too large must never reach the server's process.
-    if (size := sum(map(_size_of, outputs.values()))) > SERVER.most_bytes:
+    if (size := size_of(outputs.values())) > SERVER.most_bytes:
         limit = f"past the limit of {SERVER.most_bytes} (--max_body_size)"
         return pack_error(Cause.TOO_LARGE, f"the outputs take {size} bytes, {limit}")
     return packed_tensors(outputs.values()), response._parameters
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(map(_size_of, tensors))
 
 
 def _size_of(tensor: Tensor) -> int:
@@ -117,7 +119,7 @@ class InferenceResponseSender:
         self._count(response is not None, is_final=bool(flags))
         packed = None if response is None else pack_response(response)
         if response is not None and self._is_decoupled:
-            self._wait_for_room(sum(map(_size_of, response._tensors)))
+            self._wait_for_room(size_of(response._tensors))
         SERVER.send("reply", self._key, packed, bool(flags) or not self._is_decoupled)
 
     def is_cancelled(self) -> bool:
@@ -151,46 +153,3 @@ class InferenceResponseSender:
             reply = ("reply", self._key, pack_error(Cause.INTERNAL, message), True)
             # This thread may be in the middle of sending something else.
             _thread.start_new_thread(SERVER.send, reply)
-
-
-class ResponseIterator:
-    """Gives the responses of a call to another model, to `for` or to `async for`.
-
-    As in Triton, the last response is empty if the model sent its final flag alone, and a loop
-    that begins after the last response starts again from the first.
-    """
-
-    def __init__(self, call: tuple[object, ...]) -> None:
-        self._responses: list[Future[InferenceResponse]] = [running_future()]
-        """Until the stream ends, the last of these is still to come."""
-        self._at = 0
-        self._number = SERVER.ask_for_many(self._take, "infer", *call)
-
-    def __iter__(self) -> "ResponseIterator":
-        if self._at == len(self._responses):
-            self._at = 0
-        return self
-
-    def __next__(self) -> InferenceResponse:
-        if self._at == len(self._responses):
-            raise StopIteration
-        response = self._responses[self._at].result()
-        self._at += 1
-        return response
-
-    __aiter__ = __iter__
-
-    async def __anext__(self) -> InferenceResponse:
-        if self._at == len(self._responses):
-            raise StopAsyncIteration
-        await asyncio.wrap_future(self._responses[self._at])
-        return next(self)
-
-    def cancel(self) -> None:
-        SERVER.tell("cancel", self._number)
-
-    def _take(self, packed: object, is_last: bool) -> None:
-        awaited = self._responses[-1]
-        if not is_last:
-            self._responses.append(running_future())
-        awaited.set_result(unpack_response(packed))

@@ -10,8 +10,9 @@ from npu_serving.core.errors import Cause, ServingError
 from npu_serving.core.request import Caller, Callers, Outcome, Request
 from npu_serving.models.registry import ModelRegistry
 from npu_serving.runtime.python_messages import unpack_options, unpack_tensors
-from npu_serving.runtime.python_worker import Answer
+from npu_serving.runtime.python_worker import Answer, Question
 from npu_serving.runtime.runner import as_serving_error
+from npu_serving.scheduling.back_pressure import ReaderRoom
 
 log = logging.getLogger("npu_serving.python_models")
 
@@ -27,12 +28,12 @@ class PythonServices:
         self._tasks = tasks
 
     def __call__(
-        self, verb: str, arguments: tuple[Any, ...], caller: Caller, answer: Answer
+        self, verb: str, arguments: tuple[Any, ...], question: Question, answer: Answer
     ) -> None:
         registry = self._registry
         try:
             if verb == "infer":
-                self._infer(caller, answer, *arguments)
+                self._infer(question, answer, *arguments)
             elif verb in ("load", "unload"):
                 control = getattr(registry.source, f"{verb}_for_client")
                 self._tasks.start(_answer_when_done(control(*arguments), answer))
@@ -47,7 +48,7 @@ class PythonServices:
 
     def _infer(
         self,
-        caller: Caller,
+        question: Question,
         answer: Answer,
         name: str,
         version: str,
@@ -68,12 +69,14 @@ class PythonServices:
             answer(outcome, True)
 
         deadline = time.monotonic() + self._request_timeout
-        if options.sequence:  # It is the model's own, whichever tenants its steps are for.
-            caller = Callers([caller])
+        # A sequence is the model's own, whichever tenants its steps are for.
+        caller: Caller = Callers([question]) if options.sequence else question
         request = Request(inputs, caller, finish, deadline, options)
         request.is_subrequest = True
         if streams:
             request.on_reply = lambda outcome: answer(outcome, False)
+            reader = ReaderRoom()
+            request.room = lambda is_urgent: reader.given(question.is_behind, is_urgent)
         self._registry.submit(name, version, request)
         is_accepted = True
 
