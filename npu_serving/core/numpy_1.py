@@ -3,6 +3,7 @@
 import contextvars
 import ctypes
 import gc
+import math
 import sys
 from typing import Any
 
@@ -62,6 +63,15 @@ _REMOVED = {
     "asfarray": _asfarray,
     "in1d": lambda *arrays, **options: np.isin(*arrays, **options).ravel(),
     "msort": lambda a: np.sort(a, axis=0),
+    "math": math,
+    "issubclass_": lambda kind, bases: isinstance(kind, type) and issubclass(kind, bases),
+    "sctypes": {
+        "int": [np.int8, np.int16, np.int32, np.int64],
+        "uint": [np.uint8, np.uint16, np.uint32, np.uint64],
+        "float": [np.float16, np.float32, np.float64, np.longdouble],
+        "complex": [np.complex64, np.complex128, np.clongdouble],
+        "others": [bool, object, bytes, str, np.void],
+    },
 }
 _REMOVED_METHODS = {
     "tostring": np.ndarray.tobytes,

@@ -37,10 +37,11 @@ def test_it_gets_numpy_1(tmp_path):
     text = (
         "import numpy as np\n"
         "print([np.float32(0.9)], np.fromstring(b'ab', np.uint8), np.fromstring('1 2', sep=' '),"
-        " np.zeros(1, np.int).tostring().hex(), np.float(2))"
+        " np.zeros(1, np.int).tostring().hex(), np.float(2), np.math.factorial(3),"
+        " np.issubclass_(np.sctypes['int'][0], np.integer))"
     )
 
-    assert printed(tmp_path, text) == f"[0.9] [97 98] [1. 2.] {'00' * 8} 2.0"
+    assert printed(tmp_path, text) == f"[0.9] [97 98] [1. 2.] {'00' * 8} 2.0 6 True"
 
 
 def test_the_stock_names_exist_in_no_other_process(tmp_path):
