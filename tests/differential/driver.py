@@ -38,6 +38,8 @@ class Difference:
     """Words of docs/from-triton.md, which say what we do and what users gain."""
     covers: Callable[[Case, Any, Any], bool]
     """Takes a case, what Triton gave, and what we gave. It checks all three."""
+    is_a_crash: bool = False
+    """Only such a difference covers a case that ended Triton, and it covers no other."""
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Report:
     unlisted: list[str] = field(default_factory=list)
 
     def add(self, case, tritons, ours, differences):
+        differences = [each for each in differences if each.is_a_crash == (tritons is CRASHED)]
         if tritons == ours:
             self.equal += 1
         elif known := next((d for d in differences if d.covers(case, tritons, ours)), None):

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.differential.driver import Case, Difference, compare
+from tests.differential.driver import CRASHED, Case, Difference, Report, compare
 from tests.differential.families import NAMES, family_named
+from tests.differential.peer import Answer
 from tests.support.paths import ROOT
 from tests.support.triton import x_to_y
 
@@ -29,6 +30,16 @@ def test_each_accepted_difference_has_its_reason_in_the_docs():
     reasons = [each.reason for name in NAMES for each in family_named(name).LISTED]
 
     assert [reason for reason in reasons if reason not in page or len(reason) < 20] == []
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_crash_of_triton_excuses_no_answer_that_nothing_has_checked(name):
+    report, listed = Report(), family_named(name).LISTED
+
+    report.add(Case("reply", None), CRASHED, [Answer()], listed)
+    report.add(Case("reply", None), CRASHED, [Answer("500")], listed)
+
+    assert report.listed.total() == (name in ("ensembles", "python_models"))
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.differential.driver import CRASHED, Case, Difference
+from tests.differential.driver import Case, Difference
 from tests.differential.ensemble_graphs import (
     add_members,
     draw_ensemble,
@@ -168,12 +168,12 @@ def _triton_drops_replies_before_an_error(case, tritons, ours):
 
 def _triton_crashes(case, tritons, ours):
     """We avoid the causes that we know. In the others, a step has failed."""
-    return tritons is CRASHED and not all(each.is_ok for each in _answers(ours))
+    return not all(each.is_ok for each in _answers(ours))
 
 
 LISTED = [
     Difference("shows that they may be shifted", _labels_may_be_shifted),
-    Difference("No failure of a step ends the server", _triton_crashes),
+    Difference("No failure of a step ends the server", _triton_crashes, is_a_crash=True),
     Difference("A step with no `model_version` uses the latest", _only_we_load("no version")),
     Difference("An ensemble needs no `platform`", _only_we_load("no platform")),
     Difference("A step may give a tensor that nothing uses", _only_we_load("unused tensor")),

@@ -10,8 +10,8 @@ import numpy as np
 from tritonclient.utils import triton_to_np_dtype
 
 from tests.differential import python_probes
-from tests.differential.driver import CRASHED, Case, Difference
-from tests.differential.peer import UNARY
+from tests.differential.driver import Case, Difference
+from tests.differential.peer import UNARY, Answer
 from tests.support.triton import tensor, x_to_y
 
 FLAGS = ("--exit-on-error=false", "--strict-readiness=false")
@@ -300,20 +300,27 @@ def _mended(case, tritons, ours):
 
 
 def _response_is_whole(case, tritons, ours):
-    if case.name != "reply" or tritons is CRASHED or len(tritons) != len(ours):
+    if case.name != "reply" or len(tritons) != len(ours):
         return False
     return list(_mended(case, tritons, ours)) == ours
 
 
 def _error_is_not_lost(case, tritons, ours):
     is_sent = re.search(r"send\(R\(.*error=.*send\(flags=FINAL", _source(case))
-    if not is_sent or case.facts["by"] != "grpc" or tritons is CRASHED:
+    if not is_sent or case.facts["by"] != "grpc":
         return False
     return tritons[0].is_ok and not tritons[0].outputs and ours[0].message == "no"
 
 
+def _we_report_an_error(case, tritons, ours):
+    """A success of ours is not accepted, since nothing has checked its values."""
+    if case.name == "probe" and not isinstance(ours, Answer):
+        return str(ours).startswith("raised") or "'TritonError'" in str(ours)
+    return case.name == "reply" and not all(each.is_ok for each in ours)
+
+
 LISTED = [
-    Difference("No use of the API ends the server", lambda case, tritons, ours: tritons is CRASHED),
+    Difference("No use of the API ends the server", _we_report_an_error, is_a_crash=True),
     Difference("`as_numpy()` gives a BF16 array of `ml_dtypes`", _bf16_as_numpy),
     Difference("The called model's error keeps its code", _error_keeps_its_code),
     Difference("Requests and responses have parameters", _response_has_parameters),
