@@ -48,7 +48,7 @@ def test_a_detector_stays_on_the_card_in_batches_and_finds_paddles_boxes(tmp_pat
         # Three pictures are more than the top gear holds. Rounding may swap boxes that nearly tie.
         assert_like_paddle(server.predict(feed), together, least=0.95)
 
-        emulator.slow(0, 0.3)
+        emulator.slow(0, 1)  # The other two arrive while the first runs, on a busy host too.
         executions = emulator.executions()
         with ThreadPoolExecutor(3) as pool:
             replies = list(pool.map(server.predict, alone))
