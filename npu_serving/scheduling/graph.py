@@ -170,14 +170,14 @@ class _ForkedRun:
             return
         self._open_branches += 1
         branch = self._request.derive(self._values, partial(self._end_branch, is_last))
+        # A later fork's replies are held until it is this branch's turn. Their model does not
+        # wait for that turn, since an earlier branch may need the same instance.
+        branch.caller, branch.on_reply, branch.room = self._caller, self._send, self._request.room
         self._order.keep_order_of([branch])
         if isinstance(outcome, ServingError) or not outcome:
             branch.finish(outcome)
             return
         branch.inputs = {**self._values, **outcome}
-        # A later fork's replies leave as they come. To hold them in order would take any amount
-        # of memory, and to make their model wait for its turn could deadlock.
-        branch.caller, branch.on_reply, branch.room = self._caller, self._send, self._request.room
         branch.is_mid_stream, branch.deadline = True, math.inf
         self._after.submit(branch)
 

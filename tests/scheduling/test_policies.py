@@ -328,7 +328,10 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
             request.finish({})
 
         return GraphStep(
-            (needs,), lambda request: pending.append(lambda: submit(request)), (gives,), forks=True
+            (needs,),
+            lambda request: pending.append(lambda: submit(request)),
+            (gives,),
+            lambda: math.inf,
         )
 
     def step(needs, gives):
