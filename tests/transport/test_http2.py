@@ -257,6 +257,8 @@ def test_a_bad_frame_gets_its_error_code(peer, bad, error):
         pytest.param(request("/hold", (":odd", "1")), id="unknown"),
         pytest.param([("early", "1"), *request("/hold")], id="late"),
         pytest.param(request(""), id="empty"),
+        pytest.param(request("/hold "), id="with a space after"),
+        pytest.param(request("\t/hold"), id="with a tab before"),
     ],
 )
 def test_bad_pseudo_headers_never_reach_a_handler(peer, fields):

@@ -47,7 +47,11 @@ class _MetadataDecoder(Decoder):
         fields = list(super().decode(data, raw))
         has_authority = any(name == b":authority" for name, _ in fields)
         unwanted = (*_OF_HTTP_1, b"host") if has_authority else _OF_HTTP_1
-        return [HeaderTuple(n, value.strip(b" \t")) for n, value in fields if n not in unwanted]
+        return [
+            HeaderTuple(name, value if name.startswith(b":") else value.strip(b" \t"))
+            for name, value in fields
+            if name not in unwanted
+        ]
 
 
 class H2Session:

@@ -117,6 +117,8 @@ static int on_begin_headers(ng_session *session, const ng_frame *frame, void *us
     return outcome(!find_stream(self, id) && !new_stream(self, id));
 }
 
+static bool is_blank(char character) { return character == ' ' || character == '\t'; }
+
 static unsigned kind_of(unsigned seen, const uint8_t *name, size_t name_size, const uint8_t *value,
                         size_t size) {
     if (!ng.check_header_name(name, name_size) || !ng.check_header_value(value, size))
@@ -124,10 +126,10 @@ static unsigned kind_of(unsigned seen, const uint8_t *name, size_t name_size, co
     if (*name != ':') return METADATA;
     unsigned kind = IS(":method") * METHOD | IS(":scheme") * SCHEME | IS(":path") * PATH |
                     IS(":authority") * AUTHORITY;
-    return kind && size && !(seen & (kind | METADATA)) ? kind : MALFORMED;
+    /* A proxy's rule for "/a" would not match "/a ", so that must not become "/a" here. */
+    if (!size || is_blank(value[0]) || is_blank(value[size - 1])) return MALFORMED;
+    return kind && !(seen & (kind | METADATA)) ? kind : MALFORMED;
 }
-
-static bool is_blank(char character) { return character == ' ' || character == '\t'; }
 
 static int on_header(ng_session *session, const ng_frame *frame, const uint8_t *name,
                      size_t name_size, const uint8_t *bytes, size_t size, uint8_t flags,
