@@ -1,6 +1,6 @@
 """Parses a request's line and headers. A client repeats its own, so the result is cached."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -21,8 +21,8 @@ class Head:
     """Names are in lower case."""
     keeps_alive: bool
     body_size: int = 0
-    names: Sequence[bytes] = ()
-    """The headers' names, as the client spelt them."""
+    spellings: Mapping[bytes, bytes] = field(default_factory=dict)
+    """Each header's name as the client spelt it, by that name in lower case."""
     is_from_browser: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,7 +47,7 @@ class _HeadParser:
         self.parser = httptools.HttpRequestParser(self)
         self.url = b""
         self.headers: dict[bytes, bytes] = {}
-        self.names: list[bytes] = []
+        self.spellings: dict[bytes, bytes] = {}
         self.head: Head | None = None
 
     def on_url(self, url: bytes) -> None:
@@ -55,7 +55,7 @@ class _HeadParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
-        self.names.append(name)
+        self.spellings[name.lower()] = name
 
     def on_body(self, chunk: bytes) -> None:
         raise ValueError("the parser found an earlier end to the head")
@@ -70,5 +70,5 @@ class _HeadParser:
             self.headers,
             parser.should_keep_alive(),
             size,
-            self.names,
+            self.spellings,
         )

@@ -36,7 +36,8 @@ class IncrementalParser:
         """As far as it has come."""
         parser = self._parser
         method = parser.get_method() if self._url else b""
-        return Head(method, self._url, self._headers, parser.should_keep_alive(), 0, self._names)
+        keeps_alive = parser.should_keep_alive()
+        return Head(method, self._url, self._headers, keeps_alive, spellings=self._spellings)
 
     def feed(self, data: bytes) -> None:
         """Raises ServingError if the stream can no longer be followed."""
@@ -57,9 +58,9 @@ class IncrementalParser:
     def forget(self) -> None:
         self._url, self._body = b"", bytearray()
         self._headers: dict[bytes, bytes] = {}
-        self._names: list[bytes] = []
+        self._spellings: dict[bytes, bytes] = {}
         self._head_size = self._unparsed_size = 0
-        self.is_mid_request = False
+        self.is_mid_request = self._has_head = False
 
     # httptools calls the `on_` methods.
 
@@ -72,11 +73,11 @@ class IncrementalParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._count_head(len(name) + len(value) + _HEADER_OVERHEAD)
-        self._headers[name.lower()] = value
-        self._names.append(name)
+        if not self._has_head:  # A trailer must not replace a header that a proxy has set.
+            self._headers[name.lower()], self._spellings[name.lower()] = value, name
 
     def on_headers_complete(self) -> None:
-        self._unparsed_size = 0
+        self._unparsed_size, self._has_head = 0, True
         is_chunked = b"transfer-encoding" in self._headers
         if least_size := int(self._headers.get(b"content-length", is_chunked)):
             self._check_head(replace(self.head, body_size=least_size))
@@ -110,7 +111,6 @@ class IncrementalParser:
         if self._headers.pop(b"upgrade", None) is None:
             raise invalid("CONNECT is not supported")
         self._headers.pop(b"expect", None)
-        spelling = {name.lower(): name for name in self._names}
         lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url)]
-        lines += [b"%b: %b" % (spelling[name], value) for name, value in self._headers.items()]
+        lines += [b"%b: %b" % (self._spellings[n], value) for n, value in self._headers.items()]
         return b"\r\n".join([*lines, b"", b""])

@@ -12,6 +12,7 @@ from npu_serving.transport.access import Access, AccessRules, Secrets
 from npu_serving.transport.secrets import digest
 from tests.fast_path.bursts import kserve
 from tests.support.triton import TRANSPORTS, Client, Repository, refused, row, streaming, tensor
+from tests.support.wire import connected, read_to_end
 
 KEY, OTHER_KEY, TOKEN = (f"{each}-Zq7v0Lx2Tn9Rb4Wc8Hd1" for each in ("k1", "k2", "ad"))
 BEARER = {"authorization": f"Bearer {KEY}"}
@@ -58,6 +59,19 @@ def test_a_header_wins_over_a_parameter_and_is_part_of_the_caches_key(server, tr
     for shop in "aba":
         given = parameters(server, transport, {"shop-id": shop}, parameters={"shop-id": 0, "n": 1})
         assert given == {"shop-id": shop, "n": 1}
+
+
+def test_of_a_repeated_header_only_the_last_is_forwarded_and_a_trailer_never(server):
+    body = json.dumps({"x": [1, 2, 3, 4]})
+    lines = ["POST /v2/models/echo/generate HTTP/1.1", f"Authorization: Bearer {KEY}"]
+    lines += ["SHOP-ID: first", "Shop-Id: last", "Connection: close", "Transfer-Encoding: chunked"]
+    lines += ["", f"{len(body):x}", body, "0", "Shop-Id: trailer", "", ""]
+
+    with connected(server) as connection:
+        connection.sendall("\r\n".join(lines).encode())
+        reply = json.loads(read_to_end(connection).partition(b"\r\n\r\n")[2])
+
+    assert json.loads(reply["y"]) == {"Shop-Id": "last"}
 
 
 def test_binary_metadata_is_decoded(server):

@@ -45,7 +45,7 @@ class HeaderForwarding:
     def _matches(self, call: Any) -> Iterator[tuple[str, bytes]]:
         """Each name is spelt as the client sent it."""
         if is_http := isinstance(call, HttpCall):
-            pattern, names = self.http, call.head.names
+            pattern, names = self.http, list(call.head.spellings.values())
         else:
             pattern = self.grpc
             names = [n for n in call.headers if n not in _NOT_METADATA and not n.startswith(b":")]
