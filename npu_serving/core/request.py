@@ -75,6 +75,8 @@ class RequestOptions:
     starts: bool = False
     ends: bool = False
     parameters: Parameters = field(default_factory=dict)
+    forwarded: tuple[str, ...] = ()
+    """The names of the parameters that came as headers."""
     fits_signature: bool = False
     """The inputs have been matched to the model's `signature`, as Paddle Serving's are."""
     trace: str = ""

@@ -11,7 +11,17 @@ from npu_serving.settings.server_options import _forward_pattern
 from npu_serving.transport.access import Access, AccessRules, Secrets
 from npu_serving.transport.secrets import digest
 from tests.fast_path.bursts import kserve
-from tests.support.triton import TRANSPORTS, Client, Repository, refused, row, streaming, tensor
+from tests.support.language import tiny
+from tests.support.triton import (
+    TRANSPORTS,
+    Client,
+    Repository,
+    ensemble,
+    refused,
+    row,
+    streaming,
+    tensor,
+)
 from tests.support.wire import connected, read_to_end
 
 KEY, OTHER_KEY, TOKEN = (f"{each}-Zq7v0Lx2Tn9Rb4Wc8Hd1" for each in ("k1", "k2", "ad"))
@@ -111,6 +121,21 @@ def test_a_reserved_name_is_refused_even_where_the_fast_path_would_serve(server,
             connection.infer("twice", client.inputs(X), headers={**BEARER})
         with refused(400, "'timeout' is reserved"):
             connection.infer("twice", client.inputs(X), headers=BEARER | {"timeout": "1"})
+
+
+def test_a_language_model_takes_no_header_for_a_sampling_parameter(tmp_path):
+    repository = Repository(tmp_path)
+    repository.copy("llama", tiny(), 'backend: "llm"')
+    ends = tensor("input", "text_input", "STRING", (1,)) + tensor("output", "y", "STRING", (-1,))
+    step = "llama", {"text_input": "text_input"}, {"text_output": "y"}
+    repository.add("chat", ends + ensemble(step))
+    body = json.dumps({"text_input": "Hi", "max_new_tokens": 2})
+
+    with repository.serving("--http-header-forward-pattern=shop-") as server:
+        for model in ("llama", "chat"):
+            path = f"/v2/models/{model}/generate"
+            status, reply = server.request("POST", path, body, {"shop-id": "a"})
+            assert status == 200, reply
 
 
 def test_a_pattern_may_ask_for_exact_case_and_must_be_valid():

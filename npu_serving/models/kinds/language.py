@@ -151,12 +151,14 @@ class LanguageKind(ModelKind):
 
 def _read(request: Request) -> tuple[str, dict[str, Any]]:
     given = {name: values.item() for name, values in request.inputs.items()}
+    options = request.options  # Its parameters say how to sample, and headers do not.
+    parameters = {n: v for n, v in options.parameters.items() if n not in options.forwarded}
     # One wide character makes each take four bytes.
     check_structure(4 * sum(len(value) for value in given.values() if type(value) is bytes))
     try:
         text = given.pop("text_input").decode()
         further = read_json(given.pop("sampling_parameters", b"{}"))
-        return text, {**request.options.parameters, **further, **given}
+        return text, {**parameters, **further, **given}
     except (ValueError, TypeError, ServingError) as error:
         message = "text_input must be UTF-8, and sampling_parameters a JSON object"
         cause = error.cause if isinstance(error, ServingError) else Cause.INVALID_INPUT

@@ -94,7 +94,7 @@ class Exchange(ABC):
     def _submit(self, infer_request: InferRequest, served: ServedModel) -> None:
         self.infer_request, self.served = infer_request, served
         options, forwarding = infer_request.options, self.control_plane.forwarding
-        if forwarding and not served.kind.generates_text:  # Its parameters say how to sample.
+        if forwarding:
             try:
                 options = forwarding.added_to(options, self.caller)
             except ServingError as error:

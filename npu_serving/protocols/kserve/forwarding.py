@@ -40,7 +40,9 @@ class HeaderForwarding:
                 )
             if not self.access.is_secret(value, call.headers):
                 added[name] = value.decode(errors="replace")
-        return replace(options, parameters={**options.parameters, **added}) if added else options
+        if not added:
+            return options
+        return replace(options, parameters={**options.parameters, **added}, forwarded=tuple(added))
 
     def _matches(self, call: Any) -> Iterator[tuple[str, bytes]]:
         """Each name is spelt as the client sent it."""
