@@ -1,5 +1,6 @@
 """Calls a pipeline over gRPC, with the methods of Paddle Serving's client."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +13,7 @@ from npu_serving.client.transports.grpc import Grpc
 from npu_serving.client.waiting import Blocking, run_blocking
 from npu_serving.core.errors import bad_setup
 from npu_serving.core.tensors import lod_key
+from npu_serving.pipeline.worker.job import CURRENT_JOB
 from npu_serving.protocols.pipeline.messages import PROFILE_KEY, RPC_PATH, Request, Response
 from npu_serving.protocols.pipeline.tensors import write_tensor
 from npu_serving.protocols.pipeline.text_arrays import array_text
@@ -59,15 +61,17 @@ class PipelineClient(BaseClient):
         else:
             request.key.extend(feed)
             request.value.extend(map(_as_text, feed.values()))
+        job = CURRENT_JOB.get()  # In an op, the remote pipeline continues the request's trace.
+        headers = json.loads(job.trace) if job and job.trace else {}
         if not asyn:
-            return self._send(request)
+            return self._send(request, headers)
         threads = self._threads.setdefault(os.getpid(), ThreadPoolExecutor(_MOST_CALLS_IN_FLIGHT))
-        return threads.submit(self._send, request)
+        return threads.submit(self._send, request, headers)
 
-    def _send(self, request: Any) -> Any:
+    def _send(self, request: Any, headers: dict[str, str]) -> Any:
         if self._cluster is None:
             raise bad_setup("call connect(['host:port']) before predict()")
-        call = self._call(Grpc, request.SerializeToString(), RPC_PATH)
+        call = self._call(Grpc, request.SerializeToString(), RPC_PATH, headers)
         sending = self._cluster.call(call, self._timeout_ms, self._retries, Blocking())
         return Response.FromString(run_blocking(sending))
 

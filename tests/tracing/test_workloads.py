@@ -66,6 +66,23 @@ def test_a_pipeline_has_a_span_for_each_op_its_hooks_and_its_model(tmp_path, col
         assert all(spans[name].error for name in ("InferRequest", "test", "first"))
 
 
+def test_a_remote_pipeline_continues_the_trace_of_the_op_that_calls_it(tmp_path, collector):
+    (tmp_path / "far").mkdir()
+    far_script = write_script(tmp_path / "far", "serve(Op('echo', [read]))")
+    trace, headers = new_trace()
+
+    with running_script(far_script, *collector.flags()) as far:
+        op = {"client_type": "pipeline_grpc", "server_endpoints": [f"127.0.0.1:{far.port}"]}
+        script = write_script(tmp_path, f"serve(Op('relay', [read]), op={{'relay': {op}}})")
+        with running_script(script, *collector.flags()) as near:
+            document = json.dumps({"key": ["x"], "value": ["1"]})
+            assert near.request("POST", "/test/prediction", document, headers)[0] == 200
+
+    remote = f"InferRequest(test(echo({PHASES})))"
+    relay = f"relay(queue preprocess process {remote} postprocess)"
+    collector.expect(trace, f"InferRequest(test({relay}))")
+
+
 def test_a_collector_that_hangs_fails_no_request_and_does_not_hold_up_a_stop(affine_model):
     with collecting() as collector:
         collector.may_answer.clear()
