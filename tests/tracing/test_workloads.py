@@ -1,10 +1,12 @@
 """The spans of chains and pipelines, and what the collector's state means for the server."""
 
+import base64
 import json
 import os
 import socket
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from tests.support import onnx_models
@@ -31,6 +33,30 @@ def test_a_chain_has_a_span_for_each_model_and_the_last_ones_are_sent_at_a_stop(
 
     assert collector.outline(trace) == f"InferRequest(a+b(a({RUNS}) b({RUNS})))"
     assert collector.named("a", trace)[0].resource["service.name"] == "shop"
+
+
+def test_the_ocr_chain_has_a_span_for_each_step_around_its_models(tmp_path, collector):
+    summed = """(float[N, 3, H, W] x) => (%s y) <int64[1] axes = {1}>
+        { sums = ReduceSum<keepdims = %d>(x, axes)  y = Sub(sums, sums) }"""
+    finder = onnx_models.save(tmp_path, "find", summed % ("float[N, 1, H, W]", 1))
+    reader = onnx_models.save(tmp_path, "read", summed % ("float[N, H, W]", 0))
+    page = base64.b64encode(cv2.imencode(".png", np.zeros((32, 32, 3), np.uint8))[1]).decode()
+    ops = ["--op", "GeneralDetectionOp", "GeneralInferOp"]
+
+    with serving("--model", finder, reader, *ops, *collector.flags()) as server:
+
+        def send(text):
+            trace, headers = new_trace()
+            tensor = {"name": "x", "elem_type": 20, "shape": [1], "data": [text]}
+            server.request("POST", INFERENCE, json.dumps({"tensor": [tensor]}), headers)
+            return trace
+
+        steps = f"decode find({RUNS}) cut_lines read({RUNS}) join_lines"
+        spans = collector.expect(send(page), f"InferRequest(find+read({steps}))")
+        assert not any(each.error for each in spans.values())
+
+        spans = collector.expect(send("no image"), "InferRequest(find+read(decode))")
+        assert spans["decode"].error == "invalid_input"
 
 
 def test_a_pipeline_has_a_span_for_each_op_its_hooks_and_its_model(tmp_path, collector):
