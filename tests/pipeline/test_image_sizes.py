@@ -1,5 +1,6 @@
 """Stock scripts feed images of other sizes than their models declare, as the OCR pipeline does."""
 
+import asyncio
 import base64
 import re
 from functools import cache
@@ -8,6 +9,9 @@ import cv2
 import numpy as np
 import pytest
 
+from npu_serving.core.background import Tasks
+from npu_serving.core.tensors import OPEN
+from npu_serving.pipeline.executor.image_sizes import ResizedCopies
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
 from tests.support.paddle_models import line_model
@@ -74,6 +78,25 @@ def test_other_sizes_get_a_copy_on_the_card_when_they_come(tmp_path):
 
         assert places(server) == [(["npu:0"], 1), (["npu:0"], 1), (["npu:0"], 2)]
         assert "[-1, 3, 12, 20]" in ask(server, {"x": np.ones((1, 4, 8, 8)).tolist()})["err_msg"]
+
+
+def test_widths_that_fail_do_not_use_up_a_models_copies():
+    tried = []
+
+    class Copies(ResizedCopies):
+        async def _load(self, shapes):
+            tried.append(width := shapes["x"][3])
+            return "open" if width == OPEN else None
+
+    async def send(*widths):
+        copies, found = Copies(None, (), None, Tasks()), []
+        for width in widths:
+            copy = copies._copy_for({"x": (OPEN, 3, 8, width)})
+            found.append(copy and await copy.load)
+        return found
+
+    assert asyncio.run(send(1, 1, 2, 3, 4, 50, 60)) == [None] * 4 + ["open"] * 3
+    assert tried == [1, 2, 3, OPEN]
 
 
 def test_on_a_310_listed_widths_run_on_the_card_and_others_are_not_padded_to_them(tmp_path):

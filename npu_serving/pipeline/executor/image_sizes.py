@@ -90,10 +90,12 @@ class ResizedCopies:
         return copy.load.result() if copy.load.done() else None
 
     def _copy_for(self, wanted: Shapes) -> _Copy | None:
-        for copy in self._copies:
-            if not copy.has_failed:
+        # The last copy covers the sizes that failed too, or a few bad ones would use up the copies.
+        is_last = len(self._copies) == _MOST_COPIES - 1
+        for copy in sorted(self._copies, key=lambda each: each.has_failed):
+            if is_last or not copy.has_failed:
                 wanted = {n: common_shape([wanted[n], copy.shapes[n]]) for n in wanted}
-                if wanted == copy.shapes:
+                if wanted == copy.shapes and not copy.has_failed:
                     return copy
         if len(self._copies) == _MOST_COPIES or any(e.shapes == wanted for e in self._copies):
             return None
