@@ -61,6 +61,7 @@ _PROTO = {
     ".general_model_service_pb2": _from("compat.messages", "Request Response ModelOutput Tensor"),
 }
 _CONVERT = _from("tools.convert.as_serving", "inference_model_to_serving")
+_SAVE = _from("tools.convert.from_program", "save_model save_dygraph_model")
 
 MODULES = {
     "paddle_serving_server": _MAKERS | _SERVER,
@@ -71,7 +72,7 @@ MODULES = {
     "paddle_serving_client.client": _CLIENTS,
     "paddle_serving_client.httpclient": _CLIENTS,
     "paddle_serving_client.convert": _CONVERT,
-    "paddle_serving_client.io": _CONVERT | _from("tools.convert.from_program", "save_model"),
+    "paddle_serving_client.io": _CONVERT | _SAVE,
     "paddle_serving_client.metric": _from("compat.measuring", "acc auc"),
     "paddle_serving_client.utils": _from(
         "compat.measuring", "MultiThreadRunner benchmark_args show_latency"

@@ -9,6 +9,8 @@ from npu_serving.core.tensors import Array
 
 
 class ReaderBase:
+    """Holds the names of the inputs that a reader fills."""
+
     def __init__(self) -> None:
         self.feed_keys: list[str] = []
 

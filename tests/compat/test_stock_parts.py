@@ -6,6 +6,8 @@ import pytest
 from npu_serving.compat.analyst import Analyst
 from npu_serving.compat.measuring import acc, auc
 from npu_serving.core.errors import ServingError
+from npu_serving.core.spec import EngineOptions
+from npu_serving.formats import read_model
 from npu_serving.tools.convert.as_serving import inference_model_to_serving
 from tests.compat.test_run import printed
 from tests.support.paddle_models import linear_answer, linear_model
@@ -15,6 +17,9 @@ from tests.support.stock import stock_server_environment
 
 SAVE = """
 import paddle, paddle_serving_client.io as serving_io
+layer = paddle.nn.Linear(3, 2)
+layer = paddle.jit.to_static(layer, [paddle.static.InputSpec([None, 3], name="x")], full_graph=True)
+serving_io.save_dygraph_model("layer", "layer_client", layer)
 paddle.enable_static()
 b, a = (paddle.static.data(name, [-1, 2], "float32") for name in "ba")
 ones = paddle.nn.initializer.Constant(1)
@@ -42,6 +47,8 @@ def test_a_saved_program_is_served_under_its_aliases(tmp_path):
 
     assert {k: v.tolist() for k, v in reply.items()} == {"z_sum": [[6, 9]], "difference": [[4, 5]]}
     assert (tmp_path / "client/serving_client_conf.prototxt").exists()
+    layer = read_model(tmp_path / "layer", None, EngineOptions()).signature
+    assert [each.shape for each in (*layer.inputs, *layer.outputs)] == [(-1, 3), (-1, 2)]
 
 
 @pytest.mark.slow

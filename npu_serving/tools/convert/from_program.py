@@ -1,4 +1,4 @@
-"""Saves a program that a script holds in Paddle, as the stock `io.save_model` does."""
+"""Saves a model that a script holds in Paddle, as the stock `paddle_serving_client.io` does."""
 
 import tempfile
 from collections.abc import Mapping
@@ -18,9 +18,12 @@ def save_model(
     fetch_var_dict: Mapping[str, Any],
     main_program: Any = None,
     encryption: bool = False,
+    key_len: int = 128,
+    encrypt_conf: object = None,
+    *,
     show_proto: bool = False,
 ) -> None:
-    """The keys of the two dicts become the aliases of their variables."""
+    """Saves a static program. The keys of the two dicts become the aliases of their variables."""
     static = import_paddle().static
     feeds, fetches = list(feed_var_dict.values()), list(fetch_var_dict.values())
     with tempfile.TemporaryDirectory(prefix="npu_serving-") as saved:
@@ -36,7 +39,16 @@ def save_model(
             server_model_folder,
             client_config_folder,
             encryption=encryption,
+            key_len=key_len,
+            encrypt_conf=encrypt_conf,
             show_proto=show_proto,
             feed_alias_names=",".join(feed_aliases[each.name] for each in graph.inputs),
             fetch_alias_names=",".join(alias for _, alias in sorted(outputs)),
         )
+
+
+def save_dygraph_model(serving_model_folder: str, client_config_folder: str, model: Any) -> None:
+    """Saves a layer whose `forward` has been through `paddle.jit.to_static`."""
+    with tempfile.TemporaryDirectory(prefix="npu_serving-") as saved:
+        import_paddle().jit.save(model, f"{saved}/model")
+        inference_model_to_serving(saved, serving_model_folder, client_config_folder)
