@@ -96,8 +96,8 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
 
 def is_stray_word(switch: str, word: str) -> bool:
     """As in `--ir_optim True`. Paddle Serving ignores a word after a switch."""
-    flag = ALL_FLAGS.get(switch[2:]) if switch.startswith("--") else None
-    is_switch = flag is not None and flag.is_stock and flag.read is None
+    flag = ALL_FLAGS.get(name := switch[2:]) if switch.startswith("--") else None
+    is_switch = flag is not None and flag.read is None and (flag.is_stock or name in IGNORED_FLAGS)
     return is_switch and word.lower() in _TRUE_WORDS | _FALSE_WORDS
 
 

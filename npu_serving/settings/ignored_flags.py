@@ -101,7 +101,7 @@ def without_effect(
 def is_ocr(given: Mapping[str, Any]) -> bool:
     """Whether Paddle Serving would find and cut out lines of text between the two models."""
     models = given.get("model", ())
-    if ops := given.get("op"):
+    if any(ops := given.get("op", ())):
         return len(models) == 2 and any(op.startswith("GeneralDetectionOp") for op in ops)
     return len(models) == 2 and models[0].name == "ocr_det_model"
 

@@ -19,6 +19,7 @@ def check_is_built_in(op: str) -> None:
 
 def check_ops(ops: Sequence[str], models: int) -> None:
     """Refuses ops that would not run as asked. `NAME:0` is one that takes no model."""
+    ops = [op for op in ops if op]  # As in Paddle Serving, an empty one is none.
     for op in ops:
         check_is_built_in(op.partition(":")[0])
     names = [op.partition(":")[0] for op in ops if not op.endswith(":0")]

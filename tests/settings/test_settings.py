@@ -75,6 +75,7 @@ def test_all_the_flags_with_no_effect_share_one_warning(warnings):
         ("--batch 5", "--batch_infer_size 5"),
         ("--precision FP16", "--precision fp16"),
         ("--ir_optim True --use_trt", "--ir_optim --use_trt"),
+        ("--use_multilang True", "--use_multilang"),
         ("--use_asc true", "--use_ascend_cl"),
         ("--op_num 4 8 --op_max_batch 2", "--runtime_thread_num 4 8 --batch_infer_size 2"),
         ("--atc_options --log=error", "--atc_options=--log=error"),
@@ -111,6 +112,10 @@ def test_ops_that_cannot_run_are_refused(affine_model, capsys, dry_run, models, 
 
     assert main(["serve", "--host", "127.0.0.1", "--port", "0", *arguments]) == 1
     assert complaint in capsys.readouterr().err
+
+
+def test_an_empty_op_is_none(affine_model):
+    assert main(["serve", "--dry-run", "--model", str(affine_model), "--op", ""]) == 0
 
 
 def test_a_short_list_repeats_over_the_models(affine_model):
