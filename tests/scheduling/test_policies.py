@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_serving.core.errors import Cause, ServingError
-from npu_serving.core.request import BatchLayout, Request, RequestOptions
+from npu_serving.core.request import BatchLayout, InternalCaller, Request, RequestOptions
 from npu_serving.scheduling.graph import Graph, GraphStep
 from npu_serving.scheduling.ordering import InOrder
 from npu_serving.scheduling.policy import BatchRule
@@ -348,7 +348,7 @@ def test_replies_keep_their_order_through_two_forks_however_the_steps_finish(out
         step("d", "y"),
     ]
     Graph(steps, ["y"]).submit(
-        Request({"x": ()}, None, ends.append, math.inf, on_reply=replies.append)
+        Request({"x": ()}, InternalCaller(), ends.append, math.inf, on_reply=replies.append)
     )
     while pending:
         assert not ends

@@ -36,7 +36,7 @@ def _served(*inputs, language=None):
     config = text_format.Parse(f"max_batch_size: 4 {listed}", new_config())
     kind = SimpleNamespace(generates_text=bool(language))
     contract = Contract(config, True, ())
-    return SimpleNamespace(name="m", version="1", labels={}, contract=contract, kind=kind)
+    return SimpleNamespace(name="m", version="1", labels_of={}.get, contract=contract, kind=kind)
 
 
 _NUMBERS, _TEXT = ("x", "FP32", [-1, 2]), ("text", "STRING", [1])
