@@ -27,6 +27,9 @@ one = paddle.static.create_parameter([1], "float32", default_initializer=ones)
 fetches = {"z_sum": a + b, "difference": a - b * one}
 paddle.static.Executor("cpu").run(paddle.static.default_startup_program())
 serving_io.save_model("server", "client", {"second": b, "first": a}, fetches)
+names = {"model_filename": "__model__", "params_filename": "__params__"}
+names |= {"feed_alias_names": "second,first", "fetch_alias_names": "difference,z_sum"}
+serving_io.save_model("named", "other", {"y": b, "x": a}, {"s": a + b, "d": a - b * one}, **names)
 """
 DECRYPT = """
 import sys
@@ -42,10 +45,11 @@ def test_a_saved_program_is_served_under_its_aliases(tmp_path):
     printed(tmp_path, SAVE)
     feed = {"first": np.float32([[5, 7]]), "second": np.float32([[1, 2]])}
 
-    with serving("--model", tmp_path / "server", "--backend", "paddle") as server:
-        reply = server.predict(feed)
+    for folder in ("server", "named"):
+        with serving("--model", tmp_path / folder, "--backend", "paddle") as server:
+            reply = {name: values.tolist() for name, values in server.predict(feed).items()}
 
-    assert {k: v.tolist() for k, v in reply.items()} == {"z_sum": [[6, 9]], "difference": [[4, 5]]}
+        assert reply == {"z_sum": [[6, 9]], "difference": [[4, 5]]}
     assert (tmp_path / "client/serving_client_conf.prototxt").exists()
     layer = read_model(tmp_path / "layer", None, EngineOptions()).signature
     assert [each.shape for each in (*layer.inputs, *layer.outputs)] == [(-1, 3), (-1, 2)]

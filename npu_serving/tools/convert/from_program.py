@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_serving.compiler.paddle_predictor import import_paddle
+from npu_serving.core.errors import bad_setup
 from npu_serving.formats import folder
 from npu_serving.formats.paddle_model import read_program
 from npu_serving.tools.convert.as_serving import inference_model_to_serving
@@ -20,11 +21,16 @@ def save_model(
     encryption: bool = False,
     key_len: int = 128,
     encrypt_conf: object = None,
-    *,
+    model_filename: str | None = None,
+    params_filename: str | None = None,
     show_proto: bool = False,
+    feed_alias_names: str | None = None,
+    fetch_alias_names: str | None = None,
 ) -> None:
-    """Saves a static program. The keys of the two dicts become the aliases of their variables."""
+    """Saves a static program. The dicts' keys become the aliases, unless others are given."""
     static = import_paddle().static
+    feed_var_dict = _with_aliases(feed_var_dict, feed_alias_names)
+    fetch_var_dict = _with_aliases(dict(sorted(fetch_var_dict.items())), fetch_alias_names)
     feeds, fetches = list(feed_var_dict.values()), list(fetch_var_dict.values())
     with tempfile.TemporaryDirectory(prefix="npu_serving-") as saved:
         program = main_program or static.default_main_program()
@@ -38,6 +44,8 @@ def save_model(
             saved,
             server_model_folder,
             client_config_folder,
+            _renamed(Path(saved, "model.pdmodel"), model_filename),
+            _renamed(Path(saved, "model.pdiparams"), params_filename),
             encryption=encryption,
             key_len=key_len,
             encrypt_conf=encrypt_conf,
@@ -52,3 +60,15 @@ def save_dygraph_model(serving_model_folder: str, client_config_folder: str, mod
     with tempfile.TemporaryDirectory(prefix="npu_serving-") as saved:
         import_paddle().jit.save(model, f"{saved}/model")
         inference_model_to_serving(saved, serving_model_folder, client_config_folder)
+
+
+def _with_aliases(variables: Mapping[str, Any], given: str | None) -> Mapping[str, Any]:
+    aliases = list(variables) if given is None else given.split(",")
+    if not len(aliases) == len(set(aliases)) == len(variables):
+        raise bad_setup(f"{given!r} must give each of {list(variables)} an alias of its own")
+    return dict(zip(aliases, variables.values(), strict=True))
+
+
+def _renamed(file: Path, name: str | None) -> str | None:
+    """The conversion keeps the names of the files that it is given."""
+    return file.rename(file.with_name(name)).name if name and file.exists() else None
