@@ -24,6 +24,7 @@ def new_host(tmp_path_factory, tmp_path):
         host.end()
 
 
+@pytest.mark.slow
 def test_tensors_are_paid_for_once_and_a_toolkit_without_the_option_still_loads(new_host, tmp_path):
     path, used = saved(tmp_path, TRIPLE), {}
     for cann in ("6.0.1", "8.1.RC1"):

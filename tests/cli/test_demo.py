@@ -21,6 +21,7 @@ def test_with_no_card_the_demo_answers_and_says_why_it_fell_back():
     assert "They ran on cpu (onnxruntime, fp32). It fell back. NPU: " in printed
 
 
+@pytest.mark.slow
 def test_with_a_card_the_demo_runs_on_it(tmp_path):
     ran = Emulator(tmp_path / "host", "310P:3").run(*DEMO)
 

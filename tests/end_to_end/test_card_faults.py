@@ -122,6 +122,7 @@ def test_with_no_card_left_and_no_fallback_callers_are_told_why(tmp_path, affine
         assert not server.is_ready()
 
 
+@pytest.mark.slow
 def test_a_card_that_was_held_at_the_start_is_taken_once_it_is_free(tmp_path, affine_model):
     host = Emulator(tmp_path / "host", "910:0")
     host.occupy()

@@ -52,6 +52,7 @@ def test_on_a_host_with_a_gap_card_4_is_davinci4(tmp_path, affine_model, flags):
     assert host.executions(4) == host.executions() > 0
 
 
+@pytest.mark.slow
 def test_a_slow_card_gets_less_work(host, affine_model):
     with on_cards(host, affine_model, "--npu_ids", "4-5") as server:
         host.slow(4, 0.5)
@@ -79,6 +80,7 @@ def test_servers_that_start_together_compile_once_and_take_different_cards(
     assert host.compiles() == 1
 
 
+@pytest.mark.slow
 def test_while_it_compiles_it_is_live_but_not_ready_and_a_stop_leaves_nothing(
     host, affine_model, tmp_path
 ):
@@ -143,6 +145,7 @@ def test_under_no_fallback_such_a_shape_gets_an_error_that_lists_the_gears(tmp_p
         server.predict({"x": np.ones((1, 5), "float32")})
 
 
+@pytest.mark.slow
 def test_a_model_that_atc_rejects_falls_back_with_atcs_reason(host, affine_model, tmp_path):
     host.atc(reject=["Add", "Neg"])
 

@@ -40,6 +40,7 @@ def answer(server):
     return server.predict({"x": [[0.5] * 8]})["y"][0, 0]
 
 
+@pytest.mark.slow
 def test_an_overflow_is_caught_unaided_and_only_once(tmp_path, emulator):
     model, runs = onnx_models.overflowing(tmp_path), []
     for _ in range(2):

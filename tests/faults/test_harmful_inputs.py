@@ -81,6 +81,7 @@ def memory(server):
     )
 
 
+@pytest.mark.slow
 def test_a_division_that_traps_ends_no_more_than_a_worker(server):
     status, said = infer(server, "ratio", a=np.int32([-(2**31)]), b=np.int32([-1]))
 

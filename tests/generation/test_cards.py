@@ -89,6 +89,7 @@ def test_four_cards_answer_the_same_and_each_holds_its_share(tmp_path, has_hccl)
     assert emulator.report() == []
 
 
+@pytest.mark.slow
 def test_only_logits_come_back_from_a_decode_step_and_no_cache_goes_up(tmp_path):
     emulator = Emulator(tmp_path / "host", "310P:0")
 

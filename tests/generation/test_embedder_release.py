@@ -7,6 +7,8 @@ import shutil
 import weakref
 from types import SimpleNamespace
 
+import pytest
+
 from npu_serving.protocols.openai.service import OpenAiService
 from npu_serving.repository.manager import RepositoryManager
 from npu_serving.repository.options import RepositoryOptions
@@ -17,6 +19,7 @@ ENCODER = """(int64[N, L] input_ids, int64[N, L] attention_mask) => (float[N, L]
     { sentence_embedding = Cast<to = 1>(input_ids) }"""
 
 
+@pytest.mark.slow
 def test_nothing_keeps_it_and_so_its_claims_on_cards(tmp_path):
     repository = Repository(tmp_path)
     graph = repository.onnx("m", ENCODER, "instance_group { kind: KIND_CPU }")

@@ -128,6 +128,7 @@ def test_a_template_switch_that_we_would_override_is_refused():
         read_completion(body, True)
 
 
+@pytest.mark.slow
 def test_chat_forgets_old_turns_to_leave_room_for_an_answer(copy):
     edit(copy, "generation_config.json", max_new_tokens=1)
     line, typed = ("chat", "--model", copy), "a" * 25 + "\n" + "b" * 25 + "\n"

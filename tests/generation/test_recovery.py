@@ -116,6 +116,7 @@ def test_a_model_returns_to_its_card_while_an_answer_ends_where_it_began(tmp_pat
         assert status_of(server)["generation"]["restarts"] == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_starts_on_a_fallback_moves_to_its_card_once_that_is_free(tmp_path):
     emulator = Emulator(tmp_path / "host", "910B3:0")
     emulator.occupy()

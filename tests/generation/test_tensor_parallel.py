@@ -42,6 +42,7 @@ def answers(server):
         return complete(client, 4).usage.completion_tokens == 4
 
 
+@pytest.mark.slow
 def test_a_duo_joins_before_it_takes_memory_with_small_buffers_on_loopback(tmp_path, cache):
     emulator = Emulator(tmp_path / "host", "310P-duo:0,1", memory_mb=100)
 

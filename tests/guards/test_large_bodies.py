@@ -145,6 +145,7 @@ def test_json_numbers_cost_their_text_and_their_array(server):
         assert infer(server, "sum", body) == [count]
 
 
+@pytest.mark.slow
 def test_the_audit_takes_no_memory_for_each_row(tmp_path):
     count = 2_000_000
     body = kserve("x", "FP32", [count, 1], listed(b"1", count))

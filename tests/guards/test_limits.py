@@ -104,6 +104,7 @@ def server(request, repository):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_long_headers_are_refused_by_name(server):
     status, body = server.request("GET", "/v2", None, {"X-Long": "a" * 5000})
     assert (status, b"(--max_header_size)" in body) == (413, True)
@@ -309,6 +310,7 @@ def test_connections_past_the_limit_are_told_and_stalled_ones_give_way(affine_mo
         assert lines[1].recv(1000).startswith(b"HTTP/1.1 200")
 
 
+@pytest.mark.slow
 def test_few_descriptors_lower_the_limit_and_none_make_clients_wait(affine_model):
     with serving("--model", affine_model, prefix=["prlimit", "--nofile=400"]) as server:
         assert "`ulimit -n` is 400, so --max_connections is lowered to 236" in server.log

@@ -19,6 +19,7 @@ CONFIGS = ROOT / "configs"
 
 
 @pytest.mark.parametrize(("config", "cards"), [("ascend-910", "910:4,5"), ("ascend-310", "310:0")])
+@pytest.mark.slow
 def test_an_ascend_config_serves_on_every_card(config, cards, tmp_path):
     host = Emulator(tmp_path / "host", cards)
     flags = ["--config", CONFIGS / f"{config}.yml", "--model", linear_model()]

@@ -87,6 +87,7 @@ def test_a_client_can_ask_for_its_own_profile(tmp_path):
     assert re.search(r"^PROFILE\tpid:\d+\t.* midp#\[price\|0\]_1:\d{16} ", reply.value[1])
 
 
+@pytest.mark.slow
 def test_devices_spreads_an_op_over_cards(tmp_path):
     host = Emulator(tmp_path / "host", "910:4,5,6")
     for card in host.cards:

@@ -86,6 +86,7 @@ def test_separate_parameters_are_joined_and_the_stock_client_is_answered(tmp_pat
     assert reply["price"][0] == pytest.approx(paddle_models.linear_answer(x))
 
 
+@pytest.mark.slow
 def test_outputs_keep_their_values_when_they_are_sorted(tmp_path):
     assert convert(paddle_models.many_types_model(), "--to", "serving", "-o", tmp_path) == 0
 

@@ -305,6 +305,7 @@ def test_one_broken_model_stops_the_others_only_under_exit_on_error(repository):
         assert list(server.status()["repository"]["errors"]) == ["broken"]
 
 
+@pytest.mark.slow
 def test_on_demand_loads_at_the_first_request_and_evicts_the_longest_idle(repository, tmp_path):
     import onnx
 
@@ -337,6 +338,7 @@ def test_on_demand_loads_at_the_first_request_and_evicts_the_longest_idle(reposi
 
 
 @pytest.mark.parametrize("in_repository", [False, True])
+@pytest.mark.slow
 def test_touching_fluid_time_file_reloads_a_paddle_model(repository, in_repository):
     folder = repository.copy("m", paddle_models.linear_model())
     flags = ["--model-repository", repository.root] if in_repository else ["--model", folder]
@@ -409,6 +411,7 @@ def test_an_ensemble_is_unavailable_while_a_member_does_not_fit_it(repository):
                 factor(client)
 
 
+@pytest.mark.slow
 def test_on_demand_a_slow_load_holds_up_no_other_and_no_request_past_its_deadline(
     repository, tmp_path, gate
 ):

@@ -256,6 +256,7 @@ def test_a_model_whose_replies_come_back_to_it_does_not_deadlock(server):
         assert numbers(receive, 40) == list(range(40))
 
 
+@pytest.mark.slow
 def test_a_stream_may_outlast_the_request_timeout(with_front_ends, told, tmp_path):
     client = Client(with_front_ends, "http")
     with streaming(with_front_ends) as (send, receive):

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from npu_serving.core.backoff import RESTART_SECONDS
 from tests.support import onnx_models
 from tests.support.emulator import Emulator
@@ -92,6 +94,7 @@ def test_a_python_model_is_not_ready_while_a_run_outlasts_every_request(reposito
         wait_until(server.is_ready)
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_a_model_or_an_op_ready_unless_it_takes_too_long(repository, tmp_path):
     stuck = tmp_path / "stuck"
     wait = f"while os.path.exists({str(stuck)!r}): time.sleep(0.02)"
@@ -139,6 +142,7 @@ def test_the_restart_of_a_worker_on_the_cpu_leaves_the_server_ready(repository):
         wait_until(is_back)
 
 
+@pytest.mark.slow
 def test_a_chain_is_not_ready_once_a_model_of_it_has_no_card(tmp_path):
     emulator = Emulator(tmp_path / "host", "910:0")
     graph = "(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }"
