@@ -69,6 +69,8 @@ def _ends(rows):
 
 def _add_model(rng, repository, name, strategy, id_type):
     rows = rng.choice([0, 1, 2, 3])
+    if (strategy, id_type) == ("direct", "STRING"):
+        rows = min(rows, 1)  # An idle row has an empty id, so Triton 2.51 fails its whole batch.
     each = max(rows, 1) if strategy == "direct" else rng.randint(2, 3)
     instances = 1 + (each == 1)
     controls = {kind: rng.choice(_VALUES) for kind in rng.sample(["START", "END", "READY"], 2)}
