@@ -82,3 +82,13 @@ def test_a_write_to_a_received_tensors_array_is_not_passed_on():
 def test_an_argument_that_triton_refuses_raises(misuse, raised):
     with pytest.raises(raised):
         misuse()
+
+
+def test_a_transaction_policy_may_be_completed_but_not_changed():
+    config = pb.ModelConfig('{"model_transaction_policy": {}}')
+
+    config.set_model_transaction_policy({"decoupled": True})
+
+    assert config.as_dict() == {"model_transaction_policy": {"decoupled": True}}
+    with pytest.raises(ValueError, match="transaction policy"):
+        config.set_model_transaction_policy({"decoupled": False})

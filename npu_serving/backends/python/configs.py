@@ -50,9 +50,10 @@ class ModelConfig:
     def set_model_transaction_policy(self, transaction_policy_dict: dict[str, Any]) -> None:
         if set(transaction_policy_dict) - {"decoupled"}:
             raise ValueError("a transaction policy has only the key 'decoupled'")
-        given = self._model_config.setdefault("model_transaction_policy", transaction_policy_dict)
-        if transaction_policy_dict and given != transaction_policy_dict:
-            raise ValueError(f"the config has the transaction policy {given}")
+        given = self._model_config.setdefault("model_transaction_policy", {})
+        for key, value in transaction_policy_dict.items():
+            if given.setdefault(key, value) != value:
+                raise ValueError(f"the config has the transaction policy {given}")
 
     def add_input(self, input: dict[str, Any]) -> None:
         self._add("input", input, {"optional"})
